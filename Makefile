@@ -1,0 +1,36 @@
+# Needs only Python 3.11 or later, and make. Everything is installed into .venv.
+PYTHON ?= python3
+EXPERIMENT ?= CartPole-v1
+BIN := .venv/bin
+
+.PHONY: train test test-slow lint benchmark constraints
+
+train: .venv/installed
+	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[benchmark]"
+	$(BIN)/python -m benchmarks.speed
+
+# Record what is installed as the tested versions, without build labels such as +cpu.
+constraints:
+	{ echo "# The versions that the tests pass with. Written by \`make constraints\`."; \
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

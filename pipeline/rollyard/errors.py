@@ -1,0 +1,13 @@
+"""The errors that reach users. Each message names the cause and the mend."""
+
+
+class RollyardError(Exception):
+    """Base of every error that Rollyard raises on purpose."""
+
+
+class InputError(RollyardError, ValueError):
+    """A setting, file, environment or address cannot be used. Exit status 2."""
+
+
+class RunError(RollyardError, RuntimeError):
+    """Training or evaluation started and then failed. Exit status 1."""

@@ -1,0 +1,105 @@
+"""Pydantic's findings as sentences that name the place, the key and the mend."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from rollyard.experiment.layers import Layer
+from rollyard.experiment.schema import ConflictError, Experiment
+from rollyard.experiment.secrets import is_secret, scrub
+
+# What RLlib, Stable-Baselines3 and CleanRL call the same things.
+_OTHER_NAMES = {
+    "steps": ["total_timesteps", "timesteps", "n_timesteps"],
+    "env": ["env_id", "environment"],
+    "env_config": ["env_kwargs"],
+    "params.lr": ["learning_rate"],
+    "params.num_envs": ["n_envs"],
+    "params.rollout_steps": ["n_steps", "num_steps", "rollout_fragment_length"],
+    "params.minibatch_size": ["batch_size"],
+    "params.epochs": ["n_epochs", "num_epochs", "update_epochs", "num_sgd_iter"],
+    "params.gae_lambda": ["lambda", "lambda_"],
+    "params.gamma": ["discount"],
+    "params.clip": ["clip_range", "clip_param", "clip_coef"],
+    "params.entropy_coef": ["ent_coef"],
+    "params.value_coef": ["vf_coef", "vf_loss_coeff"],
+    "params.max_grad_norm": ["grad_clip"],
+    "policy.hidden": ["net_arch", "fcnet_hiddens"],
+    "resources.env_runners": ["num_workers", "num_env_runners"],
+}
+
+_EXPECTED = {
+    "int_type": "expected a whole number",
+    "float_type": "expected a number",
+    "bool_type": "expected true or false",
+    "string_type": "expected text (put it in quotes)",
+    "list_type": "expected a list, such as [64, 64]",
+    "dict_type": "expected keys and values",
+    "model_type": "expected keys and values",
+}
+
+
+def setting_keys(model: type[BaseModel] = Experiment, prefix: str = "") -> Iterator[str]:
+    """Every dotted key of the experiment file, sections included."""
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if isinstance(field.default, BaseModel):
+            yield from setting_keys(type(field.default), f"{prefix}{name}.")
+
+
+def explain(error: ValidationError, layers: Sequence[Layer]) -> str:
+    return "\n".join(_sentence(detail, layers) for detail in error.errors()[:20])
+
+
+def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
+    path = tuple(str(part) for part in detail["loc"])
+    key = ".".join(path)
+    conflict = detail.get("ctx", {}).get("error")
+    if isinstance(conflict, ConflictError):
+        places = [_place(tuple(key.split(".")), layers) for key in conflict.keys]
+        where = ", ".join(dict.fromkeys(filter(None, places))) or layers[-1].source
+        return f"{where}: {' and '.join(conflict.keys)}: {conflict}"
+    where = _place(path, layers) or layers[0].source
+    if detail["type"] in ("extra_forbidden", "invalid_key"):
+        return f"{where}: unknown key {key}. {_suggestion(path)}"
+    if detail["type"] == "missing":
+        return f"{where}: {key} is missing. Add a line such as `env: CartPole-v1`."
+    expected = _EXPECTED.get(detail["type"]) or detail["msg"].replace("Input should", "must")
+    value = detail["input"]
+    shown = "something else" if is_secret(path) else scrub(repr(value))[:80]
+    sentence = f"{where}: {key}: {expected[0].lower()}{expected[1:]}, got {shown}."
+    if detail["type"] == "literal_error":
+        choices = detail["ctx"]["expected"].split("'")[1::2]
+        sentence += "".join(
+            f" Did you mean {near}?" for near in difflib.get_close_matches(str(value), choices, 1)
+        )
+    elif value in ("None", "none"):
+        sentence += " YAML writes nothing as null."
+    return sentence
+
+
+def _place(path: tuple[str, ...], layers: Sequence[Layer]) -> str | None:
+    return next(filter(None, (layer.locate(path) for layer in reversed(layers))), None)
+
+
+def _suggestion(path: tuple[str, ...]) -> str:
+    keys = list(setting_keys())
+    if ".".join(path) in keys:
+        section, _, name = ".".join(path).partition(".")
+        return f"In a file, write `{name}:` on an indented line under `{section}:`."
+    section = ".".join(path[:-1])
+    spellings = [(key, key.rpartition(".")[2]) for key in keys]
+    spellings += [(key, other) for key, others in _OTHER_NAMES.items() for other in others]
+
+    def likeness(spelling: tuple[str, str]) -> float:
+        key, name = spelling
+        same_section = key.rpartition(".")[0] == section
+        return difflib.SequenceMatcher(None, path[-1].lower(), name).ratio() + 0.1 * same_section
+
+    nearest = max(spellings, key=likeness)
+    if likeness(nearest) >= 0.6:
+        return f"Did you mean {nearest[0]}?"
+    siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
+    return f"The keys here are {', '.join(siblings)}."

@@ -1,0 +1,124 @@
+"""The sources of settings (a preset, a file, overrides), and how they stack."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollyard.errors import InputError
+from rollyard.experiment import yaml_text
+from rollyard.experiment.yaml_text import KeyPath
+
+
+@dataclass(frozen=True)
+class Layer:
+    source: str
+    values: dict[str, Any]
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+
+    def locate(self, path: KeyPath) -> str | None:
+        """Where this layer sets `path`, if it does."""
+        value: Any = self.values
+        for key in path:
+            if not isinstance(value, dict):
+                break
+            by_name = {str(name): item for name, item in value.items()}
+            if key not in by_name:
+                return None
+            value = by_name[key]
+        return f"{self.source}:{self.lines[path]}" if path in self.lines else self.source
+
+
+def file_layer(path: Path) -> Layer:
+    try:
+        with path.open("rb") as stream:
+            text = stream.read(yaml_text.MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read this experiment file: {error.strerror}.") from None
+    document = yaml_text.parse(text, str(path))
+    if not isinstance(document.value, dict):
+        raise InputError(
+            f"{path}: expected lines of `key: value`, such as `env: CartPole-v1`, "
+            "with a space after each colon."
+        )
+    return Layer(str(path), document.value, document.lines)
+
+
+def preset_layer(env: str, algorithm: str) -> Layer:
+    path = Path(__file__).with_name("presets.yaml")
+    presets = yaml_text.parse(path.read_bytes(), path.name).value
+    return Layer(f"the preset for {env}", presets.get(algorithm, {}).get(env, {}))
+
+
+def command_line_layer(overrides: Iterable[str]) -> Layer:
+    source = "command line"
+    pairs = []
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not text.strip():
+            raise InputError(
+                f"{source}: {override!r} is not KEY=VALUE. Write it like params.lr=1e-3, "
+                "with no spaces around the equals sign."
+            )
+        pairs.append((key.strip(), yaml_text.parse(text, f"{source}: {key}").value))
+    return _dotted_layer(source, pairs)
+
+
+def keyword_layer(settings: Mapping[str, Any]) -> Layer:
+    pairs = [(key, _plain(value, key)) for key, value in settings.items()]
+    return _dotted_layer("arguments", pairs)
+
+
+def merge(layers: Iterable[Layer]) -> dict[str, Any]:
+    """Later layers win, key by key; a list is replaced whole."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        merged = _overlay(merged, layer.values)
+    return merged
+
+
+def _overlay(below: Any, above: Any) -> Any:
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {key: _overlay(below.get(key), value) for key, value in above.items()}
+    # A section whose lines are all commented out reads as null, and changes nothing.
+    return below if above is None and isinstance(below, dict) else above
+
+
+def _dotted_layer(source: str, pairs: list[tuple[str, Any]]) -> Layer:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        names = key.split(".")
+        if not all(names) or len(names) > yaml_text.MAX_DEPTH:
+            raise InputError(f"{source}: {key!r} is not a dotted path, such as params.lr.")
+        for name in reversed(names):
+            value = {name: value}
+        values = _join(values, value, source, ())
+    return Layer(source, values)
+
+
+def _join(first: Any, second: Any, source: str, path: KeyPath) -> dict[str, Any]:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        raise InputError(f"{source}: {'.'.join(path)} is set twice. Keep one of the two.")
+    return first | {
+        key: _join(first[key], value, source, (*path, str(key))) if key in first else value
+        for key, value in second.items()
+    }
+
+
+def _plain(value: Any, key: str) -> Any:
+    """`value` as it would read from a file, since the run is stored as one."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {_plain(name, key): _plain(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, key) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise InputError(
+        f"arguments: {key} is a {type(value).__name__}, which an experiment file cannot hold. "
+        "Pass a function that builds the env with it instead."
+    )

@@ -1,0 +1,95 @@
+"""From an EXPERIMENT argument and its overrides to checked, complete settings."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollyard.errors import InputError
+from rollyard.experiment.explanations import explain
+from rollyard.experiment.layers import Layer, file_layer, merge, preset_layer
+from rollyard.experiment.schema import SWITCH_WORDS, Experiment
+
+_FILE_REFERENCE = re.compile(r"(?P<file>.+\.(?:py|pkl))(?::(?P<name>[\w.]*))?")
+_MAPPINGS = ("env_config", "params", "policy", "evaluation", "resources", "runtime_env")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    experiment: Experiment
+    notices: list[str]
+
+
+def default_storage() -> str:
+    return os.environ.get("ROLLYARD_STORAGE") or "runs"
+
+
+def split_file_reference(reference: str) -> tuple[Path, str] | None:
+    """The file and the name in `file.py:Name`; None for any other kind of reference."""
+    match = _FILE_REFERENCE.fullmatch(reference)
+    return (Path(match["file"]), match["name"] or "") if match else None
+
+
+def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) -> Resolved:
+    """Stack defaults, the preset, the file (or env name) and `overrides`, and check the result."""
+    layers = [_first_layer(os.fspath(experiment))]
+    if overrides is not None:
+        layers.append(_anchored(overrides, Path.cwd()))
+    defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
+    asked = merge([defaults, *layers])
+    if str(asked.get("preset", "auto")).lower() == "auto":
+        preset = preset_layer(str(asked.get("env")), str(asked.get("algorithm", "ppo")).lower())
+        asked = merge([defaults, preset, *layers])
+    try:
+        return _complete(Experiment.model_validate(asked))
+    except ValidationError as error:
+        raise InputError(explain(error, layers)) from None
+
+
+def _first_layer(argument: str) -> Layer:
+    path = Path(argument).expanduser()
+    named_like_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
+    if named_like_yaml or (os.path.isfile(path) and not split_file_reference(argument)):  # noqa: PTH113
+        return _anchored(file_layer(path), path.parent)
+    return _anchored(Layer("command line", {"env": argument}), Path.cwd())
+
+
+def _anchored(layer: Layer, folder: Path) -> Layer:
+    """`layer` with its env's file made absolute, so that every process finds the same one."""
+    env = layer.values.get("env")
+    parts = split_file_reference(env.replace("\\", "/")) if isinstance(env, str) else None
+    if parts is None:
+        return layer
+    file, name = parts
+    reference = f"{(folder / file.expanduser()).resolve()}:{name}".removesuffix(":")
+    return replace(layer, values=layer.values | {"env": reference})
+
+
+def _complete(experiment: Experiment) -> Resolved:
+    """Fill in what follows from other settings, so that the stored file says what really ran."""
+    notices = []
+    params = experiment.params
+    if params.minibatch_size > params.batch_size:
+        notices.append(
+            f"params.minibatch_size {params.minibatch_size} is larger than the batch of "
+            f"{params.num_envs} envs x {params.rollout_steps} steps; using {params.batch_size}."
+        )
+        params = params.model_copy(update={"minibatch_size": params.batch_size})
+    notices += [
+        f"env_config.{key} is the text {value!r}. For a switch, write true or false."
+        for key, value in experiment.env_config.items()
+        if isinstance(value, str) and value.lower() in SWITCH_WORDS
+    ]
+    completed: dict[str, Any] = {
+        "name": experiment.name or _name_from(experiment.env),
+        "params": params,
+    }
+    return Resolved(experiment.model_copy(update=completed), notices)
+
+
+def _name_from(env: str) -> str:
+    file, name = split_file_reference(env) or (Path(), env.rpartition(":")[2])
+    return (name or file.stem or "env")[:200]

@@ -1,0 +1,148 @@
+"""Every setting, with its type, range and default. docs/settings.md explains them."""
+
+import numbers
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+MAX_BATCH = 2**24
+SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def _whole(value: Any) -> Any:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return int(value) if is_number and value % 1 == 0 else value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _switch(value: Any) -> Any:
+    return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Whole, Field(ge=1, le=10**15)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Switch = Annotated[bool, BeforeValidator(_switch)]
+Text = Annotated[str, Field(min_length=1)]
+AnyCase = BeforeValidator(_lower)
+Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
+
+
+class ConflictError(ValueError):
+    """Settings that are each valid and cannot hold together."""
+
+    def __init__(self, keys: list[str], message: str) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class PPOParams(Section):
+    num_envs: Annotated[Count, Field(le=65_536)] = 16
+    rollout_steps: Count = 128
+    minibatch_size: Count = 256
+    epochs: Annotated[Count, Field(le=1000)] = 10
+    lr: Positive = 1e-3
+    lr_schedule: Schedule = "linear"
+    gamma: Share = 0.99
+    gae_lambda: Share = 0.95
+    clip: Positive = 0.2
+    clip_schedule: Schedule = "constant"
+    entropy_coef: NotNegative = 0.0
+    entropy_schedule: Schedule = "constant"
+    value_coef: NotNegative = 0.5
+    max_grad_norm: Positive | None = 0.5
+    target_kl: Positive | None = None
+    normalize_observations: Switch = True
+    normalize_rewards: Switch = True
+    normalize_advantages: Switch = True
+    engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+    @model_validator(mode="after")
+    def _batch_is_usable(self) -> Self:
+        keys = ["params.num_envs", "params.rollout_steps"]
+        if self.batch_size > MAX_BATCH:
+            raise ConflictError(
+                keys,
+                f"a batch of {self.batch_size:,} steps is past the limit of {MAX_BATCH:,}. "
+                "Lower one of them.",
+            )
+        if self.batch_size == 1 and self.normalize_advantages:
+            raise ConflictError(
+                keys, "a batch of one step has no advantages to normalise. Raise one of them."
+            )
+        return self
+
+
+class PolicySettings(Section):
+    hidden: Annotated[list[Annotated[Count, Field(le=8192)]], Field(max_length=16)] = [64, 64]
+    activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
+    log_std_init: Annotated[float, Field(ge=-10, le=5)] = 0.0
+
+
+class EvaluationSettings(Section):
+    episodes: Annotated[Count, Field(ge=2, le=1_000_000)] = 100
+    periodic_episodes: Annotated[Count, Field(le=10_000)] = 10
+    every: Count | None = None
+    max_steps: Count | None = None
+
+
+class Resources(Section):
+    env_runners: Annotated[Whole, Field(ge=0)] = 0
+    learners: Annotated[Whole, Field(ge=0, le=1)] = 0
+    gpus: Share = 0.0
+    cpus: Count = 1
+
+
+class RuntimeEnv(Section):
+    pip: list[Text] = []
+    env_vars: dict[Text, str] = {}
+
+
+class Experiment(Section):
+    name: Annotated[Text, Field(max_length=200)] | None = None
+    env: Text
+    env_config: dict[str, Any] = {}
+    max_episode_steps: Count | None = None
+    algorithm: Annotated[Literal["ppo"], AnyCase] = "ppo"
+    preset: Annotated[Literal["auto", "none"], AnyCase] = "auto"
+    steps: Count = 1_000_000
+    target_return: float | None = None
+    seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
+    params: PPOParams = PPOParams()
+    policy: PolicySettings = PolicySettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    resources: Resources = Resources()
+    runtime_env: RuntimeEnv = RuntimeEnv()
+    storage: Text = "runs"
+    tracking_uri: Text | None = None
+    search: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.params.num_envs < self.resources.env_runners:
+            raise ConflictError(
+                ["params.num_envs", "resources.env_runners"],
+                f"{self.params.num_envs} envs cannot be shared among "
+                f"{self.resources.env_runners} env runners. Give each runner at least one.",
+            )
+        if self.params.engine == "compiled" and self.resources.gpus:
+            raise ConflictError(
+                ["params.engine", "resources.gpus"],
+                "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
+            )
+        if "://" in self.storage:
+            raise ConflictError(["storage"], "this must be a folder, not an address.")
+        return self

@@ -1,0 +1,119 @@
+"""YAML 1.2 to plain values and back, within limits that keep a bad file from hanging."""
+
+import io
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from rollyard.errors import InputError
+
+MAX_BYTES = 64 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+
+KeyPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Document:
+    value: Any
+    lines: dict[KeyPath, int]
+
+
+class _Constructor(SafeConstructor):
+    def number(self, node: ScalarNode) -> float | int:
+        """`1e6` is how people write a large count, so a whole number in that form is an int."""
+        value: float = self.construct_yaml_float(node)
+        if "e" in node.value.lower() and 1 <= abs(value) < 2**53:
+            exact = Decimal(node.value.replace("_", ""))
+            if exact == int(exact):
+                return int(exact)
+        return value
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.number)
+# YAML 1.2 has no dates, and an env that takes one expects the text.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+
+
+def parse(text: str | bytes, source: str) -> Document:
+    """Read one YAML document. `source` names it in errors."""
+    if len(text) > MAX_BYTES:
+        raise InputError(
+            f"{source}: larger than the limit of {MAX_BYTES // 1024} KiB. "
+            "Keep bulk data in a file of its own, and give the env its path."
+        )
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    reader.max_depth = MAX_DEPTH
+    try:
+        root = reader.compose(text)
+        if root is None:
+            return Document(None, {})
+        lines = _key_lines(root, source)
+        return Document(reader.constructor.construct_document(root), lines)
+    except MaxDepthExceededError:
+        raise _too_deep(source) from None
+    except YAMLError as error:
+        raise InputError(_syntax_message(error, source)) from None
+    except InputError:
+        raise
+    except (ValueError, KeyError) as error:  # a tag that does not fit its value: !!int abc
+        raise InputError(f"{source}: not valid YAML: cannot read {error}.") from None
+
+
+def dump(value: Any) -> str:
+    writer = YAML(typ="safe", pure=True)
+    writer.default_flow_style = False
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.width = MAX_BYTES
+    stream = io.StringIO()
+    writer.dump(value, stream)
+    return stream.getvalue()
+
+
+def _key_lines(root: Node, source: str) -> dict[KeyPath, int]:
+    """The line of each key. Follows aliases, so it also measures what they expand to."""
+    lines: dict[KeyPath, int] = {}
+    pending: list[tuple[KeyPath, Node]] = [((), root)]
+    for count, (path, node) in enumerate(pending):
+        if len(path) > MAX_DEPTH:
+            raise _too_deep(source)
+        if isinstance(node, SequenceNode):
+            pending += [((*path, str(index)), item) for index, item in enumerate(node.value)]
+        elif isinstance(node, MappingNode):
+            for key, item in node.value:
+                line = key.start_mark.line + 1
+                if not isinstance(key, ScalarNode):
+                    raise InputError(f"{source}:{line}: a key must be a plain name.")
+                child = (*path, key.value)
+                if child in lines:
+                    raise InputError(
+                        f"{source}:{line}: {'.'.join(child)} is already set on line "
+                        f"{lines[child]}. Keep one of the two."
+                    )
+                lines[child] = line
+                pending.append((child, item))
+        if max(count, len(pending)) > MAX_VALUES:
+            raise InputError(
+                f"{source}: its aliases expand past the limit of {MAX_VALUES:,} values."
+            )
+    return lines
+
+
+def _too_deep(source: str) -> InputError:
+    return InputError(f"{source}: nested past the limit of {MAX_DEPTH} levels.")
+
+
+def _syntax_message(error: YAMLError, source: str) -> str:
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return f"{source}: not readable as text. Save it as UTF-8."
+    problem = ", ".join(filter(None, (getattr(error, part) for part in ("context", "problem"))))
+    mend = " Indent with spaces, not tabs." if r"'\t'" in problem else ""
+    return f"{source}:{mark.line + 1}: not valid YAML: {problem}.{mend}"
