@@ -1,0 +1,1 @@
+"""Loading environments, and turning their spaces and steps into arrays."""

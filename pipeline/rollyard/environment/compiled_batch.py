@@ -1,0 +1,108 @@
+"""A batch of one CompiledEnv, stepped in machine code."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from rollyard.environment.batch import EnvBatch
+from rollyard.environment.compiled import RESET, STEP, CompiledEnv
+from rollyard.kernels import kernel, specialize
+
+
+class World(NamedTuple):
+    """Everything that stepping reads and writes. Arrays are [envs] or [envs, ...]."""
+
+    parameters: np.ndarray
+    time_limit: int  # 0 for none
+    states: np.ndarray
+    elapsed: np.ndarray
+    observations: np.ndarray
+    final_observations: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+@kernel
+def advance(
+    reset: Any,
+    step: Any,
+    world: World,
+    rng: np.random.Generator,
+    values: np.ndarray,
+    active: np.ndarray,
+) -> None:
+    """The compiled twin of `PythonBatch._step`."""
+    for env in range(len(active)):
+        terminated = truncated = False
+        if active[env]:
+            state, observation = world.states[env], world.observations[env]
+            reward, terminated = step(state, values[env], world.parameters, rng, observation)
+            world.rewards[env] = reward
+            world.elapsed[env] += 1
+            truncated = world.elapsed[env] == world.time_limit and not terminated
+            if terminated or truncated:
+                for feature in range(len(observation)):
+                    world.final_observations[env, feature] = observation[feature]
+                world.elapsed[env] = 0
+                state[:] = observation[:] = 0
+                reset(state, world.parameters, rng, observation)
+        world.terminated[env], world.truncated[env] = terminated, truncated
+
+
+class CompiledBatch(EnvBatch):
+    """The envs draw in turn from one generator, seeded with all their seeds."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], core: CompiledEnv, size: int) -> None:
+        super().__init__(env, size)
+        self.time_limit = min(filter(None, (self.time_limit, core.max_episode_steps)), default=None)
+        self.functions = (core._reset, core._step)
+        self.rng = np.random.default_rng(0)
+        self.world = World(
+            core.parameters,
+            self.time_limit or 0,
+            np.zeros((size, len(core.state))),
+            np.zeros(size, np.int64),
+            self.observations,
+            self.final_observations,
+            self.rewards,
+            self.terminated,
+            self.truncated,
+        )
+        values = np.zeros((size, self.decoder.size))
+        self._advance = specialize(
+            advance, RESET, STEP, self.world, self.rng, values, self.everyone
+        )
+        env.close()
+
+    def get_state(self) -> dict[str, Any]:
+        arrays = {name: getattr(self.world, name).copy() for name in _LASTING}
+        return arrays | {"rng": copy.deepcopy(self.rng), "steps_taken": self.steps_taken}
+
+    def set_state(self, state: dict[str, Any]) -> bool:
+        if state["states"].shape != self.world.states.shape:
+            return False
+        for name in _LASTING:
+            getattr(self.world, name)[:] = state[name]
+        self.rng, self.steps_taken = copy.deepcopy(state["rng"]), state["steps_taken"]
+        return True
+
+    def close(self) -> None:
+        """There is nothing but arrays to release."""
+
+    def _reset(self, seeds: Sequence[int]) -> None:
+        self.rng = np.random.default_rng(list(seeds))
+        world, (reset, _) = self.world, self.functions
+        world.states[:] = world.observations[:] = world.elapsed[:] = 0
+        for env in range(len(seeds)):
+            reset(world.states[env], world.parameters, self.rng, world.observations[env])
+
+    def _step(self, values: np.ndarray, active: np.ndarray) -> None:
+        values = np.ascontiguousarray(values, np.float64)
+        self._advance(*self.functions, self.world, self.rng, values, active)
+
+
+_LASTING = ("states", "elapsed", "observations")

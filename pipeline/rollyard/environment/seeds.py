@@ -1,0 +1,37 @@
+"""Independent random streams, all derived from the one seed of a run."""
+
+import enum
+
+import numpy as np
+
+_BITS = 29
+
+
+class Episodes(enum.IntEnum):
+    """What an episode is for. Two purposes never share a seed."""
+
+    TRAINING = 0
+    SELECTION = 1
+    REPORT = 2
+
+
+class Draws(enum.IntEnum):
+    WEIGHTS = 10
+    ACTIONS = 11
+    MINIBATCHES = 12
+    GLOBAL_GENERATORS = 13
+
+
+def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:
+    """One distinct 31-bit seed per index.
+
+    They count up from a hashed start, so that seed 1 does not replay the envs of seed 0 shifted
+    by one. `env_steps` gives envs that are restarted during a run fresh episodes.
+    """
+    start = int(np.random.SeedSequence(seed, spawn_key=(purpose, env_steps)).generate_state(1)[0])
+    return [purpose << _BITS | (start + index) % 2**_BITS for index in indices]
+
+
+def generator(seed: int, purpose: Draws, *position: int) -> np.random.Generator:
+    """A stream that depends only on where in the run it is asked for, and so needs no saving."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *position)))
