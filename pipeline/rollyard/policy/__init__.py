@@ -1,0 +1,1 @@
+"""The exported policy, which every algorithm shares, and its evaluation."""

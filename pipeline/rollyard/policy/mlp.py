@@ -1,0 +1,50 @@
+"""An exported MLP in numpy: it loads in a fraction of the time that importing torch takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class MlpNetwork:
+    """Normalised features in; scores for each choice, then continuous means, out.
+
+    `tensors` holds observation_mean, observation_std, and layers.I.weight and layers.I.bias.
+    """
+
+    tensors: dict[str, np.ndarray]
+    sizes: list[int]
+    activation: str
+    observation_clip: float | None
+
+    def __post_init__(self) -> None:
+        expected: dict[str, tuple[int, ...]] = {
+            "observation_mean": (self.sizes[0],),
+            "observation_std": (self.sizes[0],),
+        }
+        for index, width in enumerate(self.sizes[1:]):
+            expected[f"layers.{index}.weight"] = (width, self.sizes[index])
+            expected[f"layers.{index}.bias"] = (width,)
+        if {name: tensor.shape for name, tensor in self.tensors.items()} != expected:
+            raise ValueError(f"the weights do not fit an MLP of sizes {self.sizes}")
+        if self.activation not in ("tanh", "relu"):
+            raise ValueError(f"unknown activation {self.activation!r}")
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "sizes": self.sizes,
+            "activation": self.activation,
+            "observation_clip": self.observation_clip,
+        }
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        tensors = self.tensors
+        x: np.ndarray = (observations - tensors["observation_mean"]) / tensors["observation_std"]
+        if self.observation_clip is not None:
+            x = np.minimum(np.maximum(x, -self.observation_clip), self.observation_clip)
+        for index in range(len(self.sizes) - 1):
+            if index > 0:
+                x = np.tanh(x) if self.activation == "tanh" else np.maximum(x, 0)
+            x = x @ tensors[f"layers.{index}.weight"].T + tensors[f"layers.{index}.bias"]
+        return x

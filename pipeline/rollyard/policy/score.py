@@ -1,0 +1,82 @@
+"""The reported score: a policy on the plain env, beside a random one on the same seeds."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium import Space, spaces
+from scipy.special import stdtrit
+
+from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.environment.source import EnvSource
+from rollyard.environment.spaces import describe, leaves
+from rollyard.errors import InputError
+from rollyard.policy.episodes import acting, at_random, play
+from rollyard.policy.policy import Policy
+
+MAX_PARALLEL_ENVS = 16
+
+
+@dataclass(frozen=True)
+class Score:
+    """`return_ci95` covers the luck of the episodes, not that of the training seed.
+
+    `episodes_cut` counts the policy's episodes that had not ended at the step bound.
+    """
+
+    episodes: int
+    return_mean: float
+    return_ci95: tuple[float, float]
+    random_return_mean: float
+    episode_length_mean: float
+    episodes_cut: int
+
+
+def mean_interval(samples: np.ndarray) -> tuple[float, float]:
+    """Student's 95% interval for the mean of two or more samples."""
+    count, mean = len(samples), float(samples.mean())
+    margin = float(stdtrit(count - 1, 0.975) * samples.std(ddof=1)) / math.sqrt(count)
+    return mean - margin, mean + margin
+
+
+def score(
+    policy: Policy,
+    source: EnvSource,
+    episodes: int,
+    seed: int,
+    max_steps: int | None = None,
+    num_envs: int = MAX_PARALLEL_ENVS,
+) -> Score:
+    seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
+    size = min(episodes, num_envs, MAX_PARALLEL_ENVS)
+    with contextlib.closing(source.plain_batch(size)) as envs:
+        for kind, trained, given in (
+            ("observation", policy.observation_space, envs.encoder.space),
+            ("action", policy.action_space, envs.decoder.space),
+        ):
+            if _form(trained, kind) != _form(given, kind):
+                raise InputError(
+                    f"The policy was trained on the {kind} space {trained}, but {source.env} has "
+                    f"{given}. Evaluate it on the env that it was trained on."
+                )
+        played = play(envs, acting(policy), seeds, max_steps)
+        random = play(envs, at_random(envs, seed), seeds, max_steps)
+    return Score(
+        episodes=episodes,
+        return_mean=float(played.returns.mean()),
+        return_ci95=mean_interval(played.returns),
+        random_return_mean=float(random.returns.mean()),
+        episode_length_mean=float(played.lengths.mean()),
+        episodes_cut=int(played.cut.sum()),
+    )
+
+
+def _form(space: Space[object], kind: str) -> list[object]:
+    """What must match. The bounds of an observed quantity play no part in acting."""
+    return [
+        (path, leaf.shape)
+        if kind == "observation" and isinstance(leaf, spaces.Box)
+        else (path, describe(leaf))
+        for path, leaf in leaves(space, kind)
+    ]

@@ -1,0 +1,75 @@
+"""A film of one episode."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rollyard.environment.batch import PythonBatch, user_traceback
+from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.environment.source import EnvSource, missing_dependency
+from rollyard.errors import InputError
+from rollyard.policy.episodes import acting, play
+from rollyard.policy.policy import Policy
+
+MAX_FRAMES = 2000
+_CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9", ".gif": None}
+
+
+def record_video(policy: Policy, source: EnvSource, file: Path, seed: int) -> None:
+    """Film the first of the episodes that `score` plays with this seed."""
+    if file.suffix.lower() not in _CODECS:
+        raise InputError(f"video: {file} must end in one of {', '.join(_CODECS)}.")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame would open the sound card
+    try:
+        env = source.make(render_mode="rgb_array")
+    except InputError as error:
+        raise InputError(f"video: the env must take render_mode='rgb_array'. {error}") from None
+    with contextlib.closing(PythonBatch([env])) as envs, contextlib.ExitStack() as stack:
+        writers: list[Any] = []
+
+        def film() -> None:
+            frame = _render(env)
+            if not writers:  # only now is there something to put in the file
+                fps = env.metadata.get("render_fps") or 30
+                writers.append(stack.enter_context(_open_writer(file, fps)))
+            writers[0].append_data(frame)
+
+        seeds = episode_seeds(seed, Episodes.REPORT, range(1))
+        play(envs, acting(policy), seeds, MAX_FRAMES, film)
+
+
+def _render(env: gymnasium.Env[Any, Any]) -> np.ndarray:
+    try:
+        frame: Any = env.render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise missing_dependency(error) from None
+    except NotImplementedError:
+        frame = None
+    except Exception as error:
+        raise InputError(f"video: the env failed to render:\n{user_traceback(error)}") from error
+    if not isinstance(frame, np.ndarray):
+        raise InputError("video: the env's `render` must return an RGB array to be filmed.")
+    return frame
+
+
+def _open_writer(file: Path, fps: float) -> Any:
+    codec = _CODECS[file.suffix.lower()]
+    options: dict[str, Any] = {"duration": 1000 / fps, "loop": 0}
+    if codec is not None:
+        options = {"fps": fps, "codec": codec, "macro_block_size": 2}
+    try:
+        import imageio.v2
+
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(file.parent, os.W_OK):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return imageio.v2.get_writer(file, **options)
+    except (ImportError, ValueError):
+        raise InputError("video: this needs: pip install imageio imageio-ffmpeg") from None
+    except OSError as error:
+        raise InputError(f"video: cannot write {file}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""Proximal policy optimisation on [time, env] arrays. Start reading at trainer.py."""

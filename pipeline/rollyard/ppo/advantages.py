@@ -1,0 +1,45 @@
+"""Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438)."""
+
+import numpy as np
+
+from rollyard.kernels import kernel
+
+
+@kernel
+def generalized_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """A[t] = error[t] + gamma * lambda * A[t + 1] within an episode. All arrays are [time, env].
+
+    `next_values[t]` is the value of the observation that step t led to: at a time limit that is
+    the episode's final observation, not the reset one. After a termination it counts for nothing.
+    """
+    steps, envs = rewards.shape
+    advantages = np.empty((steps, envs), np.float32)
+    for env in range(envs):
+        advantage = 0.0
+        for t in range(steps - 1, -1, -1):
+            if terminated[t, env] or truncated[t, env]:
+                advantage = 0.0
+            future = 0.0 if terminated[t, env] else next_values[t, env]
+            error = rewards[t, env] + gamma * future - values[t, env]
+            advantage = error + gamma * gae_lambda * advantage
+            advantages[t, env] = advantage
+    return advantages
+
+
+def standardize(advantages: np.ndarray) -> np.ndarray:
+    standardized: np.ndarray = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    return standardized
+
+
+def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
+    """1 for a perfect critic, 0 for one no better than a constant; NaN if nothing varies."""
+    variance = float(targets.var())
+    return 1 - float((targets - values).var()) / variance if variance > 0 else float("nan")

@@ -1,0 +1,1 @@
+"""The compiled engine: the built-in MLP on a CPU, in numba."""

@@ -1,0 +1,106 @@
+"""The derivatives of ppo/loss.py, worked by hand. A property test holds the two together."""
+
+import math
+
+import numpy as np
+
+from rollyard.kernels import kernel
+from rollyard.ppo.distribution import HALF_LOG_TAU
+from rollyard.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients
+
+# Places in the vector of diagnostics.
+POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, GRAD_NORM, EPOCHS = range(7)
+
+
+@kernel
+def log_softmax(outputs: np.ndarray, choices: np.ndarray) -> None:
+    """Turn the logits of each choice into log probabilities, in place."""
+    for row in range(len(outputs)):
+        start = 0
+        for options in choices:
+            largest, total = outputs[row, start], np.float32(0)
+            for i in range(start + 1, start + options):
+                largest = max(largest, outputs[row, i])
+            for i in range(start, start + options):
+                outputs[row, i] -= largest
+                total += math.exp(outputs[row, i])
+            for i in range(start, start + options):
+                outputs[row, i] -= math.log(total)
+            start += options
+
+
+@kernel
+def policy_slopes(
+    outputs: np.ndarray,
+    choices: np.ndarray,
+    log_std: np.ndarray,
+    batch: Batch,
+    rows: np.ndarray,
+    share: float,
+    coefficients: Coefficients,
+    gradient: np.ndarray,
+    diagnostics: np.ndarray,
+) -> None:
+    """Overwrite the actor's `outputs` with the loss's derivative by them.
+
+    `share` is the weight of one row in its minibatch. The derivative by `log_std`, which leads
+    the flat vector, is added to `gradient`.
+    """
+    log_softmax(outputs, choices)
+    num_choices, first_mean = len(choices), outputs.shape[1] - len(log_std)
+    clip, bonus = coefficients.clip, coefficients.entropy_coef * share
+    precision = np.empty(len(log_std))
+    for i in range(len(log_std)):
+        precision[i] = math.exp(-log_std[i])
+    decisions = batch.decisions
+    for row in range(len(rows)):
+        source, log_prob, start = rows[row], 0.0, 0
+        for choice in range(num_choices):
+            log_prob += outputs[row, start + int(decisions[source, choice])]
+            start += choices[choice]
+        for i in range(len(log_std)):
+            z = (decisions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
+            log_prob -= 0.5 * z * z + log_std[i] + HALF_LOG_TAU
+
+        advantage = batch.advantages[source]
+        log_ratio = min(log_prob - batch.log_probs[source], MAX_LOG_RATIO)
+        ratio = math.exp(log_ratio)
+        clipped_ratio = min(max(ratio, 1 - clip), 1 + clip)
+        gain, clipped_gain = ratio * advantage, clipped_ratio * advantage
+        by_log_prob = -gain * share if gain <= clipped_gain and log_ratio < MAX_LOG_RATIO else 0.0
+        diagnostics[POLICY_LOSS] -= min(gain, clipped_gain) * share
+        diagnostics[APPROX_KL] += (ratio - 1 - log_ratio) * share
+        diagnostics[CLIP_FRACTION] += (ratio != clipped_ratio) * share
+
+        start = 0
+        for choice in range(num_choices):
+            stop, entropy = start + choices[choice], 0.0
+            for i in range(start, stop):
+                entropy -= math.exp(outputs[row, i]) * outputs[row, i]
+            for i in range(start, stop):
+                log_p = outputs[row, i]
+                outputs[row, i] = math.exp(log_p) * (bonus * (log_p + entropy) - by_log_prob)
+            outputs[row, start + int(decisions[source, choice])] += by_log_prob
+            diagnostics[ENTROPY] += entropy * share
+            start = stop
+        for i in range(len(log_std)):
+            z = (decisions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
+            outputs[row, first_mean + i] = by_log_prob * z * precision[i]
+            gradient[i] += by_log_prob * (z * z - 1) - bonus
+            diagnostics[ENTROPY] += (log_std[i] + 0.5 + HALF_LOG_TAU) * share
+
+
+@kernel
+def value_slopes(
+    values: np.ndarray,
+    targets: np.ndarray,
+    rows: np.ndarray,
+    share: float,
+    value_coef: float,
+    diagnostics: np.ndarray,
+) -> None:
+    """Overwrite the critic's `values` with the loss's derivative by them."""
+    for row in range(len(rows)):
+        error = values[row, 0] - targets[rows[row]]
+        diagnostics[VALUE_LOSS] += error * error * share
+        values[row, 0] = 2 * value_coef * share * error
