@@ -1,0 +1,1 @@
+"""What `import rollyard` offers, and the command line calls."""

@@ -1,0 +1,112 @@
+"""`rollyard.load_policy` and `rollyard.evaluate`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollyard.environment.source import EnvSource
+from rollyard.errors import InputError
+from rollyard.experiment.layers import keyword_layer
+from rollyard.experiment.loading import default_storage, resolve
+from rollyard.experiment.schema import Experiment
+from rollyard.experiment.secrets import HIDDEN
+from rollyard.offline import MLFLOW_OFFLINE
+from rollyard.policy.policy import DESCRIPTION_FILE, Policy, read_policy
+from rollyard.policy.score import Score, score
+from rollyard.policy.video import record_video
+from rollyard.tracking.addresses import sqlite_file, tracking_address
+from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
+from rollyard.variables import variables_set
+
+Location = str | os.PathLike[str]
+
+
+def load_policy(run: Location) -> Policy:
+    """The policy of a run's folder, a policy folder, or an MLflow `runs:/` or `models:/` address.
+
+    Ray and torch are never imported, and MLflow only for an address.
+    """
+    with _policy_folder(run) as folder:
+        return read_policy(folder)
+
+
+def evaluate(
+    run: Location,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    video: Location | None = None,
+    env: Location | Callable[..., Any] | None = None,
+) -> Score:
+    """Score a policy on the plain env, beside a random policy on the same seeds.
+
+    Args:
+        run: as for `load_policy`.
+        episodes, seed: by default the run's own, which repeats the score that it reported.
+        video: an .mp4, .webm or .gif file to film the first episode into.
+        env: an experiment file, or an env's name, class or factory, in place of the run's own.
+    """
+    settings = {"evaluation.episodes": episodes, "seed": seed}
+    overrides = keyword_layer({key: value for key, value in settings.items() if value is not None})
+    with _policy_folder(run) as folder:
+        policy = read_policy(folder)
+        where = "python:env" if callable(env) else env or _experiment_beside(folder)
+        experiment = resolve(where, overrides).experiment
+    source = EnvSource(env) if callable(env) else _source_of(experiment)
+    with variables_set(experiment.runtime_env.env_vars):
+        if video is not None:
+            record_video(policy, source, Path(video), experiment.seed)
+        evaluation = experiment.evaluation
+        return score(policy, source, evaluation.episodes, experiment.seed, evaluation.max_steps)
+
+
+def _experiment_beside(policy_dir: Path) -> Path:
+    """The run's own file comes first, since the policy's copy has its secrets hidden."""
+    run = RunFolder(policy_dir.resolve().parent)
+    file = run.experiment_file if run.manifest_file.is_file() else policy_dir / EXPERIMENT_FILE
+    if not file.is_file():
+        raise InputError(f"Nothing in {policy_dir} says which env to use. Name it with --env.")
+    return file
+
+
+def _source_of(experiment: Experiment) -> EnvSource:
+    if HIDDEN in repr((experiment.env_config, experiment.runtime_env)):
+        raise InputError(
+            "The env's settings hold a secret, which does not travel with a policy. Evaluate the "
+            "run's own folder, or give an experiment file with --env."
+        )
+    return EnvSource.of(experiment)
+
+
+@contextlib.contextmanager
+def _policy_folder(run: Location) -> Iterator[Path]:
+    if not str(run).startswith(("runs:/", "models:/")):
+        yield _local_policy_folder(Path(run).expanduser())
+        return
+    uri = tracking_address(None, default_storage())
+    if (file := sqlite_file(uri)) and not file.is_file():
+        raise InputError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI to yours.")
+    with tempfile.TemporaryDirectory() as scratch:
+        with variables_set(MLFLOW_OFFLINE):
+            from rollyard.tracking.mlflow_store import download
+
+            folder = download(str(run), uri, Path(scratch))
+        yield folder
+
+
+def _local_policy_folder(path: Path) -> Path:
+    run = RunFolder(path)
+    if run.manifest_file.is_file():
+        run.manifest()
+        if not run.policy_dir.is_dir():
+            raise InputError(f"The run {path} has no policy: it has not reached a checkpoint.")
+    for folder in (path, run.policy_dir):
+        if (folder / DESCRIPTION_FILE).is_file():
+            return folder
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give the folder that `rollyard train` printed.")
+    newest = "".join(f" The newest run in it is {run.path}" for run in runs_under(path)[-1:])
+    raise InputError(f"{path} is neither a run's folder nor a policy's.{newest}")

@@ -1,0 +1,124 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rollyard.errors import InputError, RunError
+
+app = typer.Typer(
+    help="From a Gymnasium environment to a good policy, on RLlib, Ray Tune and MLflow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+@app.command()
+def train(
+    experiment: Annotated[
+        str, typer.Argument(help="A YAML file, or an env: CartPole-v1, file.py:Name, module:Name.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=2e5 or params.lr=1e-3."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train one policy, score it, and record the run in MLflow."""
+    from rollyard.api.training import train_with
+    from rollyard.cli import summary
+    from rollyard.experiment.layers import command_line_layer
+
+    with _stdout_to_stderr():
+        result = train_with(experiment, command_line_layer(overrides or []), show=True)
+    _answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
+
+
+@app.command()
+def evaluate(
+    run: Annotated[
+        str,
+        typer.Argument(help="A run's folder, a policy folder, or a runs:/ or models:/ address."),
+    ],
+    episodes: Annotated[int | None, typer.Option(min=2, help="[default: the run's]")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
+    video: Annotated[Path | None, typer.Option(help="Film one episode: .mp4, .webm, .gif.")] = None,
+    env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a policy beside a random one, without Ray."""
+    from dataclasses import asdict
+
+    from rollyard.api import policies
+    from rollyard.cli import summary
+
+    with _stdout_to_stderr():
+        score = policies.evaluate(run, episodes=episodes, seed=seed, video=video, env=env)
+    text = summary.of_score(score) + (f"\nVideo    {video}" if video else "")
+    _answer(text, asdict(score) if as_json else None)
+
+
+@app.command()
+def dashboard(
+    run: Annotated[
+        Path | None, typer.Argument(help="A run's folder, or a storage folder. [default: runs]")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="[default: 5000, or any free one]")
+    ] = None,
+) -> None:
+    """Serve MLflow's dashboard on the store that the runs went to."""
+    from rollyard.tracking.addresses import dashboard_link, is_server
+    from rollyard.tracking.dashboard import choose_port, find_store, serving
+
+    uri, ids = find_store(run)
+    if is_server(uri):
+        print(dashboard_link(uri, ids))
+        return
+    port = choose_port(port)
+    print("Starting MLflow. Ctrl-C stops it.", file=sys.stderr)
+    with serving(uri, port) as server:
+        print(dashboard_link(uri, ids, port), flush=True)
+        raise RunError(f"MLflow's server stopped by itself, with status {server.wait()}.")
+
+
+def main() -> None:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="rollyard")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _answer(text: str, as_json: dict[str, Any] | None) -> None:
+    print(text, file=sys.stdout if as_json is None else sys.stderr)
+    if as_json is not None:
+        print(json.dumps(as_json))
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Envs print, from C as well as from Python; standard output is kept for the answer."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,1 @@
+"""Starting Ray, and checking that a trial fits it."""

@@ -1,0 +1,36 @@
+"""What a trial reserves, and whether this machine has it."""
+
+import os
+
+from rollyard.errors import InputError
+from rollyard.experiment.schema import Resources
+
+
+def bundles(resources: Resources) -> list[dict[str, float]]:
+    """The trial's own process, its env runners and its learner, in the order RLlib expects."""
+    gpus = resources.gpus
+    own = {"CPU": resources.cpus, "GPU": 0 if resources.learners else gpus}
+    learner = {"CPU": 0 if gpus else 1, "GPU": gpus}
+    return [own, *[{"CPU": 1.0}] * resources.env_runners, *[learner] * resources.learners]
+
+
+def reserved_cpus(resources: Resources) -> int:
+    return int(sum(bundle["CPU"] for bundle in bundles(resources)))
+
+
+def check_cores(resources: Resources) -> None:
+    """Sampling and learning take turns, so on one machine the two can share cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for key in ("env_runners", "cpus"):
+        if (needed := getattr(resources, key)) > (cores or 1):
+            raise InputError(
+                f"resources.{key}: this needs {needed} CPUs, and {cores} are available. Lower it."
+            )
+
+
+def check_gpus(resources: Resources, available: float) -> None:
+    if resources.gpus > available:
+        raise InputError(
+            f"resources.gpus: this needs {resources.gpus:g} GPU, and Ray finds {available:g} on "
+            "this machine. Set it to 0."
+        )

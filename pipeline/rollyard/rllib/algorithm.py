@@ -1,0 +1,175 @@
+"""The RLlib Algorithm: sample, update, repeat."""
+
+import json
+import logging
+import math
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.utils import metrics as keys
+
+from rollyard.errors import InputError, RollyardError, RunError
+from rollyard.policy.from_ppo import export_actor
+from rollyard.policy.policy import Policy
+from rollyard.ppo.network import ActorCritic, Snapshot
+from rollyard.ppo.rollout import Rollout
+from rollyard.rllib.config import PPOConfig, coefficients_of
+from rollyard.rllib.env_runner import ArrayEnvRunner
+
+CHECKPOINT_FORMAT = 1
+SAMPLING_SECONDS = "sampling_seconds"
+LEARNING_SECONDS = "learning_seconds"
+# How long to wait for one of the env runners to come back when all are lost.
+_RECOVERY_SECONDS = 120
+
+logger = logging.getLogger(__name__)
+
+
+class PPO(Algorithm):
+    """PPO on arrays. Build it from a `PPOConfig`."""
+
+    @classmethod
+    def get_default_config(cls) -> PPOConfig:
+        return PPOConfig()
+
+    def setup(self, config: PPOConfig) -> None:
+        self._params = params = self.config._params
+        self._env_steps = 0
+        window = self.config.metrics_num_episodes_for_smoothing
+        self._returns: deque[float] = deque(maxlen=window)
+        self._lengths: deque[int] = deque(maxlen=window)
+        if params.minibatch_size > params.batch_size:
+            logger.warning(
+                "minibatch_size %d is larger than the batch; using %d.",
+                params.minibatch_size,
+                params.batch_size,
+            )
+        super().setup(config)
+
+    def training_step(self) -> None:
+        # RLlib's own minimum per iteration would run past the budget, and log at every update.
+        first = self._env_steps
+        goal = min(first + self.config._steps_per_iteration, self.config.total_steps or math.inf)
+        episodes, sampling, started = 0, 0.0, time.perf_counter()
+        while self._env_steps < max(goal, first + 1):
+            before = time.perf_counter()
+            rollout = self._sample()
+            sampling += time.perf_counter() - before
+            report = self._learn(rollout)
+            returns, lengths = rollout.finished_episodes()
+            self._returns.extend(returns.tolist())
+            self._lengths.extend(lengths.tolist())
+            episodes += len(returns)
+        self._log(self._env_steps - first, episodes, report)
+        learning = time.perf_counter() - started - sampling
+        self.metrics.log_value((keys.TIMERS, SAMPLING_SECONDS), sampling, reduce="sum")
+        self.metrics.log_value((keys.TIMERS, LEARNING_SECONDS), learning, reduce="sum")
+
+    def to_policy(self) -> Policy:
+        """A frozen copy of the current policy, to act with or to save for `load_policy`."""
+        return export_actor(self._network, self._env_steps)
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        state: dict[str, Any] = super().get_state(*args, **kwargs)
+        return state | {"progress": (self._env_steps, list(self._returns), list(self._lengths))}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if "progress" in state:
+            self._env_steps, returns, lengths = state["progress"]
+            self._returns = deque(returns, self._returns.maxlen)
+            self._lengths = deque(lengths, self._lengths.maxlen)
+
+    def get_metadata(self) -> dict[str, Any]:
+        metadata: dict[str, Any] = super().get_metadata()
+        return metadata | {"rollyard_format_version": CHECKPOINT_FORMAT}
+
+    def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        file = Path(path) / self.METADATA_FILE_NAME
+        saved = json.loads(file.read_bytes()) if file.is_file() else {}
+        if saved.get("rollyard_format_version", 0) > CHECKPOINT_FORMAT:
+            raise InputError(f"{path} was saved by a newer Rollyard. Upgrade it to restore this.")
+        if saved.get("ray_version", ray.__version__) != ray.__version__:
+            logger.warning(
+                "%s was saved with Ray %s, and this is Ray %s. If it fails to restore, install "
+                "that version; the exported policy loads with any.",
+                path,
+                saved["ray_version"],
+                ray.__version__,
+            )
+        super().restore_from_path(path, *args, **kwargs)
+
+    @property
+    def _network(self) -> ActorCritic:
+        """The local runner's copy, which is kept current even where it does no sampling."""
+        network: ActorCritic = self.env_runner.module.network
+        return network
+
+    def _sample(self) -> Rollout:
+        steps, env_steps = self._params.rollout_steps, self._env_steps
+        if (left := (self.config.total_steps or 0) - env_steps) > 0:
+            steps = min(steps, math.ceil(left / self._params.num_envs))
+        snapshot = self._network.snapshot()
+        if self.config.num_env_runners == 0:
+            rollout: Rollout = self.env_runner.collect(snapshot, steps, env_steps)
+            return rollout
+        return Rollout.side_by_side(self._sample_remotely(snapshot, steps, env_steps))
+
+    def _sample_remotely(self, snapshot: Snapshot, steps: int, env_steps: int) -> list[Rollout]:
+        """One rollout from each runner that is alive."""
+        snapshot_ref = ray.put(snapshot)
+
+        def collect(runner: ArrayEnvRunner) -> Rollout | RollyardError:
+            try:
+                return runner.collect(ray.get(snapshot_ref), steps, env_steps)
+            except RollyardError as error:
+                return error  # raised, RLlib would restart the runner and meet it again, unseen
+
+        deadline = time.monotonic() + _RECOVERY_SECONDS
+        group = self.env_runner_group
+        while not (replies := group.foreach_env_runner(collect, local_env_runner=False)):
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"No env runner has answered for {_RECOVERY_SECONDS} s; see the log."
+                )
+            time.sleep(0.5)
+            self.restore_env_runners(group)
+        return [_unless_error(reply) for reply in replies]
+
+    def _learn(self, rollout: Rollout) -> dict[str, float]:
+        (reply,) = self.learner_group.update(
+            batches=[rollout],
+            coefficients=coefficients_of(self.config, self._params, self._env_steps),
+            env_steps=self._env_steps,
+        )
+        report: dict[str, float]
+        report, snapshot = _unless_error(reply)
+        self._network.load_snapshot(snapshot)
+        self._env_steps += rollout.env_steps
+        return report
+
+    def _log(self, env_steps: int, episodes: int, report: dict[str, float]) -> None:
+        count = len(self._returns) or math.nan  # the keys are always there, as Tune requires
+        log, runners = self.metrics.log_value, keys.ENV_RUNNER_RESULTS
+        for name, value in (
+            (keys.EPISODE_RETURN_MEAN, sum(self._returns) / count),
+            (keys.EPISODE_RETURN_MIN, min(self._returns, default=math.nan)),
+            (keys.EPISODE_RETURN_MAX, max(self._returns, default=math.nan)),
+            (keys.EPISODE_LEN_MEAN, sum(self._lengths) / count),
+        ):
+            log((runners, name), value, reduce="item")
+        log((runners, keys.NUM_EPISODES_LIFETIME), episodes, reduce="lifetime_sum")
+        log((runners, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME), env_steps, reduce="lifetime_sum")
+        for name, value in report.items():
+            log((keys.LEARNER_RESULTS, DEFAULT_MODULE_ID, name), value, reduce="item")
+
+
+def _unless_error(reply: Any) -> Any:
+    if isinstance(reply, RollyardError):
+        raise reply
+    return reply

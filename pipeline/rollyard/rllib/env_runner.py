@@ -1,0 +1,189 @@
+"""The RLlib EnvRunner around `Collector`."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils import metrics as keys
+from ray.rllib.utils.checkpoints import Checkpointable
+from ray.tune.registry import ENV_CREATOR, _global_registry
+
+from rollyard.environment.batch import EnvBatch
+from rollyard.environment.seeds import Draws, Episodes, episode_seeds, generator
+from rollyard.environment.source import EnvSource
+from rollyard.errors import InputError
+from rollyard.policy.episodes import acting, play
+from rollyard.policy.from_ppo import export_actor
+from rollyard.policy.score import MAX_PARALLEL_ENVS
+from rollyard.ppo.collector import Collector
+from rollyard.ppo.network import Snapshot
+from rollyard.ppo.rollout import Rollout
+from rollyard.ppo.trainer import choose_engine
+
+
+@dataclass(frozen=True)
+class PlayedEpisode:
+    """All that RLlib's evaluation loop asks of an episode."""
+
+    length: int
+
+    def env_steps(self) -> int:
+        return self.length
+
+    def agent_steps(self) -> int:
+        return self.length
+
+
+class ArrayEnvRunner(EnvRunner, Checkpointable):
+    def __init__(
+        self,
+        *,
+        config: Any,
+        env_creator: Callable[[EnvContext], Any] | None = None,
+        spaces: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(config=config, **kwargs)
+        self.worker_index: int = self.worker_index or 0
+        self._seed = config._run_seed
+        self._source = self._env_source(env_creator)
+        self._params = config._params
+        self.collector: Collector | None = None
+        self._evaluation_envs: EnvBatch | None = None
+        self._episodes_played = 0
+
+        share = self._share_of_envs()
+        if config._given_seed is not None:
+            self._seed_global_generators()
+        if share:
+            envs = self._source.fastest_batch(len(share))
+            self._spaces = (envs.encoder.space, envs.decoder.space)
+        elif spaces is not None:
+            self._spaces = spaces[DEFAULT_MODULE_ID]
+        else:
+            with self._source.make() as env:
+                self._spaces = (env.observation_space, env.action_space)
+        self.module = config.get_rl_module_spec(spaces=self.get_spaces()).build()
+        if share:
+            # Acting is on the CPU whatever the learner's device.
+            engine = choose_engine(self._params, on_gpu=False)
+            self.collector = Collector(envs, self.module.network, engine, self._seed, share.start)
+
+    def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> Rollout:
+        """A training rollout. The weights come with the request, so they are never stale."""
+        assert self.collector is not None
+        self.module.network.load_snapshot(snapshot)
+        return self.collector.collect(steps, self._params.gamma, env_steps)
+
+    def sample(
+        self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **kwargs: Any
+    ) -> list[PlayedEpisode]:
+        """Whole episodes for RLlib's evaluation, in envs apart from the training ones."""
+        if num_timesteps is None:
+            return self._evaluate(1 if num_episodes is None else num_episodes)
+        episodes: list[PlayedEpisode] = []
+        while sum(episode.length for episode in episodes) < num_timesteps:
+            episodes += self._evaluate(1)
+        return episodes
+
+    def get_metrics(self) -> Any:
+        return self.metrics.reduce()
+
+    def get_spaces(self) -> dict[str, Any]:
+        names = (INPUT_ENV_SPACES, INPUT_ENV_SINGLE_SPACES, DEFAULT_MODULE_ID)
+        return dict.fromkeys(names, self._spaces)
+
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        state = {}
+        if self._check_component(COMPONENT_RL_MODULE, components, not_components):
+            state[COMPONENT_RL_MODULE] = self.module.get_state()
+        if self.collector is not None and components != COMPONENT_RL_MODULE:
+            state["collector"] = self.collector.get_state()
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if (weights := state.get(COMPONENT_RL_MODULE)) is not None:
+            weights = ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights
+            self.module.set_state(weights.get(DEFAULT_MODULE_ID, weights))
+        if "collector" in state and self.collector is not None:
+            self.collector.set_state(state["collector"])
+
+    def get_ctor_args_and_kwargs(self) -> tuple[tuple[()], dict[str, Any]]:
+        return (), {"config": self.config}
+
+    def assert_healthy(self) -> None:
+        assert self.module is not None
+
+    def stop(self) -> None:
+        for envs in (self.collector and self.collector.envs, self._evaluation_envs):
+            if envs:
+                envs.close()
+
+    def _share_of_envs(self) -> range:
+        """This runner's envs among all that train; none if it only evaluates or coordinates."""
+        runners, total = self.config.num_env_runners, self._params.num_envs
+        if self.config.in_evaluation or (runners > 0 and self.worker_index == 0):
+            return range(0)
+        if runners == 0:
+            return range(total)
+        return range(
+            (self.worker_index - 1) * total // runners, self.worker_index * total // runners
+        )
+
+    def _seed_global_generators(self) -> None:
+        """For envs that draw from them. RLlib's seed + index would overlap with the next seed."""
+        rng = generator(self._seed, Draws.GLOBAL_GENERATORS, self.worker_index)
+        random.seed(int(rng.integers(2**63)))
+        np.random.seed(rng.integers(2**32))  # noqa: NPY002
+
+    def _env_source(self, env_creator: Callable[[EnvContext], Any] | None) -> EnvSource:
+        env, settings = self.config.env, dict(self.config.env_config)
+        if env is None:
+            raise InputError("No env is set. Call `config.environment(...)`.")
+        if isinstance(env, str) and (_is_registered_with_tune(env) or _is_class_path(env)):
+            creator = env_creator
+            assert creator is not None
+            context = EnvContext(settings, self.worker_index, num_workers=self.num_workers)
+            return EnvSource(lambda: creator(context), {}, self.config._max_episode_steps)
+        return EnvSource(env, settings, self.config._max_episode_steps)
+
+    def _evaluate(self, count: int) -> list[PlayedEpisode]:
+        if count == 0:
+            return []
+        if self._evaluation_envs is None:
+            self._evaluation_envs = self._source.plain_batch(min(count, MAX_PARALLEL_ENVS))
+        indices = range(self._episodes_played, self._episodes_played + count)
+        self._episodes_played += count
+        seeds = episode_seeds(self._seed, Episodes.SELECTION, indices, self.worker_index)
+        policy = export_actor(self.module.network, 0)
+        policy.reset(seeds[0])
+        sample = self.config.in_evaluation and self.config.explore
+        played = play(self._evaluation_envs, acting(policy, sample), seeds)
+        for value, length in zip(played.returns.tolist(), played.lengths.tolist(), strict=True):
+            self.metrics.log_value(keys.EPISODE_RETURN_MEAN, value, reduce="mean")
+            self.metrics.log_value(keys.EPISODE_RETURN_MIN, value, reduce="min")
+            self.metrics.log_value(keys.EPISODE_RETURN_MAX, value, reduce="max")
+            self.metrics.log_value(keys.EPISODE_LEN_MEAN, length, reduce="mean")
+            self.metrics.log_value(keys.NUM_ENV_STEPS_SAMPLED, length, reduce="sum")
+            self.metrics.log_value(keys.NUM_EPISODES, 1, reduce="sum")
+        return [PlayedEpisode(length) for length in played.lengths.tolist()]
+
+
+def _is_registered_with_tune(name: str) -> bool:
+    # Tune has no public way to ask; tests/contract covers this use.
+    return bool(_global_registry.contains(ENV_CREATOR, name))
+
+
+def _is_class_path(name: str) -> bool:
+    """RLlib's own `package.module.Class`."""
+    parts = name.split(".")
+    return len(parts) > 1 and all(map(str.isidentifier, parts))

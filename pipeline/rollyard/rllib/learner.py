@@ -1,0 +1,58 @@
+"""The RLlib Learner around `Trainer`."""
+
+from typing import Any
+
+from ray.rllib.core import COMPONENT_OPTIMIZER, DEFAULT_MODULE_ID
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+
+from rollyard.errors import RunError
+from rollyard.ppo.engine import Coefficients
+from rollyard.ppo.network import Snapshot
+from rollyard.ppo.trainer import Trainer
+
+
+class PPOLearner(TorchLearner):
+    def build(self) -> None:
+        super().build()
+        network = self.module[DEFAULT_MODULE_ID].network.to(self.device)
+        network.flatten()
+        self.trainer = Trainer(network, self.config._params, self.config._run_seed)
+
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+        """None to register: the trainer keeps Adam's state, in the form both engines share."""
+
+    def update(
+        self, *, training_data: Any, coefficients: Coefficients, env_steps: int, **kwargs: Any
+    ) -> tuple[dict[str, float], Snapshot] | RunError:
+        """The diagnostics and the new weights, in one reply."""
+        (rollout,) = training_data.batches
+        try:
+            report = self.trainer.update(rollout, coefficients, env_steps)
+        except RunError as error:
+            return error  # raised, it would be buried in a remote learner's log
+        return report, self.trainer.network.snapshot()
+
+    def facts(self) -> dict[str, str]:
+        """What is really in use."""
+        return {
+            "engine": self.trainer.engine_name,
+            "device": str(self.trainer.network.weights.device),
+        }
+
+    def compute_loss_for_module(self, **kwargs: Any) -> None:
+        raise TypeError("PPOLearner.update takes whole rollouts; its loss is rollyard.ppo.loss.")
+
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        state: dict[str, Any] = super().get_state(
+            components, not_components=not_components, **kwargs
+        )
+        if COMPONENT_OPTIMIZER in state:
+            state["trainer"] = self.trainer.get_state()
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if "trainer" in state:
+            self.trainer.set_state(state["trainer"])

@@ -1,0 +1,73 @@
+"""A helper process that knows when the launcher no longer wants it, or has died."""
+
+import contextlib
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+
+from rollyard.tracking.run_folder import RunFolder
+
+_ENTRY = "from rollyard.sweep.child import enter; enter()"
+
+
+class Child:
+    """Runs `main(run_path, launcher_gone)` of a module, with its output in the run's log.
+
+    The launcher holds the other end of the child's standard input. The system closes that however
+    the launcher ends, so no signal has to be delivered for the child to find out.
+    """
+
+    def __init__(
+        self, module: str, run: RunFolder, variables: Mapping[str, str], replies: bool = False
+    ) -> None:
+        # The same import path, so that an env that imports here imports there.
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
+        with run.log_file.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _ENTRY, module, str(run.path)],
+                env={**os.environ, "PYTHONPATH": path, **variables},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE if replies else log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C goes to the launcher, which winds down in order
+            )
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def dismiss(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def wait(self, seconds: float) -> str | None:
+        """Wait for the end, and force it after `seconds`. The reason, if it did not end well."""
+        process = self._process
+        try:
+            process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        self.dismiss()
+        reply = ""
+        if process.stdout is not None and not process.stdout.closed:
+            with process.stdout:
+                reply = process.stdout.read().decode(errors="replace").strip()
+        return (reply or f"exit status {process.returncode}") if process.returncode else None
+
+
+def enter() -> None:
+    launcher_gone = threading.Event()
+
+    def watch() -> None:
+        os.read(0, 1)
+        launcher_gone.set()
+
+    threading.Thread(target=watch, daemon=True).start()
+    module, run_path = sys.argv[1:]
+    sys.exit(importlib.import_module(module).main(run_path, launcher_gone))

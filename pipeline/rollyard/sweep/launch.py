@@ -1,0 +1,160 @@
+"""Starting a run and seeing it to its end.
+
+Ray and MLflow each get a process of their own. They start side by side, their settings and their
+chatter stay out of the caller's process, and the journal is all that connects them.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollyard.cluster.resources import check_cores
+from rollyard.environment.check import quick_check
+from rollyard.environment.references import Factory
+from rollyard.environment.source import EnvSource
+from rollyard.errors import InputError, RunError
+from rollyard.experiment.schema import Experiment
+from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
+from rollyard.policy.score import Score
+from rollyard.sweep.child import Child
+from rollyard.tracking import journal, writer
+from rollyard.tracking.addresses import store_under, tracking_address
+from rollyard.tracking.run_folder import RunFolder
+from rollyard.variables import variables_set
+
+_POLL_SECONDS = 0.1
+_DRIVER_EXIT_SECONDS = 30
+_WRITER_EXIT_SECONDS = 300
+
+_TUNE_VARIABLES = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # an env's relative paths start where the command did
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the journal takes their place
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",  # short runs trip it
+    "RAY_COLOR_PREFIX": "0",
+}
+
+Listener = Callable[[journal.Event], None]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """`score` is the exported policy's; that policy is the one after `policy_env_steps`."""
+
+    run_dir: Path
+    policy_dir: Path
+    tracking_uri: str
+    mlflow_run_id: str
+    env_steps: int
+    steps_per_second: float
+    policy_env_steps: int
+    score: Score
+
+    @property
+    def eval_return_mean(self) -> float:
+        return self.score.return_mean
+
+    @property
+    def eval_return_ci95(self) -> tuple[float, float]:
+        return self.score.return_ci95
+
+
+def launch(experiment: Experiment, factory: Factory | None, listen: Listener) -> TrainResult:
+    """Besides the journal's events, `listen` hears {"kind": "notice" or "started", ...}."""
+    uri = tracking_address(experiment.tracking_uri, experiment.storage)
+    check_cores(experiment.resources)
+    _check_env(experiment, factory, listen)
+    run = RunFolder.create(experiment, uri, factory)
+    listen({"kind": "started", "run_dir": run.path})
+
+    variables = MLFLOW_OFFLINE | writer.VARIABLES | {"MLFLOW_TRACKING_URI": uri}
+    tracker = Child("rollyard.tracking.writer", run, variables, replies=True)
+    driver = None
+    try:
+        # A store of the user's is checked before Ray starts; ours is in a folder just written to.
+        while uri != store_under(experiment.storage) and not run.mlflow_ids():
+            _require_tracker(tracker, run, uri)
+            time.sleep(_POLL_SECONDS)
+        driver = Child("rollyard.sweep.driver", run, _driver_variables(experiment))
+        end = _follow(run, driver, listen, lambda: _require_tracker(tracker, run, uri))
+    except BaseException as error:
+        if driver is not None:
+            driver.dismiss()
+            driver.wait(_DRIVER_EXIT_SECONDS)
+        _close_journal(run, journal.FAILED if isinstance(error, Exception) else journal.KILLED)
+        tracker.wait(_WRITER_EXIT_SECONDS)
+        raise
+    listen({"kind": "phase", "text": "saving"})
+    driver.wait(_DRIVER_EXIT_SECONDS)
+    if reason := tracker.wait(_WRITER_EXIT_SECONDS):
+        text = f"MLflow does not have all of this run ({reason}). Its folder is complete."
+        listen({"kind": "notice", "text": text})
+    return _result(run, end, uri)
+
+
+def _check_env(experiment: Experiment, factory: Factory | None, listen: Listener) -> None:
+    source = EnvSource(
+        factory or experiment.env, experiment.env_config, experiment.max_episode_steps
+    )
+    try:
+        with variables_set(experiment.runtime_env.env_vars):
+            notices = quick_check(source)
+    except InputError as error:
+        raise InputError(scrub(str(error), secrets_in(experiment.model_dump()))) from None
+    for text in notices:
+        listen({"kind": "notice", "text": text})
+
+
+def _driver_variables(experiment: Experiment) -> dict[str, str]:
+    threads = str(experiment.resources.cpus)
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+    return RAY_OFFLINE | MLFLOW_OFFLINE | _TUNE_VARIABLES | limits
+
+
+def _require_tracker(tracker: Child, run: RunFolder, uri: str) -> None:
+    if not tracker.running and not run.mlflow_ids():
+        raise InputError(
+            f"tracking_uri: cannot record a run in {scrub(uri)}: {tracker.wait(0)}\n"
+            "Check that the store is up and can be written to, or set another tracking_uri."
+        )
+
+
+def _follow(
+    run: RunFolder, driver: Child, listen: Listener, check: Callable[[], None]
+) -> journal.Event:
+    reader = journal.JournalReader(run.journal_file)
+    while True:
+        was_running = driver.running
+        for event in reader.read():
+            if event["kind"] == "end":
+                return event
+            listen(event)
+        if not was_running:
+            _close_journal(run, journal.FAILED, error=f"Ray's driver died ({driver.wait(0)}).")
+        check()
+        time.sleep(_POLL_SECONDS)
+
+
+def _close_journal(run: RunFolder, status: str, **details: str) -> None:
+    if all(event["kind"] != "end" for event in journal.JournalReader(run.journal_file).read()):
+        journal.append(run.journal_file, {"kind": "end", "status": status, **details})
+
+
+def _result(run: RunFolder, end: journal.Event, uri: str) -> TrainResult:
+    if end.get("bad_input"):
+        raise InputError(end["error"])
+    if end["status"] != journal.FINISHED:
+        kept = f"\nThe best policy so far is in {run.policy_dir}" if run.policy_dir.is_dir() else ""
+        raise RunError(f"{end.get('error', 'The run was stopped.')}\nLog: {run.log_file}{kept}")
+    summary = dict(end["result"])
+    score = summary.pop("score")
+    return TrainResult(
+        run_dir=run.path,
+        policy_dir=run.policy_dir,
+        tracking_uri=scrub(uri),
+        mlflow_run_id=(run.mlflow_ids() or {}).get("run_id", ""),
+        score=Score(**score | {"return_ci95": tuple(score["return_ci95"])}),
+        **summary,
+    )

@@ -1,0 +1,75 @@
+"""When a trial is evaluated, and which of its policies is the best so far."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rollyard.environment.batch import PythonBatch
+from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.environment.source import EnvSource
+from rollyard.experiment.schema import Experiment
+from rollyard.policy.episodes import acting, play
+from rollyard.policy.policy import Policy, read_policy
+
+POLICY_DIR = "policy"
+# Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
+_ALLOWANCE, _COMPILED_ALLOWANCE = 0.1, 0.5
+_FREE_STEPS = 10_000
+
+
+def milestone_spacing(experiment: Experiment) -> int:
+    """Env steps between checkpoints, and between chances to evaluate."""
+    return experiment.evaluation.every or min(math.ceil(experiment.steps / 10), 1_000_000)
+
+
+@dataclass
+class _Standing:
+    best_return: float | None = None
+    steps_spent: int = 0
+
+
+class Selection:
+    """Every evaluation plays the same seeds, so that luck differs as little as it can."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.best: Policy | None = None
+        self._settings = settings = experiment.evaluation
+        count = settings.periodic_episodes
+        self._seeds = episode_seeds(experiment.seed, Episodes.SELECTION, range(count))
+        self._envs = EnvSource.of(experiment).fastest_batch(min(count, 16))
+        self._standing = _Standing()
+
+    @property
+    def is_compiled(self) -> bool:
+        return not isinstance(self._envs, PythonBatch)
+
+    def is_affordable(self, env_steps: int) -> bool:
+        allowance = (_COMPILED_ALLOWANCE if self.is_compiled else _ALLOWANCE) * env_steps
+        within = self._standing.steps_spent < max(_FREE_STEPS, allowance)
+        return within or self._settings.every is not None
+
+    def consider(self, policy: Policy) -> dict[str, float]:
+        """Evaluate `policy`, and keep it if none did better; on a tie the later one wins."""
+        played = play(self._envs, acting(policy), self._seeds, self._settings.max_steps)
+        mean, standing = float(played.returns.mean()), self._standing
+        standing.steps_spent += int(played.lengths.sum())
+        if standing.best_return is None or mean >= standing.best_return:
+            self.best, standing.best_return = policy, mean
+        return {
+            "eval/return_mean": mean,
+            "eval/return_std": float(played.returns.std()),
+            "eval/episode_length_mean": float(played.lengths.mean()),
+        }
+
+    def save(self, folder: Path) -> None:
+        (folder / "selection.json").write_text(json.dumps(asdict(self._standing)))
+        if self.best is not None:
+            self.best.save(folder / POLICY_DIR)
+
+    def load(self, folder: Path) -> None:
+        self._standing = _Standing(**json.loads((folder / "selection.json").read_bytes()))
+        self.best = read_policy(folder / POLICY_DIR) if (folder / POLICY_DIR).is_dir() else None
+
+    def close(self) -> None:
+        self._envs.close()

@@ -1,0 +1,1 @@
+"""The record of a run, and MLflow's view of it."""

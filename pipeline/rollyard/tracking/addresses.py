@@ -1,0 +1,54 @@
+"""Where MLflow's store is, and the links into its dashboard."""
+
+import os
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from rollyard.errors import InputError
+from rollyard.experiment.secrets import scrub
+
+SQLITE = "sqlite:///"
+DEFAULT_PORT = 5000
+
+
+def store_under(storage: str | Path) -> str:
+    return _sqlite(Path(storage) / "mlflow.db")
+
+
+def tracking_address(asked: str | None, storage: str) -> str:
+    """One address that means the same from every folder."""
+    uri = asked or os.environ.get("MLFLOW_TRACKING_URI") or store_under(storage)
+    if file := sqlite_file(uri):
+        options = uri.partition("?")[2]
+        return _sqlite(file) + (options and f"?{options}")
+    if uri.startswith("file:") or ("://" not in uri and uri != "databricks"):
+        raise InputError(
+            f"tracking_uri (or MLFLOW_TRACKING_URI): MLflow cannot keep runs in {scrub(uri)!r}. "
+            "Give a server, such as http://localhost:5000, or a database, such as "
+            "sqlite:///mlflow.db."
+        )
+    return uri
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return (
+        Path(unquote(uri.removeprefix(SQLITE).partition("?")[0]))
+        if uri.startswith(SQLITE)
+        else None
+    )
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
+
+
+def dashboard_link(uri: str, ids: dict[str, str] | None, port: int = DEFAULT_PORT) -> str:
+    """The page of a run's charts. Without the last parameter MLflow opens its GenAI view."""
+    server = scrub(uri).rstrip("/") if is_server(uri) else f"http://127.0.0.1:{port}"
+    page = f"/{ids['experiment_id']}/runs/{ids['run_id']}/model-metrics" if ids else ""
+    return f"{server}/#/experiments{page}?workflowType=machine_learning"
+
+
+def _sqlite(file: Path) -> str:
+    path = file.expanduser().resolve().as_posix()
+    return SQLITE + "".join(quote(char) if char in "%?" else char for char in path)

@@ -1,0 +1,90 @@
+"""Serving MLflow's dashboard on the store that runs went to."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollyard.errors import InputError, RunError
+from rollyard.experiment.loading import default_storage
+from rollyard.experiment.secrets import scrub
+from rollyard.offline import MLFLOW_OFFLINE
+from rollyard.tracking.addresses import DEFAULT_PORT, sqlite_file, store_under
+from rollyard.tracking.run_folder import RunFolder, runs_under
+
+_START_SECONDS = 180
+
+
+def find_store(folder: Path | None) -> tuple[str, dict[str, str] | None]:
+    """The store of a run, or of the newest run in a folder, and that run's ids in it."""
+    folder = (folder or Path(default_storage())).expanduser()
+    run = RunFolder(folder)
+    if not run.manifest_file.is_file():
+        runs = [run for run in runs_under(folder) if run.mlflow_ids()]
+        if not runs:
+            raise InputError(
+                f"There is no run in {folder.resolve()}. Give the folder of a run, or of the "
+                "storage that holds runs: rollyard dashboard FOLDER"
+            )
+        run = runs[-1]
+    uri = run.manifest()["tracking_uri"]
+    if scrub(given := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
+        uri = given  # with the credentials, which a run does not keep
+    if (file := sqlite_file(uri)) and not file.is_file():
+        uri = store_under(run.path.resolve().parents[1])  # the storage folder has been moved
+        if not Path(str(sqlite_file(uri))).is_file():
+            raise InputError(f"The MLflow store of this run, {file}, is no longer there.")
+    return uri, run.mlflow_ids()
+
+
+def choose_port(asked: int | None) -> int:
+    for port in [asked] if asked else [DEFAULT_PORT, 0]:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)) as probe:
+            return int(probe.getsockname()[1])
+    raise InputError(f"Port {asked} is not free. Choose another, or leave --port out.")
+
+
+@contextlib.contextmanager
+def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
+    """An MLflow server on loopback, from when it answers until the block is left."""
+    variables = MLFLOW_OFFLINE | {
+        "MLFLOW_BACKEND_STORE_URI": uri,  # an argument would show its password to `ps`
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            env=os.environ | variables,
+            cwd=scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            process_group=0,
+        )
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _answers(port):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    output = scrub(log.read().decode(errors="replace"))[-2000:]
+                    raise RunError(f"MLflow's server did not start:\n{output}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
+
+
+def _answers(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 5) as link:
+        link.sendall(b"GET /health HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+        return b" 200 " in link.recv(64)
+    return False

@@ -1,0 +1,62 @@
+"""Opening an MLflow store, and fetching a policy from one."""
+
+import os
+from pathlib import Path
+
+import mlflow
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from rollyard.errors import InputError
+from rollyard.experiment.secrets import scrub
+from rollyard.tracking.addresses import is_server, sqlite_file
+
+
+def open_client(uri: str) -> MlflowClient:
+    file = sqlite_file(uri)
+    if file is None:
+        return MlflowClient(uri)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # MLflow creates its tables without a lock, and runs are often started several at a time.
+    with FileLock(f"{file}.lock"):
+        client = MlflowClient(uri)
+        client.search_experiments(max_results=1)
+    return client
+
+
+def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
+    """The id of the experiment `name`, created or taken out of the bin if need be."""
+    if client.get_experiment_by_name(name) is None:
+        # Left to itself, a database store would put artifacts under the current folder.
+        artifacts = None if is_server(client.tracking_uri) else (storage / "mlartifacts").as_uri()
+        try:
+            client.create_experiment(
+                name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
+            )
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run got there first
+                raise
+    experiment = client.get_experiment_by_name(name)
+    assert experiment is not None
+    if experiment.lifecycle_stage == "deleted":
+        client.restore_experiment(experiment.experiment_id)
+    return str(experiment.experiment_id)
+
+
+def download(address: str, uri: str, folder: Path) -> Path:
+    """The files behind a `runs:/` or `models:/` address; a bare run stands for its policy."""
+    if address.startswith("runs:/") and "/" not in address.removeprefix("runs:/").strip("/"):
+        address = f"{address.rstrip('/')}/policy"
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    try:
+        return Path(
+            mlflow.artifacts.download_artifacts(
+                address, dst_path=str(folder), tracking_uri=uri, registry_uri=uri
+            )
+        )
+    except (MlflowException, OSError) as error:
+        raise InputError(
+            scrub(f"Cannot fetch {address} from {uri}: {error}")
+            + "\nSet MLFLOW_TRACKING_URI to the store that holds it."
+        ) from None
