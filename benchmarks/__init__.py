@@ -1,0 +1,1 @@
+"""Long runs whose figures stand in docs/performance.md. Run each with `python -m`."""

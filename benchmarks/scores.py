@@ -1,0 +1,43 @@
+"""What `rollyard train ENV` scores with its preset, on seeds that did not choose the preset.
+
+python -m benchmarks.scores [--seeds 3] [ENV ...]
+"""
+
+import argparse
+import statistics
+import time
+
+from benchmarks.commands import rollyard_train
+
+ENVS = [
+    "CartPole-v1",
+    "Acrobot-v1",
+    "Pendulum-v1",
+    "MountainCar-v0",
+    "MountainCarContinuous-v0",
+    "LunarLander-v3",
+]
+FIRST_SEED = 100
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("envs", nargs="*", default=ENVS)
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    print("| env | steps | score of each seed | random | seconds, whole command |")
+    print("|---" * 5 + "|")
+    for env in arguments.envs:
+        results, seconds = [], []
+        for seed in range(FIRST_SEED, FIRST_SEED + arguments.seeds):
+            started = time.perf_counter()
+            results.append(rollyard_train(env, {"seed": seed}))
+            seconds.append(time.perf_counter() - started)
+        scores = ", ".join(f"{result['eval_return_mean']:.1f}" for result in results)
+        random = statistics.mean(result["random_return_mean"] for result in results)
+        cells = [f"{results[0]['env_steps']:,}", scores, f"{random:.0f}"]
+        print(f"| {env} | {' | '.join(cells)} | {statistics.median(seconds):.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

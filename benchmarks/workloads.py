@@ -1,0 +1,26 @@
+"""The settings that every contender is given: PPO with a separate 64x64 tanh actor and critic."""
+
+from dataclasses import dataclass
+
+LR, GAMMA, GAE_LAMBDA, CLIP, VALUE_COEF, MAX_GRAD_NORM = 3e-4, 0.99, 0.95, 0.2, 0.5, 0.5
+
+
+@dataclass(frozen=True)
+class Workload:
+    env: str
+    num_envs: int
+    rollout_steps: int
+    minibatch_size: int
+    epochs: int
+    rollyard_steps: int  # the peers are timed for a fixed number of seconds instead
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+
+WORKLOADS = {
+    "classic": Workload("CartPole-v1", 4, 128, 128, 4, rollyard_steps=512_000),
+    "wide": Workload("CartPole-v1", 256, 32, 2048, 4, rollyard_steps=819_200),
+    "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, rollyard_steps=102_400),
+}
