@@ -13,6 +13,7 @@ _PLAIN_SILENCE_SECONDS = 60
 _PHASES = {
     "starting": "starting Ray (a first run also compiles)",
     "scoring": "scoring the best policy on fresh episodes",
+    "stopping": "stopping",
     "saving": "saving to MLflow",
 }
 

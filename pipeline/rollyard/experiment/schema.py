@@ -64,6 +64,7 @@ class PPOParams(Section):
     normalize_observations: Switch = True
     normalize_rewards: Switch = True
     normalize_advantages: Switch = True
+    level_critic: Switch = True
     engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
 
     @property

@@ -34,6 +34,24 @@ def generalized_advantages(
     return advantages
 
 
+def level_error(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    gamma: float,
+) -> float:
+    """The constant to add to every value so that the mean one-step error is zero.
+
+    Bootstrapping raises a critic's level only by about 1 - gamma of the gap per step looked ahead.
+    Until it is right, a reward that every step earns swamps the part that depends on the action.
+    The floor keeps noise from being multiplied by more than a hundred when gamma is close to one.
+    """
+    discounts = gamma * ~terminated
+    errors = rewards + discounts * next_values - values
+    return float(errors.mean() / max(1 - discounts.mean(), 0.01))
+
+
 def standardize(advantages: np.ndarray) -> np.ndarray:
     standardized: np.ndarray = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     return standardized

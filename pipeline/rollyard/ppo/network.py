@@ -73,6 +73,9 @@ class ActorCritic(nn.Module):
         values: Tensor = self.critic(features).squeeze(-1)
         return values
 
+    def shift_values(self, shift: float) -> None:
+        self.weights[-1] += shift  # the critic's output bias
+
     def snapshot(self) -> Snapshot:
         return Snapshot(*(tensor.cpu().numpy().copy() for tensor in self._snapshot_tensors()))
 

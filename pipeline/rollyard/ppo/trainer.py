@@ -11,7 +11,12 @@ from rollyard.environment.seeds import Draws, generator
 from rollyard.errors import RunError
 from rollyard.experiment.schema import PPOParams
 from rollyard.kernels import specialize
-from rollyard.ppo.advantages import explained_variance, generalized_advantages, standardize
+from rollyard.ppo.advantages import (
+    explained_variance,
+    generalized_advantages,
+    level_error,
+    standardize,
+)
 from rollyard.ppo.compiled.engine import CompiledEngine
 from rollyard.ppo.engine import AdamState, Batch, Coefficients, Engine
 from rollyard.ppo.network import ActorCritic
@@ -69,7 +74,7 @@ class Trainer:
     ) -> dict[str, float]:
         params = self.params
         self._update_normalizers(rollout)
-        values, advantages = self.estimate(rollout)
+        values, advantages = self._estimate(rollout)
         targets = values + advantages
         batch = Batch(
             observations=_rows(rollout.observations[:-1]),
@@ -101,24 +106,6 @@ class Trainer:
             report["action_std"] = float(np.exp(self.network.log_std.numpy(force=True)).mean())
         return report
 
-    def estimate(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
-        """Values and advantages, [time, env], in units of `reward_scale`."""
-        values = self.engine.values(_rows(rollout.observations)).reshape(
-            -1, rollout.rewards.shape[1]
-        )
-        next_values = values[1:].copy()
-        next_values[rollout.truncated] = self.engine.values(rollout.final_observations)
-        advantages = self._advantages(
-            rollout.rewards / self.reward_scale,
-            values[:-1],
-            next_values,
-            rollout.terminated,
-            rollout.truncated,
-            self.params.gamma,
-            self.params.gae_lambda,
-        )
-        return values[:-1], advantages
-
     def get_state(self) -> dict[str, Any]:
         """Everything but the network, which is saved as a module."""
         return {
@@ -135,6 +122,22 @@ class Trainer:
         self.adam.steps = state["adam_steps"]
         self.observation_moments = RunningMoments(**state["observation_moments"])
         self.return_moments = RunningMoments(**state["return_moments"])
+
+    def _estimate(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        """Values and advantages, [time, env], in units of `reward_scale`."""
+        params, rewards = self.params, rollout.rewards / self.reward_scale
+        along = self.engine.values(_rows(rollout.observations)).reshape(-1, rewards.shape[1])
+        values, next_values = along[:-1], along[1:].copy()
+        next_values[rollout.truncated] = self.engine.values(rollout.final_observations)
+        if params.level_critic:
+            shift = level_error(rewards, values, next_values, rollout.terminated, params.gamma)
+            self.network.shift_values(shift)
+            values += shift
+            next_values += shift
+        flags = rollout.terminated, rollout.truncated
+        return values, self._advantages(
+            rewards, values, next_values, *flags, params.gamma, params.gae_lambda
+        )
 
     def _update_normalizers(self, rollout: Rollout) -> None:
         """Before the update, so that the weights are trained under the statistics they ship with.

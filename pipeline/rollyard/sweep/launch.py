@@ -80,11 +80,14 @@ def launch(experiment: Experiment, factory: Factory | None, listen: Listener) ->
         driver = Child("rollyard.sweep.driver", run, _driver_variables(experiment))
         end = _follow(run, driver, listen, lambda: _require_tracker(tracker, run, uri))
     except BaseException as error:
+        listen({"kind": "phase", "text": "stopping"})
         if driver is not None:
             driver.dismiss()
             driver.wait(_DRIVER_EXIT_SECONDS)
         _close_journal(run, journal.FAILED if isinstance(error, Exception) else journal.KILLED)
         tracker.wait(_WRITER_EXIT_SECONDS)
+        if run.policy_dir.is_dir():
+            listen({"kind": "notice", "text": _what_is_kept(run)})
         raise
     listen({"kind": "phase", "text": "saving"})
     driver.wait(_DRIVER_EXIT_SECONDS)
@@ -142,11 +145,15 @@ def _close_journal(run: RunFolder, status: str, **details: str) -> None:
         journal.append(run.journal_file, {"kind": "end", "status": status, **details})
 
 
+def _what_is_kept(run: RunFolder) -> str:
+    return f"The best policy so far is in {run.policy_dir}"
+
+
 def _result(run: RunFolder, end: journal.Event, uri: str) -> TrainResult:
     if end.get("bad_input"):
         raise InputError(end["error"])
     if end["status"] != journal.FINISHED:
-        kept = f"\nThe best policy so far is in {run.policy_dir}" if run.policy_dir.is_dir() else ""
+        kept = f"\n{_what_is_kept(run)}" if run.policy_dir.is_dir() else ""
         raise RunError(f"{end.get('error', 'The run was stopped.')}\nLog: {run.log_file}{kept}")
     summary = dict(end["result"])
     score = summary.pop("score")

@@ -77,10 +77,11 @@ def policy_slopes(
             stop, entropy = start + choices[choice], 0.0
             for i in range(start, stop):
                 entropy -= math.exp(outputs[row, i]) * outputs[row, i]
+            picked = start + int(decisions[source, choice])
             for i in range(start, stop):
                 log_p = outputs[row, i]
-                outputs[row, i] = math.exp(log_p) * (bonus * (log_p + entropy) - by_log_prob)
-            outputs[row, start + int(decisions[source, choice])] += by_log_prob
+                p = math.exp(log_p)
+                outputs[row, i] = by_log_prob * ((i == picked) - p) + bonus * p * (log_p + entropy)
             diagnostics[ENTROPY] += entropy * share
             start = stop
         for i in range(len(log_std)):

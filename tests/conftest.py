@@ -1,0 +1,28 @@
+import os
+import shutil
+import tempfile
+
+from hypothesis import HealthCheck, settings
+
+from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
+
+# Before any test module imports Ray or MLflow, which read these at import. RLlib writes under HOME.
+HOME = tempfile.mkdtemp(prefix="rollyard-home")
+os.environ.update(RAY_OFFLINE | MLFLOW_OFFLINE)
+os.environ.update(HOME=HOME, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", SDL_VIDEODRIVER="dummy")
+for name in ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)

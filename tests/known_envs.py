@@ -1,0 +1,127 @@
+"""Small envs whose right answers are known."""
+
+import json
+import os
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Endless(gymnasium.Env):
+    """One state, and a reward of one for ever."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), 1.0, False, False, {}
+
+
+class TwoSteps(gymnasium.Env):
+    """A, then B, then the end with a reward of one."""
+
+    observation_space = spaces.Discrete(3)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.position = 0
+        return 0, {}
+
+    def step(self, action):
+        self.position += 1
+        return self.position, float(self.position == 2), self.position == 2, False, {}
+
+
+class Counter(gymnasium.Env):
+    """Observes its step count, in one array that it overwrites, and pays one a step."""
+
+    observation_space = spaces.Box(0, 1000, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, terminates=True, truncates=False):
+        self.length, self.flags = length, (terminates, truncates)
+        self.count = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.count[0] = 0
+        return self.count, {}
+
+    def step(self, action):
+        self.count += 1
+        return self.count, 1.0, *(flag and self.count[0] == self.length for flag in self.flags), {}
+
+
+class Dial(gymnasium.Env):
+    """Shows a number near `centre`. The best action, from 10 to 20, is 15 + 4 x its offset."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Box(10, 20, (1,))
+
+    def __init__(self, centre=1000.0, spread=1.0, scale=1.0, bonus=0.0, **ignored):
+        self.centre, self.spread, self.scale, self.bonus = centre, spread, scale, bonus
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._show(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        miss = abs(float(action[0]) - (15 + 4 * self.offset))
+        self.steps += 1
+        return self._show(), self.scale * (self.bonus - miss), False, self.steps == 10, {}
+
+    def _show(self):
+        self.offset = self.np_random.uniform(-1, 1)
+        return np.array([self.centre + self.spread * self.offset], np.float32)
+
+
+class Witness(Dial):
+    """Appends to `diary` what it finds at its first reset."""
+
+    def __init__(self, diary, **settings):
+        super().__init__(**settings)
+        self.diary = diary
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        if self.diary:
+            entry = {
+                "seed": seed,
+                "first": self.offset,
+                "pid": os.getpid(),
+                "home": str(Path.home()),
+                "greeting": os.environ.get("GREETING"),
+            }
+            with Path(self.diary).open("a") as diary:
+                diary.write(json.dumps(entry) + "\n")
+            self.diary = None
+        return observation, info
+
+
+class Faulty(Dial):
+    """Goes wrong at its step `at`."""
+
+    def __init__(self, fault, at, **settings):
+        super().__init__(**settings)
+        self.fault, self.at, self.total = fault, at, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.total += 1
+        if self.total == self.at:
+            if self.fault == "observation":
+                observation[0] = np.nan
+            elif self.fault == "reward":
+                reward = np.inf
+            elif self.fault == "shape":
+                observation = np.zeros(3)
+            else:
+                raise ZeroDivisionError(self.fault)
+        return observation, reward, *rest

@@ -1,0 +1,166 @@
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+
+from envs.drone_hover import DroneHover
+from rollyard import CompiledEnv, InputError, RunError
+from rollyard.environment.batch import PythonBatch
+from rollyard.environment.classic.acrobot import Acrobot
+from rollyard.environment.classic.cart_pole import CartPole
+from rollyard.environment.classic.mountain_car import MountainCar, MountainCarContinuous
+from rollyard.environment.classic.pendulum import Pendulum
+from rollyard.environment.compiled_batch import CompiledBatch
+from rollyard.environment.source import EnvSource
+from rollyard.experiment.loading import resolve
+from rollyard.policy.score import score
+from tests.workbench import Workbench
+
+TWINS = [
+    ("CartPole-v1", CartPole, {}),
+    ("CartPole-v1", CartPole, {"sutton_barto_reward": True}),
+    ("Acrobot-v1", Acrobot, {}),
+    ("Pendulum-v1", Pendulum, {}),
+    ("Pendulum-v1", Pendulum, {"g": 3.7}),
+    ("MountainCar-v0", MountainCar, {}),
+    ("MountainCar-v0", MountainCar, {"goal_velocity": 0.03}),
+    ("MountainCarContinuous-v0", MountainCarContinuous, {}),
+]
+
+
+def pump(space, observation):
+    """Mostly push along the motion, which reaches the goals, walls and speed limits."""
+    if space.np_random.random() < 0.15:
+        return space.sample()
+    forward = observation[-1] > 0
+    if isinstance(space, spaces.Discrete):
+        return int(space.n - 1 if forward else 0)
+    return 1.5 * (space.high if forward else space.low)
+
+
+@pytest.mark.parametrize(("name", "twin", "config"), TWINS)
+def test_a_twin_matches_gymnasium_step_for_step(name, twin, config):
+    theirs, ours = gymnasium.make(name, **config), twin(**config)
+    assert (ours.observation_space, ours.action_space) == (
+        theirs.observation_space,
+        theirs.action_space,
+    )
+    theirs.action_space.seed(0)
+    terminations = 0
+    for seed in range(8):
+        observation, _ = theirs.reset(seed=seed)
+        np.testing.assert_allclose(ours.reset(seed=seed)[0], observation, atol=1e-7)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            action = pump(theirs.action_space, observation)
+            observation, reward, terminated, truncated, _ = theirs.step(action)
+            step = ours.step(action)
+            np.testing.assert_allclose(step[0], observation, atol=2e-6, rtol=1e-6)
+            assert step[1:3] == (pytest.approx(reward, abs=1e-6), terminated)
+            # The swinging ones are chaotic, and would amplify the last bit of each step.
+            np.testing.assert_allclose(ours.state, theirs.unwrapped.state, atol=1e-6)
+            ours.state[:] = theirs.unwrapped.state
+        terminations += terminated
+    assert terminations > 0 or name == "Pendulum-v1"
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _, _ in TWINS} | {"CartPole-v0"}))
+def test_an_id_trains_on_its_twin_with_the_same_time_limit(name):
+    envs = EnvSource(name).fastest_batch(2)
+    assert isinstance(envs, CompiledBatch)
+    assert envs.time_limit == gymnasium.spec(name).max_episode_steps
+    assert EnvSource(name, {}, 7).fastest_batch(2).time_limit == 7
+
+
+class DoubledReward(CartPole):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, 2 * reward, *rest
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        EnvSource(DoubledReward),
+        EnvSource(
+            lambda: gymnasium.wrappers.TransformReward(CartPole(), lambda reward: 2 * reward)
+        ),
+        EnvSource(lambda: gymnasium.make("CartPole-v1")),
+        EnvSource("CartPole-v1", {"render_mode": "rgb_array"}),
+    ],
+)
+def test_python_that_might_change_the_task_is_never_compiled_away(source):
+    assert isinstance(source.fastest_batch(1), PythonBatch)
+
+
+@pytest.mark.parametrize("env", [DroneHover, CartPole])
+def test_the_batch_and_the_gymnasium_face_play_the_same_episodes(env):
+    source = EnvSource(env, {}, 15)
+    compiled, plain = source.fastest_batch(1), source.plain_batch(1)
+    rng, ends = np.random.default_rng(0), np.zeros(2)
+    for envs in (compiled, plain):
+        envs.reset([5])
+    for _ in range(200):
+        values = plain.decoder.to_values(plain.decoder.random_decisions(rng, 1))
+        for envs in (compiled, plain):
+            envs.step(values.astype(np.float32).astype(float))
+        names = ["observations", "rewards", "terminated", "truncated"]
+        for name in names + ["final_observations"] * int(plain.truncated[0]):
+            np.testing.assert_array_equal(getattr(compiled, name), getattr(plain, name))
+        ends += plain.terminated[0], plain.truncated[0]
+    assert ends[1] > 0
+    assert ends[0] > 0 or env is DroneHover
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+def test_a_users_compiled_env_is_a_valid_gymnasium_env_and_learns():
+    check_env(DroneHover(), skip_render_check=True)
+    experiment = resolve(Path(__file__).parents[2] / "tuning/drone_hover.yaml").experiment
+    bench = Workbench(experiment.env, experiment.env_config)
+    assert isinstance(bench.envs, CompiledBatch)
+    bench.train(experiment.steps)
+    assert score(bench.policy(), bench.source, 20, seed=0).return_mean > 185
+
+
+def _start(state, parameters, rng, observation):
+    pass
+
+
+def _overrun(state, action, parameters, rng, observation):
+    state[1] = 1
+    return 0, False
+
+
+def _blow_up(state, action, parameters, rng, observation):
+    state[0] += 1
+    observation[1] = np.nan if state[0] == 5 else 0
+    return 0, False
+
+
+def _mistyped(state, action, parameters, rng, observation):
+    return "reward"
+
+
+def compiled(step):
+    box, choice = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
+    return lambda: CompiledEnv(
+        observation_space=box, action_space=choice, state_size=1, reset=_start, step=step
+    )
+
+
+@pytest.mark.parametrize("engine", ["compiled", "torch"])
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [(_overrun, "IndexError"), (_blow_up, r"nan for observation\[1\] at its step 5\.")],
+)
+def test_a_fault_in_compiled_code_is_reported(step, message, engine):
+    with pytest.raises(RunError, match=message):
+        Workbench(compiled(step), engine=engine).collect()
+
+
+def test_a_function_that_does_not_compile_is_bad_input():
+    with pytest.raises(InputError, match="No conversion from"):
+        EnvSource(compiled(_mistyped)).make()

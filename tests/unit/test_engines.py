@@ -1,0 +1,148 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollyard.environment.actions import ActionDecoder
+from rollyard.environment.observations import ObservationEncoder
+from rollyard.experiment.schema import PolicySettings
+from rollyard.ppo.compiled.actor import CompiledActor
+from rollyard.ppo.compiled.engine import CompiledEngine
+from rollyard.ppo.distribution import draw_noise
+from rollyard.ppo.engine import ADAM_EPSILON, AdamState, Batch, Coefficients
+from rollyard.ppo.loss import ppo_loss
+from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.torch_engine import TorchActor, TorchEngine
+from rollyard.ppo.trainer import minibatch_bounds
+from tests.random_spaces import nested_spaces
+
+PLAIN = Coefficients(1e-3, 0.2, 0.01, 0.5, 0.5, math.inf)
+
+policies = st.builds(
+    PolicySettings,
+    hidden=st.lists(st.sampled_from([1, 7, 32]), max_size=3),
+    activation=st.sampled_from(["tanh", "relu"]),
+    log_std_init=st.sampled_from([-1.0, 0.0]),
+)
+coefficients = st.builds(
+    Coefficients,
+    lr=st.sampled_from([1e-4, 1e-3]),
+    clip=st.sampled_from([0.1, 0.3]),
+    entropy_coef=st.sampled_from([0.0, 0.05]),
+    value_coef=st.sampled_from([0.0, 0.5]),
+    max_grad_norm=st.sampled_from([0.1, math.inf]),
+    target_kl=st.just(math.inf),
+)
+# Either side of the compiled engine's block of 256.
+row_counts = st.sampled_from([1, 5, 64, 257, 600])
+
+
+def make_network(action_space, policy, seed):
+    """Away from its starting point, with a normaliser that shifts, scales and clips."""
+    encoder = ObservationEncoder(spaces.Box(-1, 1, (5,)))
+    network = ActorCritic(encoder, ActionDecoder(action_space), policy, seed)
+    noise = np.random.default_rng(seed).normal(0, 0.1, len(network.weights))
+    network.weights += torch.tensor(noise, dtype=torch.float32)
+    network.observation_mean += 0.3
+    network.observation_std[0] = 0.1
+    return network
+
+
+def act(actor, network, rows, seed):
+    rng = np.random.default_rng(seed)
+    observations = rng.standard_normal((rows, 5), np.float32)
+    noise = draw_noise(rng, network.decoder, rows)
+    decisions, log_probs = np.empty_like(noise), np.empty(rows, np.float32)
+    return observations, decisions, log_probs, actor.act(observations, noise, decisions, log_probs)
+
+
+def make_batch(network, rows, seed):
+    observations, decisions, log_probs, _ = act(TorchActor(network), network, rows, seed)
+    staleness, advantages, targets = np.random.default_rng(seed).standard_normal(
+        (3, rows), np.float32
+    )
+    return Batch(observations, decisions, log_probs + 0.3 * staleness, advantages, targets)
+
+
+def update(engine_class, network, batch, minibatch_size, epochs, coefficients):
+    adam, rows = AdamState.fresh(network.weights), len(batch.log_probs)
+    order = np.stack([np.random.default_rng(epoch).permutation(rows) for epoch in range(epochs)])
+    engine = engine_class(network, adam)
+    return adam, engine.update(batch, order, minibatch_bounds(rows, minibatch_size), coefficients)
+
+
+def assert_close(ours, theirs, share):
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * np.abs(theirs).max() + 1e-6)
+
+
+@given(nested_spaces, policies, coefficients, row_counts, st.integers(0, 1000))
+def test_the_engines_find_the_same_gradient(space, policy, coefficients, rows, seed):
+    results = []
+    for engine in (CompiledEngine, TorchEngine):
+        network = make_network(space, policy, seed)
+        results.append(
+            update(engine, network, make_batch(network, rows, seed), rows, 1, coefficients)
+        )
+    (ours, our_diagnostics), (theirs, their_diagnostics) = results
+    assert_close(ours.gradient, theirs.gradient, 1e-4)
+    assert our_diagnostics == pytest.approx(their_diagnostics, rel=1e-4, abs=1e-5)
+
+
+@given(nested_spaces, policies, coefficients, row_counts, st.integers(0, 1000))
+def test_the_engines_make_the_same_update(space, policy, coefficients, rows, seed):
+    results = []
+    for engine in (CompiledEngine, TorchEngine):
+        network = make_network(space, policy, seed)
+        before, batch = network.weights.clone(), make_batch(network, rows, seed)
+        adam, _ = update(engine, network, batch, rows // 2 + 1, 3, coefficients)
+        values = engine(network, adam).values(batch.observations)
+        moments = adam.first_moment, adam.second_moment
+        results.append((network.weights - before, *moments, values, adam.steps))
+    for ours, theirs in zip(*results, strict=True):
+        assert_close(ours, theirs, 2e-3)
+
+
+@given(nested_spaces, policies, row_counts, st.integers(0, 1000))
+def test_the_engines_take_the_same_actions(space, policy, rows, seed):
+    network = make_network(space, policy, seed)
+    compiled = act(CompiledActor(network, rows), network, rows, seed)
+    for ours, theirs in zip(compiled, act(TorchActor(network), network, rows, seed), strict=True):
+        assert_close(ours, theirs, 1e-4)
+
+
+def test_the_written_out_optimiser_is_torchs_adam_with_clipping():
+    ours, theirs = (make_network(spaces.Box(-1, 1, (2,)), PolicySettings(), 0) for _ in range(2))
+    batch = make_batch(ours, 50, 0)
+    update(TorchEngine, ours, batch, 50, 5, PLAIN)
+    optimizer = torch.optim.Adam(theirs.parameters(), PLAIN.lr, eps=ADAM_EPSILON)
+    observations, *others = map(torch.from_numpy, batch)
+    for _ in range(5):
+        optimizer.zero_grad()
+        ppo_loss(theirs, theirs.normalize(observations), *others, PLAIN)[0].backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), PLAIN.max_grad_norm)
+        optimizer.step()
+    torch.testing.assert_close(ours.weights, theirs.weights, atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("engine", [CompiledEngine, TorchEngine])
+@pytest.mark.parametrize(("target_kl", "epochs"), [(1e-3, 1), (math.inf, 4)])
+def test_the_kl_target_ends_an_update_after_the_epoch_that_passes_it(engine, target_kl, epochs):
+    network = make_network(spaces.Discrete(3), PolicySettings(), 0)
+    coefficients = PLAIN._replace(target_kl=target_kl)
+    adam, diagnostics = update(engine, network, make_batch(network, 60, 0), 20, 4, coefficients)
+    assert (diagnostics.epochs, adam.steps) == (epochs, 3 * epochs)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_makes_the_update_that_a_cpu_does():
+    on_cpu, on_gpu = (make_network(spaces.Box(-1, 1, (2,)), PolicySettings(), 0) for _ in range(2))
+    batch = make_batch(on_cpu, 64, 0)
+    on_gpu.cuda().flatten()
+    for network in (on_cpu, on_gpu):
+        update(TorchEngine, network, batch, 16, 2, PLAIN)
+    np.testing.assert_allclose(on_gpu.snapshot().weights, on_cpu.snapshot().weights, atol=1e-4)

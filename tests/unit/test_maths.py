@@ -1,0 +1,124 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollyard.environment.actions import ActionDecoder
+from rollyard.ppo.advantages import explained_variance, generalized_advantages
+from rollyard.ppo.compiled.mlp import tanh
+from rollyard.ppo.distribution import ActionDistribution, draw_noise
+from rollyard.ppo.engine import Coefficients
+from rollyard.ppo.loss import ppo_loss
+from rollyard.ppo.normalizers import RunningMoments
+from rollyard.ppo.schedules import scheduled
+from rollyard.ppo.trainer import minibatch_bounds
+from tests.known_envs import Endless
+from tests.workbench import Workbench
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "expected"),
+    [
+        # The errors are 1, 3 and 4; the second is 1 if its future does not count.
+        (False, False, [1 + 0.25 * (3 + 0.25 * 4), 3 + 0.25 * 4, 4]),
+        (False, True, [1 + 0.25 * 3, 3, 4]),
+        (True, False, [1 + 0.25 * 1, 1, 4]),
+        (True, True, [1 + 0.25 * 1, 1, 4]),
+    ],
+)
+def test_advantages_worked_by_hand(terminated, truncated, expected):
+    def column(values, dtype):
+        return np.array(values, dtype).reshape(3, 1)
+
+    advantages = generalized_advantages(
+        column([1, 3, 4], float),
+        column([1, 2, 3], np.float32),
+        column([2, 4, 6], np.float32),
+        column([0, terminated, 0], bool),
+        column([0, truncated, 0], bool),
+        0.5,
+        0.5,
+    )
+    assert advantages.ravel().tolist() == expected
+
+
+def test_the_clipped_loss_worked_by_hand():
+    network = Workbench(Endless).network
+    network.weights.zero_()  # both actions have probability one half, and the value is zero
+    ratios, advantages = torch.tensor([2, 2, 0.5, 0.5, 1.1]), torch.tensor([1.0, -1, 1, -1, 1])
+    zeros = torch.zeros(5, 1)
+    coefficients = Coefficients(0, 0.2, 0.1, 0.5, math.inf, math.inf)
+    loss, diagnostics = ppo_loss(
+        network, zeros, zeros, (0.5 / ratios).log(), advantages, torch.full((5,), 3.0), coefficients
+    )
+    policy_loss = -(1.2 - 2 + 0.5 - 0.8 + 1.1) / 5
+    kl = (1.1 - math.log(1.1)) / 5
+    assert diagnostics.tolist() == pytest.approx([policy_loss, 9, math.log(2), kl, 0.8], abs=1e-6)
+    assert loss.item() == pytest.approx(policy_loss + 4.5 - 0.1 * math.log(2))
+
+
+def test_the_distribution_agrees_with_torchs_and_samples_as_it_says():
+    decoder = ActionDecoder(spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]))
+    outputs = torch.tensor([[0.0, 1.0, -1.0, 0.3]]).expand(20_000, -1)
+    ours = ActionDistribution(outputs, torch.tensor([-0.5]), [3])
+    choice = torch.distributions.Categorical(logits=outputs[0, :3])
+    normal = torch.distributions.Normal(0.3, math.exp(-0.5))
+    drawn = ours.sample(torch.from_numpy(draw_noise(np.random.default_rng(0), decoder, 20_000)))
+    expected = choice.log_prob(drawn[:, 0]) + normal.log_prob(drawn[:, 1])
+    torch.testing.assert_close(ours.log_prob(drawn), expected)
+    torch.testing.assert_close(ours.mean_entropy(), choice.entropy() + normal.entropy())
+    np.testing.assert_allclose(drawn[:, 0].long().bincount() / 20_000, choice.probs, atol=0.01)
+    assert (drawn[:, 1].mean(), drawn[:, 1].std()) == pytest.approx((0.3, math.exp(-0.5)), abs=0.01)
+
+
+@given(st.lists(st.integers(1, 50), min_size=2, max_size=6), st.sampled_from([0, 1e6]))
+def test_running_moments_equal_those_of_all_the_rows(sizes, centre):
+    rng = np.random.default_rng(sizes)
+    parts = [rng.normal(centre + shift, 2, (size, 3)) for shift, size in enumerate(sizes)]
+    moments = RunningMoments.empty(3)
+    for part in parts:
+        moments.add(part)
+    rows = np.concatenate(parts)
+    np.testing.assert_allclose(moments.mean, rows.mean(0))
+    np.testing.assert_allclose(moments.std(), rows.std(0))
+    np.testing.assert_allclose(moments.root_mean_square(), np.sqrt(np.square(rows).mean(0)))
+
+
+def test_what_never_varied_is_not_blown_up():
+    moments = RunningMoments.empty(2)
+    for _ in range(3):
+        moments.add(np.tile(np.float32([0.1, 0]), (7, 1)))
+    assert moments.std().tolist() == [1, 1]
+    assert moments.root_mean_square().tolist() == pytest.approx([0.1, 1])
+
+
+@given(st.integers(1, 500), st.integers(1, 600))
+def test_minibatches_cover_the_batch_evenly(rows, size):
+    sizes = np.diff(minibatch_bounds(rows, size))
+    assert (sizes.sum(), len(sizes)) == (rows, math.ceil(rows / size))
+    assert sizes.max() <= min(size, sizes.min() + 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [("constant", [2, 2, 2, 2]), ("linear", [2, 4 / 3, 0, 0]), ("cosine", [2, 1.5, 0, 0])],
+)
+def test_schedules(shape, expected):
+    assert [scheduled(2, shape, at) for at in (0, 1 / 3, 1, 1.5)] == pytest.approx(expected)
+
+
+def test_explained_variance():
+    targets = np.array([0.0, 2, 4])
+    assert explained_variance(targets + 1, targets) == 1
+    assert explained_variance(targets / 2, targets) == pytest.approx(0.75)
+    assert math.isnan(explained_variance(targets, np.ones(3)))
+
+
+def test_the_compiled_tanh_is_within_a_millionth():
+    points = np.float32([*np.linspace(-12, 12, 4001), 1e-20, 1e30, -np.inf])
+    np.testing.assert_allclose([tanh(x) for x in points], np.tanh(points), atol=1e-6, rtol=0)
+    assert math.isnan(tanh(np.float32("nan")))

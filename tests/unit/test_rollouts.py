@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from rollyard import RunError
+from rollyard.environment.batch import PythonBatch
+from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.ppo.rollout import Rollout
+from tests.known_envs import Counter, Faulty
+from tests.workbench import Workbench
+
+
+def counters(*envs, steps):
+    return Workbench(PythonBatch(envs), num_envs=len(envs), rollout_steps=steps, gamma=0.5)
+
+
+def test_episodes_of_3_and_5_steps_are_counted_exactly_across_rollouts():
+    bench = counters(Counter(3), Counter(5), steps=4)
+    episodes = [bench.collect().finished_episodes() for _ in range(4)]
+    returns, lengths = (np.concatenate(part).tolist() for part in zip(*episodes, strict=True))
+    assert returns == lengths == [3, 5, 3, 3, 5, 3, 3, 5]
+
+
+def test_no_transition_joins_an_ending_to_the_next_reset():
+    rollout = counters(Counter(3), Counter(5, terminates=False, truncates=True), steps=6).collect()
+    assert rollout.observations[..., 0].T.tolist() == [[0, 1, 2, 0, 1, 2, 0], [0, 1, 2, 3, 4, 0, 1]]
+    assert rollout.terminated.T.tolist() == [[0, 0, 1, 0, 0, 1], [0] * 6]
+    assert rollout.truncated.T.tolist() == [[0] * 6, [0, 0, 0, 0, 1, 0]]
+    assert rollout.final_observations.tolist() == [[5]]
+    assert rollout.discounted_returns[:, 0].tolist() == [1, 1.5, 1.75] * 2
+    assert rollout.rewards.sum() == rollout.env_steps == 12
+
+
+def test_termination_wins_when_both_flags_are_set():
+    rollout = counters(Counter(2, terminates=True, truncates=True), steps=4).collect()
+    assert (rollout.terminated.sum(), rollout.truncated.sum()) == (2, 0)
+
+
+def test_the_rollouts_of_several_runners_join_as_if_one_had_made_them():
+    def collect(*lengths):
+        return counters(*(Counter(n, False, True) for n in lengths), steps=12).collect()
+
+    joined, whole = Rollout.side_by_side([collect(4, 3), collect(2)]), collect(4, 3, 2)
+    for name in ("observations", "truncated", "returns", "final_observations"):
+        np.testing.assert_array_equal(getattr(joined, name), getattr(whole, name))
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "LunarLander-v3"])
+def test_both_engines_sample_the_same_rollout(env):
+    compiled, reference = (
+        Workbench(env, limit=15, num_envs=3, rollout_steps=40, engine=engine).collect()
+        for engine in ("compiled", "torch")
+    )
+    assert compiled.truncated.any()
+    for ours, theirs in zip(compiled, reference, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_no_two_envs_share_a_seed_within_a_run_or_with_the_next():
+    seeds = [
+        seed
+        for run in range(5)
+        for purpose in Episodes
+        for seed in episode_seeds(run, purpose, range(1000))
+    ]
+    assert len(set(seeds)) == len(seeds)
+    assert 0 <= min(seeds) <= max(seeds) < 2**31
+
+
+def test_compiled_envs_start_apart_from_each_other_and_from_the_next_seed():
+    starts = [Workbench("CartPole-v1", seed=seed).collect().observations[0] for seed in (0, 1, 0)]
+    assert len(np.unique(np.concatenate(starts[:2]), axis=0)) == 32
+    np.testing.assert_array_equal(starts[0], starts[2])
+
+
+@pytest.mark.parametrize(
+    ("fault", "at", "message"),
+    [
+        ("observation", 25, r"nan for observation\[0\] at its step 25"),
+        ("observation", 20, r"nan for observation\[0\] at its step 20"),  # an episode's last
+        ("reward", 25, "inf for the reward at its step 25"),
+        ("shape", 25, r"step 25, observation has shape \(3,\)"),
+        ("boom", 25, r"(?s)step 25.*known_envs.py.*ZeroDivisionError: boom"),
+    ],
+)
+def test_a_fault_stops_sampling_at_its_step(fault, at, message):
+    with pytest.raises(RunError, match=message):
+        Workbench(Faulty, {"fault": fault, "at": at}, num_envs=2).collect()

@@ -1,0 +1,174 @@
+import threading
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+
+import rollyard
+from rollyard import InputError
+from rollyard.experiment.layers import keyword_layer
+from rollyard.experiment.loading import resolve
+from rollyard.experiment.secrets import redact, scrub
+from rollyard.tracking import journal
+from rollyard.tracking.addresses import sqlite_file, store_under, tracking_address
+from rollyard.tracking.dashboard import find_store
+from rollyard.tracking.entries import clean_key
+from rollyard.tracking.mlflow_run import MlflowRun
+from rollyard.tracking.mlflow_store import open_client
+from rollyard.tracking.run_folder import RunFolder
+from rollyard.tracking.writer import follow
+from tests.workbench import Workbench
+
+
+@pytest.fixture(scope="module")
+def storage(tmp_path_factory):
+    return tmp_path_factory.mktemp("storage") / "my runs #1 (50%?) é"
+
+
+@pytest.fixture(scope="module")
+def client(storage):
+    return open_client(store_under(storage))
+
+
+@pytest.fixture
+def new_run(storage):
+    def new_run(**settings):
+        experiment = resolve(
+            "CartPole-v1", keyword_layer({"storage": storage} | settings)
+        ).experiment
+        return RunFolder.create(experiment, store_under(storage))
+
+    return new_run
+
+
+def row(step, values):
+    return {"kind": "metrics", "time": 1e9, "step": step, "values": values}
+
+
+def test_awkward_names_and_values_cost_nothing_else(client, new_run):
+    run = new_run(env_config={"notes": "x" * 10_000, "a.b": 1, "a": {"b": 2}, "cost[0]": 3})
+    view = MlflowRun(run, client.tracking_uri)
+    values = {
+        "hits": {"top[1]": 1, "top@1@": 2, "top_1_": np.array(3.0)},
+        "/../a//b/": np.float32(4),
+        "k" * 300 + "1": 5,
+        "k" * 300 + "2": 6,
+        "": 7,
+        "label": "text",
+        "vector": np.zeros(2),
+    }
+    view.send([row(10.0, values)])
+    data = client.get_run(view.id).data
+    assert sorted(data.metrics.values()) == [1, 2, 3, 4, 5, 6, 7]
+    assert client.get_metric_history(view.id, "hits/top_1_")[0].step == 10
+    assert len(data.params["env_config.notes"]) == 6000
+    assert {value for key, value in data.params.items() if "env_config.a" in key} == {"1", "2"}
+    assert data.params[clean_key("env_config.cost[0]")] == "3"
+
+
+def test_sending_again_repeats_no_point(client, new_run):
+    view = MlflowRun(new_run(), client.tracking_uri)
+    for _ in range(2):
+        view.send([row(step, {"a": step / 2}) for step in range(1500)])
+    history = client.get_metric_history(view.id, "a")
+    assert sorted((point.step, point.value) for point in history) == [
+        (s, s / 2) for s in range(1500)
+    ]
+
+
+def test_the_writer_uploads_a_policy_that_mlflow_loads(client, new_run, monkeypatch):
+    run, policy = new_run(name="costs $5 or $\\6 <b>"), Workbench("CartPole-v1").policy()
+    policy.save(run.policy_dir)
+    journal.append(run.journal_file, row(5, {"train/return_mean": 1}))
+    journal.append(run.journal_file, {"kind": "end", "status": "KILLED"})
+    follow(run, client.tracking_uri, threading.Event())
+    stored = client.get_run(run.mlflow_ids()["run_id"])
+    assert (stored.info.status, stored.data.metrics) == ("KILLED", {"train/return_mean": 1})
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", client.tracking_uri)
+    observations = np.random.default_rng(0).normal(size=(20, 4))
+    expected = [policy.act(observation) for observation in observations]
+    assert set(expected) == {0, 1}
+    model_id = stored.outputs.model_outputs[0].model_id
+    for address in (f"runs:/{stored.info.run_id}/policy", f"models:/{model_id}"):
+        model = mlflow.pyfunc.load_model(address)
+        for batch in (observations, observations.tolist(), pd.DataFrame(observations)):
+            assert model.predict(batch).tolist() == expected
+        assert list(map(rollyard.load_policy(address).act, observations)) == expected
+    assert rollyard.load_policy(f"runs:/{stored.info.run_id}").algorithm == "ppo"
+    with pytest.raises(InputError, match="Cannot fetch"):
+        rollyard.load_policy("runs:/0000/policy")
+
+
+def test_a_deleted_experiment_comes_back(client, new_run):
+    first, second = new_run(name="binned"), new_run(name="binned")
+    MlflowRun(first, client.tracking_uri)
+    client.delete_experiment(first.mlflow_ids()["experiment_id"])
+    MlflowRun(second, client.tracking_uri)
+    assert client.get_experiment_by_name("binned").lifecycle_stage == "active"
+
+
+def test_an_artifact_store_that_cannot_be_written_fails_at_launch(client, new_run, tmp_path):
+    (tmp_path / "file").touch()
+    experiment_id = client.create_experiment("blocked", str(tmp_path / "file/artifacts"))
+    with pytest.raises(NotADirectoryError):
+        MlflowRun(new_run(name="blocked"), client.tracking_uri)
+    assert [run.info.status for run in client.search_runs([experiment_id])] == ["FAILED"]
+
+
+def test_the_store_is_where_its_address_says(client, storage):
+    assert sqlite_file(client.tracking_uri) == storage / "mlflow.db"
+    assert (storage / "mlflow.db").stat().st_size > 0
+
+
+def test_a_relative_store_becomes_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert tracking_address(None, "runs") == f"sqlite:///{tmp_path}/runs/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///team.db")
+    assert tracking_address(None, "runs") == f"sqlite:///{tmp_path}/team.db"
+    assert tracking_address("http://127.0.0.1:1", "runs") == "http://127.0.0.1:1"
+    with pytest.raises(InputError, match=r"sqlite:///mlflow\.db"):
+        tracking_address("./mlruns", "runs")
+
+
+def test_the_dashboard_finds_the_store_of_a_run_or_a_folder(client, new_run, storage, tmp_path):
+    run = new_run()
+    MlflowRun(run, client.tracking_uri)
+    assert find_store(run.path) == (client.tracking_uri, run.mlflow_ids())
+    assert find_store(storage)[0] == client.tracking_uri
+    with pytest.raises(InputError, match="no run in"):
+        find_store(tmp_path)
+
+
+def test_a_name_cannot_lead_out_of_the_storage(new_run, storage):
+    for name in ("../../etc", "..", "ALE/Pong-v5"):
+        assert new_run(name=name).path.resolve().parents[1] == storage
+
+
+def test_a_run_of_a_newer_format_is_refused(new_run):
+    run = new_run()
+    run.manifest_file.write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
+        rollyard.load_policy(run.path)
+
+
+def test_a_torn_journal_line_loses_only_itself(tmp_path):
+    file = tmp_path / "journal.jsonl"
+    journal.append(file, row(1, {"a": 1}))
+    with file.open("a") as stream:
+        stream.write('{"kind": "met')
+    reader = journal.JournalReader(file)
+    assert journal.series(reader.read(), "a") == [(1, 1)]
+    journal.append(file, row(2, {"a": 2}))
+    assert journal.series(reader.read(), "a") == [(2, 2)]
+
+
+def test_secrets_are_hidden_by_name_and_in_addresses():
+    assert (
+        scrub("at postgresql://ann:p@ss@db/x?password=1&a=2")
+        == "at postgresql://db/x?password=<hidden>&a=2"
+    )
+    settings = {"apiKey": "k", "db": {"password": 123}, "max_tokens": 5, "key": "C", "author": "a"}
+    assert redact(settings) == settings | {"apiKey": "<hidden>", "db": {"password": "<hidden>"}}
+    assert redact({"env_vars": {"ANY": "x"}}) == {"env_vars": {"ANY": "<hidden>"}}

@@ -1,0 +1,47 @@
+"""PPO without Ray, for tests of the maths."""
+
+from rollyard.environment.batch import EnvBatch
+from rollyard.environment.source import EnvSource
+from rollyard.experiment.schema import PolicySettings, PPOParams
+from rollyard.policy.from_ppo import export_actor
+from rollyard.ppo.collector import Collector
+from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.trainer import Trainer, coefficients_at
+
+
+class Workbench:
+    def __init__(self, env, config=None, limit=None, seed=0, policy=None, **params):
+        self.params = PPOParams(**params)
+        self.source = EnvSource(env, config or {}, limit)
+        is_batch = isinstance(env, EnvBatch)
+        self.envs = envs = env if is_batch else self.source.fastest_batch(self.params.num_envs)
+        self.network = ActorCritic(
+            envs.encoder,
+            envs.decoder,
+            PolicySettings(**policy or {}),
+            seed,
+            self.params.normalize_observations,
+        )
+        self.trainer = Trainer(self.network, self.params, seed)
+        self.collector = Collector(envs, self.network, self.trainer.engine_name, seed)
+        self.env_steps = 0
+
+    def collect(self):
+        rollout = self.collector.collect(
+            self.params.rollout_steps, self.params.gamma, self.env_steps
+        )
+        self.env_steps += rollout.env_steps
+        return rollout
+
+    def train(self, steps):
+        reports = []
+        while self.env_steps < steps:
+            coefficients = coefficients_at(self.params, self.env_steps / steps)
+            reports.append(self.trainer.update(self.collect(), coefficients, self.env_steps))
+        return reports
+
+    def values(self, observations):
+        return self.trainer.engine.values(observations) * self.trainer.reward_scale
+
+    def policy(self):
+        return export_actor(self.network, self.env_steps)
