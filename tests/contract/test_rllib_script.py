@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import ray
 import torch
@@ -103,7 +104,9 @@ def test_a_restored_run_equals_the_uninterrupted_one(build, tmp_path, engine):
 def test_a_restored_run_follows_its_own_settings_and_may_change_engine(build, tmp_path):
     donor = build(cart_pole())
     donor.train()
-    heir = build(cart_pole(seed=1).training(lr=1e-12, clip_param=0.3, engine="torch"))
+    heir = build(
+        cart_pole(seed=1).training(lr=1e-12, clip_param=0.3, engine="torch", level_critic=False)
+    )
     heir.restore(donor.save(str(tmp_path)))
     report = heir.train()["learners"]["default_policy"]
     assert (report["lr"], report["clip"]) == (1e-12, 0.3)
@@ -112,7 +115,7 @@ def test_a_restored_run_follows_its_own_settings_and_may_change_engine(build, tm
 
 def test_a_restore_names_a_version_mismatch(build, tmp_path, caplog):
     algorithm = build(cart_pole())
-    file = Path(algorithm.save_to_path(tmp_path)) / "metadata.json"
+    file = Path(algorithm.save_to_path(tmp_path)) / algorithm.METADATA_FILE_NAME
     file.write_text(json.dumps(json.loads(file.read_text()) | {"ray_version": "2.40.0"}))
     with caplog.at_level(logging.WARNING):
         algorithm.restore_from_path(tmp_path)
@@ -156,17 +159,25 @@ def test_two_runners_repeat_with_a_seed_and_no_two_envs_start_alike(build, tmp_p
     assert len(first[2] | next_seed[2]) == 8
 
 
-def test_a_remote_learner_and_remote_evaluation_give_the_local_results(build):
-    local = build(cart_pole())
-    config = cart_pole().learners(num_learners=1)
-    remote = build(config.evaluation(evaluation_num_env_runners=1, evaluation_duration=5))
+def test_a_remote_evaluation_runner_plays_the_current_policy(build):
+    algorithm = build(cart_pole().evaluation(evaluation_num_env_runners=1, evaluation_duration=5))
     for _ in range(12):
+        algorithm.train()
+    evaluation = algorithm.evaluate()["env_runners"]
+    assert evaluation["num_episodes"] == 5
+    assert evaluation["episode_return_mean"] > 100
+
+
+@pytest.mark.skipif(
+    any(link.isup and name != "lo" for name, link in psutil.net_if_stats().items()),
+    reason="torch's rendezvous listens on every interface; .ci/run gives it loopback alone",
+)
+def test_a_remote_learner_makes_the_same_updates(build):
+    local, remote = build(cart_pole()), build(cart_pole().learners(num_learners=1))
+    for _ in range(3):
         local.train()
         remote.train()
     np.testing.assert_array_equal(weights(remote), weights(local))
-    evaluation = remote.evaluate()["env_runners"]
-    assert evaluation["num_episodes"] == 5
-    assert evaluation["episode_return_mean"] > 100
 
 
 def test_a_killed_runner_comes_back_and_a_bug_in_the_env_does_not(build):

@@ -140,6 +140,12 @@ def test_a_minibatch_larger_than_the_batch_is_cut_with_a_notice(load):
     assert "using 30" in resolved.notices[0]
 
 
+def test_a_single_learner_stays_in_the_trials_process_with_a_notice(load):
+    resolved = load("env: A\nresources: {learners: 1}")
+    assert resolved.experiment.resources.learners == 0
+    assert "own process" in resolved.notices[0]
+
+
 def test_an_env_option_of_no_is_pointed_out_as_text(load):
     assert "write true or false" in load("env: A\nenv_config: {slippery: no}").notices[0]
 

@@ -7,11 +7,8 @@ from rollyard.experiment.schema import Resources
 
 
 def bundles(resources: Resources) -> list[dict[str, float]]:
-    """The trial's own process, its env runners and its learner, in the order RLlib expects."""
-    gpus = resources.gpus
-    own = {"CPU": resources.cpus, "GPU": 0 if resources.learners else gpus}
-    learner = {"CPU": 0 if gpus else 1, "GPU": gpus}
-    return [own, *[{"CPU": 1.0}] * resources.env_runners, *[learner] * resources.learners]
+    """The trial's own process, then its env runners."""
+    return [{"CPU": resources.cpus, "GPU": resources.gpus}, *[{"CPU": 1.0}] * resources.env_runners]
 
 
 def reserved_cpus(resources: Resources) -> int:

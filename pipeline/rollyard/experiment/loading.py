@@ -83,7 +83,11 @@ def _complete(experiment: Experiment) -> Resolved:
         for key, value in experiment.env_config.items()
         if isinstance(value, str) and value.lower() in SWITCH_WORDS
     ]
+    if experiment.resources.learners:
+        # A learner actor opens torch's rendezvous port on every interface.
+        notices.append("resources.learners: a single learner runs in the trial's own process.")
     completed: dict[str, Any] = {
+        "resources": experiment.resources.model_copy(update={"learners": 0}),
         "name": experiment.name or _name_from(experiment.env),
         "params": params,
     }

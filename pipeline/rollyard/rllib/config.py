@@ -161,7 +161,7 @@ def config_for(experiment: Experiment, steps_per_iteration: int) -> PPOConfig:
         )
         .rl_module(model_config=model)
         .env_runners(num_env_runners=resources.env_runners)
-        .learners(num_learners=resources.learners, num_gpus_per_learner=resources.gpus)
+        .learners(num_gpus_per_learner=resources.gpus)
     )
     config._max_episode_steps = experiment.max_episode_steps
     config._steps_per_iteration = steps_per_iteration

@@ -25,7 +25,8 @@ class PPOLearner(TorchLearner):
         self, *, training_data: Any, coefficients: Coefficients, env_steps: int, **kwargs: Any
     ) -> tuple[dict[str, float], Snapshot] | RunError:
         """The diagnostics and the new weights, in one reply."""
-        (rollout,) = training_data.batches
+        # The list of one is unpacked on the way to a remote learner, and not to a local one.
+        (rollout,) = training_data.batches or [training_data.batch]
         try:
             report = self.trainer.update(rollout, coefficients, env_steps)
         except RunError as error:

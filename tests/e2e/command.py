@@ -1,0 +1,104 @@
+"""Running the real command, and watching what it starts."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from rollyard.tracking.journal import JournalReader, series
+from rollyard.tracking.run_folder import runs_under
+
+ROOT = Path(__file__).parents[2]
+ROLLYARD = str(Path(sys.executable).with_name("rollyard"))
+PATIENCE = 400
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return value
+
+
+def is_loopback(address):
+    ip = ipaddress.ip_address(address.ip)
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def curve(run_dir, name="train/return_mean"):
+    return series(JournalReader(Path(run_dir, "journal.jsonl")).read(), name)
+
+
+def newest_run(folder):
+    return wait_for(lambda: runs_under(folder / "runs"), "a run folder")[-1]
+
+
+class Command:
+    """A running `rollyard ...`. It notes every process under it, and their sockets."""
+
+    def __init__(self, *arguments, cwd, program=(ROLLYARD,), variables=None):
+        self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
+        self.process = psutil.Popen(
+            [*program, *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=self._out,
+            stderr=self._err,
+        )
+        self.started, self.listening, self.peers, self.bootstrapped = {}, set(), set(), set()
+
+    @property
+    def stdout(self):
+        return os.pread(self._out.fileno(), 2**20, 0).decode()
+
+    @property
+    def stderr(self):
+        return os.pread(self._err.fileno(), 2**20, 0).decode()
+
+    def observe(self):
+        for child in self.process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                command, variables = " ".join(child.cmdline()), child.environ()
+                self.started[child] = command, variables
+                if Path(variables.get("HOME", ""), "ray_bootstrap_config.yaml").is_file():
+                    self.bootstrapped.add(child)
+                for link in child.net_connections():
+                    if link.raddr:
+                        self.peers.add(link.raddr)
+                    elif link.status in (psutil.CONN_LISTEN, psutil.CONN_NONE):
+                        self.listening.add(link.laddr)
+
+    def finish(self, status=0):
+        def has_ended():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.observe()
+            time.sleep(0.4)
+            return self.process.poll() is not None
+
+        try:
+            wait_for(has_ended, "the command to end")
+        finally:
+            if self.process.poll() is None:
+                self.process.terminate()
+        assert self.process.returncode == status, self.stderr
+        return self
+
+    def json(self):
+        return json.loads(self.stdout)
+
+    def survivors(self):
+        def lives(process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            return False
+
+        return [command for process, (command, _) in self.started.items() if lives(process)]
