@@ -29,7 +29,7 @@ def test_a_trial_restored_from_a_checkpoint_continues_exactly(tmp_path):
         pass
     restored.restore(original.save(str(tmp_path)))
     (events, summary), (restored_events, restored_summary) = finish(original), finish(restored)
-    for name in ("train/return_mean", "eval/return_mean", "policy/loss"):
+    for name in ("train/return_mean", "eval/return_mean", "update/policy_loss"):
         assert series(events, name) == series(restored_events, name) != []
     assert summary["score"] == restored_summary["score"]
 

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from rollyard.tracking.run_folder import runs_under
 
 ROOT = Path(__file__).parents[2]
 ROLLYARD = str(Path(sys.executable).with_name("rollyard"))
-PATIENCE = 400
+PATIENCE = 300
 
 
 def wait_for(condition, what):
@@ -53,6 +54,8 @@ class Command:
             stdin=subprocess.DEVNULL,
             stdout=self._out,
             stderr=self._err,
+            # Tests run as a background job would pass on "ignore Ctrl-C".
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self.started, self.listening, self.peers, self.bootstrapped = {}, set(), set(), set()
 

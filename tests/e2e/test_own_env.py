@@ -28,7 +28,7 @@ name: dial [bold]/../x
 env: ../envs/dial.py:make
 env_config: {{api_key: {SECRET}}}
 steps: 30_000
-params: {{num_envs: 5, rollout_steps: 51, minibatch_size: 1e3}}
+params: {{num_envs: 5, rollout_steps: 51, minibatch_size: 1e3, lr: 5e-3}}
 evaluation: {{episodes: 20}}
 resources: {{env_runners: 2}}
 runtime_env: {{env_vars: {{GREETING: hello-{SECRET}}}}}
@@ -97,7 +97,12 @@ def test_the_stored_experiment_gives_the_same_curve_again(command, folder):
         .json()
     )
     assert again["run_dir"] != first["run_dir"]
-    for name in ("train/return_mean", "eval/return_mean", "policy/loss", "final/return_mean"):
+    for name in (
+        "train/return_mean",
+        "eval/return_mean",
+        "update/policy_loss",
+        "final/return_mean",
+    ):
         assert curve(again["run_dir"], name) == curve(first["run_dir"], name) != []
 
 

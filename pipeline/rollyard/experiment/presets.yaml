@@ -11,7 +11,8 @@ ppo:
     steps: 2e5
   MountainCar-v0:
     steps: 1e6
-    params: {rollout_steps: 16, minibatch_size: 64, epochs: 4, gae_lambda: 0.98}
+    # With the critic levelled, some seeds never find the goal.
+    params: {rollout_steps: 16, minibatch_size: 64, epochs: 4, gae_lambda: 0.98, level_critic: false}
   MountainCarContinuous-v0:
     steps: 1e5
     params: {gamma: 0.9999}

@@ -8,6 +8,7 @@ from ray.rllib.utils import metrics as keys
 
 from rollyard.rllib.algorithm import LEARNING_SECONDS, SAMPLING_SECONDS
 
+# MLflow shows the groups in alphabetical order, and these names put the returns first.
 _FROM_ENV_RUNNERS = {
     "train/return_mean": keys.EPISODE_RETURN_MEAN,
     "train/return_min": keys.EPISODE_RETURN_MIN,
@@ -16,14 +17,14 @@ _FROM_ENV_RUNNERS = {
     "train/episodes": keys.NUM_EPISODES_LIFETIME,
 }
 _FROM_LEARNER = {
-    "policy/loss": "policy_loss",
-    "policy/entropy": "entropy",
-    "policy/approx_kl": "approx_kl",
-    "policy/clip_fraction": "clip_fraction",
-    "policy/action_std": "action_std",
-    "critic/loss": "value_loss",
-    "critic/explained_variance": "explained_variance",
-    "critic/reward_scale": "reward_scale",
+    "update/policy_loss": "policy_loss",
+    "update/entropy": "entropy",
+    "update/approx_kl": "approx_kl",
+    "update/clip_fraction": "clip_fraction",
+    "update/action_std": "action_std",
+    "value/loss": "value_loss",
+    "value/explained_variance": "explained_variance",
+    "value/reward_scale": "reward_scale",
     "update/grad_norm": "grad_norm",
     "update/epochs": "epochs",
     "update/lr": "lr",
