@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium
 import numpy as np
@@ -125,3 +126,18 @@ class Faulty(Dial):
             else:
                 raise ZeroDivisionError(self.fault)
         return observation, reward, *rest
+
+
+class Licensed(Dial):
+    """Counts the copies that are open."""
+
+    open = 0
+    open_at_each_start: ClassVar = []
+
+    def __init__(self):
+        super().__init__()
+        Licensed.open += 1
+        Licensed.open_at_each_start.append(Licensed.open)
+
+    def close(self):
+        Licensed.open -= 1

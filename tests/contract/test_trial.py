@@ -3,14 +3,15 @@
 import pytest
 
 from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
+from rollyard.experiment.loading import resolve, to_yaml
 from rollyard.sweep.trial import Trial
 from rollyard.tracking.journal import series
+from tests.known_envs import Licensed
 
 
 def trial_of(env, **settings):
     settings = {"evaluation.episodes": 5} | settings
-    return Trial({"experiment": resolve(env, keyword_layer(settings)).experiment.model_dump()})
+    return Trial({"experiment": to_yaml(resolve(env, keyword_layer(settings)).experiment)})
 
 
 def finish(trial):
@@ -56,3 +57,9 @@ def test_dear_evaluations_are_spaced_out_and_no_return_is_invented():
     assert series(events, "eval/return_mean") == [(2048, 1000), (20_480, 1000)]
     assert series(events, "train/return_mean") == []
     assert summary["score"]["episodes_cut"] == 5
+
+
+def test_evaluation_makes_no_more_envs_at_once_than_train():
+    finish(trial_of("tests.known_envs:Licensed", steps=256, **{"params.num_envs": 1}))
+    # One trains and one evaluates; both are closed before the one that scores is made.
+    assert (Licensed.open_at_each_start, Licensed.open) == ([1, 2, 1], 0)

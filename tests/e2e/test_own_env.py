@@ -19,14 +19,15 @@ from tests.known_envs import Witness
 
 print("a greeting on standard output")
 
-def make(api_key):
+def make(api_key, mode):
+    assert mode == {"eval": False}  # a key that Tune would act on
     assert api_key.startswith("hunter2")
     return Witness("diary.jsonl", centre=float(Path("centre.txt").read_text()))
 """
 EXPERIMENT = f"""
 name: dial [bold]/../x
 env: ../envs/dial.py:make
-env_config: {{api_key: {SECRET}}}
+env_config: {{api_key: {SECRET}, mode: {{eval: false}}}}
 steps: 30_000
 params: {{num_envs: 5, rollout_steps: 51, minibatch_size: 1e3, lr: 5e-3}}
 evaluation: {{episodes: 20}}

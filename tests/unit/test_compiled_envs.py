@@ -75,6 +75,11 @@ def test_an_id_trains_on_its_twin_with_the_same_time_limit(name):
     assert EnvSource(name, {}, 7).fastest_batch(2).time_limit == 7
 
 
+def test_a_compiled_envs_own_time_limit_holds_in_either_batch():
+    source = EnvSource(DroneHover)
+    assert source.plain_batch(1).time_limit == source.fastest_batch(1).time_limit == 200
+
+
 class DoubledReward(CartPole):
     def step(self, action):
         observation, reward, *rest = super().step(action)

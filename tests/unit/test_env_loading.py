@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import cloudpickle
@@ -101,3 +102,49 @@ def test_an_id_registered_only_here_travels_whole():
         del gymnasium.registry["OnlyHere-v0"]
     env = EnvSource(cloudpickle.loads(pickled)).make()
     assert (env.unwrapped.length, time_limit_of(env)) == (9, 2)
+
+
+def test_a_lone_argument_under_any_name_takes_the_whole_dict():
+    assert EnvSource(lambda options: Counter(options["length"]), {"length": 4}).make().length == 4
+
+
+def test_each_env_gets_settings_of_its_own():
+    def make(stock):
+        stock.append(0)
+        return Counter(len(stock))
+
+    source = EnvSource(make, {"stock": [5]})
+    assert [env.length for env in source.plain_batch(3).envs] == [2, 2, 2]
+    assert source.config == {"stock": [5]}
+
+
+def test_an_rllib_style_constructor_finds_its_place_and_keeps_its_defaults():
+    def make(config={"size": 5}):  # noqa: B006
+        return Counter((config["size"], config.worker_index, config.vector_index))
+
+    envs = EnvSource(make, worker_index=3).plain_batch(2).envs
+    assert [env.length for env in envs] == [(5, 3, 0), (5, 3, 1)]
+
+
+@pytest.mark.parametrize("package", [None, "", "raise RuntimeError"])
+def test_a_file_is_the_module_that_the_user_would_import(tmp_path, package):
+    (tmp_path / "tasks").mkdir()
+    if package is not None:
+        (tmp_path / "tasks/__init__.py").write_text(package)
+    (tmp_path / "tasks/base.py").write_text("from gymnasium import Env")
+    (tmp_path / "tasks/shop.py").write_text(
+        f"from {'' if package else '.'}base import Env\nclass Shop(Env): pass"
+    )
+    script = "from rollyard.environment.source import EnvSource as S\n"
+    script += "print(type(S('tasks/shop.py:Shop').make()).__module__)"
+    module = subprocess.check_output([sys.executable, "-P", "-c", script], cwd=tmp_path, text=True)
+    assert module.startswith("env_" if package else "tasks.shop")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_an_unbounded_action_gets_a_notice(dtype):
+    class Unbounded(Counter):
+        action_space = gymnasium.spaces.Box(0, float("inf"), (1,), dtype)
+
+    (notice,) = quick_check(EnvSource(Unbounded))
+    assert notice.startswith("action is not bounded")

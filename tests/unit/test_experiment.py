@@ -82,6 +82,7 @@ def test_the_preset_follows_an_env_given_on_the_command_line(load):
         ("env: A", ["params.engine=compild"], ["Did you mean compiled?"]),
         ("env: A", ["params.target_kl=None"], ["null"]),
         ("env: A", ["policy.hidden=64"], ["policy.hidden: expected a list"]),
+        ("env: A\nsteps: '250'", [], ["without quotes"]),
         ("env: A", ["steps"], ["not KEY=VALUE"]),
         ("env: A", ["params..lr=1"], ["not a dotted path"]),
         ("steps: 5", [], ["trial.yaml", "env is missing"]),
@@ -123,6 +124,7 @@ CLEAN = "env: CartPole-v1\nalgorithm: ppo\nparams:\n  normalize_rewards: false\n
     [
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-8-sig"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.encode("utf-16"),
         f"---\n{CLEAN}...\n",
         CLEAN.replace("ppo", "PPO").replace("false", "No"),
@@ -169,6 +171,18 @@ def test_python_arguments_take_numpy_values_paths_and_dotted_keys():
     assert (experiment.steps, experiment.storage, experiment.policy.hidden) == (5, "out", [8, 8])
     with pytest.raises(InputError, match=r"env_config\.market is a object"):
         keyword_layer({"env_config": {"market": object()}})
+
+
+def test_an_env_option_that_changes_its_type_gets_a_notice():
+    resolved = resolve("A", keyword_layer({"env_config": {"goal": (1, 1), "size": np.int64(3)}}))
+    assert resolved.experiment.env_config == {"goal": [1, 1], "size": 3}
+    assert [notice[:26] for notice in resolved.notices] == ["env_config.goal is a tuple"]
+
+
+@pytest.mark.parametrize("count", [4000, 10**7])
+def test_settings_that_the_run_could_not_read_back_are_refused(count):
+    with pytest.raises(InputError, match="limit of 64 KiB"):
+        resolve("A", keyword_layer({"env_config": {"prices": np.full(count, 1 / 3)}}))
 
 
 def test_storage_defaults_to_its_variable(monkeypatch):

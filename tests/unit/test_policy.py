@@ -1,4 +1,5 @@
 import json
+import random
 import subprocess
 import sys
 
@@ -171,3 +172,15 @@ def test_selection_keeps_the_best_policy_and_the_later_of_equals(trained):
         selection.consider(policy)
         best.append(selection.best)
     assert best == [poor, good, good, equal]
+
+
+def test_a_score_repeats_for_an_env_that_uses_the_global_generator():
+    class Careless(Counter):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, random.random(), *rest
+
+    policy, before = Workbench(Counter).policy(), random.getstate()
+    first, again, other = (score(policy, EnvSource(Careless), 5, seed) for seed in (0, 0, 1))
+    assert first == again != other
+    assert random.getstate() == before

@@ -1,3 +1,4 @@
+import shutil
 import threading
 
 import mlflow
@@ -172,3 +173,30 @@ def test_secrets_are_hidden_by_name_and_in_addresses():
     settings = {"apiKey": "k", "db": {"password": 123}, "max_tokens": 5, "key": "C", "author": "a"}
     assert redact(settings) == settings | {"apiKey": "<hidden>", "db": {"password": "<hidden>"}}
     assert redact({"env_vars": {"ANY": "x"}}) == {"env_vars": {"ANY": "<hidden>"}}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("dbpassword", "hunter2"),
+        ("db_pass", "hunter2"),
+        ("apitoken", "hunter2"),
+        ("openai_key", "sk-hunter2-hunter2-abc"),
+        ("dsn", "host=db password=hunter2"),
+        ("database", "postgresql://ann:a/hunter2@db/x"),
+    ],
+)
+def test_a_secret_as_people_write_it_is_hidden_and_marked(key, value):
+    (shown,) = redact({key: value}).values()
+    assert "hunter2" not in shown
+    assert "<hidden>" in shown
+
+
+def test_after_the_storage_is_moved_new_artifacts_stay_inside_it(
+    client, new_run, storage, tmp_path
+):
+    MlflowRun(new_run(name="moved"), client.tracking_uri)
+    copy = shutil.copytree(storage, tmp_path / "runs")
+    experiment = resolve("A", keyword_layer({"storage": copy, "name": "moved"})).experiment
+    view = MlflowRun(RunFolder.create(experiment, store_under(copy)), store_under(copy))
+    assert (copy / "mlartifacts" / view.id / "artifacts/experiment.yaml").is_file()

@@ -15,7 +15,7 @@ from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import HIDDEN
 from rollyard.offline import MLFLOW_OFFLINE
 from rollyard.policy.policy import DESCRIPTION_FILE, Policy, read_policy
-from rollyard.policy.score import Score, score
+from rollyard.policy.score import Score, score_as_set
 from rollyard.policy.video import record_video
 from rollyard.tracking.addresses import sqlite_file, tracking_address
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
@@ -59,8 +59,7 @@ def evaluate(
     with variables_set(experiment.runtime_env.env_vars):
         if video is not None:
             record_video(policy, source, Path(video), experiment.seed)
-        evaluation = experiment.evaluation
-        return score(policy, source, evaluation.episodes, experiment.seed, evaluation.max_steps)
+        return score_as_set(policy, source, experiment)
 
 
 def _experiment_beside(policy_dir: Path) -> Path:

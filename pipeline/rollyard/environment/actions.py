@@ -49,6 +49,9 @@ class ActionDecoder:
         self.choices = (self.scaling.high - self.scaling.low + 1)[:num_choices].astype(np.int64)
         self.num_continuous = self.size - num_choices
         self.num_outputs = int(self.choices.sum()) + self.num_continuous
+        span = self.scaling.high - self.scaling.low
+        self._bounded = np.isclose(span, 2 * self.scaling.scale)
+        self._bounded[:num_choices] = True
         if self.num_outputs > MAX_OUTPUTS:
             raise InputError(
                 f"The action space needs {self.num_outputs:,} network outputs, past the limit of "
@@ -67,20 +70,18 @@ class ActionDecoder:
 
     def random_decisions(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         """Uniform wherever the space is bounded, and normal where it is not."""
-        bounded = np.isfinite(self.scaling.high - self.scaling.low)
         shape = (rows, self.size)
-        decisions = np.where(bounded, rng.uniform(-1, 1, shape), rng.standard_normal(shape))
+        decisions = np.where(self._bounded, rng.uniform(-1, 1, shape), rng.standard_normal(shape))
         decisions[:, : len(self.choices)] = rng.integers(
             self.choices, size=(rows, len(self.choices))
         )
         return decisions
 
     def unbounded_fields(self) -> list[str]:
-        span = self.scaling.high - self.scaling.low
         return [
             field_name("action", path)
             for path, columns in self._columns.items()
-            if not np.isfinite(span[columns]).all()
+            if not self._bounded[columns].all()
         ]
 
     def _assemble(self, space: Space[Any], path: FieldPath, values: np.ndarray) -> Sequence[Any]:

@@ -137,11 +137,12 @@ class PythonBatch(EnvBatch):
 
 
 def time_limit_of(env: gymnasium.Env[Any, Any]) -> int | None:
-    """The tightest TimeLimit wrapper around `env`."""
-    limits = []
+    """The tightest among its TimeLimit wrappers and, for a CompiledEnv, its own."""
+    limits: list[int | None] = []
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.TimeLimit):
             # The wrapper's public `spec` is None for an env that was not made from an id.
             limits.append(env._max_episode_steps)
         env = env.env
-    return min(limits, default=None)
+    limits.append(getattr(env, "_own_time_limit", None))
+    return min(filter(None, limits), default=None)

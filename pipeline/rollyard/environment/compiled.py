@@ -52,7 +52,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         self.observation_space = observation_space
         self.action_space = action_space
         self.parameters = np.array(parameters, np.float64).ravel()
-        self.max_episode_steps = max_episode_steps
+        self._own_time_limit = max_episode_steps
         self.state = np.zeros(state_size)
         self._reset = _compiled(reset, RESET)
         self._step = _compiled(step, STEP)
@@ -74,7 +74,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             self.state, values, self.parameters, self.np_random, self._observation
         )
         self._elapsed += 1
-        truncated = self.max_episode_steps is not None and self._elapsed >= self.max_episode_steps
+        truncated = self._own_time_limit is not None and self._elapsed >= self._own_time_limit
         return self._observe(), reward, terminated, truncated, {}
 
     def _observe(self) -> np.ndarray:

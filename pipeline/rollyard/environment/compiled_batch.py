@@ -58,7 +58,6 @@ class CompiledBatch(EnvBatch):
 
     def __init__(self, env: gymnasium.Env[Any, Any], core: CompiledEnv, size: int) -> None:
         super().__init__(env, size)
-        self.time_limit = min(filter(None, (self.time_limit, core.max_episode_steps)), default=None)
         self.functions = (core._reset, core._step)
         self.rng = np.random.default_rng(0)
         self.world = World(

@@ -37,8 +37,7 @@ def find_factory(reference: str) -> Factory | None:
     module_name, colon, name = reference.partition(":")
     if not colon:
         return None
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+    _search_in(Path.cwd())
     module = importlib.import_module(module_name)
     is_id = "-" in name or "/" in name or name in gymnasium.registry
     return None if is_id else _member(module, name, reference)
@@ -66,16 +65,23 @@ def _ships_with_gymnasium(spec: gymnasium.envs.registration.EnvSpec) -> bool:
 
 
 def _import_file(file: Path) -> ModuleType:
-    name = file.stem
-    loaded = sys.modules.get(name)
-    if loaded is not None and getattr(loaded, "__file__", None) == str(file):
-        return loaded
-    # A name of its own, since the file may be called random.py, or like another env's file.
-    name = f"{name}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}".replace(".", "_")
+    """Under the name that the user's own `import` would give it, where it has one.
+
+    Its relative imports then work, and numba's cache, which records that name, serves both.
+    """
+    here = Path.cwd()
+    for folder in (here, file.parent):
+        _search_in(folder)
+    package_root = next(up for up in file.parents if not (up / "__init__.py").is_file())
+    for root in (here, package_root):
+        parts = file.with_suffix("").relative_to(root).parts if file.is_relative_to(root) else ()
+        if parts and all(map(str.isidentifier, parts)):
+            _search_in(root)
+            if _leads_to(".".join(parts), file):
+                return importlib.import_module(".".join(parts))
+    # The file is named like another module, or lies in a package that does not import.
+    name = f"env_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
     if name not in sys.modules:
-        for folder in (str(file.parent), str(Path.cwd())):
-            if folder not in sys.path:
-                sys.path.append(folder)
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None
         assert spec.loader is not None
@@ -86,6 +92,20 @@ def _import_file(file: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _search_in(folder: Path) -> None:
+    """Last, so that a user's file never hides an installed package."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _leads_to(name: str, file: Path) -> bool:
+    try:
+        spec = importlib.util.find_spec(name)
+    except Exception:  # finding a module runs its packages' code
+        return False
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == file
 
 
 def _member(module: ModuleType, name: str, reference: str) -> Factory:

@@ -1,6 +1,9 @@
 """Independent random streams, all derived from the one seed of a run."""
 
+import contextlib
 import enum
+import random
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -35,3 +38,22 @@ def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int =
 def generator(seed: int, purpose: Draws, *position: int) -> np.random.Generator:
     """A stream that depends only on where in the run it is asked for, and so needs no saving."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *position)))
+
+
+def seed_global_generators(seed: int, purpose: Episodes, worker: int = 0) -> None:
+    """For envs that draw from `random` or `np.random` instead of their own generator."""
+    rng = generator(seed, Draws.GLOBAL_GENERATORS, purpose, worker)
+    random.seed(int(rng.integers(2**63)))
+    np.random.seed(rng.integers(2**32))  # noqa: NPY002
+
+
+@contextlib.contextmanager
+def global_generators_seeded(seed: int, purpose: Episodes) -> Iterator[None]:
+    """Seeded inside the block, and afterwards as if it had not run."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    seed_global_generators(seed, purpose)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002

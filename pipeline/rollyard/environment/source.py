@@ -1,5 +1,6 @@
 """How to make an env: one plain copy, or a batch that is compiled where it can be."""
 
+import copy
 import importlib
 import inspect
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import gymnasium
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rollyard.environment.batch import EnvBatch, PythonBatch, user_traceback
+from rollyard.environment.constructors import EnvConfig, construct
 from rollyard.environment.references import Factory, find_factory
 from rollyard.errors import InputError
 from rollyard.experiment.schema import Experiment
@@ -23,7 +25,6 @@ _COMPILED_TWINS = {
 }
 
 _INSTALL = {"box2d": "Box2D pygame-ce", "mujoco": "mujoco imageio", "pygame": "pygame-ce"}
-_CONFIG_NAMES = ("config", "env_config", "cfg", "conf", "env_context", "context", "ctx", "_")
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,18 @@ class EnvSource:
     env: str | Factory
     config: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
+    worker_index: int = 0
+    num_workers: int = 0
 
     @classmethod
     def of(cls, experiment: Experiment) -> "EnvSource":
         return cls(experiment.env, experiment.env_config, experiment.max_episode_steps)
 
-    def make(self, **extra: Any) -> gymnasium.Env[Any, Any]:
+    def make(self, index: int = 0, **extra: Any) -> gymnasium.Env[Any, Any]:
         """The env as its author wrote it, with `extra` added to its settings."""
-        config = self.config | extra
+        config = EnvConfig(copy.deepcopy(self.config) | extra)  # envs keep and change what they get
+        config.worker_index, config.num_workers = self.worker_index, self.num_workers
+        config.vector_index = index
         try:
             factory = find_factory(self.env) if isinstance(self.env, str) else self.env
             if factory is None:
@@ -46,7 +51,7 @@ class EnvSource:
                 if self.max_episode_steps:
                     options["max_episode_steps"] = self.max_episode_steps
                 return gymnasium.make(str(self.env), **options)
-            env = _construct(factory, config)
+            env = construct(factory, config)
         except InputError:
             raise
         except gymnasium.error.DependencyNotInstalled as error:
@@ -62,9 +67,9 @@ class EnvSource:
         return TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
 
     def plain_batch(self, size: int) -> PythonBatch:
-        return PythonBatch([self.make() for _ in range(size)])
+        return PythonBatch([self.make(index) for index in range(size)])
 
-    def fastest_batch(self, size: int) -> EnvBatch:
+    def fastest_batch(self, size: int, most_in_python: int | None = None) -> EnvBatch:
         # Imported here so that loading a policy or checking a file does not import numba.
         from rollyard.environment.compiled import CompiledEnv
         from rollyard.environment.compiled_batch import CompiledBatch
@@ -75,7 +80,7 @@ class EnvSource:
         if (type(core).step, type(core).reset) == (CompiledEnv.step, CompiledEnv.reset):
             assert isinstance(core, CompiledEnv)
             return CompiledBatch(env, core, size)
-        return PythonBatch([env, *(self.make() for _ in range(size - 1))])
+        return PythonBatch([env, *map(self.make, range(1, min(size, most_in_python or size)))])
 
     def _twin(self) -> gymnasium.Env[Any, Any] | None:
         """Our compiled version of one of Gymnasium's envs, if it takes the same settings."""
@@ -99,26 +104,3 @@ def _bare(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
         env = env.env  # type: ignore[attr-defined]
     return env
-
-
-def _construct(factory: Factory, config: dict[str, Any]) -> Any:
-    """Call `factory` with keywords, or with one dict if it is written in RLlib's style."""
-    parameters = list(inspect.signature(factory).parameters.values())
-    names = [parameter.name for parameter in parameters]
-    if parameters and names[0] not in config and _takes_whole_config(parameters[0]):
-        return factory(dict(config), **{key: config[key] for key in names if key in config})
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        for key in config.keys() - names:
-            raise InputError(
-                f"env_config.{key}: the env takes no such argument. "
-                f"It takes: {', '.join(names) or 'none'}."
-            )
-    return factory(**config)
-
-
-def _takes_whole_config(first: inspect.Parameter) -> bool:
-    if first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
-        return False
-    annotation = "any" if first.annotation is first.empty else str(first.annotation).lower()
-    may_be_dict = any(word in annotation for word in ("any", "dict", "mapping", "envcontext"))
-    return may_be_dict and first.name in _CONFIG_NAMES

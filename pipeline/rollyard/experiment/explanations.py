@@ -1,6 +1,7 @@
 """Pydantic's findings as sentences that name the place, the key and the mend."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, ValidationError
@@ -68,13 +69,15 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
         return f"{where}: {key} is missing. Add a line such as `env: CartPole-v1`."
     expected = _EXPECTED.get(detail["type"]) or detail["msg"].replace("Input should", "must")
     value = detail["input"]
-    shown = "something else" if is_secret(path) else scrub(repr(value))[:80]
+    shown = "something else" if is_secret(path, value) else scrub(repr(value))[:80]
     sentence = f"{where}: {key}: {expected[0].lower()}{expected[1:]}, got {shown}."
     if detail["type"] == "literal_error":
         choices = detail["ctx"]["expected"].split("'")[1::2]
         sentence += "".join(
             f" Did you mean {near}?" for near in difflib.get_close_matches(str(value), choices, 1)
         )
+    elif isinstance(value, str) and re.fullmatch(r"-?\d[\d_.e-]*", value):
+        sentence += " Write it without quotes."
     elif value in ("None", "none"):
         sentence += " YAML writes nothing as null."
     return sentence

@@ -1,8 +1,9 @@
 """The sources of settings (a preset, a file, overrides), and how they stack."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ class Layer:
     source: str
     values: dict[str, Any]
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
 
     def locate(self, path: KeyPath) -> str | None:
         """Where this layer sets `path`, if it does."""
@@ -66,8 +68,9 @@ def command_line_layer(overrides: Iterable[str]) -> Layer:
 
 
 def keyword_layer(settings: Mapping[str, Any]) -> Layer:
-    pairs = [(key, _plain(value, key)) for key, value in settings.items()]
-    return _dotted_layer("arguments", pairs)
+    notices: list[str] = []
+    pairs = [(key, _plain(value, key, notices)) for key, value in settings.items()]
+    return replace(_dotted_layer("arguments", pairs), notices=list(dict.fromkeys(notices)))
 
 
 def merge(layers: Iterable[Layer]) -> dict[str, Any]:
@@ -106,16 +109,27 @@ def _join(first: Any, second: Any, source: str, path: KeyPath) -> dict[str, Any]
     }
 
 
-def _plain(value: Any, key: str) -> Any:
+def _plain(value: Any, key: str, notices: list[str]) -> Any:
     """`value` as it would read from a file, since the run is stored as one."""
+    is_array = bool(getattr(value, "shape", ()))
+    if (is_array or isinstance(value, tuple | os.PathLike)) and key.startswith("env_config"):
+        notices.append(
+            f"{key} is a {type(value).__name__}, and reaches the env as a file would give it: a "
+            "list or text. To keep its type, pass a function that builds the env with it."
+        )
+    if is_array and math.prod(value.shape) > yaml_text.MAX_VALUES:
+        raise yaml_text.too_large(f"arguments: {key}")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {_plain(name, key): _plain(item, f"{key}.{name}") for name, item in value.items()}
+        return {
+            _plain(name, key, notices): _plain(item, f"{key}.{name}", notices)
+            for name, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_plain(item, key) for item in value]
+        return [_plain(item, key, notices) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     raise InputError(

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.errors import InputError
+from rollyard.experiment import yaml_text
 from rollyard.experiment.explanations import explain
 from rollyard.experiment.layers import Layer, file_layer, merge, preset_layer
 from rollyard.experiment.schema import SWITCH_WORDS, Experiment
@@ -44,9 +45,20 @@ def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) 
         preset = preset_layer(str(asked.get("env")), str(asked.get("algorithm", "ppo")).lower())
         asked = merge([defaults, preset, *layers])
     try:
-        return _complete(Experiment.model_validate(asked))
+        return _complete(
+            Experiment.model_validate(asked), [n for layer in layers for n in layer.notices]
+        )
     except ValidationError as error:
         raise InputError(explain(error, layers)) from None
+
+
+def to_yaml(experiment: Experiment) -> str:
+    return yaml_text.dump(experiment.model_dump())
+
+
+def from_yaml(text: str | bytes, source: str) -> Experiment:
+    """Settings that are already resolved, as `to_yaml` wrote them."""
+    return Experiment.model_validate(yaml_text.parse(text, source).value)
 
 
 def _first_layer(argument: str) -> Layer:
@@ -68,9 +80,8 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     return replace(layer, values=layer.values | {"env": reference})
 
 
-def _complete(experiment: Experiment) -> Resolved:
+def _complete(experiment: Experiment, notices: list[str]) -> Resolved:
     """Fill in what follows from other settings, so that the stored file says what really ran."""
-    notices = []
     params = experiment.params
     if params.minibatch_size > params.batch_size:
         notices.append(
@@ -91,7 +102,11 @@ def _complete(experiment: Experiment) -> Resolved:
         "name": experiment.name or _name_from(experiment.env),
         "params": params,
     }
-    return Resolved(experiment.model_copy(update=completed), notices)
+    experiment = experiment.model_copy(update=completed)
+    # With room for the paths that are made absolute when the run is stored.
+    if len(to_yaml(experiment).encode()) > yaml_text.MAX_BYTES - 4096:
+        raise yaml_text.too_large("The settings in full")
+    return Resolved(experiment, notices)
 
 
 def _name_from(env: str) -> str:

@@ -1,6 +1,8 @@
 """YAML 1.2 to plain values and back, within limits that keep a bad file from hanging."""
 
 import io
+import json
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -15,6 +17,8 @@ from rollyard.errors import InputError
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+
+_LAYOUT = re.compile(r"^[ \xa0]*(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
 
 KeyPath = tuple[str, ...]
 
@@ -44,10 +48,14 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.constru
 def parse(text: str | bytes, source: str) -> Document:
     """Read one YAML document. `source` names it in errors."""
     if len(text) > MAX_BYTES:
-        raise InputError(
-            f"{source}: larger than the limit of {MAX_BYTES // 1024} KiB. "
-            "Keep bulk data in a file of its own, and give the env its path."
-        )
+        raise too_large(source)
+    if isinstance(text, bytes):
+        try:
+            text = text.decode(json.detect_encoding(text))
+        except UnicodeDecodeError:
+            raise InputError(f"{source}: not readable as text. Save it as UTF-8.") from None
+    # Text copied from a web page indents with no-break spaces, and has them after its colons.
+    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _Constructor
     reader.max_depth = MAX_DEPTH
@@ -104,6 +112,13 @@ def _key_lines(root: Node, source: str) -> dict[KeyPath, int]:
                 f"{source}: its aliases expand past the limit of {MAX_VALUES:,} values."
             )
     return lines
+
+
+def too_large(source: str) -> InputError:
+    return InputError(
+        f"{source}: too large for the limit of {MAX_BYTES // 1024} KiB. "
+        "Keep bulk data in a file of its own, and give the env its path."
+    )
 
 
 def _too_deep(source: str) -> InputError:

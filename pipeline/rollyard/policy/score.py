@@ -8,10 +8,11 @@ import numpy as np
 from gymnasium import Space, spaces
 from scipy.special import stdtrit
 
-from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.environment.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces import describe, leaves
 from rollyard.errors import InputError
+from rollyard.experiment.schema import Experiment
 from rollyard.policy.episodes import acting, at_random, play
 from rollyard.policy.policy import Policy
 
@@ -50,7 +51,10 @@ def score(
 ) -> Score:
     seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
     size = min(episodes, num_envs, MAX_PARALLEL_ENVS)
-    with contextlib.closing(source.plain_batch(size)) as envs:
+    with (
+        global_generators_seeded(seed, Episodes.REPORT),
+        contextlib.closing(source.plain_batch(size)) as envs,
+    ):
         for kind, trained, given in (
             ("observation", policy.observation_space, envs.encoder.space),
             ("action", policy.action_space, envs.decoder.space),
@@ -70,6 +74,12 @@ def score(
         episode_length_mean=float(played.lengths.mean()),
         episodes_cut=int(played.cut.sum()),
     )
+
+
+def score_as_set(policy: Policy, source: EnvSource, experiment: Experiment) -> Score:
+    """In no more envs at once than train, since a simulator may allow no more."""
+    settings, num_envs = experiment.evaluation, experiment.params.num_envs
+    return score(policy, source, settings.episodes, experiment.seed, settings.max_steps, num_envs)
 
 
 def _form(space: Space[object], kind: str) -> list[object]:

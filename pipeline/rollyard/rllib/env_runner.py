@@ -1,11 +1,9 @@
 """The RLlib EnvRunner around `Collector`."""
 
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import ray
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
@@ -16,7 +14,8 @@ from ray.rllib.utils.checkpoints import Checkpointable
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rollyard.environment.batch import EnvBatch
-from rollyard.environment.seeds import Draws, Episodes, episode_seeds, generator
+from rollyard.environment.constructors import EnvConfig
+from rollyard.environment.seeds import Episodes, episode_seeds, seed_global_generators
 from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
 from rollyard.policy.episodes import acting, play
@@ -61,7 +60,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
 
         share = self._share_of_envs()
         if config._given_seed is not None:
-            self._seed_global_generators()
+            # RLlib's own seed + index would overlap with the runners of the next seed.
+            seed_global_generators(self._seed, Episodes.TRAINING, self.worker_index)
         if share:
             envs = self._source.fastest_batch(len(share))
             self._spaces = (envs.encoder.space, envs.decoder.space)
@@ -127,6 +127,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         for envs in (self.collector and self.collector.envs, self._evaluation_envs):
             if envs:
                 envs.close()
+        self.collector = self._evaluation_envs = None
 
     def _share_of_envs(self) -> range:
         """This runner's envs among all that train; none if it only evaluates or coordinates."""
@@ -139,28 +140,28 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             (self.worker_index - 1) * total // runners, self.worker_index * total // runners
         )
 
-    def _seed_global_generators(self) -> None:
-        """For envs that draw from them. RLlib's seed + index would overlap with the next seed."""
-        rng = generator(self._seed, Draws.GLOBAL_GENERATORS, self.worker_index)
-        random.seed(int(rng.integers(2**63)))
-        np.random.seed(rng.integers(2**32))  # noqa: NPY002
-
     def _env_source(self, env_creator: Callable[[EnvContext], Any] | None) -> EnvSource:
         env, settings = self.config.env, dict(self.config.env_config)
         if env is None:
             raise InputError("No env is set. Call `config.environment(...)`.")
         if isinstance(env, str) and (_is_registered_with_tune(env) or _is_class_path(env)):
-            creator = env_creator
-            assert creator is not None
-            context = EnvContext(settings, self.worker_index, num_workers=self.num_workers)
-            return EnvSource(lambda: creator(context), {}, self.config._max_episode_steps)
-        return EnvSource(env, settings, self.config._max_episode_steps)
+
+            def create(config: EnvConfig) -> Any:
+                assert env_creator is not None
+                place = config.worker_index, config.vector_index
+                return env_creator(EnvContext(config, *place, num_workers=config.num_workers))
+
+            env = create
+        limit = self.config._max_episode_steps
+        return EnvSource(env, settings, limit, self.worker_index, self.num_workers)
 
     def _evaluate(self, count: int) -> list[PlayedEpisode]:
         if count == 0:
             return []
         if self._evaluation_envs is None:
-            self._evaluation_envs = self._source.plain_batch(min(count, MAX_PARALLEL_ENVS))
+            self._evaluation_envs = self._source.plain_batch(
+                min(count, self._params.num_envs, MAX_PARALLEL_ENVS)
+            )
         indices = range(self._episodes_played, self._episodes_played + count)
         self._episodes_played += count
         seeds = episode_seeds(self._seed, Episodes.SELECTION, indices, self.worker_index)

@@ -14,6 +14,7 @@ from rollyard.cluster.local import local_ray
 from rollyard.cluster.resources import bundles, check_gpus, reserved_cpus
 from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
+from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import redact
 from rollyard.sweep.selection import POLICY_DIR
@@ -84,7 +85,7 @@ def _tuner(run: RunFolder, experiment: Experiment, recorder: Recorder) -> tune.T
     placement = tune.PlacementGroupFactory(bundles(experiment.resources))
     return tune.Tuner(
         tune.with_resources(Trial, placement),
-        param_space={"experiment": experiment.model_dump()},
+        param_space={"experiment": to_yaml(experiment)},
         tune_config=tune.TuneConfig(trial_dirname_creator=lambda trial: "trial"),
         run_config=tune.RunConfig(
             storage_path=str(run.path),

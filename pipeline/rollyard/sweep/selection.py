@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rollyard.environment.batch import PythonBatch
-from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.environment.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.environment.source import EnvSource
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.episodes import acting, play
 from rollyard.policy.policy import Policy, read_policy
+from rollyard.policy.score import MAX_PARALLEL_ENVS
 
 POLICY_DIR = "policy"
 # Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
@@ -37,7 +38,10 @@ class Selection:
         self._settings = settings = experiment.evaluation
         count = settings.periodic_episodes
         self._seeds = episode_seeds(experiment.seed, Episodes.SELECTION, range(count))
-        self._envs = EnvSource.of(experiment).fastest_batch(min(count, 16))
+        self._seed = experiment.seed
+        with global_generators_seeded(self._seed, Episodes.SELECTION):
+            size = min(count, MAX_PARALLEL_ENVS)
+            self._envs = EnvSource.of(experiment).fastest_batch(size, experiment.params.num_envs)
         self._standing = _Standing()
 
     @property
@@ -51,7 +55,8 @@ class Selection:
 
     def consider(self, policy: Policy) -> dict[str, float]:
         """Evaluate `policy`, and keep it if none did better; on a tie the later one wins."""
-        played = play(self._envs, acting(policy), self._seeds, self._settings.max_steps)
+        with global_generators_seeded(self._seed, Episodes.SELECTION):
+            played = play(self._envs, acting(policy), self._seeds, self._settings.max_steps)
         mean, standing = float(played.returns.mean()), self._standing
         standing.steps_spent += int(played.lengths.sum())
         if standing.best_return is None or mean >= standing.best_return:

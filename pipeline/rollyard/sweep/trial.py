@@ -14,9 +14,9 @@ from ray import tune
 
 from rollyard.environment.source import EnvSource
 from rollyard.errors import RollyardError, RunError
-from rollyard.experiment.schema import Experiment
+from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.secrets import scrub, secrets_in
-from rollyard.policy.score import score
+from rollyard.policy.score import score_as_set
 from rollyard.sweep.selection import Selection, milestone_spacing
 from rollyard.tracking.journal import Event
 
@@ -37,17 +37,21 @@ class _Progress:
 
 
 class Trial(tune.Trainable):
-    """Its config is {"experiment": settings}; each result carries events for the journal."""
+    """Its config is {"experiment": YAML}; each result carries events for the journal.
+
+    Text, because in a mapping Tune would act on any `eval` or `grid_search` key of the user's.
+    """
 
     def __init__(self, config: dict[str, Any], storage: Any = None) -> None:
         self._trial_storage = storage
         super().__init__(config, storage)
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._experiment = experiment = Experiment.model_validate(config["experiment"])
+        self._experiment = experiment = from_yaml(config["experiment"], "the trial's config")
         self._progress = _Progress()
         self._clock_zero: float | None = None
         self._failure: RunError | None = None
+        self._open_parts = contextlib.ExitStack()
         spacing = min(
             math.ceil(experiment.steps / _CURVE_POINTS),
             milestone_spacing(experiment),
@@ -60,8 +64,10 @@ class Trial(tune.Trainable):
                 from rollyard.rllib.config import config_for
 
                 self._selection = Selection(experiment)
+                self._open_parts.callback(self._selection.close)
                 # Without the storage, RLlib would make itself a folder under the user's home.
                 self._algorithm = PPO(config_for(experiment, spacing), storage=self._trial_storage)
+                self._open_parts.callback(self._algorithm.stop)
         except RunError as error:
             self._failure = error  # Tune would report it as the death of an actor
 
@@ -84,9 +90,7 @@ class Trial(tune.Trainable):
         self._clock_zero = None
 
     def cleanup(self) -> None:
-        if self._failure is None:
-            self._selection.close()
-            self._algorithm.stop()
+        self._open_parts.close()
 
     def _train(self) -> dict[str, Any]:
         """Up to the next milestone, or until it is time to report."""
@@ -129,10 +133,8 @@ class Trial(tune.Trainable):
         """A step of its own, so that the last checkpoint is safe whatever happens here."""
         experiment, progress, policy = self._experiment, self._progress, self._selection.best
         assert policy is not None
-        settings = experiment.evaluation
-        final = score(
-            policy, EnvSource.of(experiment), settings.episodes, experiment.seed, settings.max_steps
-        )
+        self.cleanup()  # the other envs make way
+        final = score_as_set(policy, EnvSource.of(experiment), experiment)
         metrics = {
             "final/return_mean": final.return_mean,
             "final/return_ci95_low": final.return_ci95[0],

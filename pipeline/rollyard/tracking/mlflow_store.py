@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 
 from rollyard.errors import InputError
 from rollyard.experiment.secrets import scrub
-from rollyard.tracking.addresses import is_server, sqlite_file
+from rollyard.tracking.addresses import is_server, sqlite_file, store_under
 
 
 def open_client(uri: str) -> MlflowClient:
@@ -27,9 +27,20 @@ def open_client(uri: str) -> MlflowClient:
 
 def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
     """The id of the experiment `name`, created or taken out of the bin if need be."""
-    if client.get_experiment_by_name(name) is None:
-        # Left to itself, a database store would put artifacts under the current folder.
-        artifacts = None if is_server(client.tracking_uri) else (storage / "mlartifacts").as_uri()
+    # Left to itself, a database store would put artifacts under the current folder.
+    artifacts = None if is_server(client.tracking_uri) else (storage / "mlartifacts").as_uri()
+    experiment = client.get_experiment_by_name(name)
+    if experiment is not None and experiment.lifecycle_stage == "deleted":
+        client.restore_experiment(experiment.experiment_id)
+    is_own_store = client.tracking_uri == store_under(storage)
+    if experiment is not None and is_own_store:
+        location = experiment.artifact_location
+        if location != artifacts and location.endswith("/mlartifacts"):
+            # The storage was moved or copied, and MLflow cannot change where artifacts go.
+            old = experiment.experiment_id
+            client.rename_experiment(old, f"{name} (before the storage moved, {old})")
+            experiment = None
+    if experiment is None:
         try:
             client.create_experiment(
                 name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
@@ -39,8 +50,6 @@ def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
                 raise
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
-    if experiment.lifecycle_stage == "deleted":
-        client.restore_experiment(experiment.experiment_id)
     return str(experiment.experiment_id)
 
 

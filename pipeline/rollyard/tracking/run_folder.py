@@ -13,6 +13,7 @@ import cloudpickle
 
 from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
+from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub
 from rollyard.tracking.provenance import provenance
@@ -97,8 +98,7 @@ class RunFolder:
         return manifest
 
     def experiment(self) -> Experiment:
-        file = self.experiment_file
-        return Experiment.model_validate(yaml_text.parse(file.read_bytes(), str(file)).value)
+        return from_yaml(self.experiment_file.read_bytes(), str(self.experiment_file))
 
     def mlflow_ids(self) -> dict[str, str] | None:
         """`experiment_id` and `run_id`, once MLflow has a run for this one."""
