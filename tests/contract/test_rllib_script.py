@@ -65,6 +65,11 @@ def test_it_trains_evaluates_and_exports(build, tmp_path):
     assert actions == logits["action_dist_inputs"].argmax(1).tolist()
 
 
+def test_without_a_seed_each_algorithm_from_one_config_differs(build):
+    config = PPOConfig().environment("CartPole-v1")
+    assert (weights(build(config)) != weights(build(config))).any()
+
+
 def test_evaluating_leaves_training_undisturbed(build):
     quiet, watched = build(cart_pole()), build(cart_pole())
     for _ in range(2):

@@ -1,7 +1,10 @@
 """The Tune trainable, driven by hand."""
 
 import pytest
+import ray
+import torch
 
+from rollyard import RunError
 from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve, to_yaml
 from rollyard.sweep.trial import Trial
@@ -63,3 +66,11 @@ def test_evaluation_makes_no_more_envs_at_once_than_train():
     finish(trial_of("tests.known_envs:Licensed", steps=256, **{"params.num_envs": 1}))
     # One trains and one evaluates; both are closed before the one that scores is made.
     assert (Licensed.open_at_each_start, Licensed.open) == ([1, 2, 1], 0)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that is only declared")
+def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_slow_run():
+    experiment = resolve("CartPole-v1", keyword_layer({"resources.gpus": 1})).experiment
+    trial = ray.remote(num_gpus=1)(Trial).remote({"experiment": to_yaml(experiment)})
+    with pytest.raises(RunError, match="Install a CUDA build"):
+        ray.get(trial.train.remote())

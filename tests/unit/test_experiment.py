@@ -57,6 +57,10 @@ def test_each_layer_wins_over_the_one_before(load):
     assert load(text, "preset=none").experiment.params.rollout_steps == 128
 
 
+def test_a_hash_on_the_command_line_starts_no_comment(load):
+    assert load("env: A", "name=run #2").experiment.name == "run #2"
+
+
 def test_the_preset_follows_an_env_given_on_the_command_line(load):
     assert load("env: CartPole-v1", "env=Pendulum-v1").experiment.steps == 200_000
 

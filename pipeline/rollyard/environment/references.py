@@ -31,8 +31,7 @@ def find_factory(reference: str) -> Factory | None:
                 "file's folder; elsewhere from the current folder."
             )
         if file.suffix == ".pkl":
-            factory: Factory = cloudpickle.loads(file.read_bytes())
-            return factory
+            return _unpickled(file.read_bytes())
         return _member(_import_file(file.resolve()), name, reference)
     module_name, colon, name = reference.partition(":")
     if not colon:
@@ -62,6 +61,12 @@ def _ships_with_gymnasium(spec: gymnasium.envs.registration.EnvSpec) -> bool:
     # The registry does not say who registered an id, and anyone may reuse Gymnasium's classes.
     is_listed = f'"{spec.id}"' in inspect.getsource(gymnasium.envs)
     return is_listed and str(spec.entry_point).startswith("gymnasium.")
+
+
+@functools.cache  # each load would make new functions, for numba to compile again
+def _unpickled(pickled: bytes) -> Factory:
+    factory: Factory = cloudpickle.loads(pickled)
+    return factory
 
 
 def _import_file(file: Path) -> ModuleType:

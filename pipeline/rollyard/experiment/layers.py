@@ -63,7 +63,10 @@ def command_line_layer(overrides: Iterable[str]) -> Layer:
                 f"{source}: {override!r} is not KEY=VALUE. Write it like params.lr=1e-3, "
                 "with no spaces around the equals sign."
             )
-        pairs.append((key.strip(), yaml_text.parse(text, f"{source}: {key}").value))
+        # Nobody writes a comment inside an argument: `name="run #2"` means all of it.
+        is_text = "#" in text and text.lstrip()[0] not in "'\"[{"
+        value = text if is_text else yaml_text.parse(text, f"{source}: {key}").value
+        pairs.append((key.strip(), value))
     return _dotted_layer(source, pairs)
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import secrets
 import time
 from collections import deque
 from pathlib import Path
@@ -38,6 +39,11 @@ class PPO(Algorithm):
         return PPOConfig()
 
     def setup(self, config: PPOConfig) -> None:
+        if self.config._given_seed is None:
+            # Here and not in the config, or all the trials made from one config would be alike.
+            self.config: PPOConfig = self.config.copy(copy_frozen=False)
+            self.config._random_seed = secrets.randbits(31)
+            self.config.freeze()
         self._params = params = self.config._params
         self._env_steps = 0
         window = self.config.metrics_num_episodes_for_smoothing

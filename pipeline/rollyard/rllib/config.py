@@ -1,6 +1,5 @@
 """PPO's settings under RLlib's names."""
 
-import secrets
 from typing import Any, Self
 
 import numpy as np
@@ -57,7 +56,8 @@ class PPOConfig(AlgorithmConfig):
         self._max_episode_steps: int | None = None
         self._steps_per_iteration = 0
         self._experiment_seed: int | None = None
-        self._random_seed = secrets.randbits(31)
+        # Drawn by each algorithm that is built without a seed.
+        self._random_seed = 0
 
         self.env_runner_cls = ArrayEnvRunner
         self.num_env_runners = 0
