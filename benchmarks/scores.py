@@ -5,7 +5,6 @@ python -m benchmarks.scores [--seeds 3] [ENV ...]
 
 import argparse
 import statistics
-import time
 
 from benchmarks.commands import rollyard_train
 
@@ -25,18 +24,15 @@ def main() -> None:
     parser.add_argument("envs", nargs="*", default=ENVS)
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    print("| env | steps | score of each seed | random | seconds, whole command |")
-    print("|---" * 5 + "|")
+    print("| env | steps | score of each seed | random |")
+    print("|---" * 4 + "|")
     for env in arguments.envs:
-        results, seconds = [], []
-        for seed in range(FIRST_SEED, FIRST_SEED + arguments.seeds):
-            started = time.perf_counter()
-            results.append(rollyard_train(env, {"seed": seed}))
-            seconds.append(time.perf_counter() - started)
+        seeds = range(FIRST_SEED, FIRST_SEED + arguments.seeds)
+        results = [rollyard_train(env, {"seed": seed}) for seed in seeds]
         scores = ", ".join(f"{result['eval_return_mean']:.1f}" for result in results)
         random = statistics.mean(result["random_return_mean"] for result in results)
         cells = [f"{results[0]['env_steps']:,}", scores, f"{random:.0f}"]
-        print(f"| {env} | {' | '.join(cells)} | {statistics.median(seconds):.0f} |", flush=True)
+        print(f"| {env} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+import threadpoolctl
 import torch
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -204,6 +205,21 @@ def test_a_name_registered_with_tune_wins_even_over_a_compiled_twin(build):
     tune.register_env("MountainCar-v0", lambda config: Counter(config["length"]))
     algorithm = build(PPOConfig().environment("MountainCar-v0", env_config={"length": 4}))
     assert algorithm.train()["env_runners"]["episode_return_mean"] == 4
+
+
+def test_training_uses_no_more_blas_threads_than_it_reserved(build):
+    seen = set()
+
+    class Watcher(Endless):
+        def step(self, action):
+            seen.update(pool["num_threads"] for pool in blas.info())
+            return super().step(action)
+
+    algorithm = build(PPOConfig().environment(Watcher).training(train_batch_size_per_learner=32))
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    with blas.limit(limits=2):
+        algorithm.train()
+    assert seen == {1}
 
 
 def test_the_return_key_is_there_before_any_episode_ends(build):

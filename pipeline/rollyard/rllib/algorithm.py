@@ -13,6 +13,7 @@ import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils import metrics as keys
+from threadpoolctl import ThreadpoolController
 
 from rollyard.errors import InputError, RollyardError, RunError
 from rollyard.policy.from_ppo import export_actor
@@ -56,8 +57,15 @@ class PPO(Algorithm):
                 params.batch_size,
             )
         super().setup(config)
+        self._thread_pools = ThreadpoolController()  # now that the engines have loaded BLAS
 
     def training_step(self) -> None:
+        # Outside a Ray worker BLAS takes every core, which makes small products slower.
+        threads = max(1, int(self.config.num_cpus_for_main_process))
+        with self._thread_pools.limit(limits=threads, user_api="blas"):
+            self._sample_and_learn()
+
+    def _sample_and_learn(self) -> None:
         # RLlib's own minimum per iteration would run past the budget, and log at every update.
         first = self._env_steps
         goal = min(first + self.config._steps_per_iteration, self.config.total_steps or math.inf)

@@ -160,6 +160,7 @@ def config_for(experiment: Experiment, steps_per_iteration: int) -> PPOConfig:
             **{key: getattr(experiment.params, name) for name, key in _ATTRIBUTES.items()},
         )
         .rl_module(model_config=model)
+        .resources(num_cpus_for_main_process=resources.cpus)
         .env_runners(num_env_runners=resources.env_runners)
         .learners(num_gpus_per_learner=resources.gpus)
     )
