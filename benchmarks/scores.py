@@ -16,7 +16,7 @@ ENVS = [
     "MountainCarContinuous-v0",
     "LunarLander-v3",
 ]
-FIRST_SEED = 100
+FIRST_SEED = 200
 
 
 def main() -> None:

@@ -10,15 +10,14 @@ SMALL = {"num_envs": 4, "rollout_steps": 20, "minibatch_size": 80, "epochs": 4, 
 
 
 @pytest.mark.parametrize("engine", ["compiled", "torch"])
-@pytest.mark.parametrize("aids", [True, False])
-def test_a_time_limit_does_not_end_the_value_of_an_endless_task(engine, aids):
+@pytest.mark.parametrize("normalize", [True, False])
+def test_a_time_limit_does_not_end_the_value_of_an_endless_task(engine, normalize):
     bench = Workbench(
         Endless,
         limit=5,
         gamma=0.9,
         engine=engine,
-        normalize_rewards=aids,
-        level_critic=aids,
+        normalize_rewards=normalize,
         **SMALL | {"lr": 2e-2},
     )
     bench.train(12_000)
@@ -32,10 +31,29 @@ def test_a_final_reward_reaches_the_step_before_at_lambda_zero(engine):
     assert bench.values(np.eye(3, dtype=np.float32)[:2]) == pytest.approx([0.99, 1], abs=0.002)
 
 
+class Flickering(Endless):
+    """Pays 0 and 2 in turn."""
+
+    reward = 0.0
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        self.reward = 2 - self.reward
+        return observation, self.reward, *rest
+
+
 def test_levelling_finds_a_constant_value_in_one_update():
-    bench = Workbench(Endless, gamma=0.9, **SMALL | {"lr": 1e-9})
+    bench = Workbench(Flickering, gamma=0.9, **SMALL | {"lr": 1e-9})
     bench.train(1)
     assert bench.values(np.ones((1, 1), np.float32)) == pytest.approx([10], abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", [100, 102])
+def test_a_goal_is_found_where_every_other_step_costs_the_same(seed):
+    """With the critic levelled from the start, these two seeds never find it."""
+    bench = Workbench("Acrobot-v1", seed=seed, epochs=4)
+    bench.train(100_000)
+    assert score(bench.policy(), bench.source, 10, seed=0).return_mean > -200
 
 
 def test_the_critic_learns_returns_in_the_hundreds():

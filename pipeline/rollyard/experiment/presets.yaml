@@ -11,8 +11,7 @@ ppo:
     steps: 2e5
   MountainCar-v0:
     steps: 1e6
-    # With the critic levelled, some seeds never find the goal.
-    params: {rollout_steps: 16, minibatch_size: 64, epochs: 4, gae_lambda: 0.98, level_critic: false}
+    params: {rollout_steps: 16, minibatch_size: 64, epochs: 4, gae_lambda: 0.98}
   MountainCarContinuous-v0:
     steps: 1e5
     params: {gamma: 0.9999}

@@ -34,6 +34,15 @@ def generalized_advantages(
     return advantages
 
 
+def is_dense(rewards: np.ndarray) -> bool:
+    """Whether the reward changes from one step to the next at least one time in twenty.
+
+    Where it does not, as with -1 a step until a goal, a critic that starts out too hopeful is what
+    draws the policy to states it has not seen, and levelling it would end that search.
+    """
+    return bool(np.count_nonzero(rewards[1:] != rewards[:-1]) > 0.05 * rewards.size)
+
+
 def level_error(
     rewards: np.ndarray,
     values: np.ndarray,

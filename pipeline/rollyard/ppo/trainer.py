@@ -14,6 +14,7 @@ from rollyard.kernels import specialize
 from rollyard.ppo.advantages import (
     explained_variance,
     generalized_advantages,
+    is_dense,
     level_error,
     standardize,
 )
@@ -129,7 +130,7 @@ class Trainer:
         along = self.engine.values(_rows(rollout.observations)).reshape(-1, rewards.shape[1])
         values, next_values = along[:-1], along[1:].copy()
         next_values[rollout.truncated] = self.engine.values(rollout.final_observations)
-        if params.level_critic:
+        if params.level_critic and is_dense(rewards):
             shift = level_error(rewards, values, next_values, rollout.terminated, params.gamma)
             self.network.shift_values(shift)
             values += shift
