@@ -5,19 +5,19 @@ from rollyard.environment.source import EnvSource
 from rollyard.experiment.schema import PolicySettings, PPOParams
 from rollyard.policy.from_ppo import export_actor
 from rollyard.ppo.collector import Collector
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.networks.building import build_network
 from rollyard.ppo.trainer import Trainer, coefficients_at
 
 
 class Workbench:
     def __init__(self, env, config=None, limit=None, seed=0, policy=None, **params):
         self.params = PPOParams(**params)
-        self.source = EnvSource(env, config or {}, limit)
+        self.source = env if isinstance(env, EnvSource) else EnvSource(env, config or {}, limit)
         is_batch = isinstance(env, EnvBatch)
         self.envs = envs = env if is_batch else self.source.fastest_batch(self.params.num_envs)
-        self.network = ActorCritic(
-            envs.encoder,
-            envs.decoder,
+        self.network = build_network(
+            envs.encoder.space,
+            envs.decoder.space,
             PolicySettings(**policy or {}),
             seed,
             self.params.normalize_observations,
@@ -27,9 +27,7 @@ class Workbench:
         self.env_steps = 0
 
     def collect(self):
-        rollout = self.collector.collect(
-            self.params.rollout_steps, self.params.gamma, self.env_steps
-        )
+        rollout = self.collector.collect(self.params.rollout_steps, self.params, self.env_steps)
         self.env_steps += rollout.env_steps
         return rollout
 
@@ -40,8 +38,9 @@ class Workbench:
             reports.append(self.trainer.update(self.collect(), coefficients, self.env_steps))
         return reports
 
-    def values(self, observations):
-        return self.trainer.engine.values(observations) * self.trainer.reward_scale
+    def values(self, features):
+        inputs = self.envs.encoder.blank(len(features), 0)._replace(features=features)
+        return self.trainer.engine.values(inputs) * self.trainer.reward_scale
 
     def policy(self):
-        return export_actor(self.network, self.env_steps)
+        return export_actor(self.network, self.env_steps, self.envs.mask_source is not None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rollyard.errors import InputError, RollyardError, RunError
 
 if TYPE_CHECKING:
-    from rollyard.api.policies import evaluate, load_policy
+    from rollyard.api.policies import evaluate, load_policy, make_env
     from rollyard.api.training import train
     from rollyard.environment.compiled import CompiledEnv
     from rollyard.policy.policy import Policy
@@ -23,6 +23,7 @@ __all__ = [
     "TrainResult",
     "evaluate",
     "load_policy",
+    "make_env",
     "train",
 ]
 
@@ -34,6 +35,7 @@ _HOMES = {
     "TrainResult": "sweep.launch",
     "evaluate": "api.policies",
     "load_policy": "api.policies",
+    "make_env": "api.policies",
     "train": "api.training",
 }
 

@@ -89,7 +89,7 @@ def test_mlflow_holds_the_settings_the_versions_and_the_commit(client, result, p
 def test_mlflow_holds_the_journals_curves_against_env_steps(client, result):
     names = client.get_run(result["mlflow_run_id"]).data.metrics
     documented = re.findall(r"^\| `(\w+/\w+)`", (ROOT / "docs/metrics.md").read_text(), re.M)
-    assert {*names, "update/action_std"} == set(documented)
+    assert {*names, "update/action_std", "final/baseline_return_mean"} == set(documented)
     for name in names:
         history = client.get_metric_history(result["mlflow_run_id"], name)
         assert sorted((point.step, point.value) for point in history) == curve(

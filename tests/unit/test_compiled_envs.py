@@ -8,12 +8,12 @@ from gymnasium.utils.env_checker import check_env
 
 from envs.drone_hover import DroneHover
 from rollyard import CompiledEnv, InputError, RunError
-from rollyard.environment.batch import PythonBatch
 from rollyard.environment.classic.acrobot import Acrobot
 from rollyard.environment.classic.cart_pole import CartPole
 from rollyard.environment.classic.mountain_car import MountainCar, MountainCarContinuous
 from rollyard.environment.classic.pendulum import Pendulum
 from rollyard.environment.compiled_batch import CompiledBatch
+from rollyard.environment.python_batch import PythonBatch
 from rollyard.environment.source import EnvSource
 from rollyard.experiment.loading import resolve
 from rollyard.policy.score import score
@@ -109,12 +109,12 @@ def test_the_batch_and_the_gymnasium_face_play_the_same_episodes(env):
     for envs in (compiled, plain):
         envs.reset([5])
     for _ in range(200):
-        values = plain.decoder.to_values(plain.decoder.random_decisions(rng, 1))
+        values = plain.decoder.to_values(plain.decoder.random_decisions(rng, plain.inputs.masks))
         for envs in (compiled, plain):
             envs.step(values.astype(np.float32).astype(float))
-        names = ["observations", "rewards", "terminated", "truncated"]
-        for name in names + ["final_observations"] * int(plain.truncated[0]):
-            np.testing.assert_array_equal(getattr(compiled, name), getattr(plain, name))
+        names = ["inputs", "rewards", "terminated", "truncated"]
+        for name in names + ["final_inputs"] * int(plain.truncated[0]):
+            np.testing.assert_equal(getattr(compiled, name), getattr(plain, name))
         ends += plain.terminated[0], plain.truncated[0]
     assert ends[1] > 0
     assert ends[0] > 0 or env is DroneHover

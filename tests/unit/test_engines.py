@@ -7,17 +7,16 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.observations import ObservationEncoder
 from rollyard.experiment.schema import PolicySettings
 from rollyard.ppo.compiled.actor import CompiledActor
 from rollyard.ppo.compiled.engine import CompiledEngine
 from rollyard.ppo.distribution import draw_noise
 from rollyard.ppo.engine import ADAM_EPSILON, AdamState, Batch, Coefficients
 from rollyard.ppo.loss import ppo_loss
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.minibatches import minibatch_bounds
+from rollyard.ppo.networks.base import InputTensors
+from rollyard.ppo.networks.building import build_network
 from rollyard.ppo.torch_engine import TorchActor, TorchEngine
-from rollyard.ppo.trainer import minibatch_bounds
 from tests.random_spaces import nested_spaces
 
 PLAIN = Coefficients(1e-3, 0.2, 0.01, 0.5, 0.5, math.inf)
@@ -43,8 +42,7 @@ row_counts = st.sampled_from([1, 5, 64, 257, 600])
 
 def make_network(action_space, policy, seed):
     """Away from its starting point, with a normaliser that shifts, scales and clips."""
-    encoder = ObservationEncoder(spaces.Box(-1, 1, (5,)))
-    network = ActorCritic(encoder, ActionDecoder(action_space), policy, seed)
+    network = build_network(spaces.Box(-1, 1, (5,)), action_space, policy, seed)
     noise = np.random.default_rng(seed).normal(0, 0.1, len(network.weights))
     network.weights += torch.tensor(noise, dtype=torch.float32)
     network.observation_mean += 0.3
@@ -54,18 +52,27 @@ def make_network(action_space, policy, seed):
 
 def act(actor, network, rows, seed):
     rng = np.random.default_rng(seed)
-    observations = rng.standard_normal((rows, 5), np.float32)
+    decoder = network.decoder
+    inputs = network.encoder.blank(rows, decoder.num_options)
+    inputs.features[:] = rng.standard_normal((rows, 5))
+    # About half of the options are allowed, and at least one of each choice.
+    inputs.masks[:] = rng.random(inputs.masks.shape) < 0.5
+    allowed = decoder.option_starts[:-1] + rng.integers(
+        decoder.choices, size=(rows, len(decoder.choices))
+    )
+    np.put_along_axis(inputs.masks, allowed, True, axis=1)
     noise = draw_noise(rng, network.decoder, rows)
     decisions, log_probs = np.empty_like(noise), np.empty(rows, np.float32)
-    return observations, decisions, log_probs, actor.act(observations, noise, decisions, log_probs)
+    return inputs, decisions, log_probs, actor.act(inputs, noise, decisions, log_probs)
 
 
 def make_batch(network, rows, seed):
-    observations, decisions, log_probs, _ = act(TorchActor(network), network, rows, seed)
+    inputs, decisions, log_probs, _ = act(TorchActor(network), network, rows, seed)
     staleness, advantages, targets = np.random.default_rng(seed).standard_normal(
         (3, rows), np.float32
     )
-    return Batch(observations, decisions, log_probs + 0.3 * staleness, advantages, targets)
+    starts = np.ones(rows, bool)
+    return Batch(inputs, starts, decisions, log_probs + 0.3 * staleness, advantages, targets)
 
 
 def update(engine_class, network, batch, minibatch_size, epochs, coefficients):
@@ -100,7 +107,7 @@ def test_the_engines_make_the_same_update(space, policy, coefficients, rows, see
         network = make_network(space, policy, seed)
         before, batch = network.weights.clone(), make_batch(network, rows, seed)
         adam, _ = update(engine, network, batch, rows // 2 + 1, 3, coefficients)
-        values = engine(network, adam).values(batch.observations)
+        values = engine(network, adam).values(batch.inputs)
         moments = adam.first_moment, adam.second_moment
         results.append((network.weights - before, *moments, values, adam.steps))
     for ours, theirs in zip(*results, strict=True):
@@ -110,9 +117,25 @@ def test_the_engines_make_the_same_update(space, policy, coefficients, rows, see
 @given(nested_spaces, policies, row_counts, st.integers(0, 1000))
 def test_the_engines_take_the_same_actions(space, policy, rows, seed):
     network = make_network(space, policy, seed)
-    compiled = act(CompiledActor(network, rows), network, rows, seed)
-    for ours, theirs in zip(compiled, act(TorchActor(network), network, rows, seed), strict=True):
+    inputs, *compiled = act(CompiledActor(network, rows), network, rows, seed)
+    _, *reference = act(TorchActor(network), network, rows, seed)
+    for ours, theirs in zip(compiled, reference, strict=True):
         assert_close(ours, theirs, 1e-4)
+    starts = network.decoder.option_starts[:-1]
+    picked = starts + compiled[0][:, : len(starts)].astype(int)
+    assert np.take_along_axis(inputs.masks, picked, axis=1).all()
+
+
+@pytest.mark.parametrize("noise", [0, np.nextafter(np.float32(1), np.float32(0))])
+def test_the_most_extreme_draw_is_still_an_allowed_action(noise):
+    network = make_network(spaces.Discrete(40), PolicySettings(), 0)
+    inputs = network.encoder.blank(200, 40)
+    inputs.features[:] = np.random.default_rng(0).standard_normal((200, 5))
+    inputs.masks[:, [0, -1]] = False
+    draws, log_probs = np.full((200, 1), noise, np.float32), np.empty(200, np.float32)
+    for actor in (CompiledActor(network, 200), TorchActor(network)):
+        values = actor.act(inputs, draws, np.empty_like(draws), log_probs)
+        assert set(values.ravel()) == {38 if noise else 1}
 
 
 def test_the_written_out_optimiser_is_torchs_adam_with_clipping():
@@ -120,10 +143,10 @@ def test_the_written_out_optimiser_is_torchs_adam_with_clipping():
     batch = make_batch(ours, 50, 0)
     update(TorchEngine, ours, batch, 50, 5, PLAIN)
     optimizer = torch.optim.Adam(theirs.parameters(), PLAIN.lr, eps=ADAM_EPSILON)
-    observations, *others = map(torch.from_numpy, batch)
+    inputs, others = InputTensors.of(batch.inputs), list(map(torch.from_numpy, batch[2:]))
     for _ in range(5):
         optimizer.zero_grad()
-        ppo_loss(theirs, theirs.normalize(observations), *others, PLAIN)[0].backward()
+        ppo_loss(theirs, inputs, batch.sequence_starts, *others, PLAIN)[0].backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), PLAIN.max_grad_norm)
         optimizer.step()
     torch.testing.assert_close(ours.weights, theirs.weights, atol=2e-6, rtol=0)

@@ -1,15 +1,19 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import cloudpickle
 import gymnasium
 import pytest
 
 from rollyard import InputError
-from rollyard.environment.batch import time_limit_of
 from rollyard.environment.check import quick_check
+from rollyard.environment.python_batch import time_limit_of
 from rollyard.environment.references import portable
 from rollyard.environment.source import EnvSource
+from rollyard.experiment.layers import keyword_layer
+from rollyard.experiment.loading import resolve
 from tests.known_envs import Counter, Dial, Faulty
 
 FILE = """
@@ -75,12 +79,12 @@ def test_a_missing_extra_gives_its_install_command():
 @pytest.mark.parametrize("name", ["LunarLander-v3", "Hopper-v5", "FrozenLake-v1", "Blackjack-v1"])
 def test_gymnasiums_other_envs_pass_the_check_unchanged(name):
     assert portable(name) == name
-    assert quick_check(EnvSource(name)) == []
+    assert quick_check(EnvSource(name).plain_batch(1)) == {}
 
 
 def test_the_check_shows_the_envs_own_traceback():
     with pytest.raises(InputError) as error:
-        quick_check(EnvSource(Faulty, {"fault": "boom", "at": 2}))
+        quick_check(EnvSource(Faulty, {"fault": "boom", "at": 2}).plain_batch(1))
     assert "known_envs.py" in str(error.value)
     assert "batch.py" not in str(error.value)
 
@@ -131,13 +135,15 @@ def test_a_file_is_the_module_that_the_user_would_import(tmp_path, package):
     (tmp_path / "tasks").mkdir()
     if package is not None:
         (tmp_path / "tasks/__init__.py").write_text(package)
-    (tmp_path / "tasks/base.py").write_text("from gymnasium import Env")
+    (tmp_path / "tasks/base.py").write_text("from tests.known_envs import Dial as Env")
     (tmp_path / "tasks/shop.py").write_text(
         f"from {'' if package else '.'}base import Env\nclass Shop(Env): pass"
     )
     script = "from rollyard.environment.source import EnvSource as S\n"
-    script += "print(type(S('tasks/shop.py:Shop').make()).__module__)"
-    module = subprocess.check_output([sys.executable, "-P", "-c", script], cwd=tmp_path, text=True)
+    script += "print(type(S('tasks/shop.py:Shop').make().unwrapped).__module__)"
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-P", "-c", script]
+    module = subprocess.check_output(command, cwd=tmp_path, text=True, env=variables)
     assert module.startswith("env_" if package else "tasks.shop")
 
 
@@ -146,5 +152,63 @@ def test_an_unbounded_action_gets_a_notice(dtype):
     class Unbounded(Counter):
         action_space = gymnasium.spaces.Box(0, float("inf"), (1,), dtype)
 
-    (notice,) = quick_check(EnvSource(Unbounded))
+    (notice,) = quick_check(EnvSource(Unbounded).plain_batch(1)).values()
     assert notice.startswith("action is not bounded")
+
+
+def test_wrappers_are_applied_in_order_and_found_from_the_experiment_file(file):
+    (file.parent / "extra.py").write_text(
+        "from gymnasium.wrappers import TransformReward\n"
+        "def times(env, factor): return TransformReward(env, lambda reward: factor * reward)"
+    )
+    (file.parent / "shop.yaml").write_text(
+        "env: CartPole-v1\nwrappers:\n- extra.py:times: {factor: 5}\n"
+        "- ClipReward: {max_reward: 3}\n- gymnasium.wrappers.TimeAwareObservation"
+    )
+    envs = EnvSource.of(resolve(file.parent / "shop.yaml").experiment).fastest_batch(2)
+    quick_check(envs)
+    assert (envs.rewards.tolist(), envs.inputs.features[:, 4].tolist()) == ([3, 3], [3, 3])
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"),
+    [
+        ("ClipRewrad", "wrappers: .*ClipRewrad"),
+        ({"ClipReward": {"most": 1}}, "(?s)wrappers: cannot make.*'most'"),
+        ("builtins:id", "must give an env"),
+    ],
+)
+def test_a_wrapper_that_cannot_be_made_is_bad_input(wrapper, message):
+    with pytest.raises(InputError, match=message):
+        EnvSource(Dial, wrappers=[wrapper]).make()
+
+
+def test_a_wrapper_whose_statistics_would_be_lost_gets_a_notice():
+    notices = quick_check(EnvSource(Dial, wrappers=["NormalizeObservation"]).plain_batch(1))
+    assert "not saved" in notices["NormalizeObservation"]
+
+
+def test_minigrid_loads_from_an_id_without_a_version_and_leaves_out_its_mission():
+    envs = EnvSource("MiniGrid-Empty-5x5").plain_batch(1)
+    (notice,) = quick_check(envs).values()
+    assert notice.startswith("observation['mission'] is a MissionSpace")
+    assert (envs.encoder.num_features, envs.encoder.num_pixels) == (4 + 7 * 7 * 3, 0)
+
+
+@pytest.mark.parametrize("name", ["ALE/Pong-v5", "ale_py:ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_atari_gets_its_preprocessing_from_the_preset(name):
+    experiment = resolve(name).experiment
+    env = EnvSource.of(experiment).make()
+    start = env.reset(seed=0)[1]["episode_frame_number"]
+    observation, *_, info = env.step(0)
+    assert (observation.shape, observation.dtype, experiment.policy.frames) == (
+        (84, 84),
+        "uint8",
+        4,
+    )
+    assert info["episode_frame_number"] == start + 4
+
+
+def test_ataris_memory_is_not_replaced_by_its_screen():
+    experiment = resolve("ALE/Pong-v5", keyword_layer({"env_config.obs_type": "ram"})).experiment
+    assert EnvSource.of(experiment).make().observation_space.shape == (128,)

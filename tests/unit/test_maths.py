@@ -13,9 +13,10 @@ from rollyard.ppo.compiled.mlp import tanh
 from rollyard.ppo.distribution import ActionDistribution, draw_noise
 from rollyard.ppo.engine import Coefficients
 from rollyard.ppo.loss import ppo_loss
+from rollyard.ppo.minibatches import minibatch_bounds, sequence_starts, shuffled_rows
+from rollyard.ppo.networks.base import InputTensors
 from rollyard.ppo.normalizers import RunningMoments
 from rollyard.ppo.schedules import scheduled
-from rollyard.ppo.trainer import minibatch_bounds
 from tests.known_envs import Endless
 from tests.workbench import Workbench
 
@@ -50,10 +51,11 @@ def test_the_clipped_loss_worked_by_hand():
     network = Workbench(Endless).network
     network.weights.zero_()  # both actions have probability one half, and the value is zero
     ratios, advantages = torch.tensor([2, 2, 0.5, 0.5, 1.1]), torch.tensor([1.0, -1, 1, -1, 1])
-    zeros = torch.zeros(5, 1)
+    inputs, starts = InputTensors.of(network.encoder.blank(5, 2)), np.ones(5, bool)
+    decisions, log_probs, targets = torch.zeros(5, 1), (0.5 / ratios).log(), torch.full((5,), 3.0)
     coefficients = Coefficients(0, 0.2, 0.1, 0.5, math.inf, math.inf)
     loss, diagnostics = ppo_loss(
-        network, zeros, zeros, (0.5 / ratios).log(), advantages, torch.full((5,), 3.0), coefficients
+        network, inputs, starts, decisions, log_probs, advantages, targets, coefficients
     )
     policy_loss = -(1.2 - 2 + 0.5 - 0.8 + 1.1) / 5
     kl = (1.1 - math.log(1.1)) / 5
@@ -64,7 +66,7 @@ def test_the_clipped_loss_worked_by_hand():
 def test_the_distribution_agrees_with_torchs_and_samples_as_it_says():
     decoder = ActionDecoder(spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]))
     outputs = torch.tensor([[0.0, 1.0, -1.0, 0.3]]).expand(20_000, -1)
-    ours = ActionDistribution(outputs, torch.tensor([-0.5]), [3])
+    ours = ActionDistribution(outputs, torch.tensor([-0.5]), [3], torch.ones(1, 3, dtype=bool))
     choice = torch.distributions.Categorical(logits=outputs[0, :3])
     normal = torch.distributions.Normal(0.3, math.exp(-0.5))
     drawn = ours.sample(torch.from_numpy(draw_noise(np.random.default_rng(0), decoder, 20_000)))
@@ -122,3 +124,15 @@ def test_the_compiled_tanh_is_within_a_millionth():
     points = np.float32([*np.linspace(-12, 12, 4001), 1e-20, 1e30, -np.inf])
     np.testing.assert_allclose([tanh(x) for x in points], np.tanh(points), atol=1e-6, rtol=0)
     assert math.isnan(tanh(np.float32("nan")))
+
+
+def test_shuffling_keeps_sequences_whole_and_leaves_out_resets():
+    lengths = np.array([[4, 5, 6, 7, 1, 2], [1, 2, 0, 1, 2, 3]]).T
+    starts = sequence_starts(lengths, longest=3)
+    orders = {
+        tuple(shuffled_rows(np.random.default_rng(seed), lengths > 0, starts)) for seed in range(20)
+    }
+    assert len(orders) > 10
+    for order in map(np.array, orders):
+        sequences = np.split(order, starts.ravel()[order].nonzero()[0][1:])
+        assert sorted(map(list, sequences)) == [[0, 2, 4], [1, 3], [6], [7, 9, 11], [8, 10]]

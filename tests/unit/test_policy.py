@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
-from rollyard.environment.batch import PythonBatch
+from rollyard.environment.python_batch import PythonBatch
 from rollyard.environment.source import EnvSource
 from rollyard.experiment.loading import resolve
 from rollyard.policy.episodes import acting, play
@@ -39,7 +39,7 @@ def folder(trained, tmp_path):
 def test_the_export_acts_as_the_network_does(trained, folder):
     network = trained.network
     with torch.no_grad():
-        means = network.distribution(network.normalize(torch.from_numpy(OBSERVATIONS))).mean
+        means = network.actor(network.normalize(torch.from_numpy(OBSERVATIONS)))
     policy = rollyard.load_policy(folder)
     actions = [policy.act(observation) for observation in OBSERVATIONS]
     np.testing.assert_allclose(actions, network.decoder.to_values(means.numpy()), atol=1e-5)
@@ -115,7 +115,7 @@ def test_the_interval_is_students():
 
 def test_short_episodes_do_not_crowd_out_long_ones():
     envs = PythonBatch([Counter(1), Counter(9)])
-    played = play(envs, lambda features: np.zeros((2, 1)), range(5))
+    played = play(envs, lambda *_: np.zeros((2, 1)), range(5))
     assert played.returns.tolist() == played.lengths.tolist() == [1, 9, 1, 9, 1]
 
 
@@ -128,7 +128,8 @@ def test_a_score_is_what_a_plain_loop_over_act_gets(trained):
         for _ in range(10):
             observation, reward, *_ = env.step(policy.act(observation))
             returns[-1] += reward
-    played = play(trained.source.plain_batch(2), acting(policy), range(5))
+    envs = trained.source.plain_batch(2)
+    played = play(envs, acting(policy, envs), range(5))
     assert played.returns == pytest.approx(returns, abs=1e-4)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rollyard import RunError
-from rollyard.environment.batch import PythonBatch
+from rollyard.environment.python_batch import PythonBatch
 from rollyard.environment.seeds import Episodes, episode_seeds
 from rollyard.ppo.rollout import Rollout
 from tests.known_envs import Counter, Faulty
@@ -22,10 +22,13 @@ def test_episodes_of_3_and_5_steps_are_counted_exactly_across_rollouts():
 
 def test_no_transition_joins_an_ending_to_the_next_reset():
     rollout = counters(Counter(3), Counter(5, terminates=False, truncates=True), steps=6).collect()
-    assert rollout.observations[..., 0].T.tolist() == [[0, 1, 2, 0, 1, 2, 0], [0, 1, 2, 3, 4, 0, 1]]
+    assert rollout.inputs.features[..., 0].T.tolist() == [
+        [0, 1, 2, 0, 1, 2, 0],
+        [0, 1, 2, 3, 4, 0, 1],
+    ]
     assert rollout.terminated.T.tolist() == [[0, 0, 1, 0, 0, 1], [0] * 6]
     assert rollout.truncated.T.tolist() == [[0] * 6, [0, 0, 0, 0, 1, 0]]
-    assert rollout.final_observations.tolist() == [[5]]
+    assert rollout.final_inputs.features.tolist() == [[5]]
     assert rollout.discounted_returns[:, 0].tolist() == [1, 1.5, 1.75] * 2
     assert rollout.rewards.sum() == rollout.env_steps == 12
 
@@ -40,18 +43,20 @@ def test_the_rollouts_of_several_runners_join_as_if_one_had_made_them():
         return counters(*(Counter(n, False, True) for n in lengths), steps=12).collect()
 
     joined, whole = Rollout.side_by_side([collect(4, 3), collect(2)]), collect(4, 3, 2)
-    for name in ("observations", "truncated", "returns", "final_observations"):
-        np.testing.assert_array_equal(getattr(joined, name), getattr(whole, name))
+    for name in ("inputs", "truncated", "returns", "final_inputs"):
+        np.testing.assert_equal(getattr(joined, name), getattr(whole, name))
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "LunarLander-v3"])
-def test_both_engines_sample_the_same_rollout(env):
+@pytest.mark.parametrize("frames", [1, 3])
+def test_both_engines_sample_the_same_rollout(env, frames):
+    settings = {"limit": 15, "policy": {"frames": frames}, "num_envs": 3, "rollout_steps": 40}
     compiled, reference = (
-        Workbench(env, limit=15, num_envs=3, rollout_steps=40, engine=engine).collect()
-        for engine in ("compiled", "torch")
+        Workbench(env, engine=engine, **settings).collect() for engine in ("compiled", "torch")
     )
     assert compiled.truncated.any()
-    for ours, theirs in zip(compiled, reference, strict=True):
+    arrays = ([*each.inputs, *each[1:-1], *each.final_inputs] for each in (compiled, reference))
+    for ours, theirs in zip(*arrays, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
@@ -67,7 +72,9 @@ def test_no_two_envs_share_a_seed_within_a_run_or_with_the_next():
 
 
 def test_compiled_envs_start_apart_from_each_other_and_from_the_next_seed():
-    starts = [Workbench("CartPole-v1", seed=seed).collect().observations[0] for seed in (0, 1, 0)]
+    starts = [
+        Workbench("CartPole-v1", seed=seed).collect().inputs.features[0] for seed in (0, 1, 0)
+    ]
     assert len(np.unique(np.concatenate(starts[:2]), axis=0)) == 32
     np.testing.assert_array_equal(starts[0], starts[2])
 

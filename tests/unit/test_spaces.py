@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, iterate
 from hypothesis import given
 
 from rollyard import InputError
@@ -14,9 +15,10 @@ from tests.random_spaces import nested_spaces
 
 def encode(space, observation):
     encoder = ObservationEncoder(space)
-    row = np.full(encoder.size, np.nan, np.float32)
+    row = encoder.blank(1, 0).at(0)
+    row.features[:] = np.nan
     encoder.write(observation, row)
-    return row
+    return row.features
 
 
 def decode(space, *decisions):
@@ -35,7 +37,9 @@ def test_an_observation_encodes_as_gymnasium_flattens_it(space):
 @given(nested_spaces)
 def test_any_decision_becomes_a_member_of_the_space(space):
     decoder = ActionDecoder(space)
-    decisions = decoder.random_decisions(np.random.default_rng(0), 8)
+    decisions = decoder.random_decisions(
+        np.random.default_rng(0), np.ones((8, decoder.num_options), bool)
+    )
     decisions[:, len(decoder.choices) :] *= 3
     assert all(action in space for action in decode(space, *decisions))
 
@@ -84,3 +88,42 @@ def test_a_space_with_no_array_form_or_past_the_limit_is_refused(adapter):
         adapter(spaces.Dict(queue=spaces.Sequence(spaces.Discrete(2))))
     with pytest.raises(InputError, match="limit"):
         adapter(spaces.Discrete(10**12))
+
+
+@given(nested_spaces)
+def test_a_vector_envs_batch_is_encoded_and_decoded_as_each_row_would_be(space):
+    encoder, decoder, batched = (
+        ObservationEncoder(space),
+        ActionDecoder(space),
+        batch_space(space, 3),
+    )
+    batched.seed(0)
+    observations, inputs = batched.sample(), encoder.blank(3, 0)
+    encoder.write_batch(observations, inputs, np.arange(3))
+    expected = [encode(space, each) for each in iterate(batched, observations)]
+    np.testing.assert_array_equal(inputs.features, expected)
+
+    masks = np.ones((3, decoder.num_options), bool)
+    values = decoder.to_values(decoder.random_decisions(np.random.default_rng(0), masks))
+    actions = decoder.to_batched_action(values)
+    assert actions in batched
+    np.testing.assert_equal(list(iterate(batched, actions)), decoder.to_actions(values))
+
+
+@given(nested_spaces)
+def test_any_member_of_an_action_space_can_be_reached(space):
+    space.seed(0)
+    decoder, action = ActionDecoder(space), space.sample()
+    decision = (decoder.values_of(action) - decoder.scaling.offset) / decoder.scaling.scale
+    (decoded,) = decode(space, decision)
+    np.testing.assert_allclose(spaces.flatten(space, decoded), spaces.flatten(space, action), 1e-6)
+
+
+def test_text_is_left_out_of_an_observation_and_refused_anywhere_else():
+    space = spaces.Dict(goal=spaces.Text(9), mode=spaces.Discrete(2))
+    for kept in (space, rebuild(describe(space))):
+        assert encode(kept, {"goal": "go left", "mode": 1}).tolist() == [0, 1]
+    with pytest.raises(InputError, match=r"action\['goal'\] is a Text space"):
+        ActionDecoder(space)
+    with pytest.raises(InputError, match="observation is a Text space"):
+        ObservationEncoder(spaces.Text(9))

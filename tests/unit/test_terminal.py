@@ -48,7 +48,12 @@ def test_a_return_of_any_scale_is_readable(value, text):
 
 
 def test_the_summary_says_when_a_score_means_little():
-    assert "Warning" not in of_score(Score(10, 5, (4, 6), 3, 1, 0))
-    text = of_score(Score(10, 5, (2, 8), 3, 1, 4))
+    def summary(*fields):
+        return of_score(Score(*fields), Score(*fields).warnings)
+
+    assert "Warning" not in summary(10, 5, (4, 6), 3, 1, 0, 4, (0.5, 1.5))
+    text = summary(10, 5, (2, 8), 3, 1, 4, 4, (-1, 3))
     assert "not clearly better than acting at random" in text
     assert "4 episodes had not ended" in text
+    assert "not clearly better than the baseline" in text
+    assert "is worse than the baseline" in summary(10, 5, (4, 6), 3, 1, 0, 7, (-3, -1))

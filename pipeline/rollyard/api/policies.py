@@ -27,7 +27,8 @@ Location = str | os.PathLike[str]
 def load_policy(run: Location) -> Policy:
     """The policy of a run's folder, a policy folder, or an MLflow `runs:/` or `models:/` address.
 
-    Ray and torch are never imported, and MLflow only for an address.
+    Torch is imported only for a CNN, memory or a custom network, whose saved source is run.
+    MLflow is imported only for an address, and Ray only by a custom RLModule.
     """
     with _policy_folder(run) as folder:
         return read_policy(folder)
@@ -55,11 +56,19 @@ def evaluate(
         policy = read_policy(folder)
         where = "python:env" if callable(env) else env or _experiment_beside(folder)
         experiment = resolve(where, overrides).experiment
-    source = EnvSource(env) if callable(env) else _source_of(experiment)
+    source = EnvSource.of(experiment, env) if callable(env) else _source_of(experiment)
     with variables_set(experiment.runtime_env.env_vars):
         if video is not None:
             record_video(policy, source, Path(video), experiment.seed)
         return score_as_set(policy, source, experiment)
+
+
+def make_env(run: Location, **env_config: Any) -> Any:
+    """The env that a policy was trained on, in its wrappers. Keywords add to its `env_config`."""
+    with _policy_folder(run) as folder:
+        experiment = resolve(_experiment_beside(folder)).experiment
+    with variables_set(experiment.runtime_env.env_vars):
+        return _source_of(experiment).with_settings(**env_config).make()
 
 
 def _experiment_beside(policy_dir: Path) -> Path:
@@ -72,7 +81,7 @@ def _experiment_beside(policy_dir: Path) -> Path:
 
 
 def _source_of(experiment: Experiment) -> EnvSource:
-    if HIDDEN in repr((experiment.env_config, experiment.runtime_env)):
+    if HIDDEN in repr((experiment.env_config, experiment.wrappers, experiment.runtime_env)):
         raise InputError(
             "The env's settings hold a secret, which does not travel with a policy. Evaluate the "
             "run's own folder, or give an experiment file with --env."

@@ -42,6 +42,7 @@ class Progress:
             disable=not self._live,
         )
         self._task = self._bar.add_task("checking the env", total=experiment.steps)
+        self._said: set[str] = set()
         self._lines_shown, self._last_line = 0, time.monotonic()
 
     def __enter__(self) -> Self:
@@ -55,7 +56,10 @@ class Progress:
 
     def listen(self, event: dict[str, Any]) -> None:
         if event["kind"] == "notice":
-            self._print(f"Note: {event['text']}")
+            # The quick check and training may both find the same thing.
+            if (subject := event.get("subject", event["text"])) not in self._said:
+                self._said.add(subject)
+                self._print(f"Note: {event['text']}")
         elif not self._show:
             return
         elif event["kind"] == "started":

@@ -1,6 +1,7 @@
 """`rollyard.train`."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,25 @@ def train(
         InputError: the settings, the env or a store cannot be used.
         RunError: the run failed. Its folder keeps the best policy so far.
     """
-    return train_with(experiment, keyword_layer(settings), progress)
+    result = train_with(experiment, keyword_layer(_named(settings)), progress)
+    for text in result.warnings if progress else []:
+        print(f"Warning: {text}", file=sys.stderr)
+    return result
+
+
+def _named(value: Any, key: str = "") -> Any:
+    """With each wrapper, network and baseline as the reference that a file would hold."""
+    if key in ("", "policy", "evaluation") and isinstance(value, dict):
+        return {name: _named(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if key == "wrappers" and isinstance(value, list | tuple):
+        return [_named(item, key) for item in value]
+    if key == "wrappers" and isinstance(value, dict):
+        return {_named(name, key): settings for name, settings in value.items()}
+    if key in ("wrappers", "policy.custom", "evaluation.baseline") and callable(value):
+        from rollyard.environment.references import importable_name
+
+        return importable_name(value, key)
+    return value
 
 
 def train_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "TrainResult":

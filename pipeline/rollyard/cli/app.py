@@ -23,19 +23,20 @@ app = typer.Typer(
 )
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+ExperimentName = Annotated[
+    str, typer.Argument(help="A YAML file, or an env: CartPole-v1, file.py:Name, module:Name.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=2e5 or params.lr=1e-3."),
+]
+RunName = Annotated[
+    str, typer.Argument(help="A run's folder, a policy folder, or a runs:/ or models:/ address.")
+]
 
 
 @app.command()
-def train(
-    experiment: Annotated[
-        str, typer.Argument(help="A YAML file, or an env: CartPole-v1, file.py:Name, module:Name.")
-    ],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=2e5 or params.lr=1e-3."),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+def train(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Train one policy, score it, and record the run in MLflow."""
     from rollyard.api.training import train_with
     from rollyard.cli import summary
@@ -47,11 +48,25 @@ def train(
 
 
 @app.command()
+def check(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Run an env with random actions, and report on it and its faults, without Ray."""
+    from rollyard.experiment.layers import command_line_layer
+    from rollyard.experiment.loading import resolve
+
+    resolved = resolve(experiment, command_line_layer(overrides or []))
+
+    from rollyard.api import checking
+    from rollyard.cli import check_report
+
+    with _stdout_to_stderr():
+        found = checking.check(resolved)
+    _answer(check_report.as_text(found), check_report.as_json(found) if as_json else None)
+    raise typer.Exit(0 if check_report.can_train(found) else 2)
+
+
+@app.command()
 def evaluate(
-    run: Annotated[
-        str,
-        typer.Argument(help="A run's folder, a policy folder, or a runs:/ or models:/ address."),
-    ],
+    run: RunName,
     episodes: Annotated[int | None, typer.Option(min=2, help="[default: the run's]")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
     video: Annotated[Path | None, typer.Option(help="Film one episode: .mp4, .webm, .gif.")] = None,
@@ -66,8 +81,28 @@ def evaluate(
 
     with _stdout_to_stderr():
         score = policies.evaluate(run, episodes=episodes, seed=seed, video=video, env=env)
-    text = summary.of_score(score) + (f"\nVideo    {video}" if video else "")
-    _answer(text, asdict(score) if as_json else None)
+    text = summary.of_score(score, score.warnings) + (f"\nVideo    {video}" if video else "")
+    _answer(text, asdict(score) | {"warnings": score.warnings} if as_json else None)
+
+
+@app.command()
+def export(
+    run: RunName,
+    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a policy for use without Python, and check that it acts the same."""
+    from rollyard.api.policies import load_policy
+    from rollyard.cli import summary
+
+    with _stdout_to_stderr():
+        policy = load_policy(run)
+
+        from rollyard.policy.onnx_export import export_onnx
+
+        inputs, outputs = export_onnx(policy, onnx)
+    fields = {"file": str(onnx.resolve()), "inputs": inputs, "outputs": outputs}
+    _answer(summary.of_export(onnx, inputs, outputs), fields if as_json else None)
 
 
 @app.command()

@@ -6,12 +6,13 @@ gives those the structure and dtypes of the space.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from rollyard.environment.spaces import FieldPath, Leaf, bounds_of, children, field_name, leaves
+from rollyard.environment.spaces import FieldPath, Leaf, bounds_of, field_name, leaves, nest, pick
 from rollyard.errors import InputError
 
 # An integer Box with at most this many values per element is a choice; a wider one is rounded.
@@ -31,15 +32,23 @@ class Scaling(NamedTuple):
     whole: np.ndarray
 
 
+class ActionField(NamedTuple):
+    path: FieldPath
+    space: Leaf
+    columns: slice  # of a decision
+    is_choice: bool
+
+
 class ActionDecoder:
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
         fields = sorted(leaves(space, "action"), key=lambda field: not _is_choice(field[1]))
-        self._columns: dict[FieldPath, slice] = {}
+        self.fields: list[ActionField] = []
         self.size = 0
         parts = [_scaling(leaf) for _, leaf in fields]
-        for (path, _), part in zip(fields, parts, strict=True):
-            self._columns[path] = slice(self.size, self.size + len(part.low))
+        for (path, leaf), part in zip(fields, parts, strict=True):
+            columns = slice(self.size, self.size + len(part.low))
+            self.fields.append(ActionField(path, leaf, columns, _is_choice(leaf)))
             self.size += len(part.low)
         if self.size == 0:
             raise InputError(f"The action space {space} leaves nothing to decide.")
@@ -48,7 +57,10 @@ class ActionDecoder:
         # The number of options of each choice.
         self.choices = (self.scaling.high - self.scaling.low + 1)[:num_choices].astype(np.int64)
         self.num_continuous = self.size - num_choices
-        self.num_outputs = int(self.choices.sum()) + self.num_continuous
+        self.num_options = int(self.choices.sum())
+        # Where each choice starts among the options of all, and after the last, where they end.
+        self.option_starts = np.concatenate([[0], self.choices.cumsum()])
+        self.num_outputs = self.num_options + self.num_continuous
         span = self.scaling.high - self.scaling.low
         self._bounded = np.isclose(span, 2 * self.scaling.scale)
         self._bounded[:num_choices] = True
@@ -66,38 +78,64 @@ class ActionDecoder:
 
     def to_actions(self, values: np.ndarray) -> Sequence[Any]:
         """[rows, actions] values to one action per row."""
-        return self._assemble(self.space, (), values)
+        columns = {}
+        for path, leaf, place, _ in self.fields:
+            block = values[:, place].astype(leaf.dtype)
+            columns[path] = (
+                block[:, 0].tolist()
+                if isinstance(leaf, spaces.Discrete)
+                else [row.reshape(leaf.shape) for row in block]
+            )
+        if () in columns:
+            return columns[()]
+        rows = zip(*columns.values(), strict=True)
+        return [nest(self.space, dict(zip(columns, row, strict=True))) for row in rows]
 
-    def random_decisions(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        """Uniform wherever the space is bounded, and normal where it is not."""
-        shape = (rows, self.size)
-        decisions = np.where(self._bounded, rng.uniform(-1, 1, shape), rng.standard_normal(shape))
-        decisions[:, : len(self.choices)] = rng.integers(
-            self.choices, size=(rows, len(self.choices))
-        )
+    def to_batched_action(self, values: np.ndarray) -> Any:
+        """[rows, actions] values as a vector env takes them: one array for each field."""
+        arrays = {
+            path: values[:, place].astype(leaf.dtype).reshape(len(values), *leaf.shape or ())
+            for path, leaf, place, _ in self.fields
+        }
+        return nest(self.space, arrays)
+
+    def values_of(self, action: Any) -> np.ndarray:
+        """One action as a row of values. A ValueError if it is not in the space."""
+        try:
+            values = np.concatenate(
+                [np.ravel(np.asarray(pick(action, field.path), float)) for field in self.fields]
+            )
+            _, _, low, high, whole = self.scaling
+            inside = np.clip(values, low, high)
+            # The tolerance is for a float32 bound that was written again as a Python float.
+            fits = len(values) == self.size and np.allclose(values, inside, rtol=1e-6, atol=0)
+            if fits and not (values[whole] % 1).any():
+                return inside
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise ValueError(f"{action!r:.200} is not in the action space {self.space}")
+
+    def best_decisions(self, outputs: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """[rows, outputs] to decisions: each choice's best allowed option, then the means."""
+        decisions = np.empty((len(outputs), self.size))
+        scores = np.where(masks, outputs[:, : self.num_options], -np.inf)
+        for choice, (start, stop) in enumerate(pairwise(self.option_starts.tolist())):
+            decisions[:, choice] = scores[:, start:stop].argmax(axis=1)
+        decisions[:, len(self.choices) :] = outputs[:, self.num_options :]
         return decisions
+
+    def random_decisions(self, rng: np.random.Generator, masks: np.ndarray) -> np.ndarray:
+        """Uniform over what the masks and the bounds allow, and normal where there is no bound."""
+        shape, bounded = (len(masks), self.num_continuous), self._bounded[len(self.choices) :]
+        means = np.where(bounded, rng.uniform(-1, 1, shape), rng.standard_normal(shape))
+        return self.best_decisions(np.hstack([rng.random(masks.shape), means]), masks)
 
     def unbounded_fields(self) -> list[str]:
         return [
-            field_name("action", path)
-            for path, columns in self._columns.items()
-            if not self._bounded[columns].all()
+            field_name("action", field.path)
+            for field in self.fields
+            if not self._bounded[field.columns].all()
         ]
-
-    def _assemble(self, space: Space[Any], path: FieldPath, values: np.ndarray) -> Sequence[Any]:
-        if path in self._columns:
-            block = values[:, self._columns[path]].astype(space.dtype)
-            if isinstance(space, spaces.Discrete):
-                actions: list[int] = block[:, 0].tolist()
-                return actions
-            return [row.reshape(space.shape) for row in block]
-        parts = {
-            key: self._assemble(part, (*path, key), values) for key, part in children(space) or []
-        }
-        rows = range(len(values))
-        if isinstance(space, spaces.Dict):
-            return [{key: part[row] for key, part in parts.items()} for row in rows]
-        return [tuple(part[row] for part in parts.values()) for row in rows]
 
 
 def _is_whole(leaf: Leaf) -> bool:

@@ -1,74 +1,100 @@
 """Many copies of an env, stepped together over arrays."""
 
 import abc
-import traceback
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
+from gymnasium import Space
 
 from rollyard.environment.actions import ActionDecoder
+from rollyard.environment.bounds import BoundsWatch
+from rollyard.environment.masks import IN_OBSERVATION, observes_mask, require_an_option
 from rollyard.environment.observations import ObservationEncoder, ObservationError
-from rollyard.errors import RunError
+from rollyard.environment.report import EnvReport
+from rollyard.errors import RollyardError, RunError
+from rollyard.tracebacks import user_traceback
 
-_LIBRARIES = (Path(__file__).parents[1], Path(gymnasium.__file__).parent)
+
+@dataclass(frozen=True)
+class Reading:
+    """What to read from an env beside its observations and rewards."""
+
+    masks: bool = True
+    info_keys: Sequence[str] = ()
 
 
-def user_traceback(error: BaseException) -> str:
-    """The traceback of `error` from the first frame that is the user's own code."""
-    frames = error.__traceback__
-    while frames is not None:
-        file = frames.tb_frame.f_code.co_filename
-        if not file.startswith("<frozen") and not any(map(Path(file).is_relative_to, _LIBRARIES)):
-            break
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+class Raw(NamedTuple):
+    """One env's latest step, as it gave it."""
+
+    observation: Any
+    info: Any
+    env: Any
 
 
 class EnvBatch(abc.ABC):
     """`size` envs whose latest step is held in arrays that the next step overwrites.
 
-    An env whose episode ends is reset in the same step: `observations` then starts the next
-    episode, and `final_observations` holds the last one of a truncated episode. So every step is
-    a real transition. `truncated` is set only where `terminated` is not.
+    An env whose episode ends is reset in the same step: `inputs` then starts the next episode,
+    and `final_inputs` holds the last of a truncated one. `truncated` is set only where
+    `terminated` is not. Some vector envs spend a step of their own on the reset, which is the
+    only kind of step that is not `real`.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], size: int) -> None:
-        self.size = size
-        self.encoder = ObservationEncoder(env.observation_space)
-        self.decoder = ActionDecoder(env.action_space)
-        self.time_limit = time_limit_of(env)
-        self.observations = np.zeros((size, self.encoder.size), np.float32)
-        self.final_observations = np.zeros_like(self.observations)
+    kind: str
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        size: int,
+        time_limit: int | None,
+        reading: Reading | None = None,
+    ) -> None:
+        self.size, self.time_limit = size, time_limit
+        self.encoder = ObservationEncoder(observation_space)
+        self.decoder = ActionDecoder(action_space)
+        self.inputs = self.encoder.blank(size, self.decoder.num_options)
+        self.final_inputs = self.encoder.blank(size, self.decoder.num_options)
         self.rewards = np.zeros(size)
         self.terminated = np.zeros(size, bool)
         self.truncated = np.zeros(size, bool)
+        self.real = np.ones(size, bool)
         self.everyone = np.ones(size, bool)
         self.steps_taken = 0
+        self.report = EnvReport()
+        self.watch = BoundsWatch(self.encoder)
+        reading = reading or Reading()
+        self._info_keys = reading.info_keys
+        self._reads_masks = reading.masks and self.decoder.num_options > 0
+        # Where the masks come from, once that is known.
+        self.mask_source: str | None = None
+        if self._reads_masks and observes_mask(observation_space):
+            self.mask_source = IN_OBSERVATION
 
     def reset(self, seeds: Sequence[int]) -> None:
-        """Start an episode in the first `len(seeds)` envs."""
+        """Start an episode in at least the first `len(seeds)` envs."""
+        self.rewards[:] = 0
         self._guarded(self._reset, seeds)
 
     def step(self, values: np.ndarray, active: np.ndarray | None = None) -> None:
-        """Apply [size, actions] float64 `values` to the `active` envs, or to all."""
+        """Apply [size, actions] float64 `values` to at least the `active` envs, or to all."""
         self.steps_taken += 1
         self._guarded(self._step, values, self.everyone if active is None else active)
 
-    def require_finite(self, observations: np.ndarray, rewards: np.ndarray, step: int) -> None:
-        if np.isfinite(observations).all() and np.isfinite(rewards).all():
-            return
-        if np.isfinite(rewards).all():
-            env, column = np.argwhere(~np.isfinite(observations))[0]
-            field, value = self.encoder.feature_name(column), observations[env, column]
-        else:
-            field, value = "the reward", rewards[~np.isfinite(rewards)][0]
-        raise RunError(
-            f"The env returned {value} for {field} at its step {step:,}. Nothing can be learned "
-            "from that: look for a division by zero or an overflow in the env."
-        )
+    def random_values(self, rng: np.random.Generator) -> np.ndarray:
+        """A legal action for each env."""
+        return self.decoder.to_values(self.decoder.random_decisions(rng, self.inputs.masks))
+
+    def take_report(self) -> EnvReport:
+        """What has been found since the last call."""
+        report, self.report = self.report, EnvReport()
+        report.masked = self.mask_source is not None
+        return report
+
+    def raw(self, env: int) -> Raw:
+        raise TypeError(f"a {type(self).__name__} keeps no observations in their own form")
 
     def get_state(self) -> dict[str, Any] | None:
         """What it takes to continue the episodes in flight, where that can be known."""
@@ -87,62 +113,39 @@ class EnvBatch(abc.ABC):
     @abc.abstractmethod
     def _step(self, values: np.ndarray, active: np.ndarray) -> None: ...
 
+    def _keep_final(self, env: int, observation: Any) -> None:
+        """The last observation of an episode. After a termination nothing is learned from it."""
+        try:
+            self.encoder.write(observation, self.final_inputs.at(env))
+        except ObservationError as error:
+            if not self.terminated[env]:
+                raise
+            text = f"At the env's step {self.steps_taken:,}, which ends an episode, {error}."
+            self.report.note("last observation", f"{text} Training does not need it.")
+        self.watch.require_finite(self.final_inputs.features, self.rewards, self.steps_taken)
+
     def _guarded(self, call: Any, *arguments: Any) -> None:
         try:
             call(*arguments)
+            if self.mask_source is not None:
+                require_an_option(self.decoder, self.inputs.masks, self.mask_source)
         except ObservationError as error:
             raise RunError(f"At the env's step {self.steps_taken:,}, {error}.") from None
-        except RunError:
+        except RollyardError:
             raise
         except Exception as error:
             raise RunError(
                 f"The env failed at its step {self.steps_taken:,}:\n{user_traceback(error)}"
+                + (_SIGNATURES if _is_unpacked_by_a_library(error) else "")
             ) from error
-        self.require_finite(self.observations, self.rewards, self.steps_taken)
+        self.watch.examine(self.inputs.features, self.rewards, self.steps_taken, self.report)
 
 
-class PythonBatch(EnvBatch):
-    """Ordinary Gymnasium envs, stepped one after another."""
-
-    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
-        super().__init__(envs[0], len(envs))
-        self.envs = envs
-        self._rows = list(self.observations)
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
-    def _reset(self, seeds: Sequence[int]) -> None:
-        for env, seed, row in zip(self.envs, seeds, self._rows, strict=False):
-            observation, _ = env.reset(seed=seed)
-            self.encoder.write(observation, row)
-
-    def _step(self, values: np.ndarray, active: np.ndarray) -> None:
-        actions, write = self.decoder.to_actions(values), self.encoder.write
-        self.terminated[:] = self.truncated[:] = False
-        for index in active.nonzero()[0].tolist():
-            env = self.envs[index]
-            observation, reward, terminated, truncated, _ = env.step(actions[index])
-            self.rewards[index] = reward.item() if type(reward) is np.ndarray else reward
-            if terminated:
-                self.terminated[index] = True
-                observation, _ = env.reset()
-            elif truncated:
-                self.truncated[index] = True
-                write(observation, self.final_observations[index])
-                self.require_finite(self.final_observations, self.rewards, self.steps_taken)
-                observation, _ = env.reset()
-            write(observation, self._rows[index])
+_SIGNATURES = """
+The two methods must be:
+    reset(self, *, seed=None, options=None) -> (observation, info)
+    step(self, action) -> (observation, reward, terminated, truncated, info)"""
 
 
-def time_limit_of(env: gymnasium.Env[Any, Any]) -> int | None:
-    """The tightest among its TimeLimit wrappers and, for a CompiledEnv, its own."""
-    limits: list[int | None] = []
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            # The wrapper's public `spec` is None for an env that was not made from an id.
-            limits.append(env._max_episode_steps)
-        env = env.env
-    limits.append(getattr(env, "_own_time_limit", None))
-    return min(filter(None, limits), default=None)
+def _is_unpacked_by_a_library(error: Exception) -> bool:
+    return "unpack" in str(error) and "Traceback" not in user_traceback(error)

@@ -9,6 +9,7 @@ import numpy as np
 
 from rollyard.environment.batch import EnvBatch
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
+from rollyard.environment.python_batch import time_limit_of
 from rollyard.kernels import kernel, specialize
 
 
@@ -56,8 +57,10 @@ def advance(
 class CompiledBatch(EnvBatch):
     """The envs draw in turn from one generator, seeded with all their seeds."""
 
+    kind = "compiled"
+
     def __init__(self, env: gymnasium.Env[Any, Any], core: CompiledEnv, size: int) -> None:
-        super().__init__(env, size)
+        super().__init__(env.observation_space, env.action_space, size, time_limit_of(env))
         self.functions = (core._reset, core._step)
         self.rng = np.random.default_rng(0)
         self.world = World(
@@ -65,8 +68,8 @@ class CompiledBatch(EnvBatch):
             self.time_limit or 0,
             np.zeros((size, len(core.state))),
             np.zeros(size, np.int64),
-            self.observations,
-            self.final_observations,
+            self.inputs.features,
+            self.final_inputs.features,
             self.rewards,
             self.terminated,
             self.truncated,

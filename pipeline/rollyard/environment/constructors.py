@@ -1,10 +1,12 @@
 """Calling an env's constructor in the style that it was written for."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
-from rollyard.environment.references import Factory
 from rollyard.errors import InputError
+
+Factory = Callable[..., Any]
 
 _CONFIG_NAMES = ("config", "env_config", "cfg", "conf", "env_context", "context", "ctx", "_")
 

@@ -1,90 +1,153 @@
-"""Any observation as one flat float32 row: Box fields as they are, discrete ones one-hot."""
+"""Any observation as flat rows: images as bytes, other Boxes as floats, discrete fields one-hot."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from rollyard.environment.images import image_layout
+from rollyard.environment.inputs import Inputs
 from rollyard.environment.spaces import FieldPath, Leaf, bounds_of, field_name, leaves, size_of
 from rollyard.errors import InputError
 
 MAX_FEATURES = 2**20
+MAX_PIXELS = 2**22
+MASK_KEY = "action_mask"
 
 
 class ObservationError(ValueError):
-    """An observation does not have the form that its space declares."""
+    """An observation or a mask does not have the form that the spaces declare."""
 
 
-class _Field:
-    def __init__(self, path: FieldPath, space: Leaf, start: int) -> None:
-        self.path = path
-        self.space = space
+class Field:
+    """One leaf of the space. Its `columns` are among the pixels if it is an image."""
+
+    def __init__(self, path: FieldPath, space: Leaf, first_feature: int, first_pixel: int) -> None:
+        self.path, self.space = path, space
         self.name = field_name("observation", path)
         self.shape = space.shape or ()
+        self.image = None if MASK_KEY in path else image_layout(space)
         self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        width = size_of(space)
+        start, width = first_pixel if self.image else first_feature, size_of(space)
         if self.one_hot:
-            low, high = (bound.astype(np.int64) for bound in bounds_of(space))
-            counts = high - low + 1
-            zero_columns = start + np.cumsum(counts) - counts - low
-            self.elements = list(zip(*(a.tolist() for a in (low, high, zero_columns)), strict=True))
+            self.low, self.high = (bound.astype(np.int64) for bound in bounds_of(space))
+            counts = self.high - self.low + 1
+            # The column that each element's value 0 has, or would have.
+            self.zeros = start + np.cumsum(counts) - counts - self.low
+            self._elements = np.stack([self.low, self.high, self.zeros], axis=1).tolist()
             width = int(counts.sum())
         self.columns = slice(start, start + width)
 
-    def write(self, observation: Any, row: np.ndarray) -> None:
-        value = observation
+    def read(self, observation: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
+        """This field of one observation, or of a batch of `rows`, as numbers of the right shape."""
+        value, shape = observation, rows + self.shape
         try:
             for key in self.path:
                 value = value[key]
-            value = np.asarray(value)
+            array = np.asarray(value)
         except (LookupError, TypeError, ValueError):
             raise ObservationError(f"{self.name} is missing or ragged in {value!r:.200}") from None
-        if value.shape != self.shape and _squeezed(value.shape) != _squeezed(self.shape):
+        if array.shape != shape and _squeezed(array.shape) != _squeezed(shape):
             raise ObservationError(
-                f"{self.name} has shape {value.shape}, but its space declares {self.shape}"
+                f"{self.name} has shape {array.shape}, but its space declares {shape}"
             )
-        if value.dtype.kind not in "fiub":
-            raise ObservationError(f"{self.name} is not numeric: {value.tolist()!r:.200}")
+        if array.dtype.kind not in "fiub":
+            raise ObservationError(f"{self.name} is not numeric: {array.tolist()!r:.200}")
+        if self.image and array.dtype != np.uint8:
+            self._require_whole(array, 0, 255)
+        return array
+
+    def write(self, observation: Any, row: Inputs) -> None:
+        value = self.read(observation).ravel()
         if not self.one_hot:
-            row[self.columns] = value.ravel()
+            (row.pixels if self.image else row.features)[self.columns] = value
             return
-        row[self.columns] = 0
-        for element, (low, high, zero) in zip(value.ravel().tolist(), self.elements, strict=True):
+        row.features[self.columns] = 0
+        for element, (low, high, zero) in zip(value.tolist(), self._elements, strict=True):
             if not low <= element <= high or element % 1:
-                raise ObservationError(f"{self.name} holds {element}, which is not in {self.space}")
-            row[zero + int(element)] = 1
+                self._require_whole(value, self.low, self.high)
+            row.features[zero + int(element)] = 1
+
+    def write_rows(self, values: np.ndarray, inputs: Inputs, rows: np.ndarray) -> None:
+        """`write`, for [rows, elements] values at once."""
+        if not self.one_hot:
+            (inputs.pixels if self.image else inputs.features)[rows, self.columns] = values
+            return
+        self._require_whole(values, self.low, self.high)
+        inputs.features[rows, self.columns] = 0
+        inputs.features[rows[:, None], self.zeros + values.astype(np.int64)] = 1
+
+    def element_name(self, element: int) -> str:
+        index = np.unravel_index(element % size_of(self.space), self.shape)
+        return self.name + (str([int(i) for i in index]) if index else "")
+
+    def _require_whole(self, values: np.ndarray, low: Any, high: Any) -> None:
+        fits = (low <= values) & (values <= high) & (values == np.floor(values))
+        for element in np.flatnonzero(~fits)[:1].tolist():
+            raise ObservationError(
+                f"{self.element_name(element)} holds {values.flat[element]}, which is not in "
+                f"{self.space}"
+            )
 
 
 class ObservationEncoder:
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
-        self.size = 0
-        self._fields: list[_Field] = []
+        self.num_features = self.num_pixels = 0
+        self.fields: list[Field] = []
         for path, leaf in leaves(space, "observation"):
-            self._fields.append(_Field(path, leaf, self.size))
-            self.size = self._fields[-1].columns.stop
-        if not 0 < self.size <= MAX_FEATURES:
-            raise InputError(
-                f"The observation space makes {self.size:,} features; it must make from 1 to the "
-                f"limit of {MAX_FEATURES:,}. A Discrete(n) counts as n."
-            )
+            self.fields.append(field := Field(path, leaf, self.num_features, self.num_pixels))
+            if field.image:
+                self.num_pixels = field.columns.stop
+            else:
+                self.num_features = field.columns.stop
+        self.images = [field for field in self.fields if field.image]
+        self.others = [field for field in self.fields if not field.image]
+        if self.num_features + self.num_pixels == 0:
+            raise InputError(f"The observation space {space} leaves nothing to observe.")
+        for count, limit, what in (
+            (self.num_features, MAX_FEATURES, "features (a Discrete(n) counts as n)"),
+            (self.num_pixels, MAX_PIXELS, "bytes of images"),
+        ):
+            if count > limit:
+                raise InputError(
+                    f"The observation space makes {count:,} {what}, past the limit of {limit:,}."
+                )
 
-    def write(self, observation: Any, row: np.ndarray) -> None:
+    def blank(self, rows: int, num_options: int) -> Inputs:
+        return Inputs(
+            np.zeros((rows, self.num_features), np.float32),
+            np.zeros((rows, self.num_pixels), np.uint8),
+            np.ones((rows, num_options), bool),
+            np.zeros((rows, 0), np.float32),
+        )
+
+    def write(self, observation: Any, row: Inputs) -> None:
         """Copy `observation` into `row`; the env may reuse its own arrays afterwards."""
-        for field in self._fields:
+        for field in self.fields:
             field.write(observation, row)
+
+    def write_batch(self, observations: Any, inputs: Inputs, rows: np.ndarray) -> None:
+        """Copy the given `rows` of a vector env's observations."""
+        size = len(inputs.features)
+        for field in self.fields:
+            values = field.read(observations, (size,)).reshape(size, -1)
+            field.write_rows(values[rows], inputs, rows)
 
     def measured(self) -> np.ndarray:
         """Which features are quantities, to be normalised, rather than 0-or-1 indicators."""
-        mask = np.zeros(self.size, bool)
-        for field in self._fields:
-            mask[field.columns] = isinstance(field.space, spaces.Box)
-        return mask
+        measured = np.zeros(self.num_features, bool)
+        for field in self.others:
+            is_mask = MASK_KEY in field.path
+            measured[field.columns] = isinstance(field.space, spaces.Box) and not is_mask
+        return measured
+
+    def field_of(self, column: int) -> Field:
+        return next(field for field in self.others if column < field.columns.stop)
 
     def feature_name(self, column: int) -> str:
-        field = next(field for field in self._fields if column < field.columns.stop)
-        index = np.unravel_index(column - field.columns.start, field.shape)
-        return field.name + (str([int(i) for i in index]) if index else "")
+        field = self.field_of(column)
+        return field.element_name(column - field.columns.start)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

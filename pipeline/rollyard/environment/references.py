@@ -5,67 +5,95 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import inspect
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import cloudpickle
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
+from rollyard.environment.constructors import Factory
+from rollyard.environment.registry import is_known_everywhere, newest_version
 from rollyard.errors import InputError
 from rollyard.experiment.loading import split_file_reference
+from rollyard.tracebacks import user_traceback
 
-Factory = Callable[..., Any]
 
-
-def find_factory(reference: str) -> Factory | None:
-    """The class or function behind `reference`; None where it is an id for `gymnasium.make`."""
+def find_factory(reference: str) -> Factory | EnvSpec | None:
+    """What makes the env behind `reference`; None where it is an id in Gymnasium's registry."""
     if parts := split_file_reference(reference):
-        file, name = parts
-        if not file.is_file():
-            raise InputError(
-                f"env: there is no file {file}. In an experiment file the path starts from that "
-                "file's folder; elsewhere from the current folder."
-            )
-        if file.suffix == ".pkl":
-            return _unpickled(file.read_bytes())
-        return _member(_import_file(file.resolve()), name, reference)
+        is_pickle = parts[0].suffix == ".pkl" and parts[0].is_file()
+        return _unpickled(parts[0].read_bytes()) if is_pickle else find_callable(reference, "env")
     module_name, colon, name = reference.partition(":")
     if not colon:
         return None
     _search_in(Path.cwd())
     module = importlib.import_module(module_name)
     is_id = "-" in name or "/" in name or name in gymnasium.registry
-    return None if is_id else _member(module, name, reference)
+    return None if is_id else _member(module, name, reference, "env")
 
 
-def portable(env: str | Factory) -> str | Factory:
-    """`env` in a form that another process can use: a reference if it has one, else a callable."""
-    if isinstance(env, str):
-        spec = gymnasium.registry.get(env)
-        if spec is None or _ships_with_gymnasium(spec):
-            return env
-        # Registered in this process only.
-        return functools.partial(gymnasium.make, spec, disable_env_checker=True)
-    module = sys.modules.get(getattr(env, "__module__", ""))
-    name, file = getattr(env, "__qualname__", ""), getattr(module, "__file__", None)
-    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not env:
-        return env
+def find_callable(reference: str, key: str) -> Factory:
+    """The class or function behind `file.py:Name` or `module:Name`, the value of setting `key`."""
+    return _member(*find_module(reference, key), reference, key)
+
+
+def find_module(reference: str, key: str) -> tuple[ModuleType, str]:
+    """The module that `reference` names, and the name after its colon."""
+    file, name = split_file_reference(reference) or (None, "")
+    if file is not None and not file.is_file():
+        raise InputError(
+            f"{key}: there is no file {file}. In an experiment file the path starts from that "
+            "file's folder; elsewhere from the current folder."
+        )
+    if file is None and ":" not in reference:
+        raise InputError(f"{key}: write {reference} as file.py:Name or module:Name.")
+    try:
+        if file is not None:
+            module = _import_file(file.resolve())
+        else:
+            module_name, _, name = reference.partition(":")
+            _search_in(Path.cwd())
+            module = importlib.import_module(module_name)
+    except (InputError, gymnasium.error.Error):
+        raise
+    except Exception as error:
+        raise InputError(f"{key}: cannot import {reference}:\n{user_traceback(error)}") from error
+    return module, name
+
+
+def reference_to(function: Factory) -> str | None:
+    """By which another process can import `function`, if one can."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    name, file = getattr(function, "__qualname__", ""), getattr(module, "__file__", None)
+    if module is None or module.__name__ == "__main__":
+        return None
+    if getattr(module, name, None) is not function:
+        return None
     return f"{module.__name__ if module.__package__ or not file else file}:{name}"
 
 
-def _ships_with_gymnasium(spec: gymnasium.envs.registration.EnvSpec) -> bool:
-    # The registry does not say who registered an id, and anyone may reuse Gymnasium's classes.
-    is_listed = f'"{spec.id}"' in inspect.getsource(gymnasium.envs)
-    return is_listed and str(spec.entry_point).startswith("gymnasium.")
+def importable_name(function: Factory, key: str) -> str:
+    if (reference := reference_to(function)) is None:
+        raise InputError(
+            f"{key}: other processes cannot import {getattr(function, '__name__', function)}. "
+            "Define it at the top level of a file of its own, and name it as file.py:Name."
+        )
+    return reference
+
+
+def portable(env: str | Factory) -> str | Factory | EnvSpec:
+    """`env` in a form that another process can use: a reference, or else something to pickle."""
+    if not isinstance(env, str):
+        return reference_to(env) or env
+    spec = gymnasium.registry.get(env) or newest_version(env)
+    return env if spec is None or is_known_everywhere(spec) else spec
 
 
 @functools.cache  # each load would make new functions, for numba to compile again
-def _unpickled(pickled: bytes) -> Factory:
-    factory: Factory = cloudpickle.loads(pickled)
+def _unpickled(pickled: bytes) -> Factory | EnvSpec:
+    factory: Factory | EnvSpec = cloudpickle.loads(pickled)
     return factory
 
 
@@ -113,16 +141,18 @@ def _leads_to(name: str, file: Path) -> bool:
     return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == file
 
 
-def _member(module: ModuleType, name: str, reference: str) -> Factory:
+def _member(module: ModuleType, name: str, reference: str, key: str) -> Factory:
     member = getattr(module, name, None)
     if callable(member):
         factory: Factory = member
         return factory
     defined = [
-        key
-        for key, value in vars(module).items()
+        other
+        for other, value in vars(module).items()
         if callable(value) and getattr(value, "__module__", None) == module.__name__
     ]
     near = difflib.get_close_matches(name, defined, 1)
     mend = f"Did you mean {near[0]}?" if near else f"It defines: {', '.join(defined) or 'none'}."
-    raise InputError(f"env: {reference} does not end in :Name of a class or function there. {mend}")
+    raise InputError(
+        f"{key}: {reference} does not end in :Name of a class or function there. {mend}"
+    )

@@ -23,6 +23,7 @@ class Draws(enum.IntEnum):
     ACTIONS = 11
     MINIBATCHES = 12
     GLOBAL_GENERATORS = 13
+    TRUNK = 14
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:

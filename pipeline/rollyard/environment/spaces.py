@@ -1,7 +1,7 @@
 """The structure of a Gymnasium space: its leaves, and a description of it in JSON."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,30 @@ from rollyard.errors import InputError
 
 FieldPath = tuple[str | int, ...]
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+
+
+# These hold numbers that a policy is likely to need, so leaving them out would blind it.
+_VARIABLE_LENGTH = spaces.Sequence | spaces.Graph | spaces.OneOf
+
+
+class LeftOut(Space[Any]):
+    """Stands, in a saved policy, for a field that the policy does not read."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def sample(self, mask: Any = None, probability: Any = None) -> None:
+        return None
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LeftOut)
+
+    def __repr__(self) -> str:
+        return self.kind
 
 
 def field_name(root: str, path: FieldPath) -> str:
@@ -25,19 +49,49 @@ def children(space: Space[Any]) -> list[tuple[str | int, Space[Any]]] | None:
     return None
 
 
-def leaves(space: Space[Any], root: str, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Leaf]]:
-    """The array-like parts of `space`, in a fixed order. `root` names it in errors."""
-    if (parts := children(space)) is not None:
-        for key, part in parts:
-            yield from leaves(part, root, (*path, key))
-    elif isinstance(space, Leaf):
+def all_fields(space: Space[Any], path: FieldPath = ()) -> Iterator[tuple[FieldPath, Space[Any]]]:
+    """Every part of `space` that is not itself a Dict or Tuple, in a fixed order."""
+    if (parts := children(space)) is None:
         yield path, space
-    else:
-        raise InputError(
-            f"{field_name(root, path)} is a {type(space).__name__} space, which has no fixed "
-            "array form. Describe it with Box, Discrete, MultiDiscrete or MultiBinary spaces, "
-            "in a Dict or Tuple if needed, padding what varies in length."
+    for key, part in parts or []:
+        yield from all_fields(part, (*path, key))
+
+
+def leaves(space: Space[Any], root: str) -> list[tuple[FieldPath, Leaf]]:
+    """The array-like fields of an "observation" or an "action".
+
+    Text and custom spaces are left out of an observation that has other fields.
+    """
+    fields = list(all_fields(space))
+    arrays = [(path, part) for path, part in fields if isinstance(part, Leaf)]
+    for path, part in fields:
+        may_be_left_out = (
+            root == "observation"
+            and arrays
+            and isinstance(part, Space)
+            and not isinstance(part, _VARIABLE_LENGTH)
         )
+        if not (isinstance(part, Leaf) or may_be_left_out):
+            raise InputError(
+                f"{field_name(root, path)} is a {type(part).__name__} space, which has no fixed "
+                "array form. Describe it with Box, Discrete, MultiDiscrete or MultiBinary spaces, "
+                "in a Dict or Tuple if needed, padding what varies in length."
+            )
+    return arrays
+
+
+def nest(space: Space[Any], values: Mapping[FieldPath, Any], path: FieldPath = ()) -> Any:
+    """The values of the fields, in the dicts and tuples of `space`. A missing one is None."""
+    if (parts := children(space)) is None:
+        return values.get(path)
+    nested = {key: nest(part, values, (*path, key)) for key, part in parts}
+    return nested if isinstance(space, spaces.Dict) else tuple(nested.values())
+
+
+def pick(value: Any, path: FieldPath) -> Any:
+    for key in path:
+        value = value[key]
+    return value
 
 
 def size_of(leaf: Leaf) -> int:
@@ -74,7 +128,9 @@ def describe(space: Space[Any]) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         fields = {"n": space.n.item(), "start": space.start.item()}
         return {"type": "Discrete", "dtype": str(space.dtype), **fields}
-    assert isinstance(space, spaces.MultiDiscrete)
+    if not isinstance(space, spaces.MultiDiscrete):
+        kind = space.kind if isinstance(space, LeftOut) else type(space).__name__
+        return {"type": "LeftOut", "kind": kind}
     fields = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
     return {"type": "MultiDiscrete", "dtype": str(space.dtype), **fields}
 
@@ -86,6 +142,8 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
             return spaces.Dict([(key, rebuild(part)) for key, part in fields["spaces"]])
         case "Tuple":
             return spaces.Tuple(rebuild(part) for part in fields["spaces"])
+        case "LeftOut":
+            return LeftOut(**fields)
         case "MultiBinary":
             return spaces.MultiBinary(**fields)
         case "Discrete":

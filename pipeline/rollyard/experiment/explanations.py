@@ -28,6 +28,13 @@ _OTHER_NAMES = {
     "params.value_coef": ["vf_coef", "vf_loss_coeff"],
     "params.max_grad_norm": ["grad_clip"],
     "policy.hidden": ["net_arch", "fcnet_hiddens"],
+    "policy.frames": ["frame_stack", "n_stack", "num_stack"],
+    "policy.memory": ["use_lstm", "recurrent"],
+    "policy.memory_size": ["lstm_cell_size", "lstm_hidden_size"],
+    "policy.convolutions": ["conv_filters"],
+    "params.sequence_steps": ["max_seq_len"],
+    "wrappers": ["env_wrapper"],
+    "info_metrics": ["info_keywords"],
     "resources.env_runners": ["num_workers", "num_env_runners"],
 }
 
@@ -36,7 +43,7 @@ _EXPECTED = {
     "float_type": "expected a number",
     "bool_type": "expected true or false",
     "string_type": "expected text (put it in quotes)",
-    "list_type": "expected a list, such as [64, 64]",
+    "list_type": "expected a list, in square brackets",
     "dict_type": "expected keys and values",
     "model_type": "expected keys and values",
 }
@@ -68,6 +75,7 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
     if detail["type"] == "missing":
         return f"{where}: {key} is missing. Add a line such as `env: CartPole-v1`."
     expected = _EXPECTED.get(detail["type"]) or detail["msg"].replace("Input should", "must")
+    expected = expected.removeprefix("Value error, ")
     value = detail["input"]
     shown = "something else" if is_secret(path, value) else scrub(repr(value))[:80]
     sentence = f"{where}: {key}: {expected[0].lower()}{expected[1:]}, got {shown}."

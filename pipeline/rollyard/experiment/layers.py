@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,10 +48,18 @@ def file_layer(path: Path) -> Layer:
     return Layer(str(path), document.value, document.lines)
 
 
-def preset_layer(env: str, algorithm: str) -> Layer:
+def preset_layer(asked: Mapping[str, Any]) -> Layer:
+    """The first preset whose pattern fits the env of the `asked` settings."""
     path = Path(__file__).with_name("presets.yaml")
     presets = yaml_text.parse(path.read_bytes(), path.name).value
-    return Layer(f"the preset for {env}", presets.get(algorithm, {}).get(env, {}))
+    env, algorithm = str(asked.get("env")), str(asked.get("algorithm", "ppo")).lower()
+    config = asked.get("env_config")
+    if isinstance(config, dict) and config.get("obs_type") == "ram":  # Atari without its screen
+        return Layer("no preset", {})
+    fitting = (
+        values for ids, values in presets.get(algorithm, {}).items() if re.fullmatch(ids, env)
+    )
+    return Layer(f"the preset for {env}", next(fitting, {}))
 
 
 def command_line_layer(overrides: Iterable[str]) -> Layer:

@@ -42,8 +42,7 @@ def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) 
     defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
     asked = merge([defaults, *layers])
     if str(asked.get("preset", "auto")).lower() == "auto":
-        preset = preset_layer(str(asked.get("env")), str(asked.get("algorithm", "ppo")).lower())
-        asked = merge([defaults, preset, *layers])
+        asked = merge([defaults, preset_layer(asked), *layers])
     try:
         return _complete(
             Experiment.model_validate(asked), [n for layer in layers for n in layer.notices]
@@ -70,14 +69,29 @@ def _first_layer(argument: str) -> Layer:
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:
-    """`layer` with its env's file made absolute, so that every process finds the same one."""
-    env = layer.values.get("env")
-    parts = split_file_reference(env.replace("\\", "/")) if isinstance(env, str) else None
-    if parts is None:
-        return layer
-    file, name = parts
-    reference = f"{(folder / file.expanduser()).resolve()}:{name}".removesuffix(":")
-    return replace(layer, values=layer.values | {"env": reference})
+    """`layer` with the files that it names made absolute, so that every process finds the same."""
+
+    def anchor(reference: Any) -> Any:
+        is_text = isinstance(reference, str)
+        if not is_text or not (parts := split_file_reference(reference.replace("\\", "/"))):
+            return reference
+        file, name = parts
+        return f"{(folder / file.expanduser()).resolve()}:{name}".removesuffix(":")
+
+    values = dict(layer.values)
+    if "env" in values:
+        values["env"] = anchor(values["env"])
+    for section, key in (("policy", "custom"), ("evaluation", "baseline")):
+        if isinstance(given := values.get(section), dict) and key in given:
+            values[section] = given | {key: anchor(given[key])}
+    if isinstance(values.get("wrappers"), list):
+        values["wrappers"] = [
+            {anchor(name): item for name, item in entry.items()}
+            if isinstance(entry, dict)
+            else anchor(entry)
+            for entry in values["wrappers"]
+        ]
+    return replace(layer, values=values)
 
 
 def _complete(experiment: Experiment, notices: list[str]) -> Resolved:

@@ -1,5 +1,5 @@
-# Settings for known environments, by algorithm and Gymnasium id. They go between the defaults
-# and the experiment file; `preset: none` leaves them out. benchmarks/scores.py checks them.
+# Settings for known environments, by algorithm and a regular expression for the id. They go between
+# the defaults and the experiment file; `preset: none` leaves them out.
 ppo:
   CartPole-v1:
     steps: 1e5
@@ -19,3 +19,26 @@ ppo:
   LunarLander-v3:
     steps: 1e6
     params: {rollout_steps: 256, epochs: 6, gamma: 0.999, gae_lambda: 0.98, entropy_coef: 0.01}
+  Blackjack-v1:
+    steps: 2e5
+    params: {epochs: 4}
+    evaluation: {episodes: 10_000, periodic_episodes: 1000}  # one hand says little
+  (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?:
+    steps: 1e5
+    params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.01}
+  # The network and settings of Schulman et al. (2017), on the preprocessing of Mnih et al. (2015).
+  (ale_py:)?(ALE/\w+(-v5)?|\w+NoFrameskip-v[04]):
+    steps: 1e7
+    env_config: {frameskip: 1}  # the wrapper skips frames, to take the brighter of the last two
+    wrappers: [AtariPreprocessing]
+    params:
+      num_envs: 8
+      epochs: 4
+      lr: 2.5e-4
+      clip: 0.1
+      entropy_coef: 0.01
+      clip_rewards: 1
+      normalize_rewards: false
+      level_critic: false
+    policy: {frames: 4, hidden: []}
+    evaluation: {episodes: 10, periodic_episodes: 4, max_steps: 27_000}

@@ -5,7 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from rollyard.experiment.secrets import secrets_in
+
 MAX_BATCH = 2**24
+COMPILED_ENGINE_LIMIT = (
+    "the compiled engine trains plain MLPs on a CPU: no images, memory or custom network. "
+    "Set the engine to auto."
+)
 SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -18,19 +24,52 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _or_none(value: Any) -> Any:
+    return "none" if value is None or value is False else value
+
+
 def _switch(value: Any) -> Any:
     return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1, le=10**15)]
+Width = Annotated[Count, Field(le=8192)]
+# Channels, kernel size and stride.
+Convolution = Annotated[list[Width], Field(min_length=3, max_length=3)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Switch = Annotated[bool, BeforeValidator(_switch)]
 Text = Annotated[str, Field(min_length=1)]
 AnyCase = BeforeValidator(_lower)
+# A list whose lines are all commented out reads as null.
+_OrEmpty = BeforeValidator(lambda value: [] if value is None else value)
 Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
+
+
+# "Name", or {"Name": its keyword arguments}.
+Wrapper = str | dict[str, dict[str, Any] | None]
+
+
+def wrapper_parts(wrapper: Wrapper) -> tuple[str, dict[str, Any]]:
+    """Its reference and its keywords. A bare name is one of Gymnasium's own."""
+    ((name, settings),) = ({wrapper: None} if isinstance(wrapper, str) else wrapper).items()
+    if ":" not in name and not name.endswith(".py"):
+        module, _, member = name.rpartition(".")
+        name = f"{module or 'gymnasium.wrappers'}:{member}"
+    return name, settings or {}
+
+
+def _wrapper(value: Any) -> Any:
+    entries = list(value.items()) if isinstance(value, dict) else [(value, None)]
+    name, settings = entries[0] if len(entries) == 1 else (None, None)
+    if not (name and isinstance(name, str) and isinstance(settings, dict | None)):
+        raise ValueError(
+            "expected a wrapper's name, or one name with its arguments indented under it, as in "
+            "`- ClipReward: {max_reward: 1}`"
+        )
+    return value
 
 
 class ConflictError(ValueError):
@@ -49,6 +88,7 @@ class PPOParams(Section):
     num_envs: Annotated[Count, Field(le=65_536)] = 16
     rollout_steps: Count = 128
     minibatch_size: Count = 256
+    sequence_steps: Count = 32
     epochs: Annotated[Count, Field(le=1000)] = 10
     lr: Positive = 1e-3
     lr_schedule: Schedule = "linear"
@@ -63,6 +103,7 @@ class PPOParams(Section):
     target_kl: Positive | None = None
     normalize_observations: Switch = True
     normalize_rewards: Switch = True
+    clip_rewards: Positive | None = None
     normalize_advantages: Switch = True
     level_critic: Switch = True
     engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
@@ -88,9 +129,19 @@ class PPOParams(Section):
 
 
 class PolicySettings(Section):
-    hidden: Annotated[list[Annotated[Count, Field(le=8192)]], Field(max_length=16)] = [64, 64]
+    hidden: Annotated[list[Width], Field(max_length=16)] = [64, 64]
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
     log_std_init: Annotated[float, Field(ge=-10, le=5)] = 0.0
+    frames: Annotated[Count, Field(le=64)] = 1
+    memory: Annotated[Literal["none", "lstm", "gru"], AnyCase, BeforeValidator(_or_none)] = "none"
+    memory_size: Width = 64
+    convolutions: Annotated[list[Convolution], Field(max_length=16)] | None = None
+    custom: Text | None = None
+    custom_config: dict[str, Any] = {}
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.memory != "none" or self.custom is not None
 
 
 class EvaluationSettings(Section):
@@ -98,6 +149,7 @@ class EvaluationSettings(Section):
     periodic_episodes: Annotated[Count, Field(le=10_000)] = 10
     every: Count | None = None
     max_steps: Count | None = None
+    baseline: Text | None = None
 
 
 class Resources(Section):
@@ -117,6 +169,9 @@ class Experiment(Section):
     env: Text
     env_config: dict[str, Any] = {}
     max_episode_steps: Count | None = None
+    wrappers: Annotated[list[Annotated[Wrapper, BeforeValidator(_wrapper)]], _OrEmpty] = []
+    action_masks: Switch = True
+    info_metrics: Annotated[list[Text], Field(max_length=100), _OrEmpty] = []
     algorithm: Annotated[Literal["ppo"], AnyCase] = "ppo"
     preset: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     steps: Count = 1_000_000
@@ -143,6 +198,19 @@ class Experiment(Section):
             raise ConflictError(
                 ["params.engine", "resources.gpus"],
                 "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
+            )
+        if self.params.engine == "compiled" and self.policy.needs_torch:
+            raise ConflictError(
+                ["params.engine", "policy.custom" if self.policy.custom else "policy.memory"],
+                COMPILED_ENGINE_LIMIT,
+            )
+        if self.policy.custom_config and not self.policy.custom:
+            raise ConflictError(["policy.custom_config"], "this is for a policy.custom; name one.")
+        if secrets_in(self.policy.custom_config):
+            raise ConflictError(
+                ["policy.custom_config"],
+                "this is saved with the policy, so it must hold no secret. Pass that through "
+                "runtime_env.env_vars.",
             )
         if "://" in self.storage:
             raise ConflictError(["storage"], "this must be a folder, not an address.")

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rollyard.environment.batch import EnvBatch
+from rollyard.policy.player import Player
 from rollyard.policy.policy import Policy
 
 # For an env that declares no time limit.
 DEFAULT_MAX_STEPS = 10_000
 
-Decide = Callable[[np.ndarray], np.ndarray]
+# From whether this is the first step, and which envs are still playing, to action values.
+Decide = Callable[[bool, np.ndarray], np.ndarray]
 
 
 class Played(NamedTuple):
@@ -22,13 +24,15 @@ class Played(NamedTuple):
     cut: np.ndarray
 
 
-def acting(policy: Policy, sample: bool = False) -> Decide:
-    return lambda features: policy._decide(features, sample)
+def acting(policy: Policy, envs: EnvBatch, rng: np.random.Generator | None = None) -> Decide:
+    """Greedy, or with `rng` sampling."""
+    player = Player(policy._network, envs.decoder, envs.inputs)
+    return lambda is_first_step, running: player.decide(is_first_step, rng)
 
 
 def at_random(envs: EnvBatch, seed: int) -> Decide:
     rng = np.random.default_rng(seed)
-    return lambda features: envs.decoder.random_decisions(rng, len(features))
+    return lambda is_first_step, running: envs.random_values(rng)
 
 
 def play(
@@ -46,10 +50,10 @@ def play(
         envs.reset(wave)
         running = np.arange(envs.size) < len(wave)
         returns, lengths = np.zeros(envs.size), np.zeros(envs.size, np.int64)
-        for _ in range(max_steps):
+        for step in range(max_steps):
             if on_step is not None:
                 on_step()
-            envs.step(envs.decoder.to_values(decide(envs.observations)), running)
+            envs.step(decide(step == 0, running), running)
             returns += envs.rewards * running
             lengths += running
             running &= ~(envs.terminated | envs.truncated)

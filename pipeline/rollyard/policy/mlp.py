@@ -1,27 +1,30 @@
 """An exported MLP in numpy: it loads in a fraction of the time that importing torch takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from rollyard.environment.inputs import Inputs
 
-@dataclass(frozen=True)
+
+@dataclass
 class MlpNetwork:
-    """Normalised features in; scores for each choice, then continuous means, out.
-
-    `tensors` holds observation_mean, observation_std, and layers.I.weight and layers.I.bias.
-    """
+    """`tensors`: observation_mean, observation_std, log_std, layers.I.weight, layers.I.bias."""
 
     tensors: dict[str, np.ndarray]
     sizes: list[int]
     activation: str
     observation_clip: float | None
+    frames: int = 1
+    memory_width: int = field(default=0, init=False)
+    files: dict[str, bytes] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         expected: dict[str, tuple[int, ...]] = {
             "observation_mean": (self.sizes[0],),
             "observation_std": (self.sizes[0],),
+            "log_std": self.tensors["log_std"].shape,
         }
         for index, width in enumerate(self.sizes[1:]):
             expected[f"layers.{index}.weight"] = (width, self.sizes[index])
@@ -33,18 +36,20 @@ class MlpNetwork:
 
     def describe(self) -> dict[str, Any]:
         return {
+            "kind": "mlp",
             "sizes": self.sizes,
+            "frames": self.frames,
             "activation": self.activation,
             "observation_clip": self.observation_clip,
         }
 
-    def __call__(self, observations: np.ndarray) -> np.ndarray:
+    def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         tensors = self.tensors
-        x: np.ndarray = (observations - tensors["observation_mean"]) / tensors["observation_std"]
+        x = (inputs.features - tensors["observation_mean"]) / tensors["observation_std"]
         if self.observation_clip is not None:
             x = np.minimum(np.maximum(x, -self.observation_clip), self.observation_clip)
         for index in range(len(self.sizes) - 1):
             if index > 0:
                 x = np.tanh(x) if self.activation == "tanh" else np.maximum(x, 0)
             x = x @ tensors[f"layers.{index}.weight"].T + tensors[f"layers.{index}.bias"]
-        return x
+        return x, tensors["log_std"]

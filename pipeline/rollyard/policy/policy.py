@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,16 @@ from gymnasium import Space
 
 from rollyard.environment import spaces
 from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.observations import ObservationEncoder, ObservationError
+from rollyard.environment.masks import IN_OBSERVATION, observes_mask, require_an_option, write_mask
+from rollyard.environment.observations import MASK_KEY, ObservationEncoder, ObservationError
 from rollyard.errors import InputError
 from rollyard.policy.mlp import MlpNetwork
+from rollyard.policy.player import ExportedNetwork, Player
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "policy.json"
 WEIGHTS_FILE = "weights.safetensors"
+SOURCE_DIR = "source"
 
 
 class Policy:
@@ -26,6 +30,7 @@ class Policy:
 
     Attributes:
         observation_space, action_space: those of the env that it was trained on.
+        masked: whether that env gave action masks.
         algorithm, env_steps: what trained it, and for how long.
     """
 
@@ -33,68 +38,88 @@ class Policy:
         self,
         observation_space: Space[Any],
         action_space: Space[Any],
-        network: MlpNetwork,
-        log_std: np.ndarray,
+        network: ExportedNetwork,
+        masked: bool,
         algorithm: str,
         env_steps: int,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
-        self.algorithm, self.env_steps = algorithm, env_steps
-        self._network, self._log_std = network, log_std
+        self.masked, self.algorithm, self.env_steps = masked, algorithm, env_steps
+        self._network = network
         self._encoder = ObservationEncoder(observation_space)
         self._decoder = ActionDecoder(action_space)
+        self._latest = self._encoder.blank(1, self._decoder.num_options)
+        self._player = Player(network, self._decoder, self._latest)
         self._rng = np.random.default_rng()
+        self._is_first_step, self._has_warned = True, False
 
     def reset(self, seed: int | None = None) -> None:
-        """Call at the start of each episode. A `seed` makes sampled actions repeatable."""
+        """Call at the start of each episode: it clears the memory and the stacked frames.
+
+        A `seed` makes sampled actions repeatable.
+        """
+        self._is_first_step = True
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
-    def act(self, observation: Any, *, sample: bool = False) -> Any:
-        """The most likely action for one observation, or with `sample` a random draw."""
-        features = np.empty((1, self._encoder.size), np.float32)
+    def act(self, observation: Any, *, action_mask: Any = None, sample: bool = False) -> Any:
+        """The most likely action for one observation, or with `sample` a random draw.
+
+        `action_mask` is for an env whose mask is not part of the observation.
+        """
+        row = self._latest.at(0)
         try:
-            self._encoder.write(observation, features[0])
+            self._encoder.write(observation, row)
         except ObservationError as error:
             raise InputError(
-                f"{error}. `act` takes one observation, as the env gives it."
+                f"{error}. `act` takes one observation, as the env and its wrappers give it."
             ) from None
-        for column in np.flatnonzero(~np.isfinite(features)).tolist():
-            raise InputError(f"{self._encoder.feature_name(column)} is {features[0, column]}.")
-        return self._decoder.to_actions(self._decoder.to_values(self._decide(features, sample)))[0]
+        for column in np.flatnonzero(~np.isfinite(row.features)).tolist():
+            raise InputError(f"{self._encoder.feature_name(column)} is {row.features[column]}.")
+        self._read_mask(observation, action_mask)
+        values = self._player.decide(self._is_first_step, self._rng if sample else None)
+        self._is_first_step = False
+        return self._decoder.to_actions(values)[0]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        network = self._network
         description = {
             "format_version": FORMAT_VERSION,
             "algorithm": self.algorithm,
             "env_steps": self.env_steps,
             "observation_space": spaces.describe(self.observation_space),
             "action_space": spaces.describe(self.action_space),
-            "network": {"kind": "mlp", **self._network.describe()},
+            "masked": self.masked,
+            "network": network.describe(),
+            "source_files": sorted(network.files),
             "versions": {name: version(name) for name in ("rollyard", "gymnasium", "numpy")},
         }
-        tensors = self._network.tensors | {"log_std": self._log_std}
-        (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors))
-        (folder / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")
+        files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
+        files[WEIGHTS_FILE] = safetensors.numpy.save(network.tensors)
+        files[DESCRIPTION_FILE] = (json.dumps(description, indent=2) + "\n").encode()
+        for name, content in files.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
 
-    def _decide(self, features: np.ndarray, sample: bool = False) -> np.ndarray:
-        """[rows, features] to [rows, actions] decisions."""
-        outputs, choices = self._network(features), self._decoder.choices
-        decisions = np.empty((len(features), self._decoder.size))
-        start = 0
-        for index, options in enumerate(choices.tolist()):
-            scores = outputs[:, start : start + options]
-            if sample:  # the largest of logits plus Gumbel noise is a draw from their softmax
-                scores = scores + self._rng.gumbel(size=scores.shape)
-            decisions[:, index] = scores.argmax(axis=1)
-            start += options
-        means = outputs[:, start:]
-        if sample:
-            means = self._rng.normal(means, np.exp(self._log_std))
-        decisions[:, len(choices) :] = means
-        return decisions
+    def _read_mask(self, observation: Any, mask: Any) -> None:
+        source, masks = "action_mask", self._latest.masks
+        if mask is None and self.masked and observes_mask(self.observation_space):
+            source, mask = IN_OBSERVATION, observation[MASK_KEY]
+        if mask is not None:
+            try:
+                write_mask(self._decoder, mask, masks[0], source)
+                require_an_option(self._decoder, masks, source)
+            except ObservationError as error:
+                raise InputError(f"{error}.") from None
+            return
+        masks[:] = True
+        if self.masked and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "This policy was trained with action masks and is given none, so it chooses among "
+                "all actions, illegal ones too. Call act(observation, action_mask=...).",
+                stacklevel=3,
+            )
 
 
 def read_policy(folder: Path) -> Policy:
@@ -105,16 +130,14 @@ def read_policy(folder: Path) -> Policy:
                 f"{folder} holds a policy of format {description['format_version']}, and this "
                 f"Rollyard reads up to format {FORMAT_VERSION}. Upgrade Rollyard."
             )
-        tensors = safetensors.numpy.load((folder / WEIGHTS_FILE).read_bytes())
-        log_std = tensors.pop("log_std")
-        network = dict(description["network"])
-        if (kind := network.pop("kind")) != "mlp":
-            raise ValueError(f"unknown kind of network {kind!r}")
-        return Policy(
+        both = (
             spaces.rebuild(description["observation_space"]),
             spaces.rebuild(description["action_space"]),
-            MlpNetwork(tensors, **network),
-            log_std,
+        )
+        return Policy(
+            *both,
+            _read_network(folder, description, both),
+            description.get("masked", False),
             description["algorithm"],
             description["env_steps"],
         )
@@ -123,5 +146,23 @@ def read_policy(folder: Path) -> Policy:
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(
             f"The policy in {folder} is damaged or incomplete ({type(error).__name__}: {error}). "
-            f"Copy both {DESCRIPTION_FILE} and {WEIGHTS_FILE} again from the run."
+            "Copy its whole folder again from the run."
         ) from None
+
+
+def _read_network(
+    folder: Path, description: dict[str, Any], both: tuple[Space[Any], Space[Any]]
+) -> ExportedNetwork:
+    tensors = safetensors.numpy.load((folder / WEIGHTS_FILE).read_bytes())
+    fields = dict(description["network"])
+    if (kind := fields.pop("kind")) == "mlp":
+        return MlpNetwork(tensors, **fields)
+    if kind != "torch":
+        raise ValueError(f"unknown kind of network {kind!r}")
+    from rollyard.policy.torch_network import TorchNetwork  # an MLP loads without torch
+
+    names = description["source_files"]
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+        raise ValueError(f"a source file lies outside {SOURCE_DIR}/")
+    files = {name: (folder / SOURCE_DIR / name).read_bytes() for name in names}
+    return TorchNetwork(both, tensors, files, **fields)

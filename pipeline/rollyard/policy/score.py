@@ -3,17 +3,20 @@
 import contextlib
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from scipy.special import stdtrit
 
+from rollyard.environment.images import image_layout
 from rollyard.environment.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces import describe, leaves
 from rollyard.errors import InputError
 from rollyard.experiment.schema import Experiment
-from rollyard.policy.episodes import acting, at_random, play
+from rollyard.policy.baseline import Baseline
+from rollyard.policy.episodes import Decide, Played, acting, at_random, play
 from rollyard.policy.policy import Policy
 
 MAX_PARALLEL_ENVS = 16
@@ -24,6 +27,7 @@ class Score:
     """`return_ci95` covers the luck of the episodes, not that of the training seed.
 
     `episodes_cut` counts the policy's episodes that had not ended at the step bound.
+    `lead_over_baseline_ci95` is for the mean of the differences on each seed.
     """
 
     episodes: int
@@ -32,6 +36,30 @@ class Score:
     random_return_mean: float
     episode_length_mean: float
     episodes_cut: int
+    baseline_return_mean: float | None = None
+    lead_over_baseline_ci95: tuple[float, float] | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if self.return_ci95[0] <= self.random_return_mean:
+            found.append("This policy is not clearly better than acting at random.")
+        if (lead := self.lead_over_baseline_ci95) is not None and lead[0] <= 0:
+            verdict = "worse than" if lead[1] < 0 else "not clearly better than"
+            found.append(f"This policy is {verdict} the baseline.")
+        if self.episodes_cut:
+            found.append(
+                f"{self.episodes_cut} episodes had not ended and were cut short. "
+                "Set max_episode_steps to give the env a time limit."
+            )
+        return found
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Score":
+        plain: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()
+        }
+        return cls(**plain)
 
 
 def mean_interval(samples: np.ndarray) -> tuple[float, float]:
@@ -48,13 +76,18 @@ def score(
     seed: int,
     max_steps: int | None = None,
     num_envs: int = MAX_PARALLEL_ENVS,
+    baseline: str | None = None,
 ) -> Score:
     seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
     size = min(episodes, num_envs, MAX_PARALLEL_ENVS)
-    with (
-        global_generators_seeded(seed, Episodes.REPORT),
-        contextlib.closing(source.plain_batch(size)) as envs,
-    ):
+    with global_generators_seeded(seed, Episodes.REPORT):
+        envs = source.plain_batch(size)
+
+    def play_with(decide: Decide) -> Played:
+        with global_generators_seeded(seed, Episodes.REPORT):
+            return play(envs, decide, seeds, max_steps)
+
+    with contextlib.closing(envs):
         for kind, trained, given in (
             ("observation", policy.observation_space, envs.encoder.space),
             ("action", policy.action_space, envs.decoder.space),
@@ -64,8 +97,8 @@ def score(
                     f"The policy was trained on the {kind} space {trained}, but {source.env} has "
                     f"{given}. Evaluate it on the env that it was trained on."
                 )
-        played = play(envs, acting(policy), seeds, max_steps)
-        random = play(envs, at_random(envs, seed), seeds, max_steps)
+        played, random = play_with(acting(policy, envs)), play_with(at_random(envs, seed))
+        rival = None if baseline is None else play_with(Baseline(baseline, envs)).returns
     return Score(
         episodes=episodes,
         return_mean=float(played.returns.mean()),
@@ -73,19 +106,22 @@ def score(
         random_return_mean=float(random.returns.mean()),
         episode_length_mean=float(played.lengths.mean()),
         episodes_cut=int(played.cut.sum()),
+        baseline_return_mean=None if rival is None else float(rival.mean()),
+        lead_over_baseline_ci95=None if rival is None else mean_interval(played.returns - rival),
     )
 
 
 def score_as_set(policy: Policy, source: EnvSource, experiment: Experiment) -> Score:
     """In no more envs at once than train, since a simulator may allow no more."""
     settings, num_envs = experiment.evaluation, experiment.params.num_envs
-    return score(policy, source, settings.episodes, experiment.seed, settings.max_steps, num_envs)
+    limits = settings.max_steps, num_envs
+    return score(policy, source, settings.episodes, experiment.seed, *limits, settings.baseline)
 
 
 def _form(space: Space[object], kind: str) -> list[object]:
     """What must match. The bounds of an observed quantity play no part in acting."""
     return [
-        (path, leaf.shape)
+        (path, leaf.shape, image_layout(leaf))
         if kind == "observation" and isinstance(leaf, spaces.Box)
         else (path, describe(leaf))
         for path, leaf in leaves(space, kind)

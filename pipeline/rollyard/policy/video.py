@@ -9,12 +9,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollyard.environment.batch import PythonBatch, user_traceback
-from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.environment.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.environment.source import EnvSource, missing_dependency
 from rollyard.errors import InputError
 from rollyard.policy.episodes import acting, play
 from rollyard.policy.policy import Policy
+from rollyard.tracebacks import user_traceback
 
 MAX_FRAMES = 2000
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9", ".gif": None}
@@ -26,10 +26,10 @@ def record_video(policy: Policy, source: EnvSource, file: Path, seed: int) -> No
         raise InputError(f"video: {file} must end in one of {', '.join(_CODECS)}.")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame would open the sound card
     try:
-        env = source.make(render_mode="rgb_array")
+        env = source.with_settings(render_mode="rgb_array").make()
     except InputError as error:
         raise InputError(f"video: the env must take render_mode='rgb_array'. {error}") from None
-    with contextlib.closing(PythonBatch([env])) as envs, contextlib.ExitStack() as stack:
+    with contextlib.closing(source.batch_of(env)) as envs, contextlib.ExitStack() as stack:
         writers: list[Any] = []
 
         def film() -> None:
@@ -40,7 +40,8 @@ def record_video(policy: Policy, source: EnvSource, file: Path, seed: int) -> No
             writers[0].append_data(frame)
 
         seeds = episode_seeds(seed, Episodes.REPORT, range(1))
-        play(envs, acting(policy), seeds, MAX_FRAMES, film)
+        with global_generators_seeded(seed, Episodes.REPORT):
+            play(envs, acting(policy, envs), seeds, MAX_FRAMES, film)
 
 
 def _render(env: gymnasium.Env[Any, Any]) -> np.ndarray:
@@ -52,6 +53,8 @@ def _render(env: gymnasium.Env[Any, Any]) -> np.ndarray:
         frame = None
     except Exception as error:
         raise InputError(f"video: the env failed to render:\n{user_traceback(error)}") from error
+    if isinstance(frame, tuple | list) and frame:  # a vector env gives one for each copy
+        frame = frame[0]
     if not isinstance(frame, np.ndarray):
         raise InputError("video: the env's `render` must return an RGB array to be filmed.")
     return frame

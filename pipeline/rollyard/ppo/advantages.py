@@ -34,13 +34,14 @@ def generalized_advantages(
     return advantages
 
 
-def is_dense(rewards: np.ndarray) -> bool:
+def is_dense(rewards: np.ndarray, real: np.ndarray) -> bool:
     """Whether the reward changes from one step to the next at least one time in twenty.
 
     Where it does not, as with -1 a step until a goal, a critic that starts out too hopeful is what
     draws the policy to states it has not seen, and levelling it would end that search.
     """
-    return bool(np.count_nonzero(rewards[1:] != rewards[:-1]) > 0.05 * rewards.size)
+    changes = (rewards[1:] != rewards[:-1]) & real[1:] & real[:-1]
+    return bool(np.count_nonzero(changes) > 0.05 * np.count_nonzero(real))
 
 
 def level_error(

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+from rollyard.environment.inputs import Inputs
+
 ADAM_BETA1 = 0.9
 ADAM_BETA2 = 0.999
 ADAM_EPSILON = 1e-5
@@ -14,9 +16,10 @@ MAX_LOG_RATIO = 20.0
 
 
 class Batch(NamedTuple):
-    """One row per transition; contiguous float32."""
+    """One row per transition; numbers are contiguous float32."""
 
-    observations: np.ndarray  # [rows, features], not yet normalised
+    inputs: Inputs
+    sequence_starts: np.ndarray  # [rows]: false where memory carries on from the env's last step
     decisions: np.ndarray  # [rows, actions]
     log_probs: np.ndarray  # [rows], under the policy that acted
     advantages: np.ndarray  # [rows]
@@ -48,7 +51,7 @@ class Diagnostics(NamedTuple):
 
 @dataclass
 class AdamState:
-    """Flat, like `ActorCritic.weights`. `gradient` is that of the last minibatch, unclipped."""
+    """Flat, like `Network.weights`. `gradient` is that of the last minibatch, unclipped."""
 
     gradient: Tensor
     first_moment: Tensor
@@ -62,8 +65,8 @@ class AdamState:
 
 
 class Engine(Protocol):
-    def values(self, observations: np.ndarray) -> np.ndarray:
-        """The critic on [rows, features]."""
+    def values(self, inputs: Inputs) -> np.ndarray:
+        """The critic on each row."""
 
     def update(
         self, batch: Batch, order: np.ndarray, bounds: np.ndarray, coefficients: Coefficients

@@ -1,15 +1,17 @@
 """PPO's clipped objective (Schulman et al., 2017, arXiv:1707.06347)."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollyard.ppo.engine import MAX_LOG_RATIO, Coefficients
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.networks.base import InputTensors, Network
 
 
 def ppo_loss(
-    network: ActorCritic,
-    features: Tensor,
+    network: Network,
+    inputs: InputTensors,
+    sequence_starts: np.ndarray,
     decisions: Tensor,
     old_log_probs: Tensor,
     advantages: Tensor,
@@ -17,13 +19,14 @@ def ppo_loss(
     coefficients: Coefficients,
 ) -> tuple[Tensor, Tensor]:
     """The loss of one minibatch, and the first five `Diagnostics` as one tensor."""
-    distribution = network.distribution(features)
+    embedding, _ = network.embed(inputs, sequence_starts)
+    distribution = network.distribution(embedding, inputs.masks)
     log_ratio = (distribution.log_prob(decisions) - old_log_probs).clamp(max=MAX_LOG_RATIO)
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - coefficients.clip, 1 + coefficients.clip)
 
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
-    value_loss = (network.value(features) - value_targets).square().mean()
+    value_loss = (network.value(embedding) - value_targets).square().mean()
     entropy = distribution.mean_entropy()
     loss = policy_loss + coefficients.value_coef * value_loss - coefficients.entropy_coef * entropy
 

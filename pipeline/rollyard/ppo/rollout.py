@@ -5,39 +5,46 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.environment.batch import EnvBatch
+from rollyard.environment.inputs import Inputs
 
 
 class Rollout(NamedTuple):
-    """[time, env, ...] arrays. Every row is a real transition."""
+    """[time, env, ...] arrays."""
 
-    observations: np.ndarray  # [time + 1, env, features]: the last row is for bootstrapping
+    inputs: Inputs  # [time + 1, env, ...]: the last row is for bootstrapping
     decisions: np.ndarray  # [time, env, actions]
     log_probs: np.ndarray
     rewards: np.ndarray  # as the env gave them
     terminated: np.ndarray
     truncated: np.ndarray  # never set together with `terminated`
+    real: np.ndarray  # false only where a vector env spent the step on a reset
     # Sums over the episode so far, this step included. They outlast a rollout.
     returns: np.ndarray
-    discounted_returns: np.ndarray
+    discounted_returns: np.ndarray  # of the rewards as they are learned from
     lengths: np.ndarray
-    final_observations: np.ndarray  # [truncations, features], in the order of `truncated`
+    final_inputs: Inputs  # [truncations, ...], in the order of `truncated`
 
     @classmethod
-    def blank(cls, envs: EnvBatch, steps: int) -> "Rollout":
+    def blank(cls, inputs: Inputs, actions: int, steps: int) -> "Rollout":
         """With room for a truncation at every step; memory that is not written is not used."""
-        shape, features = (steps, envs.size), envs.encoder.size
+        envs = len(inputs.features)
+        shape = (steps, envs)
+
+        def room(*rows: int) -> Inputs:
+            return inputs.map(lambda part: np.empty((*rows, part.shape[1]), part.dtype))
+
         return cls(
-            np.empty((steps + 1, envs.size, features), np.float32),
-            np.empty((*shape, envs.decoder.size), np.float32),
+            room(steps + 1, envs),
+            np.empty((*shape, actions), np.float32),
             np.empty(shape, np.float32),
             np.empty(shape),
             np.empty(shape, bool),
             np.empty(shape, bool),
+            np.ones(shape, bool),
             np.empty(shape),
             np.empty(shape),
             np.empty(shape, np.int64),
-            np.empty((steps * envs.size, features), np.float32),
+            room(steps * envs),
         )
 
     @classmethod
@@ -45,16 +52,25 @@ class Rollout(NamedTuple):
         """The rollouts of several env runners as one."""
         if len(parts) == 1:
             return parts[0]
-        *dense, finals = zip(*parts, strict=True)
+        inputs, *dense, finals = zip(*parts, strict=True)
         times = np.concatenate([part.truncated.nonzero()[0] for part in parts])
-        in_order = np.concatenate(finals)[np.argsort(times, kind="stable")]
-        return cls._make([*(np.concatenate(arrays, axis=1) for arrays in dense), in_order])
+        return cls._make(
+            [
+                _joined(inputs, axis=1),
+                *(np.concatenate(arrays, axis=1) for arrays in dense),
+                _joined(finals, axis=0).at(np.argsort(times, kind="stable")),
+            ]
+        )
 
     @property
     def env_steps(self) -> int:
-        return self.rewards.size
+        return int(np.count_nonzero(self.real))
 
     def finished_episodes(self) -> tuple[np.ndarray, np.ndarray]:
         """Their returns and lengths, in the order that they ended."""
         ended = self.terminated | self.truncated
         return self.returns[ended], self.lengths[ended]
+
+
+def _joined(parts: Sequence[Inputs], axis: int) -> Inputs:
+    return Inputs._make(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True))

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from rollyard.environment.inputs import Inputs
 from rollyard.ppo.engine import (
     ADAM_BETA1,
     ADAM_BETA2,
@@ -16,56 +17,69 @@ from rollyard.ppo.engine import (
     Diagnostics,
 )
 from rollyard.ppo.loss import ppo_loss
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.networks.base import InputTensors, Network, as_tensor
 
 _KL = Diagnostics._fields.index("approx_kl")
+# Bounds the memory that the critic's pass over a whole rollout takes.
+_NUMBERS_AT_ONCE = 2**22
 
 
 class TorchActor:
-    def __init__(self, network: ActorCritic) -> None:
+    def __init__(self, network: Network) -> None:
         self.network = network
 
     @torch.no_grad()
     def act(
-        self,
-        observations: np.ndarray,
-        noise: np.ndarray,
-        decisions: np.ndarray,
-        log_probs: np.ndarray,
+        self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        network = self.network
-        distribution = network.distribution(network.normalize(torch.from_numpy(observations)))
+        network, tensors = self.network, InputTensors.of(inputs)
+        embedding, memory = network.embed(tensors)
+        distribution = network.distribution(embedding, tensors.masks)
         sampled = distribution.sample(torch.from_numpy(noise))
         decisions[:] = sampled.numpy()
         log_probs[:] = distribution.log_prob(sampled).numpy()
+        inputs.memory[:] = memory.numpy()
         return network.decoder.to_values(decisions)
 
 
 class TorchEngine:
-    def __init__(self, network: ActorCritic, adam: AdamState) -> None:
+    def __init__(self, network: Network, adam: AdamState) -> None:
         self.network, self.adam = network, adam
         self.device = network.weights.device
-        self._parameters = list(network.parameters())
+        self._parameters = network.trained_parameters()
 
     @torch.no_grad()
-    def values(self, observations: np.ndarray) -> np.ndarray:
-        features = self.network.normalize(self._tensor(observations))
-        return self.network.value(features).cpu().numpy()
+    def values(self, inputs: Inputs) -> np.ndarray:
+        values = np.empty(len(inputs.features), np.float32)
+        block = max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256))
+        for start in range(0, len(values), block):
+            rows = slice(start, start + block)
+            embedding, _ = self.network.embed(InputTensors.of(inputs.at(rows), self.device))
+            values[rows] = self.network.value(embedding).cpu().numpy()
+        return values
 
     def update(
         self, batch: Batch, order: np.ndarray, bounds: np.ndarray, coefficients: Coefficients
     ) -> Diagnostics:
-        observations, *others = map(self._tensor, batch)
-        columns = [self.network.normalize(observations), *others]
+        # Images stay bytes here too, and become floats one minibatch at a time.
+        inputs = InputTensors.of(batch.inputs, self.device)
+        columns = [as_tensor(column, self.device) for column in batch[2:]]
         epochs = []
-        for shuffled in self._tensor(order):
+        for shuffled, on_device in zip(order, as_tensor(order, self.device), strict=True):
             minibatches = []
             for start, stop in pairwise(bounds.tolist()):
-                features, decisions, log_probs, advantages, targets = (
-                    column[shuffled[start:stop]] for column in columns
-                )
+                rows, starts = on_device[start:stop], batch.sequence_starts[shuffled[start:stop]]
+                starts[0] = True  # the minibatch before may have cut a sequence in two
+                decisions, log_probs, advantages, targets = (column[rows] for column in columns)
                 loss, diagnostics = ppo_loss(
-                    self.network, features, decisions, log_probs, advantages, targets, coefficients
+                    self.network,
+                    inputs.at(rows),
+                    starts,
+                    decisions,
+                    log_probs,
+                    advantages,
+                    targets,
+                    coefficients,
                 )
                 grad_norm = self._descend(loss, coefficients)
                 minibatches.append(torch.cat([diagnostics, grad_norm[None]]))
@@ -94,7 +108,3 @@ class TorchEngine:
             step_size = coefficients.lr / (1 - ADAM_BETA1**adam.steps)
             self.network.weights.addcdiv_(adam.first_moment, spread, value=-step_size)
         return norm
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        # Arrays from Ray's object store are read-only, which torch does not take.
-        return torch.from_numpy(np.require(array, requirements="W")).to(self.device)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollyard.environment.inputs import Inputs
 from rollyard.environment.seeds import Draws, generator
-from rollyard.errors import RunError
-from rollyard.experiment.schema import PPOParams
+from rollyard.errors import InputError, RunError
+from rollyard.experiment.schema import COMPILED_ENGINE_LIMIT, PPOParams
 from rollyard.kernels import specialize
 from rollyard.ppo.advantages import (
     explained_variance,
@@ -20,17 +21,20 @@ from rollyard.ppo.advantages import (
 )
 from rollyard.ppo.compiled.engine import CompiledEngine
 from rollyard.ppo.engine import AdamState, Batch, Coefficients, Engine
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.input_statistics import InputStatistics
+from rollyard.ppo.minibatches import minibatch_bounds, sequence_starts, shuffled_rows
+from rollyard.ppo.networks.base import Network
 from rollyard.ppo.normalizers import RunningMoments
 from rollyard.ppo.rollout import Rollout
 from rollyard.ppo.schedules import scheduled
 from rollyard.ppo.torch_engine import TorchEngine
 
 
-def choose_engine(params: PPOParams, on_gpu: bool) -> str:
-    if params.engine != "auto":
-        return params.engine
-    return "torch" if on_gpu else "compiled"
+def choose_engine(params: PPOParams, network: Network) -> str:
+    can_compile = network.is_plain_mlp and network.weights.is_cpu
+    if params.engine == "compiled" and not can_compile:
+        raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
+    return "compiled" if can_compile and params.engine != "torch" else "torch"
 
 
 def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
@@ -44,22 +48,15 @@ def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
     )
 
 
-def minibatch_bounds(rows: int, minibatch_size: int) -> np.ndarray:
-    """Minibatches as equal as can be and none over the size, so none is a noisy remainder."""
-    count = -(-rows // minibatch_size)
-    return np.arange(count + 1) * rows // count
-
-
 class Trainer:
-    def __init__(self, network: ActorCritic, params: PPOParams, seed: int) -> None:
+    def __init__(self, network: Network, params: PPOParams, seed: int) -> None:
         self.network, self.params, self.seed = network, params, seed
         self.adam = AdamState.fresh(network.weights)
-        self.engine_name = choose_engine(params, on_gpu=not network.weights.is_cpu)
+        self.engine_name = choose_engine(params, network)
         engine_class = CompiledEngine if self.engine_name == "compiled" else TorchEngine
         self.engine: Engine = engine_class(network, self.adam)
-        self.observation_moments = RunningMoments.empty(network.encoder.size)
+        self.input_statistics = InputStatistics(network)
         self.return_moments = RunningMoments.empty(1)
-        self._measured = network.encoder.measured()
         doubles, floats, flags = (np.zeros((1, 1), dtype) for dtype in (float, np.float32, bool))
         self._advantages = specialize(
             generalized_advantages, doubles, floats, floats, flags, flags, 1.0, 1.0
@@ -73,23 +70,27 @@ class Trainer:
     def update(
         self, rollout: Rollout, coefficients: Coefficients, env_steps: int
     ) -> dict[str, float]:
-        params = self.params
-        self._update_normalizers(rollout)
+        params, real = self.params, rollout.real
+        inputs = rollout.inputs.at(slice(-1)).map(_rows)
+        self._update_normalizers(rollout, inputs)
         values, advantages = self._estimate(rollout)
         targets = values + advantages
+        if params.normalize_advantages:
+            advantages[real] = standardize(advantages[real])
+        starts = np.ones_like(real)
+        if self.network.memory_width:
+            starts = sequence_starts(rollout.lengths, params.sequence_steps)
         batch = Batch(
-            observations=_rows(rollout.observations[:-1]),
+            inputs=inputs,
+            sequence_starts=starts.ravel(),
             decisions=_rows(rollout.decisions),
             log_probs=rollout.log_probs.ravel(),
-            advantages=(
-                standardize(advantages) if params.normalize_advantages else advantages
-            ).ravel(),
+            advantages=advantages.ravel(),
             value_targets=targets.ravel(),
         )
-        rows = rollout.env_steps
         rng = generator(self.seed, Draws.MINIBATCHES, env_steps)
-        order = np.stack([rng.permutation(rows) for _ in range(params.epochs)])
-        bounds = minibatch_bounds(rows, params.minibatch_size)
+        order = np.stack([shuffled_rows(rng, real, starts) for _ in range(params.epochs)])
+        bounds = minibatch_bounds(rollout.env_steps, params.minibatch_size)
         diagnostics = self.engine.update(batch, order, bounds, coefficients)
         if not all(map(math.isfinite, diagnostics)):
             raise RunError(
@@ -97,14 +98,14 @@ class Trainer:
                 "params.lr, and keep normalisation and params.max_grad_norm on."
             )
         report = diagnostics._asdict() | {
-            "explained_variance": explained_variance(values, targets),
+            "explained_variance": explained_variance(values[real], targets[real]),
             "reward_scale": self.reward_scale,
             "lr": coefficients.lr,
             "clip": coefficients.clip,
             "entropy_coef": coefficients.entropy_coef,
         }
-        if len(self.network.log_std):
-            report["action_std"] = float(np.exp(self.network.log_std.numpy(force=True)).mean())
+        if self.network.decoder.num_continuous:
+            report["action_std"] = self.network.action_std(batch.inputs)
         return report
 
     def get_state(self) -> dict[str, Any]:
@@ -113,7 +114,7 @@ class Trainer:
             "first_moment": self.adam.first_moment.numpy(force=True).copy(),
             "second_moment": self.adam.second_moment.numpy(force=True).copy(),
             "adam_steps": self.adam.steps,
-            "observation_moments": copy.deepcopy(vars(self.observation_moments)),
+            "input_moments": copy.deepcopy([vars(each) for each in self.input_statistics.moments]),
             "return_moments": copy.deepcopy(vars(self.return_moments)),
         }
 
@@ -121,17 +122,26 @@ class Trainer:
         self.adam.first_moment.copy_(torch.tensor(state["first_moment"]))
         self.adam.second_moment.copy_(torch.tensor(state["second_moment"]))
         self.adam.steps = state["adam_steps"]
-        self.observation_moments = RunningMoments(**state["observation_moments"])
+        self.input_statistics.moments = [RunningMoments(**each) for each in state["input_moments"]]
         self.return_moments = RunningMoments(**state["return_moments"])
 
     def _estimate(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """Values and advantages, [time, env], in units of `reward_scale`."""
-        params, rewards = self.params, rollout.rewards / self.reward_scale
-        along = self.engine.values(_rows(rollout.observations)).reshape(-1, rewards.shape[1])
+        params, rewards, real = self.params, rollout.rewards, rollout.real
+        if params.clip_rewards is not None:
+            rewards = rewards.clip(-params.clip_rewards, params.clip_rewards)
+        rewards = rewards / self.reward_scale
+        along = self.engine.values(rollout.inputs.map(_rows)).reshape(-1, rewards.shape[1])
         values, next_values = along[:-1], along[1:].copy()
-        next_values[rollout.truncated] = self.engine.values(rollout.final_observations)
-        if params.level_critic and is_dense(rewards):
-            shift = level_error(rewards, values, next_values, rollout.terminated, params.gamma)
+        next_values[rollout.truncated] = self.engine.values(rollout.final_inputs)
+        if params.level_critic and is_dense(rewards, real):
+            shift = level_error(
+                rewards[real],
+                values[real],
+                next_values[real],
+                rollout.terminated[real],
+                params.gamma,
+            )
             self.network.shift_values(shift)
             values += shift
             next_values += shift
@@ -140,24 +150,18 @@ class Trainer:
             rewards, values, next_values, *flags, params.gamma, params.gae_lambda
         )
 
-    def _update_normalizers(self, rollout: Rollout) -> None:
+    def _update_normalizers(self, rollout: Rollout, inputs: Inputs) -> None:
         """Before the update, so that the weights are trained under the statistics they ship with.
 
         The loss compares with the probabilities recorded while acting, which stays correct.
         """
         if self.params.normalize_rewards:
-            self.return_moments.add(rollout.discounted_returns.reshape(-1, 1))
+            self.return_moments.add(rollout.discounted_returns[rollout.real][:, None])
         if self.params.normalize_observations:
-            moments, network = self.observation_moments, self.network
-            moments.add(_rows(rollout.observations[:-1]))
-            network.observation_mean.copy_(
-                torch.from_numpy(np.where(self._measured, moments.mean, 0))
-            )
-            network.observation_std.copy_(
-                torch.from_numpy(np.where(self._measured, moments.std(), 1))
-            )
+            self.input_statistics.add(inputs, rollout.real.ravel())
 
 
 def _rows(array: np.ndarray) -> np.ndarray:
     """[time, env, width] to [time * env, width]."""
-    return array.reshape(-1, array.shape[-1])
+    time, envs, width = array.shape
+    return array.reshape(time * envs, width)

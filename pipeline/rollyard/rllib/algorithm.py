@@ -15,10 +15,11 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils import metrics as keys
 from threadpoolctl import ThreadpoolController
 
+from rollyard.environment.report import EnvReport
 from rollyard.errors import InputError, RollyardError, RunError
 from rollyard.policy.from_ppo import export_actor
 from rollyard.policy.policy import Policy
-from rollyard.ppo.network import ActorCritic, Snapshot
+from rollyard.ppo.networks.base import Network, Snapshot
 from rollyard.ppo.rollout import Rollout
 from rollyard.rllib.config import PPOConfig, coefficients_of
 from rollyard.rllib.env_runner import ArrayEnvRunner
@@ -47,6 +48,7 @@ class PPO(Algorithm):
             self.config.freeze()
         self._params = params = self.config._params
         self._env_steps = 0
+        self._found = EnvReport()
         window = self.config.metrics_num_episodes_for_smoothing
         self._returns: deque[float] = deque(maxlen=window)
         self._lengths: deque[int] = deque(maxlen=window)
@@ -74,6 +76,8 @@ class PPO(Algorithm):
             before = time.perf_counter()
             rollout = self._sample()
             sampling += time.perf_counter() - before
+            if rollout.env_steps == 0:  # a vector env spent it all on resets
+                continue
             report = self._learn(rollout)
             returns, lengths = rollout.finished_episodes()
             self._returns.extend(returns.tolist())
@@ -86,16 +90,18 @@ class PPO(Algorithm):
 
     def to_policy(self) -> Policy:
         """A frozen copy of the current policy, to act with or to save for `load_policy`."""
-        return export_actor(self._network, self._env_steps)
+        return export_actor(self._network, self._env_steps, self._found.masked)
 
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state: dict[str, Any] = super().get_state(*args, **kwargs)
-        return state | {"progress": (self._env_steps, list(self._returns), list(self._lengths))}
+        progress = self._env_steps, list(self._returns), list(self._lengths)
+        return state | {"progress": progress, "masked": self._found.masked}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         if "progress" in state:
             self._env_steps, returns, lengths = state["progress"]
+            self._found.masked = state["masked"]
             self._returns = deque(returns, self._returns.maxlen)
             self._lengths = deque(lengths, self._lengths.maxlen)
 
@@ -118,10 +124,19 @@ class PPO(Algorithm):
             )
         super().restore_from_path(path, *args, **kwargs)
 
+    def take_info_means(self) -> dict[str, float]:
+        """Of the experiment's `info_metrics`, over the steps since the last call."""
+        return self._found.take_means()
+
     @property
-    def _network(self) -> ActorCritic:
+    def notices(self) -> dict[str, str]:
+        """What was odd about the envs so far, by subject. Each is also logged once."""
+        return self._found.notices
+
+    @property
+    def _network(self) -> Network:
         """The local runner's copy, which is kept current even where it does no sampling."""
-        network: ActorCritic = self.env_runner.module.network
+        network: Network = self.env_runner.module.network
         return network
 
     def _sample(self) -> Rollout:
@@ -130,15 +145,22 @@ class PPO(Algorithm):
             steps = min(steps, math.ceil(left / self._params.num_envs))
         snapshot = self._network.snapshot()
         if self.config.num_env_runners == 0:
-            rollout: Rollout = self.env_runner.collect(snapshot, steps, env_steps)
-            return rollout
-        return Rollout.side_by_side(self._sample_remotely(snapshot, steps, env_steps))
+            replies = [self.env_runner.collect(snapshot, steps, env_steps)]
+        else:
+            replies = self._sample_remotely(snapshot, steps, env_steps)
+        for _, report in replies:
+            for subject in report.notices.keys() - self._found.notices.keys():
+                logger.warning("%s", report.notices[subject])
+            self._found.absorb(report)
+        return Rollout.side_by_side([rollout for rollout, _ in replies])
 
-    def _sample_remotely(self, snapshot: Snapshot, steps: int, env_steps: int) -> list[Rollout]:
+    def _sample_remotely(
+        self, snapshot: Snapshot, steps: int, env_steps: int
+    ) -> list[tuple[Rollout, EnvReport]]:
         """One rollout from each runner that is alive."""
         snapshot_ref = ray.put(snapshot)
 
-        def collect(runner: ArrayEnvRunner) -> Rollout | RollyardError:
+        def collect(runner: ArrayEnvRunner) -> tuple[Rollout, EnvReport] | RollyardError:
             try:
                 return runner.collect(ray.get(snapshot_ref), steps, env_steps)
             except RollyardError as error:

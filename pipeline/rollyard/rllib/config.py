@@ -3,10 +3,13 @@
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from pydantic import ValidationError
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from rollyard.environment.references import portable
+from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
 from rollyard.experiment.schema import Experiment, PPOParams
 from rollyard.ppo.engine import Coefficients
@@ -53,9 +56,10 @@ class PPOConfig(AlgorithmConfig):
         self.total_steps: int | None = None
         self.lr_decay = "constant"
         # Set from an experiment file only.
-        self._max_episode_steps: int | None = None
+        self._env_source: EnvSource | None = None
         self._steps_per_iteration = 0
         self._experiment_seed: int | None = None
+        self._own_registration: EnvSpec | None = None
         # Drawn by each algorithm that is built without a seed.
         self._random_seed = 0
 
@@ -74,6 +78,13 @@ class PPOConfig(AlgorithmConfig):
         for name in own & settings.keys():
             setattr(self, name, settings.pop(name))
         super().training(**settings)
+        return self
+
+    def environment(self, *args: Any, **settings: Any) -> Self:
+        super().environment(*args, **settings)
+        # An id that is registered in this process alone travels to the others with the config.
+        found = portable(self.env) if isinstance(self.env, str) else None
+        self._own_registration = found if isinstance(found, EnvSpec) else None
         return self
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
@@ -126,6 +137,8 @@ def read_params(config: PPOConfig) -> PPOParams:
     for name in _PIECEWISE:
         if isinstance(values[name], list | tuple):
             values[name] = values[name][0][1]
+    if isinstance(values["clip_rewards"], bool):
+        values["clip_rewards"] = 1.0 if values["clip_rewards"] else None
     if values["num_envs"] is None:
         values["num_envs"] = config.num_envs_per_env_runner * max(1, config.num_env_runners)
     if values["rollout_steps"] == "auto":
@@ -164,7 +177,7 @@ def config_for(experiment: Experiment, steps_per_iteration: int) -> PPOConfig:
         .env_runners(num_env_runners=resources.env_runners)
         .learners(num_gpus_per_learner=resources.gpus)
     )
-    config._max_episode_steps = experiment.max_episode_steps
+    config._env_source = EnvSource.of(experiment)
     config._steps_per_iteration = steps_per_iteration
     # Not RLlib's `seed`, which would put all of torch into its slower deterministic mode.
     config._experiment_seed = experiment.seed

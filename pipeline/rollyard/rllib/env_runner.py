@@ -1,9 +1,11 @@
 """The RLlib EnvRunner around `Collector`."""
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import ray
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
@@ -15,6 +17,7 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rollyard.environment.batch import EnvBatch
 from rollyard.environment.constructors import EnvConfig
+from rollyard.environment.report import EnvReport
 from rollyard.environment.seeds import Episodes, episode_seeds, seed_global_generators
 from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
@@ -22,7 +25,7 @@ from rollyard.policy.episodes import acting, play
 from rollyard.policy.from_ppo import export_actor
 from rollyard.policy.score import MAX_PARALLEL_ENVS
 from rollyard.ppo.collector import Collector
-from rollyard.ppo.network import Snapshot
+from rollyard.ppo.networks.base import Snapshot
 from rollyard.ppo.rollout import Rollout
 from rollyard.ppo.trainer import choose_engine
 
@@ -64,23 +67,29 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             seed_global_generators(self._seed, Episodes.TRAINING, self.worker_index)
         if share:
             envs = self._source.fastest_batch(len(share))
+            if envs.size != len(share):
+                raise InputError(
+                    f"num_envs: this env runner's share is {len(share)}, but the vector env has "
+                    f"{envs.size} copies. Give its constructor an argument named num_envs."
+                )
             self._spaces = (envs.encoder.space, envs.decoder.space)
         elif spaces is not None:
             self._spaces = spaces[DEFAULT_MODULE_ID]
         else:
-            with self._source.make() as env:
-                self._spaces = (env.observation_space, env.action_space)
+            with contextlib.closing(self._source.plain_batch(1)) as one:
+                self._spaces = (one.encoder.space, one.decoder.space)
         self.module = config.get_rl_module_spec(spaces=self.get_spaces()).build()
         if share:
             # Acting is on the CPU whatever the learner's device.
-            engine = choose_engine(self._params, on_gpu=False)
+            engine = choose_engine(self._params, self.module.network)
             self.collector = Collector(envs, self.module.network, engine, self._seed, share.start)
 
-    def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> Rollout:
+    def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> tuple[Rollout, EnvReport]:
         """A training rollout. The weights come with the request, so they are never stale."""
         assert self.collector is not None
         self.module.network.load_snapshot(snapshot)
-        return self.collector.collect(steps, self._params.gamma, env_steps)
+        rollout = self.collector.collect(steps, self._params, env_steps)
+        return rollout, self.collector.envs.take_report()
 
     def sample(
         self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **kwargs: Any
@@ -152,8 +161,13 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
                 return env_creator(EnvContext(config, *place, num_workers=config.num_workers))
 
             env = create
-        limit = self.config._max_episode_steps
-        return EnvSource(env, settings, limit, self.worker_index, self.num_workers)
+        elif (spec := self.config._own_registration) and env in (
+            spec.id,
+            spec.id.rpartition("-v")[0],
+        ):
+            env = spec
+        source = replace(self.config._env_source or EnvSource(env), env=env, config=settings)
+        return replace(source, worker_index=self.worker_index, num_workers=self.num_workers)
 
     def _evaluate(self, count: int) -> list[PlayedEpisode]:
         if count == 0:
@@ -165,10 +179,10 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         indices = range(self._episodes_played, self._episodes_played + count)
         self._episodes_played += count
         seeds = episode_seeds(self._seed, Episodes.SELECTION, indices, self.worker_index)
-        policy = export_actor(self.module.network, 0)
-        policy.reset(seeds[0])
+        envs, policy = self._evaluation_envs, export_actor(self.module.network, 0, masked=False)
         sample = self.config.in_evaluation and self.config.explore
-        played = play(self._evaluation_envs, acting(policy, sample), seeds)
+        rng = np.random.default_rng(seeds[0]) if sample else None
+        played = play(envs, acting(policy, envs, rng), seeds)
         for value, length in zip(played.returns.tolist(), played.lengths.tolist(), strict=True):
             self.metrics.log_value(keys.EPISODE_RETURN_MEAN, value, reduce="mean")
             self.metrics.log_value(keys.EPISODE_RETURN_MIN, value, reduce="min")

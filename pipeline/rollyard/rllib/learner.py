@@ -8,7 +8,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from rollyard.errors import InputError, RunError
 from rollyard.ppo.engine import Coefficients
-from rollyard.ppo.network import Snapshot
+from rollyard.ppo.networks.base import Snapshot
 from rollyard.ppo.trainer import Trainer
 
 

@@ -7,22 +7,30 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.observations import ObservationEncoder
+from rollyard.environment.references import importable_name
+from rollyard.errors import InputError
 from rollyard.experiment.schema import PolicySettings
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.networks.base import InputTensors
+from rollyard.ppo.networks.building import build_network
 
 MODEL_KEYS = {
     "hidden": "fcnet_hiddens",
     "activation": "fcnet_activation",
-    "log_std_init": "log_std_init",
-}
+    "convolutions": "conv_filters",
+    "memory_size": "lstm_cell_size",
+} | {name: name for name in ("log_std_init", "frames", "memory", "custom", "custom_config")}
 
 
 def policy_settings_in(model_config: dict[str, Any]) -> PolicySettings:
     given = {name: model_config[key] for name, key in MODEL_KEYS.items() if key in model_config}
     if isinstance(given.get("hidden"), tuple):
         given["hidden"] = list(given["hidden"])
+    if given.get("convolutions"):
+        given["convolutions"] = [list(layer) for layer in given["convolutions"]]
+    if model_config.get("use_lstm"):
+        given["memory"] = "lstm"
+    if callable(custom := given.get("custom")):
+        given["custom"] = importable_name(custom, "custom")
     return PolicySettings(**given)
 
 
@@ -30,9 +38,9 @@ class PPOModule(TorchRLModule, ValueFunctionAPI):
     """Takes flat observations that are not yet normalised: the normaliser is part of it."""
 
     def setup(self) -> None:
-        self.network = ActorCritic(
-            ObservationEncoder(self.observation_space),
-            ActionDecoder(self.action_space),
+        self.network = build_network(
+            self.observation_space,
+            self.action_space,
             policy_settings_in(self.model_config),
             self.model_config["seed"],
             self.model_config["normalized"],
@@ -40,14 +48,22 @@ class PPOModule(TorchRLModule, ValueFunctionAPI):
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, torch.Tensor]:
         """Logits, then means, then log deviations, as RLlib's distributions expect them."""
-        outputs = self.network.actor(self._features(batch))
-        log_std = self.network.log_std.expand(len(outputs), -1)
+        outputs, log_std = self.network.outputs(self._embed(batch))
+        log_std = log_std.expand(len(outputs), -1)
         return {Columns.ACTION_DIST_INPUTS: torch.cat([outputs, log_std], dim=-1)}
 
     def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> torch.Tensor:
         """In units of the learner's `reward_scale`."""
-        return self.network.value(self._features(batch))
+        return self.network.value(self._embed(batch))
 
-    def _features(self, batch: dict[str, Any]) -> torch.Tensor:
-        observations = torch.as_tensor(batch[Columns.OBS], dtype=torch.float32)
-        return self.network.normalize(observations.reshape(len(observations), -1))
+    def _embed(self, batch: dict[str, Any]) -> Any:
+        network = self.network.eval()
+        if network.memory_width or network.settings.frames > 1 or network.encoder.images:
+            raise InputError(
+                "With images, frames or memory, the module does not take RLlib's batches. Act "
+                "through `algorithm.to_policy()`."
+            )
+        features = torch.as_tensor(batch[Columns.OBS], dtype=torch.float32)
+        features = features.reshape(len(features), -1)
+        unused = features[:, :0]
+        return network.embed(InputTensors(features, unused, unused, unused))[0]

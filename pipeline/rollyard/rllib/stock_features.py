@@ -24,7 +24,6 @@ _FIXED = STOCK_PPO_OFF | {
     "_env_to_module_connector": None,
     "_module_to_env_connector": None,
     "_learner_connector": None,
-    "clip_rewards": None,
     "normalize_actions": True,
     "grad_clip_by": "global_norm",
     "input_": "sampler",
@@ -68,7 +67,7 @@ def _asked_for(config: Any) -> Iterator[str]:
     if config.batch_mode != "truncate_episodes" and not config.in_evaluation:
         yield f"batch_mode={config.batch_mode!r}"
     if getattr(config.rl_module_spec, "module_class", None) is not PPOModule:
-        yield "another RLModule"
+        yield "rl_module_spec (give the class as model_config={'custom': ...})"
     classes = config.callbacks_class
     for hook in _SAMPLING_CALLBACKS:
         if getattr(config, f"callbacks_{hook}") or any(
@@ -78,7 +77,7 @@ def _asked_for(config: Any) -> Iterator[str]:
             yield f"the callback {hook}"
     stock_model = dataclasses.asdict(DefaultModelConfig())
     for key, value in config.model_config.items():
-        is_ours = key in (*MODEL_KEYS.values(), "seed", "normalized")
+        is_ours = key in (*MODEL_KEYS.values(), "use_lstm", "seed", "normalized")
         is_separate_critic = (key, value) == ("vf_share_layers", False)
         if not (
             is_ours or is_separate_critic or (key in stock_model and value == stock_model[key])

@@ -17,6 +17,7 @@ from rollyard.experiment import yaml_text
 from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import redact
+from rollyard.sweep.diagnosis import diagnose
 from rollyard.sweep.selection import POLICY_DIR
 from rollyard.sweep.trial import BEST_MARK, Trial
 from rollyard.tracking import journal
@@ -29,21 +30,25 @@ class Recorder(tune.Callback):
     def __init__(self, run: RunFolder, experiment: Experiment) -> None:
         self.run = run
         self.ended = False
+        self._experiment = experiment
         # Beside the policy, so that it can be evaluated wherever it is copied or uploaded.
         self._shareable_settings = yaml_text.dump(redact(experiment.model_dump())).encode()
 
     def on_trial_result(self, result: dict[str, Any], **info: Any) -> None:
         journal.append(self.run.journal_file, *result.pop("events"))
         if "summary" in result:
+            events = journal.JournalReader(self.run.journal_file).read()
+            result["summary"]["warnings"] += diagnose(events, self._experiment)
             self.end(journal.FINISHED, result=result["summary"])
 
     def on_checkpoint(self, checkpoint: tune.Checkpoint, **info: Any) -> None:
         """From the first checkpoint on, policy/ holds the best so far, however the run ends."""
+        best = Path(checkpoint.path, POLICY_DIR)
         files = {
-            file.name: file.read_bytes() for file in Path(checkpoint.path, POLICY_DIR).iterdir()
+            file.relative_to(best): file.read_bytes() for file in best.rglob("*") if file.is_file()
         }
-        self.run.policy_dir.mkdir(exist_ok=True)
-        for name, content in (files | {EXPERIMENT_FILE: self._shareable_settings}).items():
+        for name, content in (files | {Path(EXPERIMENT_FILE): self._shareable_settings}).items():
+            (self.run.policy_dir / name).parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.run.policy_dir / name, content)
 
     def end(self, status: str, **details: Any) -> None:

@@ -9,20 +9,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from gymnasium.envs.registration import EnvSpec
+
 from rollyard.cluster.resources import check_cores
-from rollyard.environment.check import quick_check
-from rollyard.environment.references import Factory
+from rollyard.environment.constructors import Factory
 from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError, RunError
 from rollyard.experiment.schema import Experiment
-from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.experiment.secrets import scrub
 from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
 from rollyard.policy.score import Score
 from rollyard.sweep.child import Child
+from rollyard.sweep.preflight import preflight
 from rollyard.tracking import journal, writer
 from rollyard.tracking.addresses import store_under, tracking_address
 from rollyard.tracking.run_folder import RunFolder
-from rollyard.variables import variables_set
 
 _POLL_SECONDS = 0.1
 _DRIVER_EXIT_SECONDS = 30
@@ -51,6 +52,7 @@ class TrainResult:
     steps_per_second: float
     policy_env_steps: int
     score: Score
+    warnings: list[str]
 
     @property
     def eval_return_mean(self) -> float:
@@ -61,11 +63,15 @@ class TrainResult:
         return self.score.return_ci95
 
 
-def launch(experiment: Experiment, factory: Factory | None, listen: Listener) -> TrainResult:
-    """Besides the journal's events, `listen` hears {"kind": "notice" or "started", ...}."""
+def launch(
+    experiment: Experiment, factory: Factory | EnvSpec | None, listen: Listener
+) -> TrainResult:
+    """Besides the journal's events, `listen` hears {"kind": "started", "run_dir": ...}."""
     uri = tracking_address(experiment.tracking_uri, experiment.storage)
     check_cores(experiment.resources)
-    _check_env(experiment, factory, listen)
+    experiment, notices = preflight(experiment, EnvSource.of(experiment, factory))
+    for subject, text in notices.items():
+        listen({"kind": "notice", "subject": subject, "text": text})
     run = RunFolder.create(experiment, uri, factory)
     listen({"kind": "started", "run_dir": run.path})
 
@@ -95,19 +101,6 @@ def launch(experiment: Experiment, factory: Factory | None, listen: Listener) ->
         text = f"MLflow does not have all of this run ({reason}). Its folder is complete."
         listen({"kind": "notice", "text": text})
     return _result(run, end, uri)
-
-
-def _check_env(experiment: Experiment, factory: Factory | None, listen: Listener) -> None:
-    source = EnvSource(
-        factory or experiment.env, experiment.env_config, experiment.max_episode_steps
-    )
-    try:
-        with variables_set(experiment.runtime_env.env_vars):
-            notices = quick_check(source)
-    except InputError as error:
-        raise InputError(scrub(str(error), secrets_in(experiment.model_dump()))) from None
-    for text in notices:
-        listen({"kind": "notice", "text": text})
 
 
 def _driver_variables(experiment: Experiment) -> dict[str, str]:
@@ -162,6 +155,6 @@ def _result(run: RunFolder, end: journal.Event, uri: str) -> TrainResult:
         policy_dir=run.policy_dir,
         tracking_uri=scrub(uri),
         mlflow_run_id=(run.mlflow_ids() or {}).get("run_id", ""),
-        score=Score(**score | {"return_ci95": tuple(score["return_ci95"])}),
+        score=Score.from_json(score),
         **summary,
     )

@@ -5,7 +5,6 @@ import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rollyard.environment.batch import PythonBatch
 from rollyard.environment.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.environment.source import EnvSource
 from rollyard.experiment.schema import Experiment
@@ -45,18 +44,24 @@ class Selection:
         self._standing = _Standing()
 
     @property
-    def is_compiled(self) -> bool:
-        return not isinstance(self._envs, PythonBatch)
+    def env_kind(self) -> str:
+        return self._envs.kind
+
+    @property
+    def time_limit(self) -> int | None:
+        return self._envs.time_limit
 
     def is_affordable(self, env_steps: int) -> bool:
-        allowance = (_COMPILED_ALLOWANCE if self.is_compiled else _ALLOWANCE) * env_steps
+        allowance = (_COMPILED_ALLOWANCE if self.env_kind == "compiled" else _ALLOWANCE) * env_steps
         within = self._standing.steps_spent < max(_FREE_STEPS, allowance)
         return within or self._settings.every is not None
 
     def consider(self, policy: Policy) -> dict[str, float]:
         """Evaluate `policy`, and keep it if none did better; on a tie the later one wins."""
         with global_generators_seeded(self._seed, Episodes.SELECTION):
-            played = play(self._envs, acting(policy), self._seeds, self._settings.max_steps)
+            played = play(
+                self._envs, acting(policy, self._envs), self._seeds, self._settings.max_steps
+            )
         mean, standing = float(played.returns.mean()), self._standing
         standing.steps_spent += int(played.lengths.sum())
         if standing.best_return is None or mean >= standing.best_return:

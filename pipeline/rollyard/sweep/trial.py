@@ -16,6 +16,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.errors import RollyardError, RunError
 from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.policy.episodes import DEFAULT_MAX_STEPS
 from rollyard.policy.score import score_as_set
 from rollyard.sweep.selection import Selection, milestone_spacing
 from rollyard.tracking.journal import Event
@@ -27,6 +28,7 @@ _CURVE_POINTS = 100
 _MAX_POINT_SPACING = 50_000
 # How long points gather before they are sent on. It changes when they arrive, not what they say.
 _REPORT_SECONDS = 0.5
+_LONG_EPISODE = 5_000
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Trial(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         self._experiment = experiment = from_yaml(config["experiment"], "the trial's config")
         self._progress = _Progress()
+        self._said: set[str] = set()
         self._clock_zero: float | None = None
         self._failure: RunError | None = None
         self._open_parts = contextlib.ExitStack()
@@ -109,7 +112,11 @@ class Trial(tune.Trainable):
             progress.env_steps = env_steps_in(result)
             progress.seconds = time.perf_counter() - self._clock_zero
             speed = {"speed/steps_per_second": progress.env_steps / progress.seconds}
-            events.append(self._metrics(metrics_in(result) | speed))
+            info = {
+                f"info/{name}": mean for name, mean in self._algorithm.take_info_means().items()
+            }
+            metrics = metrics_in(result) | speed | info
+            events += [*self._new_notices(metrics), self._metrics(metrics)]
             if progress.env_steps >= milestone:
                 return self._at_milestone(events)
             if time.perf_counter() >= report_at:
@@ -141,13 +148,30 @@ class Trial(tune.Trainable):
             "final/return_ci95_high": final.return_ci95[1],
             "final/random_return_mean": final.random_return_mean,
         }
+        if final.baseline_return_mean is not None:
+            metrics["final/baseline_return_mean"] = final.baseline_return_mean
         summary = {
             "env_steps": progress.env_steps,
             "steps_per_second": progress.env_steps / progress.seconds,
             "policy_env_steps": policy.env_steps,
             "score": asdict(final),
+            "warnings": final.warnings,
         }
         return {"events": [self._metrics(metrics)], "summary": summary, "done": True}
+
+    def _new_notices(self, metrics: dict[str, float]) -> list[Event]:
+        notices, experiment = dict(self._algorithm.notices), self._experiment
+        each = self._progress.env_steps // experiment.params.num_envs
+        is_late = each >= _LONG_EPISODE or self._progress.env_steps >= experiment.steps
+        if is_late and not metrics["train/episodes"] and self._selection.time_limit is None:
+            notices["endless"] = (
+                f"No episode has finished in {each:,} steps of each env. If the env can go on for "
+                "ever, set max_episode_steps. Evaluation cuts its episodes at "
+                f"{experiment.evaluation.max_steps or DEFAULT_MAX_STEPS:,} steps."
+            )
+        new = [subject for subject in notices if subject not in self._said]
+        self._said.update(new)
+        return [{"kind": "notice", "subject": subject, "text": notices[subject]} for subject in new]
 
     def _metrics(self, values: dict[str, float]) -> Event:
         step = self._progress.env_steps
@@ -156,7 +180,7 @@ class Trial(tune.Trainable):
     def _facts(self) -> dict[str, str]:
         (reply,) = self._algorithm.learner_group.foreach_learner(lambda learner: learner.facts())
         facts: dict[str, str] = reply.get()
-        return facts | {"env_kind": "compiled" if self._selection.is_compiled else "python"}
+        return facts | {"env_kind": self._selection.env_kind}
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 {"kind": "metrics", "time": ..., "step": env steps, "values": {name: number}}
 {"kind": "phase",   "time": ..., "text": what the run is doing, "facts": {name: text}}
+{"kind": "notice",  "time": ..., "subject": what it is about, "text": for the user}
 {"kind": "end",     "time": ..., "status": FINISHED | FAILED | KILLED, "result" or "error"}
 """
 

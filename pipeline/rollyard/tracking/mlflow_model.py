@@ -26,7 +26,11 @@ class PolicyModel:
         self.policy = policy
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
-        """Greedy actions for a batch: an array, a list, or a DataFrame with a row for each."""
+        """Greedy actions for a batch: an array, a list, or a DataFrame with a row for each.
+
+        For a policy with memory or stacked frames, the rows are one episode's steps from its start.
+        """
+        self.policy.reset()
         space = self.policy.observation_space
         if isinstance(model_input, pd.DataFrame):
             model_input = (

@@ -68,6 +68,8 @@ class MlflowRun:
             log = run.log_file.read_text(encoding="utf-8", errors="replace")
             secrets = secrets_in(self._experiment.model_dump())
             client.log_text(self.id, scrub(log, secrets), run.log_file.name)
+        if warnings := end.get("result", {}).get("warnings"):
+            client.set_tag(self.id, "warnings", "\n".join(warnings)[:5000], synchronous=True)
         if "error" in end:
             client.set_tag(self.id, "error", end["error"][-5000:], synchronous=True)
         client.set_terminated(self.id, end["status"], int(end["time"] * 1000))

@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,7 @@ class RunFolder:
 
     @classmethod
     def create(
-        cls, experiment: Experiment, tracking_uri: str, factory: Callable[..., Any] | None = None
+        cls, experiment: Experiment, tracking_uri: str, factory: object = None
     ) -> "RunFolder":
         """`factory` stands for an env that no file or module defines; it is stored with the run."""
         try:

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollyard.environment.actions import Scaling
-from rollyard.environment.batch import user_traceback
 from rollyard.environment.compiled import RESET, STEP
 from rollyard.environment.compiled_batch import CompiledBatch, World, advance
+from rollyard.environment.inputs import Inputs
 from rollyard.errors import RunError
 from rollyard.kernels import kernel, specialize
 from rollyard.ppo.compiled.loss import log_softmax
 from rollyard.ppo.compiled.mlp import BLOCK, Mlp, Normalizer, forward, view_mlp, view_normalizer
 from rollyard.ppo.distribution import HALF_LOG_TAU
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.networks.actor_critic import ActorCritic
+from rollyard.ppo.networks.base import Network
 from rollyard.ppo.rollout import Rollout
+from rollyard.tracebacks import user_traceback
 
 
 class _Acting(NamedTuple):
@@ -31,7 +33,8 @@ class _Acting(NamedTuple):
 class CompiledActor:
     """Equals `TorchActor`."""
 
-    def __init__(self, network: ActorCritic, num_envs: int) -> None:
+    def __init__(self, network: Network, num_envs: int) -> None:
+        assert isinstance(network, ActorCritic)
         self.acting = _Acting(
             view_mlp(network, network.actor),
             view_normalizer(network),
@@ -42,39 +45,44 @@ class CompiledActor:
             np.zeros((num_envs, network.decoder.size)),
         )
         table = np.zeros((1, 1), np.float32)
-        self._act = specialize(_act, self.acting, table, table, table, table[0])
+        self._act = specialize(_act, self.acting, table, table > 0, table, table, table[0])
 
     def act(
-        self,
-        observations: np.ndarray,
-        noise: np.ndarray,
-        decisions: np.ndarray,
-        log_probs: np.ndarray,
+        self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        self._act(self.acting, observations, noise, decisions, log_probs)
+        self._act(self.acting, inputs.features, inputs.masks, noise, decisions, log_probs)
         return self.acting.values
 
 
 class CompiledPlay:
-    """Equals `Collector._play_step_by_step`."""
+    """Equals `Collector._play_step_by_step`. A compiled env has no masks and no images."""
 
-    def __init__(self, actor: CompiledActor, envs: CompiledBatch) -> None:
-        self.acting, self.envs = actor.acting, envs
-        rollout = Rollout.blank(envs, 1)
+    def __init__(self, actor: CompiledActor, envs: CompiledBatch, inputs: Inputs) -> None:
+        self.acting, self.envs, self.inputs = actor.acting, envs, inputs
+        rollout = Rollout.blank(inputs, envs.decoder.size, 1)
         examples = (envs.world, envs.rng, envs.everyone, self.acting, rollout, rollout.decisions)
         self._play = specialize(_play, RESET, STEP, *examples)
 
     def play(self, rollout: Rollout, noise: np.ndarray) -> int:
-        envs = self.envs
+        envs, features = self.envs, rollout.inputs.features
+        rollout.inputs.masks[:] = True
         try:
             truncations: int = self._play(
                 *envs.functions, envs.world, envs.rng, envs.everyone, self.acting, rollout, noise
             )
         except Exception as error:
             raise RunError(f"The compiled env failed:\n{user_traceback(error)}") from error
-        if not (np.isfinite(rollout.observations).all() and np.isfinite(rollout.rewards).all()):
-            for t, rewards in enumerate(rollout.rewards, start=1):
-                envs.require_finite(rollout.observations[t], rewards, envs.steps_taken + t)
+        self.inputs.features[:] = features[-1]
+        newest = slice(-envs.encoder.num_features, None)
+        finals = rollout.final_inputs.features[:truncations, newest]
+        if not (
+            envs.watch.is_fine(features[..., newest], rollout.rewards) and np.isfinite(finals).all()
+        ):
+            times = rollout.truncated.nonzero()[0]
+            for t, rewards in enumerate(rollout.rewards):
+                step = envs.steps_taken + t + 1
+                envs.watch.require_finite(finals[times == t], rewards, step)
+                envs.watch.examine(features[t + 1, :, newest], rewards, step, envs.report)
         envs.steps_taken += len(noise)
         return truncations
 
@@ -82,22 +90,25 @@ class CompiledPlay:
 @kernel
 def _act(
     acting: _Acting,
-    observations: np.ndarray,
+    features: np.ndarray,
+    masks: np.ndarray,
     noise: np.ndarray,
     decisions: np.ndarray,
     log_probs: np.ndarray,
 ) -> None:
     actor, normalizer, choices, log_std, scaling, rows, values = acting
     for first in range(0, len(rows), BLOCK):
-        outputs = forward(actor, normalizer, observations, rows[first : first + BLOCK])
-        log_softmax(outputs, choices)
+        block = rows[first : first + BLOCK]
+        outputs = forward(actor, normalizer, features, block)
+        log_softmax(outputs, choices, masks, block)
         for row in range(len(outputs)):
             env, log_prob, start = first + row, 0.0, 0
             for choice in range(len(choices)):
-                pick, below = 0, math.exp(outputs[row, start])
-                while pick < choices[choice] - 1 and below <= noise[env, choice]:
-                    pick += 1
-                    below += math.exp(outputs[row, start + pick])
+                pick, below = 0, 0.0
+                for option in range(choices[choice]):
+                    if masks[env, start + option] and below <= noise[env, choice]:
+                        pick = option
+                        below += math.exp(outputs[row, start + option])
                 decisions[env, choice] = pick
                 log_prob += outputs[row, start + pick]
                 start += choices[choice]
@@ -126,19 +137,28 @@ def _play(
     rollout: Rollout,
     noise: np.ndarray,
 ) -> int:
-    envs, features = world.observations.shape
-    truncations = 0
+    (envs, width), truncations = world.observations.shape, 0
+    stacks, finals = rollout.inputs.features, rollout.final_inputs.features
+    older = stacks.shape[2] - width  # the columns of the frames before the newest
     for t in range(len(noise)):
-        _act(acting, world.observations, noise[t], rollout.decisions[t], rollout.log_probs[t])
+        masks = rollout.inputs.masks[t]
+        _act(acting, stacks[t], masks, noise[t], rollout.decisions[t], rollout.log_probs[t])
         advance(reset, step, world, rng, acting.values, everyone)
         for env in range(envs):
-            for i in range(features):
-                rollout.observations[t + 1, env, i] = world.observations[env, i]
+            ended = world.terminated[env] or world.truncated[env]
+            for i in range(older):
+                stacks[t + 1, env, i] = (
+                    world.observations[env, i % width] if ended else stacks[t, env, i + width]
+                )
+            for i in range(width):
+                stacks[t + 1, env, older + i] = world.observations[env, i]
             rollout.rewards[t, env] = world.rewards[env]
             rollout.terminated[t, env] = world.terminated[env]
             rollout.truncated[t, env] = world.truncated[env]
             if world.truncated[env]:
-                for i in range(features):
-                    rollout.final_observations[truncations, i] = world.final_observations[env, i]
+                for i in range(older):
+                    finals[truncations, i] = stacks[t, env, i + width]
+                for i in range(width):
+                    finals[truncations, older + i] = world.final_observations[env, i]
                 truncations += 1
     return truncations

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollyard.environment.inputs import Inputs
 from rollyard.kernels import kernel, specialize
 from rollyard.ppo.compiled.loss import APPROX_KL, EPOCHS, GRAD_NORM, policy_slopes, value_slopes
 from rollyard.ppo.compiled.mlp import (
@@ -25,7 +26,8 @@ from rollyard.ppo.engine import (
     Coefficients,
     Diagnostics,
 )
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.networks.actor_critic import ActorCritic
+from rollyard.ppo.networks.base import Network
 
 
 class _Model(NamedTuple):
@@ -41,7 +43,8 @@ class _Model(NamedTuple):
 
 
 class CompiledEngine:
-    def __init__(self, network: ActorCritic, adam: AdamState) -> None:
+    def __init__(self, network: Network, adam: AdamState) -> None:
+        assert isinstance(network, ActorCritic)
         self.adam = adam
         actor, critic = view_mlp(network, network.actor), view_mlp(network, network.critic)
         self._model = model = _Model(
@@ -61,7 +64,7 @@ class CompiledEngine:
         self._update = specialize(
             _update,
             model,
-            Batch(table, table, column, column, column),
+            Batch(network.encoder.blank(1, 1), np.ones(1, bool), table, column, column, column),
             indices[None],
             indices,
             Coefficients._make([1.0] * 6),
@@ -69,17 +72,17 @@ class CompiledEngine:
             np.zeros(1),
         )
 
-    def values(self, observations: np.ndarray) -> np.ndarray:
-        model, values = self._model, np.empty(len(observations), np.float32)
-        self._values(
-            model.critic, model.normalizer, _floats(observations), np.arange(len(values)), values
-        )
+    def values(self, inputs: Inputs) -> np.ndarray:
+        model, features = self._model, _floats(inputs.features)
+        values = np.empty(len(features), np.float32)
+        self._values(model.critic, model.normalizer, features, np.arange(len(values)), values)
         return values
 
     def update(
         self, batch: Batch, order: np.ndarray, bounds: np.ndarray, coefficients: Coefficients
     ) -> Diagnostics:
-        batch = Batch._make(map(_floats, batch))
+        inputs = batch.inputs.map(np.ascontiguousarray)
+        batch = Batch(inputs, batch.sequence_starts, *map(_floats, batch[2:]))
         diagnostics = np.zeros(len(Diagnostics._fields))
         self.adam.steps = self._update(
             self._model, batch, order, bounds, coefficients, self.adam.steps, diagnostics
@@ -125,7 +128,7 @@ def _update(
             gradient[:] = 0
             for start in range(first, stop, BLOCK):
                 rows = order[epoch][start : min(start + BLOCK, stop)]
-                outputs = forward(actor, normalizer, batch.observations, rows)
+                outputs = forward(actor, normalizer, batch.inputs.features, rows)
                 policy_slopes(
                     outputs,
                     choices,
@@ -138,7 +141,7 @@ def _update(
                     diagnostics,
                 )
                 backward(actor, len(rows), gradient, scratch)
-                values = forward(critic, normalizer, batch.observations, rows)
+                values = forward(critic, normalizer, batch.inputs.features, rows)
                 value_slopes(
                     values, batch.value_targets, rows, share, coefficients.value_coef, diagnostics
                 )

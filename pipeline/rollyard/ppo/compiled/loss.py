@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rollyard.kernels import kernel
-from rollyard.ppo.distribution import HALF_LOG_TAU
+from rollyard.ppo.distribution import HALF_LOG_TAU, MASKED_LOGIT
 from rollyard.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients
 
 # Places in the vector of diagnostics.
@@ -13,9 +13,14 @@ POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, GRAD_NORM, EPOCHS = 
 
 
 @kernel
-def log_softmax(outputs: np.ndarray, choices: np.ndarray) -> None:
-    """Turn the logits of each choice into log probabilities, in place."""
+def log_softmax(
+    outputs: np.ndarray, choices: np.ndarray, masks: np.ndarray, rows: np.ndarray
+) -> None:
+    """Turn the logits of each choice into log probabilities, in place, under the masks."""
     for row in range(len(outputs)):
+        for i in range(masks.shape[1]):
+            if not masks[rows[row], i]:
+                outputs[row, i] = MASKED_LOGIT
         start = 0
         for options in choices:
             largest, total = outputs[row, start], np.float32(0)
@@ -46,7 +51,7 @@ def policy_slopes(
     `share` is the weight of one row in its minibatch. The derivative by `log_std`, which leads
     the flat vector, is added to `gradient`.
     """
-    log_softmax(outputs, choices)
+    log_softmax(outputs, choices, batch.inputs.masks, rows)
     num_choices, first_mean = len(choices), outputs.shape[1] - len(log_std)
     clip, bonus = coefficients.clip, coefficients.entropy_coef * share
     precision = np.empty(len(log_std))

@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from rollyard.kernels import kernel
-from rollyard.ppo.network import ActorCritic
+from rollyard.ppo.networks.actor_critic import ActorCritic
 
 BLOCK = 256
 

@@ -1,0 +1,87 @@
+"""What `rollyard check` prints."""
+
+import statistics
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rollyard.api.progress import number
+from rollyard.environment.inspector import Breach
+from rollyard.environment.survey import Survey
+
+_SEEDING = {
+    "works": "works: the same seed repeats an episode, and another seed does not",
+    "no randomness": "repeats, and another seed changed nothing: no randomness was seen",
+    "global generators": "the env draws from `random` or `np.random`. Runs repeat, but episodes do "
+    "not follow their seeds. Draw from `self.np_random`",
+    "broken": "the same seed gave different episodes, so runs will not repeat. Call "
+    "`super().reset(seed=seed)`, draw from `self.np_random`, and clear all state in `reset`",
+    None: "not tried",
+}
+_INDENT = 14
+
+
+def can_train(found: Survey) -> bool:
+    return not any(breach.fatal for breach in found.breaches)
+
+
+def as_text(found: Survey) -> str:
+    speed, episodes = found.steps_per_second, len(found.episode_lengths)
+    rows = [
+        ("Observations", textwrap.shorten(found.observation_space, 400)),
+        ("Actions", textwrap.shorten(found.action_space, 400)),
+        ("Masks", f"from {found.action_masks}" if found.action_masks else "none"),
+        ("Speed", f"{number(speed)} steps/s, called from Python" if speed else "not measured"),
+        ("Episodes", f"{episodes:,} ended in {found.steps:,} steps of random actions"),
+        ("  length", _spread(found.episode_lengths)),
+        ("  return", _spread(found.episode_returns)),
+        ("Reward", _spread(found.rewards)),
+        ("Seeding", _SEEDING[found.seeding]),
+        *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in found.breaches),
+        *(("Note", text) for text in found.notices.values()),
+        ("Result", "ready to train" if can_train(found) else "cannot train: mend the errors above"),
+    ]
+    hanging = "\n" + " " * _INDENT
+    return "\n".join(
+        name.ljust(_INDENT) + text.replace("\n", hanging) for name, text in rows if text
+    )
+
+
+def as_json(found: Survey) -> dict[str, Any]:
+    return {
+        "ok": can_train(found),
+        "observation_space": found.observation_space,
+        "action_space": found.action_space,
+        "action_masks": found.action_masks,
+        "steps": found.steps,
+        "steps_per_second": found.steps_per_second,
+        "episodes": len(found.episode_lengths),
+        "episode_length": _statistics(found.episode_lengths),
+        "episode_return": _statistics(found.episode_returns),
+        "reward": _statistics(found.rewards),
+        "seeding": found.seeding,
+        "breaches": [asdict(breach) | {"text": _told(breach)} for breach in found.breaches],
+        "notices": list(found.notices.values()),
+    }
+
+
+def _told(breach: Breach) -> str:
+    times = f" ({breach.count:,} times in all)" if breach.count > 1 else ""
+    if breach.field == "env":
+        return breach.text + times
+    return f"At step {breach.step:,}, {breach.text.removesuffix(',')}{times}."
+
+
+def _statistics(values: Sequence[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    mean, std = statistics.fmean(values), statistics.pstdev(map(float, values))
+    return {"mean": mean, "std": std, "min": min(values), "max": max(values)}
+
+
+def _spread(values: Sequence[float]) -> str:
+    if (found := _statistics(values)) is None:
+        return ""
+    mean, std, low, high = (number(value + 0.0).removesuffix(".0") for value in found.values())
+    return f"always {low}" if low == high else f"mean {mean}, deviation {std}, from {low} to {high}"

@@ -1,0 +1,62 @@
+"""What a policy is shown at a step, and how it keeps the steps before."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Inputs(NamedTuple):
+    """Arrays that share their leading axes. A part that is not in use is zero wide."""
+
+    features: np.ndarray  # float32, not yet normalised
+    pixels: np.ndarray  # uint8
+    masks: np.ndarray  # bool: whether each option of each choice is allowed
+    memory: np.ndarray  # float32: a recurrent network's state before this step
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Inputs":
+        return Inputs._make(map(function, self))
+
+    def at(self, index: Any) -> "Inputs":
+        return Inputs._make([part[index] for part in self])
+
+    def put(self, index: Any, other: "Inputs") -> None:
+        for part, values in zip(self, other, strict=True):
+            part[index] = values
+
+
+class History:
+    """The last `frames` of `latest`, oldest first, and the memory of each env.
+
+    Training and the exported policy both go through this class, so they see the same.
+    """
+
+    def __init__(self, latest: Inputs, frames: int, memory_width: int) -> None:
+        self._latest, self._frames = latest, frames
+        # With one frame there is nothing to copy: these are the arrays that the envs write to.
+        features, pixels = (np.tile(part, frames) if frames > 1 else part for part in latest[:2])
+        memory = np.zeros((len(features), memory_width), np.float32)
+        self.inputs = Inputs(features, pixels, latest.masks, memory)
+
+    def advance(self, starts: np.ndarray) -> None:
+        """Take in the latest step. Where it `starts` an episode it fills the whole stack."""
+        if self._frames > 1:
+            for stack, frame in zip(self.inputs[:2], self._latest[:2], strict=True):
+                stack[:] = _pushed(stack, frame)
+                stack[starts] = np.tile(frame[starts], self._frames)
+        if self.inputs.memory.size:
+            self.inputs.memory[starts] = 0
+
+    def ending_with(self, final: Inputs, envs: np.ndarray) -> Inputs:
+        """What `envs` would be shown if their episodes went on to their `final` observations."""
+        now, last = self.inputs.at(envs), final.at(envs)
+        return Inputs(
+            _pushed(now.features, last.features),
+            _pushed(now.pixels, last.pixels),
+            last.masks,
+            now.memory,
+        )
+
+
+def _pushed(stack: np.ndarray, frame: np.ndarray) -> np.ndarray:
+    return np.concatenate([stack[:, frame.shape[1] :], frame], axis=1)

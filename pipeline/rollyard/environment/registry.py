@@ -1,0 +1,80 @@
+"""Envs that are named by a Gymnasium id."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import re
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from rollyard.environment.constructors import EnvConfig, construct
+from rollyard.environment.old_api import looks_like_an_env, with_current_api
+from rollyard.errors import InputError
+
+# Packages that register their ids when they are imported, and what to install for them.
+_PROVIDERS = {
+    r"ALE/.*|\w+NoFrameskip-v[04]": ("ale_py", "ale-py opencv-python-headless"),
+    r"(MiniGrid|BabyAI)-.*": ("minigrid", "minigrid"),
+}
+
+
+def find_spec(reference: str) -> EnvSpec:
+    """Of an id without a version, the newest. A `module:` before it has been imported."""
+    name = reference.rpartition(":")[2]
+    if provider := _provider(name):
+        module, packages = provider
+        if importlib.util.find_spec(module) is None:
+            raise InputError(f"env: this needs packages that are missing: pip install {packages}")
+        importlib.import_module(module)
+    return gymnasium.registry.get(name) or newest_version(name) or gymnasium.spec(name)
+
+
+def newest_version(name: str) -> EnvSpec | None:
+    versions = [
+        spec for spec in gymnasium.registry.values() if spec.id == f"{name}-v{spec.version}"
+    ]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def is_known_everywhere(spec: EnvSpec) -> bool:
+    """Whether another process finds this id by itself."""
+    return _ships_with_gymnasium(spec) or _provider(spec.id) is not None
+
+
+def make_registered(spec: EnvSpec, config: EnvConfig, limit: int | None, vector_size: int) -> Any:
+    """A vector env if `vector_size` is given, and otherwise a single one."""
+    options: dict[str, Any] = dict(config) | ({"max_episode_steps": limit} if limit else {})
+    if vector_size:
+        options = {"num_envs": vector_size} | options
+        return gymnasium.make_vec(spec, vectorization_mode="vector_entry_point", **options)
+    if not is_known_everywhere(spec):
+        spec = dataclasses.replace(spec, entry_point=functools.partial(_create, spec, config))
+    options.setdefault("disable_env_checker", True)
+    return gymnasium.make(spec, **options)
+
+
+def _create(spec: EnvSpec, place: EnvConfig, /, **keywords: Any) -> Any:
+    """The old API has to be adapted inside the wrappers that `gymnasium.make` adds."""
+    entry: Any = spec.entry_point
+    config = EnvConfig(keywords)
+    vars(config).update(vars(place))
+    env = construct(entry if callable(entry) else load_env_creator(entry), config)
+    return with_current_api(env) if looks_like_an_env(env) else env
+
+
+def _provider(name: str) -> tuple[str, str] | None:
+    return next((found for ids, found in _PROVIDERS.items() if re.fullmatch(ids, name)), None)
+
+
+def _ships_with_gymnasium(spec: EnvSpec) -> bool:
+    # The registry does not say who registered an id, and anyone may reuse Gymnasium's classes.
+    return f'"{spec.id}"' in _gymnasiums_list() and str(spec.entry_point).startswith("gymnasium.")
+
+
+@functools.cache
+def _gymnasiums_list() -> str:
+    return inspect.getsource(gymnasium.envs)

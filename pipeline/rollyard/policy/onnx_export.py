@@ -1,0 +1,175 @@
+"""Writing a policy as an ONNX file, once onnxruntime has shown that it acts the same."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rollyard.environment.inputs import Inputs
+from rollyard.environment.masks import write_mask
+from rollyard.environment.observations import MASK_KEY, Field
+from rollyard.environment.spaces import bounds_of, describe, nest
+from rollyard.errors import InputError, RunError
+from rollyard.policy.mlp import MlpNetwork
+from rollyard.policy.onnx_graph import PolicyGraph
+from rollyard.policy.player import Player
+from rollyard.policy.policy import Policy
+from rollyard.policy.torch_network import TorchNetwork
+
+FORMAT_VERSION = 1
+_OPSET = 18
+_BATCH_SIZES, _STEPS = (1, 7), 8
+_TOLERANCE = 1e-4
+
+# Each input or output's name, with its dtype and its shape after the batch axis.
+Signature = dict[str, tuple[str, tuple[int, ...]]]
+
+
+def export_onnx(policy: Policy, file: Path) -> tuple[Signature, Signature]:
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError:
+        raise InputError("export: this needs: pip install onnx onnxscript onnxruntime") from None
+    both, network = (policy.observation_space, policy.action_space), policy._network
+    network = TorchNetwork.like(both, network) if isinstance(network, MlpNetwork) else network
+    assert isinstance(network, TorchNetwork)
+    graph = PolicyGraph(network.module, policy.masked).eval()
+    rng = np.random.default_rng(0)
+    example, _ = _sample(graph, rng, 3)
+    content = _convert(graph, example, policy)
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    for rows in _BATCH_SIZES:
+        _compare(session, graph, policy, rng, rows)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"export: cannot write {file}: {error.strerror}.") from None
+    outputs = zip(graph.output_names, session.run(None, example), strict=True)
+    return _signature(example), _signature(dict(outputs))
+
+
+def _convert(graph: PolicyGraph, example: dict[str, np.ndarray], policy: Policy) -> bytes:
+    batch = torch.export.Dim("batch")
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                graph,
+                tuple(map(torch.from_numpy, example.values())),
+                input_names=graph.input_names,
+                output_names=graph.output_names,
+                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise RunError(
+            f"export: torch cannot write this network as ONNX: {cause}\nIn a custom module, avoid "
+            "Python branches on a tensor's values, and write `x.shape[0]` for `len(x)`."
+        ) from error
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # tracebacks, with this machine's paths
+    facts = {
+        "rollyard_format_version": FORMAT_VERSION,
+        "observation_space": describe(policy.observation_space),
+        "action_space": describe(policy.action_space),
+    }
+    for key, value in facts.items():
+        model.metadata_props.add(key=key, value=json.dumps(value))
+    content: bytes = model.SerializeToString()
+    return content
+
+
+def _compare(
+    session: Any, graph: PolicyGraph, policy: Policy, rng: np.random.Generator, rows: int
+) -> None:
+    """Scores within rounding, and actions as the scores imply: a near tie then cannot mislead."""
+    decoder = graph.network.decoder
+    latest = graph.network.encoder.blank(rows, decoder.num_options)
+    player = Player(policy._network, decoder, latest)
+    state: dict[str, np.ndarray] = {}
+    for step in range(_STEPS):
+        feed, inputs = _sample(graph, rng, rows)
+        latest.put(slice(None), inputs)
+        expected, _ = player.outputs(is_first_step=step == 0)
+        got = dict(zip(graph.output_names, session.run(None, feed | state), strict=True))
+        state = {"state": got["next_state"]} if graph.state_width else {}
+        values = decoder.to_values(decoder.best_decisions(got["scores"], inputs.masks))
+        pairs = [("scores", expected, _TOLERANCE * (1 + np.abs(expected).max()))]
+        for name, field in zip(graph.output_names, decoder.fields, strict=False):
+            wanted = values[:, field.columns].astype(field.space.dtype).astype(float)
+            pairs.append((name, wanted, _TOLERANCE * decoder.scaling.scale[field.columns]))
+        for name, wanted, margin in pairs:
+            if not np.allclose(got[name].reshape(rows, -1), wanted, rtol=1e-6, atol=margin):
+                raise RunError(
+                    f"export: for a batch of {rows}, the ONNX graph's {name} differ from the "
+                    "policy's, so nothing was written. In a custom module, look for randomness "
+                    "or for Python code that depends on the batch."
+                )
+
+
+def _sample(
+    graph: PolicyGraph, rng: np.random.Generator, rows: int
+) -> tuple[dict[str, np.ndarray], Inputs]:
+    """Observations like those of training, for the graph and as the policy encodes them."""
+    network = graph.network
+    encoder, decoder = network.encoder, network.decoder
+    inputs = encoder.blank(rows, decoder.num_options)
+    mean, std = network.observation_mean.numpy(), network.observation_std.numpy()
+    arrays = {field.path: _values(field, mean, std, rng, rows) for field in encoder.fields}
+    for row in range(rows):
+        observation = nest(encoder.space, {path: array[row] for path, array in arrays.items()})
+        encoder.write(observation, inputs.at(row))
+        if graph.mask_is_observed:
+            write_mask(decoder, observation[MASK_KEY], inputs.masks[row], MASK_KEY)
+    feed = dict(zip(graph.input_names, arrays.values(), strict=False))
+    if graph.takes_mask:
+        feed["action_mask"] = inputs.masks[:] = rng.random(inputs.masks.shape) < 0.5
+    if graph.state_width:
+        feed["state"] = np.zeros((rows, graph.state_width), np.float32)
+    return feed, inputs
+
+
+def _values(
+    field: Field, mean: np.ndarray, std: np.ndarray, rng: np.random.Generator, rows: int
+) -> np.ndarray:
+    low, high = bounds_of(field.space)
+    shape = (rows, len(low))
+    if MASK_KEY in field.path:
+        values = np.clip(rng.integers(2, size=shape), low, high)
+    elif field.image or not isinstance(field.space, spaces.Box):
+        values = rng.integers(low, high, shape, endpoint=True)
+    else:
+        values = rng.normal(mean[field.columns], std[field.columns], shape).clip(low, high)
+    return values.astype(field.space.dtype).reshape(rows, *field.shape)
+
+
+def _signature(arrays: dict[str, np.ndarray]) -> Signature:
+    return {name: (str(array.dtype), array.shape[1:]) for name, array in arrays.items()}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter reports on its own workings in logs, warnings and prints."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

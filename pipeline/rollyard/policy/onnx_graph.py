@@ -1,0 +1,145 @@
+"""A whole policy as one torch module, from raw fields to the env's actions, for ONNX."""
+
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollyard.environment.actions import ActionField
+from rollyard.environment.masks import is_nested, observes_mask
+from rollyard.environment.observations import MASK_KEY, Field
+from rollyard.environment.spaces import FieldPath
+from rollyard.ppo.networks.base import InputTensors, Network
+
+
+class PolicyGraph(nn.Module):
+    """Equals `Policy.act`, for a batch.
+
+    The state is one float32 row: a flag that the episode is under way, the older frames of the
+    features and of the pixels, and the memory. All zeros start an episode.
+    """
+
+    def __init__(self, network: Network, masked: bool) -> None:
+        super().__init__()
+        self.network, encoder = network, network.encoder
+        older = network.settings.frames - 1
+        widths = [older * encoder.num_features, older * encoder.num_pixels, network.memory_width]
+        self._state_parts = [1, *widths]
+        self.state_width = sum(self._state_parts) if any(widths) else 0
+        self.mask_is_observed = masked and observes_mask(encoder.space)
+        space: Any = encoder.space
+        self._mask_is_nested = self.mask_is_observed and is_nested(
+            space[MASK_KEY].sample(), network.decoder.space
+        )
+        self.takes_mask = masked and not self.mask_is_observed
+        self.input_names = _names("observation", [field.path for field in encoder.fields])
+        self.input_names += ["action_mask"] * self.takes_mask + ["state"] * bool(self.state_width)
+        self.output_names = _names("action", [field.path for field in network.decoder.fields])
+        self.output_names += ["scores"] + ["next_state"] * bool(self.state_width)
+
+    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+        network, encoder = self.network, self.network.encoder
+        fields = {field.path: tensor for field, tensor in zip(encoder.fields, given, strict=False)}
+        nothing = torch.zeros(given[0].shape[0], 0)
+        features, pixels = (
+            _joined([_encoded(field, fields[field.path]) for field in group], nothing)
+            for group in (encoder.others, encoder.images)
+        )
+        memory, kept = nothing, []
+        if self.state_width:
+            under_way, *older, memory = given[-1].split(self._state_parts, dim=1)
+            features, pixels = (
+                _stacked(past, now, under_way, network.settings.frames)
+                for past, now in zip(older, (features, pixels), strict=True)
+            )
+            kept = [torch.ones_like(under_way)]
+            kept += [features[:, encoder.num_features :], pixels[:, encoder.num_pixels :]]
+        embedding, memory = network.embed(InputTensors(features, pixels, nothing, memory))
+        scores, _ = network.outputs(embedding)
+        actions = [
+            self._action(field, scores, self._mask(field, fields, given))
+            for field in network.decoder.fields
+        ]
+        return *actions, scores, *([_joined([*kept, memory], nothing)] if kept else [])
+
+    def _mask(
+        self, field: ActionField, fields: dict[FieldPath, Tensor], given: tuple[Tensor, ...]
+    ) -> Tensor | None:
+        """[rows, this field's options]."""
+        if not field.is_choice or not (self.takes_mask or self.mask_is_observed):
+            return None
+        starts = self.network.decoder.option_starts.tolist()
+        own = slice(starts[field.columns.start], starts[field.columns.stop])
+        if self.takes_mask:
+            return given[len(fields)][:, own]
+        if self._mask_is_nested:
+            own, prefix = slice(None), (MASK_KEY, *field.path)
+        else:
+            prefix = (MASK_KEY,)
+        parts = [_flat(part) for path, part in fields.items() if path[: len(prefix)] == prefix]
+        return torch.cat(parts, dim=1)[:, own] != 0 if parts else None
+
+    def _action(self, field: ActionField, scores: Tensor, mask: Tensor | None) -> Tensor:
+        decoder, dtype = self.network.decoder, np.dtype(field.space.dtype)
+        offset, scale, low, high, whole = (part[field.columns] for part in decoder.scaling)
+        if field.is_choice:
+            starts = decoder.option_starts.tolist()
+            logits = scores[:, starts[field.columns.start] : starts[field.columns.stop]]
+            if mask is not None:
+                logits = logits.where(mask, torch.finfo(torch.float32).min)
+            parts = logits.split(decoder.choices[field.columns].tolist(), dim=1)
+            values = torch.stack([part.argmax(dim=1) for part in parts], dim=1)
+            values = values + torch.tensor(offset.astype(np.int64))
+        else:
+            first = decoder.num_options + field.columns.start - len(decoder.choices)
+            exact = torch.float32 if dtype == np.float32 else torch.float64
+            means = scores[:, first : first + len(offset)].to(exact)
+            offsets, scales, lows, highs = (
+                torch.tensor(part, dtype=exact) for part in (offset, scale, low, high)
+            )
+            values = torch.minimum(torch.maximum(offsets + scales * means, lows), highs)
+            values = values.round() if whole.any() else values
+        return values.to(_torch_dtype(dtype)).reshape(-1, *field.space.shape or ())
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
+
+
+def _names(root: str, paths: list[FieldPath]) -> list[str]:
+    names: list[str] = []
+    for path in paths:
+        name = re.sub(r"[^\w.]", "_", ".".join(map(str, (root, *path))))
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.float().flatten(1) if tensor.ndim > 1 else tensor.float()[:, None]
+
+
+def _encoded(field: Field, tensor: Tensor) -> Tensor:
+    if not field.one_hot:
+        return _flat(tensor)
+    counts = field.high - field.low + 1
+    elements = torch.tensor(np.repeat(np.arange(len(counts)), counts))
+    values = np.concatenate(
+        [np.arange(low, low + n) for low, n in zip(field.low, counts, strict=True)]
+    )
+    rows = tensor.long().reshape(-1, len(counts))
+    return (rows.index_select(1, elements) == torch.tensor(values)).float()
+
+
+def _joined(parts: list[Tensor], nothing: Tensor) -> Tensor:
+    parts = [part for part in parts if part.shape[1]]
+    return torch.cat(parts, dim=1) if parts else nothing
+
+
+def _stacked(past: Tensor, now: Tensor, under_way: Tensor, frames: int) -> Tensor:
+    if past.shape[1] == 0:
+        return now
+    return torch.cat([past.where(under_way > 0, now.repeat(1, frames - 1)), now], dim=1)

@@ -1,0 +1,42 @@
+"""An exported network acting in a batch of episodes."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from rollyard.environment.actions import ActionDecoder
+from rollyard.environment.inputs import History, Inputs
+
+
+class ExportedNetwork(Protocol):
+    tensors: dict[str, np.ndarray]
+    files: dict[str, bytes]  # source code
+    frames: int
+    memory_width: int
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """Each choice's scores and then means, and log deviations. It advances the memory."""
+
+
+class Player:
+    """`latest` is where each step's observations and masks are written."""
+
+    def __init__(self, network: ExportedNetwork, decoder: ActionDecoder, latest: Inputs) -> None:
+        self._network, self._decoder = network, decoder
+        self._history = History(latest, network.frames, network.memory_width)
+        self._rows = len(latest.features)
+
+    def outputs(self, is_first_step: bool) -> tuple[np.ndarray, np.ndarray]:
+        self._history.advance(np.full(self._rows, is_first_step))
+        return self._network(self._history.inputs)
+
+    def decide(self, is_first_step: bool, rng: np.random.Generator | None = None) -> np.ndarray:
+        """[rows, actions] values: the most likely ones, or with `rng` a draw."""
+        decoder, (outputs, log_std) = self._decoder, self.outputs(is_first_step)
+        if rng is not None:
+            scores, means = np.split(outputs, [decoder.num_options], axis=1)
+            # The largest of logits plus Gumbel noise is a draw from their softmax.
+            outputs = np.hstack([rng.gumbel(scores), rng.normal(means, np.exp(log_std))])
+        return decoder.to_values(decoder.best_decisions(outputs, self._history.inputs.masks))

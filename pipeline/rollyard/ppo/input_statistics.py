@@ -1,0 +1,31 @@
+"""Keeping a network's normaliser in step with what it has been shown."""
+
+import numpy as np
+import torch
+
+from rollyard.environment.inputs import Inputs
+from rollyard.ppo.networks.base import Network
+from rollyard.ppo.normalizers import RunningMoments
+
+_PIXELS_SAMPLED = 2**18
+
+
+class InputStatistics:
+    def __init__(self, network: Network) -> None:
+        self._network, encoder = network, network.encoder
+        self._measured = np.tile(encoder.measured(), network.settings.frames)
+        # Of each feature, and then of all the pixels of each image.
+        widths = [network.num_features] + [1] * len(encoder.images)
+        self.moments = [RunningMoments.empty(width) for width in widths]
+
+    def add(self, inputs: Inputs, real: np.ndarray) -> None:
+        network, (features, *images) = self._network, self.moments
+        features.add(inputs.features if real.all() else inputs.features[real])
+        network.observation_mean.copy_(torch.tensor(np.where(self._measured, features.mean, 0)))
+        network.observation_std.copy_(torch.tensor(np.where(self._measured, features.std(), 1)))
+        for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):
+            rows, pixels = np.flatnonzero(real), inputs.pixels[:, field.columns]
+            spacing = 1 + len(rows) * pixels.shape[1] // _PIXELS_SAMPLED
+            moments.add(pixels[rows[::spacing]].reshape(-1, 1))
+            network.pixel_mean[index] = moments.mean[0]
+            network.pixel_std[index] = moments.std()[0]

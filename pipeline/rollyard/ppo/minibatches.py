@@ -1,0 +1,27 @@
+"""Which rows of a rollout each step of the optimiser sees. Row t * envs + e is env e's step t."""
+
+import numpy as np
+
+
+def minibatch_bounds(rows: int, minibatch_size: int) -> np.ndarray:
+    """Minibatches as equal as can be and none over the size, so none is a noisy remainder."""
+    count = -(-rows // minibatch_size)
+    return np.arange(count + 1) * rows // count
+
+
+def sequence_starts(lengths: np.ndarray, longest: int) -> np.ndarray:
+    """[time, env]: the rollout's first step, and an episode's first and each `longest` after."""
+    starts: np.ndarray = (lengths - 1) % longest == 0
+    starts[0] = True
+    return starts
+
+
+def shuffled_rows(rng: np.random.Generator, real: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The `real` rows of [time, env] in a random order that keeps each sequence together."""
+    if starts.all():
+        return rng.permutation(np.flatnonzero(real))
+    env, time = real.T.nonzero()
+    sequence = starts[time, env].cumsum()
+    ranks = rng.permutation(sequence[-1] + 1)[sequence]
+    rows: np.ndarray = (time * real.shape[1] + env)[np.argsort(ranks, kind="stable")]
+    return rows

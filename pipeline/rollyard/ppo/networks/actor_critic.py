@@ -1,0 +1,98 @@
+"""The built-in network: an actor and a critic, on a shared trunk where one is needed."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollyard.environment.actions import ActionDecoder
+from rollyard.environment.inputs import Inputs
+from rollyard.environment.observations import ObservationEncoder
+from rollyard.experiment.schema import PolicySettings
+from rollyard.ppo.networks.base import InputTensors, Network
+from rollyard.ppo.networks.custom import embedding_width, structured
+from rollyard.ppo.networks.memory import Memory
+from rollyard.ppo.networks.vision import Vision
+
+
+class ActorCritic(Network):
+    """inputs -> [CNNs, or a custom module] -> [memory] -> two separate MLPs.
+
+    `weights` starts with log_std and ends with the critic's output bias. The compiled engine
+    works on that same memory.
+    """
+
+    def __init__(
+        self,
+        encoder: ObservationEncoder,
+        decoder: ActionDecoder,
+        settings: PolicySettings,
+        normalized: bool,
+        custom: nn.Module | None,
+        rng: np.random.Generator,
+    ) -> None:
+        super().__init__(encoder, decoder, settings, normalized)
+        self.log_std = nn.Parameter(torch.full((decoder.num_continuous,), settings.log_std_init))
+        self.custom = custom
+        if custom is None:
+            cnns = [Vision(field, settings) for field in encoder.images]
+            self.vision = nn.ModuleList(cnns)
+            width = self.num_features + sum(cnn.width for cnn in cnns)
+        else:
+            width = embedding_width(self, custom)
+        self.memory = None if settings.memory == "none" else Memory(width, settings)
+        if self.memory is not None:
+            self.memory_width = self.memory.state_width
+            width += settings.memory_size
+        # The actor's small last layer starts the policy out close to uniform.
+        sizes = [width, *settings.hidden]
+        self.actor = _mlp([*sizes, decoder.num_outputs], settings.activation, 0.01, rng)
+        self.critic = _mlp([*sizes, 1], settings.activation, 1.0, rng)
+        self.flatten()
+
+    def embed(
+        self, inputs: InputTensors, starts: np.ndarray | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if self.custom is not None:
+            embedding = self.custom(structured(self, inputs))
+        else:
+            embedding = self.normalize(inputs.features)
+            if images := self.images(inputs.pixels):
+                seen = [cnn(image) for cnn, image in zip(self.vision, images, strict=True)]
+                embedding = torch.cat([embedding, *seen], dim=1)
+        if self.memory is None:
+            return embedding, inputs.memory
+        recalled, state = self.memory(embedding, inputs.memory, starts)
+        # The present passes by the memory too, so what an MLP could learn is learned as fast.
+        return torch.cat([embedding, recalled], dim=1), state
+
+    def outputs(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        return self.actor(embedding), self.log_std
+
+    def value(self, embedding: Tensor) -> Tensor:
+        values: Tensor = self.critic(embedding).squeeze(-1)
+        return values
+
+    def action_std(self, inputs: Inputs) -> float:
+        return float(np.exp(self.log_std.numpy(force=True)).mean())
+
+    def shift_values(self, shift: float) -> None:
+        self.weights[-1] += shift
+
+
+def _mlp(
+    sizes: list[int], activation: str, last_gain: float, rng: np.random.Generator
+) -> nn.Sequential:
+    torch_rng = torch.Generator().manual_seed(int(rng.integers(2**63)))
+    layers: list[nn.Module] = []
+    for index, (inputs, outputs) in enumerate(pairwise(sizes)):
+        is_last = index == len(sizes) - 2
+        linear = nn.Linear(inputs, outputs)
+        nn.init.orthogonal_(linear.weight, last_gain if is_last else math.sqrt(2), torch_rng)
+        nn.init.zeros_(linear.bias)
+        layers += (
+            [linear] if is_last else [linear, nn.Tanh() if activation == "tanh" else nn.ReLU()]
+        )
+    return nn.Sequential(*layers)

@@ -1,0 +1,77 @@
+"""From the spaces and the `policy` settings to a network."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import nn
+
+from rollyard.environment.actions import ActionDecoder
+from rollyard.environment.constructors import Factory
+from rollyard.environment.observations import ObservationEncoder
+from rollyard.environment.references import find_callable
+from rollyard.environment.seeds import Draws, generator
+from rollyard.errors import InputError
+from rollyard.experiment.schema import PolicySettings
+from rollyard.ppo.networks.actor_critic import ActorCritic
+from rollyard.ppo.networks.adopted import AdoptedModule, is_rl_module
+from rollyard.ppo.networks.base import Network
+from rollyard.ppo.networks.sources import read_sources
+from rollyard.tracebacks import user_traceback
+
+
+def build_network(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    settings: PolicySettings,
+    seed: int,
+    normalized: bool = True,
+) -> Network:
+    """The same seed gives the same weights, and torch's global generator is left as it was."""
+    parts = ObservationEncoder(observation_space), ActionDecoder(action_space), settings, normalized
+    rng = generator(seed, Draws.WEIGHTS)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(generator(seed, Draws.TRUNK).integers(2**63)))
+        if settings.custom is None:
+            return ActorCritic(*parts, None, rng)
+        factory = find_callable(settings.custom, "policy.custom")
+        try:
+            module = _construct(factory, observation_space, action_space, settings.custom_config)
+            network: Network = (
+                AdoptedModule(*parts, module)
+                if is_rl_module(module)
+                else ActorCritic(*parts, module, rng)
+            )
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"policy.custom: {settings.custom} failed:\n{user_traceback(error)}"
+            ) from error
+    network.sources = read_sources(settings.custom)
+    return network
+
+
+def _construct(
+    factory: Factory,
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    config: dict[str, Any],
+) -> nn.Module:
+    spaces = {"observation_space": observation_space, "action_space": action_space}
+    config = copy.deepcopy(config)
+    if is_rl_module(factory):
+        module = factory(**spaces, model_config=config)
+    else:
+        takes = inspect.signature(factory).parameters
+        module = factory(
+            **{name: space for name, space in spaces.items() if name in takes}, **config
+        )
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"policy.custom: this gave a {type(module).__name__}. It must give a torch.nn.Module "
+            "or a TorchRLModule."
+        )
+    return module

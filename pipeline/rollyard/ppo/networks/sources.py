@@ -1,0 +1,92 @@
+"""The source of a custom network, gathered so that it can travel with a policy."""
+
+import ast
+import contextlib
+import importlib
+import importlib.util
+import site
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from rollyard.environment.references import find_module
+
+
+class Sources(NamedTuple):
+    reference: str  # module:Name, to be imported from `files` or else from what is installed
+    files: dict[str, bytes]  # by path, as in package/module.py
+
+
+def read_sources(reference: str) -> Sources:
+    """The network's file, and the user's own files that it imports, directly or not."""
+    entry, name = find_module(reference, "policy.custom")
+    file = Path(entry.__file__ or "")
+    folders = [Path.cwd(), file.parents[min(entry.__name__.count("."), len(file.parents) - 1)]]
+    files: dict[str, bytes] = {}
+    waiting = [entry] if reference.rpartition(":")[0].endswith(".py") or _is_own(entry) else []
+    while waiting:
+        module = waiting.pop()
+        path = module.__name__.replace(".", "/")
+        path += "/__init__.py" if hasattr(module, "__path__") else ".py"
+        if path not in files:
+            files[path] = Path(module.__file__ or "").read_bytes()
+            waiting += [
+                imported
+                for imported in _imports_in(files[path], module.__package__)
+                if _is_own(imported)
+                and any(map(Path(str(imported.__file__)).is_relative_to, folders))
+            ]
+    # A package that is only passed through may import much that the network does not need.
+    packages = {f"{up.as_posix()}/__init__.py" for path in files for up in Path(path).parents[:-1]}
+    return Sources(f"{entry.__name__}:{name}", dict.fromkeys(sorted(packages), b"") | files)
+
+
+@contextlib.contextmanager
+def importable(sources: Sources) -> Iterator[None]:
+    """Inside the block, `sources` stand in for any modules of the same names."""
+    roots = {Path(path).parts[0].removesuffix(".py") for path in sources.files}
+
+    def take_out() -> dict[str, ModuleType]:
+        names = [name for name in sys.modules if name.partition(".")[0] in roots]
+        return {name: sys.modules.pop(name) for name in names}
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_sources(sources, Path(folder))
+        others = take_out()
+        sys.path.insert(0, folder)
+        try:
+            yield
+        finally:
+            sys.path.remove(folder)
+            take_out()
+            sys.modules.update(others)
+
+
+def write_sources(sources: Sources, folder: Path) -> None:
+    for path, text in sources.files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(text)
+
+
+def _imports_in(source: bytes, package: str | None) -> Iterator[ModuleType]:
+    for node in ast.walk(ast.parse(source)):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{base}.{alias.name}" for alias in node.names]
+            names += [] if all(name in sys.modules for name in names) else [base]
+        yield from (sys.modules[name] for name in names if name in sys.modules)
+
+
+def _is_own(module: ModuleType) -> bool:
+    """Plain Python that is not installed, and so would be missing on another machine."""
+    file = Path(getattr(module, "__file__", None) or "")
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    is_ours = module.__name__.partition(".")[0] == "rollyard"
+    return file.suffix == ".py" and not is_ours and not any(map(file.is_relative_to, installed))

@@ -1,0 +1,71 @@
+"""Trying the user's own code for a moment, before anything slow is started."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rollyard.environment.batch import EnvBatch
+from rollyard.environment.check import quick_check
+from rollyard.environment.source import EnvSource
+from rollyard.environment.vector_batch import VectorBatch
+from rollyard.errors import InputError, RunError
+from rollyard.experiment.schema import COMPILED_ENGINE_LIMIT, Experiment
+from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.offline import RAY_OFFLINE
+from rollyard.policy.baseline import Baseline
+from rollyard.policy.episodes import play
+from rollyard.variables import variables_set
+
+_BASELINE_STEPS = 3
+
+
+def preflight(experiment: Experiment, source: EnvSource) -> tuple[Experiment, dict[str, str]]:
+    """The settings as they can run, and notices by subject."""
+    runners = max(1, experiment.resources.env_runners)
+    share = experiment.params.num_envs // runners
+    with (
+        users_code(experiment),
+        contextlib.closing(source.batch_of(source.make(size=share))) as envs,
+    ):
+        notices = quick_check(envs)
+        _check_network(experiment, envs)
+        if (baseline := experiment.evaluation.baseline) is not None:
+            try:
+                play(envs, Baseline(baseline, envs), [0], _BASELINE_STEPS)
+            except RunError as error:
+                raise InputError(f"evaluation.baseline: with its actions: {error}") from None
+    if isinstance(envs, VectorBatch) and envs.size != share:
+        total = envs.size * runners
+        notices["vector size"] = (
+            f"The vector env has {envs.size} copies of its own choosing, so params.num_envs is "
+            f"{total}. To set the number here, give its constructor an argument named num_envs."
+        )
+        smaller = min(experiment.params.minibatch_size, total * experiment.params.rollout_steps)
+        params = experiment.params.model_copy(update={"num_envs": total, "minibatch_size": smaller})
+        experiment = experiment.model_copy(update={"params": params})
+    return experiment, notices
+
+
+@contextlib.contextmanager
+def users_code(experiment: Experiment) -> Iterator[None]:
+    """With the experiment's variables set, and its secrets kept out of errors."""
+    try:
+        with variables_set(experiment.runtime_env.env_vars):
+            yield
+    except InputError as error:
+        raise InputError(scrub(str(error), secrets_in(experiment.model_dump()))) from None
+
+
+def _check_network(experiment: Experiment, envs: EnvBatch) -> None:
+    policy = experiment.policy
+    if envs.encoder.images and experiment.params.engine == "compiled":
+        raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
+    if policy.convolutions is not None and (policy.custom or not envs.encoder.images):
+        raise InputError(
+            "policy.convolutions: these are for uint8 images of at least 16 x 16, without a "
+            "policy.custom. Nothing here would use them, so leave them out."
+        )
+    if policy.custom or policy.convolutions:  # the others cannot fail, and torch is slow to import
+        with variables_set(RAY_OFFLINE):  # an RLModule imports Ray
+            from rollyard.ppo.networks.building import build_network
+
+            build_network(envs.encoder.space, envs.decoder.space, policy, experiment.seed)

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from rollyard.experiment.schema import Experiment
+from rollyard.policy.score import score
+from rollyard.sweep.diagnosis import diagnose
+from tests.known_envs import Dial
+from tests.tasks import Recall, Shelves
+from tests.unit.test_learning_tasks import QUICK
+from tests.workbench import Workbench
+
+
+def findings(name, values, **settings):
+    events = [
+        {"kind": "metrics", "step": step, "values": {name: value}}
+        for step, value in enumerate(values, start=1)
+    ]
+    return " ".join(diagnose(events, Experiment(env="A", steps=len(values), **settings)))
+
+
+class Lottery(Dial):
+    def step(self, action):
+        return self._show(), self.np_random.normal(), True, False, {}
+
+
+@pytest.mark.parametrize(("env", "is_warned"), [(Lottery, True), (Recall, False)])
+def test_a_critic_that_explains_nothing_is_named(env, is_warned):
+    reports = Workbench(env, policy={"frames": 6}, **QUICK).train(8000)
+    explained = np.nan_to_num([report["explained_variance"] for report in reports])
+    assert ("critic did not learn" in findings("value/explained_variance", explained)) == is_warned
+
+
+def test_a_critic_is_not_blamed_for_the_noise_of_a_solved_task():
+    assert findings("value/explained_variance", [0] * 5 + [0.8] * 5 + [-3] * 50) == ""
+
+
+@pytest.mark.parametrize("name", ["update/entropy", "update/action_std"])
+def test_only_an_early_and_lasting_collapse_of_entropy_is_named(name):
+    assert "collapsed by step 3," in findings(name, [1, 0.5] + [0.001] * 8)
+    assert findings(name, [1] * 8 + [0.001] * 2) == ""
+    assert findings(name, [1, 0.001] + [0.5] * 8) == ""
+
+
+def test_an_info_key_that_never_came_is_named():
+    text = findings("info/cost/mean", [1], info_metrics=["cost", "cots"])
+    assert text == "info_metrics: no step's info had a number under cots."
+
+
+def test_a_baseline_plays_the_same_episodes_with_a_fresh_instance_for_each():
+    bench = Workbench(Recall)
+    result = score(
+        bench.policy(), bench.source, 100, 0, num_envs=3, baseline="tests.tasks:Remembers"
+    )
+    assert result.baseline_return_mean == 1
+    assert np.mean(result.lead_over_baseline_ci95) == pytest.approx(result.return_mean - 1)
+    assert "This policy is worse than the baseline." in result.warnings
+
+
+def test_a_tie_with_the_baseline_is_not_called_a_win():
+    bench = Workbench(Shelves, **QUICK)
+    bench.train(5000)
+    result = score(bench.policy(), bench.source, 20, 0, baseline="tests.tasks:highest_open")
+    assert result.lead_over_baseline_ci95 == (0, 0)
+    assert result.warnings == ["This policy is not clearly better than the baseline."]

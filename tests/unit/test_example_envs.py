@@ -1,0 +1,80 @@
+"""The envs in envs/, and their heuristics. benchmarks/examples.py trains against those."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from envs.bin_packing import BinPacking, best_fit, sum_of_squares
+from envs.gantry_crane import ANGLE, CABLE, LOAD_MASS, AntiSway, GantryCrane
+from envs.inventory import Inventory, base_stock
+from rollyard.api.checking import check
+from rollyard.experiment.loading import resolve
+
+TUNING = Path(__file__).parents[2] / "tuning"
+
+
+def mean_return(env, make_rule, episodes):
+    total = 0
+    for seed in range(episodes):
+        (observation, _), ends, rule = env.reset(seed=seed), [False], make_rule()
+        while not any(ends):
+            observation, reward, *ends, _ = env.step(rule(observation))
+            total += reward
+    return total / episodes
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+@pytest.mark.parametrize(
+    ("name", "env"),
+    [("inventory", Inventory), ("bin_packing", BinPacking), ("gantry_crane", GantryCrane)],
+)
+def test_each_example_passes_gymnasiums_check_and_ours(name, env):
+    check_env(env(), skip_render_check=True)
+    found = check(resolve(TUNING / f"{name}.yaml"))
+    assert (found.breaches, found.notices, found.seeding) == ([], {}, "works")
+
+
+@pytest.mark.parametrize("lead_time", [1, 3])
+def test_an_order_can_be_sold_after_the_lead_time(lead_time):
+    env = Inventory(lead_time, mean_demand=0)
+    env.reset(seed=0)
+    steps = [env.step(order) for order in (7, 0, 0, 0)]
+    assert [-step[1] for step in steps] == [0] * lead_time + [7] * (4 - lead_time)
+
+
+def test_the_base_stock_level_is_the_best_one():
+    lower, chosen, higher = (
+        mean_return(Inventory(), lambda: functools.partial(base_stock, **level), 200)  # noqa: B023
+        for level in ({"level": 27}, {}, {"level": 29})
+    )
+    assert chosen > max(lower, higher)
+
+
+def test_packing_returns_minus_the_room_left_and_its_baseline_is_the_stronger_rule():
+    assert mean_return(BinPacking(10, [4], 5), lambda: best_fit, 1) == -(3 * 10 - 5 * 4)
+    rules = (lambda: sum_of_squares, lambda: best_fit)
+    strong, simple = (mean_return(BinPacking(), rule, 50) for rule in rules)
+    assert strong > simple
+
+
+def test_the_cranes_load_swings_with_a_pendulums_period():
+    env = GantryCrane(load_mass=(0, 0), cable=(9.8 / np.pi**2,) * 2)  # two seconds
+    env.reset(seed=0)
+    start = env.state[ANGLE]
+    angles = [env.step([0])[0][1] for _ in range(8)]
+    assert (angles[3], angles[7]) == pytest.approx((-start, start), rel=0.02)
+
+
+def test_the_cranes_physics_are_drawn_anew_and_its_controller_is_tuned():
+    env, drawn = GantryCrane(), set()
+    for seed in range(3):
+        env.reset(seed=seed)
+        drawn |= {env.state[LOAD_MASS], env.state[CABLE]}
+    assert len(drawn) == 6
+    tuned = mean_return(env, AntiSway, 100)
+    for factor in (0.5, 2):
+        other = type("Other", (AntiSway,), {"GAINS": factor * np.array(AntiSway.GAINS)})
+        assert mean_return(env, other, 100) < tuned
