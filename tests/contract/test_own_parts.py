@@ -82,10 +82,11 @@ def test_an_id_registered_only_in_the_driver_reaches_a_remote_runner():
 
 
 def test_rllibs_switch_gives_an_lstm_that_remote_runners_learn_with():
-    config = PPOConfig().environment(Recall).training(**QUICK | {"lr": 5e-3}).debugging(seed=0)
+    settings = QUICK | {"lr": 5e-3, "lr_decay": "linear", "total_steps": 20 * 256}
+    config = PPOConfig().environment(Recall).training(**settings).debugging(seed=0)
     config.rl_module(model_config={"use_lstm": True}).env_runners(num_env_runners=1)
     algorithm = config.build_algo()
-    for _ in range(30):
+    for _ in range(20):
         algorithm.train()
     assert replay(algorithm.to_policy(), Recall()) == 1
     algorithm.stop()

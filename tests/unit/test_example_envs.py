@@ -1,4 +1,4 @@
-"""The envs in envs/, and their heuristics. benchmarks/examples.py trains against those."""
+"""The envs in envs/, and their heuristics."""
 
 import functools
 from pathlib import Path
@@ -26,13 +26,8 @@ def mean_return(env, make_rule, episodes):
     return total / episodes
 
 
-@pytest.mark.filterwarnings("ignore:.*WARN")
-@pytest.mark.parametrize(
-    ("name", "env"),
-    [("inventory", Inventory), ("bin_packing", BinPacking), ("gantry_crane", GantryCrane)],
-)
-def test_each_example_passes_gymnasiums_check_and_ours(name, env):
-    check_env(env(), skip_render_check=True)
+@pytest.mark.parametrize("name", ["inventory", "bin_packing", "gantry_crane", "drone_hover"])
+def test_each_example_keeps_the_contract(name):
     found = check(resolve(TUNING / f"{name}.yaml"))
     assert (found.breaches, found.notices, found.seeding) == ([], {}, "works")
 

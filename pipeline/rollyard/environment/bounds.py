@@ -24,7 +24,9 @@ class BoundsWatch:
 
     def is_fine(self, features: np.ndarray, rewards: np.ndarray) -> bool:
         inside = (self._low <= features) & (features <= self._high)
-        return bool(inside.all() and np.isfinite(rewards).all())
+        # On small arrays, counting is several times quicker than `all`.
+        fine = np.count_nonzero(inside) + np.count_nonzero(np.isfinite(rewards))
+        return bool(fine == inside.size + rewards.size)
 
     def examine(
         self, features: np.ndarray, rewards: np.ndarray, step: int, report: EnvReport

@@ -21,8 +21,7 @@ class Inputs(NamedTuple):
         return Inputs._make([part[index] for part in self])
 
     def put(self, index: Any, other: "Inputs") -> None:
-        for part, values in zip(self, other, strict=True):
-            part[index] = values
+        self.features[index], self.pixels[index], self.masks[index], self.memory[index] = other
 
 
 class History:
@@ -37,6 +36,7 @@ class History:
         features, pixels = (np.tile(part, frames) if frames > 1 else part for part in latest[:2])
         memory = np.zeros((len(features), memory_width), np.float32)
         self.inputs = Inputs(features, pixels, latest.masks, memory)
+        self.keeps_anything = frames > 1 or memory_width > 0
 
     def advance(self, starts: np.ndarray) -> None:
         """Take in the latest step. Where it `starts` an episode it fills the whole stack."""

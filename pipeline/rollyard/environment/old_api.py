@@ -66,7 +66,7 @@ class CurrentApi(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         result: Any = self.env.step(action)
-        if not isinstance(result, tuple | list) or len(result) != 4:
+        if not isinstance(result, (tuple, list)) or len(result) != 4:
             return result
         self.adapted = True
         observation, reward, done, info = result

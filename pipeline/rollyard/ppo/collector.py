@@ -90,7 +90,8 @@ class Collector:
             if len(cut := envs.truncated.nonzero()[0]):
                 place = slice(truncations, truncations := truncations + len(cut))
                 rollout.final_inputs.put(place, history.ending_with(envs.final_inputs, cut))
-            history.advance(starts=envs.terminated | envs.truncated | ~envs.real)
+            if history.keeps_anything:
+                history.advance(starts=envs.terminated | envs.truncated | ~envs.real)
             rollout.inputs.put(t + 1, history.inputs)
         return truncations
 
