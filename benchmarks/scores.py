@@ -15,6 +15,7 @@ ENVS = [
     "MountainCar-v0",
     "MountainCarContinuous-v0",
     "LunarLander-v3",
+    "MiniGrid-Empty-5x5",
 ]
 FIRST_SEED = 200
 
