@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env
 
 from envs.bin_packing import BinPacking, best_fit, sum_of_squares
 from envs.gantry_crane import ANGLE, CABLE, LOAD_MASS, AntiSway, GantryCrane

@@ -86,12 +86,16 @@ def test_the_preset_follows_an_env_given_on_the_command_line(load):
         ("env: A", ["params.engine=compild"], ["Did you mean compiled?"]),
         ("env: A", ["params.target_kl=None"], ["null"]),
         ("env: A", ["policy.hidden=64"], ["policy.hidden: expected a list"]),
-        ("env: A\nsteps: '250'", [], ["without quotes"]),
+        ("env: A\nsteps: '1,500'", [], ["steps: expected a whole number"]),
+        ("env: A\nwrappers:\n- Clip:\n  most: 1", [], ["trial.yaml:3", "indented under it"]),
+        ("env: A", ["policy.memory=lstm", "params.engine=compiled"], ["plain MLPs"]),
+        ("env: A", ["policy.custom_config.width=9"], ["is for a policy.custom"]),
+        ("env: A", ["policy={custom: 'a:B', custom_config: {token: hunter2}}"], ["no secret"]),
         ("env: A", ["steps"], ["not KEY=VALUE"]),
         ("env: A", ["params..lr=1"], ["not a dotted path"]),
         ("steps: 5", [], ["trial.yaml", "env is missing"]),
         ("", [], ["expected lines of `key: value`"]),
-        ("env: A\nparams:\n\tlr: 1\n", [], ["trial.yaml:3", "not tabs"]),
+        ("env: A\nparams:\n\tlr: 1\n  clip: 1", [], ["trial.yaml:3", "not tabs"]),
         ("env: !!python/object/apply:os.getcwd []", [], ["not valid YAML"]),
         (b"env: caf\xe9", [], ["UTF-8"]),
         (
@@ -211,3 +215,15 @@ def test_a_bad_key_exits_2_before_anything_slow_is_imported(tmp_path):
     assert "pydantic" in imported
     assert not imported & {"ray", "torch", "mlflow", "numba", "gymnasium", "numpy"}
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```yaml\r\nenv: A\r\nsteps: 250\r\nparams:\r\n  lr: 0.5\r\n```\r\n",
+        "env: A\nsteps: 250\nparams:\n\tlr: 0.5\n",
+        "env: A\nsteps: '2.5e2'\nparams: {lr: '.5', level_critic: 'true'}\nwrappers:\n",
+    ],
+)
+def test_a_fence_tabs_or_quotes_around_numbers_change_nothing(load, text):
+    assert load(text).experiment == load("env: A\nsteps: 250\nparams: {lr: 0.5}").experiment

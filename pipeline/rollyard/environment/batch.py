@@ -43,6 +43,7 @@ class EnvBatch(abc.ABC):
     """
 
     kind: str
+    env: Any = None  # the first copy or the vector env, in its wrappers
 
     def __init__(
         self,

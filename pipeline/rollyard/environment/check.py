@@ -46,7 +46,7 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
                 f"{name} is shaped like an image but is {space.dtype}, so it is read as plain "
                 "numbers. For a CNN, give it as uint8 or set policy.custom."
             )
-    env = envs.raw(0).env
+    env = envs.env
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         if instead := _ADAPTIVE_WRAPPERS.get(name := type(env).__name__):
             notices[name] = f"Remove the wrapper {name}: its statistics are not saved. {instead}."

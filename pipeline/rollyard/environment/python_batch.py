@@ -23,7 +23,7 @@ class PythonBatch(EnvBatch):
         super().__init__(
             first.observation_space, first.action_space, len(envs), time_limit_of(first), reading
         )
-        self.envs = envs
+        self.env, self.envs = first, envs
         self._rows = [self.inputs.at(index) for index in range(self.size)]
         self._latest: list[tuple[Any, Any]] = [(None, {})] * self.size
         if self._reads_masks and self.mask_source is None and has_mask_method(first):

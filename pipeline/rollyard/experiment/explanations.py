@@ -1,7 +1,6 @@
 """Pydantic's findings as sentences that name the place, the key and the mend."""
 
 import difflib
-import re
 from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, ValidationError
@@ -84,8 +83,6 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
         sentence += "".join(
             f" Did you mean {near}?" for near in difflib.get_close_matches(str(value), choices, 1)
         )
-    elif isinstance(value, str) and re.fullmatch(r"-?\d[\d_.e-]*", value):
-        sentence += " Write it without quotes."
     elif value in ("None", "none"):
         sentence += " YAML writes nothing as null."
     return sentence

@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. docs/settings.md explains them."""
 
 import numbers
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -13,9 +14,15 @@ COMPILED_ENGINE_LIMIT = (
     "Set the engine to auto."
 )
 SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def _unquoted(value: Any) -> Any:
+    return float(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
 
 
 def _whole(value: Any) -> Any:
+    value = _unquoted(value)
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return int(value) if is_number and value % 1 == 0 else value
 
@@ -29,7 +36,11 @@ def _or_none(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+    return (
+        (SWITCH_WORDS | {"true": True, "false": False}).get(value.lower(), value)
+        if isinstance(value, str)
+        else value
+    )
 
 
 Whole = Annotated[int, BeforeValidator(_whole)]
@@ -37,9 +48,10 @@ Count = Annotated[Whole, Field(ge=1, le=10**15)]
 Width = Annotated[Count, Field(le=8192)]
 # Channels, kernel size and stride.
 Convolution = Annotated[list[Width], Field(min_length=3, max_length=3)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Number = Annotated[float, BeforeValidator(_unquoted)]
+Positive = Annotated[Number, Field(gt=0)]
+NotNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
 Switch = Annotated[bool, BeforeValidator(_switch)]
 Text = Annotated[str, Field(min_length=1)]
 AnyCase = BeforeValidator(_lower)
@@ -131,7 +143,7 @@ class PPOParams(Section):
 class PolicySettings(Section):
     hidden: Annotated[list[Width], Field(max_length=16)] = [64, 64]
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
-    log_std_init: Annotated[float, Field(ge=-10, le=5)] = 0.0
+    log_std_init: Annotated[Number, Field(ge=-10, le=5)] = 0.0
     frames: Annotated[Count, Field(le=64)] = 1
     memory: Annotated[Literal["none", "lstm", "gru"], AnyCase, BeforeValidator(_or_none)] = "none"
     memory_size: Width = 64
@@ -175,7 +187,7 @@ class Experiment(Section):
     algorithm: Annotated[Literal["ppo"], AnyCase] = "ppo"
     preset: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     steps: Count = 1_000_000
-    target_return: float | None = None
+    target_return: Number | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     params: PPOParams = PPOParams()
     policy: PolicySettings = PolicySettings()

@@ -54,8 +54,7 @@ def parse(text: str | bytes, source: str) -> Document:
             text = text.decode(json.detect_encoding(text))
         except UnicodeDecodeError:
             raise InputError(f"{source}: not readable as text. Save it as UTF-8.") from None
-    # Text copied from a web page indents with no-break spaces, and has them after its colons.
-    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
+    text = _tidied(text)
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _Constructor
     reader.max_depth = MAX_DEPTH
@@ -85,6 +84,18 @@ def dump(value: Any) -> str:
     return stream.getvalue()
 
 
+def _tidied(text: str) -> str:
+    """Without what pasting and typing add. Every line keeps its number."""
+    # Text copied from a web page indents with no-break spaces, and has them after its colons.
+    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
+    if text.lstrip().startswith("```"):
+        text = re.sub(r"(?m)^```\w*[ \r]*$", "", text)
+    # Mixed with spaces, the depth of a tab would be a guess.
+    if not re.search(r"(?m)^\t* +\S", text):
+        text = re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), text)
+    return text
+
+
 def _key_lines(root: Node, source: str) -> dict[KeyPath, int]:
     """The line of each key. Follows aliases, so it also measures what they expand to."""
     lines: dict[KeyPath, int] = {}
@@ -93,7 +104,9 @@ def _key_lines(root: Node, source: str) -> dict[KeyPath, int]:
         if len(path) > MAX_DEPTH:
             raise _too_deep(source)
         if isinstance(node, SequenceNode):
-            pending += [((*path, str(index)), item) for index, item in enumerate(node.value)]
+            items = [((*path, str(index)), item) for index, item in enumerate(node.value)]
+            lines |= {child: item.start_mark.line + 1 for child, item in items}
+            pending += items
         elif isinstance(node, MappingNode):
             for key, item in node.value:
                 line = key.start_mark.line + 1

@@ -57,7 +57,7 @@ class PPOModule(TorchRLModule, ValueFunctionAPI):
         return self.network.value(self._embed(batch))
 
     def _embed(self, batch: dict[str, Any]) -> Any:
-        network = self.network.eval()
+        network = self.network
         if network.memory_width or network.settings.frames > 1 or network.encoder.images:
             raise InputError(
                 "With images, frames or memory, the module does not take RLlib's batches. Act "

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -130,8 +130,15 @@ class Network(nn.Module, abc.ABC):
         nn.utils.vector_to_parameters(self.weights, parameters)
         frozen = (parameter.data for parameter in self.parameters() if not parameter.requires_grad)
         self._constants = [*self.buffers(), *frozen]
-        # PPO compares a step's probability now and when it was taken, so dropout has to be off.
         self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off: PPO compares a step's probability now and when it was taken."""
+        super().train(False)
+        for module in self.modules():
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.train()  # cuDNN takes no gradient through one otherwise
+        return self
 
     def snapshot(self) -> Snapshot:
         weights, *constants = (
