@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -82,3 +85,10 @@ def test_a_users_wrapper_still_finds_the_envs_attributes():
     env = EnvSource(HalfPorted).make()
     env.set_wrapper_attr("start", np.int64(9))
     assert env.start == env.unwrapped.start == 9
+
+
+def test_an_id_from_old_gyms_registry_is_found(monkeypatch):
+    spec = SimpleNamespace(entry_point=f"{__name__}:Plain", max_episode_steps=1, kwargs={})
+    monkeypatch.setitem(sys.modules, "gym", SimpleNamespace(spec={"Old-v3": spec}.__getitem__))
+    env = EnvSource(f"{__name__}:Old-v3").make()
+    assert (env.reset(seed=4), env.step(0)[:4]) == ((4, {}), (5, 1, False, True))

@@ -14,7 +14,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from rollyard.environment.constructors import Factory
-from rollyard.environment.registry import is_known_everywhere, newest_version
+from rollyard.environment.registry import is_known_everywhere, registered
 from rollyard.errors import InputError
 from rollyard.experiment.loading import split_file_reference
 from rollyard.tracebacks import user_traceback
@@ -87,7 +87,7 @@ def portable(env: str | Factory) -> str | Factory | EnvSpec:
     """`env` in a form that another process can use: a reference, or else something to pickle."""
     if not isinstance(env, str):
         return reference_to(env) or env
-    spec = gymnasium.registry.get(env) or newest_version(env)
+    spec = registered(env)
     return env if spec is None or is_known_everywhere(spec) else spec
 
 

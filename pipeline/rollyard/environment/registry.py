@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import re
+import sys
 from typing import Any
 
 import gymnasium
@@ -23,21 +24,29 @@ _PROVIDERS = {
 
 
 def find_spec(reference: str) -> EnvSpec:
-    """Of an id without a version, the newest. A `module:` before it has been imported."""
+    """A `module:` before the id has been imported."""
     name = reference.rpartition(":")[2]
     if provider := _provider(name):
         module, packages = provider
         if importlib.util.find_spec(module) is None:
             raise InputError(f"env: this needs packages that are missing: pip install {packages}")
         importlib.import_module(module)
-    return gymnasium.registry.get(name) or newest_version(name) or gymnasium.spec(name)
+    return registered(name) or gymnasium.spec(name)  # which raises, with a suggestion
 
 
-def newest_version(name: str) -> EnvSpec | None:
-    versions = [
-        spec for spec in gymnasium.registry.values() if spec.id == f"{name}-v{spec.version}"
-    ]
-    return max(versions, key=lambda spec: spec.version or 0, default=None)
+def registered(name: str) -> EnvSpec | None:
+    """In this process, with Gymnasium or else old gym. Of an id without a version, the newest."""
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    specs = gymnasium.registry.values()
+    if versions := [spec for spec in specs if spec.id == f"{name}-v{spec.version}"]:
+        return max(versions, key=lambda spec: spec.version or 0)
+    try:
+        old = sys.modules["gym"].spec(name)
+    except Exception:  # gym is not imported, or raises errors of its own
+        return None
+    keywords = getattr(old, "kwargs", None) or {}
+    return EnvSpec(name, old.entry_point, max_episode_steps=old.max_episode_steps, kwargs=keywords)
 
 
 def is_known_everywhere(spec: EnvSpec) -> bool:
