@@ -1,5 +1,8 @@
 """Custom networks, as a user would write them."""
 
+from pathlib import Path
+
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
@@ -39,4 +42,33 @@ class TwoOutputs(nn.Module):
 
 class Noisy(nn.Module):
     def forward(self, observations):
-        return observations + 100 * torch.randn_like(observations)
+        return observations + torch.randn_like(observations)
+
+
+class TwoFaced(nn.Module):
+    def forward(self, observations):
+        return observations + torch.compiler.is_exporting()
+
+
+class Squeezed(nn.Module):
+    def forward(self, observations):
+        return observations.repeat(1, 2).squeeze()
+
+
+class Fourier(nn.Module):
+    """It keeps what it draws in every way but the one that torch saves."""
+
+    def __init__(self, seeded=True):
+        super().__init__()
+        self.frequencies = torch.tensor(np.random.default_rng().normal(size=(1, 8))).float()
+        self.register_buffer("phases", torch.randn(8), persistent=False)
+        self.gains = [torch.randn(8), (np.random if seeded else np.random.default_rng()).random()]
+
+    def forward(self, observations):
+        return (observations @ self.frequencies + self.phases).sin() * self.gains[0] * self.gains[1]
+
+
+class Pretrained(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        Path(__file__).with_name("tasks.py").read_bytes()

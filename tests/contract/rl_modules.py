@@ -2,6 +2,7 @@
 
 import torch
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGaussian
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
@@ -18,3 +19,8 @@ class Table(TorchRLModule, ValueFunctionAPI):
 
     def compute_values(self, batch, embeddings=None):
         return self.table(batch[Columns.OBS])[:, -1]
+
+
+class Squashed(Table):
+    def get_train_action_dist_cls(self):
+        return TorchSquashedGaussian

@@ -13,6 +13,7 @@ from ray.rllib.core.models.catalog import Catalog
 import rollyard
 from rollyard import InputError
 from rollyard.experiment.schema import PolicySettings
+from rollyard.policy.from_ppo import export_actor
 from rollyard.policy.onnx_export import export_onnx
 from rollyard.ppo.networks import adopted
 from rollyard.ppo.networks.building import build_network
@@ -65,12 +66,26 @@ def test_an_rl_modules_outputs_mean_what_they_mean_to_rllib():
     torch.testing.assert_close(ours.log_prob(torch.tensor([[2, 0.3, -0.2]])), theirs.logp(action))
 
 
-def test_an_rl_module_of_the_wrong_width_is_refused():
-    settings = PolicySettings(
-        custom="tests.contract.rl_modules:Table", custom_config={"outputs": 1}
-    )
-    with pytest.raises(InputError, match=r"shape \(3, 2\), not \(3, 1\)"):
+@pytest.mark.parametrize(
+    ("name", "outputs", "message"),
+    [
+        ("Table", 1, r"shape \(3, 2\), not \(3, 1\)"),
+        ("Squashed", 2, "its own actions or distribution"),
+    ],
+)
+def test_an_rl_module_that_would_be_misread_is_refused(name, outputs, message):
+    custom = f"tests.contract.rl_modules:{name}"
+    settings = PolicySettings(custom=custom, custom_config={"outputs": outputs})
+    with pytest.raises(InputError, match=message):
         build_network(spaces.Discrete(1), spaces.Box(0, 1, (1,)), settings, 0)
+
+
+@pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))], ids=str)
+def test_rllibs_own_ppo_module_is_taken(space):
+    custom = "ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module:DefaultPPOTorchRLModule"
+    settings = PolicySettings(custom=custom, custom_config={"fcnet_hiddens": [8]})
+    network = build_network(spaces.Box(-1, 1, (3,)), space, settings, 1)
+    assert export_actor(network, 0, masked=False).act([0, 0, 0]) in space
 
 
 def test_an_id_registered_only_in_the_driver_reaches_a_remote_runner():

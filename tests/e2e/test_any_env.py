@@ -86,7 +86,8 @@ print(json.dumps([result.tracking_uri, result.mlflow_run_id, result.eval_return_
 
 
 @pytest.mark.slow
-def test_a_scripts_own_id_wrapper_network_and_baseline_reach_a_remote_runner(tmp_path):
+def test_a_scripts_own_id_wrapper_network_and_baseline_reach_a_remote_runner(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MLflow makes its default store in the current folder
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "nets.py").write_text("import torch\ndef Trunk(): return torch.nn.Linear(2, 8)")
     command = Command("script.py", cwd=tmp_path, program=[sys.executable]).finish()

@@ -177,3 +177,27 @@ def test_an_endless_env_is_pointed_to_the_time_limit():
 def test_the_rest_of_the_users_code_is_tried_too(settings, message):
     with pytest.raises(InputError, match=message):
         check(resolve("tests.known_envs:Dial", keyword_layer(settings)))
+
+
+def test_a_signal_that_float32_would_lose_gets_a_notice():
+    class Clock(Counter):
+        observation_space = spaces.Box(0, np.inf, (1,), np.float64)
+
+        def step(self, action):
+            count, *rest = super().step(action)
+            return 1.7e9 + 30 * count.astype(float), *rest
+
+        def reset(self, **options):
+            return 1.7e9 + super().reset()[0].astype(float), {}
+
+    (notice,) = quick_check(EnvSource(Clock).plain_batch(1)).values()
+    assert notice.startswith("observation[0] is about 1.7e+09 and changed by only 60")
+
+
+def test_an_env_that_fails_to_close_keeps_its_report():
+    class Stuck(Counter):
+        def close(self):
+            raise OSError("stuck")
+
+    with pytest.warns(UserWarning, match="(?s)failed to close.*stuck"):
+        assert survey(EnvSource(Stuck)).can_train

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
+from rollyard.environment.images import image_layout
 from rollyard.environment.inputs import History
 from rollyard.experiment.schema import PolicySettings
 from rollyard.ppo.networks.base import InputTensors
@@ -31,6 +32,28 @@ def test_a_custom_module_learns_and_keeps_its_frozen_parts(tmp_path):
     assert not torch.equal(custom.table.weight, table)
     assert torch.equal(custom.mix.weight, mix)
     assert replay(saved(bench, tmp_path), Echo(*ANSWERS["nested"])) > 0.9
+
+
+def test_whatever_a_module_drew_at_its_start_is_the_same_once_saved(tmp_path):
+    bench = Workbench(Dial, seed=3, policy={"custom": "tests.networks:Fourier"}, **QUICK)
+    bench.train(1000)
+    inputs = bench.envs.inputs.at(slice(1))
+    outputs, _ = bench.network.outputs(bench.network.embed(InputTensors.of(inputs))[0])
+    assert saved(bench, tmp_path).act(inputs.features[0]) == pytest.approx(15 + 5 * outputs.item())
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        ((19, 19, 48), (1, 19, 19, 48)),
+        ((48, 19, 19), (48, 19, 19, 1)),
+        ((3, 20, 30), (3, 20, 30, 1)),
+        ((4, 20, 30, 3), (4, 20, 30, 3)),
+        ((7, 7, 3), None),
+    ],
+)
+def test_the_axes_of_an_image_are_told_apart(shape, layout):
+    assert image_layout(spaces.Box(0, 255, shape, np.uint8)) == layout
 
 
 def test_a_snapshot_carries_all_that_a_custom_module_holds():
@@ -63,7 +86,7 @@ def test_a_custom_module_is_given_the_observations_own_structure(frames):
     ]:
         stacked = expected if frames == 1 else np.stack([expected] * frames)
         np.testing.assert_allclose(tensor, stacked[None], rtol=1e-6)
-        assert tensor.shape == stacked[None].shape
+        assert (tensor.shape, tensor.is_contiguous()) == (stacked[None].shape, True)
     assert (given["parts"][0].dtype, given["parts"][1]) == (torch.int64, None)
 
 
@@ -80,10 +103,12 @@ class Trunk(nn.Module):
         self.block = block(observation_space.shape[0], widths.WIDTH)
 
     def forward(self, observations):
-        return self.block(observations)
+        import gain
+        return gain.GAIN * self.block(observations)
 """,
     "nets/blocks.py": "from torch import nn\nblock = nn.Linear",
     "nets/unused.py": "raise RuntimeError",
+    "gain.py": "GAIN = 0.5",
     "widths.py": "WIDTH = 12",
 }
 
@@ -117,13 +142,17 @@ def test_a_custom_networks_source_travels_with_its_policy(tmp_path, monkeypatch)
         ({"custom": "tests.networks:TwoOutputs"}, "must return one tensor.*not tuple"),
         ({"custom": "tests.networks:Lookup"}, r"(?s)networks.py.*no attribute 'n'"),
         ({"custom": "tests.networks:Lookpu"}, "policy.custom: .*Did you mean Lookup"),
+        ({"custom": "tests.networks:Squeezed"}, r"batch of 1, .* not \(2,\)"),
+        ({"custom": "tests.networks:Noisy"}, "gives other outputs"),
+        ({"custom": "tests.networks:Fourier", "custom_config": {"seeded": False}}, "other outputs"),
+        ({"custom": "tests.networks:Pretrained"}, r"(?s)FileNotFoundError.*no data files"),
         ({"custom": "decimal:Decimal"}, "gave a Decimal"),
         ({"custom": "Lookup"}, "as file.py:Name"),
     ],
 )
 def test_a_network_that_does_not_fit_is_bad_input(policy, message):
     with pytest.raises(InputError, match=message):
-        Workbench(Dial, policy=policy)
+        Workbench(Dial, policy=policy).policy()
 
 
 @pytest.mark.parametrize(

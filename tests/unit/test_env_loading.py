@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import cloudpickle
 import gymnasium
@@ -212,3 +213,28 @@ def test_atari_gets_its_preprocessing_from_the_preset(name):
 def test_ataris_memory_is_not_replaced_by_its_screen():
     experiment = resolve("ALE/Pong-v5", keyword_layer({"env_config.obs_type": "ram"})).experiment
     assert EnvSource.of(experiment).make().observation_space.shape == (128,)
+
+
+def test_a_constructors_own_default_is_kept_where_no_settings_are_given():
+    own = SimpleNamespace(length=6)
+    for make in (
+        lambda config=None: Counter((own if config is None else config).length),
+        lambda cfg=own: Counter(cfg.length),
+        lambda context=6: Counter(context),
+        lambda config=None: Counter(config.get("length", 6)),
+    ):
+        assert EnvSource(make).make().length == 6
+
+
+def test_a_files_sibling_comes_before_a_module_of_that_name_in_the_current_folder(tmp_path):
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "prices.py").write_text("ID = 'Wrong-v0'")
+    (tmp_path / "tasks/prices.py").write_text("ID = 'Shop-v0'")
+    (tmp_path / "tasks/shop.py").write_text(
+        "import gymnasium, prices\n"
+        "gymnasium.register(prices.ID, 'gymnasium.envs.toy_text:FrozenLakeEnv')"
+    )
+    script = "from rollyard.environment.source import EnvSource as S\n"
+    script += "print(S('tasks/shop.py:Shop-v0').make().observation_space)"
+    printed = subprocess.check_output([sys.executable, "-P", "-c", script], cwd=tmp_path, text=True)
+    assert printed == "Discrete(16)\n"

@@ -1,5 +1,6 @@
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -7,6 +8,7 @@ from gymnasium import spaces
 from rollyard import InputError, RunError
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.batch import Reading
+from rollyard.environment.check import quick_check
 from rollyard.environment.masks import require_an_option, write_mask
 from rollyard.environment.observations import ObservationError
 from rollyard.environment.source import EnvSource
@@ -50,7 +52,7 @@ def test_a_tuple_of_actions_takes_a_tuple_of_masks():
     ("mask", "message"),
     [
         ([0, 2], "must hold 7 flags"),
-        ({"gear": [1, 0, 0, 1, 1]}, "must hold 7 flags"),
+        ({"gear": [1, 0, 0, 1, 1]}, r"has the keys \['gear'\]"),
         ({"lamp": [1]}, r"the mask\['lamp'\] must hold 2 flags"),
         ([0, -np.inf, 0, 0, 0, 0, 0], "holds -inf"),
         ([1, 1, 0, 0, 0, 1, 1], r"allows nothing for action\['gears'\]\[1\]"),
@@ -83,3 +85,38 @@ def test_acting_without_the_mask_warns_once_and_chooses_among_all():
 def test_masks_can_be_switched_off():
     with pytest.raises(RunError, match="is closed"):
         Workbench(EnvSource(Shelves, reading=Reading(masks=False))).collect()
+
+
+def test_a_part_of_a_nested_mask_may_be_flat_and_no_key_is_ignored():
+    space = spaces.Dict(a=spaces.Discrete(2), b=MIXED)
+    assert flags(space, {"b": [1, 0, 0, 1, 1, 0, 1]}) == [1, 1, 1, 0, 0, 1, 1, 0, 1]
+    with pytest.raises(ObservationError, match=r"the mask\['b'\] has the keys \['lump'\]"):
+        flags(space, {"b": {"lump": [0, 1]}})
+
+
+def test_the_mask_is_that_of_the_env_which_a_wrapper_holds_now():
+    class Levels(gymnasium.Wrapper):
+        def reset(self, **options):
+            self.env = Shelves("method")
+            return self.env.reset(**options)
+
+    assert Workbench(lambda: Levels(Shelves("method")), num_envs=2).collect().terminated.sum() == 50
+
+
+def test_a_vector_env_may_give_a_tuple_with_each_envs_mask():
+    class Many(gymnasium.vector.SyncVectorEnv):
+        def action_masks(self):
+            return self.call("action_masks")
+
+    bench = Workbench(lambda: Many([lambda: Shelves("method")] * 5), num_envs=5)
+    rollout = bench.collect()
+    assert set(rollout.inputs.masks[:-1][rollout.real].sum(axis=1)) == {3}
+
+
+def test_a_wrapper_that_hides_the_mask_gets_a_notice():
+    class Forgiving(Shelves):
+        def step(self, action):
+            return super().step(int(self.open.argmax()) - 1)
+
+    envs = EnvSource(Forgiving, wrappers=["FlattenObservation"]).plain_batch(1)
+    assert "no mask is applied" in quick_check(envs)["lost mask"]

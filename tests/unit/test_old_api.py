@@ -92,3 +92,11 @@ def test_an_id_from_old_gyms_registry_is_found(monkeypatch):
     monkeypatch.setitem(sys.modules, "gym", SimpleNamespace(spec={"Old-v3": spec}.__getitem__))
     env = EnvSource(f"{__name__}:Old-v3").make()
     assert (env.reset(seed=4), env.step(0)[:4]) == ((4, {}), (5, 1, False, True))
+
+
+def test_a_reset_that_swallows_the_seed_is_seeded_the_old_way():
+    class Swallows(Subclass):
+        def reset(self, **ignored):
+            return super().reset()
+
+    assert EnvSource(Swallows).make().reset(seed=53) == (3, {})

@@ -101,7 +101,7 @@ def test_every_kind_of_field_goes_through_the_graph(settings, tmp_path):
 
 
 def test_a_graph_that_acts_differently_is_not_written(tmp_path):
-    policy = untrained(Dial.observation_space, Dial.action_space, custom="tests.networks:Noisy")
+    policy = untrained(Dial.observation_space, Dial.action_space, custom="tests.networks:TwoFaced")
     with pytest.raises(RunError, match="differ from the policy's"):
         export_onnx(policy, tmp_path / "policy.onnx")
     assert list(tmp_path.iterdir()) == []

@@ -127,3 +127,11 @@ def test_text_is_left_out_of_an_observation_and_refused_anywhere_else():
         ActionDecoder(space)
     with pytest.raises(InputError, match="observation is a Text space"):
         ObservationEncoder(spaces.Text(9))
+
+
+def test_a_saved_space_keeps_its_open_ends_and_numpy_keys():
+    space = spaces.Dict({np.int64(7): spaces.Box(0, np.inf, (1,), np.int16)})
+    rebuilt = rebuild(json.loads(json.dumps(describe(space))))
+    assert decode(rebuilt, [2]) == decode(space, [2]) == [{7: 3}]
+    with pytest.raises(InputError, match="must be text or integers"):
+        ActionDecoder(spaces.Dict({(0, 1): spaces.Discrete(2)}))

@@ -1,3 +1,5 @@
+import functools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -6,10 +8,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from rollyard import InputError, RunError
 from rollyard.environment.batch import Reading
 from rollyard.environment.source import EnvSource
+from rollyard.environment.survey import survey
 from rollyard.experiment.loading import resolve
 from rollyard.policy.score import score
 from rollyard.sweep.preflight import preflight
-from tests.known_envs import Counter, Endless
+from tests.known_envs import Counter, Endless, Faulty
 from tests.tasks import Recall, Shelves
 from tests.unit.test_learning_tasks import QUICK
 from tests.workbench import Workbench
@@ -106,3 +109,39 @@ def test_a_wrongly_declared_mode_is_an_error_and_not_bad_data():
     bench.envs.mode = AutoresetMode.NEXT_STEP
     with pytest.raises(RunError, match="autoreset_mode"):
         bench.collect()
+
+
+def test_an_undeclared_mode_gets_a_notice_and_is_refused_where_it_is_not_next_step():
+    class Hasty(gymnasium.vector.VectorEnv):
+        num_envs, metadata = 1, {}
+        single_observation_space = observation_space = Endless.observation_space
+        single_action_space = Endless.action_space
+
+        def reset(self, **options):
+            return np.ones((1, 1)), {}
+
+        def step(self, actions):
+            return np.ones((1, 1)), [1.0], [True], [False], {}
+
+    bench = Workbench(Hasty, num_envs=1)
+    assert "taken to be NEXT_STEP" in bench.envs.take_report().notices["autoreset"]
+    with pytest.raises(RunError, match=r"step 2, .*declare SAME_STEP"):
+        bench.collect()
+
+
+def test_an_id_whose_vector_version_cannot_be_made_trains_on_the_single_one():
+    make = vector(Recall, AutoresetMode.SAME_STEP)
+    spec = gymnasium.envs.registration.EnvSpec("Both-v0", Recall, vector_entry_point=make)
+    assert EnvSource(spec, {"delay": 2}).fastest_batch(3).kind == "python"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fault_in_a_worker_process_is_shown_once_with_its_own_traceback():
+    def make():
+        return gymnasium.vector.AsyncVectorEnv(
+            [functools.partial(Faulty, "boom", 4)], context="spawn"
+        )
+
+    (breach,) = survey(EnvSource(make)).breaches
+    assert "known_envs.py" in breach.text
+    assert (breach.step, breach.count) == (4, 1)

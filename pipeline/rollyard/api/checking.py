@@ -1,7 +1,7 @@
 """`rollyard check`."""
 
 from rollyard.environment.source import EnvSource
-from rollyard.environment.survey import Survey, survey
+from rollyard.environment.survey import Survey, beside_breaches, survey
 from rollyard.experiment.loading import Resolved
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.sweep.preflight import preflight, users_code
@@ -12,10 +12,8 @@ def check(resolved: Resolved) -> Survey:
     experiment, source = resolved.experiment, EnvSource.of(resolved.experiment)
     with users_code(experiment):
         found = survey(source)
-    if not any(breach.fatal for breach in found.breaches):
-        _, notices = preflight(experiment, source)
-        if "vector size" in notices:
-            found.notices["vector size"] = notices["vector size"]
+    if found.can_train:
+        found.notices = beside_breaches(preflight(experiment, source)[1]) | found.notices
     found.notices = {text: text for text in resolved.notices} | found.notices
     for breach in found.breaches:
         breach.text = scrub(breach.text, secrets_in(experiment.model_dump()))

@@ -61,7 +61,7 @@ def check(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJs
     with _stdout_to_stderr():
         found = checking.check(resolved)
     _answer(check_report.as_text(found), check_report.as_json(found) if as_json else None)
-    raise typer.Exit(0 if check_report.can_train(found) else 2)
+    raise typer.Exit(0 if found.can_train else 2)
 
 
 @app.command()

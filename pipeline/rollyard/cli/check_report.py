@@ -22,10 +22,6 @@ _SEEDING = {
 _INDENT = 14
 
 
-def can_train(found: Survey) -> bool:
-    return not any(breach.fatal for breach in found.breaches)
-
-
 def as_text(found: Survey) -> str:
     speed, episodes = found.steps_per_second, len(found.episode_lengths)
     rows = [
@@ -40,7 +36,7 @@ def as_text(found: Survey) -> str:
         ("Seeding", _SEEDING[found.seeding]),
         *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in found.breaches),
         *(("Note", text) for text in found.notices.values()),
-        ("Result", "ready to train" if can_train(found) else "cannot train: mend the errors above"),
+        ("Result", "ready to train" if found.can_train else "cannot train: mend the errors above"),
     ]
     hanging = "\n" + " " * _INDENT
     return "\n".join(
@@ -50,7 +46,7 @@ def as_text(found: Survey) -> str:
 
 def as_json(found: Survey) -> dict[str, Any]:
     return {
-        "ok": can_train(found),
+        "ok": found.can_train,
         "observation_space": found.observation_space,
         "action_space": found.action_space,
         "action_masks": found.action_masks,

@@ -1,6 +1,7 @@
 """Many copies of an env, stepped together over arrays."""
 
 import abc
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -140,6 +141,14 @@ class EnvBatch(abc.ABC):
                 + (_SIGNATURES if _is_unpacked_by_a_library(error) else "")
             ) from error
         self.watch.examine(self.inputs.features, self.rewards, self.steps_taken, self.report)
+
+
+def close_env(env: Any) -> None:
+    """The work is done by then, and is not lost over this."""
+    try:
+        env.close()
+    except Exception as error:
+        warnings.warn(f"The env failed to close:\n{user_traceback(error)}", stacklevel=2)
 
 
 _SIGNATURES = """

@@ -5,6 +5,8 @@ import numpy as np
 
 from rollyard.environment.batch import EnvBatch
 from rollyard.environment.images import picture_layout
+from rollyard.environment.masks import observes_mask
+from rollyard.environment.observations import Field
 from rollyard.environment.spaces import Leaf, all_fields, field_name
 from rollyard.errors import InputError, RunError
 
@@ -21,11 +23,13 @@ def quick_check(envs: EnvBatch) -> dict[str, str]:
     rng = np.random.default_rng(0)
     try:
         envs.reset(range(envs.size))
+        seen = [_exact_fields(envs)]
         for _ in range(_STEPS):
             envs.step(envs.random_values(rng))
+            seen.append(_exact_fields(envs))
     except RunError as error:
         raise InputError(str(error)) from error
-    return design_notices(envs) | envs.take_report().notices
+    return design_notices(envs) | _lost_in_rounding(seen) | envs.take_report().notices
 
 
 def design_notices(envs: EnvBatch) -> dict[str, str]:
@@ -46,9 +50,47 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
                 f"{name} is shaped like an image but is {space.dtype}, so it is read as plain "
                 "numbers. For a CNN, give it as uint8 or set policy.custom."
             )
-    env = envs.env
+    env, core = envs.env, envs.env.unwrapped
+    inner_space = getattr(core, "single_observation_space", None) or getattr(
+        core, "observation_space", None
+    )
+    if (
+        envs.mask_source is None
+        and observes_mask(inner_space)
+        and not observes_mask(envs.encoder.space)
+    ):
+        notices["lost mask"] = (
+            "A wrapper hides the env's observation['action_mask'], so no mask is applied. Remove "
+            "the wrapper, or give the env an `action_masks` method."
+        )
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         if instead := _ADAPTIVE_WRAPPERS.get(name := type(env).__name__):
             notices[name] = f"Remove the wrapper {name}: its statistics are not saved. {instead}."
         env = env.env
+    return notices
+
+
+def _exact_fields(envs: EnvBatch) -> dict[Field, np.ndarray]:
+    """The first env's Box fields, before they are rounded to float32."""
+    if envs.kind == "compiled" or (envs.kind == "vector" and envs.terminated[0]):
+        return {}
+    observation = envs.raw(0).observation
+    fields = (field for field in envs.encoder.others if not field.one_hot)
+    return {field: field.read(observation).astype(float).ravel() for field in fields}
+
+
+def _lost_in_rounding(seen: list[dict[Field, np.ndarray]]) -> dict[str, str]:
+    notices = {}
+    for field in seen[0]:
+        values = np.array([step[field] for step in seen if step])
+        size, change = np.abs(values).max(axis=0), np.ptp(values, axis=0)
+        # Under about ten steps of float32 in all, at a size where that is no rounding noise.
+        for element in np.flatnonzero((size > 1e4) & (change > 0) & (change < 1e-6 * size))[
+            :1
+        ].tolist():
+            notices[f"precision of {field.name}"] = (
+                f"{field.element_name(element)} is about {size[element]:.3g} and changed by only "
+                f"{change[element]:.3g}, which is mostly lost in float32. Subtract a fixed value "
+                "from it in the env."
+            )
     return notices

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from rollyard.environment.batch import EnvBatch
+from rollyard.environment.batch import EnvBatch, close_env
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
 from rollyard.environment.python_batch import time_limit_of
 from rollyard.kernels import kernel, specialize
@@ -78,7 +78,7 @@ class CompiledBatch(EnvBatch):
         self._advance = specialize(
             advance, RESET, STEP, self.world, self.rng, values, self.everyone
         )
-        env.close()
+        close_env(env)
 
     def get_state(self) -> dict[str, Any]:
         arrays = {name: getattr(self.world, name).copy() for name in _LASTING}

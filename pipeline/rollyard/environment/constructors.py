@@ -1,5 +1,6 @@
 """Calling an env's constructor in the style that it was written for."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,10 @@ def construct(factory: Factory, config: EnvConfig) -> Any:
     if parameters and _takes_whole_config(parameters, config):
         if isinstance(default := parameters[0].default, dict):
             config.update(default | config)
+        if default is None and not config:
+            # Its own defaults, which an empty dict might displace; some rely on getting one.
+            with contextlib.suppress(AttributeError, TypeError):
+                return factory()
         return factory(config, **{key: config[key] for key in names if key in config})
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         for key in config.keys() - names:
@@ -44,6 +49,8 @@ def _takes_whole_config(parameters: list[inspect.Parameter], config: EnvConfig) 
         first.POSITIONAL_ONLY,
         first.POSITIONAL_OR_KEYWORD,
     ):
+        return False
+    if first.default is not first.empty and not isinstance(first.default, dict | None):
         return False
     kind = first.annotation
     may_be_dict = (

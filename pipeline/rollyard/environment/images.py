@@ -23,7 +23,7 @@ def picture_layout(space: Space[Any]) -> ImageLayout | None:
     """For a Box that is shaped like an image or a stack of them, whatever its dtype."""
     if not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
         return None
-    channels_last = len(shape) > 2 and shape[-1] <= shape[-3] and shape[-1] <= shape[-2]
+    channels_last = len(shape) > 2 and _channels_are_last(*shape[-3:])
     *before, height, width = shape[:-1] if channels_last else shape
     if min(height, width) < MIN_SIDE:
         return None
@@ -32,3 +32,10 @@ def picture_layout(space: Space[Any]) -> ImageLayout | None:
 
 def image_layout(space: Space[Any]) -> ImageLayout | None:
     return picture_layout(space) if space.dtype == np.uint8 else None
+
+
+def _channels_are_last(first: int, middle: int, last: int) -> bool:
+    """A square pair of axes is the picture; failing that, the channels are the fewest."""
+    if (first == middle) != (middle == last):
+        return first == middle
+    return last <= min(first, middle)

@@ -1,6 +1,6 @@
 """A wrapper that notes each way in which an env departs from Gymnasium's contract."""
 
-import numbers
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -99,10 +99,7 @@ class Inspector(gymnasium.Wrapper[Any, Any, Any, Any]):
     def _in_outcome(
         self, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> Iterator[Breach]:
-        number = np.asarray(
-            reward if isinstance(reward, numbers.Real | np.ndarray | np.bool_) else []
-        )
-        if number.size != 1 or not np.isfinite(number.astype(float)).all():
+        if not _is_finite_number(reward):
             text = f"the reward is {reward!s:.200}, not one finite number"
             yield Breach("reward", "value", self._step, text, True, None, f"{reward!s:.200}")
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
@@ -111,3 +108,10 @@ class Inspector(gymnasium.Wrapper[Any, Any, Any, Any]):
                 yield Breach(name, "type", self._step, text, np.size(flag) != 1, None, str(flag))
         if not isinstance(info, dict):
             yield Breach("info", "type", self._step, f"info is {info!r:.200}, not a dict", False)
+
+
+def _is_finite_number(reward: Any) -> bool:
+    try:
+        return math.isfinite(reward.item() if type(reward) is np.ndarray else reward)
+    except (TypeError, ValueError):
+        return False

@@ -1,6 +1,6 @@
 """Action masks, from any of their usual forms to one flag for each option of each choice."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,33 +8,43 @@ from gymnasium import Space, spaces
 
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.observations import MASK_KEY, ObservationError
-from rollyard.environment.spaces import children, field_name, pick
+from rollyard.environment.spaces import FieldPath, children, field_name
 
 IN_OBSERVATION = f"observation[{MASK_KEY!r}]"
 IN_INFO = f"info[{MASK_KEY!r}]"
 BY_METHOD = "action_masks()"
 
 
-def observes_mask(space: Space[Any]) -> bool:
+def observes_mask(space: object) -> bool:
     return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
 
 
 def write_mask(decoder: ActionDecoder, mask: Any, row: np.ndarray, source: str) -> None:
     """`mask` is flat, or nested like the action space, as Gymnasium's `sample` takes it."""
-    if not is_nested(mask, decoder.space):
+    if not isinstance(mask, Mapping | tuple | list):
         _write_flags(mask, row, source)
         return
-    for path, _, columns, is_choice in decoder.fields:
-        if is_choice:
-            part = row[decoder.option_starts[columns.start] : decoder.option_starts[columns.stop]]
-            try:
-                flags = pick(mask, path)
-            except (KeyError, TypeError):
-                flags = None
-            if flags is None:
-                part[:] = True
-            else:
-                _write_flags(flags, part, field_name(source, path))
+    row[:] = True
+    for path, part, options in mask_parts(decoder, mask):
+        _write_flags(part, row[options], field_name(source, path))
+
+
+def mask_parts(decoder: ActionDecoder, mask: Any) -> Iterator[tuple[FieldPath, Any, slice]]:
+    """Each flat part of `mask`: its path, its flags, and the options that they are for."""
+
+    def walk(
+        space: Space[Any], part: Any, path: FieldPath
+    ) -> Iterator[tuple[FieldPath, Any, slice]]:
+        if _is_nested(part, space):
+            for key, child in children(space) or []:
+                inner = part.get(key) if isinstance(part, Mapping) else part[key]
+                yield from walk(child, inner, (*path, key))
+            return
+        own = [f.columns for f in decoder.fields if f.is_choice and f.path[: len(path)] == path]
+        if own and part is not None:
+            yield path, part, slice(*decoder.option_starts[[own[0].start, own[-1].stop]].tolist())
+
+    return walk(decoder.space, mask, ())
 
 
 def require_an_option(decoder: ActionDecoder, masks: np.ndarray, source: str) -> None:
@@ -50,7 +60,7 @@ def require_an_option(decoder: ActionDecoder, masks: np.ndarray, source: str) ->
         )
 
 
-def is_nested(mask: Any, space: Space[Any]) -> bool:
+def _is_nested(mask: Any, space: Space[Any]) -> bool:
     keys = [key for key, _ in children(space) or []]
     if isinstance(mask, Mapping):
         return bool(keys) and all(key in keys for key in mask)
@@ -59,6 +69,8 @@ def is_nested(mask: Any, space: Space[Any]) -> bool:
 
 
 def _write_flags(mask: Any, row: np.ndarray, source: str) -> None:
+    if isinstance(mask, Mapping):
+        raise ObservationError(f"{source} has the keys {list(mask)}, and the action space others")
     flags = _flat(mask)
     if flags.dtype.kind not in "fiub" or flags.size != row.size:
         raise ObservationError(

@@ -6,6 +6,8 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
+from rollyard.environment.observations import ObservationError
+
 NOTICE = (
     "The env uses the old gym API, and is adapted. Its `done` counts as a true end unless "
     "info['TimeLimit.truncated'] is set. The current API is reset(*, seed, options) -> "
@@ -26,7 +28,7 @@ def with_current_api(env: Any) -> gymnasium.Env[Any, Any]:
     if isinstance(env, gymnasium.Env):
         return CurrentApi(env, keywords, adapted="seed" not in keywords)
     # Old gym's wrappers pass any keyword on, to a `reset` that may take none.
-    takes = inspect.signature(getattr(env, "unwrapped", env).reset).parameters
+    takes = inspect.signature(_core(env).reset).parameters
     return CurrentApi(_Foreign(env), keywords & takes.keys(), adapted=True)
 
 
@@ -40,6 +42,8 @@ class CurrentApi(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any], keywords: set[str], adapted: bool) -> None:
         super().__init__(env)
         self._keywords, self.adapted = keywords, adapted
+        inner = env.inner if isinstance(env, _Foreign) else env
+        self._names_seed = "seed" in inspect.signature(_core(inner).reset).parameters
         self.observation_space = _current(getattr(env, "observation_space", None))
         self.action_space = _current(getattr(env, "action_space", None))
 
@@ -53,12 +57,14 @@ class CurrentApi(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.set_wrapper_attr(name, value, force=force)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None and "seed" not in self._keywords:
+        if seed is not None and not self._names_seed:
             gymnasium.Env.reset(self.env.unwrapped, seed=seed)
             if callable(old_seed := getattr(self.env, "seed", None)):
                 old_seed(seed)
         given = {"seed": seed, "options": options}
         result: Any = self.env.reset(**{name: given[name] for name in self._keywords})
+        if result is None:
+            raise ObservationError("`reset` returned None. It must return (observation, info)")
         if self._has_info(result):
             return result[0], result[1] or {}
         self.adapted = True
@@ -113,6 +119,10 @@ class _Foreign(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         if hasattr(self.inner, "close"):
             self.inner.close()
+
+
+def _core(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
 
 
 def _current(space: Any) -> Any:

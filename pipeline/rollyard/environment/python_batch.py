@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollyard.environment.batch import EnvBatch, Raw, Reading
+from rollyard.environment.batch import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.observations import MASK_KEY, ObservationError
 from rollyard.environment.old_api import NOTICE, is_adapted
@@ -28,7 +28,6 @@ class PythonBatch(EnvBatch):
         self._latest: list[tuple[Any, Any]] = [(None, {})] * self.size
         if self._reads_masks and self.mask_source is None and has_mask_method(first):
             self.mask_source = BY_METHOD
-            self._mask_methods = [env.get_wrapper_attr("action_masks") for env in envs]
 
     def raw(self, env: int) -> Raw:
         return Raw(*self._latest[env], self.envs[env])
@@ -40,7 +39,7 @@ class PythonBatch(EnvBatch):
 
     def close(self) -> None:
         for env in self.envs:
-            env.close()
+            close_env(env)
 
     def _reset(self, seeds: Sequence[int]) -> None:
         for index, seed in enumerate(seeds):
@@ -72,7 +71,9 @@ class PythonBatch(EnvBatch):
         if source == IN_OBSERVATION:
             write_mask(self.decoder, observation[MASK_KEY], row.masks, source)
         elif source == BY_METHOD:
-            write_mask(self.decoder, self._mask_methods[index](), row.masks, source)
+            # Looked up each time, since a wrapper may change its env between episodes.
+            mask = self.envs[index].get_wrapper_attr("action_masks")()
+            write_mask(self.decoder, mask, row.masks, source)
         elif self._reads_masks and isinstance(info, dict) and info.get(MASK_KEY) is not None:
             self.mask_source = IN_INFO
             write_mask(self.decoder, info[MASK_KEY], row.masks, IN_INFO)

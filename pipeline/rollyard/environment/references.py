@@ -22,16 +22,14 @@ from rollyard.tracebacks import user_traceback
 
 def find_factory(reference: str) -> Factory | EnvSpec | None:
     """What makes the env behind `reference`; None where it is an id in Gymnasium's registry."""
-    if parts := split_file_reference(reference):
-        is_pickle = parts[0].suffix == ".pkl" and parts[0].is_file()
-        return _unpickled(parts[0].read_bytes()) if is_pickle else find_callable(reference, "env")
-    module_name, colon, name = reference.partition(":")
-    if not colon:
+    file, _ = split_file_reference(reference) or (None, "")
+    if file is not None and file.suffix == ".pkl" and file.is_file():
+        return _unpickled(file.read_bytes())
+    if file is None and ":" not in reference:
         return None
-    _search_in(Path.cwd())
-    module = importlib.import_module(module_name)
+    module, name = find_module(reference, "env")
     is_id = "-" in name or "/" in name or name in gymnasium.registry
-    return None if is_id else _member(module, name, reference, "env")
+    return None if is_id and not hasattr(module, name) else _member(module, name, reference, "env")
 
 
 def find_callable(reference: str, key: str) -> Factory:
@@ -103,7 +101,9 @@ def _import_file(file: Path) -> ModuleType:
     Its relative imports then work, and numba's cache, which records that name, serves both.
     """
     here = Path.cwd()
-    for folder in (here, file.parent):
+    # A script's plain imports mean its siblings first; those of a package's module do not.
+    in_package = (file.parent / "__init__.py").is_file()
+    for folder in (here, file.parent) if in_package else (file.parent, here):
         _search_in(folder)
     package_root = next(up for up in file.parents if not (up / "__init__.py").is_file())
     for root in (here, package_root):

@@ -102,7 +102,10 @@ class EnvSource:
 
         python_size = min(size, most_in_python or size)
         is_classic = isinstance(self.env, str) and self.env in _COMPILED_TWINS
-        env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
+        try:
+            env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
+        except InputError:  # an id's vector version may not take the settings of its single one
+            env = self.make(size=python_size)
         core = self._twin() or _bare(env)
         # A subclass with Python methods of its own must have them called.
         is_compiled = (type(core).step, type(core).reset) == (CompiledEnv.step, CompiledEnv.reset)

@@ -15,6 +15,7 @@ Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 # These hold numbers that a policy is likely to need, so leaving them out would blind it.
 _VARIABLE_LENGTH = spaces.Sequence | spaces.Graph | spaces.OneOf
+_BOUNDED = ("bounded_below", "bounded_above")
 
 
 class LeftOut(Space[Any]):
@@ -38,7 +39,7 @@ class LeftOut(Space[Any]):
 
 
 def field_name(root: str, path: FieldPath) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
+    return root + "".join(f"[{_plain(key)!r}]" for key in path)
 
 
 def children(space: Space[Any]) -> list[tuple[str | int, Space[Any]]] | None:
@@ -65,6 +66,10 @@ def leaves(space: Space[Any], root: str) -> list[tuple[FieldPath, Leaf]]:
     fields = list(all_fields(space))
     arrays = [(path, part) for path, part in fields if isinstance(part, Leaf)]
     for path, part in fields:
+        if not all(isinstance(_plain(key), str | int) for key in path):
+            raise InputError(
+                f"{field_name(root, path)}: the keys of a Dict must be text or integers."
+            )
         may_be_left_out = (
             root == "observation"
             and arrays
@@ -116,7 +121,10 @@ def bounds_of(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
 def describe(space: Space[Any]) -> dict[str, Any]:
     """`space` as plain JSON values, which `rebuild` turns back into an equal space."""
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "spaces": [[key, describe(part)] for key, part in space.items()]}
+        return {
+            "type": "Dict",
+            "spaces": [[_plain(key), describe(part)] for key, part in space.items()],
+        }
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [describe(part) for part in space.spaces]}
     if isinstance(space, spaces.MultiBinary):
@@ -124,6 +132,9 @@ def describe(space: Space[Any]) -> dict[str, Any]:
     fields: dict[str, Any]
     if isinstance(space, spaces.Box):
         fields = {"shape": list(space.shape), "low": _bound(space.low), "high": _bound(space.high)}
+        if np.issubdtype(space.dtype, np.integer) and not space.is_bounded():
+            # Its bounds read as the ends of its dtype.
+            fields |= {side: getattr(space, side).ravel().tolist() for side in _BOUNDED}
         return {"type": "Box", "dtype": str(space.dtype), **fields}
     if isinstance(space, spaces.Discrete):
         fields = {"n": space.n.item(), "start": space.start.item()}
@@ -153,8 +164,15 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
         case "Box":
             shape, dtype = tuple(fields["shape"]), fields["dtype"]
             low, high = (np.resize(np.array(fields[end], dtype), shape) for end in ("low", "high"))
-            return spaces.Box(low, high, shape, dtype)
+            box = spaces.Box(low, high, shape, dtype)
+            for side in fields.keys() & _BOUNDED:
+                setattr(box, side, np.reshape(fields[side], shape))
+            return box
     raise ValueError(f"unknown kind of space {description['type']!r}")
+
+
+def _plain(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
 
 
 def _bound(bound: np.ndarray) -> list[Any]:

@@ -36,6 +36,10 @@ class Survey:
     breaches: list[Breach] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def can_train(self) -> bool:
+        return not any(breach.fatal for breach in self.breaches)
+
 
 def survey(source: EnvSource) -> Survey:
     env = source.make()
@@ -53,18 +57,23 @@ def survey(source: EnvSource) -> Survey:
                 text = f"info_metrics: no step's info had a number under {key}."
                 found.notices.setdefault(f"info {key}", text)
         if inspector:  # it has said these more fully
-            said = ("bounds of", "last observation")
-            found.notices = {k: v for k, v in found.notices.items() if not k.startswith(said)}
+            found.notices = beside_breaches(found.notices)
             found.breaches += inspector.breaches.values()
-        if not any(breach.fatal for breach in found.breaches):
+        if found.can_train:
             _replay(plain, found)
-    if not found.episode_lengths and found.steps and envs.time_limit is None:
+    if found.can_train and not found.episode_lengths and envs.time_limit is None:
         found.notices["endless"] = (
             f"No episode ended in {found.steps // envs.size:,} steps of random actions, and the "
             "env declares no time limit. If it can go on for ever, set max_episode_steps."
         )
     found.breaches.sort(key=lambda breach: (not breach.fatal, breach.step))
     return found
+
+
+def beside_breaches(notices: dict[str, str]) -> dict[str, str]:
+    """Without those on what an `Inspector` lists."""
+    listed = ("bounds of", "last observation")
+    return {subject: text for subject, text in notices.items() if not subject.startswith(listed)}
 
 
 def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None:
@@ -93,7 +102,7 @@ def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None
                 kind = type(error.__cause__).__name__ if error.__cause__ else "fault"
                 breach = Breach("env", kind, envs.steps_taken, str(error), fatal=True, count=0)
                 failures.setdefault(kind, breach).count += 1
-        if time.monotonic() > deadline:
+        if inspector is None or time.monotonic() > deadline:  # a vector env may have lost a worker
             break
     found.breaches += failures.values()
     if found.steps:

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +12,12 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from rollyard.environment.batch import EnvBatch, Raw, Reading
+from rollyard.environment.batch import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
-from rollyard.environment.observations import MASK_KEY
+from rollyard.environment.observations import MASK_KEY, ObservationError
 from rollyard.errors import RunError
+
+_UNDECLARED = "The vector env declares no metadata['autoreset_mode']"
 
 
 class VectorBatch(EnvBatch):
@@ -22,13 +26,17 @@ class VectorBatch(EnvBatch):
     kind = "vector"
 
     def __init__(self, env: VectorEnv[Any, Any, Any], reading: Reading | None = None) -> None:
+        if isinstance(env, gymnasium.wrappers.vector.DictInfoToList):
+            env = env.env  # infos are read in the usual form
         spaces = env.single_observation_space, env.single_action_space
         limit = getattr(env.unwrapped, "max_episode_steps", None)
         super().__init__(*spaces, env.num_envs, limit, reading)
         self.env = env
         # SyncVectorEnv writes its mode into `metadata` that all envs of a class share.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        self.mode, self._is_guess = AutoresetMode(declared or AutoresetMode.NEXT_STEP), not declared
+        if self._is_guess:
+            self.report.note("autoreset", f"{_UNDECLARED}, so it is taken to be NEXT_STEP.")
         if self.mode is AutoresetMode.SAME_STEP and isinstance(
             core := env.unwrapped, SyncVectorEnv
         ):
@@ -44,7 +52,22 @@ class VectorBatch(EnvBatch):
         return Raw(next(itertools.islice(each, env, None)), _row(self._infos[env], env), self.env)
 
     def close(self) -> None:
-        self.env.close()
+        close_env(self.env)
+
+    def _guarded(self, call: Any, *arguments: Any) -> None:
+        if not isinstance(self.env.unwrapped, AsyncVectorEnv):
+            super()._guarded(call, *arguments)
+            return
+        # The traceback from a worker process arrives only as a warning.
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                super()._guarded(call, *arguments)
+            except RunError as error:
+                texts = (re.sub(r"\x1b\[\d+m", "", str(each.message)) for each in caught)
+                worker = next(
+                    (text[text.index("Traceback") :] for text in texts if "Traceback" in text), ""
+                )
+                raise RunError(f"{error}\n{worker}".rstrip()) from error.__cause__
 
     def _reset(self, seeds: Sequence[int]) -> None:
         self.terminated[:] = self.truncated[:] = False
@@ -60,6 +83,13 @@ class VectorBatch(EnvBatch):
             self.decoder.to_batched_action(values)
         )
         self._observations, self._infos = observations, [infos] * self.size
+        if not isinstance(infos, dict):
+            raise ObservationError(f"info is a {type(infos).__name__}; a vector env's is one dict")
+        if self._is_guess and np.ravel(rewards)[~self.real].any():
+            raise ObservationError(
+                f"the step after an episode's end had a reward, so it was no reset. {_UNDECLARED}. "
+                "If it resets within the last step, declare SAME_STEP and give info['final_obs']"
+            )
         self.rewards[:] = np.where(self.real, np.ravel(rewards), 0)
         self.terminated[:] = np.logical_and(np.ravel(terminated), self.real)
         self.truncated[:] = np.logical_and(np.ravel(truncated), self.real & ~self.terminated)
@@ -108,7 +138,9 @@ class VectorBatch(EnvBatch):
 
     def _masks_by_method(self) -> Any:
         assert self._mask_method is not None
-        return self._mask_method()
+        masks = self._mask_method()
+        # As `call` gives them: a tuple with one mask for each env, not one array for each action.
+        return list(masks) if isinstance(masks, tuple) and len(masks) == self.size else masks
 
 
 class _CopyLastStep(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -132,7 +164,7 @@ def _mask_method(env: VectorEnv[Any, Any, Any]) -> Callable[[], Any] | None:
     if isinstance(core, SyncVectorEnv | AsyncVectorEnv) and all(
         core.call("has_wrapper_attr", "action_masks")
     ):
-        return lambda: list(core.call("action_masks"))
+        return lambda: core.call("action_masks")
     return None
 
 

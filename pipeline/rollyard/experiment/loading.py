@@ -14,7 +14,7 @@ from rollyard.experiment.explanations import explain
 from rollyard.experiment.layers import Layer, file_layer, merge, preset_layer
 from rollyard.experiment.schema import SWITCH_WORDS, Experiment
 
-_FILE_REFERENCE = re.compile(r"(?P<file>.+\.(?:py|pkl))(?::(?P<name>[\w.]*))?")
+_FILE_REFERENCE = re.compile(r"(?P<file>.+\.(?:py|pkl))(?::(?P<name>[\w./-]*))?")
 _MAPPINGS = ("env_config", "params", "policy", "evaluation", "resources", "runtime_env")
 
 

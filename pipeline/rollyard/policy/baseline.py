@@ -25,6 +25,8 @@ class Baseline:
         self._is_class = inspect.isclass(given)
         called = given.__call__ if self._is_class else given  # type: ignore[operator]
         self._takes = inspect.signature(called).parameters.keys()
+        first, *_ = *list(self._takes)[self._is_class :], None
+        self._takes_observation = first not in (None, "action_mask", "info", "env")
         self._functions: list[Any] = []
 
     def __call__(self, is_first_step: bool, running: np.ndarray) -> np.ndarray:
@@ -52,4 +54,4 @@ class Baseline:
         mask = self._envs.inputs.masks[env].copy()
         offered = {"action_mask": mask, "info": raw.info, "env": raw.env.unwrapped}
         asked = {name: value for name, value in offered.items() if name in self._takes}
-        return self._functions[env](raw.observation, **asked)
+        return self._functions[env](*[raw.observation] * self._takes_observation, **asked)

@@ -1,13 +1,16 @@
 """PPO's network as an exported policy."""
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from rollyard.errors import InputError
 from rollyard.policy.mlp import MlpNetwork
 from rollyard.policy.policy import Policy
 from rollyard.policy.torch_network import CRITIC, TorchNetwork
 from rollyard.ppo.networks.actor_critic import ActorCritic
 from rollyard.ppo.networks.base import Network
+from rollyard.ppo.networks.custom import example_inputs
 
 
 def export_actor(network: Network, env_steps: int, masked: bool) -> Policy:
@@ -23,8 +26,31 @@ def export_actor(network: Network, env_steps: int, masked: bool) -> Policy:
     }
     custom, files = network.sources or (None, {})
     settings = network.settings.model_dump() | {"custom": custom}
-    exported = TorchNetwork(spaces, tensors, files, settings, network.normalized)
+    try:
+        exported = TorchNetwork(spaces, tensors, files, settings, network.normalized, network.seed)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nA saved policy builds this network from a copy of its source, with no data "
+            "files beside it. Let it skip a file that is missing: its tensors are saved anyway."
+        ) from None
+    if custom is not None:
+        _require_same(network, exported)
     return Policy(*spaces, exported, masked, "ppo", env_steps)
+
+
+@torch.no_grad()
+def _require_same(network: Network, exported: TorchNetwork) -> None:
+    inputs, rng = example_inputs(network, 8), torch.Generator().manual_seed(0)
+    noise = torch.randn(inputs.features.shape, generator=rng)
+    inputs.features.copy_(network.observation_mean + network.observation_std * noise)
+    inputs.pixels.random_(generator=rng)
+    with exported.running():
+        copied, _ = exported.module.outputs(exported.module.embed(inputs)[0])
+    if not torch.allclose(network.outputs(network.embed(inputs)[0])[0], copied, 1e-4, 1e-6):
+        raise InputError(
+            "policy.custom: a saved copy of this network gives other outputs. It must draw nothing "
+            "at random in `forward`, and keep what it draws at the start in a tensor."
+        )
 
 
 def _in_numpy(network: ActorCritic) -> MlpNetwork:

@@ -45,7 +45,8 @@ def export_onnx(policy: Policy, file: Path) -> tuple[Signature, Signature]:
     graph = PolicyGraph(network.module, policy.masked).eval()
     rng = np.random.default_rng(0)
     example, _ = _sample(graph, rng, 3)
-    content = _convert(graph, example, policy)
+    with network.running():
+        content = _convert(graph, example, policy)
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
@@ -110,7 +111,9 @@ def _compare(
         got = dict(zip(graph.output_names, session.run(None, feed | state), strict=True))
         state = {"state": got["next_state"]} if graph.state_width else {}
         values = decoder.to_values(decoder.best_decisions(got["scores"], inputs.masks))
-        pairs = [("scores", expected, _TOLERANCE * (1 + np.abs(expected).max()))]
+        # A network that masks for itself has huge logits, which must not set the scale.
+        scale = np.abs(expected).max(initial=1, where=np.abs(expected) < 1e6)
+        pairs = [("scores", expected, _TOLERANCE * scale)]
         for name, field in zip(graph.output_names, decoder.fields, strict=False):
             wanted = values[:, field.columns].astype(field.space.dtype).astype(float)
             pairs.append((name, wanted, _TOLERANCE * decoder.scaling.scale[field.columns]))

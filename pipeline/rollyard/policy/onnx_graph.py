@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollyard.environment.actions import ActionField
-from rollyard.environment.masks import is_nested, observes_mask
+from rollyard.environment.masks import mask_parts, observes_mask
 from rollyard.environment.observations import MASK_KEY, Field
 from rollyard.environment.spaces import FieldPath
 from rollyard.ppo.networks.base import InputTensors, Network
@@ -30,9 +30,10 @@ class PolicyGraph(nn.Module):
         self.state_width = sum(self._state_parts) if any(widths) else 0
         self.mask_is_observed = masked and observes_mask(encoder.space)
         space: Any = encoder.space
-        self._mask_is_nested = self.mask_is_observed and is_nested(
-            space[MASK_KEY].sample(), network.decoder.space
-        )
+        example = space[MASK_KEY].sample() if self.mask_is_observed else None
+        self._mask_parts = [
+            (path, options) for path, _, options in mask_parts(network.decoder, example)
+        ]
         self.takes_mask = masked and not self.mask_is_observed
         self.input_names = _names("observation", [field.path for field in encoder.fields])
         self.input_names += ["action_mask"] * self.takes_mask + ["state"] * bool(self.state_width)
@@ -74,12 +75,15 @@ class PolicyGraph(nn.Module):
         own = slice(starts[field.columns.start], starts[field.columns.stop])
         if self.takes_mask:
             return given[len(fields)][:, own]
-        if self._mask_is_nested:
-            own, prefix = slice(None), (MASK_KEY, *field.path)
-        else:
-            prefix = (MASK_KEY,)
-        parts = [_flat(part) for path, part in fields.items() if path[: len(prefix)] == prefix]
-        return torch.cat(parts, dim=1)[:, own] != 0 if parts else None
+        for inner, options in self._mask_parts:
+            if options.start <= own.start < options.stop:
+                prefix = (MASK_KEY, *inner)
+                parts = [
+                    _flat(part) for path, part in fields.items() if path[: len(prefix)] == prefix
+                ]
+                flags = torch.cat(parts, dim=1)
+                return flags[:, own.start - options.start : own.stop - options.start] != 0
+        return None
 
     def _action(self, field: ActionField, scores: Tensor, mask: Tensor | None) -> Tensor:
         decoder, dtype = self.network.decoder, np.dtype(field.space.dtype)

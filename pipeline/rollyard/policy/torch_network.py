@@ -12,7 +12,7 @@ from rollyard.experiment.schema import PolicySettings
 from rollyard.policy.mlp import MlpNetwork
 from rollyard.ppo.networks.base import InputTensors
 from rollyard.ppo.networks.building import build_network
-from rollyard.ppo.networks.sources import Sources, importable
+from rollyard.ppo.networks.sources import SourceImports
 
 CRITIC = "critic."
 
@@ -27,13 +27,14 @@ class TorchNetwork:
         files: dict[str, bytes],
         settings: dict[str, Any],
         normalized: bool,
+        seed: int = 0,
     ) -> None:
         self.tensors, self.files = tensors, files
         self._settings = policy = PolicySettings(**settings)
-        with (
-            importable(Sources(policy.custom, files)) if policy.custom else contextlib.nullcontext()
-        ):
-            self.module = build_network(*spaces, policy, 0, normalized)
+        imports = SourceImports(files) if files else None
+        with imports or contextlib.nullcontext():
+            self.module = build_network(*spaces, policy, seed, normalized)
+        self._imports = imports  # its folder lasts as long, for tracebacks and late imports
         self.frames, self.memory_width = policy.frames, self.module.memory_width
         try:
             state = {name: torch.tensor(array) for name, array in tensors.items()}
@@ -60,11 +61,18 @@ class TorchNetwork:
             "kind": "torch",
             "settings": self._settings.model_dump(),
             "normalized": self.module.normalized,
+            "seed": self.module.seed,
         }
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Around each call of the module, in case it imports one of its files only then."""
+        imports = self._imports
+        return imports if imports and imports.has_late_imports else contextlib.nullcontext()
 
     @torch.no_grad()
     def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
-        embedding, memory = self.module.embed(InputTensors.of(inputs))
+        with self.running():
+            embedding, memory = self.module.embed(InputTensors.of(inputs))
         outputs, log_std = self.module.outputs(embedding)
         inputs.memory[:] = memory.numpy()
         return outputs.numpy(force=True), log_std.numpy(force=True)

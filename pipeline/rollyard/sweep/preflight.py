@@ -66,6 +66,8 @@ def _check_network(experiment: Experiment, envs: EnvBatch) -> None:
         )
     if policy.custom or policy.convolutions:  # the others cannot fail, and torch is slow to import
         with variables_set(RAY_OFFLINE):  # an RLModule imports Ray
+            from rollyard.policy.from_ppo import export_actor
             from rollyard.ppo.networks.building import build_network
 
-            build_network(envs.encoder.space, envs.decoder.space, policy, experiment.seed)
+            network = build_network(envs.encoder.space, envs.decoder.space, policy, experiment.seed)
+            export_actor(network, 0, masked=False)

@@ -13,10 +13,11 @@ from rollyard.environment.spaces import FieldPath
 from rollyard.errors import InputError
 from rollyard.experiment.schema import PolicySettings
 from rollyard.ppo.networks.base import InputTensors, Network
-from rollyard.ppo.networks.custom import example_inputs, structured
+from rollyard.ppo.networks.custom import TRIAL_ROWS, example_inputs, structured
 
 # The names of RLlib's columns; tests/contract holds them.
 OBS, ACTION_DIST_INPUTS, EMBEDDINGS = "obs", "action_dist_inputs", "embeddings"
+_DISTRIBUTIONS = (None, "Categorical", "DiagGaussian", "MultiCategorical", "MultiDistribution")
 
 
 def is_rl_module(thing: Any) -> bool:
@@ -47,7 +48,8 @@ class AdoptedModule(Network):
         self.custom = module.eval()
         self.register_buffer("value_shift", torch.zeros(1))
         self._output_columns, self._log_std_columns = _columns(decoder)
-        self._try_out()
+        for rows in TRIAL_ROWS:
+            self._try_out(rows)
         self.flatten()
 
     def embed(self, inputs: InputTensors, starts: Any = None) -> tuple[dict[str, Any], Tensor]:
@@ -74,16 +76,32 @@ class AdoptedModule(Network):
         self.value_shift += shift
 
     @torch.no_grad()
-    def _try_out(self) -> None:
-        rows, width = 3, len(self._output_columns) + len(self._log_std_columns)
+    def _try_out(self, rows: int) -> None:
+        width = len(self._output_columns) + len(self._log_std_columns)
         embedding, _ = self.embed(example_inputs(self, rows))
+        if "actions" in embedding or _distribution_name(self.custom) not in _DISTRIBUTIONS:
+            raise InputError(
+                "policy.custom: this RLModule picks its own actions or distribution. Rollyard "
+                "draws each action independently, from a categorical or a clipped Gaussian. "
+                f"Give only '{ACTION_DIST_INPUTS}' for those, or use RLlib's stock PPO."
+            )
         shape = tuple(getattr(embedding.get(ACTION_DIST_INPUTS), "shape", ()))
         if shape != (rows, width) or len(self.value(embedding)) != rows:
             raise InputError(
-                f"policy.custom: for {rows} observations, the RLModule must give {rows} values and "
+                f"policy.custom: for a batch of {rows}, the RLModule must give {rows} values and "
                 f"'{ACTION_DIST_INPUTS}' of shape {(rows, width)}, not {shape}: logits for each "
                 "discrete action, and means and then log deviations for each continuous one."
             )
+
+
+def _distribution_name(module: Any) -> str | None:
+    try:
+        kind = module.get_train_action_dist_cls()
+    except (ValueError, NotImplementedError):  # RLlib has no default for a nested space
+        return None
+    # For some spaces RLlib makes a subclass, named after its base, that only fills in arguments.
+    names = (base.__name__ for base in (kind.__mro__ if kind else ()))
+    return next((name.removeprefix("Torch") for name in names if "Partial" not in name), None)
 
 
 def _columns(decoder: ActionDecoder) -> tuple[list[int], list[int]]:

@@ -53,6 +53,7 @@ class Network(nn.Module, abc.ABC):
     pixel_mean: Tensor
     pixel_std: Tensor
     memory_width = 0
+    seed = 0  # that it was built with
     sources: Sources | None = None  # of a custom network
 
     def __init__(

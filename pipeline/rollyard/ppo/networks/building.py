@@ -10,9 +10,10 @@ from torch import nn
 
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.constructors import Factory
+from rollyard.environment.masks import observes_mask
 from rollyard.environment.observations import ObservationEncoder
 from rollyard.environment.references import find_callable
-from rollyard.environment.seeds import Draws, generator
+from rollyard.environment.seeds import Draws, Episodes, generator, global_generators_seeded
 from rollyard.errors import InputError
 from rollyard.experiment.schema import PolicySettings
 from rollyard.ppo.networks.actor_critic import ActorCritic
@@ -32,13 +33,14 @@ def build_network(
     """The same seed gives the same weights, and torch's global generator is left as it was."""
     parts = ObservationEncoder(observation_space), ActionDecoder(action_space), settings, normalized
     rng = generator(seed, Draws.WEIGHTS)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), global_generators_seeded(seed, Episodes.TRAINING):
         torch.default_generator.manual_seed(int(generator(seed, Draws.TRUNK).integers(2**63)))
         if settings.custom is None:
             return ActorCritic(*parts, None, rng)
         factory = find_callable(settings.custom, "policy.custom")
         try:
             module = _construct(factory, observation_space, action_space, settings.custom_config)
+            _keep_every_tensor(module)
             network: Network = (
                 AdoptedModule(*parts, module)
                 if is_rl_module(module)
@@ -47,11 +49,27 @@ def build_network(
         except InputError:
             raise
         except Exception as error:
+            masks_itself = is_rl_module(factory) and observes_mask(observation_space)
             raise InputError(
                 f"policy.custom: {settings.custom} failed:\n{user_traceback(error)}"
+                + "\nRollyard applies masks itself, so no module is needed for that." * masks_itself
             ) from error
-    network.sources = read_sources(settings.custom)
+    network.sources, network.seed = read_sources(settings.custom), seed
     return network
+
+
+def _keep_every_tensor(module: nn.Module) -> None:
+    """As lasting buffers, tensors are saved, sent to env runners and moved to the GPU."""
+    for part in module.modules():
+        loose = {
+            name: value
+            for name, value in vars(part).items()
+            if isinstance(value, torch.Tensor) and not value.requires_grad
+        }
+        for name in loose:
+            delattr(part, name)
+        for name, tensor in (dict(part.named_buffers(recurse=False)) | loose).items():
+            part.register_buffer(name, tensor, persistent=True)
 
 
 def _construct(

@@ -10,6 +10,9 @@ from rollyard.environment.spaces import FieldPath, nest
 from rollyard.errors import InputError
 from rollyard.ppo.networks.base import InputTensors, Network
 
+# A stray `squeeze` shows only with one row.
+TRIAL_ROWS = (3, 1)
+
 
 def structured(network: Network, inputs: InputTensors) -> Any:
     """The observations in the dicts and tuples of their space, each field [rows, *shape].
@@ -27,9 +30,10 @@ def structured(network: Network, inputs: InputTensors) -> Any:
             parts = block.split((field.high - field.low + 1).tolist(), dim=2)
             block = torch.stack([part.argmax(dim=2) for part in parts], dim=2)
         fields[field.path] = block.reshape(-1, frames, *field.shape)
-    if frames == 1:
-        fields = {path: tensor[:, 0] for path, tensor in fields.items()}
-    return nest(encoder.space, fields)
+    given = {
+        path: (part[:, 0] if frames == 1 else part).contiguous() for path, part in fields.items()
+    }
+    return nest(encoder.space, given)
 
 
 def example_inputs(network: Network, rows: int) -> InputTensors:
@@ -40,14 +44,12 @@ def example_inputs(network: Network, rows: int) -> InputTensors:
 @torch.no_grad()
 def embedding_width(network: Network, module: nn.Module) -> int:
     """Found by calling it, which also gives any lazy layers their shapes."""
-    rows = 3
-    output = module.eval()(structured(network, example_inputs(network, rows)))
-    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != rows:
-        got = (
-            f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        )
-        raise InputError(
-            f"policy.custom: for {rows} observations, `forward` must return one tensor of shape "
-            f"({rows}, any width), not {got}. Rollyard adds the action and value layers."
-        )
+    for rows in TRIAL_ROWS:
+        output = module.eval()(structured(network, example_inputs(network, rows)))
+        if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != rows:
+            got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise InputError(
+                f"policy.custom: for a batch of {rows}, `forward` must return one tensor of shape "
+                f"({rows}, any width), not {got}. Rollyard adds the action and value layers."
+            )
     return int(output.shape[1])

@@ -1,13 +1,14 @@
 """The source of a custom network, gathered so that it can travel with a policy."""
 
 import ast
-import contextlib
 import importlib
 import importlib.util
+import shutil
 import site
 import sys
 import sysconfig
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -45,31 +46,38 @@ def read_sources(reference: str) -> Sources:
     return Sources(f"{entry.__name__}:{name}", dict.fromkeys(sorted(packages), b"") | files)
 
 
-@contextlib.contextmanager
-def importable(sources: Sources) -> Iterator[None]:
-    """Inside the block, `sources` stand in for any modules of the same names."""
-    roots = {Path(path).parts[0].removesuffix(".py") for path in sources.files}
+class SourceImports:
+    """Inside a `with` block, the files stand in for any modules of the same names."""
 
-    def take_out() -> dict[str, ModuleType]:
-        names = [name for name in sys.modules if name.partition(".")[0] in roots]
-        return {name: sys.modules.pop(name) for name in names}
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self._folder = tempfile.mkdtemp(prefix="rollyard-source")
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        for path, text in files.items():
+            Path(self._folder, path).parent.mkdir(parents=True, exist_ok=True)
+            Path(self._folder, path).write_bytes(text)
+        stems = (path.removesuffix(".py").removesuffix("/__init__") for path in files)
+        self._names = [stem.replace("/", ".") for stem in stems]
+        self._set_aside: dict[str, ModuleType] = {}
+        self.has_late_imports = len(files) > 1 and any(map(_imports_in_a_function, files.values()))
 
-    with tempfile.TemporaryDirectory() as folder:
-        write_sources(sources, Path(folder))
-        others = take_out()
-        sys.path.insert(0, folder)
-        try:
-            yield
-        finally:
-            sys.path.remove(folder)
-            take_out()
-            sys.modules.update(others)
+    def __enter__(self) -> None:
+        self._swap()
+        sys.path.insert(0, self._folder)
+
+    def __exit__(self, *exception: object) -> None:
+        sys.path.remove(self._folder)
+        self._swap()
+
+    def _swap(self) -> None:
+        present = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
+        sys.modules.update(self._set_aside)
+        self._set_aside = present
 
 
-def write_sources(sources: Sources, folder: Path) -> None:
-    for path, text in sources.files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(text)
+def _imports_in_a_function(source: bytes) -> bool:
+    functions = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
+    nodes = (node for function in functions for node in ast.walk(function))
+    return any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
 
 
 def _imports_in(source: bytes, package: str | None) -> Iterator[ModuleType]:
