@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.commands import rollyard_train
 from benchmarks.scores import FIRST_SEED
 
-NAMES = ["inventory", "bin_packing", "gantry_crane"]
+NAMES = ["inventory", "bin_packing", "gantry_crane", "drone_hover"]
 TUNING = Path(__file__).parents[1] / "tuning"
 
 
@@ -23,8 +23,8 @@ def main() -> None:
     for name in arguments.names:
         for seed in range(FIRST_SEED, FIRST_SEED + arguments.seeds):
             result = rollyard_train(str(TUNING / f"{name}.yaml"), {"seed": seed})
-            scores = (f"{result[key]:.1f}" for key in ("eval_return_mean", "baseline_return_mean"))
-            lead = "{:.1f} to {:.1f}".format(*result["lead_over_baseline_ci95"])
+            scores = (f"{result[key]:.2f}" for key in ("eval_return_mean", "baseline_return_mean"))
+            lead = "{:.2f} to {:.2f}".format(*result["lead_over_baseline_ci95"])
             cells = [name, f"{result['env_steps']:,}", str(seed), *scores, lead]
             print(f"| {' | '.join(cells)} |", flush=True)
 

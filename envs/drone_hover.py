@@ -47,3 +47,8 @@ class DroneHover(rollyard.CompiledEnv):
             parameters=[mass, gusts],
             max_episode_steps=200,
         )
+
+
+def pd_control(observation: np.ndarray) -> np.ndarray:
+    """The default drone's weight, corrected with the gains that give the best mean return."""
+    return np.clip([1.2 * GRAVITY - 128.0 * observation[0] - 35.0 * observation[1]], 0.0, 20.0)

@@ -126,7 +126,7 @@ def test_a_users_compiled_env_is_a_valid_gymnasium_env_and_learns():
     experiment = resolve(Path(__file__).parents[2] / "tuning/drone_hover.yaml").experiment
     bench = Workbench(experiment.env, experiment.env_config)
     assert isinstance(bench.envs, CompiledBatch)
-    bench.train(experiment.steps)
+    bench.train(100_000)
     assert score(bench.policy(), bench.source, 20, seed=0).return_mean > 185
 
 

@@ -19,7 +19,7 @@ _ADAPTIVE_WRAPPERS = {
 
 
 def quick_check(envs: EnvBatch) -> dict[str, str]:
-    """Raise if the envs cannot be stepped; return notices, by subject, of what is merely odd."""
+    """Raise if a plain batch cannot be stepped; return notices, by subject, of what is odd."""
     rng = np.random.default_rng(0)
     try:
         envs.reset(range(envs.size))
@@ -50,15 +50,14 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
                 f"{name} is shaped like an image but is {space.dtype}, so it is read as plain "
                 "numbers. For a CNN, give it as uint8 or set policy.custom."
             )
-    env, core = envs.env, envs.env.unwrapped
-    inner_space = getattr(core, "single_observation_space", None) or getattr(
-        core, "observation_space", None
-    )
-    if (
-        envs.mask_source is None
-        and observes_mask(inner_space)
-        and not observes_mask(envs.encoder.space)
-    ):
+    return notices | _wrapper_notices(envs)
+
+
+def _wrapper_notices(envs: EnvBatch) -> dict[str, str]:
+    notices, env = {}, envs.env
+    attribute = "single_observation_space" if envs.kind == "vector" else "observation_space"
+    had_mask = observes_mask(getattr(env.unwrapped, attribute, None))
+    if had_mask and envs.mask_source is None and not observes_mask(envs.encoder.space):
         notices["lost mask"] = (
             "A wrapper hides the env's observation['action_mask'], so no mask is applied. Remove "
             "the wrapper, or give the env an `action_masks` method."
@@ -72,7 +71,7 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
 
 def _exact_fields(envs: EnvBatch) -> dict[Field, np.ndarray]:
     """The first env's Box fields, before they are rounded to float32."""
-    if envs.kind == "compiled" or (envs.kind == "vector" and envs.terminated[0]):
+    if envs.kind == "vector" and envs.terminated[0]:  # it may hold an episode's last observation
         return {}
     observation = envs.raw(0).observation
     fields = (field for field in envs.encoder.others if not field.one_hot)
@@ -85,9 +84,8 @@ def _lost_in_rounding(seen: list[dict[Field, np.ndarray]]) -> dict[str, str]:
         values = np.array([step[field] for step in seen if step])
         size, change = np.abs(values).max(axis=0), np.ptp(values, axis=0)
         # Under about ten steps of float32 in all, at a size where that is no rounding noise.
-        for element in np.flatnonzero((size > 1e4) & (change > 0) & (change < 1e-6 * size))[
-            :1
-        ].tolist():
+        is_lost = (size > 1e4) & (change > 0) & (change < 1e-6 * size)
+        for element in np.flatnonzero(is_lost)[:1].tolist():
             notices[f"precision of {field.name}"] = (
                 f"{field.element_name(element)} is about {size[element]:.3g} and changed by only "
                 f"{change[element]:.3g}, which is mostly lost in float32. Subtract a fixed value "

@@ -37,9 +37,8 @@ class VectorBatch(EnvBatch):
         self.mode, self._is_guess = AutoresetMode(declared or AutoresetMode.NEXT_STEP), not declared
         if self._is_guess:
             self.report.note("autoreset", f"{_UNDECLARED}, so it is taken to be NEXT_STEP.")
-        if self.mode is AutoresetMode.SAME_STEP and isinstance(
-            core := env.unwrapped, SyncVectorEnv
-        ):
+        core = env.unwrapped
+        if self.mode is AutoresetMode.SAME_STEP and isinstance(core, SyncVectorEnv):
             core.envs = [_CopyLastStep(each) for each in core.envs]
         self._mask_method = _mask_method(env) if self._reads_masks else None
         if self.mask_source is None and self._mask_method is not None:
@@ -64,10 +63,10 @@ class VectorBatch(EnvBatch):
                 super()._guarded(call, *arguments)
             except RunError as error:
                 texts = (re.sub(r"\x1b\[\d+m", "", str(each.message)) for each in caught)
-                worker = next(
-                    (text[text.index("Traceback") :] for text in texts if "Traceback" in text), ""
-                )
-                raise RunError(f"{error}\n{worker}".rstrip()) from error.__cause__
+                tracebacks = [
+                    text[text.index("Traceback") :] for text in texts if "Traceback" in text
+                ]
+                raise RunError("\n".join([str(error), *tracebacks[:1]])) from error.__cause__
 
     def _reset(self, seeds: Sequence[int]) -> None:
         self.terminated[:] = self.truncated[:] = False
