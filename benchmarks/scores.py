@@ -30,9 +30,9 @@ def main() -> None:
     for env in arguments.envs:
         seeds = range(FIRST_SEED, FIRST_SEED + arguments.seeds)
         results = [rollyard_train(env, {"seed": seed}) for seed in seeds]
-        scores = ", ".join(f"{result['eval_return_mean']:.1f}" for result in results)
+        scores = ", ".join(f"{result['eval_return_mean']:.4g}" for result in results)
         random = statistics.mean(result["random_return_mean"] for result in results)
-        cells = [f"{results[0]['env_steps']:,}", scores, f"{random:.0f}"]
+        cells = [f"{results[0]['env_steps']:,}", scores, f"{random:.4g}"]
         print(f"| {env} | {' | '.join(cells)} |", flush=True)
 
 
