@@ -96,6 +96,7 @@ def test_an_id_registered_only_in_the_driver_reaches_a_remote_runner():
     algorithm.stop()
 
 
+@pytest.mark.slow
 def test_rllibs_switch_gives_an_lstm_that_remote_runners_learn_with():
     settings = QUICK | {"lr": 5e-3, "lr_decay": "linear", "total_steps": 20 * 256}
     config = PPOConfig().environment(Recall).training(**settings).debugging(seed=0)
@@ -120,6 +121,7 @@ def test_frames_and_memory_are_restored_exactly(model, tmp_path):
         algorithm.stop()
 
 
+@pytest.mark.slow
 def test_a_vector_env_its_wrappers_masks_and_info_work_in_remote_runners():
     settings = {
         "wrappers": [{"gymnasium.wrappers.vector:ClipReward": {"max_reward": 0.1}}],

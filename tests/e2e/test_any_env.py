@@ -13,6 +13,7 @@ import rollyard
 from tests.e2e.command import ROOT, Command, curve, newest_run
 
 
+@pytest.mark.slow
 def test_the_guide_works_as_written(tmp_path):
     page = (ROOT / "docs/your-own-environment.md").read_text()
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
