@@ -70,6 +70,10 @@ class ActionDecoder:
                 f"{MAX_OUTPUTS:,}. Split a large Discrete into a MultiDiscrete."
             )
 
+    def options_of(self, choices: slice) -> slice:
+        """Where the options of these columns of a decision lie among the logits, or in a mask."""
+        return slice(int(self.option_starts[choices.start]), int(self.option_starts[choices.stop]))
+
     def to_values(self, decisions: np.ndarray) -> np.ndarray:
         """[rows, actions] decisions to float64 values within the bounds."""
         offset, scale, low, high, whole = self.scaling

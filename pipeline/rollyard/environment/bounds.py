@@ -1,10 +1,10 @@
 """Watching the numbers that an env returns."""
 
 import numpy as np
-from gymnasium import spaces
 
 from rollyard.environment.observations import Field, ObservationEncoder
 from rollyard.environment.report import EnvReport
+from rollyard.environment.spaces import bounds_of
 from rollyard.errors import RunError
 
 _LARGEST = np.finfo(np.float32).max
@@ -60,13 +60,8 @@ class BoundsWatch:
 
 def declared_bounds(field: Field) -> tuple[np.ndarray, np.ndarray]:
     """Flat, and rounded to float32 as the values are, so that rounding is never a breach."""
-    space = field.space
-    ends = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
-    low, high = (
-        np.broadcast_to(end, field.shape).astype(float).clip(-_LARGEST, _LARGEST).ravel()
-        for end in ends
-    )
-    return low.astype(np.float32), high.astype(np.float32)
+    low, high = (end.clip(-_LARGEST, _LARGEST).astype(np.float32) for end in bounds_of(field.space))
+    return low, high
 
 
 def past_bound(name: str, value: float, low: float, high: float) -> str:

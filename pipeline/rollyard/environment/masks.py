@@ -42,7 +42,7 @@ def mask_parts(decoder: ActionDecoder, mask: Any) -> Iterator[tuple[FieldPath, A
             return
         own = [f.columns for f in decoder.fields if f.is_choice and f.path[: len(path)] == path]
         if own and part is not None:
-            yield path, part, slice(*decoder.option_starts[[own[0].start, own[-1].stop]].tolist())
+            yield path, part, decoder.options_of(slice(own[0].start, own[-1].stop))
 
     return walk(decoder.space, mask, ())
 

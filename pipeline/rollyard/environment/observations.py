@@ -31,7 +31,7 @@ class Field:
         start, width = first_pixel if self.image else first_feature, size_of(space)
         if self.one_hot:
             self.low, self.high = (bound.astype(np.int64) for bound in bounds_of(space))
-            counts = self.high - self.low + 1
+            self.counts = counts = self.high - self.low + 1
             # The column that each element's value 0 has, or would have.
             self.zeros = start + np.cumsum(counts) - counts - self.low
             self._elements = np.stack([self.low, self.high, self.zeros], axis=1).tolist()

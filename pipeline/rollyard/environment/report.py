@@ -50,6 +50,10 @@ class EnvReport:
         self.tallies[name] = old_total + total, old_count + count
 
 
+def never_counted(key: str) -> str:
+    return f"info_metrics: no step's info had a number under {key}."
+
+
 def _look_up(info: Any, key: str) -> Any:
     """A dot in `key` may be part of a name, or lead into a nested dict."""
     if not isinstance(info, Mapping):

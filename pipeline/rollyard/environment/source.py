@@ -1,5 +1,6 @@
 """How to make an env: one plain copy, or a batch that is as fast as it can be."""
 
+import contextlib
 import copy
 import importlib
 import inspect
@@ -102,10 +103,7 @@ class EnvSource:
 
         python_size = min(size, most_in_python or size)
         is_classic = isinstance(self.env, str) and self.env in _COMPILED_TWINS
-        try:
-            env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
-        except InputError:  # an id's vector version may not take the settings of its single one
-            env = self.make(size=python_size)
+        env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
         core = self._twin() or _bare(env)
         # A subclass with Python methods of its own must have them called.
         is_compiled = (type(core).step, type(core).reset) == (CompiledEnv.step, CompiledEnv.reset)
@@ -130,8 +128,10 @@ class EnvSource:
         if isinstance(named, EnvSpec):
             # ALE's vector env has a preprocessing of its own, so it is not the same env.
             has_twin = named.vector_entry_point and "ale_py" not in str(named.entry_point)
-            as_vector = named.entry_point is None or (fast and has_twin)
-            return registry.make_registered(named, config, limit, size if as_vector else 0)
+            if fast and has_twin and named.entry_point:
+                with contextlib.suppress(Exception):  # it may not take the single env's settings
+                    return registry.make_registered(named, copy.deepcopy(config), limit, size)
+            return registry.make_registered(named, config, limit, 0 if named.entry_point else size)
         takes = inspect.signature(named).parameters
         if "num_envs" in takes:
             config.setdefault("num_envs", size)

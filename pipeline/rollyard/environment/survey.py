@@ -11,6 +11,7 @@ from rollyard.environment.batch import EnvBatch
 from rollyard.environment.check import design_notices
 from rollyard.environment.inspector import Breach, Inspector
 from rollyard.environment.python_batch import PythonBatch
+from rollyard.environment.report import never_counted
 from rollyard.environment.seeds import Episodes, global_generators_seeded
 from rollyard.environment.source import EnvSource
 from rollyard.environment.vector_batch import VectorBatch
@@ -54,8 +55,7 @@ def survey(source: EnvSource) -> Survey:
         counted = {name.rpartition("/")[0] for name in report.tallies}
         for key in source.reading.info_keys:
             if key not in counted:
-                text = f"info_metrics: no step's info had a number under {key}."
-                found.notices.setdefault(f"info {key}", text)
+                found.notices.setdefault(f"info {key}", never_counted(key))
         if inspector:  # it has said these more fully
             found.notices = beside_breaches(found.notices)
             found.breaches += inspector.breaches.values()

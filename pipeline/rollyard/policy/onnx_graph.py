@@ -71,8 +71,7 @@ class PolicyGraph(nn.Module):
         """[rows, this field's options]."""
         if not field.is_choice or not (self.takes_mask or self.mask_is_observed):
             return None
-        starts = self.network.decoder.option_starts.tolist()
-        own = slice(starts[field.columns.start], starts[field.columns.stop])
+        own = self.network.decoder.options_of(field.columns)
         if self.takes_mask:
             return given[len(fields)][:, own]
         for inner, options in self._mask_parts:
@@ -89,8 +88,7 @@ class PolicyGraph(nn.Module):
         decoder, dtype = self.network.decoder, np.dtype(field.space.dtype)
         offset, scale, low, high, whole = (part[field.columns] for part in decoder.scaling)
         if field.is_choice:
-            starts = decoder.option_starts.tolist()
-            logits = scores[:, starts[field.columns.start] : starts[field.columns.stop]]
+            logits = scores[:, decoder.options_of(field.columns)]
             if mask is not None:
                 logits = logits.where(mask, torch.finfo(torch.float32).min)
             parts = logits.split(decoder.choices[field.columns].tolist(), dim=1)
@@ -129,7 +127,7 @@ def _flat(tensor: Tensor) -> Tensor:
 def _encoded(field: Field, tensor: Tensor) -> Tensor:
     if not field.one_hot:
         return _flat(tensor)
-    counts = field.high - field.low + 1
+    counts = field.counts
     elements = torch.tensor(np.repeat(np.arange(len(counts)), counts))
     values = np.concatenate(
         [np.arange(low, low + n) for low, n in zip(field.low, counts, strict=True)]

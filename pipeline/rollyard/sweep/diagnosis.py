@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rollyard.environment.report import never_counted
 from rollyard.experiment.schema import Experiment
 from rollyard.tracking.journal import Event, series
 
@@ -14,7 +15,7 @@ _COLLAPSED_SHARE = 0.02
 def diagnose(events: list[Event], experiment: Experiment) -> list[str]:
     findings = [_critic(events), _exploration(events, experiment.steps)]
     findings += [
-        f"info_metrics: no step's info had a number under {key}."
+        never_counted(key)
         for key in experiment.info_metrics
         if not series(events, f"info/{key}/mean")
     ]

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from gymnasium import Space, spaces
 from torch import Tensor
 
 from rollyard.environment.actions import ActionDecoder
@@ -110,7 +109,7 @@ def _columns(decoder: ActionDecoder) -> tuple[list[int], list[int]]:
     outputs: dict[FieldPath, range] = {}
     log_stds: dict[FieldPath, range] = {}
     start = 0
-    for path in _in_rllibs_order(decoder.space):
+    for path in sorted(fields):  # RLlib goes through a Dict by its sorted keys
         columns, is_choice = fields[path].columns, fields[path].is_choice
         width = int(decoder.choices[columns].sum()) if is_choice else columns.stop - columns.start
         outputs[path] = range(start, start + width)
@@ -120,12 +119,3 @@ def _columns(decoder: ActionDecoder) -> tuple[list[int], list[int]]:
         [column for path in fields for column in outputs[path]],
         [column for path in fields for column in log_stds[path]],
     )
-
-
-def _in_rllibs_order(space: Space[Any], path: FieldPath = ()) -> list[FieldPath]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return [path]
-    keys: list[Any] = (
-        sorted(space.keys()) if isinstance(space, spaces.Dict) else [*range(len(space))]
-    )
-    return [found for key in keys for found in _in_rllibs_order(space[key], (*path, key))]

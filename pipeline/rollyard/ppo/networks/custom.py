@@ -27,7 +27,7 @@ def structured(network: Network, inputs: InputTensors) -> Any:
     for field in encoder.others:
         block = features[:, :, field.columns]
         if field.one_hot:
-            parts = block.split((field.high - field.low + 1).tolist(), dim=2)
+            parts = block.split(field.counts.tolist(), dim=2)
             block = torch.stack([part.argmax(dim=2) for part in parts], dim=2)
         fields[field.path] = block.reshape(-1, frames, *field.shape)
     given = {
