@@ -1,42 +1,55 @@
 """Running a contender in a process of its own, in a scratch folder, with no network use."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
 
 
-def last_line_of(arguments: list[str], one_core: bool) -> str:
-    """The last line that `python ARGUMENTS` prints."""
-    pin = ["taskset", "-c", str(min(os.sched_getaffinity(0)))] if one_core else []
+@contextlib.contextmanager
+def started(arguments: list[str], core: int | None = None) -> Iterator[tuple[Any, Path]]:
+    """`python ARGUMENTS` and its folder, where its output goes to the files `out` and `err`."""
+    pin = [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
     variables = os.environ | RAY_OFFLINE | MLFLOW_OFFLINE
-    for name in ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE"):
+    for name in ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS"):
         variables.pop(name, None)
     with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
         variables |= {
             "HOME": scratch,
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": str(Path(__file__).parents[1]),
         }
-        done = subprocess.run(
-            [*pin, sys.executable, *arguments],
-            cwd=scratch,
-            env=variables,
-            capture_output=True,
-            text=True,
-        )
-    if done.returncode:
-        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr[-3000:]}")
-    return done.stdout.splitlines()[-1]
+        with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
+            command = [*pin, sys.executable, *arguments]
+            with subprocess.Popen(
+                command, cwd=folder, env=variables, stdout=out, stderr=err
+            ) as run:
+                yield run, folder
+
+
+def last_line(process: Any, folder: Path) -> str:
+    if process.wait():
+        sys.exit(f"{' '.join(process.args)} failed:\n{(folder / 'err').read_text()[-3000:]}")
+    return (folder / "out").read_text().splitlines()[-1]
+
+
+def last_line_of(arguments: list[str], one_core: bool) -> str:
+    with started(arguments, 0 if one_core else None) as running:
+        return last_line(*running)
+
+
+def rollyard(command: str, env: str, settings: dict[str, Any]) -> list[str]:
+    overrides = [f"{key}={value}" for key, value in settings.items()]
+    return ["-m", "rollyard", command, env, *overrides, "--json"]
 
 
 def rollyard_train(env: str, settings: dict[str, Any], one_core: bool = False) -> dict[str, Any]:
-    overrides = [f"{key}={value}" for key, value in settings.items()]
-    return json.loads(
-        last_line_of(["-m", "rollyard", "train", env, *overrides, "--json"], one_core)
-    )
+    return json.loads(last_line_of(rollyard("train", env, settings), one_core))

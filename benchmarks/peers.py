@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, Workload
@@ -21,12 +22,10 @@ def steady_speed(one_batch: Callable[[], object], workload: Workload) -> float:
     return batches * workload.batch_size / (time.perf_counter() - started)
 
 
-def stock_rllib(workload: Workload) -> float:
+def stock_config(workload: Workload) -> Any:
     from ray.rllib.algorithms.ppo import PPOConfig
 
-    from rollyard.cluster.local import local_ray
-
-    config = (
+    return (
         PPOConfig()
         .environment(workload.env)
         .env_runners(
@@ -56,8 +55,13 @@ def stock_rllib(workload: Workload) -> float:
         )
         .debugging(log_sys_usage=False)
     )
+
+
+def stock_rllib(workload: Workload) -> float:
+    from rollyard.cluster.local import local_ray
+
     with local_ray(1, {}):
-        return steady_speed(config.build_algo().train, workload)
+        return steady_speed(stock_config(workload).build_algo().train, workload)
 
 
 def stable_baselines3(workload: Workload) -> float:

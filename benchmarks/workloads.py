@@ -24,3 +24,12 @@ WORKLOADS = {
     "wide": Workload("CartPole-v1", 256, 32, 2048, 4, rollyard_steps=819_200),
     "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, rollyard_steps=102_400),
 }
+
+# Each trial of the timed sweep. None of the searched settings changes a trial's cost.
+SWEEP_STEPS = 100_000
+SWEEP = Workload("CartPole-v1", 16, 64, 128, 4, rollyard_steps=SWEEP_STEPS)
+SWEEP_SPACE = {
+    "params.lr": {"log_uniform": [1e-4, 1e-2]},
+    "params.gae_lambda": {"uniform": [0.8, 1.0]},
+    "params.clip": {"uniform": [0.1, 0.3]},
+}

@@ -6,37 +6,50 @@ from typing import TYPE_CHECKING, Any
 from rollyard.errors import InputError, RollyardError, RunError
 
 if TYPE_CHECKING:
+    from rollyard.api.comparing import CompareResult, compare
     from rollyard.api.policies import evaluate, load_policy, make_env
-    from rollyard.api.training import train
+    from rollyard.api.training import train, train_seeds, tune
     from rollyard.environment.compiled import CompiledEnv
     from rollyard.policy.policy import Policy
     from rollyard.policy.score import Score
-    from rollyard.sweep.launch import TrainResult
+    from rollyard.sweep.outcomes import SeedsResult, TrainResult, TuneResult
 
 __all__ = [
+    "CompareResult",
     "CompiledEnv",
     "InputError",
     "Policy",
     "RollyardError",
     "RunError",
     "Score",
+    "SeedsResult",
     "TrainResult",
+    "TuneResult",
+    "compare",
     "evaluate",
     "load_policy",
     "make_env",
     "train",
+    "train_seeds",
+    "tune",
 ]
 
 # Imported on first use, so that `--help` and a mistyped key answer at once.
 _HOMES = {
+    "CompareResult": "api.comparing",
     "CompiledEnv": "environment.compiled",
     "Policy": "policy.policy",
     "Score": "policy.score",
-    "TrainResult": "sweep.launch",
+    "SeedsResult": "sweep.outcomes",
+    "TrainResult": "sweep.outcomes",
+    "TuneResult": "sweep.outcomes",
+    "compare": "api.comparing",
     "evaluate": "api.policies",
     "load_policy": "api.policies",
     "make_env": "api.policies",
     "train": "api.training",
+    "train_seeds": "api.training",
+    "tune": "api.training",
 }
 
 

@@ -9,11 +9,13 @@ MLFLOW_OFFLINE = {
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
 
+# Despite its name this holds on Linux too: at 0 the node's address stays 127.0.0.1, and with it
+# everything that Ray listens on.
+LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+
 RAY_OFFLINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # With statistics off Ray may still post one report to say so; this is no address to post to.
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
-    # Despite its name this holds on Linux too: the node's address stays 127.0.0.1, and with it
-    # everything that Ray listens on.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    LOOPBACK_VARIABLE: "0",
 }

@@ -57,6 +57,7 @@ def evaluate(
         where = "python:env" if callable(env) else env or _experiment_beside(folder)
         experiment = resolve(where, overrides).experiment
     source = EnvSource.of(experiment, env) if callable(env) else _source_of(experiment)
+    source = source.for_evaluation(experiment)
     with variables_set(experiment.runtime_env.env_vars):
         if video is not None:
             record_video(policy, source, Path(video), experiment.seed)
@@ -81,7 +82,8 @@ def _experiment_beside(policy_dir: Path) -> Path:
 
 
 def _source_of(experiment: Experiment) -> EnvSource:
-    if HIDDEN in repr((experiment.env_config, experiment.wrappers, experiment.runtime_env)):
+    configs = experiment.env_config, experiment.evaluation.env_config
+    if HIDDEN in repr((configs, experiment.wrappers, experiment.runtime_env)):
         raise InputError(
             "The env's settings hold a secret, which does not travel with a policy. Evaluate the "
             "run's own folder, or give an experiment file with --env."

@@ -1,19 +1,19 @@
-"""`rollyard.train`."""
+"""`rollyard.train`, `rollyard.train_seeds` and `rollyard.tune`."""
 
-import os
+import numbers
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rollyard.api.progress import Progress
+from rollyard.api.progress import RunProgress
+from rollyard.api.starting import ExperimentArgument, resolve_argument, settings_layer, start
+from rollyard.api.sweep_progress import SweepProgress
 from rollyard.errors import InputError
-from rollyard.experiment.layers import Layer, keyword_layer
-from rollyard.experiment.loading import resolve
+from rollyard.experiment.layers import Layer
+from rollyard.experiment.schema import MAX_SEEDS
+from rollyard.experiment.search import with_search
 
 if TYPE_CHECKING:
-    from rollyard.sweep.launch import TrainResult
-
-ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
+    from rollyard.sweep.outcomes import SeedsResult, TrainResult, TuneResult
 
 
 def train(
@@ -30,45 +30,63 @@ def train(
         InputError: the settings, the env or a store cannot be used.
         RunError: the run failed. Its folder keeps the best policy so far.
     """
-    result = train_with(experiment, keyword_layer(_named(settings)), progress)
-    for text in result.warnings if progress else []:
-        print(f"Warning: {text}", file=sys.stderr)
+    result = train_with(experiment, settings_layer(settings), progress)
+    _say(progress, result.warnings)
     return result
 
 
-def _named(value: Any, key: str = "") -> Any:
-    """With each wrapper, network and baseline as the reference that a file would hold."""
-    if key in ("", "policy", "evaluation") and isinstance(value, dict):
-        return {name: _named(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if key == "wrappers" and isinstance(value, list | tuple):
-        return [_named(item, key) for item in value]
-    if key == "wrappers" and isinstance(value, dict):
-        return {_named(name, key): settings for name, settings in value.items()}
-    if key in ("wrappers", "policy.custom", "evaluation.baseline") and callable(value):
-        from rollyard.environment.references import importable_name
+def train_seeds(
+    experiment: ExperimentArgument, seeds: int, *, progress: bool = True, **settings: Any
+) -> "SeedsResult":
+    """As `train`, on `seeds` seeds from the experiment's own upwards, side by side."""
+    result = train_seeds_with(experiment, seeds, settings_layer(settings), progress)
+    _say(progress, result.warnings)
+    return result
 
-        return importable_name(value, key)
-    return value
+
+def tune(experiment: ExperimentArgument, *, progress: bool = True, **settings: Any) -> "TuneResult":
+    """Search for better settings, and confirm the best beside the starting ones on new seeds.
+
+    The arguments are those of `train`, with such settings as `search={"trials": 20}`. A trial that
+    fails ranks last, and RunError is raised only if all do.
+    """
+    result = tune_with(experiment, settings_layer(settings), progress)
+    _say(progress, result.warnings, result.verdict)
+    return result
 
 
 def train_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "TrainResult":
-    if not (callable(argument) or isinstance(argument, str | os.PathLike)):
-        raise InputError(
-            f"Expected an experiment file, an env's name, class or factory, not a "
-            f"{type(argument).__name__}. Training makes many envs: pass `lambda: ...` to build one."
-        )
-    name = getattr(getattr(argument, "func", argument), "__name__", "env").strip("<>")
-    resolved = resolve(f"python:{name}" if callable(argument) else argument, overrides)
+    resolved = resolve_argument(argument, overrides)
+    run = start(argument, resolved, RunProgress(resolved.experiment, show))
 
-    # Only now that the settings are known to be good is anything slow imported.
-    from rollyard.environment.references import portable
-    from rollyard.sweep.launch import launch
+    from rollyard.sweep.outcomes import train_result
 
-    experiment = resolved.experiment
-    env = portable(argument if callable(argument) else experiment.env)
-    if isinstance(env, str):
-        experiment = experiment.model_copy(update={"env": env})
-    with Progress(experiment, show) as display:
-        for text in resolved.notices:
-            display.listen({"kind": "notice", "text": text})
-        return launch(experiment, None if isinstance(env, str) else env, display.listen)
+    return train_result(run)
+
+
+def train_seeds_with(
+    argument: ExperimentArgument, seeds: int, overrides: Layer, show: bool
+) -> "SeedsResult":
+    if not (isinstance(seeds, numbers.Integral) and 1 <= seeds <= MAX_SEEDS):
+        raise InputError(f"seeds: expected how many, from 1 to {MAX_SEEDS:,}, got {seeds!r:.80}.")
+    resolved = resolve_argument(argument, overrides)
+    display = SweepProgress(resolved.experiment, show)
+    run = start(argument, resolved, display, kind="seeds", seeds=int(seeds))
+
+    from rollyard.sweep.outcomes import seeds_result
+
+    return seeds_result(run)
+
+
+def tune_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "TuneResult":
+    resolved = with_search(resolve_argument(argument, overrides))
+    run = start(argument, resolved, SweepProgress(resolved.experiment, show), kind="tune")
+
+    from rollyard.sweep.outcomes import tune_result
+
+    return tune_result(run)
+
+
+def _say(show: bool, warnings: list[str], *lines: str) -> None:
+    for line in [*lines, *(f"Warning: {text}" for text in warnings)] if show else []:
+        print(line, file=sys.stderr)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,15 +37,57 @@ RunName = Annotated[
 
 
 @app.command()
-def train(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def train(
+    experiment: ExperimentName,
+    overrides: Overrides = None,
+    seeds: Annotated[
+        int | None, typer.Option(metavar="N", help="Train on this many seeds, side by side.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Train one policy, score it, and record the run in MLflow."""
-    from rollyard.api.training import train_with
-    from rollyard.cli import summary
+    from rollyard.api.training import train_seeds_with, train_with
+    from rollyard.cli import summary, sweep_summary
+    from rollyard.experiment.layers import command_line_layer
+
+    layer = command_line_layer(overrides or [])
+    if seeds is None:
+        with _stdout_to_stderr():
+            result = train_with(experiment, layer, show=True)
+        _answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
+    else:
+        with _stdout_to_stderr():
+            runs = train_seeds_with(experiment, seeds, layer, show=True)
+        _answer(sweep_summary.of_seeds(runs), asdict(runs) if as_json else None)
+
+
+@app.command()
+def tune(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Search for better settings, and confirm the best on new seeds."""
+    from rollyard.api.training import tune_with
+    from rollyard.cli import sweep_summary
     from rollyard.experiment.layers import command_line_layer
 
     with _stdout_to_stderr():
-        result = train_with(experiment, command_line_layer(overrides or []), show=True)
-    _answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
+        result = tune_with(experiment, command_line_layer(overrides or []), show=True)
+    fields = asdict(result) | {"trials": len(result.trials)} if as_json else None
+    _answer(sweep_summary.of_sweep(result), fields)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Folders of runs or sweeps; the first is A.")],
+    report: Annotated[
+        Path, typer.Option(metavar="FILE", help="The page to write, with the curves.")
+    ] = Path("comparison.html"),
+    as_json: AsJson = False,
+) -> None:
+    """Group runs by their settings, and say which group is better over its seeds."""
+    from rollyard.api import comparing
+    from rollyard.cli import sweep_summary
+
+    result = comparing.compare(*runs, report=report)
+    _answer(sweep_summary.of_comparison(result), asdict(result) if as_json else None)
 
 
 @app.command()
@@ -74,8 +117,6 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a policy beside a random one, without Ray."""
-    from dataclasses import asdict
-
     from rollyard.api import policies
     from rollyard.cli import summary
 
@@ -115,17 +156,18 @@ def dashboard(
     ] = None,
 ) -> None:
     """Serve MLflow's dashboard on the store that the runs went to."""
-    from rollyard.tracking.addresses import dashboard_link, is_server
+    from rollyard.cli.summary import links_to
+    from rollyard.tracking.addresses import is_server
     from rollyard.tracking.dashboard import choose_port, find_store, serving
 
-    uri, ids = find_store(run)
+    uri, found = find_store(run)
     if is_server(uri):
-        print(dashboard_link(uri, ids))
+        print(links_to(found))
         return
     port = choose_port(port)
     print("Starting MLflow. Ctrl-C stops it.", file=sys.stderr)
     with serving(uri, port) as server:
-        print(dashboard_link(uri, ids, port), flush=True)
+        print(links_to(found, port), flush=True)
         raise RunError(f"MLflow's server stopped by itself, with status {server.wait()}.")
 
 
@@ -143,7 +185,7 @@ def main() -> None:
 def _answer(text: str, as_json: dict[str, Any] | None) -> None:
     print(text, file=sys.stdout if as_json is None else sys.stderr)
     if as_json is not None:
-        print(json.dumps(as_json))
+        print(json.dumps(as_json, default=os.fspath))
 
 
 @contextlib.contextmanager

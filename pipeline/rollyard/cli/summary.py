@@ -4,13 +4,14 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.api.progress import number
-from rollyard.tracking.addresses import dashboard_link, is_server
+from rollyard.results.wording import number
+from rollyard.tracking.addresses import DEFAULT_PORT, dashboard_link, is_server, sweep_links
+from rollyard.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from rollyard.policy.onnx_export import Signature
     from rollyard.policy.score import Score
-    from rollyard.sweep.launch import TrainResult
+    from rollyard.sweep.outcomes import TrainResult
 
 
 def of_score(score: "Score", warnings: list[str]) -> str:
@@ -37,24 +38,35 @@ def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:
 
 
 def of_run(result: "TrainResult") -> str:
-    from rollyard.tracking.run_folder import RunFolder
-
-    folder = shlex.quote(str(result.run_dir))
-    link = dashboard_link(result.tracking_uri, RunFolder(result.run_dir).mlflow_ids())
-    server = [] if is_server(result.tracking_uri) else [f"  rollyard dashboard {folder}"]
     lines = [
         "",
         of_score(result.score, result.warnings),
         f"Trained  {result.env_steps:,} steps at {result.steps_per_second:,.0f} steps/s; "
         f"the best policy was at step {result.policy_env_steps:,}",
         f"Policy   {result.policy_dir}",
-        "",
-        "Next",
-        f"  rollyard evaluate {folder} --video episode.mp4",
-        *server,
-        f"  {'  then ' if server else ''}open {link}",
+        next_steps(RunFolder(result.run_dir)),
     ]
     return "\n".join(lines)
+
+
+def next_steps(run: RunFolder) -> str:
+    folder, links = shlex.quote(str(run.path)), links_to(run).splitlines()
+    lines = ["", "Next", f"  rollyard evaluate {folder} --video episode.mp4"]
+    opening = "  open"
+    if not is_server(run.manifest()["tracking_uri"]):
+        lines.append(f"  rollyard dashboard {folder}")
+        opening = "    then open"
+    if len(links) == 1:
+        return "\n".join([*lines, f"{opening} {links[0]}"])
+    return "\n".join([*lines, opening, *(f"      {link}" for link in links)])
+
+
+def links_to(run: RunFolder, port: int = DEFAULT_PORT) -> str:
+    """Into the dashboard: one for a run, and for a sweep several, each with its label."""
+    uri, ids = run.manifest()["tracking_uri"], run.mlflow_ids()
+    if ids is None or run.kind == "train":
+        return dashboard_link(uri, ids, port)
+    return "\n".join(f"{label:14} {link}" for label, link in sweep_links(uri, ids, port).items())
 
 
 def run_as_json(result: "TrainResult") -> dict[str, Any]:

@@ -1,33 +1,94 @@
-"""What a trial reserves, and whether this machine has it."""
+"""What a trial reserves, and how many trials fit on given machines."""
 
+import contextlib
+import math
 import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from rollyard.errors import InputError
 from rollyard.experiment.schema import Resources
 
+# Ray counts a GPU in this many parts.
+_GPU_PARTS = 10_000
+
+
+class Node(NamedTuple):
+    cpus: float
+    gpus: float = 0
+
 
 def bundles(resources: Resources) -> list[dict[str, float]]:
-    """The trial's own process, then its env runners."""
+    """The trial's own process with the learner, then its env runners, which may be elsewhere."""
     return [{"CPU": resources.cpus, "GPU": resources.gpus}, *[{"CPU": 1.0}] * resources.env_runners]
 
 
 def reserved_cpus(resources: Resources) -> int:
-    return int(sum(bundle["CPU"] for bundle in bundles(resources)))
+    return resources.cpus + resources.env_runners
 
 
-def check_cores(resources: Resources) -> None:
-    """Sampling and learning take turns, so on one machine the two can share cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for key in ("env_runners", "cpus"):
-        if (needed := getattr(resources, key)) > (cores or 1):
-            raise InputError(
-                f"resources.{key}: this needs {needed} CPUs, and {cores} are available. Lower it."
-            )
+def trials_that_fit(resources: Resources, nodes: Sequence[Node]) -> int:
+    """A trial's share of a GPU lies on one card, and its own process on one node."""
+    learners = 0
+    for node in nodes:
+        on_cards = math.inf
+        if resources.gpus:
+            on_cards = int(node.gpus) * (_GPU_PARTS // max(round(resources.gpus * _GPU_PARTS), 1))
+        learners += int(min(node.cpus // resources.cpus, on_cards))
+    return min(learners, sum(int(node.cpus) for node in nodes) // reserved_cpus(resources))
 
 
-def check_gpus(resources: Resources, available: float) -> None:
-    if resources.gpus > available:
-        raise InputError(
-            f"resources.gpus: this needs {resources.gpus:g} GPU, and Ray finds {available:g} on "
-            "this machine. Set it to 0."
+def shortfall(resources: Resources, nodes: Sequence[Node]) -> str:
+    """What one trial needs, beside what there is."""
+    needs = _amounts(Node(resources.cpus, resources.gpus), bool(resources.gpus))
+    if resources.env_runners:
+        needs = (
+            f"{reserved_cpus(resources)} CPUs: {needs} for itself, and 1 for each of "
+            f"{resources.env_runners} env runners"
         )
+    total = Node(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
+    there = _amounts(total, bool(resources.gpus))
+    if len(nodes) > 1:
+        largest = max(nodes, key=lambda node: (bool(resources.gpus and node.gpus), node.cpus))
+        has = _amounts(largest, bool(resources.gpus))
+        there += f" on {len(nodes)} nodes, of which the most suitable has {has}"
+    return f"a trial needs {needs}. Available: {there}."
+
+
+def cannot_fit(resources: Resources, nodes: Sequence[Node]) -> InputError:
+    lacks_gpu = resources.gpus and not any(node.gpus for node in nodes)
+    keys = [
+        key for key, least in (("cpus", 1), ("env_runners", 0)) if getattr(resources, key) > least
+    ]
+    mend = f"Lower {' or '.join(f'resources.{key}' for key in keys)}." if keys else "Add a node."
+    if lacks_gpu:
+        mend = "Set resources.gpus to 0."
+    return InputError(f"resources: {shortfall(resources, nodes)} {mend}")
+
+
+def local_cpus(resources: Resources, is_sweep: bool) -> int:
+    """How many CPUs to give a Ray of our own, or an error if this machine has too few.
+
+    Sampling and learning take turns, so the parts of a single run can share cores.
+    """
+    cores = _cores()
+    needed = reserved_cpus(resources) if is_sweep else max(resources.cpus, resources.env_runners)
+    if needed > cores:
+        raise cannot_fit(resources.model_copy(update={"gpus": 0}), [Node(cores)])
+    return cores if is_sweep else reserved_cpus(resources)
+
+
+def _cores() -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" where there is none
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(quota // period, 1))
+    return cores
+
+
+def _amounts(node: Node, with_gpus: bool) -> str:
+    cpus = f"{node.cpus:g} CPU{'s' * (node.cpus != 1)}"
+    return f"{cpus} and {node.gpus:g} GPU{'s' * (not 0 < node.gpus <= 1)}" if with_gpus else cpus

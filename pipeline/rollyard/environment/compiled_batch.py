@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from numba import typed
 
 from rollyard.environment.batch import EnvBatch, close_env
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
@@ -54,6 +55,23 @@ def advance(
         world.terminated[env], world.truncated[env] = terminated, truncated
 
 
+@kernel
+def _hold(reset: Any, step: Any) -> Any:
+    """Numba looks up a function argument's address at each call, which costs more than a step."""
+    resets, steps = typed.List(), typed.List()
+    resets.append(reset)
+    steps.append(step)
+    return resets, steps
+
+
+@kernel
+def _advance_held(
+    held: Any, world: World, rng: np.random.Generator, values: np.ndarray, active: np.ndarray
+) -> None:
+    resets, steps = held
+    advance(resets[0], steps[0], world, rng, values, active)
+
+
 class CompiledBatch(EnvBatch):
     """The envs draw in turn from one generator, seeded with all their seeds."""
 
@@ -75,8 +93,9 @@ class CompiledBatch(EnvBatch):
             self.truncated,
         )
         values = np.zeros((size, self.decoder.size))
+        self._held = specialize(_hold, RESET, STEP)(*self.functions)
         self._advance = specialize(
-            advance, RESET, STEP, self.world, self.rng, values, self.everyone
+            _advance_held, self._held, self.world, self.rng, values, self.everyone
         )
         close_env(env)
 
@@ -104,7 +123,7 @@ class CompiledBatch(EnvBatch):
 
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
         values = np.ascontiguousarray(values, np.float64)
-        self._advance(*self.functions, self.world, self.rng, values, active)
+        self._advance(self._held, self.world, self.rng, values, active)
 
 
 _LASTING = ("states", "elapsed", "observations")

@@ -1,5 +1,6 @@
 """EnvPool's envs, named `envpool:Id`, as Gymnasium vector envs."""
 
+import os
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -8,6 +9,8 @@ from gymnasium.vector.utils import batch_space
 from rollyard.errors import InputError
 
 PREFIX = "envpool:"
+# Left to itself a pool takes every core, and it reads no variable of its own.
+THREADS_VARIABLE = "ROLLYARD_ENVPOOL_THREADS"
 
 
 class EnvPool(VectorEnv[Any, Any, Any]):
@@ -22,6 +25,7 @@ class EnvPool(VectorEnv[Any, Any, Any]):
             ) from None
         if task not in envpool.list_all_envs():
             raise InputError(f"env: EnvPool has no {task}. `envpool.list_all_envs()` names them.")
+        settings.setdefault("num_threads", int(os.environ.get(THREADS_VARIABLE, 0)))
         self._make = lambda seed: envpool.make_gymnasium(
             task, num_envs=num_envs, **settings | {"seed": seed}
         )

@@ -24,6 +24,9 @@ class Draws(enum.IntEnum):
     MINIBATCHES = 12
     GLOBAL_GENERATORS = 13
     TRUNK = 14
+    FRESH_SEEDS = 15
+    SEARCH = 16
+    TORCH_GENERATOR = 17
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:

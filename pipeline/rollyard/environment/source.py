@@ -63,6 +63,10 @@ class EnvSource:
             Reading(experiment.action_masks, experiment.info_metrics),
         )
 
+    def for_evaluation(self, experiment: Experiment) -> "EnvSource":
+        config = experiment.evaluation.env_config
+        return self if config is None else replace(self, config=config)
+
     def make(self, index: int = 0, size: int = 1, fast: bool = False) -> Any:
         """The env with its wrappers. Where that is a vector env, `size` is asked of it.
 

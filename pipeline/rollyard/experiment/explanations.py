@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rollyard.experiment.layers import Layer
-from rollyard.experiment.schema import ConflictError, Experiment
+from rollyard.experiment.schema import ConflictError, Experiment, Search
 from rollyard.experiment.secrets import is_secret, scrub
 
 # What RLlib, Stable-Baselines3 and CleanRL call the same things.
@@ -34,6 +34,10 @@ _OTHER_NAMES = {
     "params.sequence_steps": ["max_seq_len"],
     "wrappers": ["env_wrapper"],
     "info_metrics": ["info_keywords"],
+    "search.trials": ["num_samples", "n_trials"],
+    "search.minutes": ["time_budget_s", "timeout", "hours"],
+    "search.parallel": ["max_concurrent_trials", "n_jobs"],
+    "search.space": ["param_space"],
     "resources.env_runners": ["num_workers", "num_env_runners"],
 }
 
@@ -54,6 +58,8 @@ def setting_keys(model: type[BaseModel] = Experiment, prefix: str = "") -> Itera
         yield prefix + name
         if isinstance(field.default, BaseModel):
             yield from setting_keys(type(field.default), f"{prefix}{name}.")
+        elif name == "search":
+            yield from setting_keys(Search, "search.")
 
 
 def explain(error: ValidationError, layers: Sequence[Layer]) -> str:
@@ -65,12 +71,12 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
     key = ".".join(path)
     conflict = detail.get("ctx", {}).get("error")
     if isinstance(conflict, ConflictError):
-        places = [_place(tuple(key.split(".")), layers) for key in conflict.keys]
+        places = [place_of(tuple(key.split(".")), layers) for key in conflict.keys]
         where = ", ".join(dict.fromkeys(filter(None, places))) or layers[-1].source
         return f"{where}: {' and '.join(conflict.keys)}: {conflict}"
-    where = _place(path, layers) or layers[0].source
+    where = place_of(path, layers) or layers[0].source
     if detail["type"] in ("extra_forbidden", "invalid_key"):
-        return f"{where}: unknown key {key}. {_suggestion(path)}"
+        return f"{where}: unknown key {key}. {suggestion(path)}"
     if detail["type"] == "missing":
         return f"{where}: {key} is missing. Add a line such as `env: CartPole-v1`."
     expected = _EXPECTED.get(detail["type"]) or detail["msg"].replace("Input should", "must")
@@ -88,11 +94,11 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
     return sentence
 
 
-def _place(path: tuple[str, ...], layers: Sequence[Layer]) -> str | None:
+def place_of(path: tuple[str, ...], layers: Sequence[Layer]) -> str | None:
     return next(filter(None, (layer.locate(path) for layer in reversed(layers))), None)
 
 
-def _suggestion(path: tuple[str, ...]) -> str:
+def suggestion(path: tuple[str, ...]) -> str:
     keys = list(setting_keys())
     if ".".join(path) in keys:
         section, _, name = ".".join(path).partition(".")

@@ -19,6 +19,7 @@ class Layer:
     values: dict[str, Any]
     lines: dict[KeyPath, int] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    folder: Path = Path()  # where the files that it names are looked for
 
     def locate(self, path: KeyPath) -> str | None:
         """Where this layer sets `path`, if it does."""

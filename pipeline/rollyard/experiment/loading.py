@@ -10,18 +10,20 @@ from pydantic import ValidationError
 
 from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
-from rollyard.experiment.explanations import explain
+from rollyard.experiment.changes import check_schedule, with_minibatch_cut
+from rollyard.experiment.explanations import explain, place_of
 from rollyard.experiment.layers import Layer, file_layer, merge, preset_layer
 from rollyard.experiment.schema import SWITCH_WORDS, Experiment
 
 _FILE_REFERENCE = re.compile(r"(?P<file>.+\.(?:py|pkl))(?::(?P<name>[\w./-]*))?")
-_MAPPINGS = ("env_config", "params", "policy", "evaluation", "resources", "runtime_env")
+_MAPPINGS = ("env_config", "params", "schedule", "policy", "evaluation", "resources", "runtime_env")
 
 
 @dataclass(frozen=True)
 class Resolved:
     experiment: Experiment
     notices: list[str]
+    layers: list[Layer]
 
 
 def default_storage() -> str:
@@ -34,6 +36,14 @@ def split_file_reference(reference: str) -> tuple[Path, str] | None:
     return (Path(match["file"]), match["name"] or "") if match else None
 
 
+def anchored_reference(reference: Any, folder: Path) -> Any:
+    is_text = isinstance(reference, str)
+    if not is_text or not (parts := split_file_reference(reference.replace("\\", "/"))):
+        return reference
+    file, name = parts
+    return f"{(folder / file.expanduser()).resolve()}:{name}".removesuffix(":")
+
+
 def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) -> Resolved:
     """Stack defaults, the preset, the file (or env name) and `overrides`, and check the result."""
     layers = [_first_layer(os.fspath(experiment))]
@@ -44,9 +54,7 @@ def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) 
     if str(asked.get("preset", "auto")).lower() == "auto":
         asked = merge([defaults, preset_layer(asked), *layers])
     try:
-        return _complete(
-            Experiment.model_validate(asked), [n for layer in layers for n in layer.notices]
-        )
+        return _complete(Experiment.model_validate(asked), layers)
     except ValidationError as error:
         raise InputError(explain(error, layers)) from None
 
@@ -72,11 +80,7 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     """`layer` with the files that it names made absolute, so that every process finds the same."""
 
     def anchor(reference: Any) -> Any:
-        is_text = isinstance(reference, str)
-        if not is_text or not (parts := split_file_reference(reference.replace("\\", "/"))):
-            return reference
-        file, name = parts
-        return f"{(folder / file.expanduser()).resolve()}:{name}".removesuffix(":")
+        return anchored_reference(reference, folder)
 
     values = dict(layer.values)
     if "env" in values:
@@ -91,18 +95,18 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
             else anchor(entry)
             for entry in values["wrappers"]
         ]
-    return replace(layer, values=values)
+    return replace(layer, values=values, folder=folder)
 
 
-def _complete(experiment: Experiment, notices: list[str]) -> Resolved:
+def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     """Fill in what follows from other settings, so that the stored file says what really ran."""
-    params = experiment.params
+    check_schedule(experiment, place_of(("schedule",), layers) or "")
+    params, notices = experiment.params, [text for layer in layers for text in layer.notices]
     if params.minibatch_size > params.batch_size:
         notices.append(
             f"params.minibatch_size {params.minibatch_size} is larger than the batch of "
             f"{params.num_envs} envs x {params.rollout_steps} steps; using {params.batch_size}."
         )
-        params = params.model_copy(update={"minibatch_size": params.batch_size})
     notices += [
         f"env_config.{key} is the text {value!r}. For a switch, write true or false."
         for key, value in experiment.env_config.items()
@@ -114,13 +118,12 @@ def _complete(experiment: Experiment, notices: list[str]) -> Resolved:
     completed: dict[str, Any] = {
         "resources": experiment.resources.model_copy(update={"learners": 0}),
         "name": experiment.name or _name_from(experiment.env),
-        "params": params,
     }
-    experiment = experiment.model_copy(update=completed)
+    experiment = with_minibatch_cut(experiment.model_copy(update=completed))
     # With room for the paths that are made absolute when the run is stored.
     if len(to_yaml(experiment).encode()) > yaml_text.MAX_BYTES - 4096:
         raise yaml_text.too_large("The settings in full")
-    return Resolved(experiment, notices)
+    return Resolved(experiment, notices, layers)
 
 
 def _name_from(env: str) -> str:

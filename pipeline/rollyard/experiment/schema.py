@@ -1,5 +1,6 @@
 """Every setting, with its type, range and default. docs/settings.md explains them."""
 
+import math
 import numbers
 import re
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from rollyard.experiment.secrets import secrets_in
 
 MAX_BATCH = 2**24
+MAX_TRIALS, MAX_SEEDS = 10_000, 1000
 COMPILED_ENGINE_LIMIT = (
     "the compiled engine trains plain MLPs on a CPU: no images, memory or custom network. "
     "Set the engine to auto."
@@ -17,12 +19,12 @@ SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-def _unquoted(value: Any) -> Any:
+def unquoted(value: Any) -> Any:
     return float(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
 
 
 def _whole(value: Any) -> Any:
-    value = _unquoted(value)
+    value = unquoted(value)
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return int(value) if is_number and value % 1 == 0 else value
 
@@ -48,7 +50,7 @@ Count = Annotated[Whole, Field(ge=1, le=10**15)]
 Width = Annotated[Count, Field(le=8192)]
 # Channels, kernel size and stride.
 Convolution = Annotated[list[Width], Field(min_length=3, max_length=3)]
-Number = Annotated[float, BeforeValidator(_unquoted)]
+Number = Annotated[float, BeforeValidator(unquoted)]
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
@@ -82,6 +84,19 @@ def _wrapper(value: Any) -> Any:
             "`- ClipReward: {max_reward: 1}`"
         )
     return value
+
+
+def _dotted(value: Any) -> Any:
+    """`{params: {lr: 1}}`, which is what the command line gives, as `{params.lr: 1}`."""
+    if not isinstance(value, dict):
+        return value
+    flat: dict[Any, Any] = {}
+    for key, item in value.items():
+        is_section = key in ("params", "env_config") and isinstance(item, dict)
+        flat |= (
+            {f"{key}.{name}": each for name, each in item.items()} if is_section else {key: item}
+        )
+    return flat
 
 
 class ConflictError(ValueError):
@@ -162,6 +177,7 @@ class EvaluationSettings(Section):
     every: Count | None = None
     max_steps: Count | None = None
     baseline: Text | None = None
+    env_config: dict[str, Any] | None = None
 
 
 class Resources(Section):
@@ -174,6 +190,22 @@ class Resources(Section):
 class RuntimeEnv(Section):
     pip: list[Text] = []
     env_vars: dict[Text, str] = {}
+
+
+class Search(Section):
+    method: Annotated[Literal["optuna", "random", "grid", "pbt", "pb2"], AnyCase] = "optuna"
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
+    minutes: Positive | None = None
+    parallel: Count | None = None
+    prune: Switch = True
+    finalists: Annotated[Count, Field(le=100)] = 3
+    finalist_seeds: Annotated[Whole, Field(ge=0, le=MAX_SEEDS)] = 5
+    confirm_seeds: Annotated[Whole, Field(ge=0, le=MAX_SEEDS)] = 10
+    space: dict[str, dict[str, list[Any]]] = {}
+
+    @property
+    def is_population(self) -> bool:
+        return self.method in ("pbt", "pb2")
 
 
 class Experiment(Section):
@@ -190,13 +222,19 @@ class Experiment(Section):
     target_return: Number | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     params: PPOParams = PPOParams()
+    schedule: dict[Count, Annotated[dict[str, Any], BeforeValidator(_dotted)]] = {}
     policy: PolicySettings = PolicySettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     resources: Resources = Resources()
     runtime_env: RuntimeEnv = RuntimeEnv()
     storage: Text = "runs"
     tracking_uri: Text | None = None
-    search: dict[str, Any] | None = None
+    search: dict[str, Any] | None = None  # a `Search`, which only a sweep reads
+
+    @property
+    def milestone_spacing(self) -> int:
+        """Env steps between checkpoints, and between chances to evaluate."""
+        return self.evaluation.every or min(math.ceil(self.steps / 10), 1_000_000)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

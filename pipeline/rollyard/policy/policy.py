@@ -82,6 +82,11 @@ class Policy:
         return self._decoder.to_actions(values)[0]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
+        for name, content in self._files().items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+
+    def _files(self) -> dict[str, bytes]:
         network = self._network
         description = {
             "format_version": FORMAT_VERSION,
@@ -97,9 +102,7 @@ class Policy:
         files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
         files[WEIGHTS_FILE] = safetensors.numpy.save(network.tensors)
         files[DESCRIPTION_FILE] = (json.dumps(description, indent=2) + "\n").encode()
-        for name, content in files.items():
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(content)
+        return files
 
     def _read_mask(self, observation: Any, mask: Any) -> None:
         source, masks = "action_mask", self._latest.masks

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from scipy.special import stdtrit
 
+from rollyard.environment.batch import EnvBatch
 from rollyard.environment.images import image_layout
 from rollyard.environment.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.environment.source import EnvSource
@@ -20,6 +21,7 @@ from rollyard.policy.episodes import Decide, Played, acting, at_random, play
 from rollyard.policy.policy import Policy
 
 MAX_PARALLEL_ENVS = 16
+_MAX_COMPILED_ENVS = 256
 
 
 @dataclass(frozen=True)
@@ -88,15 +90,7 @@ def score(
             return play(envs, decide, seeds, max_steps)
 
     with contextlib.closing(envs):
-        for kind, trained, given in (
-            ("observation", policy.observation_space, envs.encoder.space),
-            ("action", policy.action_space, envs.decoder.space),
-        ):
-            if _form(trained, kind) != _form(given, kind):
-                raise InputError(
-                    f"The policy was trained on the {kind} space {trained}, but {source.env} has "
-                    f"{given}. Evaluate it on the env that it was trained on."
-                )
+        require_same_spaces(policy, envs, source)
         played, random = play_with(acting(policy, envs)), play_with(at_random(envs, seed))
         rival = None if baseline is None else play_with(Baseline(baseline, envs)).returns
     return Score(
@@ -116,6 +110,29 @@ def score_as_set(policy: Policy, source: EnvSource, experiment: Experiment) -> S
     settings, num_envs = experiment.evaluation, experiment.params.num_envs
     limits = settings.max_steps, num_envs
     return score(policy, source, settings.episodes, experiment.seed, *limits, settings.baseline)
+
+
+def quick_score(policy: Policy, source: EnvSource, experiment: Experiment) -> float:
+    """For ranking trials, and never reported: the policy alone, on the env's fastest version."""
+    settings, seed = experiment.evaluation, experiment.seed
+    seeds = episode_seeds(seed, Episodes.REPORT, range(settings.episodes))
+    in_python = min(experiment.params.num_envs, MAX_PARALLEL_ENVS)
+    with global_generators_seeded(seed, Episodes.REPORT):
+        size = min(len(seeds), _MAX_COMPILED_ENVS)
+        with contextlib.closing(source.fastest_batch(size, in_python)) as envs:
+            return float(play(envs, acting(policy, envs), seeds, settings.max_steps).returns.mean())
+
+
+def require_same_spaces(policy: Policy, envs: EnvBatch, source: EnvSource) -> None:
+    for kind, trained, given in (
+        ("observation", policy.observation_space, envs.encoder.space),
+        ("action", policy.action_space, envs.decoder.space),
+    ):
+        if _form(trained, kind) != _form(given, kind):
+            raise InputError(
+                f"The policy was trained on the {kind} space {trained}, but is evaluated on "
+                f"{source.env} with {given}. The two must agree."
+            )
 
 
 def _form(space: Space[object], kind: str) -> list[object]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import ray
+import torch
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_context import EnvContext
@@ -14,6 +15,7 @@ from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import metrics as keys
 from ray.rllib.utils.checkpoints import Checkpointable
 from ray.tune.registry import ENV_CREATOR, _global_registry
+from threadpoolctl import threadpool_limits
 
 from rollyard.environment.batch import EnvBatch
 from rollyard.environment.constructors import EnvConfig
@@ -62,6 +64,10 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         self._episodes_played = 0
 
         share = self._share_of_envs()
+        if self.worker_index:  # it inherits the limits of the trial, which may have reserved more
+            threads = max(1, int(config.num_cpus_per_env_runner))
+            torch.set_num_threads(threads)
+            threadpool_limits(threads)
         if config._given_seed is not None:
             # RLlib's own seed + index would overlap with the runners of the next seed.
             seed_global_generators(self._seed, Episodes.TRAINING, self.worker_index)

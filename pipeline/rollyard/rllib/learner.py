@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ray
 import torch
 from ray.rllib.core import COMPONENT_OPTIMIZER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
@@ -42,10 +43,14 @@ class PPOLearner(TorchLearner):
 
     def facts(self) -> dict[str, str]:
         """What is really in use."""
-        return {
+        facts = {
             "engine": self.trainer.engine_name,
             "device": str(self.trainer.network.weights.device),
+            "node": ray.util.get_node_ip_address(),
         }
+        if self.trainer.network.weights.is_cuda:  # to every trial, its own card is cuda:0
+            facts["gpu"] = f"{torch.cuda.get_device_name()}, card {ray.get_gpu_ids()}"
+        return facts
 
     def compute_loss_for_module(self, **kwargs: Any) -> None:
         raise TypeError("PPOLearner.update takes whole rollouts; its loss is rollyard.ppo.loss.")

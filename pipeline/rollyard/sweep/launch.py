@@ -6,21 +6,20 @@ chatter stay out of the caller's process, and the journal is all that connects t
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from rollyard.cluster.resources import check_cores
+from rollyard.cluster.resources import local_cpus
+from rollyard.cluster.variables import cluster_address, driver_variables
 from rollyard.environment.constructors import Factory
 from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError, RunError
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub
-from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
-from rollyard.policy.score import Score
+from rollyard.offline import MLFLOW_OFFLINE
 from rollyard.sweep.child import Child
-from rollyard.sweep.preflight import preflight
+from rollyard.sweep.preflight import check_searched_arguments, preflight
 from rollyard.tracking import journal, writer
 from rollyard.tracking.addresses import store_under, tracking_address
 from rollyard.tracking.run_folder import RunFolder
@@ -29,50 +28,26 @@ _POLL_SECONDS = 0.1
 _DRIVER_EXIT_SECONDS = 30
 _WRITER_EXIT_SECONDS = 300
 
-_TUNE_VARIABLES = {
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # an env's relative paths start where the command did
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the journal takes their place
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
-    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",  # short runs trip it
-    "RAY_COLOR_PREFIX": "0",
-}
-
 Listener = Callable[[journal.Event], None]
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """`score` is the exported policy's; that policy is the one after `policy_env_steps`."""
-
-    run_dir: Path
-    policy_dir: Path
-    tracking_uri: str
-    mlflow_run_id: str
-    env_steps: int
-    steps_per_second: float
-    policy_env_steps: int
-    score: Score
-    warnings: list[str]
-
-    @property
-    def eval_return_mean(self) -> float:
-        return self.score.return_mean
-
-    @property
-    def eval_return_ci95(self) -> tuple[float, float]:
-        return self.score.return_ci95
-
-
 def launch(
-    experiment: Experiment, factory: Factory | EnvSpec | None, listen: Listener
-) -> TrainResult:
-    """Besides the journal's events, `listen` hears {"kind": "started", "run_dir": ...}."""
+    experiment: Experiment, factory: Factory | EnvSpec | None, listen: Listener, **facts: Any
+) -> RunFolder:
+    """The folder of the finished run. `facts` go into its manifest, and give a sweep its `kind`.
+
+    Besides the journal's events, `listen` hears {"kind": "started", "run_dir": ...}.
+    """
     uri = tracking_address(experiment.tracking_uri, experiment.storage)
-    check_cores(experiment.resources)
-    experiment, notices = preflight(experiment, EnvSource.of(experiment, factory))
+    if not cluster_address():
+        local_cpus(experiment.resources, is_sweep="kind" in facts)
+    source = EnvSource.of(experiment, factory)
+    if facts.get("kind") == "tune":
+        check_searched_arguments(experiment, source)
+    experiment, notices = preflight(experiment, source)
     for subject, text in notices.items():
         listen({"kind": "notice", "subject": subject, "text": text})
-    run = RunFolder.create(experiment, uri, factory)
+    run = RunFolder.create(experiment, uri, factory, **facts)
     listen({"kind": "started", "run_dir": run.path})
 
     variables = MLFLOW_OFFLINE | writer.VARIABLES | {"MLFLOW_TRACKING_URI": uri}
@@ -83,7 +58,7 @@ def launch(
         while uri != store_under(experiment.storage) and not run.mlflow_ids():
             _require_tracker(tracker, run, uri)
             time.sleep(_POLL_SECONDS)
-        driver = Child("rollyard.sweep.driver", run, _driver_variables(experiment))
+        driver = Child("rollyard.sweep.driver", run, driver_variables())
         end = _follow(run, driver, listen, lambda: _require_tracker(tracker, run, uri))
     except BaseException as error:
         listen({"kind": "phase", "text": "stopping"})
@@ -100,13 +75,8 @@ def launch(
     if reason := tracker.wait(_WRITER_EXIT_SECONDS):
         text = f"MLflow does not have all of this run ({reason}). Its folder is complete."
         listen({"kind": "notice", "text": text})
-    return _result(run, end, uri)
-
-
-def _driver_variables(experiment: Experiment) -> dict[str, str]:
-    threads = str(experiment.resources.cpus)
-    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), threads)
-    return RAY_OFFLINE | MLFLOW_OFFLINE | _TUNE_VARIABLES | limits
+    _require_finished(run, end)
+    return run
 
 
 def _require_tracker(tracker: Child, run: RunFolder, uri: str) -> None:
@@ -134,7 +104,7 @@ def _follow(
 
 
 def _close_journal(run: RunFolder, status: str, **details: str) -> None:
-    if all(event["kind"] != "end" for event in journal.JournalReader(run.journal_file).read()):
+    if run.end() is None:
         journal.append(run.journal_file, {"kind": "end", "status": status, **details})
 
 
@@ -142,19 +112,9 @@ def _what_is_kept(run: RunFolder) -> str:
     return f"The best policy so far is in {run.policy_dir}"
 
 
-def _result(run: RunFolder, end: journal.Event, uri: str) -> TrainResult:
+def _require_finished(run: RunFolder, end: journal.Event) -> None:
     if end.get("bad_input"):
         raise InputError(end["error"])
     if end["status"] != journal.FINISHED:
         kept = f"\n{_what_is_kept(run)}" if run.policy_dir.is_dir() else ""
         raise RunError(f"{end.get('error', 'The run was stopped.')}\nLog: {run.log_file}{kept}")
-    summary = dict(end["result"])
-    score = summary.pop("score")
-    return TrainResult(
-        run_dir=run.path,
-        policy_dir=run.policy_dir,
-        tracking_uri=scrub(uri),
-        mlflow_run_id=(run.mlflow_ids() or {}).get("run_id", ""),
-        score=Score.from_json(score),
-        **summary,
-    )

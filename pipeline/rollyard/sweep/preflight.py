@@ -1,14 +1,18 @@
 """Trying the user's own code for a moment, before anything slow is started."""
 
 import contextlib
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from rollyard.environment.batch import EnvBatch
+from rollyard.environment.batch import EnvBatch, close_env
 from rollyard.environment.check import quick_check
 from rollyard.environment.source import EnvSource
 from rollyard.environment.vector_batch import VectorBatch
 from rollyard.errors import InputError, RunError
+from rollyard.experiment.changes import UNSET, with_values
 from rollyard.experiment.schema import COMPILED_ENGINE_LIMIT, Experiment
+from rollyard.experiment.search import search_of
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.offline import RAY_OFFLINE
 from rollyard.policy.baseline import Baseline
@@ -43,6 +47,21 @@ def preflight(experiment: Experiment, source: EnvSource) -> tuple[Experiment, di
         params = experiment.params.model_copy(update={"num_envs": total, "minibatch_size": smaller})
         experiment = experiment.model_copy(update={"params": params})
     return experiment, notices
+
+
+def check_searched_arguments(experiment: Experiment, source: EnvSource) -> None:
+    """A misspelt name would fail every trial. A value that the env refuses fails only its own."""
+    for dimension in search_of(experiment)[1].axes.values():
+        section, _, key = dimension.key.partition(".")
+        if section != "env_config" or dimension.start is not UNSET:
+            continue
+        config = with_values(source.config, {key: dimension.value_at(0.5)})
+        try:
+            with users_code(experiment):
+                close_env(replace(source, config=config).make())
+        except InputError as error:
+            if re.search("takes no such argument|unexpected keyword argument", str(error)):
+                raise InputError(f"search.space: {error}") from None
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """When a trial is evaluated, and which of its policies is the best so far."""
 
 import json
-import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,17 +9,12 @@ from rollyard.environment.source import EnvSource
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.episodes import acting, play
 from rollyard.policy.policy import Policy, read_policy
-from rollyard.policy.score import MAX_PARALLEL_ENVS
+from rollyard.policy.score import MAX_PARALLEL_ENVS, require_same_spaces
 
 POLICY_DIR = "policy"
 # Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
 _ALLOWANCE, _COMPILED_ALLOWANCE = 0.1, 0.5
 _FREE_STEPS = 10_000
-
-
-def milestone_spacing(experiment: Experiment) -> int:
-    """Env steps between checkpoints, and between chances to evaluate."""
-    return experiment.evaluation.every or min(math.ceil(experiment.steps / 10), 1_000_000)
 
 
 @dataclass
@@ -38,9 +32,10 @@ class Selection:
         count = settings.periodic_episodes
         self._seeds = episode_seeds(experiment.seed, Episodes.SELECTION, range(count))
         self._seed = experiment.seed
+        self.source = EnvSource.of(experiment).for_evaluation(experiment)
         with global_generators_seeded(self._seed, Episodes.SELECTION):
             size = min(count, MAX_PARALLEL_ENVS)
-            self._envs = EnvSource.of(experiment).fastest_batch(size, experiment.params.num_envs)
+            self._envs = self.source.fastest_batch(size, experiment.params.num_envs)
         self._standing = _Standing()
 
     @property
@@ -51,6 +46,10 @@ class Selection:
     def time_limit(self) -> int | None:
         return self._envs.time_limit
 
+    @property
+    def best_return(self) -> float | None:
+        return self._standing.best_return
+
     def is_affordable(self, env_steps: int) -> bool:
         allowance = (_COMPILED_ALLOWANCE if self.env_kind == "compiled" else _ALLOWANCE) * env_steps
         within = self._standing.steps_spent < max(_FREE_STEPS, allowance)
@@ -58,6 +57,7 @@ class Selection:
 
     def consider(self, policy: Policy) -> dict[str, float]:
         """Evaluate `policy`, and keep it if none did better; on a tie the later one wins."""
+        require_same_spaces(policy, self._envs, self.source)
         with global_generators_seeded(self._seed, Episodes.SELECTION):
             played = play(
                 self._envs, acting(policy, self._envs), self._seeds, self._settings.max_steps

@@ -2,13 +2,15 @@
 
 import os
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlencode
 
 from rollyard.errors import InputError
 from rollyard.experiment.secrets import scrub
 
 SQLITE = "sqlite:///"
 DEFAULT_PORT = 5000
+# What the links into a sweep find its trials by, and order them by.
+SWEEP_TAG, RANK_METRIC = "sweep", "search/rank"
 
 
 def store_under(storage: str | Path) -> str:
@@ -43,10 +45,31 @@ def is_server(uri: str) -> bool:
 
 
 def dashboard_link(uri: str, ids: dict[str, str] | None, port: int = DEFAULT_PORT) -> str:
-    """The page of a run's charts. Without the last parameter MLflow opens its GenAI view."""
-    server = scrub(uri).rstrip("/") if is_server(uri) else f"http://127.0.0.1:{port}"
+    """The page of a run's charts."""
     page = f"/{ids['experiment_id']}/runs/{ids['run_id']}/model-metrics" if ids else ""
-    return f"{server}/#/experiments{page}?workflowType=machine_learning"
+    return _link(uri, port, page)
+
+
+def sweep_links(uri: str, ids: dict[str, str], port: int = DEFAULT_PORT) -> dict[str, str]:
+    """The pages of a sweep, by what they show."""
+    runs = f"/{ids['experiment_id']}/runs"
+    ranked = {
+        "searchFilter": f"tags.{SWEEP_TAG} = '{ids['run_id']}'",
+        "orderByKey": f"metrics.`{RANK_METRIC}`",
+        "orderByAsc": "true",
+    }
+    return {
+        "ranked trials": _link(uri, port, runs, **ranked),
+        "their curves": _link(uri, port, runs, **ranked, compareRunsMode="CHART"),
+        "report": _link(uri, port, f"{runs}/{ids['run_id']}/artifacts/report.html"),
+    }
+
+
+def _link(uri: str, port: int, page: str, **options: str) -> str:
+    """Without `workflowType` MLflow opens its GenAI view."""
+    server = scrub(uri).rstrip("/") if is_server(uri) else f"http://127.0.0.1:{port}"
+    query = urlencode({"workflowType": "machine_learning"} | options, quote_via=quote)
+    return f"{server}/#/experiments{page}?{query}"
 
 
 def _sqlite(file: Path) -> str:

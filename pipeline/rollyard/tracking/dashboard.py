@@ -21,8 +21,8 @@ from rollyard.tracking.run_folder import RunFolder, runs_under
 _START_SECONDS = 180
 
 
-def find_store(folder: Path | None) -> tuple[str, dict[str, str] | None]:
-    """The store of a run, or of the newest run in a folder, and that run's ids in it."""
+def find_store(folder: Path | None) -> tuple[str, RunFolder]:
+    """The store of a run, or of the newest run in a folder, and that run."""
     folder = (folder or Path(default_storage())).expanduser()
     run = RunFolder(folder)
     if not run.manifest_file.is_file():
@@ -37,10 +37,11 @@ def find_store(folder: Path | None) -> tuple[str, dict[str, str] | None]:
     if scrub(given := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
         uri = given  # with the credentials, which a run does not keep
     if (file := sqlite_file(uri)) and not file.is_file():
-        uri = store_under(run.path.resolve().parents[1])  # the storage folder has been moved
+        depth = 3 if run.path.resolve().parent.name == "trials" else 1
+        uri = store_under(run.path.resolve().parents[depth])  # the storage folder has been moved
         if not Path(str(sqlite_file(uri))).is_file():
             raise InputError(f"The MLflow store of this run, {file}, is no longer there.")
-    return uri, run.mlflow_ids()
+    return uri, run
 
 
 def choose_port(asked: int | None) -> int:

@@ -3,6 +3,7 @@
 {"kind": "metrics", "time": ..., "step": env steps, "values": {name: number}}
 {"kind": "phase",   "time": ..., "text": what the run is doing, "facts": {name: text}}
 {"kind": "notice",  "time": ..., "subject": what it is about, "text": for the user}
+{"kind": "trial",   "time": ..., the fields of a `TrialRecord`; only in a sweep's journal}
 {"kind": "end",     "time": ..., "status": FINISHED | FAILED | KILLED, "result" or "error"}
 """
 

@@ -1,6 +1,8 @@
 """Opening an MLflow store, and fetching a policy from one."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import mlflow
@@ -41,16 +43,22 @@ def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
             client.rename_experiment(old, f"{name} (before the storage moved, {old})")
             experiment = None
     if experiment is None:
-        try:
+        with unless_it_exists():  # another run may get there first
             client.create_experiment(
                 name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
             )
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run got there first
-                raise
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
     return str(experiment.experiment_id)
+
+
+@contextlib.contextmanager
+def unless_it_exists() -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
 
 
 def download(address: str, uri: str, folder: Path) -> Path:

@@ -36,10 +36,11 @@ class _Scrubbed(io.TextIOWrapper):
 def main(run_path: str, launcher_gone: threading.Event) -> int:
     reasons = sys.stdout
     sys.stdout = sys.stderr = _Scrubbed(sys.stderr.buffer, "utf-8", line_buffering=True)
-    os.nice(5)
-    uri = os.environ["MLFLOW_TRACKING_URI"]
+    run, uri = RunFolder(Path(run_path)), os.environ["MLFLOW_TRACKING_URI"]
+    if run.kind == "train":  # a sweep leaves no core idle, and the writer would fall behind
+        os.nice(5)
     try:
-        follow(RunFolder(Path(run_path)), uri, launcher_gone)
+        follow(run, uri, launcher_gone)
     except Exception as error:
         print(scrub(f"{type(error).__name__}: {error}")[:1000], file=reasons)
         return 1

@@ -1,0 +1,111 @@
+"""`rollyard.compare`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollyard.errors import InputError
+from rollyard.results import wording
+from rollyard.results.comparison import Comparison, Estimate, compare_scores, estimate
+from rollyard.results.groups import Group, differences, gather
+from rollyard.tracking.trials import settings_text
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """Runs that differ only in seed. `settings` are those in which it differs from the others.
+
+    `comparison` is with the first group, where both were scored on the same env.
+    """
+
+    name: str
+    settings: dict[str, Any]
+    runs: list[Path]
+    estimate: Estimate
+    comparison: Comparison | None
+
+
+@dataclass(frozen=True)
+class CompareResult:
+    groups: list[RunGroup]
+    verdicts: list[str]
+    warnings: list[str]
+    report: Path | None
+
+
+def compare(
+    *runs: str | os.PathLike[str], report: str | os.PathLike[str] | None = None
+) -> CompareResult:
+    """Group runs by their settings, and compare each group with the first over its seeds.
+
+    Args:
+        runs: folders of runs, of runs on several seeds, of sweeps, or any that hold such folders.
+        report: an HTML file to write, with the learning curves.
+    """
+    if report is not None and Path(report).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"report: {report} must end in .html.")
+    groups, warnings = gather([Path(run) for run in runs])
+    if not groups:
+        raise InputError(
+            "\n".join([*warnings, "Give at least one run that has trained to its end."])
+        )
+    differing, first = differences(groups), groups[0]
+    found, verdicts = [], []
+    for index, group in enumerate(groups):
+        settings = {key: values[index] for key, values in differing.items()}
+        name, comparison = _letter(index), None
+        if index and group.task == first.task:
+            comparison = compare_scores(group.scores, first.scores)
+            verdicts.append(wording.of_pair(name, "A", comparison))
+        elif index:
+            verdicts.append(f"No verdict on {name} against A: it is scored on another env.")
+        folders = [run.path for run in group.runs.values()]
+        own = comparison.best if comparison else estimate(group.scores)
+        found.append(RunGroup(name, settings, folders, own, comparison))
+    if len(groups) == 1:
+        verdicts.append("These runs differ only in their seeds.")
+    if len(groups) > 2:
+        warnings.append("Each interval holds on its own. Among many, one in twenty will miss.")
+    result = CompareResult(
+        found, verdicts, warnings, None if report is None else Path(report).resolve()
+    )
+    if result.report is not None:
+        _write_report(result, groups, result.report)
+    return result
+
+
+def facts_of(result: CompareResult) -> list[tuple[str, str]]:
+    """Lines of a label and a text."""
+    facts = []
+    for group in result.groups:
+        facts.append((group.name, wording.of_estimate(group.estimate)))
+        if group.settings:
+            facts.append(("  with", settings_text(group.settings)))
+        if group.comparison and (lead := wording.of_lead(group.comparison)):
+            facts.append(("  lead", lead))
+    return facts
+
+
+def _letter(index: int) -> str:
+    return f"{chr(ord('A') + index % 26)}{index // 26 or ''}"
+
+
+def _write_report(result: CompareResult, groups: list[Group], file: Path) -> None:
+    from rollyard.results.report import Report
+
+    report = Report("Comparison", result.verdicts, facts=facts_of(result), warnings=result.warnings)
+    letters = [group.name for group in result.groups]
+    report.show(
+        {letter: group.estimate for letter, group in zip(letters, result.groups, strict=True)},
+        {letter: list(group.runs.values()) for letter, group in zip(letters, groups, strict=True)},
+    )
+    report.changes = [
+        {"setting": key} | dict(zip(letters, values, strict=True))
+        for key, values in differences(groups).items()
+    ]
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(report.as_html(), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"report: cannot write {file}: {error.strerror}.") from None

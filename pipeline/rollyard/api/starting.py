@@ -1,0 +1,62 @@
+"""From the arguments of `train` or `tune` to a launch."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rollyard.api.progress import Display
+from rollyard.errors import InputError
+from rollyard.experiment.layers import Layer, keyword_layer
+from rollyard.experiment.loading import Resolved, resolve
+
+if TYPE_CHECKING:
+    from rollyard.tracking.run_folder import RunFolder
+
+ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
+
+
+def settings_layer(settings: dict[str, Any]) -> Layer:
+    return keyword_layer(_named(settings))
+
+
+def resolve_argument(argument: ExperimentArgument, overrides: Layer) -> Resolved:
+    if not (callable(argument) or isinstance(argument, str | os.PathLike)):
+        raise InputError(
+            f"Expected an experiment file, an env's name, class or factory, not a "
+            f"{type(argument).__name__}. Training makes many envs: pass `lambda: ...` to build one."
+        )
+    name = getattr(getattr(argument, "func", argument), "__name__", "env").strip("<>")
+    return resolve(f"python:{name}" if callable(argument) else argument, overrides)
+
+
+def start(
+    argument: ExperimentArgument, resolved: Resolved, display: Display, **facts: Any
+) -> "RunFolder":
+    """Run it to its end. `facts` say what kind of run it is."""
+    # Only now that the settings are known to be good is anything slow imported.
+    from rollyard.environment.references import portable
+    from rollyard.sweep.launch import launch
+
+    experiment = resolved.experiment
+    env = portable(argument if callable(argument) else experiment.env)
+    if isinstance(env, str):
+        experiment = experiment.model_copy(update={"env": env})
+    with display:
+        for text in resolved.notices:
+            display.listen({"kind": "notice", "text": text})
+        return launch(experiment, None if isinstance(env, str) else env, display.listen, **facts)
+
+
+def _named(value: Any, key: str = "") -> Any:
+    """With each wrapper, network and baseline as the reference that a file would hold."""
+    if key in ("", "policy", "evaluation") and isinstance(value, dict):
+        return {name: _named(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if key == "wrappers" and isinstance(value, list | tuple):
+        return [_named(item, key) for item in value]
+    if key == "wrappers" and isinstance(value, dict):
+        return {_named(name, key): settings for name, settings in value.items()}
+    if key in ("wrappers", "policy.custom", "evaluation.baseline") and callable(value):
+        from rollyard.environment.references import importable_name
+
+        return importable_name(value, key)
+    return value

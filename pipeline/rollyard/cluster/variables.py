@@ -1,0 +1,37 @@
+"""The environment variables that Ray, Tune and the workers run under."""
+
+import os
+
+from rollyard.environment.env_pool import THREADS_VARIABLE
+from rollyard.experiment.schema import Resources
+from rollyard.offline import LOOPBACK_VARIABLE, MLFLOW_OFFLINE, RAY_OFFLINE
+
+_TUNE = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the journal takes their place
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # only some results hold an evaluation
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",  # short runs trip it
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
+    "RAY_COLOR_PREFIX": "0",
+}
+_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# An env's own, which a single run leaves the whole machine to.
+_ENV_THREAD_POOLS = ("NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", THREADS_VARIABLE)
+
+
+def cluster_address() -> str | None:
+    """Of a running cluster to join, by Ray's own convention."""
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    return None if address in ("", "local") else address
+
+
+def worker_variables(resources: Resources, is_sweep: bool) -> dict[str, str]:
+    pools = _THREAD_POOLS + _ENV_THREAD_POOLS * is_sweep
+    # An env's relative paths start where the command did.
+    return dict.fromkeys(pools, str(resources.cpus)) | {"RAY_CHDIR_TO_TRIAL_DIR": "0"}
+
+
+def driver_variables() -> dict[str, str]:
+    variables = RAY_OFFLINE | MLFLOW_OFFLINE | _TUNE | dict.fromkeys(_THREAD_POOLS, "1")
+    if cluster_address():
+        del variables[LOOPBACK_VARIABLE]
+    return variables

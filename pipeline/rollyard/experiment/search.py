@@ -1,0 +1,127 @@
+"""From the `search` block as it was written to a complete one that can be run."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollyard.errors import InputError
+from rollyard.experiment.changes import LIVE_PARAMS, can_change_in_training
+from rollyard.experiment.explanations import explain, place_of
+from rollyard.experiment.loading import Resolved
+from rollyard.experiment.schema import MAX_TRIALS, Experiment, Search, Section
+from rollyard.experiment.space import Space
+from rollyard.experiment.space_entries import read_entries
+
+_TRIALS, _POPULATION = 40, 8
+# Each round may add an entry to the winner's schedule, which has to fit in a file.
+_MAX_ROUNDS = 100
+
+
+class _Block(Section):
+    search: Search
+
+
+def search_of(experiment: Experiment) -> tuple[Search, Space]:
+    """Of an experiment that `with_search` has completed."""
+    search = Search.model_validate(experiment.search)
+    return search, Space(experiment, search.space)
+
+
+def with_search(resolved: Resolved) -> Resolved:
+    experiment, layers = resolved.experiment, resolved.layers
+    try:
+        search = _Block.model_validate({"search": (experiment.search or {}) | {"space": {}}}).search
+    except ValidationError as error:
+        raise InputError(explain(error, layers)) from None
+    entries = read_entries(layers, experiment) or _default_entries(experiment, search)
+    search, space = search.model_copy(update={"space": entries}), Space(experiment, entries)
+    if problem := _problem(experiment, search, space):
+        raise InputError(f"{place_of(('search',), layers) or layers[0].source}: {problem}")
+
+    usual = _POPULATION if search.is_population else MAX_TRIALS if search.minutes else _TRIALS
+    trials, notices = search.trials or usual, list(resolved.notices)
+    if search.method == "grid":
+        trials = int(min(search.trials or math.inf, space.size))
+        if trials < space.size:
+            notices.append(
+                f"search.trials: the grid has {space.size:,} points, and {trials:,} are drawn from "
+                "it. Leave this key out to run them all."
+            )
+    elif trials > space.size and not search.is_population:
+        notices.append(
+            f"search.space has only {space.size:,} points, so trials will repeat each other. "
+            "search.method=grid runs each once."
+        )
+    completed: dict[str, Any] = {"search": search.model_dump() | {"trials": trials}}
+    evaluation = experiment.evaluation
+    if evaluation.env_config is None and any(key.startswith("env_config.") for key in entries):
+        completed["evaluation"] = evaluation.model_copy(
+            update={"env_config": experiment.env_config}
+        )
+    return replace(resolved, experiment=experiment.model_copy(update=completed), notices=notices)
+
+
+def _problem(experiment: Experiment, search: Search, space: Space) -> str | None:
+    scheduled = {key for settings in experiment.schedule.values() for key in settings}
+    if scheduled & search.space.keys() or (scheduled and search.is_population):
+        return "schedule: it would undo what the search sets. Take it out of the file."
+    if search.method == "grid":
+        for dimension in space.axes.values():
+            if dimension.size is None:
+                return f"search.space.{dimension.key}: a grid needs a choice or an int_uniform."
+        if space.size > MAX_TRIALS:
+            return (
+                f"search.space: a grid of {space.size:,} points is past the limit of "
+                f"{MAX_TRIALS:,}. Give fewer values, or use search.method=optuna."
+            )
+    if not search.is_population:
+        return None
+    if search.trials == 1:
+        return f"search.trials: {search.method} needs a population of at least 2."
+    if not any(map(can_change_in_training, search.space)):
+        return (
+            f"search.space: {search.method} needs a key that can change during training: "
+            f"env_config.NAME, {', '.join(f'params.{name}' for name in LIVE_PARAMS)}."
+        )
+    rounds = math.ceil(experiment.steps / experiment.milestone_spacing)
+    if not 2 <= rounds <= _MAX_ROUNDS:
+        return (
+            f"evaluation.every: {search.method} needs from 2 to {_MAX_ROUNDS} rounds, and this "
+            f"gives {rounds:,}. Set it to about a tenth of steps."
+        )
+    return None
+
+
+def _default_entries(experiment: Experiment, search: Search) -> dict[str, dict[str, list[Any]]]:
+    """PPO's settings that matter most, around the starting ones where their scale is the env's."""
+    params = experiment.params
+
+    def lr_times(*factors: float) -> list[float]:
+        return [float(f"{params.lr * factor:.6g}") for factor in factors]
+
+    def choice(name: str, *usual: float) -> dict[str, dict[str, list[Any]]]:
+        return {f"params.{name}": {"choice": sorted({*usual, getattr(params, name)})}}
+
+    if search.method == "grid":
+        return (
+            choice("lr", *lr_times(0.3, 3))
+            | choice("gamma", 0.95, 0.99, 0.999)
+            | choice("entropy_coef", 0.0, 0.01)
+        )
+    entries = (
+        {"params.lr": {"log_uniform": lr_times(0.1, 10)}}
+        | choice("gae_lambda", 0.7, 0.8, 0.9, 0.95, 0.98)
+        | choice("entropy_coef", 0.0, 0.001, 0.003, 0.01, 0.03)
+        | choice("clip", 0.1, 0.2, 0.3)
+        | choice("epochs", 2, 4, 10)
+    )
+    if search.is_population:
+        return entries
+    steps = params.rollout_steps
+    return (
+        entries
+        | choice("gamma", 0.9, 0.95, 0.98, 0.99, 0.995, 0.999)
+        | choice("rollout_steps", max(steps // 4, 2), max(steps // 2, 2), 2 * steps)
+    )

@@ -1,0 +1,126 @@
+"""Reading `search.space`: each key with one distribution, checked against the setting's type."""
+
+import difflib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollyard.errors import InputError
+from rollyard.experiment.changes import UNSET, with_values
+from rollyard.experiment.explanations import explain, place_of, setting_keys, suggestion
+from rollyard.experiment.layers import Layer
+from rollyard.experiment.loading import anchored_reference
+from rollyard.experiment.schema import ConflictError, Experiment, unquoted
+from rollyard.experiment.space import RANGES, Dimension, is_number
+
+_KINDS = (*RANGES, "choice")
+# What Tune and Optuna call them.
+_OTHER_NAMES = {"grid_search": "choice", "categorical": "choice", "randint": "int_uniform"}
+_SECTIONS = ("params", "policy", "env_config")
+_MAX_KEYS, _MAX_OPTIONS = 50, 1000
+
+
+def read_entries(
+    layers: Sequence[Layer], experiment: Experiment
+) -> dict[str, dict[str, list[Any]]]:
+    """A later layer replaces a key's distribution whole, and null takes the key out."""
+    entries: dict[str, dict[str, list[Any]]] = {}
+    for layer in layers:
+        block = layer.values.get("search")
+        given = block.get("space") if isinstance(block, dict) else None
+        if not isinstance(given, dict | None):
+            raise InputError(
+                f"{layer.locate(('search', 'space'))}: search.space: expected lines such as "
+                "`params.lr: {log_uniform: [1e-5, 1e-2]}`."
+            )
+        for path, entry in _leaves(given or {}, ()):
+            key = ".".join(path)
+            where = f"{place_of(('search', 'space', *path), [layer])}: search.space.{key}"
+            _check_key(key, where)
+            if entry is None:
+                entries.pop(key, None)
+                continue
+            kind, values = _distribution(entry, where)
+            if key == "policy.custom":
+                values = [anchored_reference(value, layer.folder) for value in values]
+            _check_values(Dimension(key, kind, values, UNSET), experiment, where)
+            entries[key] = {kind: values}
+            if len(entries) > _MAX_KEYS:
+                raise InputError(f"{where}: at most {_MAX_KEYS} keys can be searched.")
+    return entries
+
+
+def _leaves(given: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Keys may be dotted or nested, as the command line makes them."""
+    for name, entry in given.items():
+        here = (*path, str(name))
+        is_section = ".".join(here) in _SECTIONS
+        if isinstance(entry, dict) and (
+            is_section or any(isinstance(item, dict | None) for item in entry.values())
+        ):
+            yield from _leaves(entry, here)
+        elif not (is_section and entry is None):
+            yield here, entry
+
+
+def _check_key(key: str, where: str) -> None:
+    names, known = key.split("."), list(setting_keys())
+    is_free = key.startswith(("env_config.", "policy.custom_config.")) and all(names)
+    if is_free or (key in known and names[0] in _SECTIONS and len(names) > 1):
+        return
+    if key in known:
+        raise InputError(
+            f"{where}: only keys under {', '.join(_SECTIONS)} can be searched. The others decide "
+            "how trials are run and scored, and must be the same for all."
+        )
+    raise InputError(f"{where}: unknown key. {suggestion(tuple(names))}")
+
+
+def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:
+    if not (isinstance(entry, dict) and len(entry) == 1):
+        raise InputError(
+            f"{where}: expected one of {{choice: [A, B, ...]}}, {{uniform: [LOW, HIGH]}}, "
+            "{log_uniform: [LOW, HIGH]} or {int_uniform: [LOW, HIGH]}."
+        )
+    ((name, values),) = entry.items()
+    if (kind := str(name).lower()) not in _KINDS:
+        near = _OTHER_NAMES.get(kind) or next(iter(difflib.get_close_matches(kind, _KINDS)), None)
+        mend = f"Did you mean {near}?" if near else f"There are {', '.join(_KINDS)}."
+        raise InputError(f"{where}: unknown distribution {name}. {mend}")
+    if kind == "choice":
+        if not (isinstance(values, list) and 1 <= len(values) <= _MAX_OPTIONS):
+            raise InputError(f"{where}: choice takes a list of 1 to {_MAX_OPTIONS:,} values.")
+        return kind, list({repr(value): value for value in values}.values())
+    ends = [unquoted(end) for end in values] if isinstance(values, list) else []
+    if len(ends) != 2 or not all(is_number(end) and abs(end) < 1e100 for end in ends):
+        raise InputError(f"{where}: {kind} takes two finite numbers, as [LOW, HIGH].")
+    if ends[0] >= ends[1]:
+        raise InputError(f"{where}: LOW must be below HIGH. For one value, use a choice.")
+    if kind == "log_uniform" and ends[0] < 1e-100:
+        raise InputError(f"{where}: log_uniform needs a LOW above 0. To reach 0, use a choice.")
+    if kind == "int_uniform" and any(end % 1 for end in ends):
+        raise InputError(f"{where}: int_uniform takes whole numbers. For others, use uniform.")
+    return kind, [int(end) if kind == "int_uniform" else end for end in ends]
+
+
+def _check_values(dimension: Dimension, experiment: Experiment, where: str) -> None:
+    """Each on its own. One that only conflicts with another setting fails its trials instead."""
+    if dimension.key.startswith("env_config."):
+        return
+    base = experiment.model_dump(exclude={"search", "schedule"})
+
+    def problem(value: Any) -> str | None:
+        try:
+            Experiment.model_validate(with_values(base, {dimension.key: value}))
+        except ValidationError as error:
+            if not isinstance(error.errors()[0].get("ctx", {}).get("error"), ConflictError):
+                return explain(error, [Layer(where.removesuffix(f".{dimension.key}"), {})])
+        return None
+
+    for value in dimension.values:
+        if text := problem(value):
+            raise InputError(text)
+    if dimension.size is None and problem(math.nextafter(*dimension.values)):
+        raise InputError(f"{where}: this is a whole number. Use int_uniform or a choice.")

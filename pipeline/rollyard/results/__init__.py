@@ -1,0 +1,1 @@
+"""What many runs say together: statistics over seeds, the trial table and the report."""

@@ -1,0 +1,76 @@
+"""Numbers and verdicts in words, the same in the terminal, the report and MLflow."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollyard.results.comparison import Comparison, Estimate
+
+
+def number(value: float) -> str:
+    """Four significant digits or so, whatever the reward scale."""
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) >= 100 else f"{value:.4g}"
+
+
+def count_of(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def of_interval(ends: tuple[float, float] | None) -> str:
+    return f"95% interval {number(ends[0])} to {number(ends[1])}" if ends else "no interval"
+
+
+def of_estimate(estimate: "Estimate") -> str:
+    seeds = count_of(estimate.seeds, "seed")
+    if estimate.iqm is None:
+        return f"failed on {'its' if estimate.seeds == 1 else 'all'} {seeds}"
+    failed = estimate.seeds_failed
+    aside = f"; {failed} failed, counted as the worst score" if failed else ""
+    return f"{number(estimate.iqm)}  (IQM of {seeds}; {of_interval(estimate.ci95)}{aside})"
+
+
+def of_lead(comparison: "Comparison") -> str | None:
+    if comparison.lead is None:
+        return None
+    return (
+        f"{number(comparison.lead)}  ({of_interval(comparison.lead_ci95)}; probability of "
+        f"improvement {comparison.probability_of_improvement:.0%})"
+    )
+
+
+def of_confirmation(confirmation: "Comparison") -> list[tuple[str, str]]:
+    """Lines of a label and a text."""
+    lines = [("Starting", of_estimate(confirmation.baseline))]
+    if confirmation.verdict != "unchanged":
+        lines.append(("Chosen", of_estimate(confirmation.best)))
+        lines += [("Lead", lead)] if (lead := of_lead(confirmation)) else []
+    return lines
+
+
+def of_sweep(confirmation: "Comparison | None") -> str:
+    if confirmation is None:
+        return "No verdict: search.confirm_seeds is 0, so the best trial may only have been lucky."
+    if confirmation.baseline.iqm is None:
+        return "The starting settings failed on every new seed, and the chosen ones train."
+    return {
+        "better": "Tuning helped: on new seeds the chosen settings beat the starting ones.",
+        "unclear": "Tuning did not clearly help: on new seeds the difference is within luck.",
+        "worse": "Tuning did not help: on new seeds the chosen settings are worse than the "
+        "starting ones. Keep those.",
+        "unchanged": "Tuning did not help: the starting settings were the best that it found.",
+        None: f"No verdict: that takes 5 seeds, and search.confirm_seeds is "
+        f"{confirmation.best.seeds}.",
+    }[confirmation.verdict]
+
+
+def of_pair(name: str, baseline: str, comparison: "Comparison") -> str:
+    if comparison.verdict is None:
+        fewest = min(comparison.best.seeds, comparison.baseline.seeds)
+        why = "one of them has no score"
+        if comparison.lead is not None:
+            why = f"that takes 5 seeds of each, and there {'is' if fewest == 1 else 'are'} {fewest}"
+        return f"No verdict on {name} against {baseline}: {why}."
+    if comparison.verdict == "unclear":
+        return f"The difference between {name} and {baseline} is within luck."
+    return f"{name} is {comparison.verdict} than {baseline}."

@@ -1,0 +1,120 @@
+"""What the caller gets back, read from the folder of a run or a sweep that has ended."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.policy.score import Score
+from rollyard.results.comparison import Comparison, Estimate
+from rollyard.results.table import trial_rows
+from rollyard.tracking import trials
+from rollyard.tracking.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class _Stored:
+    run_dir: Path
+    policy_dir: Path
+    tracking_uri: str
+    mlflow_run_id: str
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class TrainResult(_Stored):
+    """`score` is the exported policy's; that policy is the one after `policy_env_steps`."""
+
+    env_steps: int
+    steps_per_second: float
+    policy_env_steps: int
+    score: Score
+
+    @property
+    def eval_return_mean(self) -> float:
+        return self.score.return_mean
+
+    @property
+    def eval_return_ci95(self) -> tuple[float, float]:
+        return self.score.return_ci95
+
+
+@dataclass(frozen=True)
+class SeedsResult(_Stored):
+    """The policy is that of the seed with the highest score."""
+
+    estimate: Estimate
+    runs: list[Path]
+    report: Path
+
+
+@dataclass(frozen=True)
+class TuneResult(_Stored):
+    """`confirmation` is the result. The scores in `trials` were used to choose, and so flatter."""
+
+    verdict: str
+    confirmation: Comparison | None
+    best_experiment: Path
+    best_settings: dict[str, Any]
+    best_schedule: dict[int, dict[str, Any]]
+    trials_failed: int
+    report: Path
+    model_uri: str | None
+
+    @functools.cached_property
+    def trials(self) -> "pd.DataFrame":
+        """One row for each trial of the search, the best first."""
+        import pandas as pd
+
+        run = RunFolder(self.run_dir)
+        return pd.DataFrame(trial_rows(run.trial_records(), run.searched_keys()))
+
+
+def train_result(run: RunFolder) -> TrainResult:
+    result = _result_of(run)
+    return TrainResult(score=Score.from_json(result.pop("score")), **result, **_stored(run))
+
+
+def seeds_result(run: RunFolder) -> SeedsResult:
+    result = _result_of(run)
+    return SeedsResult(
+        **_stored(run),
+        warnings=result["warnings"],
+        estimate=Estimate.from_json(result["estimate"]),
+        runs=[run.trial(name).path for name in result["runs"]],
+        report=run.report_file,
+    )
+
+
+def tune_result(run: RunFolder) -> TuneResult:
+    result, searched = _result_of(run), trials.ranked(run.trial_records())
+    return TuneResult(
+        **_stored(run),
+        warnings=result["warnings"],
+        verdict=result["verdict"],
+        confirmation=result["confirmation"] and Comparison.from_json(result["confirmation"]),
+        best_experiment=run.best_file,
+        best_settings=result["settings"],
+        best_schedule={int(step): settings for step, settings in result["schedule"].items()},
+        trials_failed=sum(record.status == trials.FAILED for record in searched),
+        report=run.report_file,
+        model_uri=run.manifest().get("model_uri"),
+    )
+
+
+def _result_of(run: RunFolder) -> dict[str, Any]:
+    end = run.end()
+    assert end is not None
+    return dict(end["result"])
+
+
+def _stored(run: RunFolder) -> dict[str, Any]:
+    return {
+        "run_dir": run.path,
+        "policy_dir": run.policy_dir,
+        "tracking_uri": run.manifest()["tracking_uri"],
+        "mlflow_run_id": (run.mlflow_ids() or {}).get("run_id", ""),
+    }

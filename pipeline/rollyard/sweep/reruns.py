@@ -1,0 +1,88 @@
+"""The same settings on several seeds."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollyard.errors import RunError
+from rollyard.experiment.schema import Experiment
+from rollyard.results.comparison import estimate
+from rollyard.results.wording import count_of
+from rollyard.sweep.ledger import Entry
+from rollyard.sweep.runner import Runner
+from rollyard.sweep.winner import conclude_seeds, export
+from rollyard.tracking import trials
+from rollyard.tracking.trials import TrialRecord
+
+
+@dataclass
+class Candidate:
+    """`record` is the search trial that had these settings, and `run` has a policy of theirs."""
+
+    name: str
+    experiment: Experiment
+    record: TrialRecord | None = None
+    run: str | None = None
+
+
+def rerun(
+    runner: Runner, stage: str, candidates: Sequence[Candidate], seeds: Sequence[int]
+) -> list[list[Entry]]:
+    """The runs of each candidate, the best first."""
+    planned = {}
+    for seed in seeds:
+        for candidate in candidates:
+            name = f"{candidate.name}-seed-{seed}".lstrip("-")
+            number = candidate.record.trial if candidate.record else 0
+            record = TrialRecord(name, stage, seed, None if stage == trials.SEEDS else number)
+            planned[name] = record, candidate.experiment.model_copy(update={"seed": seed})
+    entries = runner.repeat(list(planned.values()), is_reported=stage != trials.CHOOSE)
+    by_name = {entry.record.name: entry for entry in entries}
+    in_order = [by_name[name] for name in planned]
+    return [best_first(in_order[index :: len(candidates)]) for index in range(len(candidates))]
+
+
+def train_seeds(runner: Runner, count: int) -> dict[str, Any]:
+    experiment = runner.experiment
+    seeds = [(experiment.seed + index) % 2**31 for index in range(count)]
+    (runs,) = rerun(runner, trials.SEEDS, [Candidate("", experiment)], seeds)
+    export_best(runner, experiment, runs, "There is no policy")
+    names = [entry.record.name for entry in sorted(runs, key=lambda entry: entry.record.seed)]
+    return conclude_seeds(
+        runner.run, experiment, estimate(scores_of(runs)), names, warnings_of(runs)
+    )
+
+
+def best_first(entries: Sequence[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: trials.standing(entry.record))
+
+
+def scores_of(runs: Sequence[Entry]) -> dict[int, float | None]:
+    return dict(sorted((entry.record.seed, entry.record.score) for entry in runs))
+
+
+def warnings_of(runs: Sequence[Entry]) -> list[str]:
+    """Those of the best run, and the most common failure."""
+    failed = [entry for entry in runs if entry.record.error]
+    failure = [f"{count_of(len(failed), 'run')} failed: {_usual(failed).cause}"] if failed else []
+    return [*failure, *runs[0].warnings]
+
+
+def export_best(runner: Runner, experiment: Experiment, runs: list[Entry], otherwise: str) -> None:
+    require_a_score(runs, otherwise)
+    best = runs[0].record
+    export(runner.run, best.name, experiment.model_copy(update={"seed": best.seed}))
+
+
+def require_a_score(entries: Sequence[Entry], consequence: str) -> None:
+    if all(entry.record.score is None for entry in entries):
+        usual = _usual(entries)
+        raise RunError(
+            f"{consequence}: every run failed. Of {len(entries)}, {usual.name} said:\n{usual.error}"
+        )
+
+
+def _usual(entries: Sequence[Entry]) -> TrialRecord:
+    counts = collections.Counter(entry.record.cause for entry in entries)
+    return max((entry.record for entry in entries), key=lambda record: counts[record.cause])

@@ -1,0 +1,169 @@
+"""A sweep: search, choose among the best few on new seeds, and confirm the choice on others."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rollyard.environment.seeds import Draws, Episodes, generator, seed_global_generators
+from rollyard.errors import InputError
+from rollyard.experiment.changes import UNSET, Settings, setting_of
+from rollyard.experiment.loading import to_yaml
+from rollyard.experiment.schema import Experiment
+from rollyard.experiment.search import search_of
+from rollyard.results.comparison import compare_scores, estimate
+from rollyard.sweep.deadline import Deadline
+from rollyard.sweep.ledger import Entry, Ledger, hidden
+from rollyard.sweep.reruns import (
+    Candidate,
+    best_first,
+    export_best,
+    require_a_score,
+    rerun,
+    scores_of,
+    warnings_of,
+)
+from rollyard.sweep.runner import Runner, duties
+from rollyard.sweep.schedulers import scheduler_for
+from rollyard.sweep.searchers import domains, searcher_for
+from rollyard.sweep.trial import trial_at
+from rollyard.sweep.winner import Winner, export
+from rollyard.tracking import journal, trials
+from rollyard.tracking.trials import TrialRecord
+
+
+class Sweep:
+    def __init__(self, runner: Runner) -> None:
+        self._experiment, self._run = runner.experiment, runner.run
+        self._search, self._space = search_of(self._experiment)
+        self._runner = replace(runner, parallel=self._search.parallel)
+        self._start = Candidate("start", trial_at(self._experiment, {})[0])
+        self._leader: TrialRecord | None = None
+
+    def run(self) -> Winner:
+        search = self._search
+        first = self._experiment.seed + int(
+            generator(self._experiment.seed, Draws.FRESH_SEEDS).integers(1000, 100_000)
+        )
+        seeds = [(first + n) % 2**31 for n in range(search.finalist_seeds + search.confirm_seeds)]
+        finalists = self._finalists(self._explore())
+        chosen = self._choose(finalists, seeds[: search.finalist_seeds])
+        return self._confirm(chosen, seeds[search.finalist_seeds :])
+
+    def _explore(self) -> list[Entry]:
+        experiment, search, runner = self._experiment, self._search, self._runner
+        later = ((search.finalists + 1) * search.finalist_seeds, 2 * search.confirm_seeds)
+        rounds_after = sum(map(runner.rounds_for, later)) + (not search.is_population)
+        deadline = Deadline(search.minutes, self._run.manifest()["started"], rounds_after)
+        scheduler, judged_at = scheduler_for(experiment, search, self._space)
+        seed_global_generators(experiment.seed, Episodes.SELECTION)  # Tune's PBT draws from them
+
+        def on_score(entry: Entry) -> None:
+            record = entry.record
+            is_finished = record.status == trials.FINISHED
+            deadline.note(
+                record.seconds * (1 if is_finished else experiment.steps / record.env_steps)
+            )
+            self._keep_if_leading(entry)
+
+        runner.begin(trials.SEARCH, None if search.minutes else search.trials)
+        return runner.stage(
+            Ledger(self._run, self._describe, on_score, search.is_population),
+            {
+                "experiment": to_yaml(experiment),
+                "point": domains(self._space),
+                "duties": duties(is_reported=False, judged_at=judged_at),
+            },
+            stop=deadline if search.is_population else None,
+            search_alg=searcher_for(search, self._space, experiment.seed, runner.at_once, deadline),
+            scheduler=scheduler,
+            num_samples=search.trials,
+        )
+
+    def _describe(self, number: int, config: dict[str, Any]) -> tuple[TrialRecord, Experiment]:
+        settings = self._space.settings_at(config["point"])
+        try:
+            experiment, settings = trial_at(self._experiment, settings)
+        except InputError:  # the trial finds the same, and fails with it
+            experiment = self._start.experiment
+        record = TrialRecord(
+            f"{number:03}", trials.SEARCH, experiment.seed, number, hidden(settings)
+        )
+        return record, experiment
+
+    def _keep_if_leading(self, entry: Entry) -> None:
+        """So that a sweep which is cut short still leaves its best settings and policy."""
+        record = entry.record
+        if self._leader is None or trials.standing(record) < trials.standing(self._leader):
+            self._leader = replace(record)
+            export(self._run, record.name, self._replayable(entry))
+
+    def _replayable(self, entry: Entry) -> Experiment:
+        """A trial's first settings, and as a schedule what population-based training changed."""
+        (_, settings), *changes = entry.lineage
+        experiment = trial_at(self._experiment, settings)[0]
+        schedule = dict(experiment.schedule)
+        for step, later in changes:
+            schedule[step] = {k: v for k, v in later.items() if (k, v) not in settings.items()}
+            settings = later
+        return experiment.model_copy(update={"schedule": schedule})
+
+    def _finalists(self, entries: list[Entry]) -> list[Candidate]:
+        """The best few that differ, and the starting settings unless they failed."""
+        require_a_score(entries, "There is no best trial")
+        scored = [entry for entry in best_first(entries) if entry.record.score is not None]
+        start, finalists = self._start, list[Candidate]()
+        for entry in [e for e in scored if e.record.status == trials.FINISHED] or scored:
+            record = entry.record
+            if len(finalists) == self._search.finalists and record.trial != 0:
+                continue
+            found = Candidate(record.name, self._replayable(entry), record, record.name)
+            if all(found.experiment != finalist.experiment for finalist in finalists):
+                if found.experiment == start.experiment:
+                    start.record, start.run, found = record, record.name, start
+                if found is start or len(finalists) < self._search.finalists:
+                    finalists.append(found)
+        # In a population, the first trial may have become a copy of another.
+        return finalists + [start] * (self._search.is_population and start.record is None)
+
+    def _choose(self, finalists: list[Candidate], seeds: Sequence[int]) -> Candidate:
+        if len(finalists) == 1 or not seeds:
+            return finalists[0]
+        standings = []
+        for finalist, runs in zip(
+            finalists, rerun(self._runner, trials.CHOOSE, finalists, seeds), strict=True
+        ):
+            result = estimate(scores_of(runs))
+            record = finalist.record or replace(runs[0].record, score=None)
+            record.rerun_score, record.reruns_failed = result.iqm, result.seeds_failed
+            standings.append(trials.standing(record))
+            finalist.run = finalist.run or runs[0].record.name
+            if finalist.record is not None:
+                journal.append(self._run.journal_file, record.as_event())
+        return finalists[standings.index(min(standings))]
+
+    def _confirm(self, chosen: Candidate, seeds: Sequence[int]) -> Winner:
+        experiment, is_start = chosen.experiment, chosen is self._start
+        assert chosen.run is not None
+        export(self._run, chosen.run, experiment)
+        schedule = {step: hidden(later) for step, later in experiment.schedule.items()}
+        settings = (
+            self._searched_in(self._start.experiment),
+            self._searched_in(experiment),
+            schedule,
+        )
+        if not seeds:
+            return Winner(*settings, [chosen.run], [], None, [])
+        sides = rerun(
+            self._runner, trials.CONFIRM, [chosen] + [self._start] * (not is_start), seeds
+        )
+        best, baseline = sides[0], sides[-1]
+        export_best(self._runner, experiment, best, "The chosen settings did not hold on new seeds")
+        comparison = compare_scores(scores_of(best), scores_of(baseline))
+        if is_start:
+            comparison = replace(comparison, verdict="unchanged")
+        runs, baseline_runs = ([entry.record.name for entry in side] for side in (best, baseline))
+        return Winner(*settings, runs, baseline_runs, comparison, warnings_of(best))
+
+    def _searched_in(self, experiment: Experiment) -> Settings:
+        values = {key: setting_of(experiment, key) for key in self._search.space}
+        return hidden({key: value for key, value in values.items() if value is not UNSET})

@@ -1,0 +1,195 @@
+"""One run from start to end: train, evaluate, checkpoint, and at last score."""
+
+import contextlib
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollyard.experiment.changes import Settings
+from rollyard.experiment.schema import Experiment
+from rollyard.policy.episodes import DEFAULT_MAX_STEPS
+from rollyard.policy.policy import Policy
+from rollyard.policy.score import quick_score, score_as_set
+from rollyard.sweep.learning import Learning
+from rollyard.sweep.selection import Selection
+from rollyard.tracking.journal import Event
+
+# Tune keeps the checkpoint where this is highest, and the latest.
+BEST_MARK = "best_mark"
+# What a scheduler goes by. They are only in the results at `Duties.judged_at`.
+JUDGED_STEPS, BEST_RETURN, LATEST_RETURN = "judged_steps", "best_return", "latest_return"
+
+_LONG_EPISODE = 5_000
+
+
+@dataclass(frozen=True)
+class Duties:
+    """What a sweep asks of a trial. The clock decides when things are sent, not what they say."""
+
+    is_reported: bool = True  # otherwise its score only ranks it
+    judged_at: list[int] = field(default_factory=list)  # env steps
+    checkpoint_seconds: float = 0.0  # the least between two; the end of training always has one
+    report_seconds: float = 0.5
+
+
+@dataclass
+class _Progress:
+    env_steps: int = 0
+    seconds: float = 0.0  # from the first rollout to the latest update
+    trained: bool = False
+    judged_steps: int = 0
+    evaluations: list[float] = field(default_factory=list)
+    # [env steps, the searched settings from then on], through every trial that it was copied from.
+    lineage: list[list[Any]] = field(default_factory=list)
+    saved_by: str | None = None
+
+
+class Training:
+    def __init__(
+        self, experiment: Experiment, duties: Duties, searched: Settings, storage: Any
+    ) -> None:
+        self._experiment, self._duties, self._searched = experiment, duties, searched
+        self._progress = _Progress(lineage=[[0, searched]])
+        self._events: list[Event] = []
+        self._said: set[str] = set()
+        self._sent: Policy | None = None
+        self._clock_zero: float | None = None
+        self._saved_at = time.monotonic()
+        with contextlib.ExitStack() as parts:
+            self._selection = Selection(experiment)
+            parts.callback(self._selection.close)
+            self._learning = Learning(experiment, storage)
+            parts.callback(self._learning.close)
+            self._open_parts = parts.pop_all()
+
+    def advance(self) -> dict[str, Any]:
+        """A result for Tune, with events for the journal and the best policy if that is new."""
+        progress = self._progress
+        result = self._score() if progress.trained else self._train()
+        if (best := self._selection.best) is not None and best is not self._sent:
+            self._sent, result["policy"] = best, list(best._files().items())
+        if progress.evaluations:
+            result.setdefault("score", self._selection.best_return)
+            result["curve_mean"] = sum(progress.evaluations) / len(progress.evaluations)
+        return result | {
+            "events": self.take_events(),
+            "env_steps": progress.env_steps,
+            "lineage": progress.lineage,
+            "restored_from": progress.saved_by,
+        }
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def save(self, folder: Path, trial_id: str) -> None:
+        self._learning.save(folder)
+        self._selection.save(folder)
+        progress = asdict(self._progress) | {"saved_by": trial_id}
+        (folder / "progress.json").write_text(json.dumps(progress))
+        self._saved_at = time.monotonic()
+
+    def load(self, folder: Path) -> None:
+        """The checkpoint may be another trial's. The settings stay this one's."""
+        self._learning.load(folder)
+        self._selection.load(folder)
+        self._progress = progress = _Progress(**json.loads((folder / "progress.json").read_bytes()))
+        if progress.lineage[-1][1] != json.loads(json.dumps(self._searched)):
+            progress.lineage.append([progress.env_steps, self._searched])
+        self._clock_zero = None
+
+    def close(self) -> None:
+        self._open_parts.close()
+
+    def _train(self) -> dict[str, Any]:
+        """Up to the next milestone, or until it is time to report."""
+        experiment, progress = self._experiment, self._progress
+        if self._clock_zero is None:
+            facts = self._learning.facts() | {"env_kind": self._selection.env_kind}
+            self._events.append({"kind": "phase", "text": "training", "facts": facts})
+            self._clock_zero = time.perf_counter() - progress.seconds
+        spacing = experiment.milestone_spacing
+        milestone = min((progress.env_steps // spacing + 1) * spacing, experiment.steps)
+        report_at = time.perf_counter() + self._duties.report_seconds
+        while True:
+            progress.env_steps, metrics = self._learning.iterate(progress.env_steps)
+            progress.seconds = time.perf_counter() - self._clock_zero
+            self._note_oddities(metrics)
+            self._log(metrics | {"speed/steps_per_second": progress.env_steps / progress.seconds})
+            if progress.env_steps >= milestone:
+                return self._at_milestone()
+            if time.perf_counter() >= report_at:
+                return {}
+
+    def _at_milestone(self) -> dict[str, Any]:
+        experiment, progress, selection = self._experiment, self._progress, self._selection
+        progress.trained = progress.env_steps >= experiment.steps
+        passed = [at for at in self._duties.judged_at if at <= progress.env_steps]
+        is_judged = bool(passed) and passed[-1] > progress.judged_steps
+        policy = self._learning.algorithm.to_policy()
+        if progress.trained or is_judged or selection.is_affordable(progress.env_steps):
+            evaluation = selection.consider(policy)
+            self._events[-1]["values"] |= evaluation
+            progress.evaluations.append(evaluation["eval/return_mean"])
+            target = experiment.target_return
+            progress.trained |= target is not None and progress.evaluations[-1] >= target
+        is_due = time.monotonic() - self._saved_at >= self._duties.checkpoint_seconds
+        result: dict[str, Any] = {
+            "should_checkpoint": is_due or progress.trained,
+            BEST_MARK: progress.env_steps if selection.best is policy else 0,
+        }
+        if progress.trained:
+            self._events.append({"kind": "phase", "text": "scoring"})
+        elif is_judged:
+            result[JUDGED_STEPS] = progress.judged_steps = passed[-1]
+            result |= {BEST_RETURN: selection.best_return, LATEST_RETURN: progress.evaluations[-1]}
+        return result
+
+    def _score(self) -> dict[str, Any]:
+        """A step of its own, so that the last checkpoint is safe whatever happens here."""
+        experiment, progress, policy = self._experiment, self._progress, self._selection.best
+        assert policy is not None
+        self.close()  # the other envs make way
+        summary: dict[str, Any] = {
+            "env_steps": progress.env_steps,
+            "steps_per_second": progress.env_steps / progress.seconds,
+            "policy_env_steps": policy.env_steps,
+        }
+        if self._duties.is_reported:
+            final = score_as_set(policy, self._selection.source, experiment)
+            metrics = {
+                "final/return_mean": final.return_mean,
+                "final/return_ci95_low": final.return_ci95[0],
+                "final/return_ci95_high": final.return_ci95[1],
+                "final/random_return_mean": final.random_return_mean,
+            }
+            if final.baseline_return_mean is not None:
+                metrics["final/baseline_return_mean"] = final.baseline_return_mean
+            summary |= {"score": asdict(final), "warnings": final.warnings}
+        else:
+            metrics = {"search/score": quick_score(policy, self._selection.source, experiment)}
+            summary |= {"score": {"return_mean": metrics["search/score"]}, "warnings": []}
+        self._log(metrics)
+        return {"summary": summary, "score": summary["score"]["return_mean"], "done": True}
+
+    def _note_oddities(self, metrics: dict[str, float]) -> None:
+        notices, experiment = dict(self._learning.algorithm.notices), self._experiment
+        each = self._progress.env_steps // experiment.params.num_envs
+        is_late = each >= _LONG_EPISODE or self._progress.env_steps >= experiment.steps
+        if is_late and not metrics["train/episodes"] and self._selection.time_limit is None:
+            notices["endless"] = (
+                f"No episode has finished in {each:,} steps of each env. If the env can go on for "
+                "ever, set max_episode_steps. Evaluation cuts its episodes at "
+                f"{experiment.evaluation.max_steps or DEFAULT_MAX_STEPS:,} steps."
+            )
+        for subject in [subject for subject in notices if subject not in self._said]:
+            self._said.add(subject)
+            self._events.append({"kind": "notice", "subject": subject, "text": notices[subject]})
+
+    def _log(self, values: dict[str, float]) -> None:
+        step = self._progress.env_steps
+        self._events.append(
+            {"kind": "metrics", "time": time.time(), "step": step, "values": values}
+        )

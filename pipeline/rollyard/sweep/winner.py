@@ -1,0 +1,161 @@
+"""What a sweep leaves in its folder: the best settings and policy, the table and the report."""
+
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from rollyard.environment.source import EnvSource
+from rollyard.errors import RollyardError
+from rollyard.experiment import yaml_text
+from rollyard.experiment.changes import Settings
+from rollyard.experiment.loading import to_yaml
+from rollyard.experiment.schema import Experiment
+from rollyard.experiment.search import search_of
+from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.policy.policy import read_policy
+from rollyard.policy.video import record_video
+from rollyard.results import wording
+from rollyard.results.comparison import Comparison, Estimate
+from rollyard.results.table import as_csv, trial_rows
+from rollyard.tracking import journal, trials
+from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, shareable, write_whole
+
+_FILM_SECONDS = 180
+# MLflow shows a page of up to 50 MiB, and the report holds the film as text.
+_LARGEST_FILM = 20 * 2**20
+
+
+@dataclass(frozen=True)
+class Winner:
+    """No secret is in it. The runs are names under trials/."""
+
+    start: Settings
+    settings: Settings
+    schedule: dict[int, Settings]
+    runs: list[str]
+    baseline_runs: list[str]
+    confirmation: Comparison | None
+    warnings: list[str]
+
+
+def export(sweep: RunFolder, name: str, experiment: Experiment) -> None:
+    """Make that trial's policy the sweep's, and `experiment` its best settings."""
+    folder = sweep.trial(name).policy_dir
+    files = {
+        str(file.relative_to(folder)): file.read_bytes()
+        for file in folder.rglob("*")
+        if file.is_file()
+    }
+    sweep.write_policy(files | {EXPERIMENT_FILE: yaml_text.dump(shareable(experiment)).encode()})
+    if sweep.kind == "tune":
+        write_whole(sweep.best_file, to_yaml(experiment).encode())
+
+
+def write_table(sweep: RunFolder) -> None:
+    if rows := trial_rows(sweep.trial_records(), sweep.searched_keys()):
+        write_whole(sweep.table_file, as_csv(rows).encode())
+
+
+def conclude_search(sweep: RunFolder, experiment: Experiment, winner: Winner) -> dict[str, Any]:
+    """Write the report, and give the result for the journal's end."""
+    from rollyard.results.importance import MIN_TRIALS, importance
+    from rollyard.results.report import Report
+
+    journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
+    keys, confirmation = sweep.searched_keys(), winner.confirmation
+    searched = trials.ranked(sweep.trial_records())
+    report = Report(
+        title=f"Tuning {experiment.name}",
+        verdicts=[wording.of_sweep(confirmation)],
+        warnings=winner.warnings,
+        changes=[
+            {"setting": key, "starting": winner.start.get(key), "chosen": winner.settings.get(key)}
+            | {f"from step {step:,}": later.get(key) for step, later in winner.schedule.items()}
+            for key in keys
+        ],
+        trials=trial_rows(searched, keys),
+        trial_runs=[sweep.trial(record.name) for record in searched],
+        importance=importance(searched, keys) or f"This takes at least {MIN_TRIALS} trials.",
+        video=_film(sweep, experiment),
+    )
+    if search_of(experiment)[0].is_population:
+        report.importance = "Not estimated: a population's trials copy each other's weights."
+    if confirmation is not None:
+        sides = {"starting": confirmation.baseline, "chosen": confirmation.best}
+        report.tone, report.facts = confirmation.verdict, wording.of_confirmation(confirmation)
+        report.show(
+            sides,
+            {"starting": _runs(sweep, winner.baseline_runs), "chosen": _runs(sweep, winner.runs)},
+        )
+        values = {
+            "confirm/best_iqm": confirmation.best.iqm,
+            "confirm/baseline_iqm": confirmation.baseline.iqm,
+            "confirm/lead": confirmation.lead,
+            "confirm/lead_ci95_low": confirmation.lead_ci95 and confirmation.lead_ci95[0],
+            "confirm/lead_ci95_high": confirmation.lead_ci95 and confirmation.lead_ci95[1],
+            "confirm/probability_of_improvement": confirmation.probability_of_improvement,
+        }
+        _log(sweep, experiment, values)
+    write_whole(sweep.report_file, report.as_html().encode())
+    return asdict(winner) | {"verdict": report.verdicts[0]}
+
+
+def conclude_seeds(
+    sweep: RunFolder,
+    experiment: Experiment,
+    result: Estimate,
+    names: list[str],
+    warnings: list[str],
+) -> dict[str, Any]:
+    from rollyard.results.report import Report
+
+    journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
+    verdict = f"Score {wording.of_estimate(result)}"
+    report = Report(
+        str(experiment.name), [verdict], warnings=warnings, video=_film(sweep, experiment)
+    )
+    report.show({"all seeds": result}, {"all seeds": _runs(sweep, names)})
+    write_whole(sweep.report_file, report.as_html().encode())
+    low, high = result.ci95 or (None, None)
+    _log(
+        sweep, experiment, {"seeds/iqm": result.iqm, "seeds/ci95_low": low, "seeds/ci95_high": high}
+    )
+    return {"estimate": asdict(result), "runs": names, "warnings": warnings, "verdict": verdict}
+
+
+def _runs(sweep: RunFolder, names: list[str]) -> list[RunFolder]:
+    return [sweep.trial(name) for name in names]
+
+
+def _log(sweep: RunFolder, experiment: Experiment, values: dict[str, float | None]) -> None:
+    known = {name: value for name, value in values.items() if value is not None}
+    journal.append(
+        sweep.journal_file, {"kind": "metrics", "step": experiment.steps, "values": known}
+    )
+
+
+def _film(sweep: RunFolder, experiment: Experiment) -> bytes | str:
+    """Or why there is none. In a worker, since a renderer may crash or hang."""
+    task = ray.remote(num_cpus=1, max_retries=0)(_film_here).remote(sweep.policy_dir, experiment)
+    try:
+        film: bytes | str = ray.get(task, timeout=_FILM_SECONDS)
+    except ray.exceptions.RayError:
+        ray.cancel(task, force=True)
+        film = "No video: the env crashed or took too long while rendering."
+    return film
+
+
+def _film_here(policy_dir: Path, experiment: Experiment) -> bytes | str:
+    source = EnvSource.of(experiment).for_evaluation(experiment)
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "episode.mp4")
+        try:
+            record_video(read_policy(policy_dir), source, file, experiment.seed)
+        except RollyardError as error:
+            reason = scrub(str(error), secrets_in(experiment.model_dump())).splitlines()[0]
+            return f"No {reason}"
+        is_small = file.stat().st_size <= _LARGEST_FILM
+        return file.read_bytes() if is_small else "No video: it would make this page too large."
