@@ -19,6 +19,8 @@ def main(trials: int) -> float:
         lambda_=tune.uniform(*SWEEP_SPACE["params.gae_lambda"]["uniform"]),
         clip_param=tune.uniform(*SWEEP_SPACE["params.clip"]["uniform"]),
     )
+    # About as often as with RLlib's default batch. At every update the callback would cost more.
+    config.reporting(min_sample_timesteps_per_iteration=4 * SWEEP.batch_size)
     with local_ray(len(os.sched_getaffinity(0)), {}):
         tracking = MLflowLoggerCallback(
             f"sqlite:///{Path.cwd()}/mlflow.db", experiment_name="stock"

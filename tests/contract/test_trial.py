@@ -4,7 +4,6 @@ import pytest
 import ray
 import torch
 
-from rollyard import RunError
 from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve, to_yaml
 from rollyard.sweep.trial import Trial
@@ -12,9 +11,13 @@ from rollyard.tracking.journal import series
 from tests.known_envs import Licensed
 
 
-def trial_of(env, **settings):
+def config_of(env, **settings):
     settings = {"evaluation.episodes": 5} | settings
-    return Trial({"experiment": to_yaml(resolve(env, keyword_layer(settings)).experiment)})
+    return {"experiment": to_yaml(resolve(env, keyword_layer(settings)).experiment)}
+
+
+def trial_of(env, **settings):
+    return Trial(config_of(env, **settings))
 
 
 def finish(trial):
@@ -22,6 +25,7 @@ def finish(trial):
     while not (result := trial.train())["done"]:
         events += result["events"]
     trial.stop()
+    assert "error" not in result, result["error"]
     return events, result["summary"]
 
 
@@ -72,5 +76,52 @@ def test_evaluation_makes_no_more_envs_at_once_than_train():
 def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_slow_run():
     experiment = resolve("CartPole-v1", keyword_layer({"resources.gpus": 1})).experiment
     trial = ray.remote(num_gpus=1)(Trial).remote({"experiment": to_yaml(experiment)})
-    with pytest.raises(RunError, match="Install a CUDA build"):
-        ray.get(trial.train.remote())
+    assert "Install a CUDA build" in ray.get(trial.train.remote())["error"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_card_that_is_used_is_logged():
+    config = config_of("CartPole-v1", **{"resources.gpus": 0.5})
+    trial = ray.remote(num_gpus=0.5)(Trial).remote(config)
+    assert ray.get(trial.train.remote())["events"][0]["facts"]["device"] == "cuda:0"
+
+
+def test_a_reused_actor_gives_exactly_the_curve_of_a_fresh_one():
+    def curves(actor):
+        events = []
+        while not (result := ray.get(actor.train.remote()))["done"]:
+            events += result["events"]
+        values = [event["values"] for event in events if event["kind"] == "metrics"]
+        timeless = [{k: v for k, v in each.items() if "speed" not in k} for each in values]
+        return timeless, result.get("summary", {}).get("score"), result.get("error")
+
+    first = config_of("tests.sweep_envs:Moody", steps=2048, **{"params.rollout_steps": 16})
+    others = [
+        config_of("CartPole-v1", steps=4096, seed=3, **{"policy.memory": "gru"}),
+        config_of("tests.sweep_envs:Risky", env_config={"fate": "raises"}),
+    ]
+    actor = ray.remote(Trial).remote(first)
+    seen = [curves(actor)]
+    for config in (*others, first):
+        assert ray.get(actor.reset.remote(config))
+        seen.append(curves(actor))
+    assert len(seen[0][0]) == 8
+    assert "the env's own fault" in seen[2][2]
+    assert seen[3] == seen[0]
+
+
+def test_a_schedule_changes_the_very_next_update_and_nothing_else():
+    settings = {"steps": 4096, "params.lr_schedule": "constant"}
+    plain, same, other = (
+        finish(trial_of("CartPole-v1", **settings, schedule=schedule))[0]
+        for schedule in ({}, {2048: {"params.max_grad_norm": 0.5}}, {2048: {"params.lr": 0.01}})
+    )
+    assert series(same, "update/policy_loss") == series(plain, "update/policy_loss")
+    assert [lr for _, lr in series(other, "update/lr")] == [0.001, 0.001, 0.01, 0.01]
+
+
+def test_a_trial_is_scored_on_the_evaluation_env_and_not_its_own():
+    easier = {"env_config": {"bonus": 100}, "evaluation.env_config": {}}
+    events, summary = finish(trial_of("tests.known_envs:Dial", steps=2048, **easier))
+    assert series(events, "train/return_mean")[-1][1] > 900
+    assert max(series(events, "eval/return_mean")[-1][1], summary["score"]["return_mean"]) < 0

@@ -4,6 +4,27 @@ import pytest
 
 from tests.e2e.command import Command
 
+HOSTILE = "=<b>odd</b>"
+SWEEP = f"""
+name: "dial {HOSTILE}"
+env: tests.sweep_envs:Risky
+env_config: {{fate: lives, bonus: 0, table: scale.csv, diary: diary, api_key: my-own-key-123}}
+steps: 2560
+params: {{lr: 1e-8, num_envs: 4, rollout_steps: 32, epochs: 4}}
+evaluation: {{episodes: 10, periodic_episodes: 4}}
+storage: results
+search:
+  method: grid
+  prune: off
+  finalists: 1
+  finalist_seeds: 2
+  confirm_seeds: 5
+  space:
+    params.lr: {{choice: [1e-8, 1e-2]}}
+    env_config.bonus: {{choice: [0, 100]}}
+    env_config.fate: {{choice: [lives, "{HOSTILE}"]}}
+"""
+
 
 @pytest.fixture(scope="session")
 def project(tmp_path_factory):
@@ -33,3 +54,13 @@ def cart_pole(project, home):
         "MLFLOW_DISABLE_TELEMETRY": "TRUE",
     }
     return Command("train", "CartPole-v1", "--json", cwd=project, variables=variables).finish()
+
+
+@pytest.fixture(scope="session")
+def tuned(tmp_path_factory):
+    """`rollyard tune`, finished. It starts from a learning rate that learns nothing."""
+    folder = tmp_path_factory.mktemp("tuned")
+    (folder / "scale.csv").write_text("2")
+    (folder / "sweep.yaml").write_text(SWEEP)
+    variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "8")
+    return Command("tune", "sweep.yaml", "--json", cwd=folder, variables=variables).finish()

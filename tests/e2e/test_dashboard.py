@@ -3,6 +3,7 @@ import re
 import shlex
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from selenium import webdriver
@@ -10,6 +11,7 @@ from selenium.webdriver.common.by import By
 
 from rollyard.offline import MLFLOW_OFFLINE
 from tests.e2e.command import Command, is_loopback, wait_for
+from tests.e2e.conftest import HOSTILE
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +39,47 @@ def browser(tmp_path):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         yield browser
+
+
+def test_a_sweeps_links_show_the_best_trial_first_with_its_curve_and_policy(
+    tuned, browser, tmp_path
+):
+    printed = re.search(r"rollyard (dashboard .*)", tuned.stderr)[1]
+    best = min(Path(tuned.json()["run_dir"], "trials.csv").read_text().splitlines()[1:]).split(",")[
+        1
+    ]
+    dashboard = Command(*shlex.split(printed), cwd=tmp_path)
+    try:
+        ranked, curves, report = wait_for(lambda: re.findall(r"http\S+", dashboard.stdout), "links")
+        assert all(link.partition("#")[2] in tuned.stderr for link in (ranked, curves, report))
+
+        def find(selector):
+            return wait_for(lambda: browser.find_elements(By.CSS_SELECTOR, selector), selector)
+
+        def shows(*texts):
+            return all(text in browser.find_element(By.TAG_NAME, "body").text for text in texts)
+
+        browser.get(ranked)
+        first = find("[row-index='0'] [col-id*='Run Name'] a")[0]
+        assert first.text.startswith(f"{int(best):03} ")
+        assert "lr=0.01" in first.text
+        wait_for(lambda: shows("failed: ", HOSTILE), "the failed trials")
+        page = first.get_attribute("href").partition("?")[0]
+        for tab, texts in (("model-metrics", ["eval/return_mean"]), ("artifacts", ["policy"])):
+            browser.get(f"{page}/{tab}?workflowType=machine_learning")
+            wait_for(lambda texts=texts: shows(*texts), tab)
+            if tab == "model-metrics":
+                find(".scatterlayer path.js-line")
+        browser.get(curves)
+        wait_for(lambda: len(find(".scatterlayer path.js-line")) >= 4, "the trials' curves")
+        browser.get(report)
+        browser.switch_to.frame(find("iframe")[0])
+        wait_for(lambda: shows("Tuning helped", "Ranked trials", HOSTILE), "the report")
+        assert all(image.get_property("naturalWidth") for image in find("img"))
+        wait_for(lambda: find("video")[0].get_property("videoWidth") == 32, "the film")
+    finally:
+        dashboard.process.send_signal(signal.SIGINT)
+    dashboard.finish(130)
 
 
 def test_the_printed_command_and_link_show_the_run_from_another_folder(

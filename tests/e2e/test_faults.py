@@ -1,5 +1,6 @@
 """Runs that end badly, and stores that misbehave."""
 
+import re
 import signal
 import socket
 
@@ -58,7 +59,7 @@ def test_an_env_that_raises_fails_the_run_with_its_own_traceback(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_asking_for_a_gpu_that_is_not_there_exits_2(tmp_path):
     command = Command("train", "CartPole-v1", "resources.gpus=1", cwd=tmp_path).finish(2)
-    assert "needs 1 GPU, and Ray finds 0" in command.stderr
+    assert re.search("needs 1 CPU and 1 GPU. Available: .* and 0 GPUs", command.stderr)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -136,7 +136,7 @@ def test_a_relative_store_becomes_absolute(tmp_path, monkeypatch):
 def test_the_dashboard_finds_the_store_of_a_run_or_a_folder(client, new_run, storage, tmp_path):
     run = new_run()
     MlflowRun(run, client.tracking_uri)
-    assert find_store(run.path) == (client.tracking_uri, run.mlflow_ids())
+    assert find_store(run.path) == (client.tracking_uri, run)
     assert find_store(storage)[0] == client.tracking_uri
     with pytest.raises(InputError, match="no run in"):
         find_store(tmp_path)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _MAPPINGS = ("env_config", "params", "schedule", "policy", "evaluation", "resour
 class Resolved:
     experiment: Experiment
     notices: list[str]
-    layers: list[Layer]
+    layers: list[Layer] = field(compare=False)  # for errors to say where a key was set
 
 
 def default_storage() -> str:

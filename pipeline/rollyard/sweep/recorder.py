@@ -38,14 +38,12 @@ class Recorder(tune.Callback):
         self.end(journal.FAILED, outcome="failed", error=self.cause_of_death(trial))
 
     def cause_of_death(self, trial: Any) -> str:
-        error = trial.get_error()
-        text = str(getattr(error, "cause", None) or error)
-        if "actor died" in text.lower():
-            text = (
+        if (error := getattr(trial.get_error(), "cause", None)) is None:
+            return (
                 "The trial's process died. The env or a library may have crashed, or the machine "
                 "may have run out of memory."
             )
-        return scrub(text, secrets_in(self._experiment.model_dump()))
+        return scrub(f"{type(error).__name__}: {error}", secrets_in(self._experiment.model_dump()))
 
     def end(self, status: str, **details: Any) -> None:
         if not self._has_ended:

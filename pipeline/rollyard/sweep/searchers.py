@@ -11,6 +11,7 @@ from rollyard.environment.seeds import Draws, generator
 from rollyard.experiment.schema import Search
 from rollyard.experiment.space import Space
 from rollyard.sweep.deadline import Deadline
+from rollyard.sweep.population import Founders
 
 
 def domains(space: Space) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def searcher_for(search: Search, space: Space, seed: int, at_once: int, deadline
         points += [grid[index] for index in rng.permutation(len(grid))[: search.trials - 1]]
     presets = [{"point": point} for point in points]
     if search.is_population:
-        return BasicVariantGenerator(presets, random_state=rng)
+        return Founders(search.trials, points_to_evaluate=presets, random_state=rng)
     return _Variants(deadline, points_to_evaluate=presets, max_concurrent=at_once, random_state=rng)
 
 

@@ -13,6 +13,8 @@ from rollyard.experiment.search import search_of
 from rollyard.results.comparison import compare_scores, estimate
 from rollyard.sweep.deadline import Deadline
 from rollyard.sweep.ledger import Entry, Ledger, hidden
+from rollyard.sweep.population import population_for
+from rollyard.sweep.pruning import CautiousPruning
 from rollyard.sweep.reruns import (
     Candidate,
     best_first,
@@ -23,7 +25,6 @@ from rollyard.sweep.reruns import (
     warnings_of,
 )
 from rollyard.sweep.runner import Runner, duties
-from rollyard.sweep.schedulers import scheduler_for
 from rollyard.sweep.searchers import domains, searcher_for
 from rollyard.sweep.trial import trial_at
 from rollyard.sweep.winner import Winner, export
@@ -54,7 +55,7 @@ class Sweep:
         later = ((search.finalists + 1) * search.finalist_seeds, 2 * search.confirm_seeds)
         rounds_after = sum(map(runner.rounds_for, later)) + (not search.is_population)
         deadline = Deadline(search.minutes, self._run.manifest()["started"], rounds_after)
-        scheduler, judged_at = scheduler_for(experiment, search, self._space)
+        scheduler, judged_at = self._scheduler()
         seed_global_generators(experiment.seed, Episodes.SELECTION)  # Tune's PBT draws from them
 
         def on_score(entry: Entry) -> None:
@@ -78,6 +79,15 @@ class Sweep:
             scheduler=scheduler,
             num_samples=search.trials,
         )
+
+    def _scheduler(self) -> tuple[Any, Sequence[int]]:
+        """With the env steps at which it judges a trial."""
+        steps, spacing = self._experiment.steps, self._experiment.milestone_spacing
+        if self._search.is_population:
+            population = population_for(self._experiment, self._search.method, self._space)
+            return population, range(spacing, steps, spacing)
+        pruning = CautiousPruning(steps)
+        return (pruning, pruning.rungs) if self._search.prune else (None, [])
 
     def _describe(self, number: int, config: dict[str, Any]) -> tuple[TrialRecord, Experiment]:
         settings = self._space.settings_at(config["point"])
@@ -128,18 +138,20 @@ class Sweep:
     def _choose(self, finalists: list[Candidate], seeds: Sequence[int]) -> Candidate:
         if len(finalists) == 1 or not seeds:
             return finalists[0]
-        standings = []
-        for finalist, runs in zip(
-            finalists, rerun(self._runner, trials.CHOOSE, finalists, seeds), strict=True
-        ):
+        results = rerun(self._runner, trials.CHOOSE, finalists, seeds)
+        records = []
+        for finalist, runs in zip(finalists, results, strict=True):
             result = estimate(scores_of(runs))
-            record = finalist.record or replace(runs[0].record, score=None)
+            records.append(record := finalist.record or replace(runs[0].record, score=None))
             record.rerun_score, record.reruns_failed = result.iqm, result.seeds_failed
-            standings.append(trials.standing(record))
-            finalist.run = finalist.run or runs[0].record.name
+            record.is_finalist, finalist.run = True, finalist.run or runs[0].record.name
+        chosen = records.index(min(records, key=trials.standing))
+        for index, (finalist, record) in enumerate(zip(finalists, records, strict=True)):
+            # A start that was only there to be beaten keeps its place from the search.
+            record.is_finalist = index < self._search.finalists or index == chosen
             if finalist.record is not None:
                 journal.append(self._run.journal_file, record.as_event())
-        return finalists[standings.index(min(standings))]
+        return finalists[chosen]
 
     def _confirm(self, chosen: Candidate, seeds: Sequence[int]) -> Winner:
         experiment, is_start = chosen.experiment, chosen is self._start

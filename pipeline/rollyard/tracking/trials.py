@@ -25,7 +25,8 @@ class TrialRecord:
     env_steps: int = 0
     score: float | None = None  # by periodic evaluation until it has finished
     curve_mean: float | None = None  # of the periodic evaluations: how soon it learned
-    rerun_score: float | None = None  # a finalist's IQM on new seeds
+    is_finalist: bool = False
+    rerun_score: float | None = None  # the IQM on new seeds, of a finalist or of the start
     reruns_failed: int = 0
     seconds: float = 0.0
     device: str | None = None
@@ -48,8 +49,9 @@ def standing(record: TrialRecord) -> tuple[float, ...]:
     """Lowest is best: finalists by their re-runs, the others that finished, and failures last."""
     return (
         record.status == FAILED,
-        record.reruns_failed,
-        _downwards(record.rerun_score),
+        not (record.is_finalist and record.rerun_score is not None),
+        record.reruns_failed * record.is_finalist,
+        _downwards(record.rerun_score if record.is_finalist else None),
         _TIERS[record.status],
         -record.env_steps if record.status == PRUNED else 0,
         _downwards(record.score),

@@ -1,0 +1,152 @@
+"""Whole searches through Tune, on the Ray that the contract tests share."""
+
+import threading
+
+import pytest
+import ray
+
+from rollyard import RunError, load_policy
+from rollyard.cluster.variables import driver_variables
+from rollyard.experiment.layers import keyword_layer
+from rollyard.experiment.loading import resolve
+from rollyard.experiment.search import with_search
+from rollyard.sweep.runner import Runner
+from rollyard.sweep.stages import Sweep
+from rollyard.tracking.run_folder import RunFolder
+from rollyard.tracking.trials import ranked
+from tests.contract.test_trial import finish, trial_of
+from tests.e2e.command import curve
+from tests.sweep_envs import read_diary
+
+pytestmark = pytest.mark.slow
+
+SEARCH_ONLY = {"finalist_seeds": 0, "confirm_seeds": 0}
+SMALL = {"steps": 1280, "params.num_envs": 4, "params.rollout_steps": 32, "params.epochs": 2}
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    """Runs one, and gives its folder, its ranked trials and its winner."""
+    for name, value in driver_variables().items():
+        monkeypatch.setenv(name, value)
+
+    def sweep(env, search, **settings):
+        settings = {"storage": str(tmp_path), "evaluation.episodes": 4} | SMALL | settings
+        layer = keyword_layer(settings | {"search": SEARCH_ONLY | search})
+        experiment = with_search(resolve(env, layer)).experiment
+        run = RunFolder.create(experiment, "", kind="tune")
+        winner = Sweep(Runner(run, experiment, 1, False, threading.Event())).run()
+        return run, ranked(run.trial_records()), winner
+
+    return sweep
+
+
+def test_a_population_copies_weights_changes_the_next_update_and_can_be_replayed(sweep):
+    space = {
+        "params.lr": {"log_uniform": [1e-3, 1e-2]},
+        "params.clip": {"uniform": [0.1, 0.3]},
+        "params.epochs": {"int_uniform": [2, 5]},
+        "policy.hidden": {"choice": [[16], [32]]},
+    }
+    settings = {"steps": 8192, "evaluation.every": 2048, "params.lr_schedule": "constant"}
+    search = {"method": "pbt", "trials": 2, "space": space}
+    run, records, _ = sweep("CartPole-v1", search, **settings, **{"params.lr": 1e-9})
+
+    # The start cannot learn, so it is replaced at the end of the first round.
+    start, donor = run.trial("000").path, run.trial("001").path
+    after = 2048 + 128
+    assert [value for at, value in curve(start, "pbt/weights_from") if at <= after][-2:] == [0, 1]
+    for name, (low, high) in {"lr": (1e-3, 1e-2), "clip": (0.1, 0.3), "epochs": (2, 5)}.items():
+        used = curve(start, f"update/{name}")
+        assert used == curve(start, f"pbt/params.{name}")
+        assert dict(used)[after] != dict(curve(donor, f"update/{name}"))[after]
+        assert all(low <= value <= high for at, value in used if at >= after)
+    # The first rollout after the copy is played by the donor's weights in the donor's envs.
+    assert dict(curve(start))[after] == dict(curve(donor))[after]
+    assert [at for at, _ in curve(start, "update/lr")] == list(range(128, 8193, 128))
+    assert {type(record.settings["params.epochs"]) for record in records} == {int}
+
+    best = resolve(run.best_file).experiment
+    assert best.schedule
+    events, _ = finish(trial_of(run.best_file))
+    replayed = [event["values"]["update/policy_loss"] for event in events[-2:-1]]
+    assert replayed == [curve(run.trial(records[0].name).path, "update/policy_loss")[-1][1]]
+
+
+@pytest.mark.parametrize("method", ["pbt", "pb2"])
+def test_a_population_keeps_its_actors_and_goes_on_when_a_member_dies(sweep, method, tmp_path):
+    space = {"params.lr": {"log_uniform": [1e-4, 1e-2]}, "env_config.at": {"uniform": [1e3, 1e4]}}
+    settings = {
+        "env_config": {
+            "fate": {"pbt": "dies", "pb2": "raises"}[method],
+            "at": 40,
+            "diary": str(tmp_path / "diary"),
+        },
+        "evaluation.env_config": {},
+        "evaluation.every": 256,
+    }
+    search = {"method": method, "trials": 3, "space": space}
+    _, records, _ = sweep("tests.sweep_envs:Risky", search, **settings)
+    assert [(record.status, record.trial == 0) for record in records] == [
+        ("finished", False),
+        ("finished", False),
+        ("failed", True),
+    ]
+    assert len({entry["pid"] for entry in read_diary(tmp_path / "diary")}) <= 4  # in five rounds
+    assert all(1e-4 <= record.settings["params.lr"] <= 1e-2 for record in records)
+
+
+def test_poor_trials_are_pruned_by_env_steps_but_never_the_start(sweep, tmp_path):
+    space = {"params.lr": {"choice": [1e-8, 2e-8, 3e-8, 4e-8, 3e-3, 4e-3, 5e-3, 6e-3, 7e-3]}}
+    search = {"method": "grid", "parallel": 1, "space": space}
+    settings = {"params.lr": 1e-9, "steps": 2560, "env_config": {"diary": str(tmp_path / "diary")}}
+    run, records, winner = sweep("tests.sweep_envs:Risky", search, **settings)
+    pruned = [record for record in records if record.status == "pruned"]
+    assert pruned == records[-len(pruned) :] != []
+    assert all(record.trial >= 5 and record.env_steps in (768, 1536) for record in pruned)
+    assert winner.settings["params.lr"] > 1e-3
+    assert load_policy(run.path).env_steps > 0
+    diary = read_diary(tmp_path / "diary")
+    assert len({entry["pid"] for entry in diary}) == 1  # ten trials, and one actor
+    # Only the best few keep a checkpoint, and no temporary one is left.
+    kept = sorted(folder.parts[-4] for folder in run.path.rglob("checkpoint_*"))
+    assert kept == sorted(record.name for record in records[:3])
+
+
+def test_a_crash_or_an_impossible_combination_ranks_last_and_the_search_goes_on(sweep):
+    space = {
+        "env_config.fate": {"choice": ["lives", "dies"]},
+        "policy.memory": {"choice": ["none", "gru"]},
+    }
+    search = {"method": "grid", "parallel": 1, "space": space}
+    settings = {"env_config": {"fate": "lives"}, "params.engine": "compiled"}
+    _, records, _ = sweep("tests.sweep_envs:Risky", search, **settings)
+    assert [record.status for record in records] == ["finished", "failed", "failed", "failed"]
+    causes = sorted(record.cause for record in records[1:])
+    assert causes[0].startswith("The trial's process died")
+    assert all("params.engine and policy.memory" in cause for cause in causes[1:])
+
+
+def test_a_budget_in_minutes_ends_the_search(sweep):
+    search = {"method": "random", "minutes": 1e-6, "prune": False}
+    _, records, winner = sweep("tests.known_envs:Dial", search)
+    assert [(record.trial, record.status) for record in records] == [(0, "finished")]
+    assert winner.settings == winner.start
+
+
+def test_when_every_trial_fails_there_is_no_best(sweep):
+    with pytest.raises(RunError, match=r"no best trial: every run failed(.|\n)*nan for the reward"):
+        sweep(
+            "tests.sweep_envs:Risky", {"trials": 2, "parallel": 1}, env_config={"fate": "diverges"}
+        )
+
+
+def test_ray_places_shares_of_a_card_as_they_are_counted():
+    groups = [ray.util.placement_group([{"GPU": 0.4}]) for _ in range(3)]
+    try:
+        ready, _ = ray.wait([group.ready() for group in groups], num_returns=2, timeout=60)
+        states = [ray.util.placement_group_table(group)["state"] for group in groups]
+        assert (len(ready), sorted(states)) == (2, ["CREATED", "CREATED", "PENDING"])
+    finally:
+        for group in groups:
+            ray.util.remove_placement_group(group)

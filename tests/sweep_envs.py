@@ -1,0 +1,81 @@
+"""Envs whose right sweep is known."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import threadpoolctl
+from gymnasium import spaces
+
+from tests.known_envs import Dial
+
+
+class Lottery(gymnasium.Env):
+    """Every action pays the same on average, and each has luck of its own."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), self.np_random.normal(size=8)[action], True, False, {}
+
+
+class Moody(Dial):
+    """Draws from every global generator there is."""
+
+    def step(self, action):
+        import torch
+
+        observation, reward, *rest = super().step(action)
+        noise = random.random() + np.random.random() + torch.rand(1).item()  # noqa: NPY002
+        return observation, reward + noise, *rest
+
+
+class Risky(Dial):
+    """`fate` says what happens at its step `at`. Each copy in a Ray worker signs the `diary`."""
+
+    def __init__(self, fate="lives", at=100, table=None, diary=None, render_mode=None, **settings):
+        super().__init__(**settings)
+        self.fate, self.at, self.total, self.render_mode = fate, at, 0, render_mode
+        if table:
+            self.scale = float(Path(table).read_text())
+        if diary and "RAY_JOB_ID" in os.environ:
+            self._sign(Path(diary))
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.total += 1
+        if self.total == self.at and self.fate != "lives":
+            if self.fate == "dies":
+                os._exit(1)
+            if self.fate == "raises":
+                raise ZeroDivisionError("the env's own fault")
+            reward = np.nan
+        return observation, reward, *rest
+
+    def render(self):
+        return np.full((32, 32, 3), 20 * self.steps, np.uint8)
+
+    def _sign(self, diary):
+        import ray
+        import torch
+
+        pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+        entry = {
+            "pid": os.getpid(),
+            "threads": max(torch.get_num_threads(), *pools),
+            "node": ray.get_runtime_context().get_node_labels().get("name"),
+        }
+        with diary.open("a") as stream:
+            stream.write(json.dumps(entry) + "\n")
+
+
+def read_diary(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]

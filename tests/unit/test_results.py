@@ -1,0 +1,138 @@
+import csv
+import io
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+
+import rollyard
+from rollyard import InputError
+from rollyard.experiment.layers import keyword_layer
+from rollyard.experiment.loading import resolve
+from rollyard.results.importance import importance
+from rollyard.results.report import Report
+from rollyard.results.table import as_csv, trial_rows
+from rollyard.tracking import journal
+from rollyard.tracking.run_folder import RunFolder
+from rollyard.tracking.trials import TrialRecord, ranked
+from tests.e2e.command import Command
+
+HOSTILE = '<script>alert("x")</script> $a$ {{ 7 * 7 }}'
+
+
+def record(number, **fields):
+    return TrialRecord(f"{number:03}", "search", 0, number, **{"status": "finished"} | fields)
+
+
+def test_finalists_rank_by_their_reruns_and_failures_rank_last():
+    records = [
+        record(0, status="failed", error="boom"),
+        record(1, score=math.nan),
+        record(2, status="pruned", score=99, env_steps=3),
+        record(3, status="pruned", score=1, env_steps=6),
+        record(4, score=1, rerun_score=0),
+        record(5, score=3, curve_mean=1),
+        record(6, score=3, curve_mean=2),
+        record(7, score=9, rerun_score=4, is_finalist=True),
+        record(8, score=5, rerun_score=5, is_finalist=True),
+    ]
+    assert [each.trial for each in ranked(records)] == [8, 7, 6, 5, 4, 1, 3, 2, 0]
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    values = ["=1+1", "@SUM(A1)", " -x", 'a,"b"\nc', -3.5, [64, 64]]
+    records = [record(n, settings={"env_config.a": value}) for n, value in enumerate(values)]
+    rows = list(csv.DictReader(io.StringIO(as_csv(trial_rows(records, ["env_config.a"])))))
+    expected = ["'=1+1", "'@SUM(A1)", "' -x", 'a,"b"\nc', "-3.5", "[64, 64]"]
+    assert [row["env_config.a"] for row in rows] == expected
+
+
+def test_text_stays_text_in_the_report(stored):
+    records = [record(0, settings={HOSTILE: HOSTILE}, error=HOSTILE)]
+    run = stored(0, 1.0)
+    page = Report(
+        HOSTILE,
+        [HOSTILE],
+        warnings=[HOSTILE],
+        groups={HOSTILE + r"$\nonsense$": [run]},
+        trials=trial_rows(records, [HOSTILE]),
+        trial_runs=[run],
+        importance={HOSTILE: 0.5},
+    ).as_html()
+    assert "<script" not in page
+    assert page.count("&lt;script&gt;alert(&#34;x&#34;)&lt;/script&gt; $a$ {{ 7 * 7 }}") == 8
+    assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
+
+
+def test_importance_finds_the_setting_that_matters_and_none_in_noise():
+    rng = np.random.default_rng(0)
+    draws = [{"a": rng.random(), "b": rng.random(), "c": str(rng.integers(3))} for _ in range(40)]
+
+    def shares(score):
+        return importance(
+            [record(n, settings=s, score=score(s)) for n, s in enumerate(draws)], "abc"
+        )
+
+    found = shares(lambda settings: -abs(settings["b"] - 0.5) + rng.normal(0, 0.02))
+    assert next(iter(found)) == "b"
+    assert found["b"] > 0.6 > 0.1 > found["a"] + found["c"]
+    assert sum(shares(lambda settings: rng.normal()).values()) < 0.15
+    assert sum(shares(lambda settings: 500.0).values()) == 0
+    assert importance([record(0)], "a") is None
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Writes the folder of a run that scored so; "failed" and "killed" end it otherwise."""
+
+    def stored(seed, score, **settings):
+        settings = {"storage": str(tmp_path), "seed": seed} | settings
+        run = RunFolder.create(resolve("CartPole-v1", keyword_layer(settings)).experiment, "")
+        points = ({"kind": "metrics", "step": n, "values": {"eval/return_mean": n}} for n in (1, 2))
+        end = {"status": "FINISHED", "result": {"score": {"return_mean": score}}}
+        end = {"status": score.upper()} if isinstance(score, str) else end
+        journal.append(run.journal_file, *points, {"kind": "end"} | end)
+        return run
+
+    return stored
+
+
+def test_runs_are_grouped_by_their_settings_and_compared_with_the_first(stored, tmp_path):
+    first = [stored(seed, 10.0 + seed, name="first") for seed in range(5)]
+    for seed in range(5):
+        stored(seed, 20.0 + seed + seed % 2, name="second", **{"params.lr": 0.5})
+    few = [stored(0, 99.0, steps=5), stored(1, "failed", steps=5), stored(2, "killed", steps=5)]
+    easier = stored(0, 500.0, max_episode_steps=7, env_config={"api_key": "hunter2hunter2"})
+    folders = [first[0].path, tmp_path / "first", tmp_path / "second", *(r.path for r in few)]
+    again = stored(0, 10.0)
+
+    done = Command("compare", *folders, easier.path, again.path, "--json", cwd=tmp_path).finish()
+    result = done.json()
+    assert [(g["estimate"]["iqm"], g["estimate"]["seeds"]) for g in result["groups"]] == [
+        (12, 5),
+        (pytest.approx(22 + 2 / 3), 5),
+        (54.5, 2),
+        (500, 1),
+    ]
+    assert result["groups"][1]["settings"]["params.lr"] == 0.5
+    assert result["verdicts"] == [
+        "B is better than A.",
+        "No verdict on C against A: that takes 5 seeds of each, and there are 2.",
+        "No verdict on D against A: it is scored on another env.",
+    ]
+    assert "not trained to its end" in result["warnings"][0]
+    assert "has the settings and seed of" in result["warnings"][1]
+    page = (tmp_path / "comparison.html").read_text()
+    assert "B is better than A." in page
+    assert "hunter2" not in page + json.dumps(result) + done.stderr
+
+
+def test_comparing_what_is_no_run_is_refused(stored, tmp_path):
+    with pytest.raises(InputError, match="There is no run in"):
+        rollyard.compare(tmp_path / "nowhere")
+    with pytest.raises(InputError, match="at least one run that has trained to its end"):
+        rollyard.compare(stored(0, "killed").path)
+    with pytest.raises(InputError, match=r"must end in \.html"):
+        rollyard.compare(tmp_path, report=tmp_path / "notes.txt")
