@@ -3,7 +3,7 @@ from pathlib import Path
 
 from rollyard.experiment import yaml_text
 from rollyard.experiment.explanations import setting_keys
-from rollyard.experiment.schema import Experiment
+from rollyard.experiment.schema import Experiment, Search
 
 ROOT = Path(__file__).parents[2]
 
@@ -15,7 +15,7 @@ def test_every_setting_is_documented_with_its_real_default():
     settings = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert documented.keys() == settings
     for key in settings - {"env", "name"}:
-        default = Experiment(env="A").model_dump()
+        default = Experiment(env="A").model_dump() | {"search": Search().model_dump()}
         for name in key.split("."):
             default = default[name]
         assert yaml_text.parse(documented[key].strip("`"), key).value == default, key
