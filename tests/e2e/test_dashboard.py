@@ -25,7 +25,7 @@ def browser(tmp_path):
     options.binary_location = chromium
     for flag in (
         "--headless",
-        "--window-size=1500,2600",
+        "--window-size=2000,2600",
         "--disable-gpu",
         "--disable-quic",
         "--no-first-run",
@@ -63,7 +63,7 @@ def test_a_sweeps_links_show_the_best_trial_first_with_its_curve_and_policy(
         first = find("[row-index='0'] [col-id*='Run Name'] a")[0]
         assert first.text.startswith(f"{int(best):03} ")
         assert "lr=0.01" in first.text
-        wait_for(lambda: shows("failed: ", HOSTILE), "the failed trials")
+        wait_for(lambda: shows("failed: ", "search/rank"), "the failed trials")
         page = first.get_attribute("href").partition("?")[0]
         for tab, texts in (("model-metrics", ["eval/return_mean"]), ("artifacts", ["policy"])):
             browser.get(f"{page}/{tab}?workflowType=machine_learning")

@@ -92,7 +92,7 @@ def stored(tmp_path):
         run = RunFolder.create(resolve("CartPole-v1", keyword_layer(settings)).experiment, "")
         points = ({"kind": "metrics", "step": n, "values": {"eval/return_mean": n}} for n in (1, 2))
         end = {"status": "FINISHED", "result": {"score": {"return_mean": score}}}
-        end = {"status": score.upper()} if isinstance(score, str) else end
+        end = {"status": score.upper(), "outcome": score} if isinstance(score, str) else end
         journal.append(run.journal_file, *points, {"kind": "end"} | end)
         return run
 

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard import InputError
+from rollyard.api.checking import check
 from rollyard.cluster.resources import Node, cannot_fit, trials_that_fit
 from rollyard.experiment.changes import UNSET, changed, scheduled_settings
 from rollyard.experiment.layers import command_line_layer
@@ -11,6 +12,7 @@ from rollyard.experiment.loading import from_yaml, resolve, to_yaml
 from rollyard.experiment.schema import Resources
 from rollyard.experiment.search import search_of, with_search
 from rollyard.experiment.space import Dimension
+from tests.e2e.command import ROOT
 
 
 @pytest.fixture
@@ -186,3 +188,16 @@ def test_what_does_not_fit_is_named_beside_what_there_is():
         "resources: a trial needs 3 CPUs: 1 CPU for itself, and 1 for each of 2 env runners. "
         "Available: 2 CPUs. Lower resources.env_runners."
     )
+
+
+@pytest.mark.parametrize(
+    ("override", "says"),
+    [
+        ("evaluation.env_config={lead_time: 2}", "evaluation.env_config: .* The two must agree"),
+        ("schedule.9.env_config.lead_tim=2", "schedule.9: env_config.lead_tim: the env takes no"),
+        ("search.space.env_config.day={choice: [1]}", "search.space: env_config.day: the env"),
+    ],
+)
+def test_every_form_of_the_env_is_tried_before_training(override, says):
+    with pytest.raises(InputError, match=says):
+        check(resolve(f"{ROOT}/envs/inventory.py:Inventory", command_line_layer([override])))

@@ -112,6 +112,8 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
         for key, value in experiment.env_config.items()
         if isinstance(value, str) and value.lower() in SWITCH_WORDS
     ]
+    if experiment.evaluation.env_config not in (None, experiment.env_config):
+        notices.append("Scores are on evaluation.env_config, which differs from env_config.")
     if experiment.resources.learners:
         # A learner actor opens torch's rendezvous port on every interface.
         notices.append("resources.learners: a single learner runs in the trial's own process.")

@@ -123,16 +123,21 @@ def quick_score(policy: Policy, source: EnvSource, experiment: Experiment) -> fl
             return float(play(envs, acting(policy, envs), seeds, settings.max_steps).returns.mean())
 
 
-def require_same_spaces(policy: Policy, envs: EnvBatch, source: EnvSource) -> None:
-    for kind, trained, given in (
-        ("observation", policy.observation_space, envs.encoder.space),
-        ("action", policy.action_space, envs.decoder.space),
+def require_same_spaces(trained_on: Policy | EnvBatch, envs: EnvBatch, source: EnvSource) -> None:
+    for kind, trained, given in zip(
+        ("observation", "action"), _spaces_of(trained_on), _spaces_of(envs), strict=True
     ):
         if _form(trained, kind) != _form(given, kind):
             raise InputError(
-                f"The policy was trained on the {kind} space {trained}, but is evaluated on "
+                f"The policy is trained on the {kind} space {trained}, but is evaluated on "
                 f"{source.env} with {given}. The two must agree."
             )
+
+
+def _spaces_of(holder: Policy | EnvBatch) -> tuple[Space[Any], Space[Any]]:
+    if isinstance(holder, Policy):
+        return holder.observation_space, holder.action_space
+    return holder.encoder.space, holder.decoder.space
 
 
 def _form(space: Space[object], kind: str) -> list[object]:

@@ -1,19 +1,21 @@
 """Runs on disk, gathered by their settings so that those differing only in seed are one group."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollyard.errors import InputError
+from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import redact
-from rollyard.tracking import journal
+from rollyard.tracking import trials
 from rollyard.tracking.run_folder import RunFolder, runs_under
 from rollyard.tracking.trials import value_text
 
 # These decide where a run is kept, not what it learns.
 _INCIDENTAL = {"name", "seed", "storage", "tracking_uri", "search", "preset", "info_metrics"}
-_TASK = ("env", "wrappers", "max_episode_steps", "evaluation.max_steps")
+_TASK = ("wrappers", "max_episode_steps", "evaluation.max_steps")
 
 
 @dataclass
@@ -32,26 +34,36 @@ def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         if (path := run.path.resolve()) in seen:
             continue
         seen.add(path)
-        end, experiment = run.end(), run.experiment()
-        if end is None or not (end["status"] == journal.FAILED or "result" in end):
+        end, experiment = run.end() or {}, run.experiment()
+        has_failed = end.get("outcome") == trials.FAILED  # in training, and not before it
+        if not (has_failed or "result" in end):
             warnings.append(f"{run.path} has not trained to its end, and is left out.")
             continue
-        settings = _dotted(experiment.model_dump(exclude=_INCIDENTAL))
-        if experiment.env.endswith(".pkl"):  # each run has a copy of its own
-            settings["env"] = run.manifest().get("env", experiment.env)
-        scored_on = settings.pop("evaluation.env_config")
-        task = [settings[key] for key in _TASK]
-        task.append(experiment.env_config if scored_on is None else scored_on)
-        group = next((g for g in groups if (g.settings, g.task) == (settings, task)), None)
-        if group is None:
-            groups.append(group := Group(settings, task))
-        if experiment.seed in group.runs:
+        group = _empty_group(run, experiment)
+        group = next(
+            (g for g in groups if (g.settings, g.task) == (group.settings, group.task)), group
+        )
+        groups += [group] * (not group.runs)
+        if group.scores.get(experiment.seed) is not None:
             earlier = group.runs[experiment.seed].path
             warnings.append(f"{run.path} has the settings and seed of {earlier}, and is left out.")
             continue
         group.runs[experiment.seed] = run
-        group.scores[experiment.seed] = end.get("result", {}).get("score", {}).get("return_mean")
+        group.scores[experiment.seed] = (
+            None if has_failed else end["result"]["score"]["return_mean"]
+        )
     return groups, warnings
+
+
+def _empty_group(run: RunFolder, experiment: Experiment) -> Group:
+    settings = _dotted(experiment.model_dump(exclude=_INCIDENTAL))
+    scored_on = settings.pop("evaluation.env_config")
+    env = run.manifest().get("env", experiment.env)
+    if (pickled := Path(experiment.env)).suffix == ".pkl" and pickled.is_file():
+        # An env from Python: each run has a copy, and two of one name may differ.
+        settings["env"] = f"{env} ({hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]})"
+    config = experiment.env_config if scored_on is None else scored_on
+    return Group(settings, [env, config, *(settings[key] for key in _TASK)])
 
 
 def differences(groups: Sequence[Group]) -> dict[str, list[Any]]:

@@ -10,13 +10,14 @@ from rollyard.environment.check import quick_check
 from rollyard.environment.source import EnvSource
 from rollyard.environment.vector_batch import VectorBatch
 from rollyard.errors import InputError, RunError
-from rollyard.experiment.changes import UNSET, with_values
+from rollyard.experiment.changes import UNSET, changed, scheduled_settings, with_values
 from rollyard.experiment.schema import COMPILED_ENGINE_LIMIT, Experiment
 from rollyard.experiment.search import search_of
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.offline import RAY_OFFLINE
 from rollyard.policy.baseline import Baseline
 from rollyard.policy.episodes import play
+from rollyard.policy.score import require_same_spaces
 from rollyard.variables import variables_set
 
 _BASELINE_STEPS = 3
@@ -32,6 +33,7 @@ def preflight(experiment: Experiment, source: EnvSource) -> tuple[Experiment, di
     ):
         notices = quick_check(envs)
         _check_network(experiment, envs)
+        _check_other_configs(experiment, source, envs)
         if (baseline := experiment.evaluation.baseline) is not None:
             try:
                 play(envs, Baseline(baseline, envs), [0], _BASELINE_STEPS)
@@ -72,6 +74,21 @@ def users_code(experiment: Experiment) -> Iterator[None]:
             yield
     except InputError as error:
         raise InputError(scrub(str(error), secrets_in(experiment.model_dump()))) from None
+
+
+def _check_other_configs(experiment: Experiment, source: EnvSource, envs: EnvBatch) -> None:
+    """Those that evaluation and the schedule make the env with."""
+    others = {"evaluation.env_config": source.for_evaluation(experiment)}
+    for step in experiment.schedule:
+        later = changed(experiment, scheduled_settings(experiment, step), "schedule")
+        others[f"schedule.{step}"] = replace(source, config=later.env_config)
+    for key, other in others.items():
+        if other.config != source.config:
+            try:
+                with contextlib.closing(other.plain_batch(1)) as made:
+                    require_same_spaces(envs, made, other)
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
 
 
 def _check_network(experiment: Experiment, envs: EnvBatch) -> None:

@@ -9,8 +9,6 @@ from rollyard.experiment.secrets import scrub
 
 SQLITE = "sqlite:///"
 DEFAULT_PORT = 5000
-# What the links into a sweep find its trials by, and order them by.
-SWEEP_TAG, RANK_METRIC = "sweep", "search/rank"
 
 
 def store_under(storage: str | Path) -> str:
@@ -51,13 +49,9 @@ def dashboard_link(uri: str, ids: dict[str, str] | None, port: int = DEFAULT_POR
 
 
 def sweep_links(uri: str, ids: dict[str, str], port: int = DEFAULT_PORT) -> dict[str, str]:
-    """The pages of a sweep, by what they show."""
+    """The pages of a sweep, by what they show. Its saved view has its run's id."""
     runs = f"/{ids['experiment_id']}/runs"
-    ranked = {
-        "searchFilter": f"tags.{SWEEP_TAG} = '{ids['run_id']}'",
-        "orderByKey": f"metrics.`{RANK_METRIC}`",
-        "orderByAsc": "true",
-    }
+    ranked = {"viewStateShareKey": ids["run_id"]}
     return {
         "ranked trials": _link(uri, port, runs, **ranked),
         "their curves": _link(uri, port, runs, **ranked, compareRunsMode="CHART"),

@@ -38,7 +38,10 @@ class MlflowRun:
         name = run.path.name if kind == "train" else f"{kind} {run.path.name}"
         created = self._client.create_run(self._experiment_id, tags=tags, run_name=name)
         self.id: str = created.info.run_id
+        self._trials = MlflowTrials(self._client, run, self._experiment_id, self.id)
         try:
+            if kind != "train":
+                self._trials.save_view()
             params = [Param(*entry) for entry in as_params(settings).items()]
             self._client.log_batch(self.id, params=params, synchronous=True)
             self._client.log_text(self.id, yaml_text.dump(settings), EXPERIMENT_FILE)
@@ -46,7 +49,6 @@ class MlflowRun:
             self._client.set_terminated(self.id, "FAILED")
             raise
         run.record(mlflow={"experiment_id": self._experiment_id, "run_id": self.id})
-        self._trials = MlflowTrials(self._client, run, self._experiment_id, self.id)
 
     def send(self, events: list[Event]) -> None:
         self._client.log_batch(self.id, metrics_in(events), tags=tags_in(events), synchronous=True)

@@ -1,18 +1,19 @@
 """A sweep's trials in MLflow: a run each under the sweep's, and re-runs under their trial's."""
 
+import json
 from dataclasses import dataclass, field
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from rollyard.tracking import journal, trials
-from rollyard.tracking.addresses import RANK_METRIC, SWEEP_TAG
-from rollyard.tracking.entries import as_metrics, as_params
+from rollyard.tracking.entries import as_metrics, as_params, clean_key
 from rollyard.tracking.journal import Event, JournalReader
 from rollyard.tracking.run_folder import RunFolder, shareable
 from rollyard.tracking.trials import TrialRecord
 
-_LONGEST_NAME = 200
+_LONGEST_NAME, _MOST_COLUMNS = 200, 15
+_SWEEP_TAG, _RANK_METRIC = "sweep", "search/rank"
 _MARKED = (trials.PRUNED, trials.STOPPED, trials.FAILED)
 
 
@@ -54,6 +55,23 @@ class MlflowTrials:
         self._open: dict[str, _Open] = {}
         self._ids: dict[str, str] = {}
 
+    def save_view(self) -> None:
+        """The dashboard's list of these trials, the best first. A link alone cannot add columns."""
+        scores = ["search/rerun_score", "search/score"]
+        metrics = [_RANK_METRIC, *(scores if self._sweep.kind == "tune" else ["final/return_mean"])]
+        keys = self._sweep.searched_keys()[:_MOST_COLUMNS]
+        view = {
+            "searchFilter": f"tags.{_SWEEP_TAG} = '{self._sweep_id}'",
+            "orderByKey": f"metrics.`{_RANK_METRIC}`",
+            "orderByAsc": True,
+            "selectedColumns": [
+                *(f"metrics.`{name}`" for name in metrics),
+                *(f"params.`{clean_key(key)}`" for key in keys),
+            ],
+        }
+        name = f"mlflow.sharedViewState.{self._sweep_id}"
+        self._client.set_experiment_tag(self._experiment_id, name, json.dumps(view))
+
     def send(self, events: list[Event]) -> None:
         """`events` are the sweep's, and say which trials there are."""
         for event in (event for event in events if event["kind"] == "trial"):
@@ -74,7 +92,7 @@ class MlflowTrials:
             self._catch_up(name)
         for stage in (trials.SEARCH, trials.SEEDS):
             for rank, record in enumerate(trials.ranked(self._records.values(), stage), 1):
-                values = {RANK_METRIC: rank, "search/rerun_score": record.rerun_score}
+                values = {_RANK_METRIC: rank, "search/rerun_score": record.rerun_score}
                 event = {"kind": "metrics", "time": end["time"], "step": 0, "values": values}
                 self._client.log_batch(
                     self._ids[record.name], metrics_in([event]), synchronous=True
@@ -110,7 +128,7 @@ class MlflowTrials:
             parent = self._ids.get(f"{record.trial:03}", parent)
         tags = {"mlflow.parentRunId": parent, "stage": record.stage, "run_dir": str(trial.run.path)}
         if parent == self._sweep_id:
-            tags[SWEEP_TAG] = self._sweep_id
+            tags[_SWEEP_TAG] = self._sweep_id
         started = int(trial.run.manifest()["started"] * 1000)
         created = self._client.create_run(self._experiment_id, started, tags, trial.title)
         return str(created.info.run_id)
