@@ -10,6 +10,7 @@ import numpy as np
 import threadpoolctl
 from gymnasium import spaces
 
+from rollyard.environment.seeds import Episodes, episode_seeds
 from tests.known_envs import Dial
 
 
@@ -48,6 +49,11 @@ class Risky(Dial):
             self.scale = float(Path(table).read_text())
         if diary and "RAY_JOB_ID" in os.environ:
             self._sign(Path(diary))
+
+    def reset(self, *, seed=None, options=None):
+        if self.fate == "needs seed 0" and seed is not None:
+            self.at = 0 if seed in episode_seeds(0, Episodes.TRAINING, range(100)) else 1
+        return super().reset(seed=seed)
 
     def step(self, action):
         observation, reward, *rest = super().step(action)

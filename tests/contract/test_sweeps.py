@@ -79,11 +79,11 @@ def test_a_population_keeps_its_actors_and_goes_on_when_a_member_dies(sweep, met
     settings = {
         "env_config": {
             "fate": {"pbt": "dies", "pb2": "raises"}[method],
-            "at": 40,
+            "at": 20,
             "diary": str(tmp_path / "diary"),
         },
         "evaluation.env_config": {},
-        "evaluation.every": 256,
+        "evaluation.every": {"pbt": 64, "pb2": 256}[method],  # a batch is 128
     }
     search = {"method": method, "trials": 3, "space": space}
     _, records, _ = sweep("tests.sweep_envs:Risky", search, **settings)
@@ -92,7 +92,7 @@ def test_a_population_keeps_its_actors_and_goes_on_when_a_member_dies(sweep, met
         ("finished", False),
         ("failed", True),
     ]
-    assert len({entry["pid"] for entry in read_diary(tmp_path / "diary")}) <= 4  # in five rounds
+    assert len({entry["pid"] for entry in read_diary(tmp_path / "diary")}) <= 4  # in many rounds
     assert all(1e-4 <= record.settings["params.lr"] <= 1e-2 for record in records)
 
 
@@ -127,18 +127,29 @@ def test_a_crash_or_an_impossible_combination_ranks_last_and_the_search_goes_on(
     assert all("params.engine and policy.memory" in cause for cause in causes[1:])
 
 
+def test_a_choice_that_fails_on_new_seeds_gives_way_to_the_start(sweep):
+    space = {"env_config.fate": {"choice": ["needs seed 0"]}, "params.lr": {"choice": [1e-2]}}
+    search = {"method": "grid", "parallel": 1, "space": space, "confirm_seeds": 1}
+    run, records, winner = sweep("tests.sweep_envs:Risky", search, **{"params.lr": 1e-9})
+    assert (records[0].trial, winner.confirmation.best.iqm) == (1, None)
+    assert "1 run failed" in winner.warnings[0]
+    assert resolve(run.best_file).experiment.params.lr == 1e-9
+
+
 def test_a_budget_in_minutes_ends_the_search(sweep):
     search = {"method": "random", "minutes": 1e-6, "prune": False}
-    _, records, winner = sweep("tests.known_envs:Dial", search)
+    run, records, winner = sweep("tests.known_envs:Dial", search)
+    assert "search.minutes: the later stages" in run.journal_file.read_text()
     assert [(record.trial, record.status) for record in records] == [(0, "finished")]
     assert winner.settings == winner.start
 
 
-def test_when_every_trial_fails_there_is_no_best(sweep):
+def test_when_every_trial_fails_there_is_no_best(sweep, tmp_path):
     with pytest.raises(RunError, match=r"no best trial: every run failed(.|\n)*nan for the reward"):
         sweep(
             "tests.sweep_envs:Risky", {"trials": 2, "parallel": 1}, env_config={"fate": "diverges"}
         )
+    assert [len(list(tmp_path.rglob(name))) for name in ("policy.json", "best.yaml")] == [3, 0]
 
 
 def test_ray_places_shares_of_a_card_as_they_are_counted():

@@ -18,6 +18,7 @@ from rollyard.tracking import journal
 from rollyard.tracking.run_folder import RunFolder
 from rollyard.tracking.trials import TrialRecord, ranked
 from tests.e2e.command import Command
+from tests.known_envs import Counter, Dial
 
 HOSTILE = '<script>alert("x")</script> $a$ {{ 7 * 7 }}'
 
@@ -39,6 +40,14 @@ def test_finalists_rank_by_their_reruns_and_failures_rank_last():
         record(8, score=5, rerun_score=5, is_finalist=True),
     ]
     assert [each.trial for each in ranked(records)] == [8, 7, 6, 5, 4, 1, 3, 2, 0]
+
+
+def test_the_cause_of_a_failure_is_the_exceptions_own_line():
+    error = (
+        'The env failed:\nTraceback:\n  File "a.py", line 1\n    go()\nOSError: no\x1b key\nRetry.'
+    )
+    assert record(0, error=error).cause == "OSError: no  key"
+    assert record(0, error="It diverged.\nLower it.").cause == "It diverged."
 
 
 def test_text_stays_text_in_a_spreadsheet():
@@ -87,9 +96,11 @@ def test_importance_finds_the_setting_that_matters_and_none_in_noise():
 def stored(tmp_path):
     """Writes the folder of a run that scored so; "failed" and "killed" end it otherwise."""
 
-    def stored(seed, score, **settings):
+    def stored(seed, score, factory=None, **settings):
         settings = {"storage": str(tmp_path), "seed": seed} | settings
-        run = RunFolder.create(resolve("CartPole-v1", keyword_layer(settings)).experiment, "")
+        run = RunFolder.create(
+            resolve("CartPole-v1", keyword_layer(settings)).experiment, "", factory
+        )
         points = ({"kind": "metrics", "step": n, "values": {"eval/return_mean": n}} for n in (1, 2))
         end = {"status": "FINISHED", "result": {"score": {"return_mean": score}}}
         end = {"status": score.upper(), "outcome": score} if isinstance(score, str) else end
@@ -113,20 +124,27 @@ def test_runs_are_grouped_by_their_settings_and_compared_with_the_first(stored, 
     assert [(g["estimate"]["iqm"], g["estimate"]["seeds"]) for g in result["groups"]] == [
         (12, 5),
         (pytest.approx(22 + 2 / 3), 5),
-        (54.5, 2),
+        (None, 2),
         (500, 1),
     ]
     assert result["groups"][1]["settings"]["params.lr"] == 0.5
     assert result["verdicts"] == [
         "B is better than A.",
-        "No verdict on C against A: that takes 5 seeds of each, and there are 2.",
-        "No verdict on D against A: it is scored on another env.",
+        "No verdict on C against A: too many runs failed.",
+        "No verdict on D against A: their envs differ.",
     ]
     assert "not trained to its end" in result["warnings"][0]
     assert "has the settings and seed of" in result["warnings"][1]
     page = (tmp_path / "comparison.html").read_text()
     assert "B is better than A." in page
     assert "hunter2" not in page + json.dumps(result) + done.stderr
+
+
+def test_envs_from_python_are_the_same_only_if_their_code_is(stored):
+    runs = [stored(seed, 1.0, factory=make) for seed, make in enumerate((Dial, Dial, Counter))]
+    result = rollyard.compare(*(run.path for run in runs))
+    assert [group.estimate.seeds for group in result.groups] == [2, 1]
+    assert result.verdicts == ["No verdict on B against A: their envs differ."]
 
 
 def test_comparing_what_is_no_run_is_refused(stored, tmp_path):

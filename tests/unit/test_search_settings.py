@@ -65,6 +65,15 @@ def test_the_command_line_replaces_adds_and_removes_keys(load):
     }
 
 
+def test_choices_are_read_as_their_setting_is(load):
+    text = space_text("params.normalize_rewards: {choice: [on, off, true]}")
+    assert load(text, "search.method=grid").experiment.search["trials"] == 2
+
+
+def test_a_long_population_gets_longer_rounds(load):
+    assert load("steps: 2e8", "search.method=pbt").experiment.evaluation.every == 2e6
+
+
 def test_a_searched_network_is_found_from_the_file(load, tmp_path):
     search = load(space_text("policy.custom: {choice: [null, net.py:Net]}")).experiment.search
     assert search["space"]["policy.custom"]["choice"] == [None, f"{tmp_path}/net.py:Net"]

@@ -94,10 +94,16 @@ def test_rounding_is_no_improvement():
     assert compare_scores(by_seed([0.1 + 0.2] * 5), by_seed([0.3] * 5)).verdict == "unclear"
 
 
-def test_a_failed_seed_counts_as_the_worst_score_of_either_side():
-    comparison = compare_scores({0: 10, 1: 10, 2: 10, 3: None, 4: None}, by_seed([1, 9, 9, 9, 9]))
-    assert (comparison.best.iqm, comparison.best.seeds_failed) == (7, 2)
-    assert "2 failed" in wording.of_estimate(comparison.best)
-    assert estimate({0: None}).iqm is None
-    nothing = compare_scores(by_seed(range(5)), dict.fromkeys(range(5)))
-    assert (nothing.verdict, nothing.probability_of_improvement) == (None, None)
+def test_a_failed_seed_counts_as_the_worst_and_is_named_in_the_verdict():
+    comparison = compare_scores({0: 10, 1: 10, 2: 10, 3: 10, 4: None}, by_seed([1] * 5))
+    assert (comparison.best.iqm, comparison.probability_of_improvement) == (10, 0.8)
+    assert wording.of_sweep(comparison).endswith("chosen settings failed on 1 of 5 new seeds.")
+
+
+def test_too_many_failures_leave_no_score_and_the_start_is_kept():
+    flaky = {0: 500, 1: 500, 2: 500, 3: None, 4: None}
+    assert (estimate(flaky).iqm, estimate(flaky).ci95, estimate({0: None}).iqm) == (None,) * 3
+    comparison = compare_scores(flaky, by_seed([1] * 5))
+    assert (comparison.verdict, comparison.favors_baseline) == (None, True)
+    assert wording.of_sweep(comparison).startswith("Tuning did not help")
+    assert wording.of_sweep(compare_scores(by_seed([1] * 5), flaky)).startswith("No verdict")

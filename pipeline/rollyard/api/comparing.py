@@ -59,10 +59,9 @@ def compare(
             comparison = compare_scores(group.scores, first.scores)
             verdicts.append(wording.of_pair(name, "A", comparison))
         elif index:
-            verdicts.append(f"No verdict on {name} against A: it is scored on another env.")
+            verdicts.append(f"No verdict on {name} against A: their envs differ.")
         folders = [run.path for run in group.runs.values()]
-        own = comparison.best if comparison else estimate(group.scores)
-        found.append(RunGroup(name, settings, folders, own, comparison))
+        found.append(RunGroup(name, settings, folders, estimate(group.scores), comparison))
     if len(groups) == 1:
         verdicts.append("These runs differ only in their seeds.")
     if len(groups) > 2:

@@ -80,7 +80,7 @@ def ranked_table(records: Sequence[TrialRecord], most: int = _MOST_ROWS) -> Tabl
         scores = *[record.rerun_score] * has_reruns, record.score
         table.add_row(
             str(rank),
-            "start" if record.trial == 0 else record.name,
+            "start" if record.is_start else record.name,
             record.status,
             *("" if score is None else number(score) for score in scores),
             f"{record.env_steps:,}",

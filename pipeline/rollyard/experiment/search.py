@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.errors import InputError
-from rollyard.experiment.changes import LIVE_PARAMS, can_change_in_training
+from rollyard.experiment.changes import LIVE_PARAMS, can_change_in_training, changed
 from rollyard.experiment.explanations import explain, place_of
 from rollyard.experiment.loading import Resolved
 from rollyard.experiment.schema import MAX_TRIALS, Experiment, Search, Section
@@ -35,6 +35,10 @@ def with_search(resolved: Resolved) -> Resolved:
         search = _Block.model_validate({"search": (experiment.search or {}) | {"space": {}}}).search
     except ValidationError as error:
         raise InputError(explain(error, layers)) from None
+    if search.is_population and experiment.evaluation.every is None:
+        every = math.ceil(experiment.steps / _MAX_ROUNDS)
+        if every > experiment.milestone_spacing:
+            experiment = changed(experiment, {"evaluation.every": every}, "search")
     entries = read_entries(layers, experiment) or _default_entries(experiment, search)
     search, space = search.model_copy(update={"space": entries}), Space(experiment, entries)
     if problem := _problem(experiment, search, space):

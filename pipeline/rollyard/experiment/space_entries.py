@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.errors import InputError
-from rollyard.experiment.changes import UNSET, with_values
+from rollyard.experiment.changes import UNSET, setting_of, with_values
 from rollyard.experiment.explanations import explain, place_of, setting_keys, suggestion
 from rollyard.experiment.layers import Layer
 from rollyard.experiment.loading import anchored_reference
@@ -45,8 +45,7 @@ def read_entries(
             kind, values = _distribution(entry, where)
             if key == "policy.custom":
                 values = [anchored_reference(value, layer.folder) for value in values]
-            _check_values(Dimension(key, kind, values, UNSET), experiment, where)
-            entries[key] = {kind: values}
+            entries[key] = {kind: _as_read(Dimension(key, kind, values, UNSET), experiment, where)}
             if len(entries) > _MAX_KEYS:
                 raise InputError(f"{where}: at most {_MAX_KEYS} keys can be searched.")
     return entries
@@ -92,7 +91,7 @@ def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:
     if kind == "choice":
         if not (isinstance(values, list) and 1 <= len(values) <= _MAX_OPTIONS):
             raise InputError(f"{where}: choice takes a list of 1 to {_MAX_OPTIONS:,} values.")
-        return kind, list({repr(value): value for value in values}.values())
+        return kind, values
     ends = [unquoted(end) for end in values] if isinstance(values, list) else []
     if len(ends) != 2 or not all(is_number(end) and abs(end) < 1e100 for end in ends):
         raise InputError(f"{where}: {kind} takes two finite numbers, as [LOW, HIGH].")
@@ -105,22 +104,30 @@ def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:
     return kind, [int(end) if kind == "int_uniform" else end for end in ends]
 
 
-def _check_values(dimension: Dimension, experiment: Experiment, where: str) -> None:
-    """Each on its own. One that only conflicts with another setting fails its trials instead."""
-    if dimension.key.startswith("env_config."):
-        return
+def _as_read(dimension: Dimension, experiment: Experiment, where: str) -> list[Any]:
+    """Its values as the setting reads them: `on` is true.
+
+    Each is checked on its own. One that only conflicts with another setting fails its trials.
+    """
+    key, values = dimension.key, dimension.values
     base = experiment.model_dump(exclude={"search", "schedule"})
 
-    def problem(value: Any) -> str | None:
+    def read(value: Any) -> Any:
         try:
-            Experiment.model_validate(with_values(base, {dimension.key: value}))
+            return setting_of(Experiment.model_validate(with_values(base, {key: value})), key)
         except ValidationError as error:
-            if not isinstance(error.errors()[0].get("ctx", {}).get("error"), ConflictError):
-                return explain(error, [Layer(where.removesuffix(f".{dimension.key}"), {})])
-        return None
+            if isinstance(error.errors()[0].get("ctx", {}).get("error"), ConflictError):
+                return value
+            raise InputError(explain(error, [Layer(where.removesuffix(f".{key}"), {})])) from None
 
-    for value in dimension.values:
-        if text := problem(value):
-            raise InputError(text)
-    if dimension.size is None and problem(math.nextafter(*dimension.values)):
-        raise InputError(f"{where}: this is a whole number. Use int_uniform or a choice.")
+    found = values if key.startswith("env_config.") else list(map(read, values))
+    if dimension.kind == "choice":
+        return list({repr(value): value for value in found}.values())
+    if dimension.size is None:
+        try:
+            read(math.nextafter(*values))
+        except InputError:
+            raise InputError(
+                f"{where}: this is a whole number. Use int_uniform or a choice."
+            ) from None
+    return values

@@ -20,7 +20,7 @@ Verdict = Literal["better", "worse", "unclear", "unchanged"]
 class Estimate:
     """The interquartile mean of the scores on `seeds` training seeds, and its 95% interval.
 
-    A seed that failed counts as the worst score seen. With no score at all, `iqm` is None.
+    A seed that failed counts as the worst. If more than a quarter did, `iqm` is None.
     """
 
     iqm: float | None
@@ -49,8 +49,12 @@ class Comparison:
     baseline: Estimate
     lead: float | None
     lead_ci95: Interval | None
-    probability_of_improvement: float | None
+    probability_of_improvement: float
     verdict: Verdict | None
+
+    @property
+    def favors_baseline(self) -> bool:
+        return self.verdict == "worse" or (self.best.iqm is None and self.baseline.iqm is not None)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Comparison":
@@ -61,9 +65,8 @@ class Comparison:
         return cls(**fields | sides)
 
 
-def estimate(scores: Scores, beside: Scores | None = None) -> Estimate:
-    """`beside` are the scores that these are compared with, among which the worst may be."""
-    values = _filled(scores, beside or {})
+def estimate(scores: Scores) -> Estimate:
+    values = _filled(scores)
     if values is None:
         return Estimate(None, None, len(scores), dict(scores))
     interval = statistics.iqm_interval(values) if len(values) > 1 else None
@@ -71,10 +74,13 @@ def estimate(scores: Scores, beside: Scores | None = None) -> Estimate:
 
 
 def compare_scores(best: Scores, baseline: Scores) -> Comparison:
-    estimates = estimate(best, baseline), estimate(baseline, best)
-    first, second = _filled(best, baseline), _filled(baseline, best)
+    estimates = estimate(best), estimate(baseline)
+    first, second = _filled(best), _filled(baseline)
+    chance = statistics.probability_of_improvement(
+        _worst_if_failed(best), _worst_if_failed(baseline)
+    )
     if first is None or second is None:
-        return Comparison(*estimates, None, None, None, None)
+        return Comparison(*estimates, None, None, chance, None)
     fewest = min(len(first), len(second))
     interval, verdict = None, None
     if fewest > 1:
@@ -85,7 +91,7 @@ def compare_scores(best: Scores, baseline: Scores) -> Comparison:
         *estimates,
         lead=statistics.iqm(first) - statistics.iqm(second),
         lead_ci95=interval,
-        probability_of_improvement=statistics.probability_of_improvement(first, second),
+        probability_of_improvement=chance,
         verdict=verdict,
     )
 
@@ -95,14 +101,16 @@ def _verdict(lead: Interval, scale: float) -> Verdict:
     return "better" if lead[0] > rounding else "worse" if lead[1] < -rounding else "unclear"
 
 
-def _filled(scores: Scores, beside: Scores) -> np.ndarray | None:
+def _worst_if_failed(scores: Scores) -> np.ndarray:
     """In the order of the seeds."""
-    if all(score is None for score in scores.values()):
-        return None
-    worst = min(score for score in (*scores.values(), *beside.values()) if score is not None)
-    return np.array(
-        [worst if score is None else score for _, score in sorted(scores.items())], float
-    )
+    return np.array([-np.inf if at is None else at for _, at in sorted(scores.items())], float)
+
+
+def _filled(scores: Scores) -> np.ndarray | None:
+    """With failures at the lowest score, as long as the IQM leaves them all out."""
+    values = _worst_if_failed(scores)
+    failed = np.isneginf(values)
+    return None if failed.sum() > len(values) // 4 else values.clip(values[~failed].min())
 
 
 def _interval(ends: list[float] | None) -> Interval | None:

@@ -15,7 +15,7 @@ from rollyard.tracking.trials import value_text
 
 # These decide where a run is kept, not what it learns.
 _INCIDENTAL = {"name", "seed", "storage", "tracking_uri", "search", "preset", "info_metrics"}
-_TASK = ("wrappers", "max_episode_steps", "evaluation.max_steps")
+_TASK = ("env", "runtime_env.env_vars", "wrappers", "max_episode_steps", "evaluation.max_steps")
 
 
 @dataclass
@@ -58,12 +58,12 @@ def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
 def _empty_group(run: RunFolder, experiment: Experiment) -> Group:
     settings = _dotted(experiment.model_dump(exclude=_INCIDENTAL))
     scored_on = settings.pop("evaluation.env_config")
-    env = run.manifest().get("env", experiment.env)
     if (pickled := Path(experiment.env)).suffix == ".pkl" and pickled.is_file():
         # An env from Python: each run has a copy, and two of one name may differ.
-        settings["env"] = f"{env} ({hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]})"
+        digest = hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]
+        settings["env"] = f"{run.manifest().get('env')} ({digest})"
     config = experiment.env_config if scored_on is None else scored_on
-    return Group(settings, [env, config, *(settings[key] for key in _TASK)])
+    return Group(settings, [config, *(settings[key] for key in _TASK)])
 
 
 def differences(groups: Sequence[Group]) -> dict[str, list[Any]]:

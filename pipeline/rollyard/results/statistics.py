@@ -56,7 +56,8 @@ def lead_interval(first: np.ndarray, second: np.ndarray, paired: bool) -> Interv
 
 def probability_of_improvement(first: np.ndarray, second: np.ndarray) -> float:
     """That a run drawn from `first` beats one drawn from `second`. A tie counts half."""
-    return float((np.sign(first[:, None] - second[None, :]).mean() + 1) / 2)
+    rows = first[:, None]
+    return float((rows > second).mean() + (rows == second).mean() / 2)
 
 
 def _kept(count: int) -> int:

@@ -23,10 +23,10 @@ def of_interval(ends: tuple[float, float] | None) -> str:
 
 def of_estimate(estimate: "Estimate") -> str:
     seeds = count_of(estimate.seeds, "seed")
-    if estimate.iqm is None:
-        return f"failed on {'its' if estimate.seeds == 1 else 'all'} {seeds}"
     failed = estimate.seeds_failed
-    aside = f"; {failed} failed, counted as the worst score" if failed else ""
+    if estimate.iqm is None:
+        return f"none: it failed on {failed} of {seeds}"
+    aside = f"; {failed} failed, counted as the worst" if failed else ""
     return f"{number(estimate.iqm)}  (IQM of {seeds}; {of_interval(estimate.ci95)}{aside})"
 
 
@@ -51,23 +51,30 @@ def of_confirmation(confirmation: "Comparison") -> list[tuple[str, str]]:
 def of_sweep(confirmation: "Comparison | None") -> str:
     if confirmation is None:
         return "No verdict: search.confirm_seeds is 0, so the best trial may only have been lucky."
-    if confirmation.baseline.iqm is None:
-        return "The starting settings failed on every new seed, and the chosen ones train."
+    best, baseline = confirmation.best, confirmation.baseline
+    if confirmation.verdict == "unchanged":
+        return "Tuning did not help: the starting settings were the best that it found."
+    failures = "".join(
+        f" The {name} settings failed on {side.seeds_failed} of {count_of(side.seeds, 'new seed')}."
+        for name, side in (("chosen", best), ("starting", baseline))
+        if side.seeds_failed
+    )
+    if confirmation.favors_baseline:
+        worse = "" if best.iqm is None else " On new seeds the chosen ones are worse."
+        return f"Tuning did not help, so the starting settings are kept.{worse}{failures}"
+    if confirmation.lead is None:
+        return f"No verdict.{failures}"
     return {
         "better": "Tuning helped: on new seeds the chosen settings beat the starting ones.",
         "unclear": "Tuning did not clearly help: on new seeds the difference is within luck.",
-        "worse": "Tuning did not help: on new seeds the chosen settings are worse than the "
-        "starting ones. Keep those.",
-        "unchanged": "Tuning did not help: the starting settings were the best that it found.",
-        None: f"No verdict: that takes 5 seeds, and search.confirm_seeds is "
-        f"{confirmation.best.seeds}.",
-    }[confirmation.verdict]
+        None: f"No verdict: that takes 5 seeds, and search.confirm_seeds is {best.seeds}.",
+    }[confirmation.verdict] + failures
 
 
 def of_pair(name: str, baseline: str, comparison: "Comparison") -> str:
     if comparison.verdict is None:
         fewest = min(comparison.best.seeds, comparison.baseline.seeds)
-        why = "one of them has no score"
+        why = "too many runs failed"
         if comparison.lead is not None:
             why = f"that takes 5 seeds of each, and there {'is' if fewest == 1 else 'are'} {fewest}"
         return f"No verdict on {name} against {baseline}: {why}."

@@ -12,21 +12,30 @@ _LEAST_SHARE = 1 / 3
 class Deadline(tune.Stopper):
     """As a Stopper it ends the trials in flight, which only a population needs."""
 
-    def __init__(self, minutes: float | None, started: float, rounds_after: int) -> None:
-        """`rounds_after`: the later stages take as long as this many trials in a row."""
+    def __init__(self, minutes: float | None, started: float, rounds: float, stages: int) -> None:
+        """What comes later takes as long as `rounds` trials in a row, and `stages` starts."""
         self._seconds, self._started = 60 * (minutes or math.inf), started
-        self._rounds_after = rounds_after
+        self._rounds, self._stages = rounds, stages
+        self._search_began, self._start_seconds = time.time(), 0.0
         self._total, self._count = 0.0, 0
 
-    def note(self, trial_seconds: float) -> None:
-        """How long a whole trial takes, going by one that has a score."""
-        self._total, self._count = self._total + trial_seconds, self._count + 1
+    def note(self, seconds: float, share: float) -> None:
+        """A trial has taken `seconds` for that share of its work."""
+        if not self._count:
+            self._start_seconds = time.time() - self._search_began - seconds
+        self._total, self._count = self._total + seconds / share, self._count + 1
+
+    @property
+    def expected_seconds(self) -> float:
+        """Of the whole sweep, if the search ended now."""
+        trial_seconds = self._total / max(self._count, 1)
+        later = self._rounds * trial_seconds + self._stages * self._start_seconds
+        return time.time() - self._started + later
 
     @property
     def has_passed(self) -> bool:
-        reserve = self._rounds_after * self._total / max(self._count, 1)
-        allowed = max(self._seconds - reserve, _LEAST_SHARE * self._seconds)
-        return time.time() - self._started > allowed
+        has_had_its_share = time.time() - self._started > _LEAST_SHARE * self._seconds
+        return has_had_its_share and self.expected_seconds > self._seconds
 
     def __call__(self, trial_id: str, result: object) -> bool:
         return False

@@ -37,11 +37,11 @@ class Ledger(tune.Callback):
         self,
         sweep: RunFolder,
         describe: Describe,
-        on_score: Callable[[Entry], None] = lambda entry: None,
+        on_result: Callable[[Entry], None] = lambda entry: None,
         is_population: bool = False,
     ) -> None:
         self.entries: dict[str, Entry] = {}  # by Tune's id
-        self._sweep, self._describe, self._on_score = sweep, describe, on_score
+        self._sweep, self._describe, self._on_result = sweep, describe, on_result
         self._is_population = is_population
         self._holding: list[Entry] = []
         self._said: set[str] = set()
@@ -69,6 +69,7 @@ class Ledger(tune.Callback):
         entry.lineage = result.get("lineage", entry.lineage)
         if self._is_population and entry.lineage:
             record.settings = hidden(entry.lineage[-1][1])
+            record.is_start &= result.get("restored_from") in (None, trial.trial_id)
             self._log_changes(trial.trial_id, result)
         entry.recorder.on_trial_result(result)
         record.env_steps = result.get("env_steps", record.env_steps)
@@ -78,8 +79,7 @@ class Ledger(tune.Callback):
             record.status, entry.warnings = trials.FINISHED, result.pop("summary")["warnings"]
         elif "error" in result:
             record.status, record.error = trials.FAILED, result["error"]
-        if record.score is not None:
-            self._on_score(entry)
+        self._on_result(entry)
         if record.status != before.status or "should_checkpoint" in result:
             self._announce(record)
 
@@ -92,6 +92,7 @@ class Ledger(tune.Callback):
         if entry.recorder is not None:
             entry.record.error, entry.record.score = entry.recorder.cause_of_death(trial), None
             self._retire(entry, trials.FAILED, journal.FAILED, error=entry.record.error)
+            self._on_result(entry)
 
     def close(self) -> None:
         """End what is still open, and give the best few their checkpoints."""

@@ -25,7 +25,6 @@ def population_for(experiment: Experiment, method: str, space: Space) -> "Popula
         "mode": "max",
         "perturbation_interval": experiment.milestone_spacing,
         "synch": True,  # otherwise who copies whom would depend on the clock
-        "require_attrs": False,
         "log_config": False,
     }
     if method == "pbt":
@@ -73,6 +72,8 @@ class Population(PopulationBasedTraining):
         self.held: list[Trial] = []
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> Any:
+        if JUDGED_STEPS not in result:  # Tune would log it whole, with any secret in it
+            return self.CONTINUE
         round_end = self._next_perturbation_sync
         decision = super().on_trial_result(tune_controller, trial, result)
         if self._next_perturbation_sync != round_end:

@@ -34,8 +34,8 @@ def rerun(
     for seed in seeds:
         for candidate in candidates:
             name = f"{candidate.name}-seed-{seed}".lstrip("-")
-            number = candidate.record.trial if candidate.record else 0
-            record = TrialRecord(name, stage, seed, None if stage == trials.SEEDS else number)
+            number = candidate.record.trial if candidate.record else None
+            record = TrialRecord(name, stage, seed, number)
             planned[name] = record, candidate.experiment.model_copy(update={"seed": seed})
     entries = runner.repeat(list(planned.values()), is_reported=stage != trials.CHOOSE)
     by_name = {entry.record.name: entry for entry in entries}
@@ -47,11 +47,11 @@ def train_seeds(runner: Runner, count: int) -> dict[str, Any]:
     experiment = runner.experiment
     seeds = [(experiment.seed + index) % 2**31 for index in range(count)]
     (runs,) = rerun(runner, trials.SEEDS, [Candidate("", experiment)], seeds)
-    export_best(runner, experiment, runs, "There is no policy")
+    require_a_score(runs, "There is no policy")
+    export_best(runner, experiment, runs)
+    warnings = failure_among(runs) + runs[0].warnings
     names = [entry.record.name for entry in sorted(runs, key=lambda entry: entry.record.seed)]
-    return conclude_seeds(
-        runner.run, experiment, estimate(scores_of(runs)), names, warnings_of(runs)
-    )
+    return conclude_seeds(runner.run, experiment, estimate(scores_of(runs)), names, warnings)
 
 
 def best_first(entries: Sequence[Entry]) -> list[Entry]:
@@ -62,15 +62,13 @@ def scores_of(runs: Sequence[Entry]) -> dict[int, float | None]:
     return dict(sorted((entry.record.seed, entry.record.score) for entry in runs))
 
 
-def warnings_of(runs: Sequence[Entry]) -> list[str]:
-    """Those of the best run, and the most common failure."""
+def failure_among(runs: Sequence[Entry]) -> list[str]:
+    """A warning with the most common, if there was any."""
     failed = [entry for entry in runs if entry.record.error]
-    failure = [f"{count_of(len(failed), 'run')} failed: {_usual(failed).cause}"] if failed else []
-    return [*failure, *runs[0].warnings]
+    return [f"{count_of(len(failed), 'run')} failed: {_usual(failed).cause}"] if failed else []
 
 
-def export_best(runner: Runner, experiment: Experiment, runs: list[Entry], otherwise: str) -> None:
-    require_a_score(runs, otherwise)
+def export_best(runner: Runner, experiment: Experiment, runs: list[Entry]) -> None:
     best = runs[0].record
     export(runner.run, best.name, experiment.model_copy(update={"seed": best.seed}))
 
@@ -78,8 +76,9 @@ def export_best(runner: Runner, experiment: Experiment, runs: list[Entry], other
 def require_a_score(entries: Sequence[Entry], consequence: str) -> None:
     if all(entry.record.score is None for entry in entries):
         usual = _usual(entries)
+        error = "\n".join(map(trials.value_text, str(usual.error).splitlines()))
         raise RunError(
-            f"{consequence}: every run failed. Of {len(entries)}, {usual.name} said:\n{usual.error}"
+            f"{consequence}: every run failed. Of {len(entries)}, {usual.name} said:\n{error}"
         )
 
 

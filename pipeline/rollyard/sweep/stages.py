@@ -19,10 +19,10 @@ from rollyard.sweep.reruns import (
     Candidate,
     best_first,
     export_best,
+    failure_among,
     require_a_score,
     rerun,
     scores_of,
-    warnings_of,
 )
 from rollyard.sweep.runner import Runner, duties
 from rollyard.sweep.searchers import domains, searcher_for
@@ -30,6 +30,11 @@ from rollyard.sweep.trial import trial_at
 from rollyard.sweep.winner import Winner, export
 from rollyard.tracking import journal, trials
 from rollyard.tracking.trials import TrialRecord
+
+# A confirming run over a trial, roughly: it is scored on the plain env, beside a random policy.
+_CONFIRMING_COST = 1.5
+# An overrun of `search.minutes` up to this factor is not worth a notice.
+_TOLERATED = 1.25
 
 
 class Sweep:
@@ -52,23 +57,22 @@ class Sweep:
 
     def _explore(self) -> list[Entry]:
         experiment, search, runner = self._experiment, self._search, self._runner
-        later = ((search.finalists + 1) * search.finalist_seeds, 2 * search.confirm_seeds)
-        rounds_after = sum(map(runner.rounds_for, later)) + (not search.is_population)
-        deadline = Deadline(search.minutes, self._run.manifest()["started"], rounds_after)
+        deadline = self._deadline()
         scheduler, judged_at = self._scheduler()
         seed_global_generators(experiment.seed, Episodes.SELECTION)  # Tune's PBT draws from them
 
-        def on_score(entry: Entry) -> None:
+        def on_result(entry: Entry) -> None:
             record = entry.record
-            is_finished = record.status == trials.FINISHED
-            deadline.note(
-                record.seconds * (1 if is_finished else experiment.steps / record.env_steps)
-            )
+            if record.score is not None:
+                is_whole = record.status == trials.FINISHED
+                deadline.note(
+                    record.seconds, 1 if is_whole else record.env_steps / experiment.steps
+                )
             self._keep_if_leading(entry)
 
         runner.begin(trials.SEARCH, None if search.minutes else search.trials)
-        return runner.stage(
-            Ledger(self._run, self._describe, on_score, search.is_population),
+        entries = runner.stage(
+            Ledger(self._run, self._describe, on_result, search.is_population),
             {
                 "experiment": to_yaml(experiment),
                 "point": domains(self._space),
@@ -79,6 +83,23 @@ class Sweep:
             scheduler=scheduler,
             num_samples=search.trials,
         )
+        if (minutes := deadline.expected_seconds / 60) > _TOLERATED * (search.minutes or minutes):
+            text = (
+                f"search.minutes: the later stages are not cut short, so the sweep will take about "
+                f"{minutes:.1f} minutes. Fewer finalist_seeds or confirm_seeds would shorten it."
+            )
+            journal.append(self._run.journal_file, {"kind": "notice", "text": text})
+        return entries
+
+    def _deadline(self) -> Deadline:
+        search, rounds_for = self._search, self._runner.rounds_for
+        rounds = (
+            (not search.is_population)  # the trials in flight
+            + rounds_for((search.finalists + 1) * search.finalist_seeds)
+            + rounds_for(2 * search.confirm_seeds) * _CONFIRMING_COST
+        )
+        stages = bool(search.finalist_seeds) + bool(search.confirm_seeds) + 1  # and the report
+        return Deadline(search.minutes, self._run.manifest()["started"], rounds, stages)
 
     def _scheduler(self) -> tuple[Any, Sequence[int]]:
         """With the env steps at which it judges a trial."""
@@ -96,14 +117,18 @@ class Sweep:
         except InputError:  # the trial finds the same, and fails with it
             experiment = self._start.experiment
         record = TrialRecord(
-            f"{number:03}", trials.SEARCH, experiment.seed, number, hidden(settings)
+            f"{number:03}", trials.SEARCH, experiment.seed, number, hidden(settings), number == 0
         )
         return record, experiment
 
     def _keep_if_leading(self, entry: Entry) -> None:
         """So that a sweep which is cut short still leaves its best settings and policy."""
         record = entry.record
-        if self._leader is None or trials.standing(record) < trials.standing(self._leader):
+        if record.score is None:
+            if self._leader is not None and self._leader.name == record.name:  # it has failed
+                self._leader = None
+                self._run.best_file.unlink()
+        elif self._leader is None or trials.standing(record) < trials.standing(self._leader):
             self._leader = replace(record)
             export(self._run, record.name, self._replayable(entry))
 
@@ -169,12 +194,15 @@ class Sweep:
             self._runner, trials.CONFIRM, [chosen] + [self._start] * (not is_start), seeds
         )
         best, baseline = sides[0], sides[-1]
-        export_best(self._runner, experiment, best, "The chosen settings did not hold on new seeds")
         comparison = compare_scores(scores_of(best), scores_of(baseline))
         if is_start:
             comparison = replace(comparison, verdict="unchanged")
+        winner, its_runs = (self._start, baseline) if comparison.favors_baseline else (chosen, best)
+        if its_runs[0].record.score is not None:
+            export_best(self._runner, winner.experiment, its_runs)
         runs, baseline_runs = ([entry.record.name for entry in side] for side in (best, baseline))
-        return Winner(*settings, runs, baseline_runs, comparison, warnings_of(best))
+        warnings = failure_among(best + baseline * (not is_start)) + its_runs[0].warnings
+        return Winner(*settings, runs, baseline_runs, comparison, warnings)
 
     def _searched_in(self, experiment: Experiment) -> Settings:
         values = {key: setting_of(experiment, key) for key in self._search.space}

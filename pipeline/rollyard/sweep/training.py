@@ -126,8 +126,9 @@ class Training:
     def _at_milestone(self) -> dict[str, Any]:
         experiment, progress, selection = self._experiment, self._progress, self._selection
         progress.trained = progress.env_steps >= experiment.steps
-        passed = [at for at in self._duties.judged_at if at <= progress.env_steps]
-        is_judged = bool(passed) and passed[-1] > progress.judged_steps
+        # One at a time even if a large batch passes several, or a population would lose step.
+        due = next((at for at in self._duties.judged_at if at > progress.judged_steps), None)
+        is_judged = due is not None and due <= progress.env_steps
         policy = self._learning.algorithm.to_policy()
         if progress.trained or is_judged or selection.is_affordable(progress.env_steps):
             evaluation = selection.consider(policy)
@@ -142,8 +143,8 @@ class Training:
         }
         if progress.trained:
             self._events.append({"kind": "phase", "text": "scoring"})
-        elif is_judged:
-            result[JUDGED_STEPS] = progress.judged_steps = passed[-1]
+        elif due is not None and is_judged:
+            result[JUDGED_STEPS] = progress.judged_steps = due
             result |= {BEST_RETURN: selection.best_return, LATEST_RETURN: progress.evaluations[-1]}
         return result
 

@@ -30,7 +30,7 @@ _LARGEST_FILM = 20 * 2**20
 
 @dataclass(frozen=True)
 class Winner:
-    """No secret is in it. The runs are names under trials/."""
+    """The chosen and the starting settings, with no secret. Runs are names under trials/."""
 
     start: Settings
     settings: Settings
@@ -100,7 +100,10 @@ def conclude_search(sweep: RunFolder, experiment: Experiment, winner: Winner) ->
         }
         _log(sweep, experiment, values)
     write_whole(sweep.report_file, report.as_html().encode())
-    return asdict(winner) | {"verdict": report.verdicts[0]}
+    result = asdict(winner) | {"verdict": report.verdicts[0]}
+    if confirmation is not None and confirmation.favors_baseline:
+        result |= {"settings": winner.start, "schedule": {}, "runs": winner.baseline_runs}
+    return result
 
 
 def conclude_seeds(

@@ -124,10 +124,11 @@ class MlflowTrials:
 
     def _create(self, trial: _Open, record: TrialRecord) -> str:
         parent = self._sweep_id
-        if record.stage in (trials.CHOOSE, trials.CONFIRM):
-            parent = self._ids.get(f"{record.trial:03}", parent)
+        is_rerun = record.stage in (trials.CHOOSE, trials.CONFIRM)
+        if is_rerun and record.trial is not None:
+            parent = self._ids[f"{record.trial:03}"]
         tags = {"mlflow.parentRunId": parent, "stage": record.stage, "run_dir": str(trial.run.path)}
-        if parent == self._sweep_id:
+        if not is_rerun:
             tags[_SWEEP_TAG] = self._sweep_id
         started = int(trial.run.manifest()["started"] * 1000)
         created = self._client.create_run(self._experiment_id, started, tags, trial.title)
@@ -137,5 +138,5 @@ class MlflowTrials:
 def _title(record: TrialRecord) -> str:
     if record.stage != trials.SEARCH:
         return record.name
-    head = f"{record.name} start" if record.trial == 0 else record.name
+    head = f"{record.name} start" if record.is_start else record.name
     return f"{head} {trials.settings_text(record.settings)}"[:_LONGEST_NAME]

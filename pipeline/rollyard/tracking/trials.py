@@ -21,6 +21,7 @@ class TrialRecord:
     seed: int
     trial: int | None = None  # the number of the search trial that it is, or repeats
     settings: dict[str, Any] = field(default_factory=dict)  # the searched ones, secrets hidden
+    is_start: bool = False  # until, in a population, it becomes a copy of another
     status: str = RUNNING
     env_steps: int = 0
     score: float | None = None  # by periodic evaluation until it has finished
@@ -41,8 +42,12 @@ class TrialRecord:
 
     @property
     def cause(self) -> str | None:
-        """The line of `error` that says what went wrong."""
-        return self.error and self.error.strip().splitlines()[-1]
+        """The line of `error` that says what went wrong: the first, or the exception's own."""
+        if not self.error:
+            return None
+        frames, _, last = self.error.rpartition('\n  File "')
+        lines = last.strip().splitlines()[bool(frames) :]
+        return value_text(next((line for line in lines if line[:1].strip()), ""))
 
 
 def standing(record: TrialRecord) -> tuple[float, ...]:
