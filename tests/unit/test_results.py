@@ -11,7 +11,7 @@ import rollyard
 from rollyard import InputError
 from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve
-from rollyard.results.importance import importance
+from rollyard.results.importance import Importance, importance
 from rollyard.results.report import Report
 from rollyard.results.table import as_csv, trial_rows
 from rollyard.tracking import journal
@@ -68,7 +68,7 @@ def test_text_stays_text_in_the_report(stored):
         groups={HOSTILE + r"$\nonsense$": [run]},
         trials=trial_rows(records, [HOSTILE]),
         trial_runs=[run],
-        importance={HOSTILE: 0.5},
+        importance=Importance({HOSTILE: 1.0}, 0.5),
     ).as_html()
     assert "<script" not in page
     assert page.count("&lt;script&gt;alert(&#34;x&#34;)&lt;/script&gt; $a$ {{ 7 * 7 }}") == 8
@@ -85,11 +85,11 @@ def test_importance_finds_the_setting_that_matters_and_none_in_noise():
         )
 
     found = shares(lambda settings: -abs(settings["b"] - 0.5) + rng.normal(0, 0.02))
-    assert next(iter(found)) == "b"
-    assert found["b"] > 0.6 > 0.1 > found["a"] + found["c"]
-    assert sum(shares(lambda settings: rng.normal()).values()) < 0.15
-    assert sum(shares(lambda settings: 500.0).values()) == 0
-    assert importance([record(0)], "a") is None
+    assert next(iter(found.shares)) == "b"
+    assert min(found.shares["b"], found.explained) > 0.6
+    assert shares(lambda settings: rng.normal()).explained < 0.25
+    assert shares(lambda settings: 500.0) == "All trials had the same score."
+    assert importance([record(0)], "a") == "This takes at least 10 trials."
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The report's pictures, as SVG."""
 
+import collections
 import io
 from collections.abc import Mapping, Sequence
 
@@ -24,6 +25,7 @@ _COLORS = ("#6b7280", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0
 def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
     """For each group the IQM over its runs, in a band that holds the middle half of them."""
     figure, panels = _panels()
+    later: dict[str, list[float]] = collections.defaultdict(list)
     for index, (label, runs) in enumerate(groups.items(), len(groups) == 1):
         journals = [JournalReader(run.journal_file).read() for run in runs]
         color = _COLORS[index % len(_COLORS)]
@@ -42,6 +44,11 @@ def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
             axes.fill_between(grid, *band, color=color, alpha=0.2, linewidth=0)
             marker = "o" if first == last else ""
             axes.plot(grid, [iqm(at) for at in values.T], color=color, marker=marker, label=label)
+            later[name] += band[:, _GRID_POINTS // 3 :].ravel().tolist()
+    for name, values_later in later.items():  # so that a steep start does not flatten the rest
+        low, high = min(values_later), max(values_later)
+        if high > low and (bottom := low - 2 * (high - low)) > panels[name].get_ylim()[0]:
+            panels[name].set_ylim(bottom, max(high + 0.2 * (high - low), panels[name].dataLim.y1))
     return _as_svg(figure)
 
 

@@ -1,40 +1,38 @@
 """Which searched settings decided how trials ranked."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
 
 from rollyard.experiment.space import is_number
-from rollyard.tracking.trials import PRUNED, TrialRecord, value_text
+from rollyard.tracking.trials import TrialRecord, value_text
 
-MIN_TRIALS = 10
+_MIN_TRIALS = 10
 
 
-def importance(records: Sequence[TrialRecord], keys: Sequence[str]) -> dict[str, float] | None:
-    """Each key's share of the variance in the trials' ranks, largest first. The rest is luck.
+class Importance(NamedTuple):
+    """`shares` add up to one even in pure noise, so `explained` says how far to trust them."""
 
-    A random forest predicts the ranks, and its shares are scaled by how well it predicts trials
-    that it has not seen. Shares that must add up to one would find causes in pure noise.
-    """
-    if len(records) < MIN_TRIALS:
-        return None
-    from sklearn.ensemble import RandomForestRegressor  # slow to import
+    shares: dict[str, float]  # by key, the largest first
+    explained: float  # of the variance in the ranks of trials that the model has not seen
 
-    # Re-runs are left out, and equal scores rank equal.
-    standings = [
-        (record.score is not None, record.status != PRUNED, record.score or 0) for record in records
-    ]
-    order = {standing: place for place, standing in enumerate(sorted(set(standings)))}
-    if len(order) == 1:
-        return dict.fromkeys(keys, 0.0)
-    ranks = rankdata([order[standing] for standing in standings])
+
+def importance(records: Sequence[TrialRecord], keys: Sequence[str]) -> Importance | str:
+    """By a forest of trees that predicts the rank of a trial's score. Or why it cannot be told."""
+    if len(records) < _MIN_TRIALS:
+        return f"This takes at least {_MIN_TRIALS} trials."
+    ranks = rankdata([-np.inf if record.score is None else record.score for record in records])
+    if ranks.min() == ranks.max():
+        return "All trials had the same score."
+    from sklearn.ensemble import ExtraTreesRegressor  # slow to import
+
     columns = [_codes([record.settings.get(key) for record in records]) for key in keys]
-    forest = RandomForestRegressor(min_samples_leaf=2, oob_score=True, random_state=0)
+    forest = ExtraTreesRegressor(min_samples_leaf=2, bootstrap=True, oob_score=True, random_state=0)
     forest.fit(np.transpose(columns), ranks)
-    shares = forest.feature_importances_ * max(forest.oob_score_, 0)
-    return dict(sorted(zip(keys, shares.tolist(), strict=True), key=lambda pair: -pair[1]))
+    shares = zip(keys, forest.feature_importances_.tolist(), strict=True)
+    return Importance(dict(sorted(shares, key=lambda pair: -pair[1])), max(forest.oob_score_, 0))
 
 
 def _codes(values: list[Any]) -> np.ndarray:

@@ -10,6 +10,7 @@ import jinja2
 
 from rollyard.results import figures, wording
 from rollyard.results.comparison import Estimate
+from rollyard.results.importance import Importance
 from rollyard.tracking.run_folder import RunFolder
 from rollyard.tracking.trials import value_text
 
@@ -30,7 +31,7 @@ class Report:
     seeds: list[dict[str, Any]] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)
     trial_runs: Sequence[RunFolder] = ()  # in the order of `trials`
-    importance: dict[str, float] | str | None = None  # or why there is none
+    importance: Importance | str | None = None  # or why there is none
     video: bytes | str | None = None  # MP4, or why there is none
 
     def show(self, scores: Mapping[str, Estimate], runs: Mapping[str, Sequence[RunFolder]]) -> None:

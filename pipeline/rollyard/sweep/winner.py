@@ -61,7 +61,7 @@ def write_table(sweep: RunFolder) -> None:
 
 def conclude_search(sweep: RunFolder, experiment: Experiment, winner: Winner) -> dict[str, Any]:
     """Write the report, and give the result for the journal's end."""
-    from rollyard.results.importance import MIN_TRIALS, importance
+    from rollyard.results.importance import importance
     from rollyard.results.report import Report
 
     journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
@@ -78,7 +78,7 @@ def conclude_search(sweep: RunFolder, experiment: Experiment, winner: Winner) ->
         ],
         trials=trial_rows(searched, keys),
         trial_runs=[sweep.trial(record.name) for record in searched],
-        importance=importance(searched, keys) or f"This takes at least {MIN_TRIALS} trials.",
+        importance=importance(searched, keys),
         video=_film(sweep, experiment),
     )
     if search_of(experiment)[0].is_population:

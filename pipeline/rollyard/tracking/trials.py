@@ -38,7 +38,7 @@ class TrialRecord:
 
     @classmethod
     def from_event(cls, event: Event) -> "TrialRecord":
-        return cls(**{each.name: event[each.name] for each in fields(cls)})
+        return cls(**{each.name: event[each.name] for each in fields(cls) if each.name in event})
 
     @property
     def cause(self) -> str | None:
