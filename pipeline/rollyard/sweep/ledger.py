@@ -16,7 +16,7 @@ from rollyard.tracking import journal, trials
 from rollyard.tracking.run_folder import RunFolder
 from rollyard.tracking.trials import TrialRecord
 
-# Of the trials that have ended, this many of the best keep their checkpoints.
+# Of the trials that have ended, this many of the best keep their checkpoints, as do any stopped.
 _KEPT = 3
 
 # From a trial's place in the stage and its config, to its record and its settings.
@@ -121,8 +121,9 @@ class Ledger(tune.Callback):
     def _drop_checkpoints(self) -> None:
         self._holding.sort(key=lambda entry: trials.standing(entry.record))
         for entry in self._holding[_KEPT:]:
-            shutil.rmtree(entry.checkpoints, ignore_errors=True)
-        del self._holding[_KEPT:]
+            if entry.record.status != trials.STOPPED:
+                shutil.rmtree(entry.checkpoints, ignore_errors=True)
+                self._holding.remove(entry)
 
     def _log_changes(self, trial_id: str, result: dict[str, Any]) -> None:
         """As metrics, since MLflow's parameters cannot change."""

@@ -1,31 +1,19 @@
 """What a sweep leaves in its folder: the best settings and policy, the table and the report."""
 
-import tempfile
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-import ray
-
-from rollyard.environment.source import EnvSource
-from rollyard.errors import RollyardError
 from rollyard.experiment import yaml_text
 from rollyard.experiment.changes import Settings
 from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.search import search_of
-from rollyard.experiment.secrets import scrub, secrets_in
-from rollyard.policy.policy import read_policy
-from rollyard.policy.video import record_video
 from rollyard.results import wording
 from rollyard.results.comparison import Comparison, Estimate
 from rollyard.results.table import as_csv, trial_rows
+from rollyard.sweep.film import film_of
 from rollyard.tracking import journal, trials
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, shareable, write_whole
-
-_FILM_SECONDS = 180
-# MLflow shows a page of up to 50 MiB, and the report holds the film as text.
-_LARGEST_FILM = 20 * 2**20
 
 
 @dataclass(frozen=True)
@@ -79,7 +67,7 @@ def conclude_search(sweep: RunFolder, experiment: Experiment, winner: Winner) ->
         trials=trial_rows(searched, keys),
         trial_runs=[sweep.trial(record.name) for record in searched],
         importance=importance(searched, keys),
-        video=_film(sweep, experiment),
+        video=film_of(sweep, experiment),
     )
     if search_of(experiment)[0].is_population:
         report.importance = "Not estimated: a population's trials copy each other's weights."
@@ -118,7 +106,7 @@ def conclude_seeds(
     journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
     verdict = f"Score {wording.of_estimate(result)}"
     report = Report(
-        str(experiment.name), [verdict], warnings=warnings, video=_film(sweep, experiment)
+        str(experiment.name), [verdict], warnings=warnings, video=film_of(sweep, experiment)
     )
     report.show({"all seeds": result}, {"all seeds": _runs(sweep, names)})
     write_whole(sweep.report_file, report.as_html().encode())
@@ -138,27 +126,3 @@ def _log(sweep: RunFolder, experiment: Experiment, values: dict[str, float | Non
     journal.append(
         sweep.journal_file, {"kind": "metrics", "step": experiment.steps, "values": known}
     )
-
-
-def _film(sweep: RunFolder, experiment: Experiment) -> bytes | str:
-    """Or why there is none. In a worker, since a renderer may crash or hang."""
-    task = ray.remote(num_cpus=1, max_retries=0)(_film_here).remote(sweep.policy_dir, experiment)
-    try:
-        film: bytes | str = ray.get(task, timeout=_FILM_SECONDS)
-    except ray.exceptions.RayError:
-        ray.cancel(task, force=True)
-        film = "No video: the env crashed or took too long while rendering."
-    return film
-
-
-def _film_here(policy_dir: Path, experiment: Experiment) -> bytes | str:
-    source = EnvSource.of(experiment).for_evaluation(experiment)
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "episode.mp4")
-        try:
-            record_video(read_policy(policy_dir), source, file, experiment.seed)
-        except RollyardError as error:
-            reason = scrub(str(error), secrets_in(experiment.model_dump())).splitlines()[0]
-            return f"No {reason}"
-        is_small = file.stat().st_size <= _LARGEST_FILM
-        return file.read_bytes() if is_small else "No video: it would make this page too large."
