@@ -3,13 +3,14 @@ import re
 import pytest
 
 from rollyard import Score
-from rollyard.api.progress import Progress, number
+from rollyard.api.progress import RunProgress
 from rollyard.cli.summary import of_score
 from rollyard.experiment.loading import resolve
+from rollyard.results.wording import number
 
 
 def play_run(show=True):
-    with Progress(resolve("CartPole-v1").experiment, show) as progress:
+    with RunProgress(resolve("CartPole-v1").experiment, show) as progress:
         progress.listen({"kind": "notice", "text": "[red]as typed[/red] :smile:"})
         for step in range(100, 60_001, 100):
             values = {"speed/steps_per_second": 500.0, "train/return_mean": 123.456}
