@@ -137,11 +137,12 @@ def test_a_choice_that_fails_on_new_seeds_gives_way_to_the_start(sweep):
 
 
 def test_a_budget_in_minutes_ends_the_search(sweep):
-    search = {"method": "random", "minutes": 1e-6, "prune": False}
+    search = {"method": "random", "minutes": 1e-6, "prune": False, "confirm_seeds": 2}
     run, records, winner = sweep("tests.known_envs:Dial", search)
     assert "search.minutes: the later stages" in run.journal_file.read_text()
     assert [(record.trial, record.status) for record in records] == [(0, "finished")]
-    assert winner.settings == winner.start
+    assert (winner.settings, winner.confirmation.verdict) == (winner.start, None)
+    assert "both sides are the same runs" in winner.warnings[-1]
 
 
 def test_when_every_trial_fails_there_is_no_best(sweep, tmp_path):

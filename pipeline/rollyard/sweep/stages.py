@@ -10,7 +10,7 @@ from rollyard.experiment.changes import UNSET, Settings, setting_of
 from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.search import search_of
-from rollyard.results.comparison import compare_scores, estimate
+from rollyard.results.comparison import MIN_SEEDS, compare_scores, estimate
 from rollyard.sweep.deadline import Deadline
 from rollyard.sweep.ledger import Entry, Ledger, hidden
 from rollyard.sweep.population import population_for
@@ -195,13 +195,15 @@ class Sweep:
         )
         best, baseline = sides[0], sides[-1]
         comparison = compare_scores(scores_of(best), scores_of(baseline))
-        if is_start:
+        if is_start and len(seeds) >= MIN_SEEDS:
             comparison = replace(comparison, verdict="unchanged")
         winner, its_runs = (self._start, baseline) if comparison.favors_baseline else (chosen, best)
         if its_runs[0].record.score is not None:
             export_best(self._runner, winner.experiment, its_runs)
         runs, baseline_runs = ([entry.record.name for entry in side] for side in (best, baseline))
         warnings = failure_among(best + baseline * (not is_start)) + its_runs[0].warnings
+        if is_start and comparison.verdict is None:
+            warnings.append("The starting settings were chosen, so both sides are the same runs.")
         return Winner(*settings, runs, baseline_runs, comparison, warnings)
 
     def _searched_in(self, experiment: Experiment) -> Settings:
