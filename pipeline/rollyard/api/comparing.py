@@ -100,8 +100,8 @@ def _write_report(result: CompareResult, groups: list[Group], file: Path) -> Non
         {letter: list(group.runs.values()) for letter, group in zip(letters, groups, strict=True)},
     )
     report.changes = [
-        {"setting": key} | dict(zip(letters, values, strict=True))
-        for key, values in differences(groups).items()
+        {"setting": key} | {group.name: group.settings[key] for group in result.groups}
+        for key in result.groups[0].settings
     ]
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,9 @@ LIVE_PARAMS = (
 )
 
 
+LIVE_KEYS_TEXT = ", ".join(["env_config.NAME", *(f"params.{name}" for name in LIVE_PARAMS)])
+
+
 def can_change_in_training(key: str) -> bool:
     section, _, name = key.partition(".")
     return bool(name) and (section == "env_config" or (section == "params" and name in LIVE_PARAMS))
@@ -82,7 +85,6 @@ def check_schedule(experiment: Experiment, source: str) -> None:
         for key in settings:
             if not can_change_in_training(key):
                 raise InputError(
-                    f"{where}: {key} cannot change during training. These can: env_config.NAME, "
-                    f"{', '.join(f'params.{name}' for name in LIVE_PARAMS)}."
+                    f"{where}: {key} cannot change during training. These can: {LIVE_KEYS_TEXT}."
                 )
         changed(bare, settings, where)

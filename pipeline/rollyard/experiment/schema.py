@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -86,17 +87,20 @@ def _wrapper(value: Any) -> Any:
     return value
 
 
-def _dotted(value: Any) -> Any:
-    """`{params: {lr: 1}}`, which is what the command line gives, as `{params.lr: 1}`."""
-    if not isinstance(value, dict):
-        return value
-    flat: dict[Any, Any] = {}
-    for key, item in value.items():
-        is_section = key in ("params", "env_config") and isinstance(item, dict)
-        flat |= (
-            {f"{key}.{name}": each for name, each in item.items()} if is_section else {key: item}
-        )
+def dotted(values: dict[Any, Any], sections: Container[Any]) -> dict[Any, Any]:
+    """`{params: {lr: 1}}` as `{params.lr: 1}`, for each of `sections`."""
+    flat = {}
+    for key, value in values.items():
+        if key in sections and isinstance(value, dict):
+            flat.update({f"{key}.{name}": item for name, item in value.items()})
+        else:
+            flat[key] = value
     return flat
+
+
+def _changes(value: Any) -> Any:
+    """The command line gives them nested."""
+    return dotted(value, ("params", "env_config")) if isinstance(value, dict) else value
 
 
 class ConflictError(ValueError):
@@ -222,7 +226,7 @@ class Experiment(Section):
     target_return: Number | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     params: PPOParams = PPOParams()
-    schedule: dict[Count, Annotated[dict[str, Any], BeforeValidator(_dotted)]] = {}
+    schedule: dict[Count, Annotated[dict[str, Any], BeforeValidator(_changes)]] = {}
     policy: PolicySettings = PolicySettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     resources: Resources = Resources()

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.errors import InputError
-from rollyard.experiment.changes import LIVE_PARAMS, can_change_in_training, changed
+from rollyard.experiment.changes import LIVE_KEYS_TEXT, can_change_in_training, changed
 from rollyard.experiment.explanations import explain, place_of
 from rollyard.experiment.loading import Resolved
 from rollyard.experiment.schema import MAX_TRIALS, Experiment, Search, Section
@@ -87,7 +87,7 @@ def _problem(experiment: Experiment, search: Search, space: Space) -> str | None
     if not any(map(can_change_in_training, search.space)):
         return (
             f"search.space: {search.method} needs a key that can change during training: "
-            f"env_config.NAME, {', '.join(f'params.{name}' for name in LIVE_PARAMS)}."
+            f"{LIVE_KEYS_TEXT}."
         )
     rounds = math.ceil(experiment.steps / experiment.milestone_spacing)
     if not 2 <= rounds <= _MAX_ROUNDS:

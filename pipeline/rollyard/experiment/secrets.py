@@ -45,6 +45,10 @@ def redact(value: Any, path: tuple[str, ...] = ()) -> Any:
     return HIDDEN if type(value) is int and is_secret(path, value) else value
 
 
+def redact_dotted(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: redact(value, tuple(key.split("."))) for key, value in settings.items()}
+
+
 def secrets_in(value: Any, path: tuple[str, ...] = ()) -> list[str]:
     """The secret values among nested settings that are long enough to search a text for."""
     if isinstance(value, dict):

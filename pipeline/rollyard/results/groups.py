@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.errors import InputError
-from rollyard.experiment.schema import Experiment
-from rollyard.experiment.secrets import redact
+from rollyard.experiment.schema import Experiment, dotted
+from rollyard.experiment.secrets import redact_dotted
 from rollyard.tracking import trials
 from rollyard.tracking.run_folder import RunFolder, runs_under
 from rollyard.tracking.trials import value_text
@@ -56,7 +56,8 @@ def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
 
 
 def _empty_group(run: RunFolder, experiment: Experiment) -> Group:
-    settings = _dotted(experiment.model_dump(exclude=_INCIDENTAL))
+    values = experiment.model_dump(exclude=_INCIDENTAL)
+    settings = dotted(values, values.keys() - {"schedule"})
     scored_on = settings.pop("evaluation.env_config")
     if (pickled := Path(experiment.env)).suffix == ".pkl" and pickled.is_file():
         # An env from Python: each run has a copy, and two of one name may differ.
@@ -70,11 +71,9 @@ def differences(groups: Sequence[Group]) -> dict[str, list[Any]]:
     """The keys in which the groups differ, with each group's value and no secret."""
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     values = {key: [group.settings.get(key) for group in groups] for key in keys}
-    return {
-        key: redact(each, tuple(key.split(".")))
-        for key, each in values.items()
-        if len({value_text(value) for value in each}) > 1
-    }
+    return redact_dotted(
+        {k: each for k, each in values.items() if len(set(map(value_text, each))) > 1}
+    )
 
 
 def _runs_in(folder: Path) -> Iterator[RunFolder]:
@@ -94,13 +93,3 @@ def _runs_in(folder: Path) -> Iterator[RunFolder]:
     else:
         names = (run.end() or {}).get("result", {}).get("runs")
         yield from [run] if names is None else (run.trial(name) for name in names)
-
-
-def _dotted(values: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        is_section = isinstance(value, dict) and key != "schedule"
-        flat |= (
-            {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
-        )
-    return flat

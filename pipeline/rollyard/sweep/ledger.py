@@ -2,15 +2,15 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ray import tune
 
-from rollyard.experiment.changes import Settings, can_change_in_training
+from rollyard.experiment.changes import can_change_in_training
 from rollyard.experiment.schema import Experiment
-from rollyard.experiment.secrets import redact
+from rollyard.experiment.secrets import redact_dotted
 from rollyard.sweep.recorder import Recorder
 from rollyard.tracking import journal, trials
 from rollyard.tracking.run_folder import RunFolder
@@ -59,7 +59,7 @@ class Ledger(tune.Callback):
 
     def on_trial_result(self, trial: Any, result: dict[str, Any], **info: Any) -> None:
         entry = self.entries[trial.trial_id]
-        record, before = entry.record, replace(entry.record)
+        record = entry.record
         assert entry.recorder is not None
         for event in result["events"]:
             record.device = event.get("facts", {}).get("device", record.device)
@@ -68,7 +68,7 @@ class Ledger(tune.Callback):
                 journal.append(self._sweep.journal_file, event)
         entry.lineage = result.get("lineage", entry.lineage)
         if self._is_population and entry.lineage:
-            record.settings = hidden(entry.lineage[-1][1])
+            record.settings = redact_dotted(entry.lineage[-1][1])
             record.is_start &= result.get("restored_from") in (None, trial.trial_id)
             self._log_changes(trial.trial_id, result)
         entry.recorder.on_trial_result(result)
@@ -80,7 +80,7 @@ class Ledger(tune.Callback):
         elif "error" in result:
             record.status, record.error = trials.FAILED, result["error"]
         self._on_result(entry)
-        if record.status != before.status or "should_checkpoint" in result:
+        if record.status != trials.RUNNING or "should_checkpoint" in result:
             self._announce(record)
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
@@ -136,7 +136,3 @@ class Ledger(tune.Callback):
 
     def _announce(self, record: TrialRecord) -> None:
         journal.append(self._sweep.journal_file, record.as_event())
-
-
-def hidden(settings: Settings) -> Settings:
-    return {key: redact(value, tuple(key.split("."))) for key, value in settings.items()}

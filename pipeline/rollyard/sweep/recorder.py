@@ -8,7 +8,7 @@ from rollyard.experiment import yaml_text
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.sweep.diagnosis import diagnose
-from rollyard.tracking import journal
+from rollyard.tracking import journal, trials
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, shareable
 
 
@@ -30,12 +30,12 @@ class Recorder(tune.Callback):
         if "summary" in result:
             events = journal.JournalReader(self.run.journal_file).read()
             result["summary"]["warnings"] += diagnose(events, self._experiment)
-            self.end(journal.FINISHED, outcome="finished", result=result["summary"])
+            self.end(journal.FINISHED, outcome=trials.FINISHED, result=result["summary"])
         elif "error" in result:
-            self.end(journal.FAILED, outcome="failed", error=result["error"])
+            self.end(journal.FAILED, outcome=trials.FAILED, error=result["error"])
 
     def on_trial_error(self, trial: Any, **info: Any) -> None:
-        self.end(journal.FAILED, outcome="failed", error=self.cause_of_death(trial))
+        self.end(journal.FAILED, outcome=trials.FAILED, error=self.cause_of_death(trial))
 
     def cause_of_death(self, trial: Any) -> str:
         if (error := getattr(trial.get_error(), "cause", None)) is None:

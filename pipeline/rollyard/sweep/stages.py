@@ -10,9 +10,10 @@ from rollyard.experiment.changes import UNSET, Settings, setting_of
 from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.search import search_of
+from rollyard.experiment.secrets import redact_dotted
 from rollyard.results.comparison import MIN_SEEDS, compare_scores, estimate
 from rollyard.sweep.deadline import Deadline
-from rollyard.sweep.ledger import Entry, Ledger, hidden
+from rollyard.sweep.ledger import Entry, Ledger
 from rollyard.sweep.population import population_for
 from rollyard.sweep.pruning import CautiousPruning
 from rollyard.sweep.reruns import (
@@ -117,7 +118,12 @@ class Sweep:
         except InputError:  # the trial finds the same, and fails with it
             experiment = self._start.experiment
         record = TrialRecord(
-            f"{number:03}", trials.SEARCH, experiment.seed, number, hidden(settings), number == 0
+            f"{number:03}",
+            trials.SEARCH,
+            experiment.seed,
+            number,
+            redact_dotted(settings),
+            number == 0,
         )
         return record, experiment
 
@@ -182,7 +188,7 @@ class Sweep:
         experiment, is_start = chosen.experiment, chosen is self._start
         assert chosen.run is not None
         export(self._run, chosen.run, experiment)
-        schedule = {step: hidden(later) for step, later in experiment.schedule.items()}
+        schedule = {step: redact_dotted(later) for step, later in experiment.schedule.items()}
         settings = (
             self._searched_in(self._start.experiment),
             self._searched_in(experiment),
@@ -208,4 +214,4 @@ class Sweep:
 
     def _searched_in(self, experiment: Experiment) -> Settings:
         values = {key: setting_of(experiment, key) for key in self._search.space}
-        return hidden({key: value for key, value in values.items() if value is not UNSET})
+        return redact_dotted({key: value for key, value in values.items() if value is not UNSET})

@@ -66,11 +66,12 @@ def conclude_search(sweep: RunFolder, experiment: Experiment, winner: Winner) ->
         ],
         trials=trial_rows(searched, keys),
         trial_runs=[sweep.trial(record.name) for record in searched],
-        importance=importance(searched, keys),
         video=film_of(sweep, experiment),
     )
     if search_of(experiment)[0].is_population:
         report.importance = "Not estimated: a population's trials copy each other's weights."
+    else:
+        report.importance = importance(searched, keys)
     if confirmation is not None:
         sides = {"starting": confirmation.baseline, "chosen": confirmation.best}
         report.tone, report.facts = confirmation.verdict, wording.of_confirmation(confirmation)
