@@ -8,7 +8,7 @@ from rollyard.errors import InputError, RollyardError, RunError
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult, compare
     from rollyard.api.policies import evaluate, load_policy, make_env
-    from rollyard.api.training import train, train_seeds, tune
+    from rollyard.api.training import resume, train, train_seeds, tune
     from rollyard.environment.compiled import CompiledEnv
     from rollyard.policy.policy import Policy
     from rollyard.policy.score import Score
@@ -29,6 +29,7 @@ __all__ = [
     "evaluate",
     "load_policy",
     "make_env",
+    "resume",
     "train",
     "train_seeds",
     "tune",
@@ -47,6 +48,7 @@ _HOMES = {
     "evaluate": "api.policies",
     "load_policy": "api.policies",
     "make_env": "api.policies",
+    "resume": "api.training",
     "train": "api.training",
     "train_seeds": "api.training",
     "tune": "api.training",

@@ -11,3 +11,7 @@ class InputError(RollyardError, ValueError):
 
 class RunError(RollyardError, RuntimeError):
     """Training or evaluation started and then failed. Exit status 1."""
+
+
+class ProcessLostError(RunError):
+    """A part of a trial died. Started again, perhaps elsewhere, the trial may well succeed."""

@@ -254,7 +254,7 @@ class EpisodeWatcher(RLlibCallback):
         (lambda c: c.env_runners(batch_mode="complete_episodes"), "complete_episodes"),
         (lambda c: c.rl_module(model_config={"head_fcnet_hiddens": [8]}), "head_fcnet_hiddens"),
         (lambda c: c.rl_module(model_config={"fcnet_activation": "swish"}), "fcnet_activation"),
-        (lambda c: c.learners(num_learners=2), "more than one learner"),
+        (lambda c: c.learners(num_learners=2).training(engine="compiled"), "has one learner"),
         (lambda c: c.update_from_dict({"clip_parm": 0.1}), "Did you mean clip_param"),
         (lambda c: c.training(lambda_=2), "lambda_"),
         (lambda c: c.training(lr_decay="linear"), "total_steps"),

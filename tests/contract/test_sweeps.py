@@ -83,6 +83,7 @@ def test_a_population_keeps_its_actors_and_goes_on_when_a_member_dies(sweep, met
             "diary": str(tmp_path / "diary"),
         },
         "evaluation.env_config": {},
+        "resources.restarts": 0,
         "evaluation.every": {"pbt": 64, "pb2": 256}[method],  # a batch is 128
     }
     search = {"method": method, "trials": 3, "space": space}
@@ -109,7 +110,7 @@ def test_poor_trials_are_pruned_by_env_steps_but_never_the_start(sweep, tmp_path
     diary = read_diary(tmp_path / "diary")
     assert len({entry["pid"] for entry in diary}) == 1  # ten trials, and one actor
     # Only the best few keep a checkpoint, and no temporary one is left.
-    kept = sorted(folder.parts[-4] for folder in run.path.rglob("checkpoint_*"))
+    kept = sorted({file.parts[-3] for file in run.path.rglob("checkpoint_*")})
     assert kept == sorted(record.name for record in records[:3])
 
 
@@ -119,7 +120,7 @@ def test_a_crash_or_an_impossible_combination_ranks_last_and_the_search_goes_on(
         "policy.memory": {"choice": ["none", "gru"]},
     }
     search = {"method": "grid", "parallel": 1, "space": space}
-    settings = {"env_config": {"fate": "lives"}, "params.engine": "compiled"}
+    settings = {"env_config": {"fate": "lives"}, "params.engine": "compiled", "resources.restarts": 0}
     _, records, _ = sweep("tests.sweep_envs:Risky", search, **settings)
     assert [record.status for record in records] == ["finished", "failed", "failed", "failed"]
     causes = sorted(record.cause for record in records[1:])

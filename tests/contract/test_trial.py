@@ -8,6 +8,7 @@ from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve, to_yaml
 from rollyard.sweep.trial import Trial
 from rollyard.tracking.journal import series
+from rollyard.tracking.run_folder import RunFolder
 from tests.known_envs import Licensed
 
 
@@ -29,17 +30,19 @@ def finish(trial):
     return events, result["summary"]
 
 
-def test_a_trial_restored_from_a_checkpoint_continues_exactly(tmp_path):
-    original, restored = (trial_of("CartPole-v1", steps=20_000) for _ in range(2))
-    while not (
-        (result := original.train()).get("should_checkpoint") and result["env_steps"] > 8000
-    ):
+@pytest.mark.parametrize("runners", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_trial_restored_from_a_checkpoint_continues_exactly(tmp_path, runners):
+    config = config_of("CartPole-v1", steps=20_000, **{"resources.env_runners": runners})
+    original = Trial(config)
+    while not ("checkpoint" in (result := original.train()) and result["env_steps"] > 8000):
         pass
-    restored.restore(original.save(str(tmp_path)))
-    (events, summary), (restored_events, restored_summary) = finish(original), finish(restored)
-    for name in ("train/return_mean", "eval/return_mean", "update/policy_loss"):
+    RunFolder(tmp_path).checkpoints.add(result["checkpoint"])
+    events, summary = finish(original)
+    restored_events, restored_summary = finish(Trial(config | {"folder": str(tmp_path)}))
+    for name in ("train/return_mean", "train/episodes", "eval/return_mean", "update/policy_loss"):
         assert series(events, name) == series(restored_events, name) != []
     assert summary["score"] == restored_summary["score"]
+    assert restored_summary["env_steps"] == 20_000
 
 
 @pytest.mark.parametrize(("steps", "taken"), [(1, 16), (5001, 5008), (4096, 4096)])

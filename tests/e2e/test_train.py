@@ -72,7 +72,7 @@ def test_the_terminal_gets_a_few_plain_lines_and_the_log_gets_the_chatter(cart_p
 def test_the_run_keeps_its_settings_and_at_most_two_checkpoints(result):
     folder = Path(result["run_dir"])
     assert "gae_lambda: 0.95" in (folder / "experiment.yaml").read_text()
-    assert 1 <= len(list(folder.glob("checkpoints/trial/checkpoint_*"))) <= 2
+    assert 1 <= len(list(folder.glob("checkpoints/*"))) <= 2
 
 
 def test_mlflow_holds_the_settings_the_versions_and_the_commit(client, result, project):

@@ -75,7 +75,7 @@ def test_actors_are_reused_within_their_threads_and_nothing_is_left(tuned, run):
     assert f"{cores} at a time" in tuned.stderr
     assert tuned.survivors() == []
     assert all(map(is_loopback, tuned.listening | tuned.peers))
-    assert not run.checkpoints_dir.exists()
+    assert not run.checkpoints.folder.exists()
 
 
 def test_mlflow_has_a_run_for_each_trial_and_the_winner_in_its_registry(tuned, run, monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.errors import InputError
+from rollyard.experiment.places import is_address
 from rollyard.results import wording
 from rollyard.results.comparison import Comparison, Estimate, compare_scores, estimate
 from rollyard.results.groups import Group, differences, gather
@@ -45,6 +46,8 @@ def compare(
     """
     if report is not None and Path(report).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"report: {report} must end in .html.")
+    if any(map(is_address, runs)):
+        raise InputError("compare takes folders on this machine. Download the runs first.")
     groups, warnings = gather([Path(run) for run in runs])
     if not groups:
         raise InputError(

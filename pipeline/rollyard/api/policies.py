@@ -10,7 +10,8 @@ from typing import Any
 from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
 from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import default_storage, resolve
+from rollyard.experiment.loading import resolve
+from rollyard.experiment.places import default_storage, is_address
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import HIDDEN
 from rollyard.offline import MLFLOW_OFFLINE
@@ -18,6 +19,7 @@ from rollyard.policy.policy import DESCRIPTION_FILE, Policy, read_policy
 from rollyard.policy.score import Score, score_as_set
 from rollyard.policy.video import record_video
 from rollyard.tracking.addresses import sqlite_file, tracking_address
+from rollyard.tracking.finding import fetched
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
 from rollyard.variables import variables_set
 
@@ -26,6 +28,8 @@ Location = str | os.PathLike[str]
 
 def load_policy(run: Location) -> Policy:
     """The policy of a run's folder, a policy folder, or an MLflow `runs:/` or `models:/` address.
+
+    A folder may be in an object store: `s3://...` or `gs://...`.
 
     Torch is imported only for a CNN, memory or a custom network, whose saved source is run.
     MLflow is imported only for an address, and Ray only by a custom RLModule.
@@ -94,7 +98,9 @@ def _source_of(experiment: Experiment) -> EnvSource:
 @contextlib.contextmanager
 def _policy_folder(run: Location) -> Iterator[Path]:
     if not str(run).startswith(("runs:/", "models:/")):
-        yield _local_policy_folder(Path(run).expanduser())
+        here = contextlib.nullcontext(Path(run).expanduser())
+        with fetched(str(run)) if is_address(run) else here as folder:
+            yield _local_policy_folder(folder)
         return
     uri = tracking_address(None, default_storage())
     if (file := sqlite_file(uri)) and not file.is_file():

@@ -10,6 +10,7 @@ from rich.live import Live
 
 from rollyard.experiment.schema import Experiment
 from rollyard.results.wording import number
+from rollyard.tracking.journal import Frontier
 
 _PLAIN_LINES = 10
 _PLAIN_SILENCE_SECONDS = 60
@@ -62,11 +63,16 @@ class Display(abc.ABC):
             return
         elif event["kind"] == "started":
             self._print(f"Run folder: {event['run_dir']}")
+            self._recall(event["past"])
             self._status(_PHASES["starting"])
         elif event["kind"] == "phase" and event["text"] in _PHASES:
             self._status(_PHASES[event["text"]])
-        else:
+        elif event["kind"] in ("phase", "metrics", "trial"):
             self._follow(event)
+
+    @abc.abstractmethod
+    def _recall(self, events: list[dict[str, Any]]) -> None:
+        """What happened before the run was resumed."""
 
     @abc.abstractmethod
     def _follow(self, event: dict[str, Any]) -> None: ...
@@ -87,6 +93,11 @@ class RunProgress(Display):
     def __init__(self, experiment: Experiment, show: bool) -> None:
         super().__init__(experiment, show)
         self._lines_shown, self._last_line = 0, time.monotonic()
+
+    def _recall(self, events: list[dict[str, Any]]) -> None:
+        if steps := Frontier(events).env_steps:
+            self._bar.update(self._task, completed=steps)
+            self._print(f"Resuming: it had reached step {steps:,}")
 
     def _follow(self, event: dict[str, Any]) -> None:
         if facts := event.get("facts"):

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.api.progress import Display
 from rollyard.errors import InputError
 from rollyard.experiment.layers import Layer, keyword_layer
 from rollyard.experiment.loading import Resolved, resolve
+from rollyard.experiment.places import anchored_reference
 
 if TYPE_CHECKING:
     from rollyard.tracking.run_folder import RunFolder
@@ -40,7 +42,7 @@ def start(
     experiment = resolved.experiment
     env = portable(argument if callable(argument) else experiment.env)
     if isinstance(env, str):
-        experiment = experiment.model_copy(update={"env": env})
+        experiment = experiment.model_copy(update={"env": anchored_reference(env, Path.cwd())})
     with display:
         for text in resolved.notices:
             display.listen({"kind": "notice", "text": text})

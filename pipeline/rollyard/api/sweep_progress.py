@@ -28,9 +28,17 @@ class SweepProgress(Display):
         self._stage, self._planned = trials.SEARCH, None
         self._ended: set[str] = set()
 
+    def _recall(self, events: list[dict[str, Any]]) -> None:
+        past = (TrialRecord.from_event(event) for event in events if event["kind"] == "trial")
+        self._records = {record.name: record for record in past}
+        if ended := sum(record.has_ended for record in self._records.values()):
+            self._print(f"Resuming: {count_of(ended, 'run')} had ended")
+
     def _follow(self, event: dict[str, Any]) -> None:
         if event["kind"] == "phase":
-            self._stage, self._planned, self._ended = event["text"], event["trials"], set()
+            self._stage, self._planned = event["text"], event["trials"]
+            of_stage = trials.ranked(self._records.values(), self._stage)
+            self._ended = {record.name for record in of_stage if record.has_ended}
             runs = count_of(self._planned, "run") if self._planned else "runs"
             self._print(
                 f"{_STAGES[self._stage]}: {runs} of {self._experiment.steps:,} steps, "
@@ -41,6 +49,8 @@ class SweepProgress(Display):
             self._records = self._records | {record.name: record}  # another thread draws them
             if record.stage == self._stage and record.status != trials.RUNNING:
                 self._note_end(record)
+            else:
+                self._ended.discard(record.name)
         ended = len(self._ended)
         self._bar.update(
             self._task,

@@ -1,6 +1,7 @@
-"""`rollyard.train`, `rollyard.train_seeds` and `rollyard.tune`."""
+"""`rollyard.train`, `train_seeds`, `tune` and `resume`."""
 
 import numbers
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,44 @@ def tune(experiment: ExperimentArgument, *, progress: bool = True, **settings: A
     result = tune_with(experiment, settings_layer(settings), progress)
     _say(progress, result.warnings, result.verdict)
     return result
+
+
+def resume(
+    run: str | os.PathLike[str] | None = None, *, progress: bool = True
+) -> "TrainResult | SeedsResult | TuneResult":
+    """Go on with a run or a sweep that was cut short. For a finished one, update MLflow.
+
+    Args:
+        run: its folder or address, or a storage, whose newest run is meant. By default `runs`.
+
+    Raises:
+        InputError: there is no such run, or it is still running.
+    """
+    result = resume_with(run, progress)
+    _say(progress, result.warnings, *filter(None, [getattr(result, "verdict", None)]))
+    return result
+
+
+def resume_with(
+    location: str | os.PathLike[str] | None, show: bool
+) -> "TrainResult | SeedsResult | TuneResult":
+    from rollyard.tracking.finding import find_run
+
+    found = find_run(None if location is None else os.fspath(location))
+
+    from rollyard.sweep import launch
+    from rollyard.sweep.outcomes import result_of
+
+    def say(event: dict[str, Any]) -> None:
+        print(f"Note: {event['text']}", file=sys.stderr)
+
+    with launch.taken_up(found, say) as supervisor:
+        run = supervisor.run
+        kind = RunProgress if run.kind == "train" else SweepProgress
+        with kind(run.experiment(), show) as display:
+            supervisor.listen = display.listen
+            launch.resume(supervisor)
+    return result_of(run)
 
 
 def train_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "TrainResult":

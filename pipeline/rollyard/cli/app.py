@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -31,6 +31,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=2e5 or params.lr=1e-3."),
 ]
+Seeds = Annotated[
+    int | None, typer.Option(metavar="N", help="Train on this many seeds, side by side.")
+]
 RunName = Annotated[
     str, typer.Argument(help="A run's folder, a policy folder, or a runs:/ or models:/ address.")
 ]
@@ -40,43 +43,90 @@ RunName = Annotated[
 def train(
     experiment: ExperimentName,
     overrides: Overrides = None,
-    seeds: Annotated[
-        int | None, typer.Option(metavar="N", help="Train on this many seeds, side by side.")
-    ] = None,
+    seeds: Seeds = None,
     as_json: AsJson = False,
 ) -> None:
     """Train one policy, score it, and record the run in MLflow."""
     from rollyard.api.training import train_seeds_with, train_with
-    from rollyard.cli import summary, sweep_summary
     from rollyard.experiment.layers import command_line_layer
 
     layer = command_line_layer(overrides or [])
-    if seeds is None:
-        with _stdout_to_stderr():
-            result = train_with(experiment, layer, show=True)
-        _answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
-    else:
-        with _stdout_to_stderr():
-            runs = train_seeds_with(experiment, seeds, layer, show=True)
-        _answer(sweep_summary.of_seeds(runs), asdict(runs) if as_json else None)
+    with _stdout_to_stderr():
+        result = (
+            train_with(experiment, layer, show=True)
+            if seeds is None
+            else train_seeds_with(experiment, seeds, layer, show=True)
+        )
+    _conclude(result, as_json)
 
 
 @app.command()
 def tune(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Search for better settings, and confirm the best on new seeds."""
     from rollyard.api.training import tune_with
-    from rollyard.cli import sweep_summary
     from rollyard.experiment.layers import command_line_layer
 
     with _stdout_to_stderr():
         result = tune_with(experiment, command_line_layer(overrides or []), show=True)
-    fields = asdict(result) | {"trials": len(result.trials)} if as_json else None
-    _answer(sweep_summary.of_sweep(result), fields)
+    _conclude(result, as_json)
+
+
+@app.command()
+def resume(
+    run: Annotated[
+        str | None, typer.Argument(help="A run's folder or address. [default: the newest in runs]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Go on with a run or a sweep that was cut short, or bring MLflow up to date."""
+    from rollyard.api.training import resume_with
+
+    with _stdout_to_stderr():
+        result = resume_with(run, show=True)
+    _conclude(result, as_json)
+
+
+@app.command()
+def submit(
+    command: Annotated[Literal["train", "tune", "resume"], typer.Argument()],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="Those of the command.")
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Of Ray's dashboard. [default: http://127.0.0.1:8265]"),
+    ] = None,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Leave the job running.")] = False,
+    seeds: Seeds = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send this folder and Rollyard to a Ray cluster, and run a command there as a job."""
+    from rollyard.api import submitting
+
+    if seeds is not None and command != "train":
+        raise InputError(f"--seeds is for train. Leave it out of {command}.")
+    options = ["--seeds", str(seeds)] * (seeds is not None) + ["--json"] * as_json
+    job = submitting.submit(command, arguments or [], options, address)
+    left = f"Job {job.id} runs on the cluster.\n{job.jobs.how_to_reach(job.id)}"
+    if no_wait:
+        _answer(left, {"job_id": job.id} if as_json else None)
+        return
+    print(f"Job {job.id}. Ctrl-C leaves it running.", file=sys.stderr)
+    try:
+        status, log = job.jobs.follow(job.id, sys.stderr.write)
+    except (KeyboardInterrupt, SystemExit):
+        print(left, file=sys.stderr)
+        raise
+    if as_json and status == 0:
+        # A job's two streams are one log.
+        answer = [line for line in log.splitlines() if line.startswith('{"run_dir"')][-1]
+        print(json.dumps(json.loads(answer) | {"job_id": job.id}))
+    raise typer.Exit(status)
 
 
 @app.command()
 def compare(
-    runs: Annotated[list[Path], typer.Argument(help="Folders of runs or sweeps; the first is A.")],
+    runs: Annotated[list[str], typer.Argument(help="Folders of runs or sweeps; the first is A.")],
     report: Annotated[
         Path, typer.Option(metavar="FILE", help="The page to write, with the curves.")
     ] = Path("comparison.html"),
@@ -149,7 +199,7 @@ def export(
 @app.command()
 def dashboard(
     run: Annotated[
-        Path | None, typer.Argument(help="A run's folder, or a storage folder. [default: runs]")
+        str | None, typer.Argument(help="A run's folder, or a storage folder. [default: runs]")
     ] = None,
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="[default: 5000, or any free one]")
@@ -180,6 +230,19 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _conclude(result: Any, as_json: bool) -> None:
+    from rollyard.cli import summary, sweep_summary
+    from rollyard.sweep.outcomes import SeedsResult, TrainResult
+
+    if isinstance(result, TrainResult):
+        _answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
+    elif isinstance(result, SeedsResult):
+        _answer(sweep_summary.of_seeds(result), asdict(result) if as_json else None)
+    else:
+        fields = asdict(result) | {"trials": len(result.trials)} if as_json else None
+        _answer(sweep_summary.of_sweep(result), fields)
 
 
 def _answer(text: str, as_json: dict[str, Any] | None) -> None:

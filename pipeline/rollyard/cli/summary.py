@@ -44,13 +44,13 @@ def of_run(result: "TrainResult") -> str:
         f"Trained  {result.env_steps:,} steps at {result.steps_per_second:,.0f} steps/s; "
         f"the best policy was at step {result.policy_env_steps:,}",
         f"Policy   {result.policy_dir}",
-        next_steps(RunFolder(result.run_dir)),
+        next_steps(RunFolder.at(result.run_dir)),
     ]
     return "\n".join(lines)
 
 
 def next_steps(run: RunFolder) -> str:
-    folder, links = shlex.quote(str(run.path)), links_to(run).splitlines()
+    folder, links = shlex.quote(str(run.located(run.path))), links_to(run).splitlines()
     lines = ["", "Next", f"  rollyard evaluate {folder} --video episode.mp4"]
     opening = "  open"
     if not is_server(run.manifest()["tracking_uri"]):

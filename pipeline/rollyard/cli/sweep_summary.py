@@ -20,7 +20,7 @@ _ROWS = 5
 
 
 def of_sweep(result: "TuneResult") -> str:
-    run = RunFolder(result.run_dir)
+    run = RunFolder.at(result.run_dir)
     records = trials.ranked(run.trial_records())
     statuses = [record.status for record in records]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
@@ -40,7 +40,7 @@ def of_sweep(result: "TuneResult") -> str:
 
 
 def of_seeds(result: "SeedsResult") -> str:
-    run = RunFolder(result.run_dir)
+    run = RunFolder.at(result.run_dir)
     facts = [
         ("Score", wording.of_estimate(result.estimate)),
         *(("Warning", text) for text in result.warnings),

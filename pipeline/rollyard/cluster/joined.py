@@ -1,51 +1,69 @@
 """A Ray cluster that is already running, and whether it has room for a trial."""
 
 import contextlib
+import json
 import os
+import site
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import ray
 
+from rollyard.cluster.desk import desk_open
 from rollyard.cluster.resources import Node, bundles, cannot_fit, shortfall, trials_that_fit
+from rollyard.cluster.shipping import shipment
 from rollyard.errors import InputError
+from rollyard.experiment.places import JOB_VARIABLE, is_job
 from rollyard.experiment.schema import Resources
 from rollyard.experiment.secrets import scrub
 
-_START_FOLDER = "ROLLYARD_START_FOLDER"
 # Ray sets this on the nodes that an autoscaler manages.
 _AUTOSCALER_LABEL = "ray.io/node-group"
 
 
 @contextlib.contextmanager
-def joined_ray(address: str, worker_variables: Mapping[str, str]) -> Iterator[None]:
-    """The nodes must see the same files as this process, at the same paths."""
-    runtime_env = {
-        "env_vars": {
-            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
-            **worker_variables,
-            _START_FOLDER: str(Path.cwd()),
-        },
-        "worker_process_setup_hook": f"{__name__}.enter_start_folder",
-    }
+def joined_ray(
+    address: str,
+    worker_variables: Mapping[str, str],
+    worker_hook: str,
+    packages: Sequence[str],
+    storage: Path,
+) -> Iterator[None]:
+    """A job has brought its code along. Otherwise the code is sent now."""
+    of_job = json.loads(os.environ.get(JOB_VARIABLE, "{}")).get("runtime_env", {})
+    runtime_env: dict[str, Any] = {"env_vars": dict(worker_variables)}
+    if "worker_process_setup_hook" not in of_job:
+        runtime_env["worker_process_setup_hook"] = worker_hook
+    if packages and "conda" not in of_job:
+        tool = "uv" if "uv" in of_job else "pip"
+        given = of_job.get(tool, {"packages": []})
+        wanted = list(dict.fromkeys([*given["packages"], *packages]))
+        runtime_env[tool] = given | {"packages": wanted}
+    with contextlib.ExitStack() as until_sent:
+        if not is_job():
+            runtime_env |= until_sent.enter_context(shipment(storage))
+            runtime_env["env_vars"].setdefault("PYTHONPATH", _users_import_path())
+        try:
+            ray.init(address=address, runtime_env=runtime_env)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise InputError(
+                scrub(f"RAY_ADDRESS: cannot join the cluster at {address}: {error}")
+                + "\nCorrect it, or unset it to run on this machine."
+            ) from None
     try:
-        ray.init(address=address, runtime_env=runtime_env)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise InputError(
-            scrub(f"RAY_ADDRESS: cannot join the cluster at {address}: {error}")
-            + "\nCorrect it, or unset it to run on this machine."
-        ) from None
-    try:
-        yield
+        with desk_open():
+            yield
     finally:
         ray.shutdown()
 
 
-def enter_start_folder() -> None:
-    """In each worker, so that an env's relative paths start where the command did."""
-    with contextlib.suppress(OSError):
-        os.chdir(os.environ[_START_FOLDER])
+def _users_import_path() -> str:
+    """Without Python's own folders, where a node has its own. What is sent comes before these."""
+    own = (sys.prefix, sys.base_prefix, site.getuserbase())
+    return os.pathsep.join(entry for entry in sys.path if not entry.startswith(own))
 
 
 def can_grow() -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import site
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,11 +16,15 @@ from rollyard.variables import variables_set
 
 # Ray's sockets lie some 70 characters below its folder, and a socket's path holds about 104.
 _LONGEST_TEMP_DIR = 18
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @contextlib.contextmanager
 def local_ray(
-    cpus: int, worker_variables: Mapping[str, str], gpus: int | None = None
+    cpus: int,
+    worker_variables: Mapping[str, str],
+    gpus: int | None = None,
+    worker_hook: str | None = None,
 ) -> Iterator[None]:
     """Run Ray for the length of the block. `RAY_OFFLINE` must have been set before its import.
 
@@ -35,7 +40,11 @@ def local_ray(
         token = Path(home) / "auth_token"
         token.write_text(secrets.token_hex(32))
         lasting = {"RAY_TMPDIR": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token)}
-        for_workers = {"HOME": str(Path.home()), **worker_variables}
+        for_workers = {
+            "HOME": str(Path.home()),
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            **worker_variables,
+        }
         with variables_set(lasting):
             try:
                 with variables_set({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
@@ -44,7 +53,10 @@ def local_ray(
                         num_cpus=cpus,
                         num_gpus=gpus,
                         include_dashboard=False,
-                        runtime_env={"env_vars": for_workers},
+                        runtime_env={
+                            "env_vars": for_workers,
+                            "worker_process_setup_hook": worker_hook,
+                        },
                     )
                 yield
             finally:

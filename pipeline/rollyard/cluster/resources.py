@@ -20,33 +20,39 @@ class Node(NamedTuple):
 
 
 def bundles(resources: Resources) -> list[dict[str, float]]:
-    """The trial's own process with the learner, then its env runners, which may be elsewhere."""
-    return [{"CPU": resources.cpus, "GPU": resources.gpus}, *[{"CPU": 1.0}] * resources.env_runners]
+    """The trial's own process, then its env runners and any learners, which may be elsewhere."""
+    learner = {"CPU": resources.cpus, "GPU": resources.gpus}
+    runners = [{"CPU": 1.0}] * resources.env_runners
+    if resources.learners:
+        return [{"CPU": 1.0}, *runners, *[learner] * resources.learners]
+    return [learner, *runners]
 
 
 def reserved_cpus(resources: Resources) -> int:
-    return resources.cpus + resources.env_runners
+    return int(sum(bundle["CPU"] for bundle in bundles(resources)))
 
 
 def trials_that_fit(resources: Resources, nodes: Sequence[Node]) -> int:
-    """A trial's share of a GPU lies on one card, and its own process on one node."""
+    """A learner's share of a GPU lies on one card, and its CPUs on one node."""
     learners = 0
     for node in nodes:
         on_cards = math.inf
         if resources.gpus:
             on_cards = int(node.gpus) * (_GPU_PARTS // max(round(resources.gpus * _GPU_PARTS), 1))
         learners += int(min(node.cpus // resources.cpus, on_cards))
-    return min(learners, sum(int(node.cpus) for node in nodes) // reserved_cpus(resources))
+    cpus = sum(int(node.cpus) for node in nodes)
+    return min(learners // max(resources.learners, 1), cpus // reserved_cpus(resources))
 
 
 def shortfall(resources: Resources, nodes: Sequence[Node]) -> str:
     """What one trial needs, beside what there is."""
     needs = _amounts(Node(resources.cpus, resources.gpus), bool(resources.gpus))
+    if resources.learners:
+        needs = f"{needs} for each of {resources.learners} learners, 1 CPU"
+    if resources.learners or resources.env_runners:
+        needs = f"{reserved_cpus(resources)} CPUs: {needs} for itself"
     if resources.env_runners:
-        needs = (
-            f"{reserved_cpus(resources)} CPUs: {needs} for itself, and 1 for each of "
-            f"{resources.env_runners} env runners"
-        )
+        needs += f", and 1 for each of {resources.env_runners} env runners"
     total = Node(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
     there = _amounts(total, bool(resources.gpus))
     if len(nodes) > 1:
@@ -58,9 +64,8 @@ def shortfall(resources: Resources, nodes: Sequence[Node]) -> str:
 
 def cannot_fit(resources: Resources, nodes: Sequence[Node]) -> InputError:
     lacks_gpu = resources.gpus and not any(node.gpus for node in nodes)
-    keys = [
-        key for key, least in (("cpus", 1), ("env_runners", 0)) if getattr(resources, key) > least
-    ]
+    least = {"cpus": 1, "env_runners": 0, "learners": 0}
+    keys = [key for key in least if getattr(resources, key) > least[key]]
     mend = f"Lower {' or '.join(f'resources.{key}' for key in keys)}." if keys else "Add a node."
     if lacks_gpu:
         mend = "Set resources.gpus to 0."
@@ -73,7 +78,8 @@ def local_cpus(resources: Resources, is_sweep: bool) -> int:
     Sampling and learning take turns, so the parts of a single run can share cores.
     """
     cores = _cores()
-    needed = reserved_cpus(resources) if is_sweep else max(resources.cpus, resources.env_runners)
+    learning = resources.cpus * max(resources.learners, 1)
+    needed = reserved_cpus(resources) if is_sweep else max(learning, resources.env_runners)
     if needed > cores:
         raise cannot_fit(resources.model_copy(update={"gpus": 0}), [Node(cores)])
     return cores if is_sweep else reserved_cpus(resources)

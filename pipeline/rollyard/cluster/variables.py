@@ -1,8 +1,7 @@
 """The environment variables that Ray, Tune and the workers run under."""
 
-import os
-
 from rollyard.environment.env_pool import THREADS_VARIABLE
+from rollyard.experiment.places import cluster_address
 from rollyard.experiment.schema import Resources
 from rollyard.offline import LOOPBACK_VARIABLE, MLFLOW_OFFLINE, RAY_OFFLINE
 
@@ -11,17 +10,12 @@ _TUNE = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # only some results hold an evaluation
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",  # short runs trip it
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
+    "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",  # a job may have set the same variables
     "RAY_COLOR_PREFIX": "0",
 }
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # An env's own, which a single run leaves the whole machine to.
 _ENV_THREAD_POOLS = ("NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", THREADS_VARIABLE)
-
-
-def cluster_address() -> str | None:
-    """Of a running cluster to join, by Ray's own convention."""
-    address = os.environ.get("RAY_ADDRESS", "").strip()
-    return None if address in ("", "local") else address
 
 
 def worker_variables(resources: Resources, is_sweep: bool) -> dict[str, str]:

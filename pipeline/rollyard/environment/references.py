@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from rollyard.environment.constructors import Factory
 from rollyard.environment.registry import is_known_everywhere, registered
 from rollyard.errors import InputError
-from rollyard.experiment.loading import split_file_reference
+from rollyard.experiment.places import split_file_reference
 from rollyard.tracebacks import user_traceback
 
 

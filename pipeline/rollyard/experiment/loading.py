@@ -1,7 +1,6 @@
 """From an EXPERIMENT argument and its overrides to checked, complete settings."""
 
 import os
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from rollyard.experiment import yaml_text
 from rollyard.experiment.changes import check_schedule, with_minibatch_cut
 from rollyard.experiment.explanations import explain, place_of
 from rollyard.experiment.layers import Layer, file_layer, merge, preset_layer
+from rollyard.experiment.places import anchored_reference, default_storage, split_file_reference
 from rollyard.experiment.schema import SWITCH_WORDS, Experiment
 
-_FILE_REFERENCE = re.compile(r"(?P<file>.+\.(?:py|pkl))(?::(?P<name>[\w./-]*))?")
 _MAPPINGS = ("env_config", "params", "schedule", "policy", "evaluation", "resources", "runtime_env")
 
 
@@ -24,24 +23,6 @@ class Resolved:
     experiment: Experiment
     notices: list[str]
     layers: list[Layer] = field(compare=False)  # for errors to say where a key was set
-
-
-def default_storage() -> str:
-    return os.environ.get("ROLLYARD_STORAGE") or "runs"
-
-
-def split_file_reference(reference: str) -> tuple[Path, str] | None:
-    """The file and the name in `file.py:Name`; None for any other kind of reference."""
-    match = _FILE_REFERENCE.fullmatch(reference)
-    return (Path(match["file"]), match["name"] or "") if match else None
-
-
-def anchored_reference(reference: Any, folder: Path) -> Any:
-    is_text = isinstance(reference, str)
-    if not is_text or not (parts := split_file_reference(reference.replace("\\", "/"))):
-        return reference
-    file, name = parts
-    return f"{(folder / file.expanduser()).resolve()}:{name}".removesuffix(":")
 
 
 def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) -> Resolved:
@@ -114,13 +95,12 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     ]
     if experiment.evaluation.env_config not in (None, experiment.env_config):
         notices.append("Scores are on evaluation.env_config, which differs from env_config.")
-    if experiment.resources.learners:
+    resources = experiment.resources
+    if resources.learners == 1:
         # A learner actor opens torch's rendezvous port on every interface.
         notices.append("resources.learners: a single learner runs in the trial's own process.")
-    completed: dict[str, Any] = {
-        "resources": experiment.resources.model_copy(update={"learners": 0}),
-        "name": experiment.name or _name_from(experiment.env),
-    }
+        resources = resources.model_copy(update={"learners": 0})
+    completed = {"resources": resources, "name": experiment.name or _name_from(experiment.env)}
     experiment = with_minibatch_cut(experiment.model_copy(update=completed))
     # With room for the paths that are made absolute when the run is stored.
     if len(to_yaml(experiment).encode()) > yaml_text.MAX_BYTES - 4096:

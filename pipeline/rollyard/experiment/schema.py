@@ -13,8 +13,8 @@ from rollyard.experiment.secrets import secrets_in
 MAX_BATCH = 2**24
 MAX_TRIALS, MAX_SEEDS = 10_000, 1000
 COMPILED_ENGINE_LIMIT = (
-    "the compiled engine trains plain MLPs on a CPU: no images, memory or custom network. "
-    "Set the engine to auto."
+    "the compiled engine trains plain MLPs on a CPU: no images, memory, custom network or second "
+    "learner. Set the engine to auto."
 )
 SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -186,9 +186,11 @@ class EvaluationSettings(Section):
 
 class Resources(Section):
     env_runners: Annotated[Whole, Field(ge=0)] = 0
-    learners: Annotated[Whole, Field(ge=0, le=1)] = 0
+    learners: Annotated[Whole, Field(ge=0, le=1024)] = 0
     gpus: Share = 0.0
     cpus: Count = 1
+    restarts: Annotated[Whole, Field(ge=0, le=10_000)] = 3
+    step_timeout: Annotated[Number, Field(ge=1, le=10**8)] | None = None
 
 
 class RuntimeEnv(Section):
@@ -248,6 +250,19 @@ class Experiment(Section):
                 f"{self.params.num_envs} envs cannot be shared among "
                 f"{self.resources.env_runners} env runners. Give each runner at least one.",
             )
+        if self.params.num_envs < self.resources.learners:
+            raise ConflictError(
+                ["params.num_envs", "resources.learners"],
+                f"{self.params.num_envs} envs cannot be shared among {self.resources.learners} "
+                "learners. Give each learner at least one.",
+            )
+        if self.resources.learners > 1 and 0 < self.resources.gpus < 1:
+            raise ConflictError(
+                ["resources.gpus", "resources.learners"],
+                "each of several learners needs a card of its own. Set gpus to 1 or 0.",
+            )
+        if self.params.engine == "compiled" and self.resources.learners > 1:
+            raise ConflictError(["params.engine", "resources.learners"], COMPILED_ENGINE_LIMIT)
         if self.params.engine == "compiled" and self.resources.gpus:
             raise ConflictError(
                 ["params.engine", "resources.gpus"],
@@ -266,6 +281,6 @@ class Experiment(Section):
                 "this is saved with the policy, so it must hold no secret. Pass that through "
                 "runtime_env.env_vars.",
             )
-        if "://" in self.storage:
-            raise ConflictError(["storage"], "this must be a folder, not an address.")
+        if "://" in self.storage and not self.storage.startswith(("s3://", "gs://")):
+            raise ConflictError(["storage"], "this must be a folder, or start with s3:// or gs://.")
         return self

@@ -11,7 +11,7 @@ from rollyard.errors import InputError
 from rollyard.experiment.changes import UNSET, setting_of, with_values
 from rollyard.experiment.explanations import explain, place_of, setting_keys, suggestion
 from rollyard.experiment.layers import Layer
-from rollyard.experiment.loading import anchored_reference
+from rollyard.experiment.places import anchored_reference
 from rollyard.experiment.schema import ConflictError, Experiment, unquoted
 from rollyard.experiment.space import RANGES, Dimension, is_number
 

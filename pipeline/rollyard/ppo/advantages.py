@@ -62,8 +62,9 @@ def level_error(
     return float(errors.mean() / max(1 - discounts.mean(), 0.01))
 
 
-def standardize(advantages: np.ndarray) -> np.ndarray:
-    standardized: np.ndarray = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+def standardize(advantages: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """`among` are those of all the learners."""
+    standardized: np.ndarray = (advantages - among.mean()) / (among.std() + 1e-8)
     return standardized
 
 

@@ -6,6 +6,7 @@ import torch
 from rollyard.environment.inputs import Inputs
 from rollyard.ppo.networks.base import Network
 from rollyard.ppo.normalizers import RunningMoments
+from rollyard.ppo.team import Team
 
 _PIXELS_SAMPLED = 2**18
 
@@ -18,14 +19,14 @@ class InputStatistics:
         widths = [network.num_features] + [1] * len(encoder.images)
         self.moments = [RunningMoments.empty(width) for width in widths]
 
-    def add(self, inputs: Inputs, real: np.ndarray) -> None:
+    def add(self, inputs: Inputs, real: np.ndarray, team: Team) -> None:
         network, (features, *images) = self._network, self.moments
-        features.add(inputs.features if real.all() else inputs.features[real])
+        features.add(inputs.features if real.all() else inputs.features[real], team)
         network.observation_mean.copy_(torch.tensor(np.where(self._measured, features.mean, 0)))
         network.observation_std.copy_(torch.tensor(np.where(self._measured, features.std(), 1)))
         for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):
             rows, pixels = np.flatnonzero(real), inputs.pixels[:, field.columns]
             spacing = 1 + len(rows) * pixels.shape[1] // _PIXELS_SAMPLED
-            moments.add(pixels[rows[::spacing]].reshape(-1, 1))
+            moments.add(pixels[rows[::spacing]].reshape(-1, 1), team)
             network.pixel_mean[index] = moments.mean[0]
             network.pixel_std[index] = moments.std()[0]

@@ -3,9 +3,12 @@
 import numpy as np
 
 
-def minibatch_bounds(rows: int, minibatch_size: int) -> np.ndarray:
-    """Minibatches as equal as can be and none over the size, so none is a noisy remainder."""
-    count = -(-rows // minibatch_size)
+def minibatch_bounds(rows: int, minibatch_size: int, rows_in_all: int | None = None) -> np.ndarray:
+    """Minibatches as equal as can be and none over the size, so none is a noisy remainder.
+
+    With several learners, each has its `rows` and takes a part of every minibatch.
+    """
+    count = -(-(rows_in_all or rows) // minibatch_size)
     return np.arange(count + 1) * rows // count
 
 
@@ -18,7 +21,7 @@ def sequence_starts(lengths: np.ndarray, longest: int) -> np.ndarray:
 
 def shuffled_rows(rng: np.random.Generator, real: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """The `real` rows of [time, env] in a random order that keeps each sequence together."""
-    if starts.all():
+    if starts.all() or not real.any():
         return rng.permutation(np.flatnonzero(real))
     env, time = real.T.nonzero()
     sequence = starts[time, env].cumsum()

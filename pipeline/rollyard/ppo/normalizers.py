@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rollyard.ppo.team import ALONE, Team
+
 OBSERVATION_CLIP = 10.0
 
 
@@ -19,18 +21,26 @@ class RunningMoments:
     def empty(cls, columns: int) -> "RunningMoments":
         return cls(np.zeros(columns), np.zeros(columns))
 
-    def add(self, rows: np.ndarray) -> None:
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "RunningMoments":
+        if not len(rows):
+            return cls.empty(rows.shape[1])
         # Products with a vector of weights: numpy sums down narrow columns far more slowly.
         average = np.full(len(rows), 1 / len(rows))
         first = rows[0].astype(np.float64)
         offsets = rows - first
         offset = average @ offsets
         variance = np.maximum(average @ np.square(offsets) - offset**2, 0)
-        self.count += len(rows)
-        share = len(rows) / self.count
-        shift = first + offset - self.mean
-        self.mean = self.mean + share * shift
-        self.variance = (1 - share) * (self.variance + share * shift**2) + share * variance
+        return cls(first + offset, variance, len(rows))
+
+    def add(self, rows: np.ndarray, team: Team = ALONE) -> None:
+        """And the rows of the other learners."""
+        for part in team.gather(self.of(rows)):
+            self.count += part.count
+            share = part.count / max(self.count, 1)
+            shift = part.mean - self.mean
+            self.mean = self.mean + share * shift
+            self.variance = (1 - share) * (self.variance + share * shift**2) + share * part.variance
 
     def std(self) -> np.ndarray:
         """One where nothing has varied. An epsilon would instead flatten small-scale features."""

@@ -1,6 +1,7 @@
 """The experience of one round of sampling."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,22 @@ class Rollout(NamedTuple):
                 _joined(finals, axis=0).at(np.argsort(times, kind="stable")),
             ]
         )
+
+    def split(self, count: int) -> list["Rollout"]:
+        """By env, as evenly as can be: the reverse of `side_by_side`."""
+        if count == 1:
+            return [self]
+        envs, owners = self.real.shape[1], self.truncated.nonzero()[1]
+        return [
+            Rollout._make(
+                [
+                    Inputs._make(part[:, start:stop].copy() for part in self.inputs),
+                    *(array[:, start:stop].copy() for array in self[1:-1]),
+                    self.final_inputs.at((start <= owners) & (owners < stop)),
+                ]
+            )
+            for start, stop in pairwise(index * envs // count for index in range(count + 1))
+        ]
 
     @property
     def env_steps(self) -> int:

@@ -18,6 +18,7 @@ from rollyard.ppo.engine import (
 )
 from rollyard.ppo.loss import ppo_loss
 from rollyard.ppo.networks.base import InputTensors, Network, as_tensor
+from rollyard.ppo.team import ALONE, Team
 
 _KL = Diagnostics._fields.index("approx_kl")
 # Bounds the memory that the critic's pass over a whole rollout takes.
@@ -43,8 +44,8 @@ class TorchActor:
 
 
 class TorchEngine:
-    def __init__(self, network: Network, adam: AdamState) -> None:
-        self.network, self.adam = network, adam
+    def __init__(self, network: Network, adam: AdamState, team: Team = ALONE) -> None:
+        self.network, self.adam, self.team = network, adam, team
         self.device = network.weights.device
         self._parameters = network.trained_parameters()
 
@@ -64,47 +65,64 @@ class TorchEngine:
         # Images stay bytes here too, and become floats one minibatch at a time.
         inputs = InputTensors.of(batch.inputs, self.device)
         columns = [as_tensor(column, self.device) for column in batch[2:]]
+        # What a learner with no row in a minibatch brings to it, with a weight of zero.
+        diagnostics = self.adam.gradient.new_zeros(Diagnostics._fields.index("grad_norm"))
         epochs = []
         for shuffled, on_device in zip(order, as_tensor(order, self.device), strict=True):
             minibatches = []
             for start, stop in pairwise(bounds.tolist()):
-                rows, starts = on_device[start:stop], batch.sequence_starts[shuffled[start:stop]]
-                starts[0] = True  # the minibatch before may have cut a sequence in two
-                decisions, log_probs, advantages, targets = (column[rows] for column in columns)
-                loss, diagnostics = ppo_loss(
-                    self.network,
-                    inputs.at(rows),
-                    starts,
-                    decisions,
-                    log_probs,
-                    advantages,
-                    targets,
-                    coefficients,
-                )
-                grad_norm = self._descend(loss, coefficients)
-                minibatches.append(torch.cat([diagnostics, grad_norm[None]]))
+                if stop > start:
+                    rows, starts = (
+                        on_device[start:stop],
+                        batch.sequence_starts[shuffled[start:stop]],
+                    )
+                    starts[0] = True  # the minibatch before may have cut a sequence in two
+                    decisions, log_probs, advantages, targets = (column[rows] for column in columns)
+                    loss, diagnostics = ppo_loss(
+                        self.network,
+                        inputs.at(rows),
+                        starts,
+                        decisions,
+                        log_probs,
+                        advantages,
+                        targets,
+                        coefficients,
+                    )
+                    self._differentiate(loss)
+                if self.team.size > 1:
+                    diagnostics = self._average(diagnostics, stop - start)
+                minibatches.append(torch.cat([diagnostics, self._descend(coefficients)[None]]))
             epochs.append(torch.stack(minibatches).mean(0))
             # Reading the KL waits for the device, so it is read only when there is a target.
             if coefficients.target_kl < math.inf and epochs[-1][_KL] > coefficients.target_kl:
                 break
         return Diagnostics._make([*torch.stack(epochs).mean(0).tolist(), len(epochs)])
 
-    def _descend(self, loss: torch.Tensor, coefficients: Coefficients) -> torch.Tensor:
+    def _differentiate(self, loss: torch.Tensor) -> None:
+        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.adam.gradient)
+
+    def _average(self, diagnostics: torch.Tensor, rows: int) -> torch.Tensor:
+        """The gradient and the diagnostics of the whole minibatch, in one exchange."""
+        gradient = self.adam.gradient
+        mean = self.team.average(torch.cat([gradient, diagnostics]), rows)
+        gradient.copy_(mean[: len(gradient)])
+        return mean[len(gradient) :]
+
+    @torch.no_grad()
+    def _descend(self, coefficients: Coefficients) -> torch.Tensor:
         """One step of Adam on the clipped gradient; returns the norm before clipping.
 
         Written out on the flat tensors, which the compiled engine shares. `torch.optim` would
         also add seconds of imports to every start.
         """
         adam = self.adam
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        with torch.no_grad():
-            torch.cat([gradient.reshape(-1) for gradient in gradients], out=adam.gradient)
-            norm: torch.Tensor = torch.linalg.vector_norm(adam.gradient)
-            gradient = adam.gradient * (coefficients.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-            adam.steps += 1
-            adam.first_moment.lerp_(gradient, 1 - ADAM_BETA1)
-            adam.second_moment.lerp_(gradient.square(), 1 - ADAM_BETA2)
-            spread = (adam.second_moment / (1 - ADAM_BETA2**adam.steps)).sqrt_().add_(ADAM_EPSILON)
-            step_size = coefficients.lr / (1 - ADAM_BETA1**adam.steps)
-            self.network.weights.addcdiv_(adam.first_moment, spread, value=-step_size)
+        norm: torch.Tensor = torch.linalg.vector_norm(adam.gradient)
+        gradient = adam.gradient * (coefficients.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        adam.steps += 1
+        adam.first_moment.lerp_(gradient, 1 - ADAM_BETA1)
+        adam.second_moment.lerp_(gradient.square(), 1 - ADAM_BETA2)
+        spread = (adam.second_moment / (1 - ADAM_BETA2**adam.steps)).sqrt_().add_(ADAM_EPSILON)
+        step_size = coefficients.lr / (1 - ADAM_BETA1**adam.steps)
+        self.network.weights.addcdiv_(adam.first_moment, spread, value=-step_size)
         return norm

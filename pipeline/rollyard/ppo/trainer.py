@@ -27,11 +27,12 @@ from rollyard.ppo.networks.base import Network
 from rollyard.ppo.normalizers import RunningMoments
 from rollyard.ppo.rollout import Rollout
 from rollyard.ppo.schedules import scheduled
+from rollyard.ppo.team import ALONE, Team
 from rollyard.ppo.torch_engine import TorchEngine
 
 
-def choose_engine(params: PPOParams, network: Network) -> str:
-    can_compile = network.is_plain_mlp and network.weights.is_cpu
+def choose_engine(params: PPOParams, network: Network, learners: int = 1) -> str:
+    can_compile = network.is_plain_mlp and network.weights.is_cpu and learners == 1
     if params.engine == "compiled" and not can_compile:
         raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
     return "compiled" if can_compile and params.engine != "torch" else "torch"
@@ -49,12 +50,15 @@ def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
 
 
 class Trainer:
-    def __init__(self, network: Network, params: PPOParams, seed: int) -> None:
-        self.network, self.params, self.seed = network, params, seed
+    def __init__(self, network: Network, params: PPOParams, seed: int, team: Team = ALONE) -> None:
+        self.network, self.params, self.seed, self.team = network, params, seed, team
         self.adam = AdamState.fresh(network.weights)
-        self.engine_name = choose_engine(params, network)
-        engine_class = CompiledEngine if self.engine_name == "compiled" else TorchEngine
-        self.engine: Engine = engine_class(network, self.adam)
+        self.engine_name = choose_engine(params, network, team.size)
+        self.engine: Engine = (
+            CompiledEngine(network, self.adam)
+            if self.engine_name == "compiled"
+            else TorchEngine(network, self.adam, team)
+        )
         self.input_statistics = InputStatistics(network)
         self.return_moments = RunningMoments.empty(1)
         doubles, floats, flags = (np.zeros((1, 1), dtype) for dtype in (float, np.float32, bool))
@@ -75,8 +79,9 @@ class Trainer:
         self._update_normalizers(rollout, inputs)
         values, advantages = self._estimate(rollout)
         targets = values + advantages
+        all_values, all_advantages = self.team.joined(values[real], advantages[real])
         if params.normalize_advantages:
-            advantages[real] = standardize(advantages[real])
+            advantages[real] = standardize(advantages[real], all_advantages)
         starts = np.ones_like(real)
         if self.network.memory_width:
             starts = sequence_starts(rollout.lengths, params.sequence_steps)
@@ -90,7 +95,7 @@ class Trainer:
         )
         rng = generator(self.seed, Draws.MINIBATCHES, env_steps)
         order = np.stack([shuffled_rows(rng, real, starts) for _ in range(params.epochs)])
-        bounds = minibatch_bounds(rollout.env_steps, params.minibatch_size)
+        bounds = minibatch_bounds(rollout.env_steps, params.minibatch_size, len(all_values))
         diagnostics = self.engine.update(batch, order, bounds, coefficients)
         if not all(map(math.isfinite, diagnostics)):
             raise RunError(
@@ -98,7 +103,7 @@ class Trainer:
                 "params.lr, and keep normalisation and params.max_grad_norm on."
             )
         report = diagnostics._asdict() | {
-            "explained_variance": explained_variance(values[real], targets[real]),
+            "explained_variance": explained_variance(all_values, all_values + all_advantages),
             "reward_scale": self.reward_scale,
             "lr": coefficients.lr,
             "clip": coefficients.clip,
@@ -127,21 +132,16 @@ class Trainer:
 
     def _estimate(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """Values and advantages, [time, env], in units of `reward_scale`."""
-        params, rewards, real = self.params, rollout.rewards, rollout.real
+        params, rewards = self.params, rollout.rewards
         if params.clip_rewards is not None:
             rewards = rewards.clip(-params.clip_rewards, params.clip_rewards)
         rewards = rewards / self.reward_scale
         along = self.engine.values(rollout.inputs.map(_rows)).reshape(-1, rewards.shape[1])
         values, next_values = along[:-1], along[1:].copy()
         next_values[rollout.truncated] = self.engine.values(rollout.final_inputs)
-        if params.level_critic and is_dense(rewards, real):
-            shift = level_error(
-                rewards[real],
-                values[real],
-                next_values[real],
-                rollout.terminated[real],
-                params.gamma,
-            )
+        if params.level_critic and (
+            shift := self._level_error(rollout, rewards, values, next_values)
+        ):
             self.network.shift_values(shift)
             values += shift
             next_values += shift
@@ -150,15 +150,27 @@ class Trainer:
             rewards, values, next_values, *flags, params.gamma, params.gae_lambda
         )
 
+    def _level_error(
+        self, rollout: Rollout, rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray
+    ) -> float:
+        real, rewards, values, next_values, terminated = self.team.joined(
+            rollout.real, rewards, values, next_values, rollout.terminated, axis=1
+        )
+        if not is_dense(rewards, real):
+            return 0.0
+        return level_error(
+            rewards[real], values[real], next_values[real], terminated[real], self.params.gamma
+        )
+
     def _update_normalizers(self, rollout: Rollout, inputs: Inputs) -> None:
         """Before the update, so that the weights are trained under the statistics they ship with.
 
         The loss compares with the probabilities recorded while acting, which stays correct.
         """
         if self.params.normalize_rewards:
-            self.return_moments.add(rollout.discounted_returns[rollout.real][:, None])
+            self.return_moments.add(rollout.discounted_returns[rollout.real][:, None], self.team)
         if self.params.normalize_observations:
-            self.input_statistics.add(inputs, rollout.real.ravel())
+            self.input_statistics.add(inputs, rollout.real.ravel(), self.team)
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

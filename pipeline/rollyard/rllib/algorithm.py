@@ -16,19 +16,17 @@ from ray.rllib.utils import metrics as keys
 from threadpoolctl import ThreadpoolController
 
 from rollyard.environment.report import EnvReport
-from rollyard.errors import InputError, RollyardError, RunError
+from rollyard.errors import InputError
 from rollyard.policy.from_ppo import export_actor
 from rollyard.policy.policy import Policy
-from rollyard.ppo.networks.base import Network, Snapshot
+from rollyard.ppo.networks.base import Network
 from rollyard.ppo.rollout import Rollout
 from rollyard.rllib.config import PPOConfig, coefficients_of
-from rollyard.rllib.env_runner import ArrayEnvRunner
+from rollyard.rllib.remote_runners import RemoteRunners, unless_error
 
 CHECKPOINT_FORMAT = 1
 SAMPLING_SECONDS = "sampling_seconds"
 LEARNING_SECONDS = "learning_seconds"
-# How long to wait for one of the env runners to come back when all are lost.
-_RECOVERY_SECONDS = 120
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +57,7 @@ class PPO(Algorithm):
                 params.batch_size,
             )
         super().setup(config)
+        self._remote_runners = RemoteRunners(self)
         self._thread_pools = ThreadpoolController()  # now that the engines have loaded BLAS
 
     def training_step(self) -> None:
@@ -95,13 +94,15 @@ class PPO(Algorithm):
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state: dict[str, Any] = super().get_state(*args, **kwargs)
         progress = self._env_steps, list(self._returns), list(self._lengths)
-        return state | {"progress": progress, "masked": self._found.masked}
+        state |= {"progress": progress, "masked": self._found.masked}
+        return state | {"remote_collectors": self._remote_runners.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         if "progress" in state:
             self._env_steps, returns, lengths = state["progress"]
             self._found.masked = state["masked"]
+            self._remote_runners.set_state(state["remote_collectors"])
             self._returns = deque(returns, self._returns.maxlen)
             self._lengths = deque(lengths, self._lengths.maxlen)
 
@@ -147,44 +148,21 @@ class PPO(Algorithm):
         if self.config.num_env_runners == 0:
             replies = [self.env_runner.collect(snapshot, steps, env_steps)]
         else:
-            replies = self._sample_remotely(snapshot, steps, env_steps)
+            replies = self._remote_runners.collect(snapshot, steps, env_steps)
         for _, report in replies:
             for subject in report.notices.keys() - self._found.notices.keys():
                 logger.warning("%s", report.notices[subject])
             self._found.absorb(report)
         return Rollout.side_by_side([rollout for rollout, _ in replies])
 
-    def _sample_remotely(
-        self, snapshot: Snapshot, steps: int, env_steps: int
-    ) -> list[tuple[Rollout, EnvReport]]:
-        """One rollout from each runner that is alive."""
-        snapshot_ref = ray.put(snapshot)
-
-        def collect(runner: ArrayEnvRunner) -> tuple[Rollout, EnvReport] | RollyardError:
-            try:
-                return runner.collect(ray.get(snapshot_ref), steps, env_steps)
-            except RollyardError as error:
-                return error  # raised, RLlib would restart the runner and meet it again, unseen
-
-        deadline = time.monotonic() + _RECOVERY_SECONDS
-        group = self.env_runner_group
-        while not (replies := group.foreach_env_runner(collect, local_env_runner=False)):
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"No env runner has answered for {_RECOVERY_SECONDS} s; see the log."
-                )
-            time.sleep(0.5)
-            self.restore_env_runners(group)
-        return [_unless_error(reply) for reply in replies]
-
     def _learn(self, rollout: Rollout) -> dict[str, float]:
-        (reply,) = self.learner_group.update(
-            batches=[rollout],
+        replies = self.learner_group.update(
+            batches=rollout.split(max(1, self.config.num_learners)),
             coefficients=coefficients_of(self.config, self._params, self._env_steps),
             env_steps=self._env_steps,
         )
         report: dict[str, float]
-        report, snapshot = _unless_error(reply)
+        report, snapshot = unless_error(next(filter(None, replies)))
         self._network.load_snapshot(snapshot)
         self._env_steps += rollout.env_steps
         return report
@@ -203,9 +181,3 @@ class PPO(Algorithm):
         log((runners, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME), env_steps, reduce="lifetime_sum")
         for name, value in report.items():
             log((keys.LEARNER_RESULTS, DEFAULT_MODULE_ID, name), value, reduce="item")
-
-
-def _unless_error(reply: Any) -> Any:
-    if isinstance(reply, RollyardError):
-        raise reply
-    return reply

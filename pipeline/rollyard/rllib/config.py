@@ -108,10 +108,10 @@ class PPOConfig(AlgorithmConfig):
         shapes = {params.lr_schedule, params.clip_schedule, params.entropy_schedule}
         if shapes != {"constant"} and not self.total_steps:
             raise InputError("A decay needs an end: set `training(total_steps=...)`.")
-        if params.num_envs < self.num_env_runners:
-            raise InputError("num_envs: give each env runner at least one env.")
-        if params.engine == "compiled" and self.num_gpus_per_learner:
-            raise InputError("engine: the compiled engine runs on CPUs only. Use 'auto'.")
+        if params.num_envs < max(self.num_env_runners, self.num_learners):
+            raise InputError("num_envs: give each env runner and each learner at least one env.")
+        if params.engine == "compiled" and (self.num_gpus_per_learner or self.num_learners > 1):
+            raise InputError("engine: the compiled engine has one learner, on a CPU. Use 'auto'.")
 
     # RLlib's runners, learners and modules are each handed the config, and read these from it.
 
@@ -173,9 +173,18 @@ def config_for(experiment: Experiment, steps_per_iteration: int) -> PPOConfig:
             **{key: getattr(experiment.params, name) for name, key in _ATTRIBUTES.items()},
         )
         .rl_module(model_config=model)
-        .resources(num_cpus_for_main_process=resources.cpus)
+        .resources(num_cpus_for_main_process=1 if resources.learners else resources.cpus)
         .env_runners(num_env_runners=resources.env_runners)
-        .learners(num_gpus_per_learner=resources.gpus)
+        .learners(
+            num_learners=resources.learners,
+            num_gpus_per_learner=resources.gpus,
+            num_cpus_per_learner=resources.cpus,
+        )
+        .fault_tolerance(
+            max_num_env_runner_restarts=resources.restarts,
+            # Each iteration waits this long for a runner that is being replaced.
+            env_runner_health_probe_timeout_s=2,
+        )
     )
     config._env_source = EnvSource.of(experiment)
     config._steps_per_iteration = steps_per_iteration

@@ -10,6 +10,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from rollyard.errors import InputError, RunError
 from rollyard.ppo.engine import Coefficients
 from rollyard.ppo.networks.base import Snapshot
+from rollyard.ppo.team import Team
 from rollyard.ppo.trainer import Trainer
 
 
@@ -24,21 +25,27 @@ class PPOLearner(TorchLearner):
         super().build()
         network = self.module[DEFAULT_MODULE_ID].network.to(self.device)
         network.flatten()
-        self.trainer = Trainer(network, self.config._params, self.config._run_seed)
+        team = Team(max(1, self.config.num_learners))
+        self.trainer = Trainer(network, self.config._params, self.config._run_seed, team)
+
+    def _make_modules_ddp_if_necessary(self) -> None:
+        """None is: the engine averages the flat gradient itself, in one exchange."""
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         """None to register: the trainer keeps Adam's state, in the form both engines share."""
 
     def update(
         self, *, training_data: Any, coefficients: Coefficients, env_steps: int, **kwargs: Any
-    ) -> tuple[dict[str, float], Snapshot] | RunError:
-        """The diagnostics and the new weights, in one reply."""
+    ) -> tuple[dict[str, float], Snapshot] | RunError | None:
+        """The diagnostics and the new weights, in one reply. The first learner speaks for all."""
         # The list of one is unpacked on the way to a remote learner, and not to a local one.
         (rollout,) = training_data.batches or [training_data.batch]
         try:
             report = self.trainer.update(rollout, coefficients, env_steps)
         except RunError as error:
             return error  # raised, it would be buried in a remote learner's log
+        if self.trainer.team.size > 1 and torch.distributed.get_rank():
+            return None
         return report, self.trainer.network.snapshot()
 
     def facts(self) -> dict[str, str]:

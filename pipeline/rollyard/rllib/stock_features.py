@@ -62,8 +62,6 @@ def _asked_for(config: Any) -> Iterator[str]:
             yield f"{name.strip('_')}={getattr(config, name)!r}"
     if config.is_multi_agent:
         yield "several agents"
-    if config.num_learners > 1:
-        yield "more than one learner"
     if config.batch_mode != "truncate_episodes" and not config.in_evaluation:
         yield f"batch_mode={config.batch_mode!r}"
     if getattr(config.rl_module_spec, "module_class", None) is not PPOModule:

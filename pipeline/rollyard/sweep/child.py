@@ -7,11 +7,16 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
+
+import psutil
 
 from rollyard.tracking.run_folder import RunFolder
 
 _ENTRY = "from rollyard.sweep.child import enter; enter()"
+# To wind down in, once the launcher has gone.
+_GRACE_SECONDS = 90
 
 
 class Child:
@@ -22,8 +27,14 @@ class Child:
     """
 
     def __init__(
-        self, module: str, run: RunFolder, variables: Mapping[str, str], replies: bool = False
+        self,
+        module: str,
+        run: RunFolder,
+        variables: Mapping[str, str],
+        lock: int,
+        replies: bool = False,
     ) -> None:
+        self._has_been_reaped = False
         # The same import path, so that an env that imports here imports there.
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
         with run.log_file.open("ab") as log:
@@ -33,6 +44,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if replies else log,
                 stderr=log,
+                pass_fds=[lock],
                 start_new_session=True,  # Ctrl-C goes to the launcher, which winds down in order
             )
 
@@ -40,20 +52,27 @@ class Child:
     def running(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+
     def dismiss(self) -> None:
         assert self._process.stdin is not None
         self._process.stdin.close()
 
-    def wait(self, seconds: float) -> str | None:
+    def wait(self, seconds: float | None) -> str | None:
         """Wait for the end, and force it after `seconds`. The reason, if it did not end well."""
         process = self._process
         try:
             process.wait(seconds)
         except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            pass
+        finally:  # also on a second Ctrl-C
+            if not self._has_been_reaped:
+                self._has_been_reaped = True
+                _end_session(process.pid)
             process.wait()
-        self.dismiss()
+            self.dismiss()
         reply = ""
         if process.stdout is not None and not process.stdout.closed:
             with process.stdout:
@@ -67,7 +86,21 @@ def enter() -> None:
     def watch() -> None:
         os.read(0, 1)
         launcher_gone.set()
+        time.sleep(_GRACE_SECONDS)
+        _end_session(os.getpid())
+        os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
     module, run_path = sys.argv[1:]
-    sys.exit(importlib.import_module(module).main(run_path, launcher_gone))
+    try:
+        sys.exit(importlib.import_module(module).main(run_path, launcher_gone))
+    finally:
+        _end_session(os.getpid())
+
+
+def _end_session(leader: int) -> None:
+    """All that a helper started, down to a simulator that an env left running."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if pid != os.getpid() and os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)

@@ -21,9 +21,13 @@ class Deadline(tune.Stopper):
 
     def note(self, seconds: float, share: float) -> None:
         """A trial has taken `seconds` for that share of its work."""
-        if not self._count:
+        if not self._start_seconds:
             self._start_seconds = time.time() - self._search_began - seconds
         self._total, self._count = self._total + seconds / share, self._count + 1
+
+    def recall(self, seconds: float) -> None:
+        """A trial took that long before the sweep was resumed."""
+        self._total, self._count = self._total + seconds, self._count + 1
 
     @property
     def expected_seconds(self) -> float:

@@ -12,16 +12,21 @@ from pathlib import Path
 from rollyard.cluster.joined import can_grow, joined_ray, room_for_trials
 from rollyard.cluster.local import local_ray
 from rollyard.cluster.resources import local_cpus
-from rollyard.cluster.variables import cluster_address, worker_variables
-from rollyard.errors import InputError, RunError
+from rollyard.cluster.variables import worker_variables
+from rollyard.errors import InputError, RollyardError
+from rollyard.experiment.places import cluster_address
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.sweep import watchdog
+from rollyard.sweep.node_check import check_from_nodes
 from rollyard.sweep.recorder import Recorder
 from rollyard.sweep.reruns import train_seeds
 from rollyard.sweep.runner import Runner
 from rollyard.sweep.stages import Sweep
+from rollyard.sweep.supervisor import full_disk_text
 from rollyard.sweep.winner import conclude_search, write_table
 from rollyard.tracking import journal
+from rollyard.tracking.files import is_full_disk
 from rollyard.tracking.run_folder import RunFolder
 
 
@@ -53,12 +58,16 @@ def main(run_path: str, launcher_gone: threading.Event) -> int:
             recorder.end(journal.KILLED)
     except (KeyboardInterrupt, SystemExit):
         recorder.end(journal.KILLED)
-    except (InputError, RunError) as error:
-        recorder.end(journal.FAILED, error=str(error), bad_input=isinstance(error, InputError))
     except Exception as error:
-        traceback.print_exc()
-        text = scrub(f"{type(error).__name__}: {error}", secrets_in(experiment.model_dump()))
-        recorder.end(journal.FAILED, error=text)
+        run.reserve_file.unlink(missing_ok=True)
+        if is_full_disk(error):
+            text = full_disk_text(run)
+        elif isinstance(error, RollyardError):
+            text = str(error)
+        else:
+            traceback.print_exc()
+            text = scrub(f"{type(error).__name__}: {error}", secrets_in(experiment.model_dump()))
+        recorder.end(journal.FAILED, error=text, bad_input=isinstance(error, InputError))
     return 0
 
 
@@ -67,14 +76,18 @@ def _runner(
     run: RunFolder, experiment: Experiment, interrupted: threading.Event
 ) -> Iterator[Runner]:
     def say(text: str) -> None:
-        journal.append(run.journal_file, {"kind": "notice", "text": text})
+        journal.append(run.journal_file, journal.notice(text))
 
-    is_sweep, address = run.kind != "train", cluster_address()
-    variables = worker_variables(experiment.resources, is_sweep) | experiment.runtime_env.env_vars
+    is_sweep, address, resources = run.kind != "train", cluster_address(), experiment.resources
+    variables = worker_variables(resources, is_sweep) | experiment.runtime_env.env_vars
+    variables[watchdog.JOURNAL_VARIABLE] = str(run.journal_file)
+    variables[watchdog.TIMEOUT_VARIABLE] = str(resources.step_timeout or 0)
     with (
-        joined_ray(address, variables)
+        joined_ray(address, variables, watchdog.HOOK, experiment.runtime_env.pip, run.storage)
         if address
-        else local_ray(local_cpus(experiment.resources, is_sweep), variables)
+        else local_ray(local_cpus(resources, is_sweep), variables, worker_hook=watchdog.HOOK)
     ):
-        room = room_for_trials(experiment.resources, say)
+        room = room_for_trials(resources, say)
+        if address:
+            experiment = check_from_nodes(run, experiment)
         yield Runner(run, experiment, room, can_grow(), interrupted)

@@ -11,6 +11,7 @@ from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.policy.policy import read_policy
 from rollyard.policy.video import record_video
+from rollyard.tracking.checkpoints import packed, unpack
 from rollyard.tracking.run_folder import RunFolder
 
 _FILM_SECONDS = 180
@@ -20,7 +21,8 @@ _LARGEST_FILM = 20 * 2**20
 
 def film_of(sweep: RunFolder, experiment: Experiment) -> bytes | str:
     """MP4, or why there is none. In a worker, since a renderer may crash or hang."""
-    task = ray.remote(num_cpus=1, max_retries=0)(_film_here).remote(sweep.policy_dir, experiment)
+    policy = packed(sweep.policy_dir)
+    task = ray.remote(num_cpus=1, max_retries=0)(_film_here).remote(policy, experiment)
     try:
         film: bytes | str = ray.get(task, timeout=_FILM_SECONDS)
     except ray.exceptions.RayError:
@@ -29,10 +31,11 @@ def film_of(sweep: RunFolder, experiment: Experiment) -> bytes | str:
     return film
 
 
-def _film_here(policy_dir: Path, experiment: Experiment) -> bytes | str:
+def _film_here(policy: bytes, experiment: Experiment) -> bytes | str:
     source = EnvSource.of(experiment).for_evaluation(experiment)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "episode.mp4")
+        unpack(policy, policy_dir := Path(scratch, "policy"))
         try:
             record_video(read_policy(policy_dir), source, file, experiment.seed)
         except RollyardError as error:

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Stored:
-    run_dir: Path
-    policy_dir: Path
+    """Where the storage is an object store, every path is an address in it."""
+
+    run_dir: Path | str
+    policy_dir: Path | str
     tracking_uri: str
     mlflow_run_id: str
     warnings: list[str]
@@ -47,8 +49,8 @@ class SeedsResult(_Stored):
     """The policy is that of the seed with the highest score."""
 
     estimate: Estimate
-    runs: list[Path]
-    report: Path
+    runs: list[Path | str]
+    report: Path | str
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,11 @@ class TuneResult(_Stored):
 
     verdict: str
     confirmation: Comparison | None
-    best_experiment: Path
+    best_experiment: Path | str
     best_settings: dict[str, Any]
     best_schedule: dict[int, dict[str, Any]]
     trials_failed: int
-    report: Path
+    report: Path | str
     model_uri: str | None
 
     @functools.cached_property
@@ -69,43 +71,49 @@ class TuneResult(_Stored):
         """One row for each trial of the search, the best first."""
         import pandas as pd
 
-        run = RunFolder(self.run_dir)
+        run = RunFolder.at(self.run_dir)
         return pd.DataFrame(trial_rows(run.trial_records(), run.searched_keys()))
 
 
+def result_of(run: RunFolder) -> TrainResult | SeedsResult | TuneResult:
+    if run.kind == "train":
+        return train_result(run)
+    return seeds_result(run) if run.kind == "seeds" else tune_result(run)
+
+
 def train_result(run: RunFolder) -> TrainResult:
-    result = _result_of(run)
+    result = _recorded(run)
     return TrainResult(score=Score.from_json(result.pop("score")), **result, **_stored(run))
 
 
 def seeds_result(run: RunFolder) -> SeedsResult:
-    result = _result_of(run)
+    result = _recorded(run)
     return SeedsResult(
         **_stored(run),
         warnings=result["warnings"],
         estimate=Estimate.from_json(result["estimate"]),
-        runs=[run.trial(name).path for name in result["runs"]],
-        report=run.report_file,
+        runs=[run.located(run.trial(name).path) for name in result["runs"]],
+        report=run.located(run.report_file),
     )
 
 
 def tune_result(run: RunFolder) -> TuneResult:
-    result, searched = _result_of(run), trials.ranked(run.trial_records())
+    result, searched = _recorded(run), trials.ranked(run.trial_records())
     return TuneResult(
         **_stored(run),
         warnings=result["warnings"],
         verdict=result["verdict"],
         confirmation=result["confirmation"] and Comparison.from_json(result["confirmation"]),
-        best_experiment=run.best_file,
+        best_experiment=run.located(run.best_file),
         best_settings=result["settings"],
         best_schedule={int(step): settings for step, settings in result["schedule"].items()},
         trials_failed=sum(record.status == trials.FAILED for record in searched),
-        report=run.report_file,
+        report=run.located(run.report_file),
         model_uri=run.manifest().get("model_uri"),
     )
 
 
-def _result_of(run: RunFolder) -> dict[str, Any]:
+def _recorded(run: RunFolder) -> dict[str, Any]:
     end = run.end()
     assert end is not None
     return dict(end["result"])
@@ -113,8 +121,8 @@ def _result_of(run: RunFolder) -> dict[str, Any]:
 
 def _stored(run: RunFolder) -> dict[str, Any]:
     return {
-        "run_dir": run.path,
-        "policy_dir": run.policy_dir,
+        "run_dir": run.located(run.path),
+        "policy_dir": run.located(run.policy_dir),
         "tracking_uri": run.manifest()["tracking_uri"],
         "mlflow_run_id": (run.mlflow_ids() or {}).get("run_id", ""),
     }

@@ -1,126 +1,107 @@
-"""Population-based training: Tune's synchronous PBT and PB2, on the unit cube."""
+"""Population-based training in synchronous rounds, as a Tune scheduler.
 
+Tune's own cannot be restored, waits for ever for a dead trial, and needs storage that every node
+shares. Here each round's decision is a line of the journal, and a copy is one checkpoint file.
+"""
+
+import math
 from typing import Any
 
-import numpy as np
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import PopulationBasedTraining
-from ray.tune.search import BasicVariantGenerator
+from ray.tune.schedulers import FIFOScheduler
 
 from rollyard.environment.seeds import Draws, generator
 from rollyard.experiment.changes import can_change_in_training
-from rollyard.experiment.schema import Experiment
-from rollyard.experiment.space import Dimension, Space
-from rollyard.sweep.training import JUDGED_STEPS, LATEST_RETURN
+from rollyard.experiment.space import Space
+from rollyard.sweep.mutation import chosen_by_bandit, mutated
+from rollyard.sweep.training import JUDGED, Judged
+from rollyard.tracking import journal
+from rollyard.tracking.run_folder import RunFolder
 
-# A mutation draws a new value, or moves by this share of the range.
-_REDRAW_CHANCE, _MOVE = 0.25, 0.1
-
-
-def population_for(experiment: Experiment, method: str, space: Space) -> "Population":
-    live = {axis: each for axis, each in space.axes.items() if can_change_in_training(each.key)}
-    settings = {
-        "time_attr": JUDGED_STEPS,
-        "metric": LATEST_RETURN,
-        "mode": "max",
-        "perturbation_interval": experiment.milestone_spacing,
-        "synch": True,  # otherwise who copies whom would depend on the clock
-        "log_config": False,
-    }
-    if method == "pbt":
-        mutate = Mutation(live, generator(experiment.seed, Draws.SEARCH, 1))
-        return Population(custom_explore_fn=mutate, **settings)
-
-    from ray.tune.schedulers.pb2 import PB2  # imports scikit-learn
-
-    class BanditPopulation(Population, PB2):
-        pass
-
-    bounds = {"point": {axis: [0.0, 1.0] for axis in live}}
-    return BanditPopulation(hyperparam_bounds=bounds, **settings)
+# At the end of a round, this share at the bottom copy one of this share at the top.
+_SHARE = 0.25
 
 
-class Mutation:
-    """Tune's own multiplies a value by 0.8 or 1.2, which throws a discount out of its range."""
+class Population(FIFOScheduler):
+    """`size` trials are to come."""
 
-    def __init__(self, axes: dict[str, Dimension], rng: np.random.Generator) -> None:
-        self._axes, self._rng = axes, rng
+    def __init__(self, sweep: RunFolder, method: str, space: Space, seed: int, size: int) -> None:
+        super().__init__()
+        self._sweep, self._method, self._seed, self._size = sweep, method, seed, size
+        self._axes = {k: each for k, each in space.axes.items() if can_change_in_training(each.key)}
+        self._rounds = [event for event in sweep.events() if event["kind"] == "round"]
+        self._arrived: dict[Trial, Judged] = {}
+        # Waiting, and with an actor still: Tune ends one that no trial is ready to take over.
+        self._held: list[Trial] = []
+        if self._rounds:
+            self._copy_checkpoints()
 
-    def __call__(self, config: dict[str, Any]) -> dict[str, Any]:
-        point = config["point"]
-        moved = {axis: self._moved(point[axis], each) for axis, each in self._axes.items()}
-        return config | {"point": point | moved}
-
-    def _moved(self, coordinate: float, dimension: Dimension) -> float:
-        if self._rng.random() < _REDRAW_CHANCE:
-            return self._rng.random()
-        move = max(_MOVE, 1 / (dimension.size or np.inf)) * self._rng.choice([-1, 1])
-        if not 0 <= coordinate + move <= 1:
-            move = -move
-        return float(np.clip(coordinate + move, 0, 1))
-
-
-class Population(PopulationBasedTraining):
-    """Mends two things at the end of a round, where every trial waits for the others.
-
-    Tune would wait for ever for one that has died or ended early. And it would end the actors of
-    those that are paused while no trial is ready to take them over, so these are held instead.
-    """
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.held: list[Trial] = []
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        for event in self._rounds:
+            self._follow(trial, event)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> Any:
-        if JUDGED_STEPS not in result:  # Tune would log it whole, with any secret in it
+        decided = self._rounds[-1]["step"] if self._rounds else 0
+        if JUDGED not in result or (judged := Judged(*result[JUDGED])).step <= decided:
             return self.CONTINUE
-        round_end = self._next_perturbation_sync
-        decision = super().on_trial_result(tune_controller, trial, result)
-        if self._next_perturbation_sync != round_end:
-            while self.held:
-                if (each := self.held.pop()).status == Trial.RUNNING:
-                    tune_controller.pause_trial(each)
-        elif decision == self.PAUSE and not self._ready(tune_controller):
-            self.held.append(trial)
-            return self.NOOP
-        return decision
+        self._arrived[trial] = judged
+        self._held.append(trial)
+        return self.NOOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
-        tune_controller.get_live_trials().discard(trial)
+        self._arrived.pop(trial, None)
+        self._held = [each for each in self._held if each is not trial]
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        live = [trial for trial in tune_controller.get_trials() if not trial.is_finished()]
-        all_wait = all(trial.status == Trial.PAUSED or trial in self.held for trial in live)
-        if live and all_wait and not self._ready(tune_controller):
-            # As if one of them had been the last to arrive.
-            self.on_trial_result(tune_controller, live[0], live[0].last_result)
-        # Each that is chosen becomes pending, and Tune keeps an actor for each that is pending.
-        ready = self._ready(tune_controller)
-        return min(ready, key=lambda trial: trial.status == Trial.PENDING, default=None)
-
-    def _ready(self, tune_controller: Any) -> list[Trial]:
-        return [
+        everyone = tune_controller.get_trials()
+        live = [trial for trial in everyone if not trial.is_finished()]
+        if live and len(everyone) == self._size and len(self._arrived) == len(live):
+            self._end_round()
+        ready = [
             trial
-            for trial in tune_controller.get_trials()
-            if trial.status in (Trial.PENDING, Trial.PAUSED)
-            and self._trial_state[trial].last_train_time < self._next_perturbation_sync
+            for trial in live
+            if trial not in self._arrived
+            and (trial.status in (Trial.PENDING, Trial.PAUSED) or trial in self._held)
         ]
+        if ready and self._held:  # one at a time, so that each actor is taken over at once
+            tune_controller.pause_trial(self._held.pop(), should_checkpoint=False)
+        # Each that is chosen becomes pending, and Tune keeps an actor for each that is pending.
+        free = (trial for trial in ready if trial not in self._held)
+        return min(free, key=lambda trial: trial.status == Trial.PENDING, default=None)
 
+    def _end_round(self) -> None:
+        arrived, self._arrived = self._arrived, {}
+        step = max(judged.step for judged in arrived.values())
+        scores = {trial.config["name"]: judged.latest_return for trial, judged in arrived.items()}
+        points = {trial.config["name"]: trial.config["point"] for trial in arrived}
+        event: journal.Event = {"kind": "round", "step": step, "scores": scores, "points": points}
+        copies = event["copies"] = {}
+        self._rounds.append(event)
+        ranked = sorted(scores, key=lambda name: (-scores[name], name))
+        count = min(math.ceil(_SHARE * len(ranked)), len(ranked) // 2)
+        rng = generator(self._seed, Draws.SEARCH, 1, step)
+        for name in ranked[len(ranked) - count :]:
+            donor = ranked[rng.integers(count)]
+            point = (
+                chosen_by_bandit(donor, self._axes, self._rounds, rng)
+                if self._method == "pb2"
+                else mutated(points[donor], self._axes, rng)
+            )
+            number = self._sweep.trial(name).checkpoints.next_number
+            copies[name] = {"from": donor, "point": point, "checkpoint": number}
+        journal.append(self._sweep.journal_file, event)
+        self._copy_checkpoints()
+        for trial in arrived:
+            self._follow(trial, event)
 
-class Founders(BasicVariantGenerator):
-    """Not finished until the population is: after that, Tune keeps no actor for a paused trial."""
+    def _copy_checkpoints(self) -> None:
+        """Those of the last round that are not there yet. No donor trains on until all are."""
+        for name, copy in self._rounds[-1]["copies"].items():
+            heir, donor = (self._sweep.trial(each).checkpoints for each in (name, copy["from"]))
+            is_due = heir.files and heir.next_number <= copy["checkpoint"]
+            if is_due and (content := donor.newest()[0]) is not None:
+                heir.add(content)
 
-    def __init__(self, size: int, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.size, self.born, self.ended = size, 0, 0
-
-    def next_trial(self) -> Any:
-        if self.born < self.size:
-            self.born += 1
-            return super().next_trial()
-        if self.ended == self.size:
-            self.set_finished()
-        return None
-
-    def on_trial_complete(self, trial_id: str, *args: Any, **kwargs: Any) -> None:
-        self.ended += 1
+    def _follow(self, trial: Trial, event: journal.Event) -> None:
+        if copy := event["copies"].get(trial.config["name"]):
+            trial.set_config(trial.config | {"point": copy["point"]})

@@ -5,8 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gymnasium.envs.registration import EnvSpec
+
 from rollyard.environment.batch import EnvBatch, close_env
 from rollyard.environment.check import quick_check
+from rollyard.environment.constructors import Factory
 from rollyard.environment.source import EnvSource
 from rollyard.environment.vector_batch import VectorBatch
 from rollyard.errors import InputError, RunError
@@ -21,6 +24,16 @@ from rollyard.policy.score import require_same_spaces
 from rollyard.variables import variables_set
 
 _BASELINE_STEPS = 3
+
+
+def checked(
+    experiment: Experiment, factory: Factory | EnvSpec | None, kind: str
+) -> tuple[Experiment, dict[str, str]]:
+    """`preflight`, and for a search its keys too."""
+    source = EnvSource.of(experiment, factory)
+    if kind == "tune":
+        check_searched_arguments(experiment, source)
+    return preflight(experiment, source)
 
 
 def preflight(experiment: Experiment, source: EnvSource) -> tuple[Experiment, dict[str, str]]:

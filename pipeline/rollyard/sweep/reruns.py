@@ -9,7 +9,6 @@ from rollyard.errors import RunError
 from rollyard.experiment.schema import Experiment
 from rollyard.results.comparison import estimate
 from rollyard.results.wording import count_of
-from rollyard.sweep.ledger import Entry
 from rollyard.sweep.runner import Runner
 from rollyard.sweep.winner import conclude_seeds, export
 from rollyard.tracking import trials
@@ -28,7 +27,7 @@ class Candidate:
 
 def rerun(
     runner: Runner, stage: str, candidates: Sequence[Candidate], seeds: Sequence[int]
-) -> list[list[Entry]]:
+) -> list[list[TrialRecord]]:
     """The runs of each candidate, the best first."""
     planned = {}
     for seed in seeds:
@@ -37,8 +36,7 @@ def rerun(
             number = candidate.record.trial if candidate.record else None
             record = TrialRecord(name, stage, seed, number)
             planned[name] = record, candidate.experiment.model_copy(update={"seed": seed})
-    entries = runner.repeat(list(planned.values()), is_reported=stage != trials.CHOOSE)
-    by_name = {entry.record.name: entry for entry in entries}
+    by_name = runner.repeat(list(planned.values()), is_reported=stage != trials.CHOOSE)
     in_order = [by_name[name] for name in planned]
     return [best_first(in_order[index :: len(candidates)]) for index in range(len(candidates))]
 
@@ -50,38 +48,38 @@ def train_seeds(runner: Runner, count: int) -> dict[str, Any]:
     require_a_score(runs, "There is no policy")
     export_best(runner, experiment, runs)
     warnings = failure_among(runs) + runs[0].warnings
-    names = [entry.record.name for entry in sorted(runs, key=lambda entry: entry.record.seed)]
+    names = [run.name for run in sorted(runs, key=lambda run: run.seed)]
     return conclude_seeds(runner.run, experiment, estimate(scores_of(runs)), names, warnings)
 
 
-def best_first(entries: Sequence[Entry]) -> list[Entry]:
-    return sorted(entries, key=lambda entry: trials.standing(entry.record))
+def best_first(runs: Sequence[TrialRecord]) -> list[TrialRecord]:
+    return sorted(runs, key=trials.standing)
 
 
-def scores_of(runs: Sequence[Entry]) -> dict[int, float | None]:
-    return dict(sorted((entry.record.seed, entry.record.score) for entry in runs))
+def scores_of(runs: Sequence[TrialRecord]) -> dict[int, float | None]:
+    return dict(sorted((run.seed, run.score) for run in runs))
 
 
-def failure_among(runs: Sequence[Entry]) -> list[str]:
+def failure_among(runs: Sequence[TrialRecord]) -> list[str]:
     """A warning with the most common, if there was any."""
-    failed = [entry for entry in runs if entry.record.error]
+    failed = [run for run in runs if run.error]
     return [f"{count_of(len(failed), 'run')} failed: {_usual(failed).cause}"] if failed else []
 
 
-def export_best(runner: Runner, experiment: Experiment, runs: list[Entry]) -> None:
-    best = runs[0].record
+def export_best(runner: Runner, experiment: Experiment, runs: list[TrialRecord]) -> None:
+    best = runs[0]
     export(runner.run, best.name, experiment.model_copy(update={"seed": best.seed}))
 
 
-def require_a_score(entries: Sequence[Entry], consequence: str) -> None:
-    if all(entry.record.score is None for entry in entries):
-        usual = _usual(entries)
+def require_a_score(runs: Sequence[TrialRecord], consequence: str) -> None:
+    if all(run.score is None for run in runs):
+        usual = _usual(runs)
         error = "\n".join(map(trials.value_text, str(usual.error).splitlines()))
         raise RunError(
-            f"{consequence}: every run failed. Of {len(entries)}, {usual.name} said:\n{error}"
+            f"{consequence}: every run failed. Of {len(runs)}, {usual.name} said:\n{error}"
         )
 
 
-def _usual(entries: Sequence[Entry]) -> TrialRecord:
-    counts = collections.Counter(entry.record.cause for entry in entries)
-    return max((entry.record for entry in entries), key=lambda record: counts[record.cause])
+def _usual(runs: Sequence[TrialRecord]) -> TrialRecord:
+    counts = collections.Counter(run.cause for run in runs)
+    return max(runs, key=lambda record: counts[record.cause])

@@ -1,83 +1,136 @@
-"""Tune's searchers on the unit cube. The starting settings come first, and a deadline ends them."""
+"""Which points of the unit cube are tried. The starting settings come first.
+
+Each follows from the seed, the trial's number and the scores so far, so a resumed sweep goes on
+with the points that it would have had.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from ray import tune
-from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher
-from ray.tune.search.optuna import OptunaSearch
+from ray.tune.search import Searcher
 
 from rollyard.environment.seeds import Draws, generator
 from rollyard.experiment.schema import Search
-from rollyard.experiment.space import Space
-from rollyard.sweep.deadline import Deadline
-from rollyard.sweep.population import Founders
+from rollyard.experiment.space import Point, Space
+from rollyard.sweep.ledger import Ledger
+from rollyard.tracking import trials
 
 
-def domains(space: Space) -> dict[str, Any]:
-    return {
-        axis: tune.uniform(0, 1) if dimension.is_ordered else tune.choice(list(dimension.options))
-        for axis, dimension in space.axes.items()
-    }
+class Points(Searcher):
+    """Trials that were cut short come again, then new ones until `is_over`."""
 
-
-def searcher_for(search: Search, space: Space, seed: int, at_once: int, deadline: Deadline) -> Any:
-    assert search.trials is not None
-    rng = generator(seed, Draws.SEARCH)
-    if search.method == "optuna":
-        optuna = _Optuna(space, search.trials, int(rng.integers(2**31)), deadline)
-        return ConcurrencyLimiter(optuna, at_once)
-    points = [space.start]
-    if search.method == "grid":  # shuffled, so that a budget that ends early leaves no corner out
-        grid = space.grid()
-        points += [grid[index] for index in rng.permutation(len(grid))[: search.trials - 1]]
-    presets = [{"point": point} for point in points]
-    if search.is_population:
-        return Founders(search.trials, points_to_evaluate=presets, random_state=rng)
-    return _Variants(deadline, points_to_evaluate=presets, max_concurrent=at_once, random_state=rng)
-
-
-class _Variants(BasicVariantGenerator):
-    def __init__(self, deadline: Deadline, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.deadline, self.has_begun = deadline, False
-
-    def next_trial(self) -> Any:
-        if self.has_begun and self.deadline.has_passed:
-            self.set_finished()
-        self.has_begun = True
-        return super().next_trial()
-
-
-class _Optuna(OptunaSearch):
-    def __init__(self, space: Space, trials: int, seed: int, deadline: Deadline) -> None:
-        import optuna
-
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        sampler = optuna.samplers.TPESampler(
-            seed=seed, n_startup_trials=min(max(trials // 4, 4), 20)
+    def __init__(
+        self, search: Search, space: Space, seed: int, ledger: Ledger, is_over: Callable[[], bool]
+    ) -> None:
+        super().__init__(metric="score", mode="max")
+        assert search.trials is not None
+        self._start, self._ledger, self._is_over = space.start, ledger, is_over
+        method = {"optuna": _Optuna, "grid": _Grid}.get(search.method, _Random)
+        self._method = method(space, search.trials, seed)
+        self._in_flight: dict[str, tuple[int, Point]] = {}
+        numbers = range(search.trials)
+        self.waiting = sorted(
+            (number for number in numbers if not ledger.has_ended(name_of(number))),
+            key=lambda number: name_of(number) not in ledger.records,
         )
-        super().__init__(metric="score", mode="max", sampler=sampler)
-        self.start, self.holds_start, self.deadline = space.start, space.holds_start, deadline
-        self.start_id: str | None = None
+        for record in ledger.records.values():
+            if record.has_ended and record.trial is not None:
+                score = None if record.status == trials.FAILED else record.score
+                self._method.learn(record.trial, record.lineage[0][1], score)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tune pickles its searcher, and this one's state is the journal."""
+        return Searcher, ()
 
     def suggest(self, trial_id: str) -> Any:
-        if self.start_id is None:  # Optuna would refuse a start that lies outside its space
-            self.start_id = trial_id
-            return {"point": self.start}
-        return Searcher.FINISHED if self.deadline.has_passed else super().suggest(trial_id)
-
-    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        """Nothing: Optuna would keep every one, and the pruning is Tune's."""
+        if not self.waiting:
+            # Told that no more will come, Tune would keep no actor for a trial that is paused.
+            return None if self._in_flight else Searcher.FINISHED
+        name = name_of(number := self.waiting.pop(0))
+        if name in self._ledger.records:
+            point = self._ledger.records[name].lineage[0][1]
+        elif number and self._is_over():
+            self.waiting.clear()
+            return self.suggest(trial_id)
+        else:
+            point = self._method.point(number) if number else self._start
+        self._in_flight[trial_id] = number, point
+        return {"name": name, "point": point}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
+        score = result.get("score") if result and "error" not in result else None
+        self._method.learn(*self._in_flight.pop(trial_id), score)
+
+    def save(self, checkpoint_path: str) -> None:
+        """Nothing, for the same reason."""
+
+
+def name_of(number: int) -> str:
+    return f"{number:03}"
+
+
+class _Random:
+    def __init__(self, space: Space, trials: int, seed: int) -> None:
+        self.space, self.trials, self.seed = space, trials, seed
+
+    def point(self, number: int) -> Point:
+        rng = generator(self.seed, Draws.SEARCH, 0, number)
+        return {
+            axis: rng.random() if each.is_ordered else float(rng.choice(list(each.options)))
+            for axis, each in self.space.axes.items()
+        }
+
+    def learn(self, number: int, point: Point, score: float | None) -> None:
+        """Only Optuna does."""
+
+
+class _Grid(_Random):
+    """Shuffled, so that a budget that ends early leaves no corner out."""
+
+    def __init__(self, space: Space, trials: int, seed: int) -> None:
+        super().__init__(space, trials, seed)
+        grid = space.grid()
+        self._points = [grid[i] for i in generator(seed, Draws.SEARCH).permutation(len(grid))]
+
+    def point(self, number: int) -> Point:
+        return self._points[number - 1] if number <= len(self._points) else super().point(number)
+
+
+class _Optuna(_Random):
+    def __init__(self, space: Space, trials: int, seed: int) -> None:
+        import optuna
+        from optuna.distributions import CategoricalDistribution, FloatDistribution
+
+        super().__init__(space, trials, seed)
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._study = optuna.create_study(direction="maximize")
+        self._asked: dict[int, Any] = {}
+        self._distributions: dict[str, Any] = {
+            axis: FloatDistribution(0, 1)
+            if each.is_ordered
+            else CategoricalDistribution(list(each.options))
+            for axis, each in space.axes.items()
+        }
+
+    def point(self, number: int) -> Point:
+        from optuna.samplers import TPESampler
+
+        seed = int(generator(self.seed, Draws.SEARCH, 0, number).integers(2**31))
+        at_random = min(max(self.trials // 4, 4), 20)
+        self._study.sampler = TPESampler(seed=seed, n_startup_trials=at_random)
+        asked = self._asked[number] = self._study.ask(self._distributions)
+        return dict(asked.params)
+
+    def learn(self, number: int, point: Point, score: float | None) -> None:
+        from optuna.trial import create_trial
+
         # Told of a failure as such, Optuna would learn nothing from it and try the same again.
-        score = result.get("score", -math.inf) if result and "error" not in result else -math.inf
-        if trial_id != self.start_id:
-            super().on_trial_complete(trial_id, {"score": score})
-        elif self.holds_start:
-            self.add_evaluated_point(
-                {f"point/{axis}": at for axis, at in self.start.items()}, score
-            )
+        score = -math.inf if score is None else score
+        if number in self._asked:
+            self._study.tell(self._asked.pop(number), score)
+        elif number or self.space.holds_start:  # it would refuse a start outside its space
+            trial = create_trial(params=point, distributions=self._distributions, value=score)
+            self._study.add_trial(trial)

@@ -1,20 +1,24 @@
 """A sweep: search, choose among the best few on new seeds, and confirm the choice on others."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rollyard.environment.seeds import Draws, Episodes, generator, seed_global_generators
+from ray.tune.search import ConcurrencyLimiter
+
+from rollyard.environment.seeds import Draws, generator
 from rollyard.errors import InputError
 from rollyard.experiment.changes import UNSET, Settings, setting_of
 from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.search import search_of
 from rollyard.experiment.secrets import redact_dotted
+from rollyard.experiment.space import Point
 from rollyard.results.comparison import MIN_SEEDS, compare_scores, estimate
 from rollyard.sweep.deadline import Deadline
-from rollyard.sweep.ledger import Entry, Ledger
-from rollyard.sweep.population import population_for
+from rollyard.sweep.ledger import Ledger
+from rollyard.sweep.population import Population
 from rollyard.sweep.pruning import CautiousPruning
 from rollyard.sweep.reruns import (
     Candidate,
@@ -26,7 +30,7 @@ from rollyard.sweep.reruns import (
     scores_of,
 )
 from rollyard.sweep.runner import Runner, duties
-from rollyard.sweep.searchers import domains, searcher_for
+from rollyard.sweep.searchers import Points
 from rollyard.sweep.trial import trial_at
 from rollyard.sweep.winner import Winner, export
 from rollyard.tracking import journal, trials
@@ -56,41 +60,61 @@ class Sweep:
         chosen = self._choose(finalists, seeds[: search.finalist_seeds])
         return self._confirm(chosen, seeds[search.finalist_seeds :])
 
-    def _explore(self) -> list[Entry]:
+    def _explore(self) -> list[TrialRecord]:
         experiment, search, runner = self._experiment, self._search, self._runner
         deadline = self._deadline()
-        scheduler, judged_at = self._scheduler()
-        seed_global_generators(experiment.seed, Episodes.SELECTION)  # Tune's PBT draws from them
 
-        def on_result(entry: Entry) -> None:
-            record = entry.record
+        def on_result(record: TrialRecord) -> None:
             if record.score is not None:
                 is_whole = record.status == trials.FINISHED
                 deadline.note(
                     record.seconds, 1 if is_whole else record.env_steps / experiment.steps
                 )
-            self._keep_if_leading(entry)
+            self._keep_if_leading(record)
 
-        runner.begin(trials.SEARCH, None if search.minutes else search.trials)
-        entries = runner.stage(
-            Ledger(self._run, self._describe, on_result, search.is_population),
-            {
-                "experiment": to_yaml(experiment),
-                "point": domains(self._space),
-                "duties": duties(is_reported=False, judged_at=judged_at),
-            },
-            stop=deadline if search.is_population else None,
-            search_alg=searcher_for(search, self._space, experiment.seed, runner.at_once, deadline),
-            scheduler=scheduler,
-            num_samples=search.trials,
-        )
+        settings_at = self._shown_at if search.is_population else None
+        ledger = Ledger(self._run, trials.SEARCH, self._describe, on_result, settings_at)
+        for record in ledger.records.values():
+            if record.status == trials.FINISHED:
+                deadline.recall(record.seconds)
+        if runner.has_left_behind(trials.SEARCH):
+            return list(ledger.records.values())
+        for record in best_first(list(ledger.records.values()))[:1]:
+            self._keep_if_leading(record)
+        self._try_points(ledger, deadline)
         if (minutes := deadline.expected_seconds / 60) > _TOLERATED * (search.minutes or minutes):
             text = (
                 f"search.minutes: the later stages are not cut short, so the sweep will take about "
                 f"{minutes:.1f} minutes. Fewer finalist_seeds or confirm_seeds would shorten it."
             )
-            journal.append(self._run.journal_file, {"kind": "notice", "text": text})
-        return entries
+            journal.append(self._run.journal_file, journal.notice(text))
+        return list(ledger.records.values())
+
+    def _try_points(self, ledger: Ledger, deadline: Deadline) -> None:
+        experiment, search, runner = self._experiment, self._search, self._runner
+        steps, seed, is_population = experiment.steps, experiment.seed, search.is_population
+        points = Points(
+            search, self._space, seed, ledger, lambda: not is_population and deadline.has_passed
+        )
+        if not (count := len(points.waiting)):
+            return
+        scheduler: Any = None
+        judged_at: Sequence[int] = []
+        if is_population:
+            scheduler = Population(self._run, search.method, self._space, seed, count)
+            judged_at = range(experiment.milestone_spacing, steps, experiment.milestone_spacing)
+        elif search.prune:
+            scheduler = CautiousPruning(self._run, steps)
+            judged_at = scheduler.rungs
+        runner.stage(
+            ledger,
+            None if search.minutes else search.trials,
+            {"experiment": to_yaml(experiment), "duties": duties(False, judged_at, is_population)},
+            stop=deadline if is_population else None,
+            search_alg=ConcurrencyLimiter(points, count if is_population else runner.at_once),
+            scheduler=scheduler,
+            num_samples=-1,
+        )
 
     def _deadline(self) -> Deadline:
         search, rounds_for = self._search, self._runner.rounds_for
@@ -100,64 +124,59 @@ class Sweep:
             + rounds_for(2 * search.confirm_seeds) * _CONFIRMING_COST
         )
         stages = bool(search.finalist_seeds) + bool(search.confirm_seeds) + 1  # and the report
-        return Deadline(search.minutes, self._run.manifest()["started"], rounds, stages)
+        spent = journal.seconds_spent(self._run.events(), self._run.manifest()["started"])
+        return Deadline(search.minutes, time.time() - spent, rounds, stages)
 
-    def _scheduler(self) -> tuple[Any, Sequence[int]]:
-        """With the env steps at which it judges a trial."""
-        steps, spacing = self._experiment.steps, self._experiment.milestone_spacing
-        if self._search.is_population:
-            population = population_for(self._experiment, self._search.method, self._space)
-            return population, range(spacing, steps, spacing)
-        pruning = CautiousPruning(steps)
-        return (pruning, pruning.rungs) if self._search.prune else (None, [])
-
-    def _describe(self, number: int, config: dict[str, Any]) -> tuple[TrialRecord, Experiment]:
-        settings = self._space.settings_at(config["point"])
+    def _trial_at(self, point: Point) -> tuple[Experiment, Settings]:
+        settings = self._space.settings_at(point)
         try:
-            experiment, settings = trial_at(self._experiment, settings)
+            return trial_at(self._experiment, settings)
         except InputError:  # the trial finds the same, and fails with it
-            experiment = self._start.experiment
+            return self._start.experiment, settings
+
+    def _shown_at(self, point: Point) -> Settings:
+        return redact_dotted(self._trial_at(point)[1])
+
+    def _describe(self, config: dict[str, Any]) -> tuple[TrialRecord, Experiment]:
+        name, point = config["name"], config["point"]
+        (experiment, settings), number = self._trial_at(point), int(name)
         record = TrialRecord(
-            f"{number:03}",
-            trials.SEARCH,
-            experiment.seed,
-            number,
-            redact_dotted(settings),
-            number == 0,
+            name, trials.SEARCH, experiment.seed, number, redact_dotted(settings), number == 0
         )
+        record.lineage = [[0, point]]
         return record, experiment
 
-    def _keep_if_leading(self, entry: Entry) -> None:
+    def _keep_if_leading(self, record: TrialRecord) -> None:
         """So that a sweep which is cut short still leaves its best settings and policy."""
-        record = entry.record
         if record.score is None:
             if self._leader is not None and self._leader.name == record.name:  # it has failed
                 self._leader = None
                 self._run.best_file.unlink()
         elif self._leader is None or trials.standing(record) < trials.standing(self._leader):
             self._leader = replace(record)
-            export(self._run, record.name, self._replayable(entry))
+            export(self._run, record.name, self._replayable(record))
 
-    def _replayable(self, entry: Entry) -> Experiment:
+    def _replayable(self, record: TrialRecord) -> Experiment:
         """A trial's first settings, and as a schedule what population-based training changed."""
-        (_, settings), *changes = entry.lineage
-        experiment = trial_at(self._experiment, settings)[0]
+        (_, first), *changes = record.lineage
+        experiment, settings = self._trial_at(first)
         schedule = dict(experiment.schedule)
-        for step, later in changes:
-            schedule[step] = {k: v for k, v in later.items() if (k, v) not in settings.items()}
+        for step, point in changes:
+            later = self._trial_at(point)[1]
+            if changed := {k: v for k, v in later.items() if (k, v) not in settings.items()}:
+                schedule[step] = changed
             settings = later
         return experiment.model_copy(update={"schedule": schedule})
 
-    def _finalists(self, entries: list[Entry]) -> list[Candidate]:
+    def _finalists(self, records: list[TrialRecord]) -> list[Candidate]:
         """The best few that differ, and the starting settings unless they failed."""
-        require_a_score(entries, "There is no best trial")
-        scored = [entry for entry in best_first(entries) if entry.record.score is not None]
+        require_a_score(records, "There is no best trial")
+        scored = [record for record in best_first(records) if record.score is not None]
         start, finalists = self._start, list[Candidate]()
-        for entry in [e for e in scored if e.record.status == trials.FINISHED] or scored:
-            record = entry.record
+        for record in [each for each in scored if each.status == trials.FINISHED] or scored:
             if len(finalists) == self._search.finalists and record.trial != 0:
                 continue
-            found = Candidate(record.name, self._replayable(entry), record, record.name)
+            found = Candidate(record.name, self._replayable(record), record, record.name)
             if all(found.experiment != finalist.experiment for finalist in finalists):
                 if found.experiment == start.experiment:
                     start.record, start.run, found = record, record.name, start
@@ -173,9 +192,9 @@ class Sweep:
         records = []
         for finalist, runs in zip(finalists, results, strict=True):
             result = estimate(scores_of(runs))
-            records.append(record := finalist.record or replace(runs[0].record, score=None))
+            records.append(record := finalist.record or replace(runs[0], score=None))
             record.rerun_score, record.reruns_failed = result.iqm, result.seeds_failed
-            record.is_finalist, finalist.run = True, finalist.run or runs[0].record.name
+            record.is_finalist, finalist.run = True, finalist.run or runs[0].name
         chosen = records.index(min(records, key=trials.standing))
         for index, (finalist, record) in enumerate(zip(finalists, records, strict=True)):
             # A start that was only there to be beaten keeps its place from the search.
@@ -204,9 +223,9 @@ class Sweep:
         if is_start and len(seeds) >= MIN_SEEDS:
             comparison = replace(comparison, verdict="unchanged")
         winner, its_runs = (self._start, baseline) if comparison.favors_baseline else (chosen, best)
-        if its_runs[0].record.score is not None:
+        if its_runs[0].score is not None:
             export_best(self._runner, winner.experiment, its_runs)
-        runs, baseline_runs = ([entry.record.name for entry in side] for side in (best, baseline))
+        runs, baseline_runs = ([run.name for run in side] for side in (best, baseline))
         warnings = failure_among(best + baseline * (not is_start)) + its_runs[0].warnings
         if is_start and comparison.verdict is None:
             warnings.append("The starting settings were chosen, so both sides are the same runs.")

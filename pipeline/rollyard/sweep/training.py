@@ -2,26 +2,34 @@
 
 import contextlib
 import json
+import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rollyard.experiment.changes import Settings
+from rollyard.errors import InputError
 from rollyard.experiment.schema import Experiment
+from rollyard.experiment.space import Point
 from rollyard.policy.episodes import DEFAULT_MAX_STEPS
 from rollyard.policy.policy import Policy
 from rollyard.policy.score import quick_score, score_as_set
 from rollyard.sweep.learning import Learning
 from rollyard.sweep.selection import Selection
+from rollyard.tracking.checkpoints import packed, unpack
 from rollyard.tracking.journal import Event
 
-# Tune keeps the checkpoint where this is highest, and the latest.
-BEST_MARK = "best_mark"
-# What a scheduler goes by. They are only in the results at `Duties.judged_at`.
-JUDGED_STEPS, BEST_RETURN, LATEST_RETURN = "judged_steps", "best_return", "latest_return"
+# What a scheduler goes by: the trial's standing at the last of `Duties.judged_at` that it reached.
+JUDGED = "judged"
 
+_FORMAT_VERSION = 1
 _LONG_EPISODE = 5_000
+
+
+class Judged(NamedTuple):
+    step: int
+    best_return: float
+    latest_return: float
 
 
 @dataclass(frozen=True)
@@ -30,32 +38,39 @@ class Duties:
 
     is_reported: bool = True  # otherwise its score only ranks it
     judged_at: list[int] = field(default_factory=list)  # env steps
-    checkpoint_seconds: float = 0.0  # the least between two; the end of training always has one
+    saves_milestones: bool = True
+    checkpoint_seconds: float | None = 60.0  # after this long without one, it saves wherever it is
     report_seconds: float = 0.5
 
 
 @dataclass
 class _Progress:
+    format_version: int = _FORMAT_VERSION
     env_steps: int = 0
     seconds: float = 0.0  # from the first rollout to the latest update
     trained: bool = False
-    judged_steps: int = 0
+    judged: list[Any] | None = None
     evaluations: list[float] = field(default_factory=list)
-    # [env steps, the searched settings from then on], through every trial that it was copied from.
-    lineage: list[list[Any]] = field(default_factory=list)
+    lineage: list[list[Any]] = field(default_factory=list)  # as in a `TrialRecord`
     saved_by: str | None = None
 
 
 class Training:
     def __init__(
-        self, experiment: Experiment, duties: Duties, searched: Settings, storage: Any
+        self,
+        experiment: Experiment,
+        duties: Duties,
+        name: str | None,
+        point: Point | None,
+        storage: Any,
     ) -> None:
-        self._experiment, self._duties, self._searched = experiment, duties, searched
-        self._progress = _Progress(lineage=[[0, searched]])
+        self._experiment, self._duties, self._name = experiment, duties, name
+        self._progress = _Progress(lineage=[[0, point]])
         self._events: list[Event] = []
         self._said: set[str] = set()
         self._sent: Policy | None = None
         self._clock_zero: float | None = None
+        self._is_just_restored = False
         self._saved_at = time.monotonic()
         with contextlib.ExitStack() as parts:
             self._selection = Selection(experiment)
@@ -66,13 +81,17 @@ class Training:
 
     def advance(self) -> dict[str, Any]:
         """A result for Tune, with events for the journal and the best policy if that is new."""
-        progress = self._progress
-        result = self._score() if progress.trained else self._train()
+        progress, result = self._progress, {}
+        if not self._is_just_restored:  # a scheduler may not yet have acted on where it stands
+            result = self._score() if progress.trained else self._train()
+        self._is_just_restored = False
         if (best := self._selection.best) is not None and best is not self._sent:
             self._sent, result["policy"] = best, list(best._files().items())
         if progress.evaluations:
             result.setdefault("score", self._selection.best_return)
             result["curve_mean"] = sum(progress.evaluations) / len(progress.evaluations)
+        if progress.judged and not progress.trained:
+            result[JUDGED] = progress.judged
         return result | {
             "events": self.take_events(),
             "env_steps": progress.env_steps,
@@ -84,24 +103,41 @@ class Training:
         events, self._events = self._events, []
         return events
 
-    def save(self, folder: Path, trial_id: str) -> None:
-        self._learning.save(folder)
-        self._selection.save(folder)
-        progress = asdict(self._progress) | {"saved_by": trial_id}
-        (folder / "progress.json").write_text(json.dumps(progress))
-        self._saved_at = time.monotonic()
-
-    def load(self, folder: Path) -> None:
+    def restore(self, checkpoint: bytes | None, torn: list[str]) -> None:
         """The checkpoint may be another trial's. The settings stay this one's."""
-        self._learning.load(folder)
-        self._selection.load(folder)
-        self._progress = progress = _Progress(**json.loads((folder / "progress.json").read_bytes()))
-        if progress.lineage[-1][1] != json.loads(json.dumps(self._searched)):
-            progress.lineage.append([progress.env_steps, self._searched])
-        self._clock_zero = None
+        if torn:
+            instead = "the one before" if checkpoint else "the beginning"
+            text = f"{self._name or 'The run'} goes on from {instead}: {torn[-1]} is damaged."
+            self._events.append({"kind": "notice", "subject": text, "text": text})
+        if checkpoint is None:
+            return
+        point = self._progress.lineage[-1][1]
+        with tempfile.TemporaryDirectory() as scratch:
+            unpack(checkpoint, folder := Path(scratch))
+            saved = json.loads((folder / "progress.json").read_bytes())
+            if saved["format_version"] > _FORMAT_VERSION:
+                raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
+            self._progress = progress = _Progress(**saved)
+            self._learning.load(folder)
+            self._selection.load(folder)
+        if progress.lineage[-1][1] != point:
+            progress.lineage.append([progress.env_steps, point])
+        self._is_just_restored = True
 
     def close(self) -> None:
         self._open_parts.close()
+
+    def _checkpoint(self, is_best: bool, is_due: bool) -> dict[str, Any]:
+        seconds = self._duties.checkpoint_seconds
+        if not (is_due or (seconds is not None and time.monotonic() - self._saved_at >= seconds)):
+            return {}
+        with tempfile.TemporaryDirectory() as scratch:
+            self._learning.save(folder := Path(scratch))
+            self._selection.save(folder)
+            progress = asdict(self._progress) | {"saved_by": self._name}
+            (folder / "progress.json").write_text(json.dumps(progress))
+            self._saved_at = time.monotonic()
+            return {"checkpoint": packed(folder), "is_best": is_best}
 
     def _train(self) -> dict[str, Any]:
         """Up to the next milestone, or until it is time to report."""
@@ -121,13 +157,14 @@ class Training:
             if progress.env_steps >= milestone:
                 return self._at_milestone()
             if time.perf_counter() >= report_at:
-                return {}
+                return self._checkpoint(is_best=False, is_due=False)
 
     def _at_milestone(self) -> dict[str, Any]:
         experiment, progress, selection = self._experiment, self._progress, self._selection
         progress.trained = progress.env_steps >= experiment.steps
         # One at a time even if a large batch passes several, or a population would lose step.
-        due = next((at for at in self._duties.judged_at if at > progress.judged_steps), None)
+        passed = progress.judged[0] if progress.judged else 0
+        due = next((at for at in self._duties.judged_at if at > passed), None)
         is_judged = due is not None and due <= progress.env_steps
         policy = self._learning.algorithm.to_policy()
         if progress.trained or is_judged or selection.is_affordable(progress.env_steps):
@@ -136,17 +173,12 @@ class Training:
             progress.evaluations.append(evaluation["eval/return_mean"])
             target = experiment.target_return
             progress.trained |= target is not None and progress.evaluations[-1] >= target
-        is_due = time.monotonic() - self._saved_at >= self._duties.checkpoint_seconds
-        result: dict[str, Any] = {
-            "should_checkpoint": is_due or progress.trained,
-            BEST_MARK: progress.env_steps if selection.best is policy else 0,
-        }
         if progress.trained:
             self._events.append({"kind": "phase", "text": "scoring"})
-        elif due is not None and is_judged:
-            result[JUDGED_STEPS] = progress.judged_steps = due
-            result |= {BEST_RETURN: selection.best_return, LATEST_RETURN: progress.evaluations[-1]}
-        return result
+        elif is_judged:
+            progress.judged = [due, selection.best_return, progress.evaluations[-1]]
+        is_due = progress.trained or self._duties.saves_milestones
+        return {"is_milestone": True} | self._checkpoint(selection.best is policy, is_due)
 
     def _score(self) -> dict[str, Any]:
         """A step of its own, so that the last checkpoint is safe whatever happens here."""

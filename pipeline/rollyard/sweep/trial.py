@@ -7,17 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from ray import tune
+from ray.exceptions import RayError, RayTaskError
 
-from rollyard.errors import RollyardError
+from rollyard.cluster.desk import at_driver
+from rollyard.errors import ProcessLostError, RollyardError
 from rollyard.experiment.changes import Settings, changed, setting_of
 from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.search import search_of
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.sweep.training import Duties, Training
+from rollyard.tracking.files import is_full_disk
+from rollyard.tracking.run_folder import RunFolder
 
 # The parts of a result that are passed on once, and that nobody should keep.
-BULK = ("events", "policy")
+BULK = ("events", "policy", "checkpoint")
 
 
 def trial_at(experiment: Experiment, settings: Settings) -> tuple[Experiment, Settings]:
@@ -30,7 +34,11 @@ class Trial(tune.Trainable):
     """Its config has "experiment" as YAML, and may have `Duties` and a point of the search space.
 
     Text, because in a mapping Tune would act on any `eval` or `grid_search` key of the user's.
-    A failure is a last result with "error". Raised, it would cost the actor.
+    Checkpoints leave with its results, and it starts from the newest that the driver has under
+    "folder" and "name". So a resume, a restart and a population's next round are all the same.
+
+    A failure is a last result with "error". Raised, it would cost the actor and be tried again,
+    which is right only where a process was lost.
     """
 
     def __init__(self, config: dict[str, Any], storage: Any = None) -> None:
@@ -42,14 +50,18 @@ class Trial(tune.Trainable):
         self._secrets = secrets_in(experiment.model_dump())
         self._training: Training | None = None
         self._error: str | None = None
+        self._is_disk_full = False
         self._bulk: dict[str, Any] = {}
         with self._failure_kept():
-            searched: Settings = {}
-            if "point" in config:
-                asked = search_of(experiment)[1].settings_at(config["point"])
-                experiment, searched = trial_at(experiment, asked)
-            duties = Duties(**config.get("duties", {}))
-            self._training = Training(experiment, duties, searched, self._first_storage)
+            if (point := config.get("point")) is not None:
+                experiment, _ = trial_at(experiment, search_of(experiment)[1].settings_at(point))
+            name, duties = config.get("name"), Duties(**config.get("duties", {}))
+            self._training = Training(experiment, duties, name, point, self._first_storage)
+            if "folder" in config:
+                run = RunFolder(Path(config["folder"]))
+                self._training.restore(
+                    *at_driver((run.trial(name) if name else run).checkpoints.newest)
+                )
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -57,7 +69,7 @@ class Trial(tune.Trainable):
         return True
 
     def train(self) -> dict[str, Any]:
-        """Tune copies what `step` returns into every checkpoint's record, and keeps that."""
+        """Tune keeps what `step` returns, as the trainable's last result."""
         result: dict[str, Any] = super().train()
         return result | self._bulk
 
@@ -67,20 +79,11 @@ class Trial(tune.Trainable):
             with self._failure_kept():
                 result = self._training.advance()
         if self._error is not None:
-            result = {"error": self._error, "done": True}
+            result = {"error": self._error, "disk_full": self._is_disk_full, "done": True}
             result["events"] = self._training.take_events() if self._training else []
             self.cleanup()
         self._bulk = {key: result.pop(key) for key in BULK if key in result}
         return result
-
-    def save_checkpoint(self, checkpoint_dir: str) -> None:
-        assert self._training is not None
-        self._training.save(Path(checkpoint_dir), self.trial_id)
-
-    def load_checkpoint(self, checkpoint: str) -> None:
-        if self._training is not None:
-            with self._failure_kept():
-                self._training.load(Path(checkpoint))
 
     def cleanup(self) -> None:
         if self._training is not None:
@@ -92,5 +95,15 @@ class Trial(tune.Trainable):
         try:
             yield
         except (Exception, SystemExit) as error:
+            if _is_a_loss(error):
+                raise
+            self._is_disk_full |= is_full_disk(error)
             text = str(error) if isinstance(error, RollyardError) else traceback.format_exc()
             self._error = self._error or scrub(text, self._secrets)
+
+
+def _is_a_loss(error: BaseException) -> bool:
+    """Of a learner or a runner. A learner's partner hears of that as a broken connection."""
+    if isinstance(error, RayTaskError):
+        return "torch/distributed" in error.traceback_str
+    return isinstance(error, ProcessLostError | RayError)

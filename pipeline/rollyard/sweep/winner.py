@@ -13,7 +13,8 @@ from rollyard.results.comparison import Comparison, Estimate
 from rollyard.results.table import as_csv, trial_rows
 from rollyard.sweep.film import film_of
 from rollyard.tracking import journal, trials
-from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, shareable, write_whole
+from rollyard.tracking.files import write_whole
+from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, shareable
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,5 @@ def _runs(sweep: RunFolder, names: list[str]) -> list[RunFolder]:
 
 def _log(sweep: RunFolder, experiment: Experiment, values: dict[str, float | None]) -> None:
     known = {name: value for name, value in values.items() if value is not None}
-    journal.append(
-        sweep.journal_file, {"kind": "metrics", "step": experiment.steps, "values": known}
-    )
+    event = {"kind": "metrics", "step": experiment.steps, "values": known}
+    journal.append(sweep.journal_file, *journal.Frontier(sweep.events()).beyond([event]))

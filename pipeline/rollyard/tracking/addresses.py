@@ -5,14 +5,16 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlencode
 
 from rollyard.errors import InputError
+from rollyard.experiment.places import lasting_path, local_storage
 from rollyard.experiment.secrets import scrub
+from rollyard.tracking.run_folder import RunFolder
 
 SQLITE = "sqlite:///"
 DEFAULT_PORT = 5000
 
 
 def store_under(storage: str | Path) -> str:
-    return _sqlite(Path(storage) / "mlflow.db")
+    return _sqlite(local_storage(str(storage)) / "mlflow.db")
 
 
 def tracking_address(asked: str | None, storage: str) -> str:
@@ -27,6 +29,16 @@ def tracking_address(asked: str | None, storage: str) -> str:
             "Give a server, such as http://localhost:5000, or a database, such as "
             "sqlite:///mlflow.db."
         )
+    return uri
+
+
+def store_of(run: RunFolder) -> str:
+    """The address that reaches the store of a stored run, from here."""
+    uri: str = run.manifest()["tracking_uri"]
+    if scrub(given := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
+        return given  # with the credentials, which a run does not keep
+    if (file := sqlite_file(uri)) and not file.is_file():
+        return store_under(run.storage)  # the storage has been moved, or this is another machine
     return uri
 
 
@@ -67,5 +79,5 @@ def _link(uri: str, port: int, page: str, **options: str) -> str:
 
 
 def _sqlite(file: Path) -> str:
-    path = file.expanduser().resolve().as_posix()
+    path = lasting_path(file).as_posix()
     return SQLITE + "".join(quote(char) if char in "%?" else char for char in path)

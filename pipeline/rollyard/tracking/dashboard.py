@@ -12,19 +12,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollyard.errors import InputError, RunError
-from rollyard.experiment.loading import default_storage
+from rollyard.experiment.places import default_storage, is_address, local_storage
 from rollyard.experiment.secrets import scrub
 from rollyard.offline import MLFLOW_OFFLINE
-from rollyard.tracking.addresses import DEFAULT_PORT, sqlite_file, store_under
+from rollyard.tracking.addresses import DEFAULT_PORT, sqlite_file, store_of
 from rollyard.tracking.run_folder import RunFolder, runs_under
 
 _START_SECONDS = 180
 
 
-def find_store(folder: Path | None) -> tuple[str, RunFolder]:
+def find_store(location: Path | str | None) -> tuple[str, RunFolder]:
     """The store of a run, or of the newest run in a folder, and that run."""
-    folder = (folder or Path(default_storage())).expanduser()
-    run = RunFolder(folder)
+    folder = local_storage(str(location or default_storage()))
+    run = RunFolder.at(str(location)) if is_address(location) else RunFolder(folder)
     if not run.manifest_file.is_file():
         runs = [run for run in runs_under(folder) if run.mlflow_ids()]
         if not runs:
@@ -33,14 +33,12 @@ def find_store(folder: Path | None) -> tuple[str, RunFolder]:
                 "storage that holds runs: rollyard dashboard FOLDER"
             )
         run = runs[-1]
-    uri = run.manifest()["tracking_uri"]
-    if scrub(given := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
-        uri = given  # with the credentials, which a run does not keep
+    uri = store_of(run)
     if (file := sqlite_file(uri)) and not file.is_file():
-        depth = 3 if run.path.resolve().parent.name == "trials" else 1
-        uri = store_under(run.path.resolve().parents[depth])  # the storage folder has been moved
-        if not Path(str(sqlite_file(uri))).is_file():
-            raise InputError(f"The MLflow store of this run, {file}, is no longer there.")
+        raise InputError(
+            f"The MLflow store of this run, {run.manifest()['tracking_uri']}, is not here. "
+            f"{run.resume_command} makes a new one from the run's folder."
+        )
     return uri, run
 
 

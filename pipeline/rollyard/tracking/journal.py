@@ -4,11 +4,14 @@
 {"kind": "phase",   "time": ..., "text": what the run is doing, "facts": {name: text}}
 {"kind": "notice",  "time": ..., "subject": what it is about, "text": for the user}
 {"kind": "trial",   "time": ..., the fields of a `TrialRecord`; only in a sweep's journal}
+{"kind": "rung" or "round", ...}: what a sweep's pruning or population has decided
+{"kind": "resumed", "time": ...}: any end before this no longer stands
 {"kind": "end",     "time": ..., "status": FINISHED | FAILED | KILLED, "result" or "error"}
 """
 
 import json
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +29,21 @@ def append(file: Path, *events: Event) -> None:
         stream.write(lines.encode())
 
 
+def notice(text: str) -> Event:
+    return {"kind": "notice", "text": text}
+
+
 class JournalReader:
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._offset = 0
+        self.offset = 0
 
     def read(self) -> list[Event]:
         """The whole lines written since the last call."""
         with self._file.open("rb") as stream:
-            stream.seek(self._offset)
+            stream.seek(self.offset)
             text, newline, _ = stream.read().rpartition(b"\n")
-        self._offset += len(text) + len(newline)
+        self.offset += len(text) + len(newline)
         events = []
         for line in text.splitlines():
             try:
@@ -44,6 +51,55 @@ class JournalReader:
             except ValueError:
                 continue  # torn
         return events
+
+
+def end_among(events: list[Event]) -> Event | None:
+    """The first since the run was last resumed."""
+    end = None
+    for event in events:
+        if event["kind"] == "resumed":
+            end = None
+        elif event["kind"] == "end":
+            end = end or event
+    return end
+
+
+def attempts_in(events: list[Event]) -> int:
+    return 1 + sum(event["kind"] == "resumed" for event in events)
+
+
+def seconds_spent(events: list[Event], started: float) -> float:
+    """Up to now, without the pauses before a resume."""
+    pauses = (
+        event["time"] - before["time"]
+        for before, event in pairwise([{"time": started}, *events])
+        if event["kind"] == "resumed"
+    )
+    return float(time.time() - started - sum(pauses))
+
+
+class Frontier:
+    """How far each metric has been recorded. What a restored run does over again is left out."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self._steps: dict[str, int] = {}
+        self.beyond(events)
+
+    @property
+    def env_steps(self) -> int:
+        return max(self._steps.values(), default=0)
+
+    def beyond(self, events: list[Event]) -> list[Event]:
+        kept = []
+        for event in events:
+            if event["kind"] == "metrics":
+                step, steps = event["step"], self._steps
+                values = {k: v for k, v in event["values"].items() if step > steps.get(k, -1)}
+                steps.update(dict.fromkeys(values, step))
+                kept += [event | {"values": values}] if values else []
+            else:
+                kept.append(event)
+        return kept
 
 
 def series(events: list[Event], name: str) -> list[tuple[int, float]]:

@@ -1,8 +1,6 @@
 """The exported policy as an MLflow model. Its folder is also a policy folder."""
 
-import json
 import shutil
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +10,14 @@ import pandas as pd
 from gymnasium import spaces
 
 from rollyard.errors import InputError
-from rollyard.experiment.secrets import scrub
 from rollyard.policy.policy import Policy, read_policy
+from rollyard.tracking.provenance import origin
 
 
 def save_model(policy_dir: Path, folder: Path) -> None:
-    mlflow.pyfunc.save_model(str(folder), loader_module=__name__, pip_requirements=[_requirement()])
+    mlflow.pyfunc.save_model(
+        str(folder), loader_module=__name__, pip_requirements=[origin()["requirement"]]
+    )
     shutil.copytree(policy_dir, folder, dirs_exist_ok=True)
 
 
@@ -54,15 +54,3 @@ class PolicyModel:
 def _load_pyfunc(path: str) -> PolicyModel:
     """MLflow's documented hook for a `loader_module`."""
     return PolicyModel(read_policy(Path(path)))
-
-
-def _requirement() -> str:
-    """Rollyard from where it was installed, since its name alone may be another's on an index."""
-    package = distribution("rollyard")
-    origin = json.loads(package.read_text("direct_url.json") or "null")
-    if origin is None:
-        return f"rollyard=={package.version}"
-    url = scrub(origin["url"])
-    if vcs := origin.get("vcs_info"):
-        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-    return f"rollyard @ {url}"

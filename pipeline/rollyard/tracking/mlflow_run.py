@@ -1,58 +1,66 @@
 """One run's view in MLflow."""
 
+import contextlib
 import tempfile
 from pathlib import Path
+from typing import cast
 
-from mlflow.entities import LoggedModelOutput, Param
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput, Run
 
 from rollyard.experiment import yaml_text
 from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.secrets import scrub, secrets_in
-from rollyard.tracking.entries import as_params
-from rollyard.tracking.journal import FINISHED, Event, JournalReader
-from rollyard.tracking.mlflow_store import find_experiment, open_client, unless_it_exists
-from rollyard.tracking.mlflow_trials import MlflowTrials, metrics_in, tags_in
+from rollyard.tracking.journal import FAILED, FINISHED, KILLED, Event
+from rollyard.tracking.mlflow_events import log_events, log_params
+from rollyard.tracking.mlflow_store import (
+    TimedClient,
+    Timer,
+    find_experiment,
+    open_client,
+    runs_tagged,
+    unless_it_is,
+)
+from rollyard.tracking.mlflow_trials import MlflowTrials
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, safe_name, shareable
 
-WINNER_ALIAS = "winner"
+WINNER_ALIAS, _ID_TAG = "winner", "run_key"
 _COMMANDS = {"train": "rollyard train", "tune": "rollyard tune", "seeds": "rollyard train --seeds"}
 
 
 class MlflowRun:
     """Every call may be repeated after a failure: MLflow drops exact repeats."""
 
-    def __init__(self, run: RunFolder, uri: str) -> None:
-        """Start the run. Writes an artifact too, so that a bad store is found at launch."""
-        self._run, self._client = run, open_client(uri)
-        self._experiment = experiment = run.experiment()
-        self._kind = kind = run.kind
-        settings = shareable(experiment, with_search=kind == "tune")
-        self._experiment_id = find_experiment(
-            self._client, str(experiment.name), Path(experiment.storage)
-        )
-        manifest = run.manifest()
-        tags = {f"version.{name}": version for name, version in manifest["versions"].items()}
-        tags |= {"mlflow.source.name": _COMMANDS[kind], "run_dir": str(run.path)}
-        if git := manifest["git"]:
-            tags |= {"mlflow.source.git.commit": git["commit"], "git_dirty": str(git["dirty"])}
-        name = run.path.name if kind == "train" else f"{kind} {run.path.name}"
-        created = self._client.create_run(self._experiment_id, tags=tags, run_name=name)
-        self.id: str = created.info.run_id
+    def __init__(self, run: RunFolder, uri: str, timed: Timer = contextlib.nullcontext) -> None:
+        """Start the run or find it again. Writes an artifact too, so that a bad store shows."""
+        with timed():
+            client = open_client(uri)
+        self._run, self._client = run, cast(MlflowClient, TimedClient(client, timed))
+        self._experiment, self._kind = run.experiment(), run.kind
+        found = self._find()
+        info = (found or self._create()).info
+        self.id: str = info.run_id
+        self._experiment_id: str = info.experiment_id
         self._trials = MlflowTrials(self._client, run, self._experiment_id, self.id)
         try:
-            if kind != "train":
-                self._trials.save_view()
-            params = [Param(*entry) for entry in as_params(settings).items()]
-            self._client.log_batch(self.id, params=params, synchronous=True)
-            self._client.log_text(self.id, yaml_text.dump(settings), EXPERIMENT_FILE)
+            self._describe(is_new=not found)
         except Exception:
-            self._client.set_terminated(self.id, "FAILED")
+            self._client.set_terminated(self.id, (run.end() or {}).get("status", FAILED))
             raise
-        run.record(mlflow={"experiment_id": self._experiment_id, "run_id": self.id})
+        if found and run.end() is None:
+            self._client.update_run(self.id, "RUNNING")
+        if found and "error" in found.data.tags:
+            self._client.delete_tag(self.id, "error")
+        ids = {"experiment_id": self._experiment_id, "run_id": self.id}
+        run.record(mlflow=ids, tracking_uri=scrub(uri))
 
     def send(self, events: list[Event]) -> None:
-        self._client.log_batch(self.id, metrics_in(events), tags=tags_in(events), synchronous=True)
+        log_events(self._client, self.id, events)
         self._trials.send(events)
+
+    def mark_killed(self) -> None:
+        for run_id in (self.id, *self._trials.open_ids()):
+            self._client.update_run(run_id, KILLED)
 
     def finish(self, end: Event) -> None:
         """Upload what the run produced, however it ended, and close it."""
@@ -62,7 +70,7 @@ class MlflowRun:
             # Slow to import, and the run may be waiting for the check at launch.
             from rollyard.tracking.curve import draw_learning_curve
 
-            events = JournalReader(run.journal_file).read()
+            events = run.events()
             draw_learning_curve(events, str(self._experiment.name), run.curve_file)
         for file in (run.curve_file, run.report_file, run.table_file):
             if file.is_file():
@@ -81,6 +89,37 @@ class MlflowRun:
         if model_id and self._kind == "tune" and end["status"] == FINISHED:
             self._register(model_id, verdict)
 
+    def _find(self) -> Run | None:
+        """By a tag, since a run may have been killed before it could note its MLflow id."""
+        run = self._run
+        self._experiment_id = find_experiment(self._client, str(self._experiment.name), run.storage)
+        if ids := run.mlflow_ids():  # its experiment may have been renamed
+            with unless_it_is("RESOURCE_DOES_NOT_EXIST"):
+                found = self._client.get_run(ids["run_id"])
+                if found.info.lifecycle_stage == "active":
+                    return found
+        tagged = runs_tagged(self._client, self._experiment_id, _ID_TAG, run.manifest()["id"])
+        return next(tagged, None)
+
+    def _create(self) -> Run:
+        run, kind, manifest = self._run, self._kind, self._run.manifest()
+        tags = {f"version.{name}": version for name, version in manifest["versions"].items()}
+        tags |= {"mlflow.source.name": _COMMANDS[kind], _ID_TAG: manifest["id"]}
+        tags["run_dir"] = str(run.located(run.path))
+        if git := manifest["git"]:
+            tags |= {"mlflow.source.git.commit": git["commit"], "git_dirty": str(git["dirty"])}
+        name = run.path.name if kind == "train" else f"{kind} {run.path.name}"
+        return self._client.create_run(
+            self._experiment_id, int(manifest["started"] * 1000), tags, name
+        )
+
+    def _describe(self, is_new: bool) -> None:
+        if self._kind != "train":
+            self._trials.save_view()
+        settings = shareable(self._experiment, with_search=self._kind == "tune")
+        log_params(self._client, self.id, settings, is_new)
+        self._client.log_text(self.id, yaml_text.dump(settings), EXPERIMENT_FILE)
+
     def _log_policy(self) -> str:
         from rollyard.tracking.mlflow_model import save_model
 
@@ -92,7 +131,9 @@ class MlflowRun:
             # Once more as a logged model, which is what the dashboard lists and the registry takes.
             outputs = client.get_run(self.id).outputs
             if outputs and outputs.model_outputs:
-                return str(outputs.model_outputs[0].model_id)
+                model_id = str(outputs.model_outputs[0].model_id)
+                client.log_model_artifacts(model_id, str(folder))  # a resumed run's is newer
+                return model_id
             model = client.create_logged_model(self._experiment_id, "policy", self.id)
             client.log_model_artifacts(model.model_id, str(folder))
             client.finalize_logged_model(model.model_id, "READY")
@@ -101,9 +142,12 @@ class MlflowRun:
 
     def _register(self, model_id: str, verdict: str) -> None:
         client, name = self._client, safe_name(self._experiment)
-        with unless_it_exists():
+        with unless_it_is("RESOURCE_ALREADY_EXISTS"):
             client.create_registered_model(name)
-        versions = client.search_model_versions(f"run_id = '{self.id}'") or [
+        versions = list(client.search_model_versions(f"run_id = '{self.id}'"))
+        if versions and self._run.manifest().get("model_uri"):
+            return  # the alias may since have gone to a later sweep
+        versions = versions or [
             client.create_model_version(
                 name, f"models:/{model_id}", self.id, description=verdict, model_id=model_id
             )

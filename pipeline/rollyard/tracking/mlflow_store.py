@@ -2,17 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from rollyard.errors import InputError
 from rollyard.experiment.secrets import scrub
 from rollyard.tracking.addresses import is_server, sqlite_file, store_under
+
+Timer = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def open_client(uri: str) -> MlflowClient:
@@ -25,6 +29,29 @@ def open_client(uri: str) -> MlflowClient:
         client = MlflowClient(uri)
         client.search_experiments(max_results=1)
     return client
+
+
+class TimedClient:
+    """Stands in for a client, and makes each of its calls inside `timed`."""
+
+    def __init__(self, client: MlflowClient, timed: Timer) -> None:
+        self._client, self._timed = client, timed
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with self._timed():
+                return member(*arguments, **keywords)
+
+        return call if callable(member := getattr(self._client, name)) else member
+
+
+def runs_tagged(client: MlflowClient, experiment_id: str, tag: str, value: str) -> Iterator[Run]:
+    token = None
+    while True:
+        page = client.search_runs([experiment_id], f"tags.{tag} = '{value}'", page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
@@ -43,7 +70,7 @@ def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
             client.rename_experiment(old, f"{name} (before the storage moved, {old})")
             experiment = None
     if experiment is None:
-        with unless_it_exists():  # another run may get there first
+        with unless_it_is("RESOURCE_ALREADY_EXISTS"):  # another run may get there first
             client.create_experiment(
                 name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
             )
@@ -53,11 +80,11 @@ def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
 
 
 @contextlib.contextmanager
-def unless_it_exists() -> Iterator[None]:
+def unless_it_is(error_code: str) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        if error.error_code != error_code:
             raise
 
 

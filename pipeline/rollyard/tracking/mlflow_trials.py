@@ -4,42 +4,25 @@ import json
 from dataclasses import dataclass, field
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
 
 from rollyard.tracking import journal, trials
-from rollyard.tracking.entries import as_metrics, as_params, clean_key
+from rollyard.tracking.entries import clean_key
 from rollyard.tracking.journal import Event, JournalReader
+from rollyard.tracking.mlflow_events import log_events, log_params
+from rollyard.tracking.mlflow_store import runs_tagged
 from rollyard.tracking.run_folder import RunFolder, shareable
 from rollyard.tracking.trials import TrialRecord
 
 _LONGEST_NAME, _MOST_COLUMNS = 200, 15
 _SWEEP_TAG, _RANK_METRIC = "sweep", "search/rank"
+# By these a resumed sweep finds its runs again, and how many bytes of their journals they hold.
+_ROOT_TAG, _NAME_TAG, _SENT_TAG = "root_run", "trial_name", "journal_bytes"
 _MARKED = (trials.PRUNED, trials.STOPPED, trials.FAILED)
-
-
-def metrics_in(events: list[Event]) -> list[Metric]:
-    return [
-        Metric(name, value, int(event["time"] * 1000), int(event["step"]))
-        for event in events
-        if event["kind"] == "metrics"
-        for name, value in as_metrics(event["values"]).items()
-    ]
-
-
-def tags_in(events: list[Event]) -> list[RunTag]:
-    tags = {name: fact for event in events for name, fact in event.get("facts", {}).items()}
-    for end in (event for event in events if event["kind"] == "end"):
-        if warnings := end.get("result", {}).get("warnings"):
-            tags["warnings"] = "\n".join(warnings)[:5000]
-        if "error" in end:
-            tags["error"] = end["error"][-5000:]
-    return [RunTag(name, value) for name, value in tags.items()]
 
 
 @dataclass
 class _Open:
     run: RunFolder
-    title: str
     reader: JournalReader
     described: bool = False
     unsent: list[Event] = field(default_factory=list)
@@ -53,7 +36,12 @@ class MlflowTrials:
         self._experiment_id, self._sweep_id = experiment_id, id
         self._records: dict[str, TrialRecord] = {}
         self._open: dict[str, _Open] = {}
+        self._titles: dict[str, str] = {}
+        # What the store has, by trial. It may be from before the sweep was resumed.
         self._ids: dict[str, str] = {}
+        self._sent: dict[str, int] = {}
+        self._with_error: set[str] = set()
+        self._may_be_unaware = True
 
     def save_view(self) -> None:
         """The dashboard's list of these trials, the best first. A link alone cannot add columns."""
@@ -75,64 +63,91 @@ class MlflowTrials:
     def send(self, events: list[Event]) -> None:
         """`events` are the sweep's, and say which trials there are."""
         for event in (event for event in events if event["kind"] == "trial"):
-            record = TrialRecord.from_event(event)
-            if record.name not in self._records:
-                run = self._sweep.trial(record.name)
-                self._open[record.name] = _Open(
-                    run, _title(record), JournalReader(run.journal_file)
-                )
-            self._records[record.name] = record
+            record = self._records[event["name"]] = TrialRecord.from_event(event)
+            run = self._sweep.trial(record.name)
+            self._open.setdefault(record.name, _Open(run, JournalReader(run.journal_file)))
+            self._titles.setdefault(record.name, _title(record))
+        if self._open and self._may_be_unaware:
+            self._look_up_runs()
         for name in list(self._open):
             self._catch_up(name)
+
+    def open_ids(self) -> list[str]:
+        return [self._ids[name] for name in self._open if name in self._ids]
 
     def finish(self, end: Event) -> None:
         for name, trial in list(self._open.items()):  # their driver died
             self._records[name].status = trials.STOPPED
             trial.unsent.append({"kind": "end", "time": end["time"], "status": journal.KILLED})
             self._catch_up(name)
+        step = journal.attempts_in(self._sweep.events()) - 1  # a resumed sweep ranks them anew
         for stage in (trials.SEARCH, trials.SEEDS):
             for rank, record in enumerate(trials.ranked(self._records.values(), stage), 1):
                 values = {_RANK_METRIC: rank, "search/rerun_score": record.rerun_score}
-                event = {"kind": "metrics", "time": end["time"], "step": 0, "values": values}
-                self._client.log_batch(
-                    self._ids[record.name], metrics_in([event]), synchronous=True
-                )
+                event = {"kind": "metrics", "time": end["time"], "step": step, "values": values}
+                log_events(self._client, self._ids[record.name], [event])
+
+    def _look_up_runs(self) -> None:
+        for run in runs_tagged(self._client, self._experiment_id, _ROOT_TAG, self._sweep_id):
+            name = run.data.tags[_NAME_TAG]
+            self._ids[name] = run.info.run_id
+            self._sent[name] = int(run.data.tags.get(_SENT_TAG, -1))
+            if "error" in run.data.tags:
+                self._with_error.add(name)
+        self._may_be_unaware = False
 
     def _catch_up(self, name: str) -> None:
-        client, trial, record = self._client, self._open[name], self._records[name]
-        if name not in self._ids:
-            self._ids[name] = self._create(trial, record)
-        run_id, params = self._ids[name], []
+        client, trial = self._client, self._open[name]
+        if self._sent.get(name) == trial.run.journal_file.stat().st_size:
+            del self._open[name]
+            return
         if not trial.described:
-            trial.run.record(mlflow={"experiment_id": self._experiment_id, "run_id": run_id})
-            settings = shareable(trial.run.experiment())
-            params = [Param(*entry) for entry in as_params(settings).items()]
+            self._describe(name)
+        run_id, title = self._ids[name], self._titles[name]
         trial.unsent += trial.reader.read()
-        end = next((event for event in trial.unsent if event["kind"] == "end"), None)
-        tags = tags_in(trial.unsent)
+        end, tags = journal.end_among(trial.unsent), {}
         if end is not None:
             outcome = end.get("outcome", trials.STOPPED)
-            title = f"{outcome}: {trial.title}" if outcome in _MARKED else trial.title
-            tags += [RunTag("outcome", outcome), RunTag("mlflow.runName", title)]
-        client.log_batch(run_id, metrics_in(trial.unsent), params, tags, synchronous=True)
-        trial.described, trial.unsent = True, [end] if end else []
+            title = f"{outcome}: {title}" if outcome in _MARKED else title
+            tags = {"outcome": outcome, "mlflow.runName": title}
+        log_events(client, run_id, trial.unsent, tags)
+        trial.unsent = [end] if end else []
         if end is not None:
             if trial.run.policy_dir.is_dir():
                 client.log_artifacts(run_id, str(trial.run.policy_dir), "policy")
             client.set_terminated(run_id, end["status"], int(end["time"] * 1000))
+            client.set_tag(run_id, _SENT_TAG, trial.reader.offset, synchronous=True)
+            self._sent[name] = trial.reader.offset
+            self._with_error |= {name} if "error" in end else set()
             del self._open[name]
 
-    def _create(self, trial: _Open, record: TrialRecord) -> str:
+    def _describe(self, name: str) -> None:
+        client, trial = self._client, self._open[name]
+        is_new = name not in self._ids
+        if is_new:
+            self._may_be_unaware = True  # if the reply is lost
+            self._ids[name] = self._create(trial.run, self._records[name])
+            self._may_be_unaware = False
+        else:
+            client.update_run(self._ids[name], "RUNNING", self._titles[name])
+        if name in self._with_error:
+            self._with_error.remove(name)
+            client.delete_tag(self._ids[name], "error")
+        trial.run.record(mlflow={"experiment_id": self._experiment_id, "run_id": self._ids[name]})
+        log_params(client, self._ids[name], shareable(trial.run.experiment()), is_new)
+        trial.described = True
+
+    def _create(self, run: RunFolder, record: TrialRecord) -> str:
         parent = self._sweep_id
         is_rerun = record.stage in (trials.CHOOSE, trials.CONFIRM)
         if is_rerun and record.trial is not None:
             parent = self._ids[f"{record.trial:03}"]
-        tags = {"mlflow.parentRunId": parent, "stage": record.stage, "run_dir": str(trial.run.path)}
+        tags = {"mlflow.parentRunId": parent, _ROOT_TAG: self._sweep_id, _NAME_TAG: record.name}
+        tags |= {"stage": record.stage, "run_dir": str(self._sweep.located(run.path))}
         if not is_rerun:
             tags[_SWEEP_TAG] = self._sweep_id
-        started = int(trial.run.manifest()["started"] * 1000)
-        created = self._client.create_run(self._experiment_id, started, tags, trial.title)
-        return str(created.info.run_id)
+        started, title = int(run.manifest()["started"] * 1000), self._titles[record.name]
+        return str(self._client.create_run(self._experiment_id, started, tags, title).info.run_id)
 
 
 def _title(record: TrialRecord) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,14 +15,22 @@ import cloudpickle
 from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
 from rollyard.experiment.loading import from_yaml
+from rollyard.experiment.places import is_address, is_job, local_storage
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import redact, scrub
+from rollyard.tracking import journal
+from rollyard.tracking.bucket import address_under, names_in
+from rollyard.tracking.checkpoints import Checkpoints
+from rollyard.tracking.files import is_full_disk, write_whole
 from rollyard.tracking.journal import Event, JournalReader
 from rollyard.tracking.provenance import provenance
 from rollyard.tracking.trials import TrialRecord
 
 FORMAT_VERSION = 1
-EXPERIMENT_FILE = "experiment.yaml"
+EXPERIMENT_FILE, JOURNAL_FILE, MANIFEST_FILE = "experiment.yaml", "journal.jsonl", "run.json"
+_PICKLED_ENV = "env.pkl"
+# So that `ray job submit --working-dir .` leaves results at home.
+_NOT_FOR_JOBS, _STORE_FILES = ".rayignore", "/mlflow.db*\n/mlartifacts/\n"
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class RunFolder:
 
     @property
     def manifest_file(self) -> Path:
-        return self.path / "run.json"
+        return self.path / MANIFEST_FILE
 
     @property
     def experiment_file(self) -> Path:
@@ -38,7 +47,7 @@ class RunFolder:
 
     @property
     def journal_file(self) -> Path:
-        return self.path / "journal.jsonl"
+        return self.path / JOURNAL_FILE
 
     @property
     def log_file(self) -> Path:
@@ -53,8 +62,13 @@ class RunFolder:
         return self.path / "learning_curve.png"
 
     @property
-    def checkpoints_dir(self) -> Path:
-        return self.path / "checkpoints"
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def reserve_file(self) -> Path:
+        """Holds the room that it takes to record a full disk."""
+        return self.path / ".reserve"
 
     @property
     def best_file(self) -> Path:
@@ -72,6 +86,34 @@ class RunFolder:
     def kind(self) -> str:
         """ "train" for one run. "tune" and "seeds" are sweeps, which hold a run for each trial."""
         return str(self.manifest().get("kind", "train"))
+
+    @property
+    def storage(self) -> Path:
+        """Where it lies now, which need not be where it was made."""
+        return self.path.resolve().parents[3 if self.sweep else 1]
+
+    @property
+    def sweep(self) -> "RunFolder | None":
+        """That this is a trial of."""
+        above = RunFolder(self.path.resolve().parent.parent)
+        is_trial = self.path.resolve().parent.name == "trials" and above.manifest_file.is_file()
+        return above if is_trial else None
+
+    @property
+    def resume_command(self) -> str:
+        return f"rollyard {'submit ' * is_job()}resume {shlex.quote(str(self.located(self.path)))}"
+
+    def located(self, path: Path) -> Path | str:
+        """Where users find `path` of this folder: in the object store, if the run has one."""
+        address = self.manifest().get("address")
+        return address_under(address, *path.relative_to(self.path).parts) if address else path
+
+    @classmethod
+    def at(cls, location: Path | str) -> "RunFolder":
+        """For an address, this machine's working copy."""
+        if is_address(location):
+            return cls(local_storage(str(location)).joinpath(*names_in(str(location))[-2:]))
+        return cls(Path(location))
 
     def trial(self, name: str) -> "RunFolder":
         return RunFolder(self.path / "trials" / name)
@@ -91,38 +133,51 @@ class RunFolder:
                 f"env: it cannot be sent to another process ({error}). Define it in a file, and "
                 "open files and connections inside it."
             ) from error
-        storage = Path(experiment.storage).expanduser().resolve()
+        storage = local_storage(experiment.storage)
         run = cls(
             storage
             / safe_name(experiment)
             / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         )
+        is_remote = is_address(experiment.storage)
         settings = experiment.model_dump(
             exclude=None if facts.get("kind") == "tune" else {"search"}
         ) | {
-            "storage": str(storage),
+            "storage": scrub(experiment.storage) if is_remote else str(storage),
             "tracking_uri": experiment.tracking_uri and scrub(tracking_uri),
         }
-        manifest = {
+        manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "env": experiment.env,
             "tracking_uri": scrub(tracking_uri),
+            "id": secrets.token_hex(8),
+            "start_folder": None if is_job() else str(Path.cwd()),
         }
+        if is_remote:
+            manifest["address"] = address_under(scrub(experiment.storage), *run.path.parts[-2:])
         try:
             run.path.mkdir(parents=True)
+            (run.path / _NOT_FOR_JOBS).write_text("*\n")
+            if not (storage / _NOT_FOR_JOBS).exists():
+                (storage / _NOT_FOR_JOBS).write_text(_STORE_FILES)
             if pickled:
-                (run.path / "env.pkl").write_bytes(pickled)
-                settings["env"] = str(run.path / "env.pkl")
+                (run.path / _PICKLED_ENV).write_bytes(pickled)
+                settings["env"] = str(run.path / _PICKLED_ENV)
             run._begin(settings, manifest | facts | provenance())
         except OSError as error:
+            mend = "Free some space, or choose" if is_full_disk(error) else "Choose"
             raise InputError(
-                f"storage: cannot write to {storage}: {error.strerror}. Choose another folder."
+                f"storage: cannot write to {storage}: {error.strerror}. {mend} another folder."
             ) from None
         return run
 
-    def create_trial(self, name: str, experiment: Experiment) -> "RunFolder":
+    def open_trial(self, name: str, experiment: Experiment) -> "RunFolder":
+        """A new one, or one that is to go on."""
         run, manifest = self.trial(name), self.manifest()
-        run.path.mkdir(parents=True)
+        if run.manifest_file.is_file():
+            journal.append(run.journal_file, {"kind": "resumed"})
+            return run
+        run.path.mkdir(parents=True, exist_ok=True)
         shared = ("format_version", "env", "tracking_uri", "versions", "git")
         run._begin(experiment.model_dump(exclude={"search"}), {k: manifest[k] for k in shared})
         return run
@@ -147,7 +202,14 @@ class RunFolder:
         return manifest
 
     def experiment(self) -> Experiment:
-        return from_yaml(self.experiment_file.read_bytes(), str(self.experiment_file))
+        experiment = from_yaml(self.experiment_file.read_bytes(), str(self.experiment_file))
+        if (pickled := self.path / _PICKLED_ENV).is_file():  # the folder may have been moved
+            return experiment.model_copy(update={"env": str(pickled.resolve())})
+        return experiment
+
+    def events(self) -> list[Event]:
+        # A trial may have reached an object store without its journal.
+        return JournalReader(self.journal_file).read() if self.journal_file.is_file() else []
 
     def mlflow_ids(self) -> dict[str, str] | None:
         """`experiment_id` and `run_id`, once MLflow has a run for this one."""
@@ -158,13 +220,11 @@ class RunFolder:
         write_whole(self.manifest_file, json.dumps(self.manifest() | facts, indent=2).encode())
 
     def end(self) -> Event | None:
-        events = JournalReader(self.journal_file).read()
-        return next((event for event in events if event["kind"] == "end"), None)
+        return journal.end_among(self.events())
 
     def trial_records(self) -> list[TrialRecord]:
         """The latest of each of a sweep's trials."""
-        events = JournalReader(self.journal_file).read()
-        latest = {event["name"]: event for event in events if event["kind"] == "trial"}
+        latest = {event["name"]: event for event in self.events() if event["kind"] == "trial"}
         return list(map(TrialRecord.from_event, latest.values()))
 
     def searched_keys(self) -> list[str]:
@@ -193,10 +253,3 @@ def runs_under(folder: Path) -> list[RunFolder]:
     """The runs in a storage folder, or in one experiment's, newest last."""
     manifests = [*folder.glob("*/run.json"), *folder.glob("*/*/run.json")]
     return [RunFolder(file.parent) for file in sorted(manifests, key=lambda file: file.parent.name)]
-
-
-def write_whole(file: Path, content: bytes) -> None:
-    """A reader, or a crash, sees the old content or the new and never a part."""
-    draft = file.with_name(f".{file.name}.draft")
-    draft.write_bytes(content)
-    draft.replace(file)

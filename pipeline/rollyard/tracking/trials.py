@@ -32,6 +32,14 @@ class TrialRecord:
     seconds: float = 0.0
     device: str | None = None
     error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    # [env steps, the point of the search space from then on], through any trial it was copied from.
+    lineage: list[list[Any]] = field(default_factory=list)
+
+    @property
+    def has_ended(self) -> bool:
+        """For good. One that was stopped goes on when its sweep is resumed."""
+        return self.status not in (RUNNING, STOPPED)
 
     def as_event(self) -> Event:
         return {"kind": "trial"} | asdict(self)

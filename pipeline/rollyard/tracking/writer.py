@@ -6,18 +6,20 @@ It leaves its reason on standard output if it has to give up.
 import importlib
 import io
 import os
+import signal
 import sys
 import threading
 import time
 from pathlib import Path
+from typing import NoReturn
 
 from rollyard.experiment.secrets import scrub
 from rollyard.tracking import journal
+from rollyard.tracking.addresses import sqlite_file
+from rollyard.tracking.outage import Outage
 from rollyard.tracking.run_folder import RunFolder
 
 BATCH_SECONDS = 5.0
-# How long a store may stay out of reach after the run has ended.
-PATIENCE_SECONDS = 30.0
 
 VARIABLES = {
     # MLflow's own retries would block one call for minutes; the loop below does the retrying.
@@ -34,60 +36,75 @@ class _Scrubbed(io.TextIOWrapper):
 
 
 def main(run_path: str, launcher_gone: threading.Event) -> int:
-    reasons = sys.stdout
+    reasons, terminated = sys.stdout, threading.Event()
     sys.stdout = sys.stderr = _Scrubbed(sys.stderr.buffer, "utf-8", line_buffering=True)
+    # A job or a service is stopped by a signal to all its processes, and this one has work left.
+    signal.signal(signal.SIGTERM, lambda number, frame: terminated.set())
     run, uri = RunFolder(Path(run_path)), os.environ["MLFLOW_TRACKING_URI"]
     if run.kind == "train":  # a sweep leaves no core idle, and the writer would fall behind
         os.nice(5)
+
+    def give_up(reason: str) -> NoReturn:
+        try:
+            print(scrub(reason)[:1000], file=reasons, flush=True)
+        finally:
+            os._exit(1)  # the main thread may be held in a call
+
+    outage = Outage(run, uri)
+    if sqlite_file(uri) is None:  # which has a timeout of its own
+        threading.Thread(target=outage.watch, args=(give_up,), daemon=True).start()
     try:
-        follow(run, uri, launcher_gone)
+        follow(run, uri, launcher_gone, outage, terminated)
     except Exception as error:
-        print(scrub(f"{type(error).__name__}: {error}")[:1000], file=reasons)
-        return 1
+        give_up(f"{type(error).__name__}: {error}")
     return 0
 
 
-def follow(run: RunFolder, uri: str, launcher_gone: threading.Event) -> None:
+def follow(
+    run: RunFolder,
+    uri: str,
+    launcher_gone: threading.Event,
+    outage: Outage | None = None,
+    terminated: threading.Event | None = None,
+) -> None:
     # Only now: MLflow's loggers keep the stream that they find at import.
     from rollyard.tracking.mlflow_run import MlflowRun
 
-    mlflow_run = MlflowRun(run, uri)
-    for module in ("curve", "mlflow_model"):  # while there is time to spare
-        importlib.import_module(f"rollyard.tracking.{module}")
+    outage, terminated = outage or Outage(run, uri), terminated or threading.Event()
     reader = journal.JournalReader(run.journal_file)
-    pending: list[journal.Event] = []
-    end, deadline, failing = None, float("inf"), False
+    view, pending = None, reader.read()
     while True:
-        if end is None:
-            pending += _next_batch(reader, launcher_gone)
-            end = next((event for event in pending if event["kind"] == "end"), None)
-            deadline = time.monotonic() + PATIENCE_SECONDS if end else deadline
+        end = journal.end_among(pending)
         try:
-            mlflow_run.send(pending)
-            pending, failing = [], False
+            if view is None:
+                view = MlflowRun(run, uri, outage.timed)
+                outage.is_checked = True
+                for module in ("curve", "mlflow_model"):  # while there is time to spare
+                    importlib.import_module(f"rollyard.tracking.{module}")
+            if terminated.is_set() and end is None:  # SIGKILL may follow within seconds
+                terminated.clear()
+                view.mark_killed()
+            view.send(pending)
             if end is not None:
-                mlflow_run.finish(end)
+                view.finish(end)
                 return
+            pending = []
         except Exception as error:
-            if time.monotonic() > deadline:
+            if not outage.is_worth_another_try(error):
                 raise
-            if not failing:
-                print(f"Cannot write to MLflow, and will keep trying: {error}")
-            failing = True
             time.sleep(1)
+        if end is None:
+            pending += _next_batch(reader, launcher_gone, terminated)
 
 
 def _next_batch(
-    reader: journal.JournalReader, launcher_gone: threading.Event
+    reader: journal.JournalReader, launcher_gone: threading.Event, terminated: threading.Event
 ) -> list[journal.Event]:
     """The events of the next few seconds, or up to the end of the run."""
-    events: list[journal.Event] = []
     orphaned, until = launcher_gone.is_set(), time.monotonic() + BATCH_SECONDS
-    while time.monotonic() < until:
+    events = reader.read()
+    while not (journal.end_among(events) or time.monotonic() > until or terminated.wait(0.2)):
         events += reader.read()
-        if any(event["kind"] == "end" for event in events):
-            return events
-        time.sleep(0.2)
-    if orphaned:  # and the driver has not closed the journal either
+    if orphaned and not journal.end_among(events):  # the driver has not closed the journal either
         events.append({"kind": "end", "time": time.time(), "status": journal.KILLED})
     return events

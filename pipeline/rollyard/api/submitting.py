@@ -1,0 +1,82 @@
+"""`rollyard submit`: the checks that need no cluster, and then the job."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rollyard.errors import InputError
+from rollyard.experiment.layers import command_line_layer
+from rollyard.experiment.loading import resolve
+from rollyard.experiment.places import default_storage, local_storage, split_file_reference
+from rollyard.experiment.search import with_search
+from rollyard.experiment.secrets import redact, scrub
+from rollyard.offline import RAY_OFFLINE
+from rollyard.tracking.provenance import ORIGIN_VARIABLE, origin
+from rollyard.variables import variables_set
+
+if TYPE_CHECKING:
+    from rollyard.cluster.jobs import Jobs
+
+
+@dataclass(frozen=True)
+class Submitted:
+    jobs: "Jobs"
+    id: str
+
+
+def submit(
+    command: str, arguments: Sequence[str], options: Sequence[str], address: str | None
+) -> Submitted:
+    storage = local_storage(default_storage())
+    if command == "resume":
+        if len(arguments) > 1:
+            raise InputError("resume takes one run: rollyard submit resume [RUN]")
+        words = [(argument, scrub(argument) != argument) for argument in arguments]
+    elif not arguments:
+        raise InputError(f"Name a file or an env: rollyard submit {command} EXPERIMENT")
+    else:
+        resolved = resolve(arguments[0], command_line_layer(arguments[1:]))
+        experiment = (with_search(resolved) if command == "tune" else resolved).experiment
+        storage = local_storage(experiment.storage)
+        words = [(_from_here(arguments[0]), False)]
+        words += [(override, _holds_a_secret(override)) for override in arguments[1:]]
+
+    with variables_set(RAY_OFFLINE):
+        from rollyard.cluster.jobs import Jobs, rollyards_requirements
+        from rollyard.cluster.shipping import files_to_send
+
+    sent = files_to_send(Path.cwd(), storage)
+    if command != "resume" and (file := _file_in(words[0][0])) and Path.cwd() / file not in sent:
+        raise InputError(
+            f"{file} would not be sent. Submit from a folder that holds it, and see that no "
+            ".gitignore or .rayignore names it."
+        )
+    jobs = Jobs(address)
+    if packages := jobs.missing(rollyards_requirements()):
+        print(f"The cluster lacks {', '.join(packages)}; the job installs them.", file=sys.stderr)
+    words = [(command, False), *words, *((option, False) for option in options)]
+    return Submitted(
+        jobs, jobs.submit(words, {ORIGIN_VARIABLE: json.dumps(origin())}, packages, storage)
+    )
+
+
+def _file_in(argument: str) -> Path | None:
+    file, _ = split_file_reference(argument) or (Path(argument), "")
+    return file if os.path.isfile(file.expanduser()) else None  # noqa: PTH113
+
+
+def _from_here(argument: str) -> str:
+    """The job's folder is a copy of this one, somewhere else."""
+    if (file := _file_in(argument)) is None:
+        return argument
+    _, name = split_file_reference(argument) or (file, "")
+    return f"{os.path.relpath(file.expanduser())}:{name}".removesuffix(":")
+
+
+def _holds_a_secret(override: str) -> bool:
+    values = command_line_layer([override]).values
+    return bool(redact(values) != values)

@@ -1,0 +1,131 @@
+"""Running a command as a Ray job, through the cluster's dashboard."""
+
+import contextlib
+import logging
+import os
+import re
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import requires
+from pathlib import Path
+from typing import Any
+
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from rollyard.cluster.shipping import shipment
+from rollyard.errors import InputError, RunError
+from rollyard.experiment.secrets import scrub
+from rollyard.variables import variables_set
+
+_ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+_DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+_POLL_SECONDS, _PATIENCE_SECONDS = 1.0, 60.0
+_STOPPED_STATUS = 143
+# Otherwise a job that is stopped is killed after 3 s, before MLflow and the storage are up to date.
+_JOB_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "90"}
+_ASK_WHAT_IS_MISSING = (
+    "import sys, importlib.metadata as m; "
+    "print('missing:', *(n for n in sys.argv[1:] if not list(m.distributions(name=n))))"
+)
+
+
+class Jobs:
+    def __init__(self, address: str | None) -> None:
+        address = address or next(filter(None, map(os.environ.get, _ADDRESS_VARIABLES)), None)
+        if address and not address.startswith(("http://", "https://")):
+            # A head's own port, or no port, leads to the dashboard beside it.
+            host, _, port = address.rpartition("://")[2].partition(":")
+            port = "8265" if port in ("", "6379", "10001") else port
+            address = None if host in ("auto", "local") else f"http://{host}:{port}"
+        address = (address or _DEFAULT_ADDRESS).rstrip("/")
+        self.address = scrub(address)
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        # To Ray's client, the variable counts for more than the argument.
+        with self._explained(), variables_set({_ADDRESS_VARIABLES[0]: address}):
+            self._client = JobSubmissionClient(address)
+
+    def missing(self, requirements: Sequence[str]) -> list[str]:
+        """Those that are not installed on the head, in any version."""
+        by_name = {re.split(r"[^\w.-]", each)[0]: each for each in requirements}
+        with self._explained():
+            entrypoint = shlex.join(["python", "-c", _ASK_WHAT_IS_MISSING, *by_name])
+            job = self._client.submit_job(entrypoint=entrypoint)
+        status, log = self.follow(job, lambda text: None)
+        with self._explained():
+            self._client.delete_job(job)
+        if status or not (answer := re.search("^missing:(.*)", log, re.MULTILINE)):
+            raise RunError(f"The cluster cannot run `python`:\n{log[-1000:]}")
+        return [by_name[name] for name in answer[1].split()]
+
+    def submit(
+        self,
+        arguments: Sequence[tuple[str, bool]],
+        variables: Mapping[str, str],
+        packages: Sequence[str],
+        storage: Path,
+    ) -> str:
+        """Start `rollyard` and give the job's id. With each argument is whether it is secret."""
+        words, variables = ["python", "-P", "-m", "rollyard"], _JOB_VARIABLES | dict(variables)
+        for index, (argument, is_secret) in enumerate(arguments):
+            if is_secret:  # Ray logs the command, and shows it in every list of jobs
+                variables[f"ROLLYARD_ARGUMENT_{index}"] = argument
+            words.append(f'"$ROLLYARD_ARGUMENT_{index}"' if is_secret else shlex.quote(argument))
+        with shipment(storage) as code, self._explained():
+            runtime_env = code | {"env_vars": variables} | ({"pip": packages} if packages else {})
+            return str(self._client.submit_job(entrypoint=" ".join(words), runtime_env=runtime_env))
+
+    def follow(self, job: str, show: Callable[[str], Any]) -> tuple[int, str]:
+        """Show the job's log as it grows, and give its exit status and the whole log."""
+        shown, answered = 0, time.monotonic()
+        while True:
+            try:
+                info = self._client.get_job_info(job)
+                log = self._client.get_job_logs(job)
+                answered = time.monotonic()
+            except (OSError, RuntimeError) as error:
+                if time.monotonic() - answered > _PATIENCE_SECONDS:
+                    raise RunError(
+                        f"Lost touch with {self.address} ({scrub(str(error))[:200]}). The job may "
+                        f"still be running.\n{self.how_to_reach(job)}"
+                    ) from None
+                time.sleep(_POLL_SECONDS)
+                continue
+            if len(log) > shown:
+                show(log[shown:])
+                shown = len(log)
+            if info.status == JobStatus.STOPPED:
+                return _STOPPED_STATUS, log
+            if info.status.is_terminal():
+                if info.driver_exit_code is None:  # it never started, or its node died
+                    raise RunError(f"The job failed: {scrub(info.message or '')[-3000:]}")
+                code = int(info.driver_exit_code)
+                return code if code >= 0 else 128 - code, log
+            time.sleep(_POLL_SECONDS)
+
+    def how_to_reach(self, job: str) -> str:
+        where = f"--address {shlex.quote(self.address)} {job}"
+        return f"  ray job logs --follow {where}\n  ray job stop {where}"
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError:
+            raise InputError(
+                f"The cluster at {self.address} does not accept this machine's token. Put the "
+                "head's ~/.ray/auth_token into the same file here, or into RAY_AUTH_TOKEN."
+            ) from None
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                scrub(f"Cannot submit to {self.address}: {error}")
+                + "\nGive the dashboard's address with --address. `ray dashboard cluster.yaml` "
+                "opens a tunnel to it."
+            ) from None
+
+
+def rollyards_requirements() -> list[str]:
+    """Without its extras, and without Ray, whose version is the cluster's to choose."""
+    listed = requires("rollyard") or []
+    return [each for each in listed if "extra" not in each and not each.startswith("ray[")]

@@ -1,0 +1,96 @@
+"""What a cluster is sent: the folder where the command started, less results, and Rollyard."""
+
+import collections
+import contextlib
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pathspec import GitIgnoreSpec
+
+from rollyard.errors import InputError
+
+# Ray's limit for a job's upload.
+LARGEST_UPLOAD = 100 * 2**20
+
+_PACKAGE = Path(__file__).parents[1]
+_IGNORE_FILES = (".gitignore", ".rayignore")
+_NEVER_SENT = (".git", "__pycache__", "mlruns", "mlartifacts", "mlflow.db*", "ray_results", "/runs")
+# A folder that holds all of one of these is a virtual environment or a run.
+_MARKS = (("pyvenv.cfg",), ("conda-meta",), ("run.json", "journal.jsonl"))
+_NAMED = 5
+
+# Patterns, with the folder that they start from.
+_Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+@contextlib.contextmanager
+def shipment(storage: Path) -> Iterator[dict[str, Any]]:
+    """As fields of a runtime environment. Our own archive, so that it is just what was measured."""
+    folder = Path.cwd()
+    files = files_to_send(folder, storage)
+    with tempfile.TemporaryDirectory() as scratch:
+        archive_file = Path(scratch, "code.zip")
+        with zipfile.ZipFile(archive_file, "w", strict_timestamps=False) as archive:
+            archive.writestr(zipfile.ZipInfo(".shipped"), "")  # Ray strips a lone top folder
+            for file in files:
+                archive.write(file, file.relative_to(folder))
+        yield {
+            "working_dir": str(archive_file),
+            "py_modules": [str(_PACKAGE)],
+            "excludes": ["__pycache__"],
+        }
+
+
+def files_to_send(folder: Path, storage: Path) -> list[Path]:
+    sizes: collections.Counter[str] = collections.Counter()
+    files, total = [], 0
+    for file in _walk(folder, [(folder, GitIgnoreSpec.from_lines(_NEVER_SENT))], [], storage):
+        first, *rest = parts = file.relative_to(folder).parts
+        size = file.stat().st_size + 100 + 2 * len("/".join(parts))  # with its entry in the archive
+        sizes[first + "/" * bool(rest)] += size
+        files.append(file)
+        total += size
+        if total > 100 * LARGEST_UPLOAD or (total > LARGEST_UPLOAD and len(files) > 100_000):
+            break  # enough is known to name the cause
+    if total > LARGEST_UPLOAD:
+        largest = "".join(
+            f"\n  {size / 2**20:8,.1f} MiB  {name}" for name, size in sizes.most_common(_NAMED)
+        )
+        raise InputError(
+            f"{folder} is too large to send to the cluster: at least {total / 2**20:,.0f} MiB, "
+            f"where the limit is {LARGEST_UPLOAD // 2**20}. The largest parts:{largest}\n"
+            "List what the env does not need in a .rayignore file. Put large data where the "
+            "workers can read it."
+        )
+    return files
+
+
+def _walk(folder: Path, rules: _Rules, above: Sequence[Path], storage: Path) -> Iterator[Path]:
+    for file in (folder / name for name in _IGNORE_FILES):
+        if file.is_file():
+            lines = file.read_text("utf-8-sig", errors="replace").splitlines()
+            rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
+    above = [*above, folder.resolve()]  # a link may lead back up
+    for path in sorted(folder.iterdir()):
+        if _is_ignored(path, rules):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in (*above, storage) and not _is_marked(path):
+            yield from _walk(path, rules, above, storage)
+
+
+def _is_marked(folder: Path) -> bool:
+    return any(all((folder / name).exists() for name in names) for names in _MARKS)
+
+
+def _is_ignored(path: Path, rules: _Rules) -> bool:
+    """The last pattern that matches decides, so a .rayignore can take back a .gitignore's."""
+    for start, patterns in reversed(rules):
+        name = path.relative_to(start).as_posix() + "/" * path.is_dir()
+        if (is_ignored := patterns.check_file(name).include) is not None:
+            return is_ignored
+    return False

@@ -1,0 +1,89 @@
+"""In every worker: telling an env that hangs from one that is slow.
+
+A thread looks at the main thread's stack once a second, so stepping pays nothing for it.
+"""
+
+import contextlib
+import faulthandler
+import os
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import FrameType
+
+HOOK = f"{__name__}.start"
+JOURNAL_VARIABLE, TIMEOUT_VARIABLE = "ROLLYARD_JOURNAL", "ROLLYARD_STEP_TIMEOUT"
+
+# Unless a timeout is set, a call may take this long, or this many times the longest so far.
+_LEAST_SECONDS, _FACTOR = 120, 40
+# For making an env and for its first reset and step, of which nothing is known yet.
+_FIRST_SECONDS = 1200
+# Machine code can keep every Python thread from running, this one too.
+_STARVED_SECONDS = 600
+_REPORTED_SHARE = 0.25
+# The functions of `rollyard.environment` beneath which the user's env runs.
+_GUARDS = ("_guarded", "close_env", "make")
+
+
+def start() -> None:
+    threading.Thread(target=_watch, args=(threading.get_ident(),), daemon=True).start()
+
+
+def _watch(thread: int) -> None:
+    timeout = float(os.environ.get(TIMEOUT_VARIABLE) or 0)
+    watched, seconds, longest, is_reported = None, 0, 0, False
+    while True:
+        usual = timeout or max(_LEAST_SECONDS, _FACTOR * longest)
+        faulthandler.dump_traceback_later(max(usual, _STARVED_SECONDS), exit=True, file=2)
+        time.sleep(1)
+        guard, call = _env_call(sys._current_frames().get(thread))
+        if guard is None or call is not watched:
+            watched, seconds, longest, is_reported = call, 0, max(longest, seconds), False
+            continue
+        seconds += 1  # counted and not read from the clock, which goes on while a process is paused
+        is_first = guard.f_code.co_name == "make" or (not timeout and _is_first_step(guard))
+        limit = max(usual, _FIRST_SECONDS * is_first)
+        if seconds >= limit:
+            _say(
+                f"The env is hung: no answer in {seconds} s. Its process is ended. If it is only "
+                "slow, raise resources.step_timeout."
+            )
+            os._exit(1)
+        if seconds >= _REPORTED_SHARE * limit and not is_reported:
+            is_reported = True
+            _say(
+                f"The env has not answered for {seconds} s, and counts as hung after {limit:.0f}. "
+                f"It is at:\n{_stack_from(call, thread)}"
+            )
+
+
+def _env_call(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:
+    """The guard on the stack, and the frame that stands for one call into the env beneath it."""
+    foreign = None
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("rollyard.environment.") and frame.f_code.co_name in _GUARDS:
+            return frame, foreign or frame
+        if not module.startswith("rollyard."):
+            foreign = frame
+        frame = frame.f_back
+    return None, None
+
+
+def _is_first_step(guard: FrameType) -> bool:
+    return bool(getattr(guard.f_locals.get("self"), "steps_taken", 2) <= 1)
+
+
+def _stack_from(call: FrameType | None, thread: int) -> str:
+    outside = len(traceback.extract_stack(call)) - 1
+    return "".join(traceback.format_stack(sys._current_frames()[thread])[outside:]).rstrip()
+
+
+def _say(text: str) -> None:
+    from rollyard.cluster.desk import at_driver
+    from rollyard.tracking import journal
+
+    with contextlib.suppress(Exception):  # the driver may have gone
+        at_driver(journal.append, Path(os.environ[JOURNAL_VARIABLE]), journal.notice(text))

@@ -1,0 +1,90 @@
+"""A folder in an object store: S3 or Google Cloud Storage, through pyarrow."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from rollyard.errors import InputError
+from rollyard.experiment.secrets import scrub
+
+
+def address_under(address: str, *names: str) -> str:
+    """An address may end in options, such as `?region=eu-west-1`."""
+    base, mark, options = address.partition("?")
+    return "/".join([base.rstrip("/"), *names]) + mark + options
+
+
+def names_in(address: str) -> list[str]:
+    """The bucket and the folders under it."""
+    return scrub(address).partition("?")[0].partition("://")[2].strip("/").split("/")
+
+
+class Bucket:
+    """Names are relative to the folder. Every method may raise OSError."""
+
+    def __init__(self, address: str) -> None:
+        from pyarrow import fs
+
+        self.address = scrub(address)
+        scheme, _, rest = address.partition("://")
+        login, at, place = rest.rpartition("@")
+        # Secret keys often hold a slash, and people paste them as they are.
+        login = ":".join(quote(unquote(part), safe="") for part in login.split(":", 1))
+        self._secrets = [
+            form for part in login.split(":") for form in (part, unquote(part)) if part
+        ]
+        self._selector = fs.FileSelector
+        with self.explained("open"):
+            self._files, root = fs.FileSystem.from_uri(
+                f"{scheme}://{login}{at}{quote(place, safe='/?&=:%')}"
+            )
+        self._root = root.rstrip("/")
+
+    def require(self) -> None:
+        """That the bucket answers. The folder need not be there yet."""
+        with self.explained("open"):
+            self._files.get_file_info(self._selector(self._root, allow_not_found=True))
+
+    def names(self, folder: str = "", is_deep: bool = True) -> list[str]:
+        """Of all the files beneath `folder`, or else of whatever lies directly in it."""
+        base = f"{self._root}/{folder}".rstrip("/")
+        found = self._files.get_file_info(self._selector(base, True, is_deep))
+        names = (each.path[len(self._root) + 1 :] for each in found if each.is_file or not is_deep)
+        return sorted(name for name in names if not {"", ".."} & set(name.split("/")))
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self._files.open_input_stream(f"{self._root}/{name}", None) as stream:
+                return bytes(stream.read())
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._files.open_output_stream(f"{self._root}/{name}", None) as stream:
+            stream.write(content)
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._files.delete_file(f"{self._root}/{name}")
+
+    def download(self, names: list[str], folder: Path) -> None:
+        for name in names:
+            if (content := self.read(name)) is not None:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+
+    def reason(self, error: Exception) -> str:
+        return scrub(str(error), self._secrets)
+
+    @contextlib.contextmanager
+    def explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (OSError, ValueError, NotImplementedError) as error:
+            raise InputError(
+                f"storage: cannot {verb} {self.address}: {self.reason(error)}\nCheck that the "
+                "bucket exists, and that this machine has credentials for it."
+            ) from None

@@ -1,0 +1,182 @@
+"""Keeping an object store's copy of a run's folder up to date, and fit to be resumed from."""
+
+import contextlib
+import json
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rollyard.errors import InputError, RunError
+from rollyard.tracking.bucket import Bucket
+from rollyard.tracking.ownership import still_running
+from rollyard.tracking.run_folder import JOURNAL_FILE, MANIFEST_FILE, RunFolder
+
+# In the store, who writes there and a count that rises while they live. In the folder, who we were.
+_LEASE = ".owner"
+_BEAT_SECONDS, _SILENT_SECONDS = 3.0, 20.0
+_PASS_SECONDS, _PATIENCE_SECONDS = 5.0, 30.0
+
+
+class Mirror:
+    def __init__(self, run: RunFolder, bucket: Bucket) -> None:
+        self._run, self._bucket = run, bucket
+        self._owner = secrets.token_hex(8)
+        self._sent: dict[str, tuple[int, int] | None] = {}  # the size and time that each had
+        self._stopping = threading.Event()
+        self.is_superseded = False
+
+    def take_over(self, on_waiting: Callable[[], None]) -> None:
+        """Make the folder the newest copy there is, unless another machine is at work on it."""
+        folder, bucket = self._run.path, self._bucket
+        with bucket.explained("read"):
+            lease, mine = self._lease(), folder / _LEASE
+            names = [name for name in bucket.names() if name != _LEASE]
+            if not lease or (mine.is_file() and mine.read_text() == lease["owner"]):
+                if self._run.manifest_file.is_file():
+                    self._sent = dict.fromkeys(names)
+                    return
+            elif lease["beat"] is not None:
+                on_waiting()
+                # By a change and not by its age, since the two machines' clocks may differ.
+                deadline = time.monotonic() + _SILENT_SECONDS
+                while time.monotonic() < deadline and (now := self._lease()) == lease:
+                    time.sleep(1)
+                if now != lease and now["beat"] is not None:
+                    raise still_running(bucket.address)
+                names = [name for name in bucket.names() if name != _LEASE]
+            if MANIFEST_FILE not in names:
+                raise InputError(f"There is no run at {bucket.address}.")
+            for stale in folder.glob("[!.]*"):
+                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            bucket.download(names, folder)
+            self._sent = dict(self._files())
+
+    @contextlib.contextmanager
+    def running(self, warn: Callable[[str], None]) -> Iterator[None]:
+        """The first pass is the check of the store. After it, nothing waits for it but the end."""
+        with self._bucket.explained("write to"):
+            self._write_lease(0)
+            (self._run.path / _LEASE).write_text(self._owner)
+            self.send()
+        threads = [
+            threading.Thread(target=self._beat, daemon=True),
+            threading.Thread(target=self._send_often, args=(warn,), daemon=True),
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        except BaseException:
+            if fault := self._finish(threads):
+                warn(fault)
+            raise
+        if fault := self._finish(threads):
+            raise RunError(fault)
+
+    def send(self) -> None:
+        """Whenever this is cut short, the store holds nothing that counts on what it lacks.
+
+        A checkpoint counts on the journal's curve, a sweep's journal on its trials', and a journal
+        on the policy. So each is read before what it counts on, and sent after it.
+        """
+        files, known = dict(self._files()), set(self._sent)
+        held = [self._read(*each) for each in self._changed() if _is_checkpoint(each[0])]
+        held += [self._read(*each) for each in self._changed() if each[0] == JOURNAL_FILE]
+        held += [self._read(*each) for each in self._changed() if _is_trials_journal(each[0])]
+        for name, stamp in self._changed():
+            if not (_is_checkpoint(name) or _is_trials_journal(name) or name == JOURNAL_FILE):
+                self._write(*self._read(name, stamp))
+        for each in reversed(held):
+            self._write(*each)
+        # Old checkpoints stay while the ones that replace them have not arrived.
+        behind = {Path(name).parent for name in files.keys() - self._sent.keys()}
+        for name in known - files.keys():
+            if Path(name).parent not in behind:
+                self._bucket.delete(name)
+                del self._sent[name]
+
+    def _files(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        for path in self._run.path.rglob("[!.]*"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.is_file():
+                    state = path.stat()
+                    name = path.relative_to(self._run.path).as_posix()
+                    yield name, (state.st_size, state.st_mtime_ns)
+
+    def _changed(self) -> list[tuple[str, tuple[int, int]]]:
+        return [(name, stamp) for name, stamp in self._files() if self._sent.get(name) != stamp]
+
+    def _read(self, name: str, stamp: tuple[int, int]) -> tuple[str, tuple[int, int], bytes | None]:
+        try:
+            return name, stamp, (self._run.path / name).read_bytes()
+        except FileNotFoundError:
+            return name, stamp, None
+
+    def _write(self, name: str, stamp: tuple[int, int], content: bytes | None) -> None:
+        if content is not None:
+            self._bucket.write(name, content)
+            self._sent[name] = stamp
+
+    def _send_often(self, warn: Callable[[str], None]) -> None:
+        has_warned = False
+        while not self._stopping.wait(_PASS_SECONDS):
+            try:
+                if self._is_mine():
+                    self.send()
+            except OSError as error:
+                if not has_warned:
+                    warn(
+                        f"Cannot write to {self._bucket.address} ({self._bucket.reason(error)}). "
+                        "Training goes on, and the store is caught up when it returns."
+                    )
+                has_warned = True
+
+    def _beat(self) -> None:
+        beat = 0
+        while not self._stopping.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                if self._is_mine():
+                    self._write_lease(beat := beat + 1)
+
+    def _finish(self, threads: list[threading.Thread]) -> str | None:
+        """What went wrong, if the store does not have everything."""
+        self._stopping.set()
+        for thread in threads:
+            thread.join()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                if self._is_mine():
+                    self.send()
+                    self._write_lease(None)
+                return None
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    return (
+                        f"{self._bucket.address} does not have all of this run "
+                        f"({self._bucket.reason(error)}). It is whole in {self._run.path}, on the "
+                        f"machine that ran it. To send the rest from there: "
+                        f"{self._run.resume_command}"
+                    )
+                time.sleep(1)
+
+    def _is_mine(self) -> bool:
+        self.is_superseded |= self._lease().get("owner", self._owner) != self._owner
+        return not self.is_superseded
+
+    def _lease(self) -> dict[str, object]:
+        return dict(json.loads(self._bucket.read(_LEASE) or b"{}"))
+
+    def _write_lease(self, beat: int | None) -> None:
+        self._bucket.write(_LEASE, json.dumps({"owner": self._owner, "beat": beat}).encode())
+
+
+def _is_checkpoint(name: str) -> bool:
+    return Path(name).parent.name == "checkpoints"
+
+
+def _is_trials_journal(name: str) -> bool:
+    return name.endswith(f"/{JOURNAL_FILE}")
