@@ -3,6 +3,9 @@
 import json
 import os
 import random
+import subprocess
+import threading
+import time
 from pathlib import Path
 
 import gymnasium
@@ -37,6 +40,22 @@ class Moody(Dial):
         observation, reward, *rest = super().step(action)
         noise = random.random() + np.random.random() + torch.rand(1).item()  # noqa: NPY002
         return observation, reward + noise, *rest
+
+
+class Sluggish(Dial):
+    """Its first `slow` steps take a second each. It hangs with a simulator of its own running."""
+
+    def __init__(self, slow=0, hangs_at=None):
+        super().__init__()
+        self.slow, self.hangs_at, self.total = slow, hangs_at, 0
+
+    def step(self, action):
+        self.total += 1
+        time.sleep(self.total <= self.slow)
+        if self.total == self.hangs_at:
+            subprocess.Popen(["sleep", "1000"])
+            threading.Event().wait()
+        return super().step(action)
 
 
 class Risky(Dial):

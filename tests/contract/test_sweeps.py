@@ -48,13 +48,13 @@ def test_a_population_copies_weights_changes_the_next_update_and_can_be_replayed
         "params.epochs": {"int_uniform": [2, 5]},
         "policy.hidden": {"choice": [[16], [32]]},
     }
-    settings = {"steps": 8192, "evaluation.every": 2048, "params.lr_schedule": "constant"}
+    settings = {"steps": 12_288, "evaluation.every": 4096, "params.lr_schedule": "constant"}
     search = {"method": "pbt", "trials": 2, "space": space}
     run, records, _ = sweep("CartPole-v1", search, **settings, **{"params.lr": 1e-9})
 
     # The start cannot learn, so it is replaced at the end of the first round.
     start, donor = run.trial("000").path, run.trial("001").path
-    after = 2048 + 128
+    after = 4096 + 128
     assert [value for at, value in curve(start, "pbt/weights_from") if at <= after][-2:] == [0, 1]
     for name, (low, high) in {"lr": (1e-3, 1e-2), "clip": (0.1, 0.3), "epochs": (2, 5)}.items():
         used = curve(start, f"update/{name}")
@@ -63,7 +63,7 @@ def test_a_population_copies_weights_changes_the_next_update_and_can_be_replayed
         assert all(low <= value <= high for at, value in used if at >= after)
     # The first rollout after the copy is played by the donor's weights in the donor's envs.
     assert dict(curve(start))[after] == dict(curve(donor))[after]
-    assert [at for at, _ in curve(start, "update/lr")] == list(range(128, 8193, 128))
+    assert [at for at, _ in curve(start, "update/lr")] == list(range(128, 12_289, 128))
     assert {type(record.settings["params.epochs"]) for record in records} == {int}
 
     best = resolve(run.best_file).experiment
@@ -120,7 +120,11 @@ def test_a_crash_or_an_impossible_combination_ranks_last_and_the_search_goes_on(
         "policy.memory": {"choice": ["none", "gru"]},
     }
     search = {"method": "grid", "parallel": 1, "space": space}
-    settings = {"env_config": {"fate": "lives"}, "params.engine": "compiled", "resources.restarts": 0}
+    settings = {
+        "env_config": {"fate": "lives"},
+        "params.engine": "compiled",
+        "resources.restarts": 0,
+    }
     _, records, _ = sweep("tests.sweep_envs:Risky", search, **settings)
     assert [record.status for record in records] == ["finished", "failed", "failed", "failed"]
     causes = sorted(record.cause for record in records[1:])

@@ -38,6 +38,25 @@ def curve(run_dir, name="train/return_mean"):
     return series(JournalReader(Path(run_dir, "journal.jsonl")).read(), name)
 
 
+def runs_of_sweep(client, parent):
+    """Every MLflow run beneath it, by name. No name has two."""
+    experiment = client.get_run(parent).info.experiment_id
+    runs = client.search_runs([experiment], f"tags.root_run = '{parent}'")
+    by_name = {run.data.tags["trial_name"]: run for run in runs}
+    assert len(by_name) == len(runs)
+    return by_name
+
+
+def assert_one_curve(client, run_id, run, steps):
+    """MLflow has the journal's curve, at just those steps, and no metric repeats a step."""
+    for name in client.get_run(run_id).data.metrics:
+        history = sorted((at.step, at.value) for at in client.get_metric_history(run_id, name))
+        assert len(dict(history)) == len(history), name
+        if name == "train/episodes":
+            assert history == curve(run.path, name)
+    assert [step for step, _ in curve(run.path, "train/episodes")] == list(steps)
+
+
 def newest_run(folder):
     return wait_for(lambda: runs_under(folder / "runs"), "a run folder")[-1]
 

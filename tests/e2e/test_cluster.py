@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 TINY = [
     "tests.sweep_envs:Risky",
-    "env_config={table: scale.csv, diary: diary}",
+    "env_config.table=scale.csv",
     "steps=256",
     "evaluation.episodes=2",
     "search={trials: 1, finalist_seeds: 0, confirm_seeds: 0}",
@@ -57,7 +57,14 @@ def test_placement_refusal_and_waiting_for_an_autoscaler(cluster, tmp_path):
 
     def tune(*settings):
         (tmp_path / "diary").unlink(missing_ok=True)
-        return Command("tune", *TINY, *settings, cwd=tmp_path, variables=variables)
+        return Command(
+            "tune",
+            *TINY,
+            f"env_config.diary={tmp_path}/diary",
+            *settings,
+            cwd=tmp_path,
+            variables=variables,
+        )
 
     refused = tune("resources.cpus=2").finish(2)
     assert "needs 2 CPUs. Available: 2 CPUs on 2 nodes, of which the most" in refused.stderr

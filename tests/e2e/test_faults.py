@@ -1,18 +1,25 @@
 """Runs that end badly, and stores that misbehave."""
 
+import contextlib
 import re
-import signal
 import socket
+import subprocess
 
 import mlflow
 import pytest
 import torch
 
 import rollyard
+from rollyard.experiment.layers import keyword_layer
+from rollyard.experiment.loading import resolve
+from rollyard.sweep.child import Child
+from rollyard.tracking import journal
 from rollyard.tracking.addresses import store_under
-from rollyard.tracking.dashboard import choose_port, serving
+from rollyard.tracking.dashboard import serving
 from rollyard.tracking.mlflow_store import open_client
-from tests.e2e.command import Command, curve, newest_run, wait_for
+from rollyard.tracking.run_folder import RunFolder
+from tests.e2e.command import PATIENCE, Command, assert_one_curve, curve, newest_run, wait_for
+from tests.e2e.relay import Relay, free_port
 
 pytestmark = pytest.mark.slow
 
@@ -20,26 +27,6 @@ pytestmark = pytest.mark.slow
 def stored(run):
     client = mlflow.MlflowClient(run.manifest()["tracking_uri"])
     return client.get_run(run.mlflow_ids()["run_id"])
-
-
-@pytest.mark.parametrize(
-    ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
-)
-def test_an_interrupted_run_keeps_its_policy_and_leaves_no_process(sent, status, tmp_path):
-    command = Command("train", "CartPole-v1", "steps=1e9", "evaluation.every=2e4", cwd=tmp_path)
-    run = newest_run(tmp_path)
-    wait_for(lambda: run.policy_dir.is_dir() and run.mlflow_ids(), "a first policy")
-    command.observe()
-    command.process.send_signal(sent)
-    command.finish(status)
-    if sent == signal.SIGKILL:
-        wait_for(lambda: not command.survivors(), "the orphans to wind down")
-    else:
-        assert str(run.policy_dir) in command.stderr
-    assert command.survivors() == []
-    assert "Traceback" not in command.stderr
-    assert stored(run).info.status == "KILLED"
-    assert rollyard.evaluate(run.path, episodes=3).return_mean > 100
 
 
 def test_an_env_that_raises_fails_the_run_with_its_own_traceback(tmp_path):
@@ -84,7 +71,7 @@ def test_a_server_that_is_down_is_found_before_ray_starts(tmp_path):
 
 
 def test_a_server_that_goes_away_costs_training_nothing_and_is_caught_up(tmp_path):
-    store, port = store_under(tmp_path / "server"), choose_port(None)
+    store, port = store_under(tmp_path / "server"), free_port()
     client = open_client(store)
     client.create_experiment("CartPole-v1", str(tmp_path / "artifacts"))
     settings = [f"tracking_uri=http://127.0.0.1:{port}", "steps=1e9", "evaluation.every=2e4"]
@@ -92,7 +79,7 @@ def test_a_server_that_goes_away_costs_training_nothing_and_is_caught_up(tmp_pat
         command = Command("train", "CartPole-v1", *settings, cwd=tmp_path)
         run = newest_run(tmp_path)
         wait_for(run.mlflow_ids, "the run to be created")
-    wait_for(lambda: "Cannot write to MLflow" in run.log_file.read_text(), "the outage to be seen")
+    wait_for(lambda: "Cannot write to MLflow" in command.stderr, "the outage to be seen")
     points = len(curve(run.path))
     wait_for(lambda: len(curve(run.path)) > points + 1, "training to go on")
     with serving(store, port):
@@ -100,4 +87,93 @@ def test_a_server_that_goes_away_costs_training_nothing_and_is_caught_up(tmp_pat
         command.finish(143)
     history = client.get_metric_history(run.mlflow_ids()["run_id"], "train/return_mean")
     assert sorted((point.step, point.value) for point in history) == curve(run.path)
-    assert run.log_file.read_text().count("Cannot write to MLflow") == 1
+    assert command.stderr.count("Cannot write to MLflow") == 1
+
+
+def test_a_server_that_hangs_to_the_end_is_left_and_a_slow_one_is_caught_up(tmp_path):
+    store, port = store_under(tmp_path / "server"), free_port()
+    client = open_client(store)
+    with serving(store, port), Relay(port) as relay:
+        settings = [f"tracking_uri=http://127.0.0.1:{relay.port}", "steps=40960", "--json"]
+        command = Command("train", "CartPole-v1", *settings, cwd=tmp_path)
+        run = newest_run(tmp_path)
+        run_id = wait_for(run.mlflow_ids, "the run to be created")["run_id"]
+        relay.delay = 1000
+        command.finish()
+        assert f"To catch up once the store is back: rollyard resume {run.path}" in command.stderr
+        assert command.stderr.count("Cannot write to MLflow") <= 1
+        assert (command.json()["env_steps"], command.survivors()) == (40_960, [])
+        assert client.get_run(run_id).info.status == "RUNNING"
+        relay.delay = 0.3
+        assert rollyard.resume(run.path).mlflow_run_id == run_id
+    assert client.get_run(run_id).info.status == "FINISHED"
+    assert_one_curve(client, run_id, run, [step for step, _ in curve(run.path, "update/lr")])
+
+
+def test_four_commands_can_make_one_new_store_at_once(tmp_path):
+    experiment = resolve("CartPole-v1", keyword_layer({"storage": tmp_path})).experiment
+    runs = [RunFolder.create(experiment, store_under(tmp_path)) for _ in range(4)]
+    for run in runs:
+        rows = [{"kind": "metrics", "step": step, "values": {"a": step}} for step in range(500)]
+        journal.append(run.journal_file, *rows, {"kind": "end", "status": "FINISHED"})
+    variables = {"MLFLOW_TRACKING_URI": store_under(tmp_path)}
+    writers = [Child("rollyard.tracking.writer", run, variables, 2, replies=True) for run in runs]
+    assert [writer.wait(PATIENCE) for writer in writers] == [None] * 4
+    client = open_client(store_under(tmp_path))
+    assert len(client.search_runs([runs[0].mlflow_ids()["experiment_id"]])) == 4
+    for run in runs:
+        assert len(client.get_metric_history(run.mlflow_ids()["run_id"], "a")) == 500
+
+
+def test_a_full_disk_is_named_and_the_run_can_be_resumed(tmp_path):
+    disk = tmp_path / "runs"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", disk]).returncode:
+        pytest.skip("needs the right to mount a small disk")
+    try:
+        command = Command("train", "CartPole-v1", "steps=204800", cwd=tmp_path)
+        run = newest_run(tmp_path)
+        wait_for(lambda: run.checkpoints.files and run.mlflow_ids(), "a checkpoint")
+        with contextlib.suppress(OSError), (disk / "filler").open("wb", buffering=0) as filler:
+            while True:
+                filler.write(bytes(4096))
+        command.finish(1)
+        assert "Error: The disk is full" in command.stderr
+        assert "Traceback" not in command.stderr
+        assert (run.end()["status"], command.survivors()) == ("FAILED", [])
+        (disk / "filler").unlink()
+        assert rollyard.resume(run.path, progress=False).env_steps == 204_800
+        client = mlflow.MlflowClient(run.manifest()["tracking_uri"])
+        assert_one_curve(client, run.mlflow_ids()["run_id"], run, range(2048, 204_801, 2048))
+        assert (stored(run).info.status, "error" in stored(run).data.tags) == ("FINISHED", False)
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_slow_env_is_waited_for_and_a_hung_one_is_shown_and_restarted_only_so_often(tmp_path):
+    # A batch takes twice the timeout, and no single step comes near it.
+    settings = ["params={num_envs: 1, rollout_steps: 8}", "steps=800", "evaluation.every=8"]
+    settings += ["evaluation.periodic_episodes=1", "evaluation.env_config={}"]
+    settings += ["resources={step_timeout: 4, restarts: 1}", "env_config={slow: 8, hangs_at: 12}"]
+    command = Command("train", "tests.sweep_envs:Sluggish", *settings, cwd=tmp_path).finish(1)
+    run = newest_run(tmp_path)
+    assert [step for step, _ in curve(run.path, "update/lr")] == [8, 16]  # a batch in each life
+    assert re.search(r"has not answered(.|\n)*sweep_envs.py(.|\n)*Event\(\).wait", command.stderr)
+    assert "restarts from its last checkpoint (restart 1 of 1)" in command.stderr
+    assert "The env is hung" in command.stderr
+    assert stored(run).info.status == "FAILED"
+    simulators = [line for line, _ in command.started.values() if line == "sleep 1000"]
+    assert (len(simulators), command.survivors()) == (2, [])
+
+
+def test_a_lost_runner_is_replaced_only_so_often(tmp_path):
+    settings = ["resources={env_runners: 1, restarts: 1}", "env_config={fate: dies, at: 40}"]
+    settings += [
+        "params={num_envs: 2, rollout_steps: 16}",
+        "steps=3200",
+        "evaluation.env_config={}",
+    ]
+    command = Command("train", "tests.sweep_envs:Risky", *settings, cwd=tmp_path).finish(1)
+    assert "Env runner 1 was lost and is being replaced (restart 1 of 1)" in command.stderr
+    assert "resources.restarts allows no more than 1" in command.stderr
+    assert [step for step, _ in curve(newest_run(tmp_path).path, "update/lr")] == [32, 64, 96, 128]

@@ -177,7 +177,8 @@ class Training:
             self._events.append({"kind": "phase", "text": "scoring"})
         elif is_judged:
             progress.judged = [due, selection.best_return, progress.evaluations[-1]]
-        is_due = progress.trained or self._duties.saves_milestones
+        is_asked = self._duties.saves_milestones or experiment.evaluation.every is not None
+        is_due = progress.trained or is_asked
         return {"is_milestone": True} | self._checkpoint(selection.best is policy, is_due)
 
     def _score(self) -> dict[str, Any]:

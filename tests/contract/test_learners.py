@@ -1,0 +1,80 @@
+"""Several learners, over Gloo."""
+
+import os
+
+import numpy as np
+import psutil
+import pytest
+from ray.exceptions import RayError
+
+from rollyard.rllib import PPOConfig
+from rollyard.sweep.trial import Trial
+from tests.contract.test_trial import config_of
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        any(link.isup and name != "lo" for name, link in psutil.net_if_stats().items()),
+        reason="torch's rendezvous listens on every interface; .ci/run gives it loopback alone",
+    ),
+]
+
+
+def states(algorithm):
+    def state(learner):
+        trainer = learner.trainer
+        snapshot, saved = trainer.network.snapshot(), trainer.get_state()
+        moments = saved["first_moment"], saved["second_moment"], [trainer.reward_scale]
+        return np.concatenate([snapshot.weights, *snapshot.constants, *moments])
+
+    return [reply.get() for reply in algorithm.learner_group.foreach_learner(state)]
+
+
+def test_replicas_stay_identical_and_make_the_update_of_one_learner():
+    def config(learners):
+        # With the whole batch as the one minibatch, the order of rows makes no difference.
+        settings = {"num_envs": 5, "minibatch_size": None, "num_epochs": 3, "engine": "torch"}
+        config = PPOConfig().environment("Pendulum-v1").training(**settings).debugging(seed=0)
+        return config.env_runners(rollout_fragment_length=120).learners(num_learners=learners)
+
+    alone, team = config(0).build_algo(), config(2).build_algo()
+    try:
+        before = states(alone)[0]
+        for _ in range(3):  # past the first time limit
+            one, two = (each.train()["learners"]["default_policy"] for each in (alone, team))
+        first, second = states(team)
+        np.testing.assert_array_equal(first, second)
+        np.testing.assert_allclose(first, states(alone)[0], rtol=1e-3, atol=2e-5)
+        assert np.abs(first - before).max() > 0.1
+        assert two == pytest.approx(one, rel=1e-3, abs=1e-5)
+    finally:
+        alone.stop()
+        team.stop()
+
+
+def test_uneven_parts_stay_in_step_and_a_lost_learner_is_for_tune_to_restart():
+    # Minibatches of one row: in each, a learner may have nothing to bring.
+    params = {
+        "num_envs": 3,
+        "rollout_steps": 4,
+        "minibatch_size": 1,
+        "epochs": 2,
+        "target_kl": 1e-3,
+    }
+    trial = Trial(config_of("CartPole-v1", steps=480, params=params, resources={"learners": 2}))
+    try:
+        assert "checkpoint" in next(
+            filter(lambda each: "is_milestone" in each, iter(trial.train, 0))
+        )
+        algorithm = trial._training._learning.algorithm
+        first, second = states(algorithm)
+        np.testing.assert_array_equal(first, second)
+        assert np.isfinite(first).all()
+        pids = [
+            each.get() for each in algorithm.learner_group.foreach_learner(lambda _: os.getpid())
+        ]
+        psutil.Process(pids[1]).kill()
+        with pytest.raises(RayError):
+            trial.train()
+    finally:
+        trial.stop()
