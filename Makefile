@@ -12,7 +12,7 @@ test: .venv/installed
 	$(BIN)/pytest -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

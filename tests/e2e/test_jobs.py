@@ -56,7 +56,9 @@ env: ../envs/shop.py:Shop
 steps: 2048
 params: {num_envs: 4, rollout_steps: 32, epochs: 1, engine: torch}
 evaluation: {episodes: 2, periodic_episodes: 1, every: 256}
-search: {method: random, trials: 3, prune: off, finalist_seeds: 0, confirm_seeds: 0}
+search:
+  {method: random, trials: 3, prune: off, finalist_seeds: 0, confirm_seeds: 0,
+   space: {params.lr: {uniform: [1e-4, 1e-2]}}}
 """
 RETURN = 5 * 2 * 3  # steps, PAY and the scale
 

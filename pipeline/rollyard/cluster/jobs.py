@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import secrets
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,10 +52,8 @@ class Jobs:
         by_name = {re.split(r"[^\w.-]", each)[0]: each for each in requirements}
         with self._explained():
             entrypoint = shlex.join(["python", "-c", _ASK_WHAT_IS_MISSING, *by_name])
-            job = self._client.submit_job(entrypoint=entrypoint)
+            job = self._client.submit_job(entrypoint=entrypoint, submission_id=f"rollyard-check-{secrets.token_hex(6)}")
         status, log = self.follow(job, lambda text: None)
-        with self._explained():
-            self._client.delete_job(job)
         if status or not (answer := re.search("^missing:(.*)", log, re.MULTILINE)):
             raise RunError(f"The cluster cannot run `python`:\n{log[-1000:]}")
         return [by_name[name] for name in answer[1].split()]
