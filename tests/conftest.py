@@ -10,6 +10,7 @@ from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
 HOME = tempfile.mkdtemp(prefix="rollyard-home")
 os.environ.update(RAY_OFFLINE | MLFLOW_OFFLINE)
 os.environ.update(HOME=HOME, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", SDL_VIDEODRIVER="dummy")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 for name in ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 

@@ -71,6 +71,6 @@ def test_optuna_and_pruning_go_on_with_what_they_had_learned(both):
 def test_a_population_goes_on_from_its_round(both):
     space = {"params.lr": {"log_uniform": [1e-4, 1e-2]}}
     search = {"method": "pb2", "trials": 2, "space": space}
-    cut, whole = both(search, "round", 2, **{"evaluation.every": 256})
+    cut, whole = both(search, "round", 2, **{"evaluation.every": 256, "steps": 1024})
     assert story(cut) == story(whole)
     assert sum(len(record.lineage) for record in whole.trial_records()) > 3

@@ -10,8 +10,11 @@ import pytest
 
 from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve
+from rollyard.tracking.bucket import Bucket, address_under
+from rollyard.tracking.mirror import Mirror
 from rollyard.tracking.run_folder import RunFolder
 from tests.e2e.command import ROOT, Command, assert_one_curve, curve, runs_of_sweep, wait_for
+from tests.e2e.relay import Relay
 from tests.e2e.site import (
     BIN,
     BUCKET,
@@ -190,7 +193,8 @@ def test_ray_job_submit_works_as_typed_and_keeps_results_out_of_its_folder(site,
     script.chmod(0o755)
     command = ["rollyard", "tune", "tuning/sweep.yaml", "search.trials=1", "storage=results"]
     try:
-        job = run("job", "submit", "--working-dir", ".", "--", *command, program="ray").finish()
+        typed = "job", "submit", "--working-dir", ".", "--", *command
+        job = run(*typed, program="ray", RAY_ADDRESS=DASHBOARD).finish()
     finally:
         shutil.rmtree(installed)
     assert f"so storage is {site.home}/results" in job.stdout
@@ -208,6 +212,27 @@ def test_one_trial_across_nodes_without_a_job(site, run):
     assert trained.finish().json()["eval_return_mean"] == RETURN
     assert curve(trained.json()["run_dir"]) == [(step, RETURN) for step in range(128, 513, 128)]
     assert trained.survivors() == []
+
+
+def test_a_bucket_that_hangs_gets_one_warning_and_is_caught_up(site, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    warnings = []
+    with Relay(8333) as relay:
+        options = f"scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{relay.port}"
+        storage = f"s3://{KEY}:{SECRET}@{BUCKET}/away?{options}"
+        experiment = resolve("CartPole-v1", keyword_layer({"storage": storage})).experiment
+        stored = RunFolder.create(experiment, "")
+        mirror = Mirror(stored, Bucket(address_under(storage, *stored.path.parts[-2:])))
+        with mirror.running(warnings.append):
+            relay.delay = 1000
+            for number in range(4):
+                stored.checkpoints.add(bytes([number]))
+            wait_for(lambda: warnings, "the outage to be seen")
+            relay.delay = 0
+            wait_for(lambda: any("/checkpoints/" in key for key in site.objects("away")), "a pass")
+            stored.checkpoints.keep(latest=1)
+    assert len(warnings) == 1
+    assert [site.read(key) for key in site.objects("away") if "/checkpoints/" in key] == [b"\3"]
 
 
 def test_storage_that_cannot_be_written_is_refused_before_ray_starts(run):

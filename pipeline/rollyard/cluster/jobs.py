@@ -52,7 +52,9 @@ class Jobs:
         by_name = {re.split(r"[^\w.-]", each)[0]: each for each in requirements}
         with self._explained():
             entrypoint = shlex.join(["python", "-c", _ASK_WHAT_IS_MISSING, *by_name])
-            job = self._client.submit_job(entrypoint=entrypoint, submission_id=f"rollyard-check-{secrets.token_hex(6)}")
+            job = self._client.submit_job(
+                entrypoint=entrypoint, submission_id=f"rollyard-check-{secrets.token_hex(6)}"
+            )
         status, log = self.follow(job, lambda text: None)
         if status or not (answer := re.search("^missing:(.*)", log, re.MULTILINE)):
             raise RunError(f"The cluster cannot run `python`:\n{log[-1000:]}")

@@ -20,6 +20,7 @@ from rollyard.experiment.places import JOB_VARIABLE, is_job
 from rollyard.experiment.schema import Resources
 from rollyard.experiment.secrets import scrub
 
+START_FOLDER_VARIABLE = "ROLLYARD_START_FOLDER"
 # Ray sets this on the nodes that an autoscaler manages.
 _AUTOSCALER_LABEL = "ray.io/node-group"
 
@@ -42,10 +43,13 @@ def joined_ray(
         given = of_job.get(tool, {"packages": []})
         wanted = list(dict.fromkeys([*given["packages"], *packages]))
         runtime_env[tool] = given | {"packages": wanted}
+    if "working_dir" not in of_job:
+        runtime_env["env_vars"].setdefault("PYTHONPATH", _users_import_path())
+        if is_job():  # its code is in the nodes' image, or on a disk that they share
+            runtime_env["env_vars"][START_FOLDER_VARIABLE] = str(Path.cwd())
     with contextlib.ExitStack() as until_sent:
         if not is_job():
             runtime_env |= until_sent.enter_context(shipment(storage))
-            runtime_env["env_vars"].setdefault("PYTHONPATH", _users_import_path())
         try:
             ray.init(address=address, runtime_env=runtime_env)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:

@@ -17,7 +17,7 @@ from rollyard.errors import InputError, RollyardError
 from rollyard.experiment.places import cluster_address
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub, secrets_in
-from rollyard.sweep import watchdog
+from rollyard.sweep import watchdog, worker
 from rollyard.sweep.node_check import check_from_nodes
 from rollyard.sweep.recorder import Recorder
 from rollyard.sweep.reruns import train_seeds
@@ -83,9 +83,9 @@ def _runner(
     variables[watchdog.JOURNAL_VARIABLE] = str(run.journal_file)
     variables[watchdog.TIMEOUT_VARIABLE] = str(resources.step_timeout or 0)
     with (
-        joined_ray(address, variables, watchdog.HOOK, experiment.runtime_env.pip, run.storage)
+        joined_ray(address, variables, worker.HOOK, experiment.runtime_env.pip, run.storage)
         if address
-        else local_ray(local_cpus(resources, is_sweep), variables, worker_hook=watchdog.HOOK)
+        else local_ray(local_cpus(resources, is_sweep), variables, worker_hook=worker.HOOK)
     ):
         room = room_for_trials(resources, say)
         if address:

@@ -11,6 +11,7 @@ from rollyard.cluster.resources import local_cpus
 from rollyard.environment.constructors import Factory
 from rollyard.experiment.places import cluster_address, is_address, is_job
 from rollyard.experiment.schema import Experiment
+from rollyard.experiment.secrets import scrub
 from rollyard.sweep.preflight import checked
 from rollyard.sweep.supervisor import Listener, Supervisor
 from rollyard.tracking import journal
@@ -55,6 +56,8 @@ def taken_up(location: str | Path, listen: Listener) -> Iterator[Supervisor]:
     with owned(run.path, on_waiting) as lock:
         if mirror is not None:
             mirror.take_over(on_waiting)
+            if run.manifest().get("address") != scrub(address):  # it has been moved
+                run.record(address=scrub(address))
         with _mirrored(mirror, listen):
             yield Supervisor(run, store_of(run), lock, mirror, listen)
 

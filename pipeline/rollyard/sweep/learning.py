@@ -45,8 +45,10 @@ class Learning:
         return env_steps_in(result), metrics_in(result) | info
 
     def facts(self) -> dict[str, str]:
-        (reply,) = self.algorithm.learner_group.foreach_learner(lambda learner: learner.facts())
-        return dict(reply.get())
+        """Where several learners differ, as in their node, each one's is listed."""
+        replies = self.algorithm.learner_group.foreach_learner(lambda learner: learner.facts())
+        each = [reply.get() for reply in replies]
+        return {name: ", ".join(dict.fromkeys(facts[name] for facts in each)) for name in each[0]}
 
     def save(self, folder: Path) -> None:
         self.algorithm.save_checkpoint(str(folder))

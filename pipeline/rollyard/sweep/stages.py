@@ -151,7 +151,7 @@ class Sweep:
         if record.score is None:
             if self._leader is not None and self._leader.name == record.name:  # it has failed
                 self._leader = None
-                self._run.best_file.unlink()
+                self._run.best_file.unlink(missing_ok=True)
         elif self._leader is None or trials.standing(record) < trials.standing(self._leader):
             self._leader = replace(record)
             export(self._run, record.name, self._replayable(record))

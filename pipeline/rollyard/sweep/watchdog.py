@@ -13,7 +13,6 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
-HOOK = f"{__name__}.start"
 JOURNAL_VARIABLE, TIMEOUT_VARIABLE = "ROLLYARD_JOURNAL", "ROLLYARD_STEP_TIMEOUT"
 
 # Unless a timeout is set, a call may take this long, or this many times the longest so far.

@@ -34,6 +34,8 @@ class Bucket:
         self._secrets = [
             form for part in login.split(":") for form in (part, unquote(part)) if part
         ]
+        if {"", ".", ".."} & set(names_in(address)):
+            raise InputError(f"storage: write {self.address} as {scheme}://bucket/folder.")
         self._selector = fs.FileSelector
         with self.explained("open"):
             self._files, root = fs.FileSystem.from_uri(

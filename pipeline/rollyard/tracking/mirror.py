@@ -49,10 +49,11 @@ class Mirror:
                 names = [name for name in bucket.names() if name != _LEASE]
             if MANIFEST_FILE not in names:
                 raise InputError(f"There is no run at {bucket.address}.")
-            for stale in folder.glob("[!.]*"):
-                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            for stale in ("checkpoints", "trials"):  # the rest is written over
+                shutil.rmtree(folder / stale, ignore_errors=True)
             bucket.download(names, folder)
-            self._sent = dict(self._files())
+            stored = set(names)
+            self._sent = {name: stamp for name, stamp in self._files() if name in stored}
 
     @contextlib.contextmanager
     def running(self, warn: Callable[[str], None]) -> Iterator[None]:

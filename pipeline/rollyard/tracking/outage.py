@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -19,7 +20,7 @@ class Outage:
     def __init__(self, run: RunFolder, uri: str) -> None:
         self._run, self._uri = run, scrub(uri)
         self._reader = journal.JournalReader(run.journal_file)
-        events = self._reader.read()
+        self._reading, events = threading.Lock(), self._reader.read()
         self._is_catching_up = journal.end_among(events) is not None
         self._ended = time.monotonic() if self._is_catching_up else math.inf
         self._call_began = math.inf
@@ -56,8 +57,9 @@ class Outage:
                 give_up(f"no answer in {hung:.0f} s")
 
     def _seconds_since_end(self) -> float:
-        if self._ended == math.inf and journal.end_among(self._reader.read()):
-            self._ended = time.monotonic()
+        with self._reading:
+            if self._ended == math.inf and journal.end_among(self._reader.read()):
+                self._ended = time.monotonic()
         return time.monotonic() - self._ended
 
     def _warn(self, reason: str) -> None:

@@ -1,0 +1,15 @@
+"""What Ray runs first in each of a run's worker processes."""
+
+import contextlib
+import os
+
+from rollyard.cluster.joined import START_FOLDER_VARIABLE
+from rollyard.sweep import watchdog
+
+HOOK = f"{__name__}.enter"
+
+
+def enter() -> None:
+    with contextlib.suppress(KeyError, OSError):
+        os.chdir(os.environ[START_FOLDER_VARIABLE])
+    watchdog.start()
