@@ -56,8 +56,8 @@ def taken_up(location: str | Path, listen: Listener) -> Iterator[Supervisor]:
     with owned(run.path, on_waiting) as lock:
         if mirror is not None:
             mirror.take_over(on_waiting)
-            if run.manifest().get("address") != scrub(address):  # it has been moved
-                run.record(address=scrub(address))
+            if run.manifest().get("address") != scrub(str(address)):  # it has been moved
+                run.record(address=scrub(str(address)))
         with _mirrored(mirror, listen):
             yield Supervisor(run, store_of(run), lock, mirror, listen)
 
