@@ -105,5 +105,5 @@ class Trial(tune.Trainable):
 def _is_a_loss(error: BaseException) -> bool:
     """Of a learner or a runner. A learner's partner hears of that as a broken connection."""
     if isinstance(error, RayTaskError):
-        return "torch/distributed" in error.traceback_str
+        return "torch/distributed" in str(error)
     return isinstance(error, ProcessLostError | RayError)

@@ -1,9 +1,11 @@
 """A folder in an object store: S3 or Google Cloud Storage, through pyarrow."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import quote, unquote
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote
 
 from rollyard.errors import InputError
 from rollyard.experiment.secrets import scrub
@@ -28,20 +30,18 @@ class Bucket:
 
         self.address = scrub(address)
         scheme, _, rest = address.partition("://")
-        login, at, place = rest.rpartition("@")
-        # Secret keys often hold a slash, and people paste them as they are.
-        login = ":".join(quote(unquote(part), safe="") for part in login.split(":", 1))
-        self._secrets = [
-            form for part in login.split(":") for form in (part, unquote(part)) if part
-        ]
         if {"", ".", ".."} & set(names_in(address)):
             raise InputError(f"storage: write {self.address} as {scheme}://bucket/folder.")
-        self._selector = fs.FileSelector
+        # By the last @, since secret keys often hold a slash and people paste them as they are.
+        login, _, place = rest.rpartition("@")
+        self._secrets = [unquote(part) for part in login.split(":", 1) if part]
+        self._root, _, options = place.partition("?")
+        self._root, self._selector = self._root.rstrip("/"), fs.FileSelector
         with self.explained("open"):
-            self._files, root = fs.FileSystem.from_uri(
-                f"{scheme}://{login}{at}{quote(place, safe='/?&=:%')}"
-            )
-        self._root = root.rstrip("/")
+            if scheme == "s3":
+                self._files = _s3(names_in(address)[0], self._secrets, dict(parse_qsl(options)))
+            else:
+                self._files, _ = fs.FileSystem.from_uri(quote(address, safe="/:@?&=%"))
 
     def require(self) -> None:
         """That the bucket answers. The folder need not be there yet."""
@@ -90,3 +90,29 @@ class Bucket:
                 f"storage: cannot {verb} {self.address}: {self.reason(error)}\nCheck that the "
                 "bucket exists, and that this machine has credentials for it."
             ) from None
+
+
+def _s3(bucket: str, keys: list[str], options: dict[str, str]) -> Any:
+    """Not by pyarrow's `from_uri`, which waits for minutes on a server that hangs."""
+    from pyarrow import fs
+
+    def given(option: str, *variables: str) -> str | None:
+        return options.pop(option, None) or next(filter(None, map(os.environ.get, variables)), None)
+
+    endpoint = given("endpoint_override", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+    region, scheme = given("region"), given("scheme")
+    if options:
+        raise ValueError(
+            f"it takes region, endpoint_override and scheme, not {next(iter(options))}"
+        )
+    if endpoint:
+        region = region or given("region", "AWS_REGION", "AWS_DEFAULT_REGION") or "us-east-1"
+    return fs.S3FileSystem(
+        **dict(zip(("access_key", "secret_key"), keys, strict=False)),
+        region=region or fs.resolve_s3_region(bucket),
+        endpoint_override=endpoint,
+        scheme=scheme,
+        connect_timeout=5,
+        request_timeout=10,
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=2),
+    )
