@@ -9,7 +9,7 @@ train: .venv/installed
 	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow -n 2 --dist loadfile

@@ -64,6 +64,9 @@ class Risky(Dial):
     def __init__(self, fate="lives", at=100, table=None, diary=None, render_mode=None, **settings):
         super().__init__(**settings)
         self.fate, self.at, self.total, self.render_mode = fate, at, 0, render_mode
+        if fate.startswith("dies at birth unless ") and not (mark := Path(fate[21:])).exists():
+            mark.touch()
+            os._exit(1)
         if table:
             self.scale = float(Path(table).read_text())
         if diary and "RAY_JOB_ID" in os.environ:

@@ -132,6 +132,14 @@ def test_a_crash_or_an_impossible_combination_ranks_last_and_the_search_goes_on(
     assert all("params.engine and policy.memory" in cause for cause in causes[1:])
 
 
+def test_a_trial_that_dies_while_taking_over_an_actor_is_restarted_too(sweep, tmp_path):
+    space = {"env_config.fate": {"choice": [f"dies at birth unless {tmp_path}/mark"]}}
+    search = {"method": "grid", "parallel": 1, "space": space}
+    run, records, _ = sweep("tests.sweep_envs:Risky", search, env_config={"at": 0})
+    assert [record.status for record in records] == ["finished", "finished"]
+    assert run.journal_file.read_text().count("001 lost a process") == 1
+
+
 def test_a_choice_that_fails_on_new_seeds_gives_way_to_the_start(sweep):
     space = {"env_config.fate": {"choice": ["needs seed 0"]}, "params.lr": {"choice": [1e-2]}}
     search = {"method": "grid", "parallel": 1, "space": space, "confirm_seeds": 1}

@@ -234,6 +234,24 @@ def test_a_bucket_that_hangs_gets_one_warning_and_is_caught_up(site, tmp_path, m
     assert len(warnings) == 1
     assert [site.read(key) for key in site.objects("away") if "/checkpoints/" in key] == [b"\3"]
 
+    # What was cleared away here comes back, and a copy that another has overtaken is kept.
+    address, notices = (
+        address_under(storage, *stored.path.parts[-2:]).replace(f":{relay.port}", ":8333"),
+        [],
+    )
+    shutil.rmtree(stored.checkpoints.folder)
+    elsewhere = RunFolder(tmp_path / "elsewhere")
+    elsewhere.path.mkdir()
+    for copy in (stored, elsewhere, stored):
+        mirror = Mirror(copy, Bucket(address))
+        mirror.take_over(notices.append)
+        with mirror.running(warnings.append):
+            assert [file.read_bytes() for file in copy.checkpoints.files] == [b"\3"]
+    (aside,) = stored.path.glob(".earlier-*")
+    assert notices == [
+        f"The run has gone on elsewhere. This machine's earlier copy is now in {aside}"
+    ]
+
 
 def test_storage_that_cannot_be_written_is_refused_before_ray_starts(run):
     wrong = run("train", "CartPole-v1", f"storage=s3://{KEY}:wrong-word@{BUCKET}/runs").finish(2)

@@ -53,7 +53,7 @@ def test_results_stores_and_what_is_ignored_stay_at_home(tmp_path):
     make(tmp_path, dict.fromkeys(left, big) | dict.fromkeys(sent, 10))
     (tmp_path / ".gitignore").write_bytes(b"\xef\xbb\xbf*.log\r\n*.csv\r\n")
     (tmp_path / ".rayignore").write_text("!table.csv\n.*ignore\n")
-    (tmp_path / "envs/.gitignore").write_text("cache/\n")
+    (tmp_path / "envs/.gitignore").write_text("build\\\n!\n[z-a]\ncache/\n")
     (tmp_path / "envs/loop").symlink_to(tmp_path)
     assert files_to_send(tmp_path, tmp_path / "out") == [tmp_path / name for name in sent]
 

@@ -78,6 +78,16 @@ def test_sending_again_repeats_no_point(client, new_run):
     ]
 
 
+def test_a_run_is_found_again_and_repeats_no_step_that_its_journal_had_lost(client, new_run):
+    first = MlflowRun(run := new_run(), client.tracking_uri)
+    first.send([row(step, {"a": 1}) for step in (1, 2)])
+    run.record(mlflow=None)  # as if it had died before it could note the id
+    again = MlflowRun(run, client.tracking_uri)
+    again.send([row(step, {"a": 2}) | {"time": 2e9} for step in (2, 3)])
+    history = client.get_metric_history(first.id, "a")
+    assert sorted((point.step, point.value) for point in history) == [(1, 1), (2, 1), (3, 2)]
+
+
 def test_the_writer_uploads_a_policy_that_mlflow_loads(client, new_run, monkeypatch):
     run, policy = new_run(name="costs $5 or $\\6 <b>"), Workbench("CartPole-v1").policy()
     policy.save(run.policy_dir)
@@ -182,6 +192,7 @@ def test_secrets_are_hidden_by_name_and_in_addresses():
         ("db_pass", "hunter2"),
         ("apitoken", "hunter2"),
         ("openai_key", "sk-hunter2-hunter2-abc"),
+        ("storage", "s3://KEY:7/hunter2@bucket/runs"),
         ("dsn", "host=db password=hunter2"),
         ("database", "postgresql://ann:a/hunter2@db/x"),
     ],

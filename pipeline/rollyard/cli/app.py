@@ -236,13 +236,14 @@ def _conclude(result: Any, as_json: bool) -> None:
     from rollyard.cli import summary, sweep_summary
     from rollyard.sweep.outcomes import SeedsResult, TrainResult
 
+    fields = {name: value for name, value in asdict(result).items() if not name.startswith("_")}
     if isinstance(result, TrainResult):
         _answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
     elif isinstance(result, SeedsResult):
-        _answer(sweep_summary.of_seeds(result), asdict(result) if as_json else None)
+        _answer(sweep_summary.of_seeds(result), fields if as_json else None)
     else:
-        fields = asdict(result) | {"trials": len(result.trials)} if as_json else None
-        _answer(sweep_summary.of_sweep(result), fields)
+        counted = fields | {"trials": len(result.trials)} if as_json else None
+        _answer(sweep_summary.of_sweep(result), counted)
 
 
 def _answer(text: str, as_json: dict[str, Any] | None) -> None:

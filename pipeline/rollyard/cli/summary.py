@@ -44,7 +44,7 @@ def of_run(result: "TrainResult") -> str:
         f"Trained  {result.env_steps:,} steps at {result.steps_per_second:,.0f} steps/s; "
         f"the best policy was at step {result.policy_env_steps:,}",
         f"Policy   {result.policy_dir}",
-        next_steps(RunFolder.at(result.run_dir)),
+        next_steps(result._folder),
     ]
     return "\n".join(lines)
 

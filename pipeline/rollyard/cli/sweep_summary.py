@@ -10,7 +10,6 @@ from rollyard.api.sweep_progress import ranked_table
 from rollyard.cli.summary import next_steps
 from rollyard.results import wording
 from rollyard.tracking import trials
-from rollyard.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult
@@ -20,7 +19,7 @@ _ROWS = 5
 
 
 def of_sweep(result: "TuneResult") -> str:
-    run = RunFolder.at(result.run_dir)
+    run = result._folder
     records = trials.ranked(run.trial_records())
     statuses = [record.status for record in records]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
@@ -40,7 +39,7 @@ def of_sweep(result: "TuneResult") -> str:
 
 
 def of_seeds(result: "SeedsResult") -> str:
-    run = RunFolder.at(result.run_dir)
+    run = result._folder
     facts = [
         ("Score", wording.of_estimate(result.estimate)),
         *(("Warning", text) for text in result.warnings),

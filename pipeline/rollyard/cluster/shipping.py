@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import os
+import re
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -72,15 +74,26 @@ def _walk(folder: Path, rules: _Rules, above: Sequence[Path], storage: Path) -> 
     for file in (folder / name for name in _IGNORE_FILES):
         if file.is_file():
             lines = file.read_text("utf-8-sig", errors="replace").splitlines()
-            rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
+            rules = [*rules, (folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines)))]
     above = [*above, folder.resolve()]  # a link may lead back up
     for path in sorted(folder.iterdir()):
         if _is_ignored(path, rules):
             continue
+        if path.exists() and not os.access(path, os.R_OK):
+            raise InputError(f"{path} cannot be read, and so not sent. List it in a .rayignore.")
         if path.is_file():
             yield path
         elif path.is_dir() and path.resolve() not in (*above, storage) and not _is_marked(path):
             yield from _walk(path, rules, above, storage)
+
+
+def _is_a_pattern(line: str) -> bool:
+    """Git passes over a line that is none."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (ValueError, re.error):
+        return False
+    return True
 
 
 def _is_marked(folder: Path) -> bool:

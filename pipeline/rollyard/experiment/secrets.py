@@ -12,7 +12,10 @@ _SECRET_NAME = re.compile(
 )
 # A `reward_key` names something; an `openai_key` is long and has digits in it.
 _KEY_NAME, _KEY_VALUE = re.compile(r"(^|_)key$"), re.compile(r"(?=.*\d)\S{16,}")
-_LOGIN = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@")
+# After a colon, digits and a slash are a port and a path. A bucket has no port.
+_LOGIN = re.compile(
+    r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@|(?<=(?:s3|gs)://)[^/\s:]*:[^\s@]*@"
+)
 _ASSIGNED = re.compile(
     r"(?i)((?:password|\bpwd|secret|token|[?&][\w-]*(?:key|sig|signature))=)[^&;\s]+"
 )

@@ -63,16 +63,13 @@ class Child:
     def wait(self, seconds: float | None) -> str | None:
         """Wait for the end, and force it after `seconds`. The reason, if it did not end well."""
         process = self._process
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            pass
-        finally:  # also on a second Ctrl-C
-            if not self._has_been_reaped:
-                self._has_been_reaped = True
-                _end_session(process.pid)
-            process.wait()
-            self.dismiss()
+        if not self._has_been_reaped:
+            self._has_been_reaped = True
+            _end_session(process.pid)
+        process.wait()
+        self.dismiss()
         reply = ""
         if process.stdout is not None and not process.stdout.closed:
             with process.stdout:

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rollyard.cluster.resources import local_cpus
 from rollyard.environment.constructors import Factory
+from rollyard.errors import InputError
 from rollyard.experiment.places import cluster_address, is_address, is_job
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub
@@ -50,12 +51,12 @@ def taken_up(location: str | Path, listen: Listener) -> Iterator[Supervisor]:
         mirror = Mirror(run, Bucket(address))
         run.path.mkdir(parents=True, exist_ok=True)
 
-    def on_waiting() -> None:
-        listen(journal.notice("Waiting to be sure that the run's earlier processes have ended."))
+    def say(text: str) -> None:
+        listen(journal.notice(text))
 
-    with owned(run.path, on_waiting) as lock:
+    with owned(run.path, lambda: say("Waiting for the run's earlier processes to end.")) as lock:
         if mirror is not None:
-            mirror.take_over(on_waiting)
+            mirror.take_over(say)
             if run.manifest().get("address") != scrub(str(address)):  # it has been moved
                 run.record(address=scrub(str(address)))
         with _mirrored(mirror, listen):
@@ -64,6 +65,8 @@ def taken_up(location: str | Path, listen: Listener) -> Iterator[Supervisor]:
 
 def resume(supervisor: Supervisor) -> None:
     run = supervisor.run
+    if "id" not in run.manifest():
+        raise InputError(f"{run.path} was made by a Rollyard that could not resume. Train it anew.")
     if (run.end() or {}).get("status") == journal.FINISHED:
         supervisor.catch_up()
         return

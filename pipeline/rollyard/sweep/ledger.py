@@ -39,6 +39,8 @@ class Ledger(tune.Callback):
         self._recorders: dict[str, Recorder] = {}  # of those in flight
         self._holding = [record for record in self.records.values() if record.has_ended]
         self._said: set[str] = set()
+        self._restarts: dict[str, list[int]] = {}  # at which steps of Tune's loop
+        self.owes_a_restart = False  # the stage has to be run again
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tune pickles its callbacks, and this one's state is the journal."""
@@ -82,12 +84,18 @@ class Ledger(tune.Callback):
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
         self._retire(trial.config["name"], trials.PRUNED, journal.FINISHED)
 
-    def on_trial_recover(self, trial: Any, **info: Any) -> None:
+    def on_trial_recover(self, iteration: int, trial: Any, **info: Any) -> None:
+        self._restarts.setdefault(trial.config["name"], []).append(iteration)
         journal.append(self._sweep.journal_file, restart_notice(trial.config["name"], trial))
 
-    def on_trial_error(self, trial: Any, **info: Any) -> None:
+    def on_trial_error(self, iteration: int, trial: Any, **info: Any) -> None:
         self.on_trial_start(trial)  # it may have died while starting
-        if (recorder := self._recorders.get(name := trial.config["name"])) is not None:
+        restarts = self._restarts.get(name := trial.config["name"], [])
+        if iteration in restarts and len(restarts) <= trial.max_failures:
+            # Of an actor that dies while it is being reused, Tune hears twice, and so gives up.
+            self._retire(name, trials.STOPPED, journal.KILLED)
+            self.owes_a_restart = True
+        elif (recorder := self._recorders.get(name)) is not None:
             record = self.records[name]
             record.error, record.score = recorder.cause_of_death(trial), None
             self._retire(name, trials.FAILED, journal.FAILED, error=record.error)

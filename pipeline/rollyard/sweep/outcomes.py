@@ -1,7 +1,7 @@
 """What the caller gets back, read from the folder of a run or a sweep that has ended."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ class _Stored:
     tracking_uri: str
     mlflow_run_id: str
     warnings: list[str]
+    _folder: RunFolder = field(repr=False, compare=False)  # on this machine
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class TuneResult(_Stored):
         """One row for each trial of the search, the best first."""
         import pandas as pd
 
-        run = RunFolder.at(self.run_dir)
+        run = self._folder
         return pd.DataFrame(trial_rows(run.trial_records(), run.searched_keys()))
 
 
@@ -121,6 +122,7 @@ def _recorded(run: RunFolder) -> dict[str, Any]:
 
 def _stored(run: RunFolder) -> dict[str, Any]:
     return {
+        "_folder": run,
         "run_dir": run.located(run.path),
         "policy_dir": run.located(run.policy_dir),
         "tracking_uri": run.manifest()["tracking_uri"],

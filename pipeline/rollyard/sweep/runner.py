@@ -54,12 +54,11 @@ class Runner:
         """Each of the experiments to its end, as one stage."""
         by_name = {record.name: (record, experiment) for record, experiment in planned}
         ledger = Ledger(self.run, planned[0][0].stage, lambda config: by_name[config["name"]])
-        configs = [
+        while configs := [
             {"name": record.name, "experiment": to_yaml(experiment)}
             for record, experiment in planned
             if not ledger.has_ended(record.name)
-        ]
-        if configs:
+        ]:
             self.stage(
                 ledger,
                 len(planned),
@@ -67,6 +66,8 @@ class Runner:
                 search_alg=BasicVariantGenerator(configs, max_concurrent=self.at_once),
                 num_samples=len(configs),
             )
+            if not ledger.owes_a_restart:
+                break
         return ledger.records
 
     def has_left_behind(self, stage: str) -> bool:
@@ -86,6 +87,7 @@ class Runner:
         at_once = min(self.room, self.at_once)
         event = {"kind": "phase", "text": ledger.stage, "trials": planned, "at_once": at_once}
         journal.append(self.run.journal_file, event)
+        ledger.owes_a_restart = False
         try:
             self._fit(
                 config, tune.TuneConfig(reuse_actors=True, **how), callbacks=[ledger], stop=stop

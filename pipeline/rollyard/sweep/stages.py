@@ -82,6 +82,8 @@ class Sweep:
         for record in best_first(list(ledger.records.values()))[:1]:
             self._keep_if_leading(record)
         self._try_points(ledger, deadline)
+        while ledger.owes_a_restart:
+            self._try_points(ledger, deadline)
         if (minutes := deadline.expected_seconds / 60) > _TOLERATED * (search.minutes or minutes):
             text = (
                 f"search.minutes: the later stages are not cut short, so the sweep will take about "

@@ -63,8 +63,12 @@ class Supervisor:
 
     def catch_up(self) -> None:
         self.listen(journal.notice("This run has already finished. Bringing MLflow up to date."))
-        if reason := self._start_writer().wait(None):
-            raise RunError(self._behind(reason))
+        tracker = self._start_writer()
+        try:
+            if reason := tracker.wait(None):
+                raise RunError(self._behind(reason))
+        finally:
+            tracker.wait(0)
 
     def _supervise(self, reader: journal.JournalReader, is_resumed: bool) -> journal.Event:
         run, tracker, driver = self.run, self._start_writer(), None
@@ -88,26 +92,30 @@ class Supervisor:
             driver = Child("rollyard.sweep.driver", run, driver_variables(), self.lock)
             end = self._follow(reader, driver, check)
             self.listen({"kind": "phase", "text": "saving"})
+            driver.wait(_DRIVER_EXIT_SECONDS)
+            if reason := tracker.wait(_WRITER_EXIT_SECONDS):
+                self.listen(journal.notice(self._behind(reason)))
         except BaseException as error:
-            self.listen({"kind": "phase", "text": "stopping"})
-            if driver is not None:
-                driver.dismiss()
-                driver.wait(_DRIVER_EXIT_SECONDS)
-            try:
-                self._close_journal(
-                    journal.FAILED if isinstance(error, Exception) else journal.KILLED
-                )
-            finally:
-                tracker.dismiss()
-                reason = tracker.wait(_WRITER_EXIT_SECONDS)
-            if not isinstance(error, Exception):
-                for text in [self._behind(reason)] * bool(reason) + [self._what_is_kept()]:
-                    self.listen(journal.notice(text))
+            self._stop(driver, tracker, is_interrupted=not isinstance(error, Exception))
             raise
-        driver.wait(_DRIVER_EXIT_SECONDS)
-        if reason := tracker.wait(_WRITER_EXIT_SECONDS):
-            self.listen(journal.notice(self._behind(reason)))
+        finally:  # at once, after a second Ctrl-C
+            for child in filter(None, (driver, tracker)):
+                child.wait(0)
         return end
+
+    def _stop(self, driver: Child | None, tracker: Child, is_interrupted: bool) -> None:
+        self.listen({"kind": "phase", "text": "stopping"})
+        if driver is not None:
+            driver.dismiss()
+            driver.wait(_DRIVER_EXIT_SECONDS)
+        try:
+            self._close_journal(journal.KILLED if is_interrupted else journal.FAILED)
+        finally:
+            tracker.dismiss()
+            reason = tracker.wait(_WRITER_EXIT_SECONDS)
+        if is_interrupted:
+            for text in [self._behind(reason)] * bool(reason) + [self._what_is_kept()]:
+                self.listen(journal.notice(text))
 
     def _start_writer(self) -> Child:
         variables = MLFLOW_OFFLINE | writer.VARIABLES | {"MLFLOW_TRACKING_URI": self.tracking_uri}

@@ -32,8 +32,9 @@ class Bucket:
         scheme, _, rest = address.partition("://")
         if {"", ".", ".."} & set(names_in(address)):
             raise InputError(f"storage: write {self.address} as {scheme}://bucket/folder.")
-        # By the last @, since secret keys often hold a slash and people paste them as they are.
-        login, _, place = rest.rpartition("@")
+        # Secret keys often hold a slash, and people paste them as they are.
+        place = self.address.partition("://")[2]
+        login = rest.removesuffix(place).removesuffix("@")
         self._secrets = [unquote(part) for part in login.split(":", 1) if part]
         self._root, _, options = place.partition("?")
         self._root, self._selector = self._root.rstrip("/"), fs.FileSelector

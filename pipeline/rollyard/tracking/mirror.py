@@ -3,7 +3,7 @@
 import contextlib
 import json
 import secrets
-import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from pathlib import Path
 from rollyard.errors import InputError, RunError
 from rollyard.tracking.bucket import Bucket
 from rollyard.tracking.ownership import still_running
-from rollyard.tracking.run_folder import JOURNAL_FILE, MANIFEST_FILE, RunFolder
+from rollyard.tracking.run_folder import JOURNAL_FILE, MANIFEST_FILE, RunFolder, resume_command
 
 # In the store, who writes there and a count that rises while they live. In the folder, who we were.
 _LEASE = ".owner"
@@ -28,32 +28,40 @@ class Mirror:
         self._stopping = threading.Event()
         self.is_superseded = False
 
-    def take_over(self, on_waiting: Callable[[], None]) -> None:
+    def take_over(self, say: Callable[[str], None]) -> None:
         """Make the folder the newest copy there is, unless another machine is at work on it."""
         folder, bucket = self._run.path, self._bucket
         with bucket.explained("read"):
             lease, mine = self._lease(), folder / _LEASE
+            was_mine = not lease or (mine.is_file() and mine.read_text() == lease["owner"])
+            if not was_mine and lease["beat"] is not None:
+                say("Waiting to be sure that no other machine is still at work on this run.")
+                self._require_silence(lease)
             names = [name for name in bucket.names() if name != _LEASE]
-            if not lease or (mine.is_file() and mine.read_text() == lease["owner"]):
-                if self._run.manifest_file.is_file():
-                    self._sent = dict.fromkeys(names)
-                    return
-            elif lease["beat"] is not None:
-                on_waiting()
-                # By a change and not by its age, since the two machines' clocks may differ.
-                deadline = time.monotonic() + _SILENT_SECONDS
-                while time.monotonic() < deadline and (now := self._lease()) == lease:
-                    time.sleep(1)
-                if now != lease and now["beat"] is not None:
-                    raise still_running(bucket.address)
-                names = [name for name in bucket.names() if name != _LEASE]
-            if MANIFEST_FILE not in names:
-                raise InputError(f"There is no run at {bucket.address}.")
-            for stale in ("checkpoints", "trials"):  # the rest is written over
-                shutil.rmtree(folder / stale, ignore_errors=True)
-            bucket.download(names, folder)
-            stored = set(names)
-            self._sent = {name: stamp for name, stamp in self._files() if name in stored}
+            if not (was_mine and self._run.manifest_file.is_file()):
+                if MANIFEST_FILE not in names:
+                    raise InputError(f"There is no run at {bucket.address}.")
+                self._set_aside(say)
+            missing = {name for name in names if not (folder / name).exists()}
+            bucket.download(sorted(missing), folder)
+        self._sent = dict.fromkeys(names)
+        self._sent |= {name: stamp for name, stamp in self._files() if name in missing}
+
+    def _require_silence(self, lease: dict[str, object]) -> None:
+        """By a change and not by its age, since the two machines' clocks may differ."""
+        deadline = time.monotonic() + _SILENT_SECONDS
+        while (now := self._lease()) == lease and time.monotonic() < deadline:
+            time.sleep(1)
+        if now != lease and now.get("beat") is not None:
+            raise still_running(self._bucket.address)
+
+    def _set_aside(self, say: Callable[[str], None]) -> None:
+        """An earlier copy here may hold work that the store never got."""
+        if earlier := list(self._run.path.glob("[!.]*")):
+            aside = Path(tempfile.mkdtemp(prefix=".earlier-", dir=self._run.path))
+            for path in earlier:
+                path.rename(aside / path.name)
+            say(f"The run has gone on elsewhere. This machine's earlier copy is now in {aside}")
 
     @contextlib.contextmanager
     def running(self, warn: Callable[[str], None]) -> Iterator[None]:
@@ -95,16 +103,16 @@ class Mirror:
         # Old checkpoints stay while the ones that replace them have not arrived.
         behind = {Path(name).parent for name in files.keys() - self._sent.keys()}
         for name in known - files.keys():
-            if Path(name).parent not in behind:
+            if _is_checkpoint(name) and Path(name).parent not in behind:
                 self._bucket.delete(name)
                 del self._sent[name]
 
     def _files(self) -> Iterator[tuple[str, tuple[int, int]]]:
         for path in self._run.path.rglob("[!.]*"):
             with contextlib.suppress(FileNotFoundError):
-                if path.is_file():
+                name = path.relative_to(self._run.path).as_posix()
+                if path.is_file() and not name.startswith("."):
                     state = path.stat()
-                    name = path.relative_to(self._run.path).as_posix()
                     yield name, (state.st_size, state.st_mtime_ns)
 
     def _changed(self) -> list[tuple[str, tuple[int, int]]]:
@@ -160,7 +168,7 @@ class Mirror:
                         f"{self._bucket.address} does not have all of this run "
                         f"({self._bucket.reason(error)}). It is whole in {self._run.path}, on the "
                         f"machine that ran it. To send the rest from there: "
-                        f"{self._run.resume_command}"
+                        f"{resume_command(self._run.path)}"
                     )
                 time.sleep(1)
 

@@ -12,7 +12,7 @@ from rollyard.experiment import yaml_text
 from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.tracking.journal import FAILED, FINISHED, KILLED, Event
-from rollyard.tracking.mlflow_events import log_events, log_params
+from rollyard.tracking.mlflow_events import latest_steps, log_events, log_params
 from rollyard.tracking.mlflow_store import (
     TimedClient,
     Timer,
@@ -38,6 +38,7 @@ class MlflowRun:
         self._run, self._client = run, cast(MlflowClient, TimedClient(client, timed))
         self._experiment, self._kind = run.experiment(), run.kind
         found = self._find()
+        self._steps_before = latest_steps(found) if found else {}
         info = (found or self._create()).info
         self.id: str = info.run_id
         self._experiment_id: str = info.experiment_id
@@ -55,7 +56,7 @@ class MlflowRun:
         run.record(mlflow=ids, tracking_uri=scrub(uri))
 
     def send(self, events: list[Event]) -> None:
-        log_events(self._client, self.id, events)
+        log_events(self._client, self.id, events, beyond=self._steps_before)
         self._trials.send(events)
 
     def mark_killed(self) -> None:

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from rollyard.tracking import journal, trials
 from rollyard.tracking.entries import clean_key
 from rollyard.tracking.journal import Event, JournalReader
-from rollyard.tracking.mlflow_events import log_events, log_params
+from rollyard.tracking.mlflow_events import latest_steps, log_events, log_params
 from rollyard.tracking.mlflow_store import runs_tagged
 from rollyard.tracking.run_folder import RunFolder, shareable
 from rollyard.tracking.trials import TrialRecord
@@ -40,6 +40,7 @@ class MlflowTrials:
         # What the store has, by trial. It may be from before the sweep was resumed.
         self._ids: dict[str, str] = {}
         self._sent: dict[str, int] = {}
+        self._steps_before: dict[str, dict[str, int]] = {}
         self._with_error: set[str] = set()
         self._may_be_unaware = True
 
@@ -92,6 +93,7 @@ class MlflowTrials:
             name = run.data.tags[_NAME_TAG]
             self._ids[name] = run.info.run_id
             self._sent[name] = int(run.data.tags.get(_SENT_TAG, -1))
+            self._steps_before[name] = latest_steps(run)
             if "error" in run.data.tags:
                 self._with_error.add(name)
         self._may_be_unaware = False
@@ -110,7 +112,7 @@ class MlflowTrials:
             outcome = end.get("outcome", trials.STOPPED)
             title = f"{outcome}: {title}" if outcome in _MARKED else title
             tags = {"outcome": outcome, "mlflow.runName": title}
-        log_events(client, run_id, trial.unsent, tags)
+        log_events(client, run_id, trial.unsent, tags, self._steps_before.get(name, {}))
         trial.unsent = [end] if end else []
         if end is not None:
             if trial.run.policy_dir.is_dir():

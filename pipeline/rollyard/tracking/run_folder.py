@@ -101,7 +101,7 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        return f"rollyard {'submit ' * is_job()}resume {shlex.quote(str(self.located(self.path)))}"
+        return resume_command(self.located(self.path))
 
     def located(self, path: Path) -> Path | str:
         """Where users find `path` of this folder: in the object store, if the run has one."""
@@ -174,7 +174,7 @@ class RunFolder:
     def open_trial(self, name: str, experiment: Experiment) -> "RunFolder":
         """A new one, or one that is to go on."""
         run, manifest = self.trial(name), self.manifest()
-        if run.manifest_file.is_file():
+        if run.manifest_file.is_file() and run.experiment_file.is_file():
             journal.append(run.journal_file, {"kind": "resumed"})
             return run
         run.path.mkdir(parents=True, exist_ok=True)
@@ -234,6 +234,10 @@ class RunFolder:
         for name, content in files.items():
             (self.policy_dir / name).parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.policy_dir / name, content)
+
+
+def resume_command(location: Path | str) -> str:
+    return f"rollyard {'submit ' * is_job()}resume {shlex.quote(str(location))}"
 
 
 def safe_name(experiment: Experiment) -> str:
