@@ -9,10 +9,10 @@ train: .venv/installed
 	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not slow" -n 2 --dist loadgroup
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow -n 2 --dist loadfile
+	$(BIN)/pytest -m slow -n 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
@@ -23,6 +24,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each file stays in one process. So do the contract tests: it can start only one Ray."""
+    for item in items:
+        group = "contract" if item.path.parent.name == "contract" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_unconfigure():
