@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import time
 from pathlib import Path
 from typing import ClassVar
 
@@ -141,3 +143,44 @@ class Licensed(Dial):
 
     def close(self):
         Licensed.open -= 1
+
+
+class Simulator(gymnasium.Env):
+    """Slow if asked, with every kind of field, a mask, and episodes that end in both ways."""
+
+    observation_space = spaces.Dict(
+        level=spaces.Box(-3, 3, (2,)),
+        picture=spaces.Box(0, 255, (16, 16), np.uint8),
+        turn=spaces.Discrete(8),
+    )
+    action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))])
+
+    def __init__(self, config):
+        self.settings, self.index = config, config.vector_index
+        if config.get("only_in", os.getpid()) != os.getpid():
+            raise OSError("this process has no licence")
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.turn = 0
+        return self._show()
+
+    def step(self, action):
+        time.sleep(self.settings.get("seconds", 0))
+        fault = self.settings.get("fault") if self.index == 3 else None
+        if fault == "raises":
+            raise ZeroDivisionError("in the last copy")
+        if fault == "dies":
+            os._exit(1)
+        self.turn += 1
+        reward = action[0] + float(action[1][0])
+        if self.settings.get("draws_globally"):
+            reward += random.random()
+        observation, info = self._show()
+        return observation, reward, self.np_random.random() < 0.1, self.turn == 7, info
+
+    def _show(self):
+        rng = self.np_random
+        picture = rng.integers(256, size=(16, 16), dtype=np.uint8)
+        observation = {"level": rng.normal(size=2), "picture": picture, "turn": self.turn}
+        return observation, {"action_mask": np.arange(3) != rng.integers(3), "turn": self.turn}

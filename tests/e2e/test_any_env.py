@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 
 import rollyard
+from rollyard.cluster.resources import cores
 from tests.e2e.command import ROOT, Command, curve, newest_run
 
 
@@ -113,3 +114,17 @@ def test_a_nan_ends_the_run_and_the_last_good_policy_is_kept(tmp_path):
     policy = rollyard.load_policy(newest_run(tmp_path).path)
     assert 0 < policy.env_steps < 500 * 16
     assert 10 <= policy.act([1000])[0] <= 20
+
+
+@pytest.mark.slow
+def test_a_slow_simulator_gets_the_idle_cores_and_keeps_its_curve(tmp_path):
+    settings = ["tests.known_envs:Simulator", "env_config.seconds=2e-3", "steps=3072", "--json"]
+    settings += ["params={num_envs: 4, epochs: 1}", "evaluation.episodes=10"]
+    alone = Command("train", *settings, "resources.env_processes=1", cwd=tmp_path).finish()
+    shared = Command("train", *settings, cwd=tmp_path).finish()
+    assert " processes" not in alone.stderr
+    assert (" processes" in shared.stderr) == (cores() > 1)
+    assert any("batch_share" in line for line, _ in shared.started.values()) == (cores() > 1)
+    assert shared.survivors() == []
+    for name in ("train/return_mean", "eval/return_mean", "final/return_mean"):
+        assert curve(alone.json()["run_dir"], name) == curve(shared.json()["run_dir"], name) != []

@@ -7,23 +7,24 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.experiment.schema import PolicySettings
+from rollyard.experiment.schema import PolicySettings, PPOParams
 from rollyard.ppo.compiled.actor import CompiledActor
 from rollyard.ppo.compiled.engine import CompiledEngine
-from rollyard.ppo.distribution import draw_noise
 from rollyard.ppo.engine import ADAM_EPSILON, AdamState, Batch, Coefficients
 from rollyard.ppo.loss import ppo_loss
 from rollyard.ppo.minibatches import minibatch_bounds
 from rollyard.ppo.networks.base import InputTensors
 from rollyard.ppo.networks.building import build_network
+from rollyard.ppo.sampling import draw_noise
 from rollyard.ppo.torch_engine import TorchActor, TorchEngine
+from rollyard.ppo.trainer import choose_engine
 from tests.random_spaces import nested_spaces
 
 PLAIN = Coefficients(1e-3, 0.2, 0.01, 0.5, 0.5, math.inf)
 
 policies = st.builds(
     PolicySettings,
-    hidden=st.lists(st.sampled_from([1, 7, 32]), max_size=3),
+    hidden=st.lists(st.sampled_from([1, 7, 32, 73]), max_size=3),
     activation=st.sampled_from(["tanh", "relu"]),
     log_std_init=st.sampled_from([-1.0, 0.0]),
 )
@@ -36,7 +37,7 @@ coefficients = st.builds(
     max_grad_norm=st.sampled_from([0.1, math.inf]),
     target_kl=st.just(math.inf),
 )
-# Either side of the compiled engine's block of 256.
+# Either side of the compiled engine's block of 64.
 row_counts = st.sampled_from([1, 5, 64, 257, 600])
 
 
@@ -67,7 +68,7 @@ def act(actor, network, rows, seed):
 
 
 def make_batch(network, rows, seed):
-    inputs, decisions, log_probs, _ = act(TorchActor(network), network, rows, seed)
+    inputs, decisions, log_probs, _ = act(TorchActor(network, rows), network, rows, seed)
     staleness, advantages, targets = np.random.default_rng(seed).standard_normal(
         (3, rows), np.float32
     )
@@ -118,11 +119,16 @@ def test_the_engines_make_the_same_update(space, policy, coefficients, rows, see
 def test_the_engines_take_the_same_actions(space, policy, rows, seed):
     network = make_network(space, policy, seed)
     inputs, *compiled = act(CompiledActor(network, rows), network, rows, seed)
-    _, *reference = act(TorchActor(network), network, rows, seed)
+    _, *reference = act(TorchActor(network, rows), network, rows, seed)
     for ours, theirs in zip(compiled, reference, strict=True):
         assert_close(ours, theirs, 1e-4)
+    decisions, log_probs, values = compiled
+    tensors = InputTensors.of(inputs)
+    distribution = network.distribution(network.embed(tensors)[0], tensors.masks)
+    assert_close(log_probs, distribution.log_prob(torch.from_numpy(decisions)).detach(), 1e-4)
+    np.testing.assert_allclose(values, network.decoder.to_values(decisions), rtol=1e-12, atol=1e-12)
     starts = network.decoder.option_starts[:-1]
-    picked = starts + compiled[0][:, : len(starts)].astype(int)
+    picked = starts + decisions[:, : len(starts)].astype(int)
     assert np.take_along_axis(inputs.masks, picked, axis=1).all()
 
 
@@ -133,12 +139,12 @@ def test_the_most_extreme_draw_is_still_an_allowed_action(noise):
     inputs.features[:] = np.random.default_rng(0).standard_normal((200, 5))
     inputs.masks[:, [0, -1]] = False
     draws, log_probs = np.full((200, 1), noise, np.float32), np.empty(200, np.float32)
-    for actor in (CompiledActor(network, 200), TorchActor(network)):
+    for actor in (CompiledActor(network, 200), TorchActor(network, 200)):
         values = actor.act(inputs, draws, np.empty_like(draws), log_probs)
         assert set(values.ravel()) == {38 if noise else 1}
 
 
-def test_the_written_out_optimiser_is_torchs_adam_with_clipping():
+def test_the_optimiser_on_flat_tensors_is_torchs_adam_with_clipping():
     ours, theirs = (make_network(spaces.Box(-1, 1, (2,)), PolicySettings(), 0) for _ in range(2))
     batch = make_batch(ours, 50, 0)
     update(TorchEngine, ours, batch, 50, 5, PLAIN)
@@ -159,6 +165,41 @@ def test_the_kl_target_ends_an_update_after_the_epoch_that_passes_it(engine, tar
     coefficients = PLAIN._replace(target_kl=target_kl)
     adam, diagnostics = update(engine, network, make_batch(network, 60, 0), 20, 4, coefficients)
     assert (diagnostics.epochs, adam.steps) == (epochs, 3 * epochs)
+
+
+class Reads(torch.overrides.TorchFunctionMode):
+    """Counts the calls that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        name, keywords = getattr(function, "__name__", ""), keywords or {}
+        reads = ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__")
+        self.count += name in reads or (name == "to" and not keywords.get("non_blocking"))
+        return function(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+def test_no_minibatch_waits_for_the_device(memory):
+    space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
+    batch = make_batch(make_network(space, PolicySettings(), 0), 60, 0)
+    network, counts = make_network(space, PolicySettings(memory=memory), 0), []
+    state = np.zeros((60, network.memory_width), np.float32)
+    batch = batch._replace(inputs=batch.inputs._replace(memory=state))
+    for minibatch_size, epochs in ((60, 1), (10, 3)):
+        with Reads() as reads:
+            update(TorchEngine, network, batch, minibatch_size, epochs, PLAIN)
+        counts.append(reads.count)
+    assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(
+    ("hidden", "asked", "engine"),
+    [([512], "auto", "compiled"), ([513], "auto", "torch"), ([513], "compiled", "compiled")],
+)
+def test_a_very_wide_network_is_left_to_torch(hidden, asked, engine):
+    network = make_network(spaces.Discrete(2), PolicySettings(hidden=hidden), 0)
+    assert choose_engine(PPOParams(engine=asked), network) == engine
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

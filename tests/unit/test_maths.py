@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from rollyard.environment.actions import ActionDecoder
 from rollyard.ppo.advantages import explained_variance, generalized_advantages
 from rollyard.ppo.compiled.mlp import tanh
-from rollyard.ppo.distribution import ActionDistribution, draw_noise
+from rollyard.ppo.distribution import ActionDistribution
 from rollyard.ppo.engine import Coefficients
 from rollyard.ppo.loss import ppo_loss
 from rollyard.ppo.minibatches import minibatch_bounds, sequence_starts, shuffled_rows
 from rollyard.ppo.networks.base import InputTensors
 from rollyard.ppo.normalizers import RunningMoments
+from rollyard.ppo.sampling import Sampler, draw_noise, sample
 from rollyard.ppo.schedules import scheduled
 from tests.known_envs import Endless
 from tests.workbench import Workbench
@@ -69,9 +70,13 @@ def test_the_distribution_agrees_with_torchs_and_samples_as_it_says():
     ours = ActionDistribution(outputs, torch.tensor([-0.5]), [3], torch.ones(1, 3, dtype=bool))
     choice = torch.distributions.Categorical(logits=outputs[0, :3])
     normal = torch.distributions.Normal(0.3, math.exp(-0.5))
-    drawn = ours.sample(torch.from_numpy(draw_noise(np.random.default_rng(0), decoder, 20_000)))
+    noise = draw_noise(np.random.default_rng(0), decoder, 20_000)
+    drawn, log_probs = torch.empty(20_000, 2), torch.empty(20_000)
+    given = outputs.numpy().copy(), np.float32([[-0.5]]), np.ones((20_000, 3), bool), noise
+    sample(Sampler.of(decoder, 20_000), 0, *given, drawn.numpy(), log_probs.numpy())
     expected = choice.log_prob(drawn[:, 0]) + normal.log_prob(drawn[:, 1])
     torch.testing.assert_close(ours.log_prob(drawn), expected)
+    torch.testing.assert_close(log_probs, expected)
     torch.testing.assert_close(ours.mean_entropy(), choice.entropy() + normal.entropy())
     np.testing.assert_allclose(drawn[:, 0].long().bincount() / 20_000, choice.probs, atol=0.01)
     assert (drawn[:, 1].mean(), drawn[:, 1].std()) == pytest.approx((0.3, math.exp(-0.5)), abs=0.01)

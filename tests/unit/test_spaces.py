@@ -17,7 +17,11 @@ def encode(space, observation):
     encoder = ObservationEncoder(space)
     row = encoder.blank(1, 0).at(0)
     row.features[:] = np.nan
+    quick = row.map(np.copy)
+    for field in encoder.fields:  # first, so that its refusals are the ones tested
+        field.writer(quick)(observation)
     encoder.write(observation, row)
+    np.testing.assert_equal(quick, row)
     return row.features
 
 

@@ -92,7 +92,7 @@ def test_an_id_trains_on_its_vector_version_and_is_scored_on_the_single_one():
 
 
 def test_a_vector_env_of_a_fixed_size_sets_the_number_of_envs():
-    experiment, notices = preflight(
+    experiment, notices, _ = preflight(
         resolve("Any-v0").experiment, EnvSource(lambda: SyncVectorEnv([Counter] * 3))
     )
     assert experiment.params.num_envs == 3

@@ -17,7 +17,7 @@ def check(resolved: Resolved) -> Survey:
     if found.can_train:
         if experiment.search is not None:
             check_searched_arguments(experiment, source)
-        found.notices = beside_breaches(preflight(experiment, source)[1]) | found.notices
+        found.notices = beside_breaches(preflight(experiment, source).notices) | found.notices
     found.notices = {text: text for text in resolved.notices} | found.notices
     for breach in found.breaches:
         breach.text = scrub(breach.text, secrets_in(experiment.model_dump()))

@@ -104,6 +104,7 @@ class RunProgress(Display):
             self._print(
                 f"Training {self._experiment.name} for {self._experiment.steps:,} steps: "
                 f"{facts['engine']} engine on {facts['device']}, {facts['env_kind']} env"
+                + (f" in {facts['env_processes']} processes" if "env_processes" in facts else "")
             )
         elif "speed/steps_per_second" in event["values"]:
             self._advance(event["step"], event["values"])

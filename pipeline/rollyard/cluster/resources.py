@@ -77,22 +77,21 @@ def local_cpus(resources: Resources, is_sweep: bool) -> int:
 
     Sampling and learning take turns, so the parts of a single run can share cores.
     """
-    cores = _cores()
     learning = resources.cpus * max(resources.learners, 1)
     needed = reserved_cpus(resources) if is_sweep else max(learning, resources.env_runners)
-    if needed > cores:
-        raise cannot_fit(resources.model_copy(update={"gpus": 0}), [Node(cores)])
-    return cores if is_sweep else reserved_cpus(resources)
+    if needed > cores():
+        raise cannot_fit(resources.model_copy(update={"gpus": 0}), [Node(cores())])
+    return cores() if is_sweep else reserved_cpus(resources)
 
 
-def _cores() -> int:
-    cores = (
+def cores() -> int:
+    count = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
     with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" where there is none
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(quota // period, 1))
-    return cores
+        count = min(count, max(quota // period, 1))
+    return count
 
 
 def _amounts(node: Node, with_gpus: bool) -> str:

@@ -85,11 +85,12 @@ class ActionDecoder:
         columns = {}
         for path, leaf, place, _ in self.fields:
             block = values[:, place].astype(leaf.dtype)
-            columns[path] = (
-                block[:, 0].tolist()
-                if isinstance(leaf, spaces.Discrete)
-                else [row.reshape(leaf.shape) for row in block]
-            )
+            if isinstance(leaf, spaces.Discrete):
+                columns[path] = block[:, 0].tolist()
+            elif len(leaf.shape) == 1:
+                columns[path] = list(block)
+            else:
+                columns[path] = [row.reshape(leaf.shape) for row in block]
         if () in columns:
             return columns[()]
         rows = zip(*columns.values(), strict=True)

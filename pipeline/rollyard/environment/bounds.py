@@ -16,7 +16,7 @@ class BoundsWatch:
     def __init__(self, encoder: ObservationEncoder) -> None:
         self._encoder = encoder
         # Finite, so that one comparison finds both kinds of fault.
-        self._low = np.full(encoder.num_features, -_LARGEST)
+        self._low = np.full(encoder.num_features, -_LARGEST, np.float32)
         self._high = -self._low
         for field in encoder.others:
             if not field.one_hot:

@@ -1,5 +1,9 @@
 """A few steps of the env before anything slow is started."""
 
+import math
+import time
+from typing import Any
+
 import gymnasium
 import numpy as np
 
@@ -16,6 +20,16 @@ _ADAPTIVE_WRAPPERS = {
     "NormalizeObservation": "params.normalize_observations does this, and ships with the policy",
     "NormalizeReward": "params.normalize_rewards does this, and leaves reported returns true",
 }
+
+
+class Stopwatch(gymnasium.Wrapper[Any, Any, Any, Any]):
+    quickest_step = math.inf  # seconds
+
+    def step(self, action: Any) -> Any:
+        started = time.perf_counter()
+        result = self.env.step(action)
+        self.quickest_step = min(self.quickest_step, time.perf_counter() - started)
+        return result
 
 
 def quick_check(envs: EnvBatch) -> dict[str, str]:

@@ -79,7 +79,7 @@ class CompiledBatch(EnvBatch):
 
     def __init__(self, env: gymnasium.Env[Any, Any], core: CompiledEnv, size: int) -> None:
         super().__init__(env.observation_space, env.action_space, size, time_limit_of(env))
-        self.functions = (core._reset, core._step)
+        self._reset_one = core._reset
         self.rng = np.random.default_rng(0)
         self.world = World(
             core.parameters,
@@ -93,9 +93,9 @@ class CompiledBatch(EnvBatch):
             self.truncated,
         )
         values = np.zeros((size, self.decoder.size))
-        self._held = specialize(_hold, RESET, STEP)(*self.functions)
+        self.held = specialize(_hold, RESET, STEP)(core._reset, core._step)
         self._advance = specialize(
-            _advance_held, self._held, self.world, self.rng, values, self.everyone
+            _advance_held, self.held, self.world, self.rng, values, self.everyone
         )
         close_env(env)
 
@@ -116,14 +116,14 @@ class CompiledBatch(EnvBatch):
 
     def _reset(self, seeds: Sequence[int]) -> None:
         self.rng = np.random.default_rng(list(seeds))
-        world, (reset, _) = self.world, self.functions
+        world, reset = self.world, self._reset_one
         world.states[:] = world.observations[:] = world.elapsed[:] = 0
         for env in range(len(seeds)):
             reset(world.states[env], world.parameters, self.rng, world.observations[env])
 
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
         values = np.ascontiguousarray(values, np.float64)
-        self._advance(self._held, self.world, self.rng, values, active)
+        self._advance(self.held, self.world, self.rng, values, active)
 
 
 _LASTING = ("states", "elapsed", "observations")

@@ -1,5 +1,6 @@
 """Any observation as flat rows: images as bytes, other Boxes as floats, discrete fields one-hot."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from rollyard.errors import InputError
 MAX_FEATURES = 2**20
 MAX_PIXELS = 2**22
 MASK_KEY = "action_mask"
+_WHOLE_TYPES = (int, np.int64)
+_NUMERIC_DTYPES = f"{np.typecodes['Float']}{np.typecodes['AllInteger']}?"
+
+Writer = Callable[[Any], None]
 
 
 class ObservationError(ValueError):
@@ -67,6 +72,32 @@ class Field:
             if not low <= element <= high or element % 1:
                 self._require_whole(value, self.low, self.high)
             row.features[zero + int(element)] = 1
+
+    def writer(self, row: Inputs) -> Writer:
+        """`write` into one row, with a short way for the forms that nearly every env gives."""
+        path, shape, dtypes, low, count = self.path, self.shape, "", 0, 0
+        target = (row.pixels if self.image else row.features)[self.columns]
+        if isinstance(self.space, spaces.Discrete):
+            low, count = int(self.space.start), int(self.space.n)
+        elif not self.one_hot:
+            target, dtypes = target.reshape(shape), "B" if self.image else _NUMERIC_DTYPES
+
+        def write(observation: Any) -> None:
+            value = observation
+            try:
+                for key in path:
+                    value = value[key]
+            except (LookupError, TypeError, ValueError):
+                value = None
+            if type(value) is np.ndarray and value.shape == shape and value.dtype.char in dtypes:
+                target[...] = value
+            elif type(value) in _WHOLE_TYPES and 0 <= value - low < count:
+                target.fill(0)
+                target[value - low] = 1
+            else:
+                self.write(observation, row)
+
+        return write
 
     def write_rows(self, values: np.ndarray, inputs: Inputs, rows: np.ndarray) -> None:
         """`write`, for [rows, elements] values at once."""

@@ -25,6 +25,7 @@ class PythonBatch(EnvBatch):
         )
         self.env, self.envs = first, envs
         self._rows = [self.inputs.at(index) for index in range(self.size)]
+        self._writers = [[field.writer(row) for field in self.encoder.fields] for row in self._rows]
         self._latest: list[tuple[Any, Any]] = [(None, {})] * self.size
         if self._reads_masks and self.mask_source is None and has_mask_method(first):
             self.mask_source = BY_METHOD
@@ -65,16 +66,22 @@ class PythonBatch(EnvBatch):
             self._observe(index, observation, info)
 
     def _observe(self, index: int, observation: Any, info: Any) -> None:
-        row, source = self._rows[index], self.mask_source
-        self.encoder.write(observation, row)
+        for write in self._writers[index]:
+            write(observation)
         self._latest[index] = observation, info
+        # Most envs have no mask, and this is called for every step of each.
+        if self.mask_source or (self._reads_masks and isinstance(info, dict) and MASK_KEY in info):
+            self._read_mask(index, observation, info)
+
+    def _read_mask(self, index: int, observation: Any, info: Any) -> None:
+        row, source = self._rows[index], self.mask_source
         if source == IN_OBSERVATION:
             write_mask(self.decoder, observation[MASK_KEY], row.masks, source)
         elif source == BY_METHOD:
             # Looked up each time, since a wrapper may change its env between episodes.
             mask = self.envs[index].get_wrapper_attr("action_masks")()
             write_mask(self.decoder, mask, row.masks, source)
-        elif self._reads_masks and isinstance(info, dict) and info.get(MASK_KEY) is not None:
+        elif isinstance(info, dict) and info.get(MASK_KEY) is not None:
             self.mask_source = IN_INFO
             write_mask(self.decoder, info[MASK_KEY], row.masks, IN_INFO)
         elif source == IN_INFO:

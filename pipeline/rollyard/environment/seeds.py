@@ -2,7 +2,10 @@
 
 import contextlib
 import enum
+import pickle
 import random
+import sys
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -49,6 +52,14 @@ def seed_global_generators(seed: int, purpose: Episodes, worker: int = 0) -> Non
     rng = generator(seed, Draws.GLOBAL_GENERATORS, purpose, worker)
     random.seed(int(rng.integers(2**63)))
     np.random.seed(rng.integers(2**32))  # noqa: NPY002
+
+
+def global_generators_mark() -> int:
+    """A number that changes with any draw from them, or from torch's."""
+    states = [random.getstate(), np.random.get_state()]  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        states.append(torch.get_rng_state().numpy())
+    return zlib.crc32(pickle.dumps(states))
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from rollyard.environment.batch import EnvBatch, Reading
 from rollyard.environment.constructors import EnvConfig, Factory, construct
 from rollyard.environment.images import image_layout
 from rollyard.environment.old_api import CurrentApi, looks_like_an_env, with_current_api
+from rollyard.environment.parallel_batch import ParallelBatch
 from rollyard.environment.python_batch import PythonBatch, has_mask_method
 from rollyard.environment.references import find_callable, find_factory
 from rollyard.environment.vector_batch import VectorBatch
@@ -51,6 +52,7 @@ class EnvSource:
     reading: Reading = field(default_factory=Reading)
     worker_index: int = 0
     num_workers: int = 0
+    processes: int = 1  # among which the copies of a Python env are shared out
 
     @classmethod
     def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> "EnvSource":
@@ -61,6 +63,7 @@ class EnvSource:
             experiment.max_episode_steps,
             experiment.wrappers,
             Reading(experiment.action_masks, experiment.info_metrics),
+            processes=experiment.resources.env_processes or 1,
         )
 
     def for_evaluation(self, experiment: Experiment) -> "EnvSource":
@@ -114,7 +117,13 @@ class EnvSource:
         if is_compiled and not has_mask_method(core) and not image_layout(env.observation_space):
             assert isinstance(core, CompiledEnv)
             return CompiledBatch(env, core, size)
-        return self.batch_of(env, python_size)
+        return self.shared_out(env, python_size)
+
+    def shared_out(self, first: Any, size: int) -> EnvBatch:
+        """`batch_of`, for a caller that needs only the arrays."""
+        if (processes := min(self.processes, size)) == 1 or isinstance(first, VectorEnv):
+            return self.batch_of(first, size)
+        return ParallelBatch(first, self.make, size, processes, self.reading)
 
     def batch_of(self, first: Any, size: int = 1) -> EnvBatch:
         """`first` and further copies up to `size`, unless it is a vector env."""

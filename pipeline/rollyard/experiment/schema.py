@@ -186,6 +186,7 @@ class EvaluationSettings(Section):
 
 class Resources(Section):
     env_runners: Annotated[Whole, Field(ge=0)] = 0
+    env_processes: Annotated[Count, Field(le=1024)] | None = None
     learners: Annotated[Whole, Field(ge=0, le=1024)] = 0
     gpus: Share = 0.0
     cpus: Count = 1

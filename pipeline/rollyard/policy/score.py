@@ -83,7 +83,8 @@ def score(
     seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
     size = min(episodes, num_envs, MAX_PARALLEL_ENVS)
     with global_generators_seeded(seed, Episodes.REPORT):
-        envs = source.plain_batch(size)
+        # A baseline may look at the envs themselves, so they must be in this process.
+        envs = (source.batch_of if baseline else source.shared_out)(source.make(size=size), size)
 
     def play_with(decide: Decide) -> Played:
         with global_generators_seeded(seed, Episodes.REPORT):

@@ -12,13 +12,16 @@ from rollyard.environment.seeds import Draws, Episodes, episode_seeds, generator
 from rollyard.experiment.schema import PPOParams
 from rollyard.kernels import kernel, specialize
 from rollyard.ppo.compiled.actor import CompiledActor, CompiledPlay
-from rollyard.ppo.distribution import draw_noise
 from rollyard.ppo.networks.base import Network
 from rollyard.ppo.rollout import Rollout
+from rollyard.ppo.sampling import draw_noise
 from rollyard.ppo.torch_engine import TorchActor
 
 
 class Actor(Protocol):
+    def take_weights(self) -> None:
+        """The network's have changed."""
+
     def act(
         self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
@@ -33,8 +36,8 @@ class Collector:
     ) -> None:
         self.envs, self.seed, self.first_env = envs, seed, first_env
         self._history = History(envs.inputs, network.settings.frames, network.memory_width)
-        self._actor: Actor = (
-            CompiledActor(network, envs.size) if engine == "compiled" else TorchActor(network)
+        self._actor: Actor = (CompiledActor if engine == "compiled" else TorchActor)(
+            network, envs.size
         )
         self._play = self._play_step_by_step
         if isinstance(self._actor, CompiledActor) and isinstance(envs, CompiledBatch):
@@ -52,6 +55,7 @@ class Collector:
             self._history.advance(envs.everyone)
             self._sums[:] = 0
             self._started = True
+        self._actor.take_weights()
         rng = generator(self.seed, Draws.ACTIONS, self.first_env, env_steps)
         rollout = self._blank(steps)
         rollout.inputs.put(0, self._history.inputs)

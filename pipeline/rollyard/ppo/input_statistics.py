@@ -22,8 +22,8 @@ class InputStatistics:
     def add(self, inputs: Inputs, real: np.ndarray, team: Team) -> None:
         network, (features, *images) = self._network, self.moments
         features.add(inputs.features if real.all() else inputs.features[real], team)
-        network.observation_mean.copy_(torch.tensor(np.where(self._measured, features.mean, 0)))
-        network.observation_std.copy_(torch.tensor(np.where(self._measured, features.std(), 1)))
+        network.observation_mean.copy_(torch.from_numpy(np.where(self._measured, features.mean, 0)))
+        network.observation_std.copy_(torch.from_numpy(np.where(self._measured, features.std(), 1)))
         for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):
             rows, pixels = np.flatnonzero(real), inputs.pixels[:, field.columns]
             spacing = 1 + len(rows) * pixels.shape[1] // _PIXELS_SAMPLED

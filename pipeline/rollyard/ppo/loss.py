@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from rollyard.ppo.engine import MAX_LOG_RATIO, Coefficients
 from rollyard.ppo.networks.base import InputTensors, Network
@@ -26,9 +27,11 @@ def ppo_loss(
     clipped_ratio = ratio.clamp(1 - coefficients.clip, 1 + coefficients.clip)
 
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
-    value_loss = (network.value(embedding) - value_targets).square().mean()
+    value_loss = mse_loss(network.value(embedding), value_targets)
     entropy = distribution.mean_entropy()
-    loss = policy_loss + coefficients.value_coef * value_loss - coefficients.entropy_coef * entropy
+    loss = policy_loss + coefficients.value_coef * value_loss
+    if coefficients.entropy_coef:
+        loss = loss - coefficients.entropy_coef * entropy
 
     with torch.no_grad():
         approx_kl = (ratio - 1 - log_ratio).mean()

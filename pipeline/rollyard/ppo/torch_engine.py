@@ -5,8 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from torch.optim.adam import adam as adam_step
 
 from rollyard.environment.inputs import Inputs
+from rollyard.kernels import specialize
 from rollyard.ppo.engine import (
     ADAM_BETA1,
     ADAM_BETA2,
@@ -18,6 +20,7 @@ from rollyard.ppo.engine import (
 )
 from rollyard.ppo.loss import ppo_loss
 from rollyard.ppo.networks.base import InputTensors, Network, as_tensor
+from rollyard.ppo.sampling import Sampler, sample
 from rollyard.ppo.team import ALONE, Team
 
 _KL = Diagnostics._fields.index("approx_kl")
@@ -26,21 +29,28 @@ _NUMBERS_AT_ONCE = 2**22
 
 
 class TorchActor:
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, num_envs: int) -> None:
+        self.network, self._sampler = network, Sampler.of(network.decoder, num_envs)
+        table = np.zeros((1, 1), np.float32)
+        examples = table, table, table > 0, table, table, table[0]
+        self._sample = specialize(sample, self._sampler, 0, *examples)
+
+    def take_weights(self) -> None:
+        """It reads the network's own."""
 
     @torch.no_grad()
     def act(
         self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        network, tensors = self.network, InputTensors.of(inputs)
-        embedding, memory = network.embed(tensors)
-        distribution = network.distribution(embedding, tensors.masks)
-        sampled = distribution.sample(torch.from_numpy(noise))
-        decisions[:] = sampled.numpy()
-        log_probs[:] = distribution.log_prob(sampled).numpy()
-        inputs.memory[:] = memory.numpy()
-        return network.decoder.to_values(decisions)
+        embedding, memory = self.network.embed(InputTensors._make(map(torch.from_numpy, inputs)))
+        outputs, log_std = (
+            np.array(part.detach().numpy(), np.float32, order="C", ndmin=2)
+            for part in self.network.outputs(embedding)
+        )
+        self._sample(self._sampler, 0, outputs, log_std, inputs.masks, noise, decisions, log_probs)
+        if inputs.memory.size:
+            inputs.memory[:] = memory.numpy()
+        return self._sampler.values
 
 
 class TorchEngine:
@@ -69,7 +79,7 @@ class TorchEngine:
         diagnostics = self.adam.gradient.new_zeros(Diagnostics._fields.index("grad_norm"))
         epochs = []
         for shuffled, on_device in zip(order, as_tensor(order, self.device), strict=True):
-            minibatches = []
+            minibatches, in_order = [], [column[on_device] for column in columns]
             for start, stop in pairwise(bounds.tolist()):
                 if stop > start:
                     rows, starts = (
@@ -77,7 +87,9 @@ class TorchEngine:
                         batch.sequence_starts[shuffled[start:stop]],
                     )
                     starts[0] = True  # the minibatch before may have cut a sequence in two
-                    decisions, log_probs, advantages, targets = (column[rows] for column in columns)
+                    decisions, log_probs, advantages, targets = (
+                        column[start:stop] for column in in_order
+                    )
                     loss, diagnostics = ppo_loss(
                         self.network,
                         inputs.at(rows),
@@ -109,20 +121,30 @@ class TorchEngine:
         gradient.copy_(mean[: len(gradient)])
         return mean[len(gradient) :]
 
-    @torch.no_grad()
     def _descend(self, coefficients: Coefficients) -> torch.Tensor:
-        """One step of Adam on the clipped gradient; returns the norm before clipping.
+        """One fused step of Adam on the clipped gradient; returns the norm before clipping.
 
-        Written out on the flat tensors, which the compiled engine shares. `torch.optim` would
-        also add seconds of imports to every start.
+        On the flat tensors, which the compiled engine shares. An `Optimizer` would keep its own,
+        and add seconds of imports to every start.
         """
         adam = self.adam
         norm: torch.Tensor = torch.linalg.vector_norm(adam.gradient)
         gradient = adam.gradient * (coefficients.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        adam_step(
+            params=[self.network.weights],
+            grads=[gradient],
+            exp_avgs=[adam.first_moment],
+            exp_avg_sqs=[adam.second_moment],
+            max_exp_avg_sqs=[],
+            state_steps=[norm.new_full((), adam.steps)],
+            fused=True,
+            lr=coefficients.lr,
+            beta1=ADAM_BETA1,
+            beta2=ADAM_BETA2,
+            eps=ADAM_EPSILON,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
         adam.steps += 1
-        adam.first_moment.lerp_(gradient, 1 - ADAM_BETA1)
-        adam.second_moment.lerp_(gradient.square(), 1 - ADAM_BETA2)
-        spread = (adam.second_moment / (1 - ADAM_BETA2**adam.steps)).sqrt_().add_(ADAM_EPSILON)
-        step_size = coefficients.lr / (1 - ADAM_BETA1**adam.steps)
-        self.network.weights.addcdiv_(adam.first_moment, spread, value=-step_size)
         return norm

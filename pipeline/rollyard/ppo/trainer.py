@@ -30,12 +30,18 @@ from rollyard.ppo.schedules import scheduled
 from rollyard.ppo.team import ALONE, Team
 from rollyard.ppo.torch_engine import TorchEngine
 
+# A wider layer does not fit in a core's cache, and torch's BLAS is then the faster.
+_WIDEST_COMPILED = 512
+
 
 def choose_engine(params: PPOParams, network: Network, learners: int = 1) -> str:
     can_compile = network.is_plain_mlp and network.weights.is_cpu and learners == 1
     if params.engine == "compiled" and not can_compile:
         raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
-    return "compiled" if can_compile and params.engine != "torch" else "torch"
+    if params.engine != "auto":
+        return params.engine
+    is_small = max(network.settings.hidden, default=0) <= _WIDEST_COMPILED
+    return "compiled" if can_compile and is_small else "torch"
 
 
 def coefficients_at(params: PPOParams, progress: float) -> Coefficients:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from rollyard.cluster.resources import local_cpus
+from rollyard.cluster.resources import cores, local_cpus
 from rollyard.environment.constructors import Factory
 from rollyard.errors import InputError
 from rollyard.experiment.places import cluster_address, is_address, is_job
@@ -30,8 +30,8 @@ def launch(
     uri, storage = tracking_address(experiment.tracking_uri, experiment.storage), experiment.storage
     if is_address(storage):
         Bucket(storage).require()
-    experiment = _ready(experiment, factory, facts.get("kind", "train"), listen)
-    run = RunFolder.create(experiment, uri, factory, **facts)
+    experiment, processes = _ready(experiment, factory, facts.get("kind", "train"), listen)
+    run = RunFolder.create(experiment, uri, factory, env_processes=processes, **facts)
     if is_job() and not (is_address(storage) or Path(storage).is_absolute()):
         listen(journal.notice(f"A job's own folder is temporary, so storage is {run.storage}."))
     mirror = None
@@ -73,21 +73,26 @@ def resume(supervisor: Supervisor) -> None:
     # Relative paths, the env's own among them, start where they did before.
     folder = None if is_job() else run.manifest()["start_folder"]
     with contextlib.chdir(folder if folder and Path(folder).is_dir() else "."):
-        _ready(run.experiment(), None, run.kind, supervisor.listen)
+        _, processes = _ready(run.experiment(), None, run.kind, supervisor.listen)
+        run.record(env_processes=processes)
         supervisor.run_to_end(is_resumed=True)
 
 
 def _ready(
     experiment: Experiment, factory: Factory | EnvSpec | None, kind: str, listen: Listener
-) -> Experiment:
+) -> tuple[Experiment, int]:
+    """The settings as they can run, and the processes for the envs where they do not say."""
     if not cluster_address():
         local_cpus(experiment.resources, is_sweep=kind != "train")
     elif experiment.runtime_env.pip:
-        return experiment  # it is checked on a node, once that has the packages
-    experiment, notices = checked(experiment, factory, kind)
+        return experiment, 1  # it is checked on a node, once that has the packages
+    experiment, notices, processes = checked(experiment, factory, kind)
     for subject, text in notices.items():
         listen(journal.notice(text) | {"subject": subject})
-    return experiment
+    has_the_machine = kind == "train" and not (
+        cluster_address() or experiment.resources.env_runners
+    )
+    return experiment, min(processes, cores()) if has_the_machine else 1
 
 
 def _mirrored(mirror: Mirror | None, listen: Listener) -> contextlib.AbstractContextManager[None]:

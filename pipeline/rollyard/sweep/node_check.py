@@ -64,7 +64,7 @@ def _preflight_on_a_node(run: RunFolder, experiment: Experiment) -> Experiment:
     from rollyard.sweep.preflight import checked
 
     try:
-        ready, notices = ray.get(ray.remote(checked).remote(experiment, None, run.kind))
+        ready, notices, _ = ray.get(ray.remote(checked).remote(experiment, None, run.kind))
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
     for subject, text in notices.items():

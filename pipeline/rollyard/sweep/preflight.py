@@ -4,12 +4,16 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
 from rollyard.environment.batch import EnvBatch, close_env
-from rollyard.environment.check import quick_check
+from rollyard.environment.check import Stopwatch, quick_check
 from rollyard.environment.constructors import Factory
+from rollyard.environment.parallel_batch import worthwhile_processes
+from rollyard.environment.seeds import global_generators_mark
 from rollyard.environment.source import EnvSource
 from rollyard.environment.vector_batch import VectorBatch
 from rollyard.errors import InputError, RunError
@@ -26,9 +30,14 @@ from rollyard.variables import variables_set
 _BASELINE_STEPS = 3
 
 
-def checked(
-    experiment: Experiment, factory: Factory | EnvSpec | None, kind: str
-) -> tuple[Experiment, dict[str, str]]:
+class Checked(NamedTuple):
+    experiment: Experiment  # as it can run
+    notices: dict[str, str]  # by subject
+    # Over how many processes the env's copies are worth sharing out, with no change of the curve.
+    env_processes: int
+
+
+def checked(experiment: Experiment, factory: Factory | EnvSpec | None, kind: str) -> Checked:
     """`preflight`, and for a search its keys too."""
     source = EnvSource.of(experiment, factory)
     if kind == "tune":
@@ -36,15 +45,14 @@ def checked(
     return preflight(experiment, source)
 
 
-def preflight(experiment: Experiment, source: EnvSource) -> tuple[Experiment, dict[str, str]]:
-    """The settings as they can run, and notices by subject."""
+def preflight(experiment: Experiment, source: EnvSource) -> Checked:
     runners = max(1, experiment.resources.env_runners)
     share = experiment.params.num_envs // runners
-    with (
-        users_code(experiment),
-        contextlib.closing(source.batch_of(source.make(size=share))) as envs,
-    ):
+    mark, processes = global_generators_mark(), 1
+    with users_code(experiment), contextlib.closing(_timed_batch(source, share)) as envs:
         notices = quick_check(envs)
+        if isinstance(envs.env, Stopwatch) and global_generators_mark() == mark:
+            processes = worthwhile_processes(envs.env.quickest_step, share, experiment.steps)
         _check_network(experiment, envs)
         _check_other_configs(experiment, source, envs)
         if (baseline := experiment.evaluation.baseline) is not None:
@@ -61,7 +69,12 @@ def preflight(experiment: Experiment, source: EnvSource) -> tuple[Experiment, di
         smaller = min(experiment.params.minibatch_size, total * experiment.params.rollout_steps)
         params = experiment.params.model_copy(update={"num_envs": total, "minibatch_size": smaller})
         experiment = experiment.model_copy(update={"params": params})
-    return experiment, notices
+    return Checked(experiment, notices, processes)
+
+
+def _timed_batch(source: EnvSource, size: int) -> EnvBatch:
+    env = source.make(size=size)
+    return source.batch_of(env if isinstance(env, VectorEnv) else Stopwatch(env))
 
 
 def check_searched_arguments(experiment: Experiment, source: EnvSource) -> None:

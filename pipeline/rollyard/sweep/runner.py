@@ -11,6 +11,7 @@ from ray import tune
 from ray.tune.search import BasicVariantGenerator
 
 from rollyard.cluster.resources import bundles
+from rollyard.experiment.changes import changed
 from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.sweep.ledger import Ledger
@@ -46,7 +47,11 @@ class Runner:
 
     def train(self, recorder: Recorder) -> None:
         """The experiment as it is, recorded in the run's own folder."""
-        self._fit({"experiment": to_yaml(self.experiment)}, tune.TuneConfig(), callbacks=[recorder])
+        processes = self.experiment.resources.env_processes or self.run.manifest().get(
+            "env_processes"
+        )
+        experiment = changed(self.experiment, {"resources.env_processes": processes}, "this run")
+        self._fit({"experiment": to_yaml(experiment)}, tune.TuneConfig(), callbacks=[recorder])
 
     def repeat(
         self, planned: Sequence[tuple[TrialRecord, Experiment]], is_reported: bool

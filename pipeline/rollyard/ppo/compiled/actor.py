@@ -1,33 +1,34 @@
 """Compiled sampling: one step for any env, or the whole rollout for a compiled one."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.environment.actions import Scaling
-from rollyard.environment.compiled import RESET, STEP
 from rollyard.environment.compiled_batch import CompiledBatch, World, advance
 from rollyard.environment.inputs import Inputs
 from rollyard.errors import RunError
 from rollyard.kernels import kernel, specialize
-from rollyard.ppo.compiled.loss import log_softmax
-from rollyard.ppo.compiled.mlp import BLOCK, Mlp, Normalizer, forward, view_mlp, view_normalizer
-from rollyard.ppo.distribution import HALF_LOG_TAU
+from rollyard.ppo.compiled.mlp import (
+    BLOCK,
+    Mlp,
+    Normalizer,
+    forward,
+    transpose_weights,
+    view_mlp,
+    view_normalizer,
+)
 from rollyard.ppo.networks.actor_critic import ActorCritic
 from rollyard.ppo.networks.base import Network
 from rollyard.ppo.rollout import Rollout
+from rollyard.ppo.sampling import Sampler, sample
 from rollyard.tracebacks import user_traceback
 
 
 class _Acting(NamedTuple):
     actor: Mlp
     normalizer: Normalizer
-    choices: np.ndarray
-    log_std: np.ndarray
-    scaling: Scaling
-    rows: np.ndarray  # 0, 1, ... for each env
-    values: np.ndarray  # [envs, actions]: what the envs are given
+    log_std: np.ndarray  # one row
+    sampler: Sampler
 
 
 class CompiledActor:
@@ -38,20 +39,22 @@ class CompiledActor:
         self.acting = _Acting(
             view_mlp(network, network.actor),
             view_normalizer(network),
-            network.decoder.choices,
-            network.log_std.detach().numpy(),
-            network.decoder.scaling,
-            np.arange(num_envs),
-            np.zeros((num_envs, network.decoder.size)),
+            network.log_std.detach().numpy()[None],
+            Sampler.of(network.decoder, num_envs),
         )
         table = np.zeros((1, 1), np.float32)
         self._act = specialize(_act, self.acting, table, table > 0, table, table, table[0])
+        self._transpose = specialize(transpose_weights, self.acting.actor)
+        self.take_weights()
+
+    def take_weights(self) -> None:
+        self._transpose(self.acting.actor)
 
     def act(
         self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
         self._act(self.acting, inputs.features, inputs.masks, noise, decisions, log_probs)
-        return self.acting.values
+        return self.acting.sampler.values
 
 
 class CompiledPlay:
@@ -61,14 +64,14 @@ class CompiledPlay:
         self.acting, self.envs, self.inputs = actor.acting, envs, inputs
         rollout = Rollout.blank(inputs, envs.decoder.size, 1)
         examples = (envs.world, envs.rng, envs.everyone, self.acting, rollout, rollout.decisions)
-        self._play = specialize(_play, RESET, STEP, *examples)
+        self._play = specialize(_play, envs.held, *examples)
 
     def play(self, rollout: Rollout, noise: np.ndarray) -> int:
         envs, features = self.envs, rollout.inputs.features
         rollout.inputs.masks[:] = True
         try:
             truncations: int = self._play(
-                *envs.functions, envs.world, envs.rng, envs.everyone, self.acting, rollout, noise
+                envs.held, envs.world, envs.rng, envs.everyone, self.acting, rollout, noise
             )
         except Exception as error:
             raise RunError(f"The compiled env failed:\n{user_traceback(error)}") from error
@@ -96,40 +99,15 @@ def _act(
     decisions: np.ndarray,
     log_probs: np.ndarray,
 ) -> None:
-    actor, normalizer, choices, log_std, scaling, rows, values = acting
-    for first in range(0, len(rows), BLOCK):
-        block = rows[first : first + BLOCK]
-        outputs = forward(actor, normalizer, features, block)
-        log_softmax(outputs, choices, masks, block)
-        for row in range(len(outputs)):
-            env, log_prob, start = first + row, 0.0, 0
-            for choice in range(len(choices)):
-                pick, below = 0, 0.0
-                for option in range(choices[choice]):
-                    if masks[env, start + option] and below <= noise[env, choice]:
-                        pick = option
-                        below += math.exp(outputs[row, start + option])
-                decisions[env, choice] = pick
-                log_prob += outputs[row, start + pick]
-                start += choices[choice]
-            for i in range(len(log_std)):
-                z = noise[env, len(choices) + i]
-                decisions[env, len(choices) + i] = (
-                    outputs[row, start + i] + math.exp(log_std[i]) * z
-                )
-                log_prob -= 0.5 * z * z + log_std[i] + HALF_LOG_TAU
-            log_probs[env] = log_prob
-    offset, scale, low, high, whole = scaling
-    for env in range(len(rows)):
-        for i in range(len(offset)):
-            value = min(max(offset[i] + scale[i] * decisions[env, i], low[i]), high[i])
-            values[env, i] = np.rint(value) if whole[i] else value
+    actor, normalizer, log_std, sampler = acting
+    for first in range(0, len(sampler.rows), BLOCK):
+        outputs = forward(actor, normalizer, features, sampler.rows[first : first + BLOCK])
+        sample(sampler, first, outputs, log_std, masks, noise, decisions, log_probs)
 
 
 @kernel
 def _play(
-    reset: Any,
-    step: Any,
+    held: Any,
     world: World,
     rng: np.random.Generator,
     everyone: np.ndarray,
@@ -137,13 +115,14 @@ def _play(
     rollout: Rollout,
     noise: np.ndarray,
 ) -> int:
+    reset, step = held[0][0], held[1][0]
     (envs, width), truncations = world.observations.shape, 0
     stacks, finals = rollout.inputs.features, rollout.final_inputs.features
     older = stacks.shape[2] - width  # the columns of the frames before the newest
     for t in range(len(noise)):
         masks = rollout.inputs.masks[t]
         _act(acting, stacks[t], masks, noise[t], rollout.decisions[t], rollout.log_probs[t])
-        advance(reset, step, world, rng, acting.values, everyone)
+        advance(reset, step, world, rng, acting.sampler.values, everyone)
         for env in range(envs):
             ended = world.terminated[env] or world.truncated[env]
             for i in range(older):

@@ -8,12 +8,15 @@ import numpy as np
 from rollyard.environment.inputs import Inputs
 from rollyard.kernels import kernel, specialize
 from rollyard.ppo.compiled.loss import APPROX_KL, EPOCHS, GRAD_NORM, policy_slopes, value_slopes
+from rollyard.ppo.compiled.matrices import matrix
 from rollyard.ppo.compiled.mlp import (
     BLOCK,
+    ZERO,
     Mlp,
     Normalizer,
     backward,
     forward,
+    transpose_weights,
     view_mlp,
     view_normalizer,
 )
@@ -29,6 +32,9 @@ from rollyard.ppo.engine import (
 from rollyard.ppo.networks.actor_critic import ActorCritic
 from rollyard.ppo.networks.base import Network
 
+# A dead unit's moments would decay into subnormal numbers, on which a CPU is many times slower.
+_NEGLIGIBLE = np.float32(1e-30)
+
 
 class _Model(NamedTuple):
     actor: Mlp
@@ -39,7 +45,6 @@ class _Model(NamedTuple):
     gradient: np.ndarray
     first_moment: np.ndarray
     second_moment: np.ndarray
-    scratch: np.ndarray
 
 
 class CompiledEngine:
@@ -56,7 +61,6 @@ class CompiledEngine:
             adam.gradient.numpy(),
             adam.first_moment.numpy(),
             adam.second_moment.numpy(),
-            np.zeros(max(len(network.weights), actor.activations.shape[1]), np.float32),
         )
         table, column = np.zeros((1, 1), np.float32), np.zeros(1, np.float32)
         indices = np.zeros(1, np.int64)
@@ -102,6 +106,7 @@ def _values(
     rows: np.ndarray,
     values: np.ndarray,
 ) -> None:
+    transpose_weights(critic)
     for start in range(0, len(rows), BLOCK):
         outputs = forward(critic, normalizer, observations, rows[start : start + BLOCK])
         for row in range(len(outputs)):
@@ -118,7 +123,7 @@ def _update(
     adam_steps: int,
     diagnostics: np.ndarray,
 ) -> int:
-    actor, critic, normalizer, choices, log_std, gradient, _, _, scratch = model
+    actor, critic, normalizer, choices, log_std, gradient, _, _ = model
     minibatches = len(bounds) - 1
     for epoch in range(len(order)):
         kl_before = diagnostics[APPROX_KL]
@@ -126,11 +131,14 @@ def _update(
             first, stop = bounds[minibatch], bounds[minibatch + 1]
             share = 1 / (stop - first)
             gradient[:] = 0
+            transpose_weights(actor)
+            transpose_weights(critic)
             for start in range(first, stop, BLOCK):
                 rows = order[epoch][start : min(start + BLOCK, stop)]
                 outputs = forward(actor, normalizer, batch.inputs.features, rows)
                 policy_slopes(
                     outputs,
+                    matrix(actor.spare, *outputs.shape),
                     choices,
                     log_std,
                     batch,
@@ -140,12 +148,12 @@ def _update(
                     gradient,
                     diagnostics,
                 )
-                backward(actor, len(rows), gradient, scratch)
+                backward(actor, len(rows), gradient)
                 values = forward(critic, normalizer, batch.inputs.features, rows)
                 value_slopes(
                     values, batch.value_targets, rows, share, coefficients.value_coef, diagnostics
                 )
-                backward(critic, len(rows), gradient, scratch)
+                backward(critic, len(rows), gradient)
             adam_steps += 1
             diagnostics[GRAD_NORM] += _descend(model, coefficients, adam_steps)
         diagnostics[EPOCHS] += 1
@@ -169,9 +177,9 @@ def _descend(model: _Model, coefficients: Coefficients, steps: int) -> float:
     unbias = np.float32(1 / (1 - ADAM_BETA2 ** float(steps)))
     for i in range(len(gradient)):
         slope = gradient[i] * shrink
-        first[i] += np.float32(1 - ADAM_BETA1) * (slope - first[i])
-        second[i] += np.float32(1 - ADAM_BETA2) * (slope * slope - second[i])
-        weights[i] -= (
-            step_size * first[i] / (np.sqrt(second[i] * unbias) + np.float32(ADAM_EPSILON))
-        )
+        mean = first[i] + np.float32(1 - ADAM_BETA1) * (slope - first[i])
+        square = second[i] + np.float32(1 - ADAM_BETA2) * (slope * slope - second[i])
+        first[i] = mean = ZERO if abs(mean) < _NEGLIGIBLE else mean
+        second[i] = square = ZERO if square < _NEGLIGIBLE else square
+        weights[i] -= step_size * mean / (np.sqrt(square * unbias) + np.float32(ADAM_EPSILON))
     return norm

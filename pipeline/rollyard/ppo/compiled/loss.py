@@ -5,38 +5,18 @@ import math
 import numpy as np
 
 from rollyard.kernels import kernel
-from rollyard.ppo.distribution import HALF_LOG_TAU, MASKED_LOGIT
+from rollyard.ppo.distribution import HALF_LOG_TAU
 from rollyard.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients
+from rollyard.ppo.sampling import log_softmax
 
 # Places in the vector of diagnostics.
 POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, GRAD_NORM, EPOCHS = range(7)
 
 
 @kernel
-def log_softmax(
-    outputs: np.ndarray, choices: np.ndarray, masks: np.ndarray, rows: np.ndarray
-) -> None:
-    """Turn the logits of each choice into log probabilities, in place, under the masks."""
-    for row in range(len(outputs)):
-        for i in range(masks.shape[1]):
-            if not masks[rows[row], i]:
-                outputs[row, i] = MASKED_LOGIT
-        start = 0
-        for options in choices:
-            largest, total = outputs[row, start], np.float32(0)
-            for i in range(start + 1, start + options):
-                largest = max(largest, outputs[row, i])
-            for i in range(start, start + options):
-                outputs[row, i] -= largest
-                total += math.exp(outputs[row, i])
-            for i in range(start, start + options):
-                outputs[row, i] -= math.log(total)
-            start += options
-
-
-@kernel
 def policy_slopes(
     outputs: np.ndarray,
+    probabilities: np.ndarray,
     choices: np.ndarray,
     log_std: np.ndarray,
     batch: Batch,
@@ -49,9 +29,9 @@ def policy_slopes(
     """Overwrite the actor's `outputs` with the loss's derivative by them.
 
     `share` is the weight of one row in its minibatch. The derivative by `log_std`, which leads
-    the flat vector, is added to `gradient`.
+    the flat vector, is added to `gradient`. `probabilities` is scratch.
     """
-    log_softmax(outputs, choices, batch.inputs.masks, rows)
+    log_softmax(outputs, probabilities, choices, batch.inputs.masks, rows)
     num_choices, first_mean = len(choices), outputs.shape[1] - len(log_std)
     clip, bonus = coefficients.clip, coefficients.entropy_coef * share
     precision = np.empty(len(log_std))
@@ -81,11 +61,10 @@ def policy_slopes(
         for choice in range(num_choices):
             stop, entropy = start + choices[choice], 0.0
             for i in range(start, stop):
-                entropy -= math.exp(outputs[row, i]) * outputs[row, i]
+                entropy -= probabilities[row, i] * outputs[row, i]
             picked = start + int(decisions[source, choice])
             for i in range(start, stop):
-                log_p = outputs[row, i]
-                p = math.exp(log_p)
+                p, log_p = probabilities[row, i], outputs[row, i]
                 outputs[row, i] = by_log_prob * ((i == picked) - p) + bonus * p * (log_p + entropy)
             diagnostics[ENTROPY] += entropy * share
             start = stop

@@ -1,14 +1,16 @@
 """The forward and backward pass of one MLP, over a block of rows that stays in cache."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
 from rollyard.kernels import kernel
+from rollyard.ppo.compiled.matrices import matrix, multiply, transpose
 from rollyard.ppo.networks.actor_critic import ActorCritic
 
-BLOCK = 256
+BLOCK = 64
 
 ZERO, ONE = np.float32(0), np.float32(1)
 
@@ -17,10 +19,14 @@ class Mlp(NamedTuple):
     """Layer i has a [sizes[i + 1], sizes[i]] matrix and then a bias, from `offsets[i]` on."""
 
     weights: np.ndarray  # the whole flat vector of the network
+    transposed: np.ndarray  # each matrix again, in the order that `forward` reads it
     offsets: np.ndarray
     sizes: np.ndarray
     relu: bool
     activations: np.ndarray  # scratch, [layer, BLOCK * widest]; layer 0 is the input
+    spare: np.ndarray  # scratch, [BLOCK * widest]
+    zeros: np.ndarray  # [widest]
+    ones: np.ndarray  # [BLOCK]
 
 
 class Normalizer(NamedTuple):
@@ -35,11 +41,22 @@ def view_mlp(network: ActorCritic, part: nn.Sequential) -> Mlp:
     sizes = [layers[0].in_features, *(layer.out_features for layer in layers)]
     return Mlp(
         network.weights.numpy(),
+        _aligned_zeros(len(sizes), max(a * b for a, b in pairwise(sizes))),
         np.array([layer.weight.storage_offset() for layer in layers]),
         np.array(sizes),
         network.settings.activation == "relu",
-        np.zeros((len(sizes), BLOCK * max(sizes)), np.float32),
+        _aligned_zeros(len(sizes), BLOCK * max(sizes)),
+        _aligned_zeros(1, BLOCK * max(sizes))[0],
+        np.zeros(max(sizes), np.float32),
+        np.ones(BLOCK, np.float32),
     )
+
+
+def _aligned_zeros(rows: int, least_columns: int) -> np.ndarray:
+    """Each row starts a cache line of 16 floats, since a vector across two takes twice as long."""
+    columns = -(-least_columns // 16) * 16
+    room = np.zeros(rows * columns + 16, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :][: rows * columns].reshape(rows, columns)
 
 
 def view_normalizer(network: ActorCritic) -> Normalizer:
@@ -76,8 +93,12 @@ def tanh(x: np.float32) -> np.float32:
 
 
 @kernel
-def matrix(flat: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    return flat[: rows * columns].reshape(rows, columns)
+def transpose_weights(mlp: Mlp) -> None:
+    """Due before `forward` whenever the weights have changed."""
+    for layer in range(len(mlp.offsets)):
+        fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
+        weights = matrix(mlp.weights[mlp.offsets[layer] :], width, fan_in)
+        transpose(matrix(mlp.transposed[layer], fan_in, width), weights)
 
 
 @kernel
@@ -93,27 +114,22 @@ def forward(
         for i in range(len(mean)):
             inputs[row, i] = min(max((observations[source, i] - mean[i]) / std[i], -clip), clip)
     for layer in range(last + 1):
-        start, fan_in, width = mlp.offsets[layer], mlp.sizes[layer], mlp.sizes[layer + 1]
-        bias = mlp.weights[start + width * fan_in :]
-        outputs = matrix(mlp.activations[layer + 1], count, width)
-        np.dot(inputs, matrix(mlp.weights[start:], width, fan_in).T, outputs)
-        for row in range(count):
-            for i in range(width):
-                outputs[row, i] += bias[i]
-        if layer < last:
-            flat = mlp.activations[layer + 1]
-            if mlp.relu:
-                for i in range(count * width):
-                    flat[i] = ZERO if flat[i] < ZERO else flat[i]
-            else:
-                for i in range(count * width):
-                    flat[i] = tanh(flat[i])
+        fan_in, width, flat = mlp.sizes[layer], mlp.sizes[layer + 1], mlp.activations[layer + 1]
+        bias = matrix(mlp.weights[mlp.offsets[layer] + width * fan_in :], 1, width)
+        outputs = matrix(flat, count, width)
+        multiply(outputs, bias, inputs, matrix(mlp.transposed[layer], fan_in, width))
+        if layer < last and mlp.relu:
+            for i in range(count * width):
+                flat[i] = ZERO if flat[i] < ZERO else flat[i]
+        elif layer < last:
+            for i in range(count * width):
+                flat[i] = tanh(flat[i])
         inputs = outputs
     return inputs
 
 
 @kernel
-def backward(mlp: Mlp, count: int, gradient: np.ndarray, scratch: np.ndarray) -> None:
+def backward(mlp: Mlp, count: int, gradient: np.ndarray) -> None:
     """Add the gradient of the last `forward` to `gradient`.
 
     The caller has overwritten that pass's outputs with the loss's derivative by them. In turn
@@ -121,22 +137,19 @@ def backward(mlp: Mlp, count: int, gradient: np.ndarray, scratch: np.ndarray) ->
     """
     for layer in range(len(mlp.offsets) - 1, -1, -1):
         start, fan_in, width = mlp.offsets[layer], mlp.sizes[layer], mlp.sizes[layer + 1]
-        flat = mlp.activations[layer]
+        flat, by_inputs = mlp.activations[layer], mlp.spare
         slopes = matrix(mlp.activations[layer + 1], count, width)
-        inputs = matrix(flat, count, fan_in)
-        np.dot(slopes.T, inputs, matrix(scratch, width, fan_in))
-        by_weights, by_bias = gradient[start:], gradient[start + width * fan_in :]
-        for i in range(width * fan_in):
-            by_weights[i] += scratch[i]
-        for row in range(count):
-            for i in range(width):
-                by_bias[i] += slopes[row, i]
+        by_weights = matrix(gradient[start:], width, fan_in)
+        by_bias = matrix(gradient[start + width * fan_in :], 1, width)
+        multiply(by_weights, by_weights, slopes.T, matrix(flat, count, fan_in))
+        multiply(by_bias, by_bias, matrix(mlp.ones, 1, count), slopes)
         if layer > 0:
             weights = matrix(mlp.weights[start:], width, fan_in)
-            np.dot(slopes, weights, matrix(scratch, count, fan_in))
+            zeros = matrix(mlp.zeros, 1, fan_in)
+            multiply(matrix(by_inputs, count, fan_in), zeros, slopes, weights)
             if mlp.relu:
                 for i in range(count * fan_in):
-                    flat[i] = scratch[i] if flat[i] > ZERO else ZERO
+                    flat[i] = by_inputs[i] if flat[i] > ZERO else ZERO
             else:
                 for i in range(count * fan_in):
-                    flat[i] = scratch[i] * (ONE - flat[i] * flat[i])
+                    flat[i] = by_inputs[i] * (ONE - flat[i] * flat[i])

@@ -55,10 +55,14 @@ class Memory(nn.Module):
         firsts, sequence = np.flatnonzero(starts), starts.cumsum() - 1
         time = np.arange(len(starts)) - firsts[sequence]
         steps, count = int(time.max()) + 1, len(firsts)
-        places = torch.from_numpy(time * count + sequence).to(state.device)
+        # A blocking copy would wait for all that a GPU has yet to do.
+        places, first_rows = (
+            torch.from_numpy(rows).to(state.device, non_blocking=True)
+            for rows in (time * count + sequence, firsts)
+        )
         padded = embedding.new_zeros(steps * count, embedding.shape[1])
         padded = padded.index_copy(0, places, embedding).unflatten(0, (steps, count))
-        initial = state[None, torch.from_numpy(firsts).to(state.device)]
+        initial = state[None, first_rows]
         parts = tuple(part.contiguous() for part in initial.split(self.size, dim=2))
         outputs: Tensor = self.rnn(padded, parts if self.is_lstm else parts[0])[0]
         return outputs.flatten(0, 1).index_select(0, places)

@@ -1,0 +1,57 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollyard.ppo.compiled.matrices import matrix, multiply, transpose
+
+# Around the edges of every tile.
+sides = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130])
+
+
+def drawn(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def fenced(rows, columns):
+    """A matrix, and the numbers on both sides of it."""
+    flat = np.full(rows * columns + 2000, 7, np.float32)
+    return flat[1000:-1000].reshape(rows, columns), (flat[:1000], flat[-1000:])
+
+
+@given(sides, sides, sides, st.booleans(), st.booleans())
+def test_a_product_is_numpys_and_writes_nowhere_else(rows, inner, columns, is_view, adds):
+    left = drawn(0, inner, rows).T if is_view else drawn(0, rows, inner)
+    right, (out, fence) = drawn(1, inner, columns), fenced(rows, columns)
+    out[:] = drawn(2, rows, columns)
+    start = out if adds else drawn(3, 1, columns)
+    expected = start + left.astype(float) @ right
+    multiply(out, start, left, right)
+    np.testing.assert_allclose(out, expected, atol=1e-4)
+    assert (np.concatenate(fence) == 7).all()
+
+
+@given(sides, sides)
+def test_a_transpose_is_numpys_and_writes_nowhere_else(rows, columns):
+    source, (out, fence) = drawn(0, rows, columns), fenced(columns, rows)
+    transpose(out, source)
+    np.testing.assert_array_equal(out, source.T)
+    assert (np.concatenate(fence) == 7).all()
+
+
+def test_a_matrix_is_a_view_of_the_start():
+    flat = np.arange(10, dtype=np.float32)
+    matrix(flat[2:], 2, 3)[1] *= -1
+    assert flat.tolist() == [0, 1, 2, 3, 4, -5, -6, -7, 8, 9]
+
+
+@pytest.mark.slow
+def test_the_same_holds_on_a_cpu_without_wide_vectors(tmp_path):
+    plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", __file__, "-m", "not slow", "-p", "no:cacheprovider"]
+    done = subprocess.run(command, env=os.environ | plainest, capture_output=True, text=True)
+    assert "3 passed" in done.stdout, done.stdout
