@@ -200,7 +200,7 @@ def test_storage_defaults_to_its_variable(monkeypatch):
 
 def test_every_preset_and_example_is_valid():
     presets = yaml_text.parse(Path(layers.__file__).with_name("presets.yaml").read_bytes(), "")
-    for experiment in [*presets.value["ppo"], *(ROOT / "tuning").glob("*.yaml")]:
+    for experiment in [*presets.value["ppo"], *(ROOT / "tuning").rglob("*.yaml")]:
         assert resolve(experiment).notices == []
 
 

@@ -28,4 +28,6 @@ def driver_variables() -> dict[str, str]:
     variables = RAY_OFFLINE | MLFLOW_OFFLINE | _TUNE | dict.fromkeys(_THREAD_POOLS, "1")
     if cluster_address():
         del variables[LOOPBACK_VARIABLE]
-    return variables
+        return variables
+    # Ray would start some workers and wait for them, but without the run's variables none is used.
+    return variables | {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
