@@ -1,6 +1,7 @@
 """Small envs whose right answers are known."""
 
 import json
+import multiprocessing
 import os
 import random
 import time
@@ -154,14 +155,26 @@ class Simulator(gymnasium.Env):
         turn=spaces.Discrete(8),
     )
     action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))])
+    generator = np.random.default_rng(0)
 
     def __init__(self, config):
         self.settings, self.index = config, config.vector_index
         if config.get("only_in", os.getpid()) != os.getpid():
             raise OSError("this process has no licence")
+        if "forks" in config:
+            self.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+            self.child.start()
+
+    def close(self):
+        if "forks" in self.settings:
+            self.child.kill()
+            self.child.join()
+            Path(self.settings["forks"], str(self.index)).touch()
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if self.settings.get("shares") == "seed" and seed is not None:
+            random.seed(seed)
         self.turn = 0
         return self._show()
 
@@ -176,6 +189,8 @@ class Simulator(gymnasium.Env):
         reward = action[0] + float(action[1][0])
         if self.settings.get("draws_globally"):
             reward += random.random()
+        shared = {"generator": self.generator.random, "data": os.getpid, "seed": random.random}
+        reward += shared.get(self.settings.get("shares"), int)()
         observation, info = self._show()
         return observation, reward, self.np_random.random() < 0.1, self.turn == 7, info
 

@@ -118,7 +118,7 @@ def test_a_nan_ends_the_run_and_the_last_good_policy_is_kept(tmp_path):
 
 @pytest.mark.slow
 def test_a_slow_simulator_gets_the_idle_cores_and_keeps_its_curve(tmp_path):
-    settings = ["tests.known_envs:Simulator", "env_config.seconds=2e-3", "steps=3072", "--json"]
+    settings = ["tests.known_envs:Simulator", "env_config.seconds=3e-3", "steps=3072", "--json"]
     settings += ["params={num_envs: 4, epochs: 1}", "evaluation.episodes=10"]
     alone = Command("train", *settings, "resources.env_processes=1", cwd=tmp_path).finish()
     shared = Command("train", *settings, cwd=tmp_path).finish()

@@ -9,13 +9,13 @@ import pytest
 
 from rollyard import RunError
 from rollyard.environment.batch import Reading
-from rollyard.environment.parallel_batch import worthwhile_processes
 from rollyard.environment.seeds import Episodes, seed_global_generators
+from rollyard.environment.sharing import worthwhile_processes
 from rollyard.environment.source import EnvSource
 from rollyard.errors import ProcessLostError
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.score import score
-from rollyard.sweep.preflight import checked
+from rollyard.sweep.preflight import checked, env_processes
 from tests.e2e.command import ROOT, wait_for
 from tests.workbench import Workbench
 
@@ -105,10 +105,27 @@ envs.step(envs.rewards.repeat(2).reshape(2, 2))
     assert wait_for(has_ended, "the helper to end")
 
 
-@pytest.mark.parametrize(("draws_globally", "processes"), [(False, 16), (True, 1)])
-def test_only_an_env_whose_curve_stays_the_same_is_shared_out_unasked(draws_globally, processes):
-    experiment = Experiment(env=ENV, env_config={"seconds": 0.01, "draws_globally": draws_globally})
-    assert checked(experiment, None, "train").env_processes == processes
+def test_an_env_that_forks_is_still_closed(tmp_path):
+    with bench(2, forks=str(tmp_path)):
+        pass
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("config", "processes"),
+    [
+        ({}, 4),
+        ({"draws_globally": True}, 1),
+        ({"shares": "generator"}, 1),
+        ({"shares": "data"}, 1),
+        ({"shares": "seed"}, 1),
+        ({"only_in": os.getpid()}, 1),
+    ],
+    ids=["nothing", "random", "generator", "data", "seed", "licence"],
+)
+def test_only_an_env_whose_curve_stays_the_same_is_shared_out_unasked(config, processes):
+    found = checked(Experiment(env=ENV, env_config={"seconds": 0.01} | config), None, "train")
+    assert env_processes(found, None, cores=4) == processes
 
 
 @pytest.mark.parametrize(

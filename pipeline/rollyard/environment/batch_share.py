@@ -1,10 +1,14 @@
 """One share of a `ParallelBatch`, and the process that serves it."""
 
 import contextlib
+import faulthandler
+import hashlib
 import os
 import pickle
+import signal
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -15,6 +19,7 @@ from rollyard.environment.report import EnvReport
 from rollyard.environment.seeds import Episodes, global_generators_mark, seed_global_generators
 from rollyard.errors import RollyardError
 
+CLOSED, GLOBAL_DRAWS = "closed", "global generators"
 _DRAWS_GLOBALLY = (
     "The env draws from a global generator, so its curve depends on how many processes step it "
     "(resources.env_processes). With self.np_random it would not."
@@ -49,51 +54,66 @@ class _ShareAlone(Share):
     """In a process of its own, whose global generators follow from the `mark` of its parent's."""
 
     def __init__(self, pickled_make: bytes, envs: range, reading: Reading, mark: int) -> None:
-        self._first = envs.start
+        self._first, self._own_mark, self._has_drawn = envs.start, global_generators_mark(), False
         self._seed(mark)
         make = pickle.loads(pickled_make)
         super().__init__(PythonBatch([*map(make, envs)], reading))
-        self._seed(mark)  # the env may have imported torch
 
     def reset(self, seeds: list[int], mark: int) -> list[bytes]:
         self._seed(mark)
         return super().reset(seeds, mark)
 
+    def trace(self, steps: int) -> list[bytes]:
+        """A digest of what each copy does, when all get one seed and the same random actions."""
+        batch, rng = self.batch, np.random.default_rng(0)
+        digests = [hashlib.sha256() for _ in range(batch.size)]
+        self.reset([0] * batch.size, 0)
+        for _ in range(steps):
+            decision = batch.decoder.random_decisions(rng, batch.inputs.masks[:1])
+            batch.step(batch.decoder.to_values(decision).repeat(batch.size, axis=0))
+            for env, digest in enumerate(digests):
+                digest.update(b"".join(step_buffers(batch, range(env, env + 1))))
+        return [digest.digest() for digest in digests]
+
     def report(self) -> EnvReport:
-        if global_generators_mark() != self._own_mark:
-            self.batch.report.note("global generators", _DRAWS_GLOBALLY)
+        if self._has_drawn or global_generators_mark() != self._own_mark:
+            self.batch.report.note(GLOBAL_DRAWS, _DRAWS_GLOBALLY)
         return super().report()
 
     def _seed(self, mark: int) -> None:
+        self._has_drawn |= global_generators_mark() != self._own_mark
         seed_global_generators(mark, Episodes.TRAINING, self._first)
         if torch := sys.modules.get("torch"):
             torch.manual_seed(mark + self._first)
         self._own_mark = global_generators_mark()
 
 
-def _serve(connection: Connection) -> None:
-    share = None
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGINT, lambda number, frame: None)  # the parent winds down in order
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    connection, share = Connection(descriptor), None
     with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            method, arguments = connection.recv()
+        while (request := connection.recv())[0] != "close":
+            method, arguments = request
             try:
                 if method == "make":
                     share, reply = _ShareAlone(*arguments), None
                 else:
-                    reply = getattr(share, method)(*arguments)
+                    reply = share and getattr(share, method)(*arguments)
             except RollyardError as error:
                 reply = error
             connection.send(reply)
     if share is not None:
         share.batch.close()
+    with contextlib.suppress(ConnectionError):
+        connection.send(CLOSED)
 
 
-def _end_with_parent() -> None:
-    """Even if the env hangs. The parent holds the other end of standard input."""
-    os.read(0, 1)
+def _end_with(parent: int) -> None:
+    """Even if the env hangs, and then the log shows where."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    with contextlib.suppress(OSError):
+        faulthandler.dump_traceback()
     os._exit(1)
-
-
-if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    _serve(Connection(int(sys.argv[1])))

@@ -4,7 +4,6 @@ import contextlib
 import enum
 import pickle
 import random
-import sys
 import zlib
 from collections.abc import Iterator
 
@@ -55,11 +54,8 @@ def seed_global_generators(seed: int, purpose: Episodes, worker: int = 0) -> Non
 
 
 def global_generators_mark() -> int:
-    """A number that changes with any draw from them, or from torch's."""
-    states = [random.getstate(), np.random.get_state()]  # noqa: NPY002
-    if torch := sys.modules.get("torch"):
-        states.append(torch.get_rng_state().numpy())
-    return zlib.crc32(pickle.dumps(states))
+    """A number that changes with any draw from them."""
+    return zlib.crc32(pickle.dumps([random.getstate(), np.random.get_state()]))  # noqa: NPY002
 
 
 @contextlib.contextmanager

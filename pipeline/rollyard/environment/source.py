@@ -96,6 +96,11 @@ class EnvSource:
             raise InputError(f"{key}: cannot make {name}:\n{user_traceback(error)}") from error
         return env
 
+    @property
+    def has_twin(self) -> bool:
+        """Whether it may train on a compiled version."""
+        return isinstance(self.env, str) and self.env in _COMPILED_TWINS and not self.wrappers
+
     def with_settings(self, **settings: Any) -> "EnvSource":
         return replace(self, config=self.config | settings)
 
@@ -171,9 +176,9 @@ class EnvSource:
 
     def _twin(self) -> gymnasium.Env[Any, Any] | None:
         """Our compiled version of one of Gymnasium's envs, if it takes the same settings."""
-        if not isinstance(self.env, str) or self.env not in _COMPILED_TWINS or self.wrappers:
+        if not self.has_twin:
             return None
-        module, name = _COMPILED_TWINS[self.env]
+        module, name = _COMPILED_TWINS[str(self.env)]
         twin = getattr(importlib.import_module(f"rollyard.environment.classic.{module}"), name)
         takes_config = self.config.keys() <= inspect.signature(twin).parameters.keys()
         return twin(**self.config) if takes_config else None

@@ -13,7 +13,7 @@ from rollyard.errors import InputError
 from rollyard.experiment.places import cluster_address, is_address, is_job
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub
-from rollyard.sweep.preflight import checked
+from rollyard.sweep.preflight import checked, env_processes
 from rollyard.sweep.supervisor import Listener, Supervisor
 from rollyard.tracking import journal
 from rollyard.tracking.addresses import store_of, tracking_address
@@ -86,13 +86,13 @@ def _ready(
         local_cpus(experiment.resources, is_sweep=kind != "train")
     elif experiment.runtime_env.pip:
         return experiment, 1  # it is checked on a node, once that has the packages
-    experiment, notices, processes = checked(experiment, factory, kind)
-    for subject, text in notices.items():
+    found = checked(experiment, factory, kind)
+    for subject, text in found.notices.items():
         listen(journal.notice(text) | {"subject": subject})
-    has_the_machine = kind == "train" and not (
-        cluster_address() or experiment.resources.env_runners
-    )
-    return experiment, min(processes, cores()) if has_the_machine else 1
+    resources = experiment.resources
+    if kind != "train" or cluster_address() or resources.env_runners or resources.env_processes:
+        return found.experiment, 1
+    return found.experiment, env_processes(found, factory, cores())
 
 
 def _mirrored(mirror: Mirror | None, listen: Listener) -> contextlib.AbstractContextManager[None]:

@@ -12,8 +12,7 @@ from gymnasium.vector import VectorEnv
 from rollyard.environment.batch import EnvBatch, close_env
 from rollyard.environment.check import Stopwatch, quick_check
 from rollyard.environment.constructors import Factory
-from rollyard.environment.parallel_batch import worthwhile_processes
-from rollyard.environment.seeds import global_generators_mark
+from rollyard.environment.sharing import steps_alike_anywhere, worthwhile_processes
 from rollyard.environment.source import EnvSource
 from rollyard.environment.vector_batch import VectorBatch
 from rollyard.errors import InputError, RunError
@@ -33,8 +32,7 @@ _BASELINE_STEPS = 3
 class Checked(NamedTuple):
     experiment: Experiment  # as it can run
     notices: dict[str, str]  # by subject
-    # Over how many processes the env's copies are worth sharing out, with no change of the curve.
-    env_processes: int
+    step_seconds: float  # of one copy; 0 for a vector env
 
 
 def checked(experiment: Experiment, factory: Factory | EnvSpec | None, kind: str) -> Checked:
@@ -48,11 +46,8 @@ def checked(experiment: Experiment, factory: Factory | EnvSpec | None, kind: str
 def preflight(experiment: Experiment, source: EnvSource) -> Checked:
     runners = max(1, experiment.resources.env_runners)
     share = experiment.params.num_envs // runners
-    mark, processes = global_generators_mark(), 1
     with users_code(experiment), contextlib.closing(_timed_batch(source, share)) as envs:
         notices = quick_check(envs)
-        if isinstance(envs.env, Stopwatch) and global_generators_mark() == mark:
-            processes = worthwhile_processes(envs.env.quickest_step, share, experiment.steps)
         _check_network(experiment, envs)
         _check_other_configs(experiment, source, envs)
         if (baseline := experiment.evaluation.baseline) is not None:
@@ -69,12 +64,23 @@ def preflight(experiment: Experiment, source: EnvSource) -> Checked:
         smaller = min(experiment.params.minibatch_size, total * experiment.params.rollout_steps)
         params = experiment.params.model_copy(update={"num_envs": total, "minibatch_size": smaller})
         experiment = experiment.model_copy(update={"params": params})
-    return Checked(experiment, notices, processes)
+    return Checked(experiment, notices, envs.env.quickest_step if envs.kind == "python" else 0)
 
 
 def _timed_batch(source: EnvSource, size: int) -> EnvBatch:
     env = source.make(size=size)
     return source.batch_of(env if isinstance(env, VectorEnv) else Stopwatch(env))
+
+
+def env_processes(found: Checked, factory: Factory | EnvSpec | None, cores: int) -> int:
+    """For a run that has `cores` to itself and does not say."""
+    experiment, _, seconds = found
+    count = min(cores, worthwhile_processes(seconds, experiment.params.num_envs, experiment.steps))
+    if count == 1:
+        return 1
+    source = EnvSource.of(experiment, factory)
+    with users_code(experiment):
+        return count if not source.has_twin and steps_alike_anywhere(source, seconds) else 1
 
 
 def check_searched_arguments(experiment: Experiment, source: EnvSource) -> None:
