@@ -102,6 +102,7 @@ class Witness(Dial):
                 "pid": os.getpid(),
                 "home": str(Path.home()),
                 "greeting": os.environ.get("GREETING"),
+                "import_path": os.environ.get("PYTHONPATH", "").split(os.pathsep),
             }
             with Path(self.diary).open("a") as diary:
                 diary.write(json.dumps(entry) + "\n")

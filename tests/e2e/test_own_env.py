@@ -9,7 +9,7 @@ import mlflow
 import pytest
 
 import rollyard
-from tests.e2e.command import Command, curve
+from tests.e2e.command import ROOT, Command, curve
 
 SECRET = "hunter2-hunter2"
 
@@ -69,6 +69,14 @@ def test_the_env_sees_the_users_folder_home_and_variables_in_every_process(comma
     assert {(e["home"], e["greeting"]) for e in entries} == {
         (os.environ["HOME"], f"hello-{SECRET}")
     }
+
+
+def test_a_simulator_in_another_python_would_not_be_given_this_ones_library(command, folder):
+    ours = {str(Path(os.__file__).parent), str(Path(pytest.__file__).parents[1])}
+    for line in (folder / "diary.jsonl").read_text().splitlines():
+        inherited = set(json.loads(line)["import_path"])
+        assert str(ROOT) in inherited
+        assert not inherited & ours
 
 
 def test_the_minibatch_that_was_used_is_the_one_recorded(command):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import site
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 import ray
 
 from rollyard.cluster.desk import desk_open
+from rollyard.cluster.import_path import users_part
 from rollyard.cluster.resources import Node, bundles, cannot_fit, shortfall, trials_that_fit
 from rollyard.cluster.shipping import shipment
 from rollyard.errors import InputError
@@ -44,7 +44,8 @@ def joined_ray(
         wanted = list(dict.fromkeys([*given["packages"], *packages]))
         runtime_env[tool] = given | {"packages": wanted}
     if "working_dir" not in of_job:
-        runtime_env["env_vars"].setdefault("PYTHONPATH", _users_import_path())
+        # What is sent comes before these.
+        runtime_env["env_vars"].setdefault("PYTHONPATH", users_part(sys.path))
         if is_job():  # its code is in the nodes' image, or on a disk that they share
             runtime_env["env_vars"][START_FOLDER_VARIABLE] = str(Path.cwd())
     with contextlib.ExitStack() as until_sent:
@@ -62,12 +63,6 @@ def joined_ray(
             yield
     finally:
         ray.shutdown()
-
-
-def _users_import_path() -> str:
-    """Without Python's own folders, where a node has its own. What is sent comes before these."""
-    own = (sys.prefix, sys.base_prefix, site.getuserbase())
-    return os.pathsep.join(entry for entry in sys.path if not entry.startswith(own))
 
 
 def can_grow() -> bool:
