@@ -62,7 +62,7 @@ def test_a_hash_on_the_command_line_starts_no_comment(load):
 
 
 def test_the_preset_follows_an_env_given_on_the_command_line(load):
-    assert load("env: CartPole-v1", "env=Pendulum-v1").experiment.steps == 200_000
+    assert load("env: CartPole-v1", "env=MountainCarContinuous-v0").experiment.steps == 200_000
 
 
 @pytest.mark.parametrize(
