@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
 
 
 @contextlib.contextmanager
-def started(arguments: list[str], core: int | None = None) -> Iterator[tuple[Any, Path]]:
+def started(
+    arguments: list[str], core: int | None = None, python: str = sys.executable
+) -> Iterator[tuple[Any, Path]]:
     """`python ARGUMENTS` and its folder, where its output goes to the files `out` and `err`."""
     pin = [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
     variables = os.environ | RAY_OFFLINE | MLFLOW_OFFLINE
@@ -28,7 +31,7 @@ def started(arguments: list[str], core: int | None = None) -> Iterator[tuple[Any
             "PYTHONPATH": str(Path(__file__).parents[1]),
         }
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
-            command = [*pin, sys.executable, *arguments]
+            command = [*pin, python, *arguments]
             with subprocess.Popen(
                 command, cwd=folder, env=variables, stdout=out, stderr=err
             ) as run:
@@ -41,8 +44,8 @@ def last_line(process: Any, folder: Path) -> str:
     return (folder / "out").read_text().splitlines()[-1]
 
 
-def last_line_of(arguments: list[str], one_core: bool) -> str:
-    with started(arguments, 0 if one_core else None) as running:
+def last_line_of(arguments: list[str], one_core: bool, python: str = sys.executable) -> str:
+    with started(arguments, 0 if one_core else None, python) as running:
         return last_line(*running)
 
 
@@ -53,3 +56,13 @@ def rollyard(command: str, env: str, settings: dict[str, Any]) -> list[str]:
 
 def rollyard_train(env: str, settings: dict[str, Any], one_core: bool = False) -> dict[str, Any]:
     return json.loads(last_line_of(rollyard("train", env, settings), one_core))
+
+
+def medians(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """In turns, so that a slow spell of the machine falls on all of them."""
+    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, measure in contenders.items():
+            figures[name].append(measure())
+            print(f"{name}: {figures[name][-1]:,.1f}", file=sys.stderr)
+    return {name: statistics.median(runs) for name, runs in figures.items()}

@@ -1,33 +1,56 @@
-"""Times one peer on one workload, and prints its steps a second. Started by speed.py."""
+"""Times one peer on one workload, and prints its steps a second. Started by speed.py.
 
+Each peer is imported by its own function, since no environment has them all.
+"""
+
+import functools
 import math
+import runpy
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
+from gymnasium import wrappers
+
 from benchmarks import workloads
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import INVENTORY, PONG, REJAX, RLLIB, SB3, SBX, WORKLOADS, Workload
 
-SECONDS = 15
+SECONDS = 6
+# Steps in one call of rejax, so that it spends its time in compiled code.
+_REJAX_STEPS = 32_768
 
 
-def steady_speed(one_batch: Callable[[], object], workload: Workload) -> float:
+def steady_speed(one_round: Callable[[], object], steps: int) -> float:
     """Whole rounds of sampling and learning, after one that is not timed."""
-    one_batch()
-    started, batches = time.perf_counter(), 0
+    one_round()
+    started, rounds = time.perf_counter(), 0
     while time.perf_counter() - started < SECONDS:
-        one_batch()
-        batches += 1
-    return batches * workload.batch_size / (time.perf_counter() - started)
+        one_round()
+        rounds += 1
+    return rounds * steps / (time.perf_counter() - started)
+
+
+def make_env(name: str) -> gymnasium.Env[Any, Any]:
+    if name == INVENTORY:
+        file, _, member = name.rpartition(":")
+        return runpy.run_path(file)[member]()
+    if name == PONG:
+        game = wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{name}", frameskip=1))
+        return wrappers.FrameStackObservation(game, 4)
+    return gymnasium.make(name)
 
 
 def stock_config(workload: Workload) -> Any:
+    from ray import tune
     from ray.rllib.algorithms.ppo import PPOConfig
 
+    if (env := workload.env) == INVENTORY:  # RLlib's default network takes no Dict
+        tune.register_env(env := "flat", lambda _: wrappers.FlattenObservation(make_env(INVENTORY)))
     return (
         PPOConfig()
-        .environment(workload.env)
+        .environment(env)
         .env_runners(
             num_env_runners=0,
             num_envs_per_env_runner=workload.num_envs,
@@ -61,16 +84,16 @@ def stock_rllib(workload: Workload) -> float:
     from rollyard.cluster.local import local_ray
 
     with local_ray(1, {}):
-        return steady_speed(stock_config(workload).build_algo().train, workload)
+        return steady_speed(stock_config(workload).build_algo().train, workload.batch_size)
 
 
-def stable_baselines3(workload: Workload) -> float:
-    from stable_baselines3 import PPO
+def baselines_model(algorithm: Any, policy: str, workload: Workload, **settings: Any) -> Any:
+    """For Stable-Baselines3 and the libraries that share its interface."""
     from stable_baselines3.common.env_util import make_vec_env
 
-    model = PPO(
-        "MlpPolicy",
-        make_vec_env(workload.env, workload.num_envs),
+    return algorithm(
+        policy,
+        make_vec_env(functools.partial(make_env, workload.env), workload.num_envs),
         n_steps=workload.rollout_steps,
         batch_size=workload.minibatch_size,
         n_epochs=workload.epochs,
@@ -81,13 +104,70 @@ def stable_baselines3(workload: Workload) -> float:
         vf_coef=workloads.VALUE_COEF,
         max_grad_norm=workloads.MAX_GRAD_NORM,
         device="cpu",
-    )
-    return steady_speed(
-        lambda: model.learn(workload.batch_size, reset_num_timesteps=False), workload
+        **settings,
     )
 
 
-PEERS = {"stock RLlib": stock_rllib, "Stable-Baselines3": stable_baselines3}
+def learning_speed(model: Any, workload: Workload) -> float:
+    steps = workload.batch_size
+    return steady_speed(lambda: model.learn(steps, reset_num_timesteps=False), steps)
+
+
+def stable_baselines3(workload: Workload) -> float:
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3 import PPO
+
+    if "policy.memory" in workload.extra:
+        one_lstm = {"shared_lstm": True, "enable_critic_lstm": False}
+        network = one_lstm | {"lstm_hidden_size": workloads.MEMORY_SIZE}
+        model = baselines_model(RecurrentPPO, "MlpLstmPolicy", workload, policy_kwargs=network)
+    else:
+        policy = {INVENTORY: "MultiInputPolicy", PONG: "CnnPolicy"}.get(workload.env, "MlpPolicy")
+        model = baselines_model(PPO, policy, workload)
+    return learning_speed(model, workload)
+
+
+def sbx(workload: Workload) -> float:
+    from sbx import PPO
+
+    return learning_speed(baselines_model(PPO, "MlpPolicy", workload), workload)
+
+
+def rejax(workload: Workload) -> float:
+    import jax
+    from rejax import PPO
+
+    algorithm = PPO.create(
+        env=workload.env,
+        agent_kwargs={"hidden_layer_sizes": (64, 64), "activation": "tanh"},
+        num_envs=workload.num_envs,
+        num_steps=workload.rollout_steps,
+        num_minibatches=workload.batch_size // workload.minibatch_size,
+        num_epochs=workload.epochs,
+        learning_rate=workloads.LR,
+        gamma=workloads.GAMMA,
+        gae_lambda=workloads.GAE_LAMBDA,
+        clip_eps=workloads.CLIP,
+        ent_coef=0.0,
+        vf_coef=workloads.VALUE_COEF,
+        max_grad_norm=workloads.MAX_GRAD_NORM,
+    )
+    updates = _REJAX_STEPS // workload.batch_size
+
+    @jax.jit
+    def train(state: Any) -> Any:
+        return jax.lax.fori_loop(0, updates, lambda _, now: algorithm.train_iteration(now), state)
+
+    state = train(algorithm.init_state(jax.random.key(0)))  # its types settle in the first call
+
+    def one_round() -> None:
+        nonlocal state
+        state = jax.block_until_ready(train(state))
+
+    return steady_speed(one_round, updates * workload.batch_size)
+
+
+PEERS = {RLLIB: stock_rllib, SB3: stable_baselines3, SBX: sbx, REJAX: rejax}
 
 if __name__ == "__main__":
     print(PEERS[sys.argv[1]](WORKLOADS[sys.argv[2]]))

@@ -1,39 +1,96 @@
-"""What `rollyard train ENV` scores with its preset, on seeds that did not choose the preset.
+"""What each preset scores on seeds that did not choose it, and the wall time to a score.
 
-python -m benchmarks.scores [--seeds 3] [ENV ...]
+python -m benchmarks.scores [--seeds 5] [--repeats 3] [ENV ...]
 """
 
 import argparse
-import statistics
+import functools
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
 
-from benchmarks.commands import rollyard_train
+from benchmarks.commands import last_line_of, medians, rollyard, rollyard_train
+from benchmarks.racers import RACES
+from benchmarks.workloads import RLLIB, SB3
 
-ENVS = [
-    "CartPole-v1",
-    "Acrobot-v1",
-    "Pendulum-v1",
-    "MountainCar-v0",
-    "MountainCarContinuous-v0",
-    "LunarLander-v3",
-    "MiniGrid-Empty-5x5",
-]
+# From RL Baselines3 Zoo's benchmark and, for Hopper and Walker2d, Tianshou's; some are rounded.
+GOALS = {
+    "CartPole-v1": 500,
+    "Acrobot-v1": -80,
+    "Pendulum-v1": -172,
+    "MountainCar-v0": -110,
+    "MountainCarContinuous-v0": 90,
+    "LunarLander-v3": 260,
+    "Hopper-v5": 2609,
+    "Walker2d-v5": 3589,
+    "HalfCheetah-v5": 5000,
+    "Swimmer-v5": 282,
+    "MiniGrid-DoorKey-5x5-v0": 0.95,
+}
 FIRST_SEED = 200
+
+
+def score_row(env: str, seeds: int) -> str:
+    command = [*rollyard("train", env, {"seed": FIRST_SEED}), "--seeds", str(seeds)]
+    estimate = json.loads(last_line_of(command, one_core=False))["estimate"]
+    each = ", ".join(f"{score:.4g}" for score in estimate["scores"].values())
+    interval = "{:.4g} to {:.4g}".format(*estimate["ci95"])
+    return f"| {env} | {GOALS[env]} | {estimate['iqm']:.4g} | {interval} | {each} |"
+
+
+def our_race(env: str, seed: int) -> bool:
+    race = RACES[env]
+    settings = {"evaluation.every": race.every, "evaluation.periodic_episodes": race.episodes}
+    settings |= {"seed": seed, "steps": race.steps, "target_return": GOALS[env]}
+    return rollyard_train(env, settings)["env_steps"] < race.steps
+
+
+def our_whole_run(env: str, seed: int) -> bool:
+    return rollyard_train(env, {"seed": seed})["eval_return_mean"] >= GOALS[env]
+
+
+def peers_race(peer: str, env: str, seed: int) -> bool:
+    command = ["-m", "benchmarks.racers", peer, env, str(GOALS[env]), str(seed)]
+    return last_line_of(command, one_core=False) == "True"
+
+
+def seconds_of(reaches: Callable[[str, int], bool], env: str, seeds: Iterator[int]) -> float:
+    """Of the whole process, from its start to its exit. Infinite if it misses the goal."""
+    started = time.perf_counter()
+    has_reached = reaches(env, next(seeds))
+    return time.perf_counter() - started if has_reached else math.inf
+
+
+def race_row(env: str, repeats: int) -> str:
+    contenders = {"to the goal": our_race, SB3: functools.partial(peers_race, SB3)}
+    if env == "CartPole-v1":
+        contenders |= {"whole run": our_whole_run, RLLIB: functools.partial(peers_race, RLLIB)}
+    seeds = range(FIRST_SEED, FIRST_SEED + repeats)
+    timers = {
+        name: functools.partial(seconds_of, reaches, env, iter(seeds))
+        for name, reaches in contenders.items()
+    }
+    cells = [f"{seconds:.1f}" for seconds in medians(timers, repeats).values()]
+    return f"| {env} | {' | '.join([*cells, '', ''][:4])} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="*", default=ENVS)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("envs", nargs="*", default=list(GOALS))
+    parser.add_argument("--seeds", type=int, default=5, help="0 leaves the scores out")
+    parser.add_argument("--repeats", type=int, default=3, help="0 leaves the wall times out")
     arguments = parser.parse_args()
-    print("| env | steps | score of each seed | random |")
-    print("|---" * 4 + "|")
-    for env in arguments.envs:
-        seeds = range(FIRST_SEED, FIRST_SEED + arguments.seeds)
-        results = [rollyard_train(env, {"seed": seed}) for seed in seeds]
-        scores = ", ".join(f"{result['eval_return_mean']:.4g}" for result in results)
-        random = statistics.mean(result["random_return_mean"] for result in results)
-        cells = [f"{results[0]['env_steps']:,}", scores, f"{random:.4g}"]
-        print(f"| {env} | {' | '.join(cells)} |", flush=True)
+    if unknown := set(arguments.envs) - set(GOALS):
+        parser.error(f"no goal for {unknown.pop()}; there are {', '.join(GOALS)}")
+    if arguments.seeds:
+        print(f"| env | goal | IQM | 95% interval | each seed |\n{'|---' * 5}|")
+        for env in arguments.envs:
+            print(score_row(env, arguments.seeds), flush=True)
+    if arguments.repeats:
+        print(f"\n| env | Rollyard | {SB3} | Rollyard's whole budget | {RLLIB} |\n{'|---' * 5}|")
+        for env in filter(RACES.__contains__, arguments.envs):
+            print(race_row(env, arguments.repeats), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,60 +1,75 @@
-"""Steps a second on one core: `rollyard train` beside its peers, taking turns.
+"""Steps a second: `rollyard train` beside its peers on one core, taking turns; then on two cores.
 
-python -m benchmarks.speed [--repeats 3] [classic] [wide] [mujoco]
+python -m benchmarks.speed [--repeats 3] [WORKLOAD ...]
 """
 
 import argparse
-import statistics
+import functools
+import subprocess
 import sys
+import venv
+from pathlib import Path
 
-from benchmarks import workloads
-from benchmarks.commands import last_line_of, rollyard_train
+from benchmarks.commands import last_line_of, medians, rollyard_train
 from benchmarks.peers import PEERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import REJAX, SBX, SIMULATOR, WORKLOADS, Workload
+
+TWO_CORES = "two-cores"
 
 
-def measure(contender: str, name: str) -> float:
-    if contender in PEERS:
-        return float(last_line_of(["-m", "benchmarks.peers", contender, name], one_core=True))
+@functools.cache
+def jax_python() -> str:
+    folder = Path(__file__).parents[1] / "build" / "jax-peers"
+    python, requirements = folder / "bin" / "python", Path(__file__).with_name("jax-peers.txt")
+    if not python.exists():
+        venv.create(folder, with_pip=True)
+    install = [python, "-m", "pip", "install", "--quiet", "--requirement", requirements]
+    subprocess.run(install, check=True, stdout=sys.stderr)
+    return str(python)
+
+
+def our_speed(workload: Workload, one_core: bool = True) -> float:
+    return rollyard_train(workload.env, workload.settings, one_core)["steps_per_second"]
+
+
+def peer_speed(peer: str, name: str) -> float:
+    python = jax_python() if peer in (SBX, REJAX) else sys.executable
+    return float(last_line_of(["-m", "benchmarks.peers", peer, name], True, python))
+
+
+def row(name: str, repeats: int) -> str:
     workload = WORKLOADS[name]
-    settings = {
-        "preset": "none",
-        "steps": workload.rollyard_steps,
-        "evaluation.episodes": 2,  # the final score, which comes after the timed span
-        "params.num_envs": workload.num_envs,
-        "params.rollout_steps": workload.rollout_steps,
-        "params.minibatch_size": workload.minibatch_size,
-        "params.epochs": workload.epochs,
-        "params.lr": workloads.LR,
-        "params.lr_schedule": "constant",
-        "params.gamma": workloads.GAMMA,
-        "params.gae_lambda": workloads.GAE_LAMBDA,
-        "params.clip": workloads.CLIP,
-        "params.value_coef": workloads.VALUE_COEF,
-        "params.max_grad_norm": workloads.MAX_GRAD_NORM,
-    }
-    return rollyard_train(workload.env, settings, one_core=True)["steps_per_second"]
+    peers = {peer: functools.partial(peer_speed, peer, name) for peer in workload.peers}
+    speeds = medians({name: functools.partial(our_speed, workload)} | peers, repeats)
+    cells = [
+        f"{speeds[peer]:,.0f} ({speeds[name] / speeds[peer]:.1f}x)" if peer in peers else ""
+        for peer in PEERS
+    ]
+    return f"| {name} | {speeds[name]:,.0f} | {' | '.join(cells)} |"
 
 
 def main() -> None:
+    names = [*WORKLOADS, TWO_CORES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=names)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
-    print(f"| workload | Rollyard | {' | '.join(PEERS)} | over {' | over '.join(PEERS)} |")
-    print("|---" * (2 + 2 * len(PEERS)) + "|")
+    if unknown := set(arguments.workloads) - set(names):
+        parser.error(f"no workload {unknown.pop()}; there are {', '.join(names)}")
+    print(f"| workload | Rollyard | {' | '.join(PEERS)} |")
+    print("|---" * (2 + len(PEERS)) + "|")
     for name in arguments.workloads:
-        speeds: dict[str, list[float]] = {contender: [] for contender in ("Rollyard", *PEERS)}
-        for _ in range(arguments.repeats):
-            for contender, runs in speeds.items():
-                runs.append(measure(contender, name))
-                print(f"{name}, {contender}: {runs[-1]:,.0f}", file=sys.stderr)
-        ours, *theirs = map(statistics.median, speeds.values())
-        cells = [f"{speed:,.0f}" for speed in (ours, *theirs)]
-        cells += [f"{ours / speed:.1f}x" for speed in theirs]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        if name in WORKLOADS:
+            print(row(name, arguments.repeats), flush=True)
+    if TWO_CORES in arguments.workloads:
+        contenders = {
+            "one core": functools.partial(our_speed, SIMULATOR),
+            "all cores": functools.partial(our_speed, SIMULATOR, one_core=False),
+        }
+        one, every = medians(contenders, arguments.repeats).values()
+        print(
+            f"\n{SIMULATOR.env}: {one:,.0f} on one core, {every:,.0f} on all ({every / one:.2f}x)"
+        )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,15 @@
 """The settings that every contender is given: PPO with a separate 64x64 tanh actor and critic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 LR, GAMMA, GAE_LAMBDA, CLIP, VALUE_COEF, MAX_GRAD_NORM = 3e-4, 0.99, 0.95, 0.2, 0.5, 0.5
+MEMORY_SIZE = 64
+
+RLLIB, SB3, SBX, REJAX = "stock RLlib", "Stable-Baselines3", "SBX", "rejax"
+INVENTORY = f"{Path(__file__).parents[1]}/envs/inventory.py:Inventory"
+PONG = "ALE/Pong-v5"
 
 
 @dataclass(frozen=True)
@@ -13,17 +20,64 @@ class Workload:
     minibatch_size: int
     epochs: int
     rollyard_steps: int  # the peers are timed for a fixed number of seconds instead
+    peers: tuple[str, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)  # further settings of Rollyard's
 
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.rollout_steps
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For `rollyard train`."""
+        return {
+            "preset": "none",
+            "steps": self.rollyard_steps,
+            "evaluation.episodes": 2,  # the final score, which comes after the timed span
+            "params.num_envs": self.num_envs,
+            "params.rollout_steps": self.rollout_steps,
+            "params.minibatch_size": self.minibatch_size,
+            "params.epochs": self.epochs,
+            "params.lr": LR,
+            "params.lr_schedule": "constant",
+            "params.gamma": GAMMA,
+            "params.gae_lambda": GAE_LAMBDA,
+            "params.clip": CLIP,
+            "params.value_coef": VALUE_COEF,
+            "params.max_grad_norm": MAX_GRAD_NORM,
+        } | self.extra
+
+
+# With any wrapper, Rollyard steps Gymnasium's own env and not its compiled twin.
+PLAIN = {"wrappers": "[OrderEnforcing]"}
+_CLASSIC = Workload("CartPole-v1", 4, 128, 128, 4, 2_048_000, (RLLIB, SB3, SBX, REJAX))
+_WIDE = Workload("CartPole-v1", 256, 32, 2048, 4, 2_048_000, (RLLIB, SB3, SBX, REJAX))
+_ON_TORCH = replace(_CLASSIC, rollyard_steps=76_800, peers=(SB3,))
+_ATARI = {
+    "env_config.frameskip": 1,
+    "wrappers": "[AtariPreprocessing]",
+    "policy.frames": 4,
+    "policy.hidden": "[]",
+    # A game is thousands of steps, so a run this short would be mostly evaluation.
+    "evaluation.periodic_episodes": 1,
+    "evaluation.max_steps": 100,
+}
 
 WORKLOADS = {
-    "classic": Workload("CartPole-v1", 4, 128, 128, 4, rollyard_steps=512_000),
-    "wide": Workload("CartPole-v1", 256, 32, 2048, 4, rollyard_steps=819_200),
-    "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, rollyard_steps=102_400),
+    "classic": _CLASSIC,
+    "classic-plain": replace(_CLASSIC, rollyard_steps=409_600, peers=(), extra=PLAIN),
+    "wide": _WIDE,
+    "wide-plain": replace(_WIDE, rollyard_steps=409_600, peers=(), extra=PLAIN),
+    "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, 307_200, (RLLIB, SB3, SBX)),
+    "dict": Workload(INVENTORY, 16, 128, 256, 4, 614_400, (RLLIB, SB3)),
+    "torch-mlp": replace(_ON_TORCH, extra=PLAIN | {"params.engine": "torch"}),
+    "torch-lstm": replace(
+        _ON_TORCH, extra=PLAIN | {"policy.memory": "lstm", "policy.memory_size": MEMORY_SIZE}
+    ),
+    "torch-atari": Workload(PONG, 8, 128, 256, 4, 5120, (SB3,), _ATARI),
 }
+# Run on one core and on two.
+SIMULATOR = Workload("Humanoid-v5", 16, 128, 256, 4, 61_440)
 
 # Each trial of the timed sweep. None of the searched settings changes a trial's cost.
 SWEEP_STEPS = 100_000
