@@ -73,7 +73,10 @@ def stock_rllib(env: str, goal: float, seed: int) -> bool:
         .evaluation(
             evaluation_interval=1,
             evaluation_duration=race.episodes,
-            evaluation_config={"explore": False, "metrics_num_episodes_for_smoothing": 1},
+            evaluation_config={
+                "explore": False,
+                "metrics_num_episodes_for_smoothing": race.episodes,
+            },
         )
     )
     with local_ray(1, {}):
