@@ -1,3 +1,4 @@
+# The preset keeps the starting settings. Less noise wins by two points, but can stand still.
 env: MountainCarContinuous-v0
 preset: none
 steps: 2e5

@@ -24,8 +24,8 @@ ppo:
     evaluation: {periodic_episodes: 50}
   MountainCarContinuous-v0:
     steps: 2e5
-    params: {lr: 2.2e-3, gamma: 0.9999}
-    policy: {log_std_init: 0.6}  # with less noise it can settle for standing still
+    params: {gamma: 0.9999}
+    policy: {log_std_init: 1.0}  # with less noise it can settle for standing still
   LunarLander-v3:
     steps: 1e6
     params: {rollout_steps: 256, epochs: 6, gamma: 0.999, gae_lambda: 0.98, entropy_coef: 0.01}
