@@ -15,7 +15,11 @@ from benchmarks.commands import last_line, last_line_of, rollyard, started
 from benchmarks.workloads import WORKLOADS, Workload
 
 # Each process, by a part of its command line.
-PROCESSES = {"trial": "ray::Trial", "driver": "rollyard.sweep.driver", "writer": "tracking.writer"}
+PROCESSES = {
+    "trial": "ray::ResourceTrainable",  # the class that Tune wraps ours in
+    "driver": "rollyard.sweep.driver",
+    "writer": "tracking.writer",
+}
 _UPDATES = 100
 
 
