@@ -52,13 +52,14 @@ class Workload:
 PLAIN = {"wrappers": "[OrderEnforcing]"}
 _CLASSIC = Workload("CartPole-v1", 4, 128, 128, 4, 2_048_000, (RLLIB, SB3, SBX, REJAX))
 _WIDE = Workload("CartPole-v1", 256, 32, 2048, 4, 2_048_000, (RLLIB, SB3, SBX, REJAX))
-_ON_TORCH = replace(_CLASSIC, rollyard_steps=76_800, peers=(SB3,))
+_ON_TORCH = replace(_CLASSIC, rollyard_steps=153_600, peers=(SB3,))
 _ATARI = {
     "env_config.frameskip": 1,
     "wrappers": "[AtariPreprocessing]",
     "policy.frames": 4,
     "policy.hidden": "[]",
-    # A game is thousands of steps, so a run this short would be mostly evaluation.
+    # The preset evaluates once in a million steps, so none falls into a span this short.
+    "evaluation.every": 1_000_000,
     "evaluation.periodic_episodes": 1,
     "evaluation.max_steps": 100,
 }

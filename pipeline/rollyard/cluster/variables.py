@@ -16,12 +16,16 @@ _TUNE = {
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # An env's own, which a single run leaves the whole machine to.
 _ENV_THREAD_POOLS = ("NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", THREADS_VARIABLE)
+# By default glibc hands a CNN's tensors back to the system after each minibatch, and every page of
+# them faults again in the next. 32 MiB is the most that all its versions accept for the first.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 
 
 def worker_variables(resources: Resources, is_sweep: bool) -> dict[str, str]:
     pools = _THREAD_POOLS + _ENV_THREAD_POOLS * is_sweep
+    threads = dict.fromkeys(pools, str(resources.cpus))
     # An env's relative paths start where the command did.
-    return dict.fromkeys(pools, str(resources.cpus)) | {"RAY_CHDIR_TO_TRIAL_DIR": "0"}
+    return threads | _KEEP_FREED_MEMORY | {"RAY_CHDIR_TO_TRIAL_DIR": "0"}
 
 
 def driver_variables() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollyard.errors import InputError
 from rollyard.policy.mlp import MlpNetwork
@@ -58,7 +58,7 @@ def _in_numpy(network: ActorCritic) -> MlpNetwork:
         name: _copy(getattr(network, name))
         for name in ("observation_mean", "observation_std", "log_std")
     }
-    for index, layer in enumerate(part for part in network.actor if isinstance(part, nn.Linear)):
+    for index, layer in enumerate(network.actor.linears):
         tensors[f"layers.{index}.weight"] = _copy(layer.weight)
         tensors[f"layers.{index}.bias"] = _copy(layer.bias)
     settings = network.settings

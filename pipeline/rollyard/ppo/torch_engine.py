@@ -34,19 +34,21 @@ class TorchActor:
         table = np.zeros((1, 1), np.float32)
         examples = table, table, table > 0, table, table, table[0]
         self._sample = specialize(sample, self._sampler, 0, *examples)
+        self._inputs: Inputs | None = None
 
     def take_weights(self) -> None:
         """It reads the network's own."""
 
-    @torch.no_grad()
     def act(
         self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        embedding, memory = self.network.embed(InputTensors._make(map(torch.from_numpy, inputs)))
-        outputs, log_std = (
-            np.array(part.detach().numpy(), np.float32, order="C", ndmin=2)
-            for part in self.network.outputs(embedding)
-        )
+        if inputs is not self._inputs:  # a collector writes each step into the same arrays
+            self._inputs, self._tensors = inputs, InputTensors._make(map(torch.from_numpy, inputs))
+        with torch.set_grad_enabled(False):
+            embedding, memory = self.network.embed(self._tensors)
+            scores, log_deviations = self.network.outputs(embedding)
+            outputs = np.array(scores.numpy(), np.float32, order="C")
+            log_std = np.array(log_deviations.numpy(), np.float32, order="C", ndmin=2)
         self._sample(self._sampler, 0, outputs, log_std, inputs.masks, noise, decisions, log_probs)
         if inputs.memory.size:
             inputs.memory[:] = memory.numpy()

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.inputs import Inputs
@@ -48,8 +49,8 @@ class ActorCritic(Network):
             width += settings.memory_size
         # The actor's small last layer starts the policy out close to uniform.
         sizes = [width, *settings.hidden]
-        self.actor = _mlp([*sizes, decoder.num_outputs], settings.activation, 0.01, rng)
-        self.critic = _mlp([*sizes, 1], settings.activation, 1.0, rng)
+        self.actor = DenseLayers([*sizes, decoder.num_outputs], settings.activation, 0.01, rng)
+        self.critic = DenseLayers([*sizes, 1], settings.activation, 1.0, rng)
         self.flatten()
 
     def embed(
@@ -82,17 +83,24 @@ class ActorCritic(Network):
         self.weights[-1] += shift
 
 
-def _mlp(
-    sizes: list[int], activation: str, last_gain: float, rng: np.random.Generator
-) -> nn.Sequential:
-    torch_rng = torch.Generator().manual_seed(int(rng.integers(2**63)))
-    layers: list[nn.Module] = []
-    for index, (inputs, outputs) in enumerate(pairwise(sizes)):
-        is_last = index == len(sizes) - 2
-        linear = nn.Linear(inputs, outputs)
-        nn.init.orthogonal_(linear.weight, last_gain if is_last else math.sqrt(2), torch_rng)
-        nn.init.zeros_(linear.bias)
-        layers += (
-            [linear] if is_last else [linear, nn.Tanh() if activation == "tanh" else nn.ReLU()]
-        )
-    return nn.Sequential(*layers)
+class DenseLayers(nn.Sequential):
+    def __init__(
+        self, sizes: list[int], activation: str, last_gain: float, rng: np.random.Generator
+    ) -> None:
+        torch_rng = torch.Generator().manual_seed(int(rng.integers(2**63)))
+        linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        layers: list[nn.Module] = []
+        for layer in linears:
+            gain = last_gain if layer is linears[-1] else math.sqrt(2)
+            nn.init.orthogonal_(layer.weight, gain, torch_rng)
+            nn.init.zeros_(layer.bias)
+            layers += [layer, nn.Tanh() if activation == "tanh" else nn.ReLU()]
+        super().__init__(*layers[:-1])
+        self.linears, self._activate = linears, torch.tanh_ if activation == "tanh" else torch.relu_
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Calling the layers as modules would take longer than their arithmetic on a few rows."""
+        *hidden, last = self.linears
+        for layer in hidden:
+            x = self._activate(linear(x, layer.weight, layer.bias))
+        return linear(x, last.weight, last.bias)

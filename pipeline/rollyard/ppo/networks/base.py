@@ -38,6 +38,17 @@ def as_tensor(array: np.ndarray, device: torch.device | str) -> Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
 
 
+class Image(NamedTuple):
+    """Still bytes, which are several times quicker to rearrange than floats."""
+
+    pixels: Tensor  # [rows, frames, *the field's shape]
+    mean: Tensor
+    std: Tensor
+
+    def standardized(self) -> Tensor:
+        return self.pixels.to(torch.float32, copy=True).sub_(self.mean).div_(self.std)
+
+
 class Snapshot(NamedTuple):
     """All that acting depends on, as it travels from the learner to the env runners."""
 
@@ -109,13 +120,12 @@ class Network(nn.Module, abc.ABC):
         features = (features - self.observation_mean) / self.observation_std
         return features.clamp(-self.observation_clip, self.observation_clip)
 
-    def images(self, pixels: Tensor) -> list[Tensor]:
-        """Each as standardised floats, [rows, frames, *its shape]."""
+    def images(self, pixels: Tensor) -> list[Image]:
         if not self.encoder.images:
             return []
         frames = pixels.unflatten(1, (self.settings.frames, -1))
         return [
-            (frames[:, :, field.columns] - mean).div_(std).unflatten(2, field.shape)
+            Image(frames[:, :, field.columns].unflatten(2, field.shape), mean, std)
             for field, mean, std in zip(
                 self.encoder.images, self.pixel_mean, self.pixel_std, strict=True
             )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rollyard.environment.inputs import History
-from rollyard.environment.spaces import FieldPath, nest
+from rollyard.environment.spaces import nest
 from rollyard.errors import InputError
 from rollyard.ppo.networks.base import InputTensors, Network
 
@@ -21,8 +21,8 @@ def structured(network: Network, inputs: InputTensors) -> Any:
     are an axis after the rows.
     """
     encoder, frames = network.encoder, network.settings.frames
-    paths = (field.path for field in encoder.images)
-    fields: dict[FieldPath, Tensor] = dict(zip(paths, network.images(inputs.pixels), strict=True))
+    images = zip(encoder.images, network.images(inputs.pixels), strict=True)
+    fields = {field.path: image.standardized() for field, image in images}
     features = network.normalize(inputs.features).unflatten(1, (frames, encoder.num_features))
     for field in encoder.others:
         block = features[:, :, field.columns]

@@ -2,12 +2,14 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from rollyard.environment.images import ImageLayout
 from rollyard.environment.observations import Field
 from rollyard.errors import InputError
 from rollyard.experiment.schema import PolicySettings
+from rollyard.ppo.networks.base import Image
 
 # Saved policies are rebuilt by the rules in this file, so they are part of that format.
 _LARGE_SIDE = 64
@@ -41,12 +43,12 @@ class Vision(nn.Module):
         dense = _orthogonal(nn.Linear(channels * math.prod(sides), self.width))
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
-    def forward(self, image: Tensor) -> Tensor:
-        """[rows, frames, *shape] to [rows, width]. Frames become channels."""
+    def forward(self, image: Image) -> Tensor:
+        """[rows, width]. Frames become channels."""
         _, height, width, after = self.layout
-        planes = image.flatten(1).unflatten(1, (-1, height, width, after))
+        planes = image.pixels.flatten(1).unflatten(1, (-1, height, width, after))
         # Channels last in memory, which is the order that convolutions are fastest in.
-        pixels = planes.permute(0, 2, 3, 1, 4).flatten(3).contiguous()
+        pixels = image._replace(pixels=torch.cat(planes.unbind(1), dim=3)).standardized()
         seen: Tensor = self.layers(pixels.permute(0, 3, 1, 2))
         return seen
 
