@@ -58,7 +58,17 @@ def test_an_env_that_cannot_be_made_elsewhere_stays_in_one_process():
     with bench(1) as alone, bench(2, only_in=os.getpid()) as shared:
         weights, report = outcome(shared)
         assert weights == outcome(alone)[0]
+        assert shared.envs.processes == 1
     assert "could not be made in a second process" in report.notices["processes"]
+
+
+def test_a_process_with_nothing_to_step_goes_to_sleep():
+    before = set(psutil.Process().children())
+    with bench(2) as work:
+        work.collect()
+        (helper,) = set(psutil.Process().children()) - before
+        assert work.envs.processes == 2
+        assert wait_for(lambda: helper.status() == psutil.STATUS_SLEEPING, "the helper to sleep")
 
 
 def test_global_draws_are_seeded_apart_and_pointed_out():

@@ -44,6 +44,7 @@ class EnvBatch(abc.ABC):
     """
 
     kind: str
+    processes = 1  # that step its copies
     env: Any = None  # the first copy or the vector env, in its wrappers
 
     def __init__(

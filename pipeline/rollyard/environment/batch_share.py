@@ -5,6 +5,7 @@ import faulthandler
 import hashlib
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -20,10 +21,18 @@ from rollyard.environment.seeds import Episodes, global_generators_mark, seed_gl
 from rollyard.errors import RollyardError
 
 CLOSED, GLOBAL_DRAWS = "closed", "global generators"
+_AWAKE_SECONDS = 3e-3
 _DRAWS_GLOBALLY = (
     "The env draws from a global generator, so its curve depends on how many processes step it "
     "(resources.env_processes). With self.np_random it would not."
 )
+
+
+def stay_awake_for(readable: "select.poll") -> None:
+    """A process that sleeps between steps wakes late, and often on its partner's core."""
+    until = time.perf_counter() + _AWAKE_SECONDS
+    while not readable.poll(0) and time.perf_counter() < until:
+        os.sched_yield()
 
 
 def step_buffers(batch: EnvBatch, envs: range) -> list[memoryview]:
@@ -93,6 +102,8 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, lambda number, frame: None)  # the parent winds down in order
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     connection, share = Connection(descriptor), None
+    readable = select.poll()
+    readable.register(connection, select.POLLIN)
     with contextlib.suppress(EOFError, ConnectionError):
         while (request := connection.recv())[0] != "close":
             method, arguments = request
@@ -104,6 +115,7 @@ def serve(descriptor: int) -> None:
             except RollyardError as error:
                 reply = error
             connection.send(reply)
+            stay_awake_for(readable)
     if share is not None:
         share.batch.close()
     with contextlib.suppress(ConnectionError):

@@ -70,6 +70,7 @@ class EnvProcess:
         self._connection.close()
 
     def _receive(self, deadline: float) -> Any:
+        batch_share.stay_awake_for(self._readable)
         # A process that the env has forked may hold the connection open after a crash.
         while not (is_ready := self._readable.poll(1000)):
             if self._process.poll() is not None or time.monotonic() > deadline:

@@ -49,6 +49,7 @@ class ParallelBatch(EnvBatch):
         except BaseException:
             self.close()
             raise
+        self.processes += sum(isinstance(share, EnvProcess) for share in self._shares)
         self._buffers = [step_buffers(self, share.envs) for share in self._shares]
 
     def take_report(self) -> EnvReport:

@@ -81,17 +81,18 @@ def resume(supervisor: Supervisor) -> None:
 def _ready(
     experiment: Experiment, factory: Factory | EnvSpec | None, kind: str, listen: Listener
 ) -> tuple[Experiment, int]:
-    """The settings as they can run, and the processes for the envs where they do not say."""
+    """The settings as they can run, and the number of processes for a single run's envs."""
+    resources = experiment.resources
+    as_set = resources.env_processes or 1
     if not cluster_address():
-        local_cpus(experiment.resources, is_sweep=kind != "train")
+        local_cpus(resources, is_sweep=kind != "train")
     elif experiment.runtime_env.pip:
-        return experiment, 1  # it is checked on a node, once that has the packages
+        return experiment, as_set  # it is checked on a node, once that has the packages
     found = checked(experiment, factory, kind)
     for subject, text in found.notices.items():
         listen(journal.notice(text) | {"subject": subject})
-    resources = experiment.resources
     if kind != "train" or cluster_address() or resources.env_runners or resources.env_processes:
-        return found.experiment, 1
+        return found.experiment, as_set
     return found.experiment, env_processes(found, factory, cores())
 
 

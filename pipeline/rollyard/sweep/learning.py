@@ -48,7 +48,11 @@ class Learning:
         """Where several learners differ, as in their node, each one's is listed."""
         replies = self.algorithm.learner_group.foreach_learner(lambda learner: learner.facts())
         each = [reply.get() for reply in replies]
-        return {name: ", ".join(dict.fromkeys(facts[name] for facts in each)) for name in each[0]}
+        facts = {name: ", ".join(dict.fromkeys(one[name] for one in each)) for name in each[0]}
+        collector = self.algorithm.env_runner.collector  # none where remote runners sample
+        if collector is not None and collector.envs.processes > 1:
+            facts["env_processes"] = str(collector.envs.processes)
+        return facts
 
     def save(self, folder: Path) -> None:
         self.algorithm.save_checkpoint(str(folder))

@@ -47,9 +47,7 @@ class Runner:
 
     def train(self, recorder: Recorder) -> None:
         """The experiment as it is, recorded in the run's own folder."""
-        processes = self.experiment.resources.env_processes or self.run.manifest().get(
-            "env_processes"
-        )
+        processes = self.run.manifest()["env_processes"]
         experiment = changed(self.experiment, {"resources.env_processes": processes}, "this run")
         self._fit({"experiment": to_yaml(experiment)}, tune.TuneConfig(), callbacks=[recorder])
 

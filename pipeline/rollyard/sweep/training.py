@@ -144,8 +144,6 @@ class Training:
         experiment, progress = self._experiment, self._progress
         if self._clock_zero is None:
             facts = self._learning.facts() | {"env_kind": self._selection.env_kind}
-            if facts["env_kind"] == "python" and (count := self._selection.source.processes) > 1:
-                facts["env_processes"] = str(min(count, experiment.params.num_envs))
             self._events.append({"kind": "phase", "text": "training", "facts": facts})
             self._clock_zero = time.perf_counter() - progress.seconds
         spacing = experiment.milestone_spacing

@@ -117,8 +117,8 @@ class Network(nn.Module, abc.ABC):
         return ActionDistribution(*self.outputs(embedding), self._choices, masks)
 
     def normalize(self, features: Tensor) -> Tensor:
-        features = (features - self.observation_mean) / self.observation_std
-        return features.clamp(-self.observation_clip, self.observation_clip)
+        features = (features - self.observation_mean).div_(self.observation_std)
+        return features.clamp_(-self.observation_clip, self.observation_clip)
 
     def images(self, pixels: Tensor) -> list[Image]:
         if not self.encoder.images:
