@@ -7,9 +7,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
 
@@ -36,6 +39,19 @@ def started(
                 command, cwd=folder, env=variables, stdout=out, stderr=err
             ) as run:
                 yield run, folder
+
+
+def watch_memory(process: Any, part_of_command: dict[str, str]) -> dict[str, dict[float, float]]:
+    """Until `process` ends: the resident MiB of each named process below it, by the clock."""
+    held: dict[str, dict[float, float]] = {name: {} for name in part_of_command}
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                command = " ".join(child.cmdline())
+                for name in (name for name, part in part_of_command.items() if part in command):
+                    held[name][time.time()] = child.memory_info().rss / 2**20
+        time.sleep(0.5)
+    return held
 
 
 def last_line(process: Any, folder: Path) -> str:

@@ -3,15 +3,12 @@
 python -m benchmarks.growth
 """
 
-import contextlib
+import statistics
 import sys
 import time
 from dataclasses import replace
-from typing import Any
 
-import psutil
-
-from benchmarks.commands import last_line, last_line_of, rollyard, started
+from benchmarks.commands import last_line, last_line_of, rollyard, started, watch_memory
 from benchmarks.workloads import WORKLOADS, Workload
 
 # Each process, by a part of its command line.
@@ -20,22 +17,15 @@ PROCESSES = {
     "driver": "rollyard.sweep.driver",
     "writer": "tracking.writer",
 }
-_UPDATES = 100
+_UPDATES, _RUNNER_STEPS = 30, 2048
 
 
 def peak_memory(workload: Workload) -> dict[str, float]:
     """Resident MiB."""
-    peaks = dict.fromkeys(PROCESSES, 0.0)
     with started(rollyard("train", workload.env, workload.settings)) as (process, folder):
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    command, held = " ".join(child.cmdline()), child.memory_info().rss / 2**20
-                    for name in (name for name, part in PROCESSES.items() if part in command):
-                        peaks[name] = max(peaks[name], held)
-            time.sleep(0.2)
+        held = watch_memory(process, PROCESSES)
         last_line(process, folder)
-    return peaks
+    return {name: max(figures.values()) for name, figures in held.items()}
 
 
 def costs() -> str:
@@ -43,27 +33,25 @@ def costs() -> str:
     from rollyard.cluster.local import local_ray
     from rollyard.rllib import PPOConfig
 
-    def timed(env: str, runners: int, updates: int) -> tuple[float, Any]:
-        """This process's CPU seconds for one update of 8 x 256 steps, and each one's timers."""
-        config = PPOConfig().environment(env).env_runners(num_env_runners=runners)
-        algorithm = config.training(num_envs=8, rollout_fragment_length=256).build_algo()
-        algorithm.train()
-        began = time.process_time()
-        timers = [algorithm.train()["timers"] for _ in range(updates)]
-        seconds = (time.process_time() - began) / updates
+    def timed(runners: int) -> tuple[float, float]:
+        """This process's CPU milliseconds to get a batch, and to learn from it."""
+        config = PPOConfig().environment("HalfCheetah-v5").env_runners(num_env_runners=runners)
+        config.training(num_envs=8 * max(runners, 1), rollout_fragment_length=_RUNNER_STEPS // 8)
+        algorithm, getting, learning = config.build_algo(), [], []
+        for _ in range(_UPDATES):
+            began = time.process_time()
+            rollout = algorithm._sample()
+            getting.append((sampled := time.process_time()) - began)
+            algorithm._learn(rollout)
+            learning.append(time.process_time() - sampled)
         algorithm.stop()
-        return seconds, timers
+        return 1e3 * statistics.median(getting), 1e3 * statistics.median(learning)
 
     with local_ray(5, {}):
-        one, four = (timed("CartPole-v1", runners, _UPDATES)[0] for runners in (1, 4))
-        timers = timed("HalfCheetah-v5", 0, 20)[1]
-    sampling, learning = (
-        1e6 * sum(each[name] for each in timers) / (len(timers) * 8 * 256)
-        for name in ("sampling_seconds", "learning_seconds")
-    )
+        (sampling, update), (one, _), (four, _) = map(timed, (0, 1, 4))
     return (
-        f"HalfCheetah-v5: sampling {sampling:.1f} and learning {learning:.1f} microseconds a step. "
-        f"Each env runner costs the trial {1e3 * (four - one) / 3:.2f} ms of CPU an update."
+        f"CPU ms for each env runner's {_RUNNER_STEPS:,} steps of HalfCheetah-v5: "
+        f"sampling {sampling:.0f}, transfer {(four - one) / 3:.1f}, update {update:.0f}"
     )
 
 

@@ -4,13 +4,16 @@ python -m benchmarks.speed [--repeats 3] [WORKLOAD ...]
 """
 
 import argparse
+import contextlib
 import functools
+import json
+import os
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
-from benchmarks.commands import last_line_of, medians, rollyard_train
+from benchmarks.commands import last_line, last_line_of, medians, rollyard, rollyard_train, started
 from benchmarks.peers import PEERS
 from benchmarks.workloads import REJAX, SBX, SIMULATOR, WORKLOADS, Workload
 
@@ -30,6 +33,15 @@ def jax_python() -> str:
 
 def our_speed(workload: Workload, one_core: bool = True) -> float:
     return rollyard_train(workload.env, workload.settings, one_core)["steps_per_second"]
+
+
+def speed_of_a_run_on_each_core(workload: Workload) -> float:
+    """Added up: what the machine gives when no process waits for another."""
+    command = rollyard("train", workload.env, workload.settings)
+    with contextlib.ExitStack() as stack:
+        cores = range(len(os.sched_getaffinity(0)))
+        runs = [stack.enter_context(started(command, core)) for core in cores]
+        return sum(json.loads(last_line(*run))["steps_per_second"] for run in runs)
 
 
 def peer_speed(peer: str, name: str) -> float:
@@ -65,11 +77,12 @@ def main() -> None:
         contenders = {
             "one core": functools.partial(our_speed, SIMULATOR),
             "all cores": functools.partial(our_speed, SIMULATOR, one_core=False),
+            "a run on each core": functools.partial(speed_of_a_run_on_each_core, SIMULATOR),
         }
-        one, every = medians(contenders, arguments.repeats).values()
-        print(
-            f"\n{SIMULATOR.env}: {one:,.0f} on one core, {every:,.0f} on all ({every / one:.2f}x)"
-        )
+        speeds = medians(contenders, arguments.repeats)
+        print(f"\n| {SIMULATOR.env} | steps a second |\n|---|---|")
+        for name, speed in speeds.items():
+            print(f"| {name} | {speed:,.0f} ({speed / speeds['one core']:.2f}x) |")
 
 
 if __name__ == "__main__":

@@ -4,24 +4,21 @@ python -m benchmarks.sweeps [--stock-trials 2] [--long 320]
 """
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
 import time
 from pathlib import Path
 
-import psutil
-
-from benchmarks.commands import last_line, last_line_of, rollyard, started
+from benchmarks.commands import last_line, last_line_of, rollyard, started, watch_memory
 from benchmarks.workloads import SWEEP, SWEEP_SPACE, SWEEP_STEPS
 from rollyard.tracking.journal import JournalReader
 
 TRIALS = 32
 
 
-def ours(trials: int) -> tuple[float, list[float], list[tuple[float, int]]]:
-    """The whole command's seconds, when each trial ended, and the driver's memory over time."""
+def ours(trials: int) -> tuple[float, list[float], dict[float, float]]:
+    """The whole command's seconds, when each trial ended, and the driver's MiB over time."""
     settings = {
         "steps": SWEEP_STEPS,
         "params.num_envs": SWEEP.num_envs,
@@ -32,14 +29,9 @@ def ours(trials: int) -> tuple[float, list[float], list[tuple[float, int]]]:
         "search.finalist_seeds": 0,
         "search.confirm_seeds": 0,
     }
-    memory, began = [], time.time()
+    began = time.time()
     with started(rollyard("tune", SWEEP.env, settings)) as (process, folder):
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process(process.pid).children():
-                    if "rollyard.sweep.driver" in child.cmdline():
-                        memory.append((time.time(), child.memory_info().rss))
-            time.sleep(0.5)
+        memory = watch_memory(process, {"driver": "rollyard.sweep.driver"})["driver"]
         seconds, result = time.time() - began, json.loads(last_line(process, folder))
         events = JournalReader(Path(result["run_dir"], "journal.jsonl")).read()
     ends = [
@@ -69,9 +61,9 @@ def main() -> None:
         print("| trials | seconds a trial | driver's memory, MiB |\n|---|---|---|")
         for fifth in range(5):
             part = ends[fifth * count // 5 : (fifth + 1) * count // 5]
-            held = statistics.median(rss for at, rss in memory if part[0] <= at <= part[-1])
+            held = statistics.median(mib for at, mib in memory.items() if part[0] <= at <= part[-1])
             span = f"{fifth * count // 5 + 1} to {(fifth + 1) * count // 5}"
-            print(f"| {span} | {(part[-1] - part[0]) / (len(part) - 1):.2f} | {held / 2**20:.0f} |")
+            print(f"| {span} | {(part[-1] - part[0]) / (len(part) - 1):.2f} | {held:.0f} |")
 
 
 if __name__ == "__main__":

@@ -66,9 +66,9 @@ _ATARI = {
 
 WORKLOADS = {
     "classic": _CLASSIC,
-    "classic-plain": replace(_CLASSIC, rollyard_steps=409_600, peers=(), extra=PLAIN),
+    "classic-plain": replace(_CLASSIC, rollyard_steps=307_200, peers=(RLLIB, SB3), extra=PLAIN),
     "wide": _WIDE,
-    "wide-plain": replace(_WIDE, rollyard_steps=409_600, peers=(), extra=PLAIN),
+    "wide-plain": replace(_WIDE, rollyard_steps=409_600, peers=(RLLIB, SB3), extra=PLAIN),
     "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, 307_200, (RLLIB, SB3, SBX)),
     "dict": Workload(INVENTORY, 16, 128, 256, 4, 614_400, (RLLIB, SB3)),
     "torch-mlp": replace(_ON_TORCH, extra=PLAIN | {"params.engine": "torch"}),
