@@ -1,5 +1,8 @@
 """The Tune trainable, driven by hand."""
 
+import subprocess
+import sys
+
 import pytest
 import ray
 import torch
@@ -128,3 +131,22 @@ def test_a_trial_is_scored_on_the_evaluation_env_and_not_its_own():
     events, summary = finish(trial_of("tests.known_envs:Dial", steps=2048, **easier))
     assert series(events, "train/return_mean")[-1][1] > 900
     assert max(series(events, "eval/return_mean")[-1][1], summary["score"]["return_mean"]) < 0
+
+
+TUNE_IN_THE_DRIVER = """
+import sys
+from ray import tune
+from rollyard.cluster.local import local_ray
+from rollyard.sweep import driver
+driver._keep_tune_from_importing_mlflow()
+with local_ray(1, {}):
+    run = tune.RunConfig(storage_path=sys.argv[1], callbacks=[tune.Callback()], verbose=0)
+    assert tune.Tuner(lambda config: {"score": 1}, run_config=run).fit()[0].metrics["score"] == 1
+assert "mlflow" not in sys.modules
+import mlflow  # as a user's env may
+"""
+
+
+@pytest.mark.slow
+def test_tune_runs_in_the_driver_without_importing_mlflow(tmp_path):
+    subprocess.run([sys.executable, "-c", TUNE_IN_THE_DRIVER, tmp_path], check=True)

@@ -1,6 +1,7 @@
 """A helper process that knows when the launcher no longer wants it, or has died."""
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -93,6 +94,7 @@ def enter() -> None:
         sys.exit(importlib.import_module(module).main(run_path, launcher_gone))
     finally:
         _end_session(os.getpid())
+        gc.freeze()  # or Python spends a second collecting its modules on the way out
 
 
 def _end_session(leader: int) -> None:

@@ -1,9 +1,11 @@
 """The process that runs Ray and Tune, and writes the journal. Its output is the run's log."""
 
 import contextlib
+import importlib
 import logging
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -43,6 +45,7 @@ def main(run_path: str, launcher_gone: threading.Event) -> int:
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     threading.Thread(target=interrupt, daemon=True).start()
+    _keep_tune_from_importing_mlflow()
     try:
         with _runner(run, experiment, launcher_gone) as runner:
             if run.kind == "tune":
@@ -69,6 +72,16 @@ def main(run_path: str, launcher_gone: threading.Event) -> int:
             text = scrub(f"{type(error).__name__}: {error}", secrets_in(experiment.model_dump()))
         recorder.end(journal.FAILED, error=text, bad_input=isinstance(error, InputError))
     return 0
+
+
+def _keep_tune_from_importing_mlflow() -> None:
+    """It would spend seconds on that before the first trial, to name callbacks for statistics."""
+    if "mlflow" not in sys.modules:
+        sys.modules["mlflow"] = None  # type: ignore[assignment]  # Python's "not installed"
+        try:
+            importlib.import_module("ray.air.integrations.mlflow")
+        finally:
+            del sys.modules["mlflow"]
 
 
 @contextlib.contextmanager

@@ -97,10 +97,11 @@ class DenseLayers(nn.Sequential):
             layers += [layer, nn.Tanh() if activation == "tanh" else nn.ReLU()]
         super().__init__(*layers[:-1])
         self.linears, self._activate = linears, torch.tanh_ if activation == "tanh" else torch.relu_
+        self._terms = [(layer.weight, layer.bias) for layer in linears]
 
     def forward(self, x: Tensor) -> Tensor:
-        """Calling the layers as modules would take longer than their arithmetic on a few rows."""
-        *hidden, last = self.linears
-        for layer in hidden:
-            x = self._activate(linear(x, layer.weight, layer.bias))
-        return linear(x, last.weight, last.bias)
+        """Going through the layers as modules would take longer than a few rows' arithmetic."""
+        *hidden, last = self._terms
+        for weight, bias in hidden:
+            x = self._activate(linear(x, weight, bias))
+        return linear(x, *last)
