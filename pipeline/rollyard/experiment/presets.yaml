@@ -41,12 +41,12 @@ ppo:
     steps: 1e6
     params:
       num_envs: 8
-      rollout_steps: 64
-      minibatch_size: 128
-      lr: 9e-4
+      rollout_steps: 256
+      minibatch_size: 64
+      lr: 3e-4
       gamma: 0.98
       gae_lambda: 0.92
-    policy: {activation: relu, log_std_init: -1.4}
+    policy: {activation: relu, log_std_init: -1}
   Swimmer-v5:
     steps: 1e6
     params: {num_envs: 8, rollout_steps: 512, lr: 6e-4, gamma: 0.9999, gae_lambda: 0.98}
