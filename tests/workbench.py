@@ -2,7 +2,8 @@
 
 from rollyard.environment.batch import EnvBatch
 from rollyard.environment.source import EnvSource
-from rollyard.experiment.schema import PolicySettings, PPOParams
+from rollyard.experiment.params import PPOParams
+from rollyard.experiment.schema import PolicySettings
 from rollyard.policy.from_ppo import export_actor
 from rollyard.ppo.collector import Collector
 from rollyard.ppo.networks.building import build_network

@@ -7,8 +7,9 @@ from rollyard.errors import InputError, RollyardError, RunError
 
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult, compare
-    from rollyard.api.policies import evaluate, load_policy, make_env
+    from rollyard.api.policies import evaluate, load_policy, make_env, record
     from rollyard.api.training import resume, train, train_seeds, tune
+    from rollyard.datasets.recording import Recording
     from rollyard.environment.compiled import CompiledEnv
     from rollyard.policy.policy import Policy
     from rollyard.policy.score import Score
@@ -19,6 +20,7 @@ __all__ = [
     "CompiledEnv",
     "InputError",
     "Policy",
+    "Recording",
     "RollyardError",
     "RunError",
     "Score",
@@ -29,6 +31,7 @@ __all__ = [
     "evaluate",
     "load_policy",
     "make_env",
+    "record",
     "resume",
     "train",
     "train_seeds",
@@ -40,6 +43,7 @@ _HOMES = {
     "CompareResult": "api.comparing",
     "CompiledEnv": "environment.compiled",
     "Policy": "policy.policy",
+    "Recording": "datasets.recording",
     "Score": "policy.score",
     "SeedsResult": "sweep.outcomes",
     "TrainResult": "sweep.outcomes",
@@ -48,6 +52,7 @@ _HOMES = {
     "evaluate": "api.policies",
     "load_policy": "api.policies",
     "make_env": "api.policies",
+    "record": "api.policies",
     "resume": "api.training",
     "train": "api.training",
     "train_seeds": "api.training",

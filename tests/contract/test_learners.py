@@ -64,7 +64,7 @@ def test_uneven_parts_stay_in_step_and_a_lost_learner_is_for_tune_to_restart():
     trial = Trial(config_of("CartPole-v1", steps=480, params=params, resources={"learners": 2}))
     try:
         assert trial.train().get("error") is None
-        algorithm = trial._training._learning.algorithm
+        algorithm = trial._training._learning.agent.algorithm
         first, second = states(algorithm)
         np.testing.assert_array_equal(first, second)
         assert np.isfinite(first).all()

@@ -7,7 +7,8 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.experiment.schema import PolicySettings, PPOParams
+from rollyard.experiment.params import PPOParams
+from rollyard.experiment.schema import PolicySettings
 from rollyard.ppo.compiled.actor import CompiledActor
 from rollyard.ppo.compiled.engine import CompiledEngine
 from rollyard.ppo.engine import ADAM_EPSILON, AdamState, Batch, Coefficients

@@ -1,11 +1,12 @@
-"""`rollyard.load_policy` and `rollyard.evaluate`."""
+"""`rollyard.load_policy`, `evaluate`, `record` and `make_env`."""
 
 import contextlib
+import numbers
 import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
@@ -22,6 +23,9 @@ from rollyard.tracking.addresses import sqlite_file, tracking_address
 from rollyard.tracking.finding import fetched
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
 from rollyard.variables import variables_set
+
+if TYPE_CHECKING:
+    from rollyard.datasets.recording import Recording
 
 Location = str | os.PathLike[str]
 
@@ -54,18 +58,38 @@ def evaluate(
         video: an .mp4, .webm or .gif file to film the first episode into.
         env: an experiment file, or an env's name, class or factory, in place of the run's own.
     """
-    settings = {"evaluation.episodes": episodes, "seed": seed}
-    overrides = keyword_layer({key: value for key, value in settings.items() if value is not None})
-    with _policy_folder(run) as folder:
-        policy = read_policy(folder)
-        where = "python:env" if callable(env) else env or _experiment_beside(folder)
-        experiment = resolve(where, overrides).experiment
-    source = EnvSource.of(experiment, env) if callable(env) else _source_of(experiment)
-    source = source.for_evaluation(experiment)
+    policy, source, experiment = _opened(run, env, {"evaluation.episodes": episodes, "seed": seed})
     with variables_set(experiment.runtime_env.env_vars):
         if video is not None:
             record_video(policy, source, Path(video), experiment.seed)
         return score_as_set(policy, source, experiment)
+
+
+def record(
+    run: Location,
+    *,
+    output: Location,
+    episodes: int = 100,
+    sample: bool = False,
+    seed: int | None = None,
+    env: Location | Callable[..., Any] | None = None,
+) -> "Recording":
+    """Write a policy's episodes into the folder `output`, as a `dataset` for offline learning.
+
+    Args:
+        run, seed, env: as for `evaluate`, whose episodes these are not.
+        sample: whether actions are drawn, in place of the most likely ones.
+    """
+    from rollyard.datasets.recording import record_episodes
+
+    if not (isinstance(episodes, numbers.Integral) and episodes >= 1):
+        raise InputError(f"episodes: expected how many, from 1 up, got {episodes!r:.80}.")
+    if is_address(output):
+        raise InputError(f"output: {output} is an address. Name a folder, and copy that.")
+    policy, source, experiment = _opened(run, env, {"seed": seed})
+    with variables_set(experiment.runtime_env.env_vars):
+        folder = Path(output).expanduser()
+        return record_episodes(policy, source, experiment, int(episodes), folder, sample)
 
 
 def make_env(run: Location, **env_config: Any) -> Any:
@@ -74,6 +98,19 @@ def make_env(run: Location, **env_config: Any) -> Any:
         experiment = resolve(_experiment_beside(folder)).experiment
     with variables_set(experiment.runtime_env.env_vars):
         return _source_of(experiment).with_settings(**env_config).make()
+
+
+def _opened(
+    run: Location, env: Location | Callable[..., Any] | None, settings: dict[str, Any]
+) -> tuple[Policy, EnvSource, Experiment]:
+    """With the env to play it on. `settings` that are None stay the run's own."""
+    overrides = keyword_layer({key: value for key, value in settings.items() if value is not None})
+    with _policy_folder(run) as folder:
+        policy = read_policy(folder)
+        where = "python:env" if callable(env) else env or _experiment_beside(folder)
+        experiment = resolve(where, overrides).experiment
+    source = EnvSource.of(experiment, env) if callable(env) else _source_of(experiment)
+    return policy, source.for_evaluation(experiment), experiment
 
 
 def _experiment_beside(policy_dir: Path) -> Path:

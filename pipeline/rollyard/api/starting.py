@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,10 @@ from rollyard.api.progress import Display
 from rollyard.errors import InputError
 from rollyard.experiment.layers import Layer, keyword_layer
 from rollyard.experiment.loading import Resolved, resolve
-from rollyard.experiment.places import anchored_reference
+from rollyard.experiment.places import anchored_reference, local_path
 
 if TYPE_CHECKING:
+    from rollyard.policy.policy import Policy
     from rollyard.tracking.run_folder import RunFolder
 
 ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
@@ -39,6 +41,7 @@ def start(
     from rollyard.environment.references import portable
     from rollyard.sweep.launch import launch
 
+    resolved, initial = with_initial_policy(resolved)
     experiment = resolved.experiment
     env = portable(argument if callable(argument) else experiment.env)
     if isinstance(env, str):
@@ -46,7 +49,27 @@ def start(
     with display:
         for text in resolved.notices:
             display.listen({"kind": "notice", "text": text})
-        return launch(experiment, None if isinstance(env, str) else env, display.listen, **facts)
+        factory = None if isinstance(env, str) else env
+        return launch(experiment, factory, initial, display.listen, **facts)
+
+
+def with_initial_policy(resolved: Resolved) -> tuple[Resolved, "Policy | None"]:
+    """The policy that `init_from` names, and the settings with the shape of its network."""
+    from rollyard.api.policies import load_policy
+    from rollyard.policy.to_ppo import settings_to_fit
+
+    experiment, notices = resolved.experiment, list(resolved.notices)
+    if (named := experiment.init_from) is None:
+        return resolved, None
+    try:
+        initial = load_policy(named if ":/" in named else local_path(named))
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    fitting = settings_to_fit(initial, experiment.policy)
+    if others := [f"policy.{k} is {v}" for k, v in fitting if v != getattr(experiment.policy, k)]:
+        notices.append(f"init_from: as in that policy, {' and '.join(others)}.")
+    experiment = experiment.model_copy(update={"policy": fitting})
+    return replace(resolved, experiment=experiment, notices=notices), initial
 
 
 def _named(value: Any, key: str = "") -> Any:

@@ -177,6 +177,27 @@ def evaluate(
 
 
 @app.command()
+def record(
+    run: RunName,
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The dataset's folder.")],
+    episodes: Annotated[int, typer.Option(min=1, metavar="N")] = 100,
+    sample: Annotated[bool, typer.Option("--sample", help="Draw each action.")] = False,
+    seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
+    env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a policy's episodes as Parquet, for bc, marwil, cql and iql to learn from."""
+    from rollyard.api import policies
+    from rollyard.cli import summary
+
+    with _stdout_to_stderr():
+        made = policies.record(
+            run, output=output, episodes=episodes, sample=sample, seed=seed, env=env
+        )
+    _answer(summary.of_recording(made), asdict(made) if as_json else None)
+
+
+@app.command()
 def export(
     run: RunName,
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],

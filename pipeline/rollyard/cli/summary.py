@@ -9,6 +9,7 @@ from rollyard.tracking.addresses import DEFAULT_PORT, dashboard_link, is_server,
 from rollyard.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
+    from rollyard.datasets.recording import Recording
     from rollyard.policy.onnx_export import Signature
     from rollyard.policy.score import Score
     from rollyard.sweep.outcomes import TrainResult
@@ -27,6 +28,15 @@ def of_score(score: "Score", warnings: list[str]) -> str:
             f"lead is {number(lead[0])} to {number(lead[1])})"
         )
     return "\n".join(lines + [f"Warning  {text}" for text in warnings])
+
+
+def of_recording(made: "Recording") -> str:
+    return (
+        f"Wrote    {made.file}\n"
+        f"Episodes {made.episodes:,}, of {made.steps:,} steps in all, with a mean return of "
+        f"{number(made.return_mean)}\n\nNext\n"
+        f"  rollyard train ENV algorithm=bc dataset={shlex.quote(str(made.file.parent))}"
+    )
 
 
 def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:

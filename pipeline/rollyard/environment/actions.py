@@ -80,6 +80,12 @@ class ActionDecoder:
         values = np.minimum(np.maximum(offset + scale * decisions, low), high)
         return np.rint(values, out=values, where=whole)
 
+    def to_decisions(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `to_values`. A dimension whose bounds are equal gives 0."""
+        offset, scale = self.scaling[:2]
+        decisions: np.ndarray = (values - offset) / np.where(scale > 0, scale, 1)
+        return decisions
+
     def to_actions(self, values: np.ndarray) -> Sequence[Any]:
         """[rows, actions] values to one action per row."""
         columns = {}

@@ -18,6 +18,7 @@ class Episodes(enum.IntEnum):
     TRAINING = 0
     SELECTION = 1
     REPORT = 2
+    RECORDING = 3
 
 
 class Draws(enum.IntEnum):
@@ -29,6 +30,7 @@ class Draws(enum.IntEnum):
     FRESH_SEEDS = 15
     SEARCH = 16
     TORCH_GENERATOR = 17
+    SCALES = 18
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:

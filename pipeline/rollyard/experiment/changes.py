@@ -6,8 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.errors import InputError
+from rollyard.experiment.algorithms import names_with
 from rollyard.experiment.explanations import explain
-from rollyard.experiment.layers import Layer
+from rollyard.experiment.layers import Layer, algorithm_in
+from rollyard.experiment.params import PPOParams, RllibPPOParams
 from rollyard.experiment.schema import Experiment
 
 # Dotted keys and their values.
@@ -27,6 +29,9 @@ LIVE_PARAMS = (
     "minibatch_size",
     "max_grad_norm",
     "target_kl",
+    "tau",
+    "epsilon",
+    "updates_per_step",
 )
 
 
@@ -57,15 +62,33 @@ def with_values(values: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def changed(experiment: Experiment, settings: Mapping[str, Any], source: str) -> Experiment:
     """`source` names the settings in an error."""
+    values = with_values(experiment.model_dump(), settings)
     try:
-        result = Experiment.model_validate(with_values(experiment.model_dump(), settings))
+        result = Experiment.model_validate(values)
     except ValidationError as error:
-        raise InputError(explain(error, [Layer(source, {})])) from None
+        raise InputError(explain(error, [Layer(source, {})], algorithm_in(values))) from None
     return with_minibatch_cut(result)
+
+
+def searched(experiment: Experiment, settings: Mapping[str, Any], source: str) -> Experiment:
+    """One trial of a search. Where `settings` name its algorithm, it takes those that it has."""
+    bare = experiment.model_copy(update={"search": None})
+    if (name := settings.get("algorithm")) is None:
+        return changed(bare, settings, source)
+    starts = (experiment.search or {})["per_algorithm"]
+    own = {key: value for key, value in settings.items() if has_key(name, key)}
+    return changed(bare, starts.get(name, {}) | own, source)
+
+
+def has_key(algorithm: str, key: str) -> bool:
+    section, _, rest = key.partition(".")
+    return section != "params" or algorithm in names_with(rest.partition(".")[0])
 
 
 def with_minibatch_cut(experiment: Experiment) -> Experiment:
     params = experiment.params
+    if not isinstance(params, PPOParams | RllibPPOParams):  # the others draw theirs, or have none
+        return experiment
     size = min(params.minibatch_size, params.batch_size)
     return experiment.model_copy(
         update={"params": params.model_copy(update={"minibatch_size": size})}

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from rollyard.experiment.layers import Layer
-from rollyard.experiment.schema import ConflictError, Experiment, Search
+from rollyard.experiment.algorithms import ALGORITHMS, names_with
+from rollyard.experiment.fields import ConflictError
+from rollyard.experiment.layers import Layer, algorithm_in, merge
+from rollyard.experiment.schema import Experiment, Search
 from rollyard.experiment.secrets import is_secret, scrub
 
 # What RLlib, Stable-Baselines3 and CleanRL call the same things.
@@ -22,6 +24,9 @@ _OTHER_NAMES = {
     "params.epochs": ["n_epochs", "num_epochs", "update_epochs", "num_sgd_iter"],
     "params.gae_lambda": ["lambda", "lambda_"],
     "params.gamma": ["discount"],
+    "params.buffer_size": ["capacity", "replay_size"],
+    "params.atoms": ["num_atoms"],
+    "dataset": ["input", "data"],
     "params.clip": ["clip_range", "clip_param", "clip_coef"],
     "params.entropy_coef": ["ent_coef"],
     "params.value_coef": ["vf_coef", "vf_loss_coeff"],
@@ -52,21 +57,24 @@ _EXPECTED = {
 }
 
 
-def setting_keys(model: type[BaseModel] = Experiment, prefix: str = "") -> Iterator[str]:
+def setting_keys(algorithm: str = "ppo") -> Iterator[str]:
     """Every dotted key of the experiment file, sections included."""
-    for name, field in model.model_fields.items():
-        yield prefix + name
-        if isinstance(field.default, BaseModel):
-            yield from setting_keys(type(field.default), f"{prefix}{name}.")
-        elif name == "search":
-            yield from setting_keys(Search, "search.")
+    sections = {"params": ALGORITHMS[algorithm].params, "search": Search}
+    for name, field in Experiment.model_fields.items():
+        yield name
+        section = (
+            type(field.default) if isinstance(field.default, BaseModel) else sections.get(name)
+        )
+        yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))
 
 
-def explain(error: ValidationError, layers: Sequence[Layer]) -> str:
-    return "\n".join(_sentence(detail, layers) for detail in error.errors()[:20])
+def explain(error: ValidationError, layers: Sequence[Layer], algorithm: str | None = None) -> str:
+    """`algorithm` is by default the one that the `layers` name."""
+    algorithm = algorithm or algorithm_in(merge(layers))
+    return "\n".join(_sentence(detail, layers, algorithm) for detail in error.errors()[:20])
 
 
-def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
+def _sentence(detail: ErrorDetails, layers: Sequence[Layer], algorithm: str) -> str:
     path = tuple(str(part) for part in detail["loc"])
     key = ".".join(path)
     conflict = detail.get("ctx", {}).get("error")
@@ -76,7 +84,7 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer]) -> str:
         return f"{where}: {' and '.join(conflict.keys)}: {conflict}"
     where = place_of(path, layers) or layers[0].source
     if detail["type"] in ("extra_forbidden", "invalid_key"):
-        return f"{where}: unknown key {key}. {suggestion(path)}"
+        return f"{where}: unknown key {key}. {suggestion(path, algorithm)}"
     if detail["type"] == "missing":
         return f"{where}: {key} is missing. Add a line such as `env: CartPole-v1`."
     expected = _EXPECTED.get(detail["type"]) or detail["msg"].replace("Input should", "must")
@@ -98,14 +106,17 @@ def place_of(path: tuple[str, ...], layers: Sequence[Layer]) -> str | None:
     return next(filter(None, (layer.locate(path) for layer in reversed(layers))), None)
 
 
-def suggestion(path: tuple[str, ...]) -> str:
-    keys = list(setting_keys())
+def suggestion(path: tuple[str, ...], algorithm: str) -> str:
+    keys = list(setting_keys(algorithm))
     if ".".join(path) in keys:
         section, _, name = ".".join(path).partition(".")
         return f"In a file, write `{name}:` on an indented line under `{section}:`."
     section = ".".join(path[:-1])
     spellings = [(key, key.rpartition(".")[2]) for key in keys]
-    spellings += [(key, other) for key, others in _OTHER_NAMES.items() for other in others]
+    spellings += [(key, other) for key in keys for other in _OTHER_NAMES.get(key, ())]
+    if section == "params" and (owners := names_with(path[-1])):
+        own = ", ".join(ALGORITHMS[algorithm].params.model_fields)
+        return f"It is for {', '.join(owners)}. The params of {algorithm} are {own}."
 
     def likeness(spelling: tuple[str, str]) -> float:
         key, name = spelling

@@ -10,6 +10,7 @@ from typing import Any
 
 from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
+from rollyard.experiment.algorithms import ALGORITHMS
 from rollyard.experiment.yaml_text import KeyPath
 
 
@@ -49,11 +50,23 @@ def file_layer(path: Path) -> Layer:
     return Layer(str(path), document.value, document.lines)
 
 
-def preset_layer(asked: Mapping[str, Any]) -> Layer:
+def algorithm_in(asked: Mapping[str, Any]) -> str:
+    """Of settings that are not yet checked."""
+    name = str(asked.get("algorithm")).lower()
+    return name if name in ALGORITHMS else "ppo"
+
+
+def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
+    """What lies under the `asked` settings: their algorithm's defaults, and any preset."""
+    layers = [Layer("defaults", ALGORITHMS[algorithm_in(asked)].defaults)]
+    return layers + [_preset_layer(asked)] * (str(asked.get("preset", "auto")).lower() == "auto")
+
+
+def _preset_layer(asked: Mapping[str, Any]) -> Layer:
     """The first preset whose pattern fits the env of the `asked` settings."""
     path = Path(__file__).with_name("presets.yaml")
     presets = yaml_text.parse(path.read_bytes(), path.name).value
-    env, algorithm = str(asked.get("env")), str(asked.get("algorithm", "ppo")).lower()
+    env, algorithm = str(asked.get("env")), algorithm_in(asked)
     config = asked.get("env_config")
     if isinstance(config, dict) and config.get("obs_type") == "ram":  # Atari without its screen
         return Layer("no preset", {})

@@ -1,6 +1,7 @@
 """From an EXPERIMENT argument and its overrides to checked, complete settings."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,16 @@ from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
 from rollyard.experiment.changes import check_schedule, with_minibatch_cut
 from rollyard.experiment.explanations import explain, place_of
-from rollyard.experiment.layers import Layer, file_layer, merge, preset_layer
-from rollyard.experiment.places import anchored_reference, default_storage, split_file_reference
-from rollyard.experiment.schema import SWITCH_WORDS, Experiment
+from rollyard.experiment.fields import SWITCH_WORDS
+from rollyard.experiment.layers import Layer, file_layer, merge, starting_layers
+from rollyard.experiment.params import RolloutParams
+from rollyard.experiment.places import (
+    anchored_path,
+    anchored_reference,
+    default_storage,
+    split_file_reference,
+)
+from rollyard.experiment.schema import Experiment
 
 _MAPPINGS = ("env_config", "params", "schedule", "policy", "evaluation", "resources", "runtime_env")
 
@@ -31,9 +39,7 @@ def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) 
     if overrides is not None:
         layers.append(_anchored(overrides, Path.cwd()))
     defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
-    asked = merge([defaults, *layers])
-    if str(asked.get("preset", "auto")).lower() == "auto":
-        asked = merge([defaults, preset_layer(asked), *layers])
+    asked = merge([defaults, *starting_layers(merge([defaults, *layers])), *layers])
     try:
         return _complete(Experiment.model_validate(asked), layers)
     except ValidationError as error:
@@ -66,9 +72,14 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     values = dict(layer.values)
     if "env" in values:
         values["env"] = anchor(values["env"])
+    for key in ("dataset", "init_from"):
+        if isinstance(path := values.get(key), str) and path and not re.match(r"\w{2,}:/", path):
+            values[key] = anchored_path(path, folder)
     for section, key in (("policy", "custom"), ("evaluation", "baseline")):
         if isinstance(given := values.get(section), dict) and key in given:
             values[section] = given | {key: anchor(given[key])}
+    if isinstance(params := values.get("params"), dict) and isinstance(params.get("rllib"), dict):
+        values["params"] = params | {"rllib": {k: anchor(v) for k, v in params["rllib"].items()}}
     if isinstance(values.get("wrappers"), list):
         values["wrappers"] = [
             {anchor(name): item for name, item in entry.items()}
@@ -83,9 +94,9 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     """Fill in what follows from other settings, so that the stored file says what really ran."""
     check_schedule(experiment, place_of(("schedule",), layers) or "")
     params, notices = experiment.params, [text for layer in layers for text in layer.notices]
-    if params.minibatch_size > params.batch_size:
+    if isinstance(params, RolloutParams) and with_minibatch_cut(experiment).params != params:
         notices.append(
-            f"params.minibatch_size {params.minibatch_size} is larger than the batch of "
+            f"params.minibatch_size {dict(params)['minibatch_size']} is larger than the batch of "
             f"{params.num_envs} envs x {params.rollout_steps} steps; using {params.batch_size}."
         )
     notices += [

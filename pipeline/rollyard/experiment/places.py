@@ -46,10 +46,22 @@ def split_file_reference(reference: str) -> tuple[Path, str] | None:
     """The file and the name in `file.py:Name`; None for any other kind of reference."""
     if not (match := _FILE_REFERENCE.fullmatch(reference)):
         return None
-    file = Path(match["file"])
-    if file.is_relative_to(_START_FOLDER):
-        file = Path.cwd() / file.relative_to(_START_FOLDER)
-    return file, match["name"] or ""
+    return local_path(match["file"]), match["name"] or ""
+
+
+def local_path(path: str) -> Path:
+    """Where an `anchored_path` is for this process."""
+    file = Path(path)
+    is_moved = file.is_relative_to(_START_FOLDER)
+    return Path.cwd() / file.relative_to(_START_FOLDER) if is_moved else file
+
+
+def anchored_path(path: str | Path, folder: Path) -> str:
+    """Written so that every process finds the same. A relative one starts from `folder`."""
+    file = (folder / local_path(str(path).replace("\\", "/")).expanduser()).resolve()
+    if cluster_address() and file.is_relative_to(Path.cwd()):
+        file = _START_FOLDER / file.relative_to(Path.cwd())
+    return str(file)
 
 
 def anchored_reference(reference: Any, folder: Path) -> Any:
@@ -57,8 +69,4 @@ def anchored_reference(reference: Any, folder: Path) -> Any:
     is_text = isinstance(reference, str)
     if not is_text or not (parts := split_file_reference(reference.replace("\\", "/"))):
         return reference
-    file, name = parts
-    file = (folder / file.expanduser()).resolve()
-    if cluster_address() and file.is_relative_to(Path.cwd()):
-        file = _START_FOLDER / file.relative_to(Path.cwd())
-    return f"{file}:{name}".removesuffix(":")
+    return f"{anchored_path(parts[0], folder)}:{parts[1]}".removesuffix(":")

@@ -1,66 +1,50 @@
 """Every setting, with its type, range and default. docs/settings.md explains them."""
 
 import math
-import numbers
-import re
 from collections.abc import Container
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from rollyard.experiment.algorithms import ALGORITHMS, Family, names_in
+from rollyard.experiment.fields import (
+    AnyCase,
+    ConflictError,
+    Convolution,
+    Count,
+    Number,
+    OrEmpty,
+    Positive,
+    Section,
+    Share,
+    Switch,
+    Text,
+    Whole,
+    Width,
+)
+from rollyard.experiment.params import GradientParams, Params
 from rollyard.experiment.secrets import secrets_in
 
-MAX_BATCH = 2**24
 MAX_TRIALS, MAX_SEEDS = 10_000, 1000
 COMPILED_ENGINE_LIMIT = (
     "the compiled engine trains plain MLPs on a CPU: no images, memory, custom network or second "
     "learner. Set the engine to auto."
 )
-SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
-
-def unquoted(value: Any) -> Any:
-    return float(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
-
-
-def _whole(value: Any) -> Any:
-    value = unquoted(value)
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return int(value) if is_number and value % 1 == 0 else value
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
+AlgorithmName = str
+if not TYPE_CHECKING:
+    AlgorithmName = Annotated[Literal[*ALGORITHMS], AnyCase]
 
 
 def _or_none(value: Any) -> Any:
     return "none" if value is None or value is False else value
-
-
-def _switch(value: Any) -> Any:
-    return (
-        (SWITCH_WORDS | {"true": True, "false": False}).get(value.lower(), value)
-        if isinstance(value, str)
-        else value
-    )
-
-
-Whole = Annotated[int, BeforeValidator(_whole)]
-Count = Annotated[Whole, Field(ge=1, le=10**15)]
-Width = Annotated[Count, Field(le=8192)]
-# Channels, kernel size and stride.
-Convolution = Annotated[list[Width], Field(min_length=3, max_length=3)]
-Number = Annotated[float, BeforeValidator(unquoted)]
-Positive = Annotated[Number, Field(gt=0)]
-NotNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-Switch = Annotated[bool, BeforeValidator(_switch)]
-Text = Annotated[str, Field(min_length=1)]
-AnyCase = BeforeValidator(_lower)
-# A list whose lines are all commented out reads as null.
-_OrEmpty = BeforeValidator(lambda value: [] if value is None else value)
-Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
 
 
 # "Name", or {"Name": its keyword arguments}.
@@ -101,62 +85,6 @@ def dotted(values: dict[Any, Any], sections: Container[Any]) -> dict[Any, Any]:
 def _changes(value: Any) -> Any:
     """The command line gives them nested."""
     return dotted(value, ("params", "env_config")) if isinstance(value, dict) else value
-
-
-class ConflictError(ValueError):
-    """Settings that are each valid and cannot hold together."""
-
-    def __init__(self, keys: list[str], message: str) -> None:
-        super().__init__(message)
-        self.keys = keys
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-
-
-class PPOParams(Section):
-    num_envs: Annotated[Count, Field(le=65_536)] = 16
-    rollout_steps: Count = 128
-    minibatch_size: Count = 256
-    sequence_steps: Count = 32
-    epochs: Annotated[Count, Field(le=1000)] = 10
-    lr: Positive = 1e-3
-    lr_schedule: Schedule = "linear"
-    gamma: Share = 0.99
-    gae_lambda: Share = 0.95
-    clip: Positive = 0.2
-    clip_schedule: Schedule = "constant"
-    entropy_coef: NotNegative = 0.0
-    entropy_schedule: Schedule = "constant"
-    value_coef: NotNegative = 0.5
-    max_grad_norm: Positive | None = 0.5
-    target_kl: Positive | None = None
-    normalize_observations: Switch = True
-    normalize_rewards: Switch = True
-    clip_rewards: Positive | None = None
-    normalize_advantages: Switch = True
-    level_critic: Switch = True
-    engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
-
-    @property
-    def batch_size(self) -> int:
-        return self.num_envs * self.rollout_steps
-
-    @model_validator(mode="after")
-    def _batch_is_usable(self) -> Self:
-        keys = ["params.num_envs", "params.rollout_steps"]
-        if self.batch_size > MAX_BATCH:
-            raise ConflictError(
-                keys,
-                f"a batch of {self.batch_size:,} steps is past the limit of {MAX_BATCH:,}. "
-                "Lower one of them.",
-            )
-        if self.batch_size == 1 and self.normalize_advantages:
-            raise ConflictError(
-                keys, "a batch of one step has no advantages to normalise. Raise one of them."
-            )
-        return self
 
 
 class PolicySettings(Section):
@@ -209,6 +137,7 @@ class Search(Section):
     finalist_seeds: Annotated[Whole, Field(ge=0, le=MAX_SEEDS)] = 5
     confirm_seeds: Annotated[Whole, Field(ge=0, le=MAX_SEEDS)] = 10
     space: dict[str, dict[str, list[Any]]] = {}
+    per_algorithm: dict[AlgorithmName, dict[Literal["params", "policy"], dict[str, Any]]] = {}
 
     @property
     def is_population(self) -> bool:
@@ -220,15 +149,17 @@ class Experiment(Section):
     env: Text
     env_config: dict[str, Any] = {}
     max_episode_steps: Count | None = None
-    wrappers: Annotated[list[Annotated[Wrapper, BeforeValidator(_wrapper)]], _OrEmpty] = []
+    wrappers: Annotated[list[Annotated[Wrapper, BeforeValidator(_wrapper)]], OrEmpty] = []
     action_masks: Switch = True
-    info_metrics: Annotated[list[Text], Field(max_length=100), _OrEmpty] = []
-    algorithm: Annotated[Literal["ppo"], AnyCase] = "ppo"
+    info_metrics: Annotated[list[Text], Field(max_length=100), OrEmpty] = []
+    algorithm: AlgorithmName = "ppo"
+    dataset: Text | None = None
+    init_from: Text | None = None
     preset: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     steps: Count = 1_000_000
     target_return: Number | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
-    params: PPOParams = PPOParams()
+    params: SerializeAsAny[Params] = Field({}, validate_default=True)
     schedule: dict[Count, Annotated[dict[str, Any], BeforeValidator(_changes)]] = {}
     policy: PolicySettings = PolicySettings()
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -242,6 +173,60 @@ class Experiment(Section):
     def milestone_spacing(self) -> int:
         """Env steps between checkpoints, and between chances to evaluate."""
         return self.evaluation.every or min(math.ceil(self.steps / 10), 1_000_000)
+
+    @property
+    def family(self) -> Family:
+        return ALGORITHMS[self.algorithm].family
+
+    @property
+    def needs_compiled_engine(self) -> bool:
+        return isinstance(self.params, GradientParams) and self.params.engine == "compiled"
+
+    @field_validator("params", mode="before")
+    @classmethod
+    def _as_the_algorithms(cls, given: Any, info: ValidationInfo) -> Params:
+        if "algorithm" not in info.data:  # that is then the one thing to report
+            return Params()
+        return ALGORITHMS[info.data["algorithm"]].params.model_validate(given)
+
+    @model_validator(mode="after")
+    def _algorithm_can_use_it(self) -> Self:
+        """A setting that would have no effect is refused."""
+        name, family = self.algorithm, self.family
+        if family == "offline" and self.dataset is None:
+            raise ConflictError(
+                ["algorithm"],
+                f"{name} learns from logged episodes. Name their folder with dataset=DIR; "
+                "`rollyard record` writes one.",
+            )
+        has_mlp = [each for each in names_in("own", "stock", "offline") if each != "dreamerv3"]
+        users = {f"policy.{key}": names_in("own") for key in PolicySettings.model_fields} | {
+            "policy.hidden": has_mlp,
+            "policy.activation": has_mlp,
+            "dataset": names_in("offline"),
+            "init_from": names_in("own"),
+            "info_metrics": names_in("own", "stock", "tabular"),
+            "resources.env_runners": names_in("own", "stock"),
+            "resources.learners": names_in("own"),
+            "resources.gpus": names_in("own", "stock", "offline"),
+        }
+        for key, names in users.items():
+            section, _, setting = key.rpartition(".")
+            holder = getattr(self, section) if section else self
+            is_set = getattr(holder, setting) != type(holder).model_fields[setting].default
+            if is_set and name not in names:
+                raise ConflictError(
+                    ["algorithm", key],
+                    f"{name} has no use for {key}. Leave it out, or choose from "
+                    f"{', '.join(names)}.",
+                )
+        if family == "stock" and self.params.num_envs % max(self.resources.env_runners, 1):
+            raise ConflictError(
+                ["params.num_envs", "resources.env_runners"],
+                f"{name} gives each env runner as many envs. Make the first a multiple of the "
+                "second.",
+            )
+        return self
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -262,14 +247,14 @@ class Experiment(Section):
                 ["resources.gpus", "resources.learners"],
                 "each of several learners needs a card of its own. Set gpus to 1 or 0.",
             )
-        if self.params.engine == "compiled" and self.resources.learners > 1:
+        if self.needs_compiled_engine and self.resources.learners > 1:
             raise ConflictError(["params.engine", "resources.learners"], COMPILED_ENGINE_LIMIT)
-        if self.params.engine == "compiled" and self.resources.gpus:
+        if self.needs_compiled_engine and self.resources.gpus:
             raise ConflictError(
                 ["params.engine", "resources.gpus"],
                 "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
             )
-        if self.params.engine == "compiled" and self.policy.needs_torch:
+        if self.needs_compiled_engine and self.policy.needs_torch:
             raise ConflictError(
                 ["params.engine", "policy.custom" if self.policy.custom else "policy.memory"],
                 COMPILED_ENGINE_LIMIT,

@@ -1,16 +1,21 @@
 """From the `search` block as it was written to a complete one that can be run."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from rollyard.errors import InputError
-from rollyard.experiment.changes import LIVE_KEYS_TEXT, can_change_in_training, changed
+from rollyard.experiment.algorithms import ALGORITHMS
+from rollyard.experiment.changes import LIVE_KEYS_TEXT, LIVE_PARAMS, can_change_in_training, changed
 from rollyard.experiment.explanations import explain, place_of
+from rollyard.experiment.fields import Section
+from rollyard.experiment.layers import Layer, merge, starting_layers
 from rollyard.experiment.loading import Resolved
-from rollyard.experiment.schema import MAX_TRIALS, Experiment, Search, Section
+from rollyard.experiment.params import ReplayParams, RolloutParams, TabularParams
+from rollyard.experiment.schema import MAX_TRIALS, Experiment, Search
 from rollyard.experiment.space import Space
 from rollyard.experiment.space_entries import read_entries
 
@@ -58,7 +63,8 @@ def with_search(resolved: Resolved) -> Resolved:
             f"search.space has only {space.size:,} points, so trials will repeat each other. "
             "search.method=grid runs each once."
         )
-    completed: dict[str, Any] = {"search": search.model_dump() | {"trials": trials}}
+    filled = {"trials": trials, "per_algorithm": _other_algorithms(resolved, search)}
+    completed: dict[str, Any] = {"search": search.model_dump() | filled}
     evaluation = experiment.evaluation
     if evaluation.env_config is None and any(key.startswith("env_config.") for key in entries):
         completed["evaluation"] = evaluation.model_copy(
@@ -67,9 +73,35 @@ def with_search(resolved: Resolved) -> Resolved:
     return replace(resolved, experiment=experiment.model_copy(update=completed), notices=notices)
 
 
+def _other_algorithms(resolved: Resolved, search: Search) -> dict[str, dict[str, Any]]:
+    """Where each searched algorithm starts. PPO's learning rate, say, means nothing to DQN."""
+    experiment, layers = resolved.experiment, resolved.layers
+    names = search.space.get("algorithm", {}).get("choice", [])
+    for name in search.per_algorithm.keys() - (set(names) - {experiment.algorithm}):
+        raise InputError(
+            f"{place_of(('search', 'per_algorithm', name), layers)}: search.per_algorithm.{name}: "
+            f"this is for the choices of search.space.algorithm other than {experiment.algorithm}, "
+            "which takes the file's own params and policy."
+        )
+    asked = merge([Layer("", {"params": {}, "policy": {}}), *layers])
+    # These two say what the env needs or allows, whatever learns from it.
+    count = {key: value for key, value in asked["params"].items() if key == "num_envs"}
+    shared = Layer("", {"params": count, "policy": asked["policy"]})
+    starts = {}
+    for name in [name for name in names if name != experiment.algorithm]:
+        own = Layer("", {str(k): v for k, v in search.per_algorithm.get(name, {}).items()})
+        values = merge([*starting_layers(asked | {"algorithm": name}), shared, own])
+        settings = {"algorithm": name, "params": values["params"], "policy": values["policy"]}
+        where = place_of(("search", "space", "algorithm"), layers)
+        start = changed(experiment, settings, f"{where}: search.space.algorithm")
+        starts[name] = start.model_dump(include={"params", "policy"})
+    return starts
+
+
 def _problem(experiment: Experiment, search: Search, space: Space) -> str | None:
     scheduled = {key for settings in experiment.schedule.values() for key in settings}
-    if scheduled & search.space.keys() or (scheduled and search.is_population):
+    replaces_all = search.is_population or "algorithm" in search.space
+    if scheduled & search.space.keys() or (scheduled and replaces_all):
         return "schedule: it would undo what the search sets. Take it out of the file."
     if search.method == "grid":
         for dimension in space.axes.values():
@@ -82,6 +114,8 @@ def _problem(experiment: Experiment, search: Search, space: Space) -> str | None
             )
     if not search.is_population:
         return None
+    if "algorithm" in search.space:
+        return f"search.space.algorithm: {search.method} copies weights between trials. Use optuna."
     if search.trials == 1:
         return f"search.trials: {search.method} needs a population of at least 2."
     if not any(map(can_change_in_training, search.space)):
@@ -99,33 +133,28 @@ def _problem(experiment: Experiment, search: Search, space: Space) -> str | None
 
 
 def _default_entries(experiment: Experiment, search: Search) -> dict[str, dict[str, list[Any]]]:
-    """PPO's settings that matter most, around the starting ones where their scale is the env's."""
+    """The params that matter most, around the starting ones where their scale is the env's."""
     params = experiment.params
+    start = params.model_dump()
 
     def lr_times(*factors: float) -> list[float]:
-        return [float(f"{params.lr * factor:.6g}") for factor in factors]
+        most = 1.0 if isinstance(params, TabularParams) else math.inf
+        return [min(float(f"{start['lr'] * factor:.6g}"), most) for factor in factors]
 
-    def choice(name: str, *usual: float) -> dict[str, dict[str, list[Any]]]:
-        return {f"params.{name}": {"choice": sorted({*usual, getattr(params, name)})}}
+    def choices(usual: Mapping[str, Sequence[float]]) -> dict[str, dict[str, list[Any]]]:
+        return {
+            f"params.{name}": {"choice": sorted({*values, start[name]})}
+            for name, values in usual.items()
+            if name in start
+        }
 
+    has_lr, usual = "lr" in start, dict(ALGORITHMS[experiment.algorithm].search)
     if search.method == "grid":
-        return (
-            choice("lr", *lr_times(0.3, 3))
-            | choice("gamma", 0.95, 0.99, 0.999)
-            | choice("entropy_coef", 0.0, 0.01)
-        )
-    entries = (
-        {"params.lr": {"log_uniform": lr_times(0.1, 10)}}
-        | choice("gae_lambda", 0.7, 0.8, 0.9, 0.95, 0.98)
-        | choice("entropy_coef", 0.0, 0.001, 0.003, 0.01, 0.03)
-        | choice("clip", 0.1, 0.2, 0.3)
-        | choice("epochs", 2, 4, 10)
-    )
-    if search.is_population:
-        return entries
-    steps = params.rollout_steps
-    return (
-        entries
-        | choice("gamma", 0.9, 0.95, 0.98, 0.99, 0.995, 0.999)
-        | choice("rollout_steps", max(steps // 4, 2), max(steps // 2, 2), 2 * steps)
-    )
+        rates = {"lr": lr_times(0.3, 3)} if has_lr else {}
+        return choices(rates | {"gamma": [0.95, 0.99, 0.999], "entropy_coef": [0.0, 0.01]})
+    if search.is_population:  # a new discount would spoil the copied critic
+        usual = {k: v for k, v in usual.items() if k in LIVE_PARAMS and k != "gamma"}
+    elif isinstance(params, RolloutParams) and not isinstance(params, ReplayParams):
+        steps = params.rollout_steps
+        usual["rollout_steps"] = max(steps // 4, 2), max(steps // 2, 2), 2 * steps
+    return ({"params.lr": {"log_uniform": lr_times(0.1, 10)}} if has_lr else {}) | choices(usual)

@@ -8,17 +8,20 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.errors import InputError
-from rollyard.experiment.changes import UNSET, setting_of, with_values
+from rollyard.experiment.algorithms import ALGORITHMS
+from rollyard.experiment.changes import UNSET, has_key, setting_of, with_values
 from rollyard.experiment.explanations import explain, place_of, setting_keys, suggestion
-from rollyard.experiment.layers import Layer
+from rollyard.experiment.fields import ConflictError, unquoted
+from rollyard.experiment.layers import Layer, algorithm_in, merge
 from rollyard.experiment.places import anchored_reference
-from rollyard.experiment.schema import ConflictError, Experiment, unquoted
+from rollyard.experiment.schema import Experiment
 from rollyard.experiment.space import RANGES, Dimension, is_number
 
 _KINDS = (*RANGES, "choice")
 # What Tune and Optuna call them.
 _OTHER_NAMES = {"grid_search": "choice", "categorical": "choice", "randint": "int_uniform"}
 _SECTIONS = ("params", "policy", "env_config")
+_FREE = ("env_config.", "policy.custom_config.", "params.rllib.")
 _MAX_KEYS, _MAX_OPTIONS = 50, 1000
 
 
@@ -27,6 +30,7 @@ def read_entries(
 ) -> dict[str, dict[str, list[Any]]]:
     """A later layer replaces a key's distribution whole, and null takes the key out."""
     entries: dict[str, dict[str, list[Any]]] = {}
+    algorithms = [experiment.algorithm, *_algorithms_named(layers)]
     for layer in layers:
         block = layer.values.get("search")
         given = block.get("space") if isinstance(block, dict) else None
@@ -38,17 +42,28 @@ def read_entries(
         for path, entry in _leaves(given or {}, ()):
             key = ".".join(path)
             where = f"{place_of(('search', 'space', *path), [layer])}: search.space.{key}"
-            _check_key(key, where)
+            algorithm = next((name for name in algorithms if has_key(name, key)), algorithms[0])
+            _check_key(key, where, algorithm)
             if entry is None:
                 entries.pop(key, None)
                 continue
             kind, values = _distribution(entry, where)
             if key == "policy.custom":
                 values = [anchored_reference(value, layer.folder) for value in values]
-            entries[key] = {kind: _as_read(Dimension(key, kind, values, UNSET), experiment, where)}
+            dimension = Dimension(key, kind, values, UNSET)
+            entries[key] = {kind: _as_read(dimension, experiment, algorithm, where)}
             if len(entries) > _MAX_KEYS:
                 raise InputError(f"{where}: at most {_MAX_KEYS} keys can be searched.")
     return entries
+
+
+def _algorithms_named(layers: Sequence[Layer]) -> list[str]:
+    """In `search.space.algorithm`, which is checked in its turn."""
+    try:
+        (names,) = merge(layers)["search"]["space"]["algorithm"].values()
+        return [name for name in map(str.lower, names) if name in ALGORITHMS]
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return []
 
 
 def _leaves(given: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -64,17 +79,17 @@ def _leaves(given: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[tupl
             yield here, entry
 
 
-def _check_key(key: str, where: str) -> None:
-    names, known = key.split("."), list(setting_keys())
-    is_free = key.startswith(("env_config.", "policy.custom_config.")) and all(names)
-    if is_free or (key in known and names[0] in _SECTIONS and len(names) > 1):
+def _check_key(key: str, where: str, algorithm: str) -> None:
+    names, known = key.split("."), list(setting_keys(algorithm))
+    is_free = key.startswith(_FREE) and all(names) and has_key(algorithm, key)
+    if is_free or key == "algorithm" or (key in known and names[0] in _SECTIONS and len(names) > 1):
         return
     if key in known:
         raise InputError(
-            f"{where}: only keys under {', '.join(_SECTIONS)} can be searched. The others decide "
-            "how trials are run and scored, and must be the same for all."
+            f"{where}: only keys under {', '.join(_SECTIONS)} can be searched, and algorithm. The "
+            "others decide how trials are run and scored, and must be the same for all."
         )
-    raise InputError(f"{where}: unknown key. {suggestion(tuple(names))}")
+    raise InputError(f"{where}: unknown key. {suggestion(tuple(names), algorithm)}")
 
 
 def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:
@@ -104,21 +119,25 @@ def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:
     return kind, [int(end) if kind == "int_uniform" else end for end in ends]
 
 
-def _as_read(dimension: Dimension, experiment: Experiment, where: str) -> list[Any]:
+def _as_read(dimension: Dimension, experiment: Experiment, algorithm: str, where: str) -> list[Any]:
     """Its values as the setting reads them: `on` is true.
 
     Each is checked on its own. One that only conflicts with another setting fails its trials.
     """
     key, values = dimension.key, dimension.values
     base = experiment.model_dump(exclude={"search", "schedule"})
+    if key == "algorithm" or algorithm != experiment.algorithm:
+        base |= {"algorithm": algorithm, "params": {}, "policy": {}}
 
     def read(value: Any) -> Any:
+        asked = with_values(base, {key: value})
         try:
-            return setting_of(Experiment.model_validate(with_values(base, {key: value})), key)
+            return setting_of(Experiment.model_validate(asked), key)
         except ValidationError as error:
             if isinstance(error.errors()[0].get("ctx", {}).get("error"), ConflictError):
-                return value
-            raise InputError(explain(error, [Layer(where.removesuffix(f".{key}"), {})])) from None
+                return algorithm_in(asked) if key == "algorithm" else value
+            source = Layer(where.removesuffix(f".{key}"), {})
+            raise InputError(explain(error, [source], algorithm)) from None
 
     found = values if key.startswith("env_config.") else list(map(read, values))
     if dimension.kind == "choice":

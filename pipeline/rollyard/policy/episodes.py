@@ -41,6 +41,7 @@ def play(
     seeds: Sequence[int],
     max_steps: int | None = None,
     on_step: Callable[[], None] | None = None,
+    after_step: Callable[[np.ndarray], None] | None = None,
 ) -> Played:
     """One episode per seed, in waves. Taking the first that finish would favour short ones."""
     max_steps = max_steps or envs.time_limit or DEFAULT_MAX_STEPS
@@ -54,6 +55,8 @@ def play(
             if on_step is not None:
                 on_step()
             envs.step(decide(step == 0, running), running)
+            if after_step is not None:
+                after_step(running)
             returns += envs.rewards * running
             lengths += running
             running &= ~(envs.terminated | envs.truncated)

@@ -20,7 +20,7 @@ from rollyard.environment.spaces import bounds_of, describe, nest
 from rollyard.errors import InputError, RunError
 from rollyard.policy.mlp import MlpNetwork
 from rollyard.policy.onnx_graph import PolicyGraph
-from rollyard.policy.player import Player
+from rollyard.policy.player import Player, decided
 from rollyard.policy.policy import Policy
 from rollyard.policy.torch_network import TorchNetwork
 
@@ -40,9 +40,14 @@ def export_onnx(policy: Policy, file: Path) -> tuple[Signature, Signature]:
     except ImportError:
         raise InputError("export: this needs: pip install onnx onnxscript onnxruntime") from None
     both, network = (policy.observation_space, policy.action_space), policy._network
-    network = TorchNetwork.like(both, network) if isinstance(network, MlpNetwork) else network
-    assert isinstance(network, TorchNetwork)
-    graph = PolicyGraph(network.module, policy.masked).eval()
+    if isinstance(network, MlpNetwork) and "atoms" not in network.tensors:
+        network = TorchNetwork.like(both, network)
+    if not isinstance(network, TorchNetwork):
+        raise InputError(
+            "export: a table, DreamerV3 and DQN with atoms cannot be written as ONNX. Use "
+            "`load_policy`, or `rollyard record` this policy and clone it with algorithm=bc."
+        )
+    graph = PolicyGraph(network.module, policy.masked, policy._network.head == "squashed").eval()
     rng = np.random.default_rng(0)
     example, _ = _sample(graph, rng, 3)
     with network.running():
@@ -110,7 +115,8 @@ def _compare(
         expected, _ = player.outputs(is_first_step=step == 0)
         got = dict(zip(graph.output_names, session.run(None, feed | state), strict=True))
         state = {"state": got["next_state"]} if graph.state_width else {}
-        values = decoder.to_values(decoder.best_decisions(got["scores"], inputs.masks))
+        head = policy._network.head
+        values = decoder.to_values(decided(decoder, head, got["scores"], inputs.masks))
         # A network that masks for itself has huge logits, which must not set the scale.
         scale = np.abs(expected).max(initial=1, where=np.abs(expected) < 1e6)
         pairs = [("scores", expected, _TOLERANCE * scale)]

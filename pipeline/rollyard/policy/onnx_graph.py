@@ -21,8 +21,9 @@ class PolicyGraph(nn.Module):
     features and of the pixels, and the memory. All zeros start an episode.
     """
 
-    def __init__(self, network: Network, masked: bool) -> None:
+    def __init__(self, network: Network, masked: bool, is_squashed: bool) -> None:
         super().__init__()
+        self._is_squashed = is_squashed
         self.network, encoder = network, network.encoder
         older = network.settings.frames - 1
         widths = [older * encoder.num_features, older * encoder.num_pixels, network.memory_width]
@@ -98,6 +99,7 @@ class PolicyGraph(nn.Module):
             first = decoder.num_options + field.columns.start - len(decoder.choices)
             exact = torch.float32 if dtype == np.float32 else torch.float64
             means = scores[:, first : first + len(offset)].to(exact)
+            means = means.tanh() if self._is_squashed else means
             offsets, scales, lows, highs = (
                 torch.tensor(part, dtype=exact) for part in (offset, scale, low, high)
             )

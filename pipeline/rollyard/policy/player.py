@@ -9,6 +9,15 @@ from rollyard.environment.inputs import History, Inputs
 
 
 class ExportedNetwork(Protocol):
+    """Its `head` says how its outputs become decisions.
+
+    "distribution": logits and the means of normal distributions.
+    "squashed": the same, and continuous decisions then pass through tanh.
+    "recalled": a distribution, and the decisions are written to the end of the memory.
+    "values": what each action is worth, so there is nothing to draw.
+    """
+
+    head: str
     tensors: dict[str, np.ndarray]
     files: dict[str, bytes]  # source code
     frames: int
@@ -35,8 +44,22 @@ class Player:
     def decide(self, is_first_step: bool, rng: np.random.Generator | None = None) -> np.ndarray:
         """[rows, actions] values: the most likely ones, or with `rng` a draw."""
         decoder, (outputs, log_std) = self._decoder, self.outputs(is_first_step)
-        if rng is not None:
+        head, inputs = self._network.head, self._history.inputs
+        if rng is not None and head != "values":
             scores, means = np.split(outputs, [decoder.num_options], axis=1)
             # The largest of logits plus Gumbel noise is a draw from their softmax.
             outputs = np.hstack([rng.gumbel(scores), rng.normal(means, np.exp(log_std))])
-        return decoder.to_values(decoder.best_decisions(outputs, self._history.inputs.masks))
+        decisions = decided(decoder, head, outputs, inputs.masks)
+        if head == "recalled":
+            inputs.memory[:, -decoder.size :] = decisions
+        return decoder.to_values(decisions)
+
+
+def decided(
+    decoder: ActionDecoder, head: str, outputs: np.ndarray, masks: np.ndarray
+) -> np.ndarray:
+    decisions = decoder.best_decisions(outputs, masks)
+    if head == "squashed":
+        amounts = decisions[:, len(decoder.choices) :]
+        np.tanh(amounts, out=amounts)
+    return decisions

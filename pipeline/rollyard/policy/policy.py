@@ -15,9 +15,12 @@ from rollyard.environment import spaces
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.masks import IN_OBSERVATION, observes_mask, require_an_option, write_mask
 from rollyard.environment.observations import MASK_KEY, ObservationEncoder, ObservationError
+from rollyard.environment.states import states_of
 from rollyard.errors import InputError
 from rollyard.policy.mlp import MlpNetwork
 from rollyard.policy.player import ExportedNetwork, Player
+from rollyard.policy.table import TableNetwork
+from rollyard.policy.world_model import WorldModelNetwork
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "policy.json"
@@ -160,6 +163,10 @@ def _read_network(
     fields = dict(description["network"])
     if (kind := fields.pop("kind")) == "mlp":
         return MlpNetwork(tensors, **fields)
+    if kind == "table":
+        return TableNetwork(tensors, states_of(ObservationEncoder(both[0])))
+    if kind == "world_model":
+        return WorldModelNetwork(tensors, **fields)
     if kind != "torch":
         raise ValueError(f"unknown kind of network {kind!r}")
     from rollyard.policy.torch_network import TorchNetwork  # an MLP loads without torch

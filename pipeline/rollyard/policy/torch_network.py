@@ -1,6 +1,7 @@
 """An exported network that needs torch: one with a CNN, memory or a custom module."""
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ CRITIC = "critic."
 
 class TorchNetwork:
     """Always built anew from its description and source, so it is the same once it is saved."""
+
+    head = "distribution"
 
     def __init__(
         self,
@@ -46,15 +49,18 @@ class TorchNetwork:
 
     @classmethod
     def like(cls, spaces: tuple[Space[Any], Space[Any]], mlp: MlpNetwork) -> "TorchNetwork":
-        """The same function as `mlp`."""
+        """With the scores and means of `mlp`, which has no atoms."""
         tensors = {name: np.zeros(0, np.float32) for name in ("pixel_mean", "pixel_std")}
         for name, array in mlp.tensors.items():
             if name.startswith("layers."):
                 _, layer, part = name.split(".")
                 name = f"actor.{2 * int(layer)}.{part}"  # activations lie between the layers
             tensors[name] = array
+        tensors.pop("log_std_weight", None)
         settings = {"hidden": mlp.sizes[1:-1], "activation": mlp.activation, "frames": mlp.frames}
-        return cls(spaces, tensors, {}, settings, mlp.observation_clip is not None)
+        network = cls(spaces, tensors, {}, settings, mlp.observation_clip is not None)
+        network.module.observation_clip = mlp.observation_clip or math.inf
+        return network
 
     def describe(self) -> dict[str, Any]:
         return {

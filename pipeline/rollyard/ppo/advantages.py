@@ -34,6 +34,20 @@ def generalized_advantages(
     return advantages
 
 
+def rewards_to_go(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> np.ndarray:
+    """REINFORCE's returns (Williams, 1992): up to the end of the episode, or of the rollout."""
+    returns, later = np.empty(rewards.shape, np.float32), np.zeros(rewards.shape[1])
+    for t in reversed(range(len(rewards))):
+        returns[t] = later = rewards[t] + gamma * later * ~ended[t]
+    return returns
+
+
+def mean_over_envs(returns: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """[time, 1]. As a baseline it also takes out what every env loses to the rollout's end."""
+    means: np.ndarray = (returns * real).sum(1) / np.maximum(real.sum(1), 1)
+    return means[:, None].astype(np.float32)
+
+
 def is_dense(rewards: np.ndarray, real: np.ndarray) -> bool:
     """Whether the reward changes from one step to the next at least one time in twenty.
 

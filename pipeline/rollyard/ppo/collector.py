@@ -9,7 +9,7 @@ from rollyard.environment.batch import EnvBatch
 from rollyard.environment.compiled_batch import CompiledBatch
 from rollyard.environment.inputs import History, Inputs
 from rollyard.environment.seeds import Draws, Episodes, episode_seeds, generator
-from rollyard.experiment.schema import PPOParams
+from rollyard.experiment.params import PPOParams
 from rollyard.kernels import kernel, specialize
 from rollyard.ppo.compiled.actor import CompiledActor, CompiledPlay
 from rollyard.ppo.networks.base import Network

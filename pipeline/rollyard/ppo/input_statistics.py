@@ -9,6 +9,7 @@ from rollyard.ppo.normalizers import RunningMoments
 from rollyard.ppo.team import Team
 
 _PIXELS_SAMPLED = 2**18
+_TRUSTED_ROWS = 10**6
 
 
 class InputStatistics:
@@ -18,6 +19,17 @@ class InputStatistics:
         # Of each feature, and then of all the pixels of each image.
         widths = [network.num_features] + [1] * len(encoder.images)
         self.moments = [RunningMoments.empty(width) for width in widths]
+
+    def trust_network(self) -> None:
+        """As if its present statistics came from many rows."""
+        network = self._network
+        pairs = [(network.observation_mean, network.observation_std)]
+        pairs += zip(network.pixel_mean[:, None], network.pixel_std[:, None], strict=True)
+        counts = [_TRUSTED_ROWS] + [_TRUSTED_ROWS * _PIXELS_SAMPLED // 2**11] * len(pairs[1:])
+        self.moments = [
+            RunningMoments(np.array(mean.tolist()), np.square(std.tolist()), count)
+            for (mean, std), count in zip(pairs, counts, strict=True)
+        ]
 
     def add(self, inputs: Inputs, real: np.ndarray, team: Team) -> None:
         network, (features, *images) = self._network, self.moments

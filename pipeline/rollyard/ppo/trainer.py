@@ -1,4 +1,8 @@
-"""One PPO update: a rollout in, better weights out."""
+"""One update: a rollout in, better weights out.
+
+A2C is PPO's loss with no clip, for one step on the whole batch (Huang et al., 2022,
+arXiv:2205.09123). REINFORCE is that with the rewards to go in place of a critic.
+"""
 
 import copy
 import math
@@ -10,20 +14,23 @@ import torch
 from rollyard.environment.inputs import Inputs
 from rollyard.environment.seeds import Draws, generator
 from rollyard.errors import InputError, RunError
-from rollyard.experiment.schema import COMPILED_ENGINE_LIMIT, PPOParams
+from rollyard.experiment.params import PPOParams
+from rollyard.experiment.schema import COMPILED_ENGINE_LIMIT
 from rollyard.kernels import specialize
 from rollyard.ppo.advantages import (
     explained_variance,
     generalized_advantages,
     is_dense,
     level_error,
+    mean_over_envs,
+    rewards_to_go,
     standardize,
 )
 from rollyard.ppo.compiled.engine import CompiledEngine
 from rollyard.ppo.engine import AdamState, Batch, Coefficients, Engine
 from rollyard.ppo.input_statistics import InputStatistics
 from rollyard.ppo.minibatches import minibatch_bounds, sequence_starts, shuffled_rows
-from rollyard.ppo.networks.base import Network
+from rollyard.ppo.networks.base import Network, Snapshot
 from rollyard.ppo.normalizers import RunningMoments
 from rollyard.ppo.rollout import Rollout
 from rollyard.ppo.schedules import scheduled
@@ -56,8 +63,16 @@ def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
 
 
 class Trainer:
-    def __init__(self, network: Network, params: PPOParams, seed: int, team: Team = ALONE) -> None:
+    def __init__(
+        self,
+        network: Network,
+        params: PPOParams,
+        seed: int,
+        team: Team = ALONE,
+        algorithm: str = "ppo",
+    ) -> None:
         self.network, self.params, self.seed, self.team = network, params, seed, team
+        self._is_clipped, self._has_critic = algorithm == "ppo", algorithm != "reinforce"
         self.adam = AdamState.fresh(network.weights)
         self.engine_name = choose_engine(params, network, team.size)
         self.engine: Engine = (
@@ -81,6 +96,8 @@ class Trainer:
         self, rollout: Rollout, coefficients: Coefficients, env_steps: int
     ) -> dict[str, float]:
         params, real = self.params, rollout.real
+        if not self._is_clipped:
+            coefficients = coefficients._replace(clip=math.inf)
         inputs = rollout.inputs.at(slice(-1)).map(_rows)
         self._update_normalizers(rollout, inputs)
         values, advantages = self._estimate(rollout)
@@ -117,7 +134,19 @@ class Trainer:
         }
         if self.network.decoder.num_continuous:
             report["action_std"] = self.network.action_std(batch.inputs)
+        if not self._is_clipped:
+            del report["clip"], report["clip_fraction"], report["approx_kl"], report["epochs"]
+        if not self._has_critic:
+            del report["value_loss"], report["explained_variance"]
         return report
+
+    def start_from(self, tensors: dict[str, np.ndarray]) -> Snapshot:
+        """Another policy's weights, and its normaliser, which then moves only slowly."""
+        self.network.load_state_dict(
+            {name: torch.tensor(each) for name, each in tensors.items()}, False
+        )
+        self.input_statistics.trust_network()
+        return self.network.snapshot()
 
     def get_state(self) -> dict[str, Any]:
         """Everything but the network, which is saved as a module."""
@@ -142,6 +171,10 @@ class Trainer:
         if params.clip_rewards is not None:
             rewards = rewards.clip(-params.clip_rewards, params.clip_rewards)
         rewards = rewards / self.reward_scale
+        if not self._has_critic:
+            returns = rewards_to_go(rewards, rollout.terminated | rollout.truncated, params.gamma)
+            baseline = mean_over_envs(*self.team.joined(returns, rollout.real, axis=1))
+            return np.broadcast_to(baseline, returns.shape), returns - baseline
         along = self.engine.values(rollout.inputs.map(_rows)).reshape(-1, rewards.shape[1])
         values, next_values = along[:-1], along[1:].copy()
         next_values[rollout.truncated] = self.engine.values(rollout.final_inputs)

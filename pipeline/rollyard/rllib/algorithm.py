@@ -125,10 +125,6 @@ class PPO(Algorithm):
             )
         super().restore_from_path(path, *args, **kwargs)
 
-    def take_info_means(self) -> dict[str, float]:
-        """Of the experiment's `info_metrics`, over the steps since the last call."""
-        return self._found.take_means()
-
     @property
     def notices(self) -> dict[str, str]:
         """What was odd about the envs so far, by subject. Each is also logged once."""

@@ -11,7 +11,8 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from rollyard.environment.references import portable
 from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
-from rollyard.experiment.schema import Experiment, PPOParams
+from rollyard.experiment.params import GradientParams, PPOParams
+from rollyard.experiment.schema import Experiment
 from rollyard.ppo.engine import Coefficients
 from rollyard.ppo.trainer import coefficients_at
 from rollyard.rllib.env_runner import ArrayEnvRunner
@@ -57,6 +58,7 @@ class PPOConfig(AlgorithmConfig):
         self.lr_decay = "constant"
         # Set from an experiment file only.
         self._env_source: EnvSource | None = None
+        self._algorithm = "ppo"
         self._steps_per_iteration = 0
         self._experiment_seed: int | None = None
         self._own_registration: EnvSpec | None = None
@@ -163,14 +165,15 @@ def coefficients_of(config: PPOConfig, params: PPOParams, env_steps: int) -> Coe
 
 
 def config_for(experiment: Experiment, steps_per_iteration: int) -> PPOConfig:
-    resources = experiment.resources
+    assert isinstance(experiment.params, GradientParams)
+    resources, params = experiment.resources, experiment.params.as_ppo()
     model = {key: getattr(experiment.policy, name) for name, key in MODEL_KEYS.items()}
     config: PPOConfig = (
         PPOConfig()
         .environment(experiment.env, env_config=experiment.env_config)
         .training(
             total_steps=experiment.steps,
-            **{key: getattr(experiment.params, name) for name, key in _ATTRIBUTES.items()},
+            **{key: getattr(params, name) for name, key in _ATTRIBUTES.items()},
         )
         .rl_module(model_config=model)
         .resources(num_cpus_for_main_process=1 if resources.learners else resources.cpus)
@@ -186,6 +189,7 @@ def config_for(experiment: Experiment, steps_per_iteration: int) -> PPOConfig:
             env_runner_health_probe_timeout_s=2,
         )
     )
+    config._algorithm = experiment.algorithm
     config._env_source = EnvSource.of(experiment)
     config._steps_per_iteration = steps_per_iteration
     # Not RLlib's `seed`, which would put all of torch into its slower deterministic mode.

@@ -26,7 +26,8 @@ class PPOLearner(TorchLearner):
         network = self.module[DEFAULT_MODULE_ID].network.to(self.device)
         network.flatten()
         team = Team(max(1, self.config.num_learners))
-        self.trainer = Trainer(network, self.config._params, self.config._run_seed, team)
+        config = self.config
+        self.trainer = Trainer(network, config._params, config._run_seed, team, config._algorithm)
 
     def _make_modules_ddp_if_necessary(self) -> None:
         """None is: the engine averages the flat gradient itself, in one exchange."""

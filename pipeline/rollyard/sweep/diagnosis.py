@@ -13,7 +13,9 @@ _COLLAPSED_SHARE = 0.02
 
 
 def diagnose(events: list[Event], experiment: Experiment) -> list[str]:
-    findings = [_critic(events), _exploration(events, experiment.steps)]
+    findings = []
+    if experiment.family == "own":  # the others' metrics and mends differ
+        findings = [_critic(events), _exploration(events, experiment.steps)]
     findings += [
         never_counted(key)
         for key in experiment.info_metrics

@@ -13,6 +13,7 @@ from rollyard.errors import InputError
 from rollyard.experiment.places import cluster_address, is_address, is_job
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub
+from rollyard.policy.policy import Policy
 from rollyard.sweep.preflight import checked, env_processes
 from rollyard.sweep.supervisor import Listener, Supervisor
 from rollyard.tracking import journal
@@ -24,14 +25,23 @@ from rollyard.tracking.run_folder import RunFolder
 
 
 def launch(
-    experiment: Experiment, factory: Factory | EnvSpec | None, listen: Listener, **facts: Any
+    experiment: Experiment,
+    factory: Factory | EnvSpec | None,
+    initial: Policy | None,
+    listen: Listener,
+    **facts: Any,
 ) -> RunFolder:
-    """The folder of the finished run. `facts` go into its manifest, and give a sweep its `kind`."""
+    """The folder of the finished run. `facts` go into its manifest, and give a sweep its `kind`.
+
+    `initial` is the policy that `init_from` names.
+    """
     uri, storage = tracking_address(experiment.tracking_uri, experiment.storage), experiment.storage
     if is_address(storage):
         Bucket(storage).require()
-    experiment, processes = _ready(experiment, factory, facts.get("kind", "train"), listen)
+    experiment, processes = _ready(experiment, factory, facts.get("kind", "train"), listen, initial)
     run = RunFolder.create(experiment, uri, factory, env_processes=processes, **facts)
+    if initial is not None:
+        initial.save(run.initial_policy_dir)
     if is_job() and not (is_address(storage) or Path(storage).is_absolute()):
         listen(journal.notice(f"A job's own folder is temporary, so storage is {run.storage}."))
     mirror = None
@@ -79,7 +89,11 @@ def resume(supervisor: Supervisor) -> None:
 
 
 def _ready(
-    experiment: Experiment, factory: Factory | EnvSpec | None, kind: str, listen: Listener
+    experiment: Experiment,
+    factory: Factory | EnvSpec | None,
+    kind: str,
+    listen: Listener,
+    initial: Policy | None = None,
 ) -> tuple[Experiment, int]:
     """The settings as they can run, and the number of processes for a single run's envs."""
     resources = experiment.resources
@@ -88,7 +102,7 @@ def _ready(
         local_cpus(resources, is_sweep=kind != "train")
     elif experiment.runtime_env.pip:
         return experiment, as_set  # it is checked on a node, once that has the packages
-    found = checked(experiment, factory, kind)
+    found = checked(experiment, factory, kind, initial)
     for subject, text in found.notices.items():
         listen(journal.notice(text) | {"subject": subject})
     if kind != "train" or cluster_address() or resources.env_runners or resources.env_processes:

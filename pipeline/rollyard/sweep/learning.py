@@ -3,22 +3,71 @@
 import math
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from rollyard.environment.report import EnvReport
 from rollyard.environment.seeds import Draws, generator
 from rollyard.experiment.changes import changed, scheduled_settings
 from rollyard.experiment.schema import Experiment
-
-if TYPE_CHECKING:
-    from rollyard.rllib.algorithm import PPO
+from rollyard.policy.policy import Policy
 
 _CURVE_POINTS = 100
 _MAX_POINT_SPACING = 50_000
 
 
-class Learning:
-    """Torch and RLlib are imported on use, since the driver only names the classes around this."""
+class Agent(Protocol):
+    """All that a trial asks of an algorithm."""
 
+    found: EnvReport
+    is_finished: bool  # before its budget is spent
+
+    def iterate(self) -> tuple[int, dict[str, float]]:
+        """On to the curve's next point: its steps and its metrics."""
+
+    def to_policy(self) -> Policy: ...
+
+    def facts(self) -> dict[str, str]:
+        """At least the engine and the device that are really in use."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None:
+        """What may have been saved under other settings. Its own stay."""
+
+    def close(self) -> None: ...
+
+
+def agent_for(experiment: Experiment, storage: Any) -> Agent:
+    """Torch and RLlib are imported on use, since the driver only names the classes around this."""
+    spacing = min(
+        math.ceil(experiment.steps / _CURVE_POINTS),
+        experiment.milestone_spacing,
+        _MAX_POINT_SPACING,
+    )
+    match experiment.family:
+        case "own":
+            from rollyard.rllib.agent import OwnAgent
+
+            return OwnAgent(experiment, spacing, storage)
+        case "stock":
+            from rollyard.stock.online import OnlineAgent
+
+            return OnlineAgent(experiment, spacing, storage)
+        case "offline":
+            from rollyard.stock.offline import OfflineAgent
+
+            return OfflineAgent(experiment, spacing)
+        case "tabular":
+            from rollyard.tabular.learning import LearningAgent
+
+            return LearningAgent(experiment, spacing)
+        case "planning":
+            from rollyard.tabular.planning import PlanningAgent
+
+            return PlanningAgent(experiment, spacing)
+
+
+class Learning:
     def __init__(self, experiment: Experiment, storage: Any) -> None:
         import torch
 
@@ -27,56 +76,27 @@ class Learning:
         self._experiment, self._storage = experiment, storage
         self._changes: dict[str, Any] = {}
         self._is_open = False
-        self.algorithm = self._build()
+        self.agent = self._build()
 
     def iterate(self, env_steps: int) -> tuple[int, dict[str, float]]:
-        """On to the curve's next point: its env steps and its metrics."""
-        from rollyard.rllib.results import env_steps_in, metrics_in
-
         if (changes := scheduled_settings(self._experiment, env_steps)) != self._changes:
             # Through a checkpoint, as in population-based training, so that a replay is the same.
             with tempfile.TemporaryDirectory() as folder:
-                self.algorithm.save_checkpoint(folder)
+                self.agent.save(Path(folder))
                 self._changes = changes
-                self.algorithm = self._build()
-                self.algorithm.load_checkpoint(folder)
-        result = self.algorithm.train()
-        info = {f"info/{name}": mean for name, mean in self.algorithm.take_info_means().items()}
-        return env_steps_in(result), metrics_in(result) | info
-
-    def facts(self) -> dict[str, str]:
-        """Where several learners differ, as in their node, each one's is listed."""
-        replies = self.algorithm.learner_group.foreach_learner(lambda learner: learner.facts())
-        each = [reply.get() for reply in replies]
-        facts = {name: ", ".join(dict.fromkeys(one[name] for one in each)) for name in each[0]}
-        collector = self.algorithm.env_runner.collector  # none where remote runners sample
-        if collector is not None and collector.envs.processes > 1:
-            facts["env_processes"] = str(collector.envs.processes)
-        return facts
-
-    def save(self, folder: Path) -> None:
-        self.algorithm.save_checkpoint(str(folder))
-
-    def load(self, folder: Path) -> None:
-        self.algorithm.load_checkpoint(str(folder))
+                self.agent = self._build()
+                self.agent.load(Path(folder))
+        env_steps, metrics = self.agent.iterate()
+        info = {f"info/{name}": mean for name, mean in self.agent.found.take_means().items()}
+        return env_steps, metrics | info
 
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            self.algorithm.stop()
+            self.agent.close()
 
-    def _build(self) -> "PPO":
-        from rollyard.rllib.algorithm import PPO
-        from rollyard.rllib.config import config_for
-
+    def _build(self) -> Agent:
         self.close()
-        experiment = changed(self._experiment, self._changes, "schedule")
-        spacing = min(
-            math.ceil(experiment.steps / _CURVE_POINTS),
-            experiment.milestone_spacing,
-            _MAX_POINT_SPACING,
-        )
-        # Without the storage, RLlib would make itself a folder under the user's home.
-        algorithm = PPO(config_for(experiment, spacing), storage=self._storage)
+        agent = agent_for(changed(self._experiment, self._changes, "schedule"), self._storage)
         self._is_open = True
-        return algorithm
+        return agent

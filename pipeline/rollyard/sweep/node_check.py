@@ -53,6 +53,8 @@ def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
     references += [wrapper_parts(wrapper)[0] for wrapper in experiment.wrappers]
     files = {each: split_file_reference(each) for each in references if each}
     missing = [each for each, parts in files.items() if parts and not parts[0].is_file()]
+    if experiment.dataset is not None and not Path(experiment.dataset).expanduser().exists():
+        missing.append(experiment.dataset)
     try:
         return RunFolder(folder).manifest_file.is_file(), missing
     except OSError:

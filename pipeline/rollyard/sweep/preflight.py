@@ -16,14 +16,23 @@ from rollyard.environment.sharing import steps_alike_anywhere, worthwhile_proces
 from rollyard.environment.source import EnvSource
 from rollyard.environment.vector_batch import VectorBatch
 from rollyard.errors import InputError, RunError
-from rollyard.experiment.changes import UNSET, changed, scheduled_settings, with_values
+from rollyard.experiment.changes import (
+    UNSET,
+    changed,
+    scheduled_settings,
+    searched,
+    with_minibatch_cut,
+    with_values,
+)
 from rollyard.experiment.schema import COMPILED_ENGINE_LIMIT, Experiment
 from rollyard.experiment.search import search_of
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.offline import RAY_OFFLINE
 from rollyard.policy.baseline import Baseline
 from rollyard.policy.episodes import play
+from rollyard.policy.policy import Policy
 from rollyard.policy.score import require_same_spaces
+from rollyard.sweep.pairing import require_fit
 from rollyard.variables import variables_set
 
 _BASELINE_STEPS = 3
@@ -35,20 +44,33 @@ class Checked(NamedTuple):
     step_seconds: float  # of one copy; 0 for a vector env
 
 
-def checked(experiment: Experiment, factory: Factory | EnvSpec | None, kind: str) -> Checked:
-    """`preflight`, and for a search its keys too."""
+def checked(
+    experiment: Experiment,
+    factory: Factory | EnvSpec | None,
+    kind: str,
+    initial: Policy | None = None,
+) -> Checked:
+    """`preflight`, and for a search its keys and its other algorithms too."""
     source = EnvSource.of(experiment, factory)
     if kind == "tune":
         check_searched_arguments(experiment, source)
-    return preflight(experiment, source)
+        for name in search_of(experiment)[0].per_algorithm:
+            preflight(searched(experiment, {"algorithm": name}, "search"), source, initial)
+    return preflight(experiment, source, initial)
 
 
-def preflight(experiment: Experiment, source: EnvSource) -> Checked:
+def preflight(experiment: Experiment, source: EnvSource, initial: Policy | None = None) -> Checked:
     runners = max(1, experiment.resources.env_runners)
     share = experiment.params.num_envs // runners
     with users_code(experiment), contextlib.closing(_timed_batch(source, share)) as envs:
         notices = quick_check(envs)
+        notices |= require_fit(experiment, envs)
         _check_network(experiment, envs)
+        if initial is not None:
+            try:
+                require_same_spaces(initial, envs, source)
+            except InputError as error:
+                raise InputError(f"init_from: {error}") from None
         _check_other_configs(experiment, source, envs)
         if (baseline := experiment.evaluation.baseline) is not None:
             try:
@@ -61,9 +83,8 @@ def preflight(experiment: Experiment, source: EnvSource) -> Checked:
             f"The vector env has {envs.size} copies of its own choosing, so params.num_envs is "
             f"{total}. To set the number here, give its constructor an argument named num_envs."
         )
-        smaller = min(experiment.params.minibatch_size, total * experiment.params.rollout_steps)
-        params = experiment.params.model_copy(update={"num_envs": total, "minibatch_size": smaller})
-        experiment = experiment.model_copy(update={"params": params})
+        params = experiment.params.model_copy(update={"num_envs": total})
+        experiment = with_minibatch_cut(experiment.model_copy(update={"params": params}))
     return Checked(experiment, notices, envs.env.quickest_step if envs.kind == "python" else 0)
 
 
@@ -76,7 +97,7 @@ def env_processes(found: Checked, factory: Factory | EnvSpec | None, cores: int)
     """For a run that has `cores` to itself and does not say."""
     experiment, _, seconds = found
     count = min(cores, worthwhile_processes(seconds, experiment.params.num_envs, experiment.steps))
-    if count == 1:
+    if count == 1 or experiment.family in ("offline", "planning"):
         return 1
     source = EnvSource.of(experiment, factory)
     with users_code(experiment):
@@ -125,7 +146,7 @@ def _check_other_configs(experiment: Experiment, source: EnvSource, envs: EnvBat
 
 def _check_network(experiment: Experiment, envs: EnvBatch) -> None:
     policy = experiment.policy
-    if envs.encoder.images and experiment.params.engine == "compiled":
+    if envs.encoder.images and experiment.needs_compiled_engine:
         raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
     if policy.convolutions is not None and (policy.custom or not envs.encoder.images):
         raise InputError(

@@ -55,8 +55,11 @@ class Selection:
         within = self._standing.steps_spent < max(_FREE_STEPS, allowance)
         return within or self._settings.every is not None
 
-    def consider(self, policy: Policy) -> dict[str, float]:
-        """Evaluate `policy`, and keep it if none did better; on a tie the later one wins."""
+    def consider(self, policy: Policy, is_exact: bool = False) -> dict[str, float]:
+        """Evaluate `policy`, and keep it if none did better; on a tie the later one wins.
+
+        One that is the exact optimum is kept in any case, since only luck could beat it.
+        """
         require_same_spaces(policy, self._envs, self.source)
         with global_generators_seeded(self._seed, Episodes.SELECTION):
             played = play(
@@ -64,7 +67,7 @@ class Selection:
             )
         mean, standing = float(played.returns.mean()), self._standing
         standing.steps_spent += int(played.lengths.sum())
-        if standing.best_return is None or mean >= standing.best_return:
+        if is_exact or standing.best_return is None or mean >= standing.best_return:
             self.best, standing.best_return = policy, mean
         return {
             "eval/return_mean": mean,

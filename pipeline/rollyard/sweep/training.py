@@ -118,11 +118,17 @@ class Training:
             if saved["format_version"] > _FORMAT_VERSION:
                 raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
             self._progress = progress = _Progress(**saved)
-            self._learning.load(folder)
+            self._learning.agent.load(folder)
             self._selection.load(folder)
         if progress.lineage[-1][1] != point:
             progress.lineage.append([progress.env_steps, point])
         self._is_just_restored = True
+
+    def start_from(self, policy: Policy) -> None:
+        """It is evaluated as it is, so that the run cannot end with one that did worse."""
+        agent: Any = self._learning.agent
+        agent.start_from(policy)
+        self._log(self._selection.consider(agent.to_policy()))
 
     def close(self) -> None:
         self._open_parts.close()
@@ -132,7 +138,7 @@ class Training:
         if not (is_due or (seconds is not None and time.monotonic() - self._saved_at >= seconds)):
             return {}
         with tempfile.TemporaryDirectory() as scratch:
-            self._learning.save(folder := Path(scratch))
+            self._learning.agent.save(folder := Path(scratch))
             self._selection.save(folder)
             progress = asdict(self._progress) | {"saved_by": self._name}
             (folder / "progress.json").write_text(json.dumps(progress))
@@ -143,7 +149,7 @@ class Training:
         """Up to the next milestone, or until it is time to report."""
         experiment, progress = self._experiment, self._progress
         if self._clock_zero is None:
-            facts = self._learning.facts() | {"env_kind": self._selection.env_kind}
+            facts = self._learning.agent.facts() | {"env_kind": self._selection.env_kind}
             self._events.append({"kind": "phase", "text": "training", "facts": facts})
             self._clock_zero = time.perf_counter() - progress.seconds
         spacing = experiment.milestone_spacing
@@ -154,21 +160,22 @@ class Training:
             progress.seconds = time.perf_counter() - self._clock_zero
             self._note_oddities(metrics)
             self._log(metrics | {"speed/steps_per_second": progress.env_steps / progress.seconds})
-            if progress.env_steps >= milestone:
+            if progress.env_steps >= milestone or self._learning.agent.is_finished:
                 return self._at_milestone()
             if time.perf_counter() >= report_at:
                 return self._checkpoint(is_best=False, is_due=False)
 
     def _at_milestone(self) -> dict[str, Any]:
         experiment, progress, selection = self._experiment, self._progress, self._selection
-        progress.trained = progress.env_steps >= experiment.steps
+        is_exact = self._learning.agent.is_finished
+        progress.trained = progress.env_steps >= experiment.steps or is_exact
         # One at a time even if a large batch passes several, or a population would lose step.
         passed = progress.judged[0] if progress.judged else 0
         due = next((at for at in self._duties.judged_at if at > passed), None)
         is_judged = due is not None and due <= progress.env_steps
-        policy = self._learning.algorithm.to_policy()
+        policy = self._learning.agent.to_policy()
         if progress.trained or is_judged or selection.is_affordable(progress.env_steps):
-            evaluation = selection.consider(policy)
+            evaluation = selection.consider(policy, is_exact)
             self._events[-1]["values"] |= evaluation
             progress.evaluations.append(evaluation["eval/return_mean"])
             target = experiment.target_return
@@ -209,7 +216,7 @@ class Training:
         return {"summary": summary, "score": summary["score"]["return_mean"], "done": True}
 
     def _note_oddities(self, metrics: dict[str, float]) -> None:
-        notices, experiment = dict(self._learning.algorithm.notices), self._experiment
+        notices, experiment = dict(self._learning.agent.found.notices), self._experiment
         each = self._progress.env_steps // experiment.params.num_envs
         is_late = each >= _LONG_EPISODE or self._progress.env_steps >= experiment.steps
         if is_late and not metrics["train/episodes"] and self._selection.time_limit is None:

@@ -1,6 +1,7 @@
 """A run as a Tune trainable. One actor serves many trials, one after the other."""
 
 import contextlib
+import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,14 @@ from ray.exceptions import RayError, RayTaskError
 
 from rollyard.cluster.desk import at_driver
 from rollyard.errors import ProcessLostError, RollyardError
-from rollyard.experiment.changes import Settings, changed, setting_of
+from rollyard.experiment.changes import UNSET, Settings, searched, setting_of
 from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.search import search_of
 from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.policy.policy import read_policy
 from rollyard.sweep.training import Duties, Training
+from rollyard.tracking.checkpoints import packed, unpack
 from rollyard.tracking.files import is_full_disk
 from rollyard.tracking.run_folder import RunFolder
 
@@ -26,8 +29,9 @@ BULK = ("events", "policy", "checkpoint")
 
 def trial_at(experiment: Experiment, settings: Settings) -> tuple[Experiment, Settings]:
     """One trial of a search, and its `settings` as they are really used."""
-    trial = changed(experiment.model_copy(update={"search": None}), settings, "this trial")
-    return trial, {key: setting_of(trial, key) for key in settings}
+    trial = searched(experiment, settings, "this trial")
+    used = {key: setting_of(trial, key) for key in settings}
+    return trial, {key: value for key, value in used.items() if value is not UNSET}
 
 
 class Trial(tune.Trainable):
@@ -59,9 +63,12 @@ class Trial(tune.Trainable):
             self._training = Training(experiment, duties, name, point, self._first_storage)
             if "folder" in config:
                 run = RunFolder(Path(config["folder"]))
-                self._training.restore(
-                    *at_driver((run.trial(name) if name else run).checkpoints.newest)
-                )
+                checkpoint, torn = at_driver((run.trial(name) if name else run).checkpoints.newest)
+                self._training.restore(checkpoint, torn)
+                if checkpoint is None and experiment.init_from is not None:
+                    with tempfile.TemporaryDirectory() as scratch:
+                        unpack(at_driver(packed, run.initial_policy_dir), Path(scratch))
+                        self._training.start_from(read_policy(Path(scratch)))
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()

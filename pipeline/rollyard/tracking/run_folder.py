@@ -58,6 +58,11 @@ class RunFolder:
         return self.path / "policy"
 
     @property
+    def initial_policy_dir(self) -> Path:
+        """A copy of what `init_from` names, so that the run does not depend on it."""
+        return self.path / "initial_policy"
+
+    @property
     def curve_file(self) -> Path:
         return self.path / "learning_curve.png"
 

@@ -1,0 +1,1 @@
+"""RLlib's own algorithms, behind Rollyard's settings, envs, datasets and exported policy."""

@@ -1,0 +1,125 @@
+"""One of RLlib's offline learners, on minibatches drawn from a dataset's arrays.
+
+RLlib's own reader is a Ray Data pipeline, whose actors would need CPUs beyond the trial's.
+"""
+
+import contextlib
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID, Columns
+from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.utils import metrics as keys
+
+from rollyard.datasets.reading import read_dataset
+from rollyard.environment.episodes import episode_metrics
+from rollyard.environment.flat_envs import flat_actions, flat_spaces
+from rollyard.environment.report import EnvReport
+from rollyard.environment.scales import Scales, scales_of
+from rollyard.environment.seeds import Draws, generator
+from rollyard.environment.source import EnvSource
+from rollyard.experiment.params import BCParams, RewardedParams
+from rollyard.experiment.schema import Experiment
+from rollyard.policy.policy import Policy
+from rollyard.stock import learners
+from rollyard.stock.configs import stock_config
+from rollyard.stock.env_runner import seed_torch
+from rollyard.stock.export import export_module
+
+_STATE_FILE = "offline.pkl"
+# A squashed policy reaches a bound only at infinity, so an action there would drown the others.
+_WITHIN_BOUNDS = 0.995
+
+
+class OfflineAgent:
+    """A step is one row of a minibatch."""
+
+    is_finished = False
+
+    def __init__(self, experiment: Experiment, spacing: int) -> None:
+        params = experiment.params
+        assert isinstance(params, BCParams)
+        learners.require_device(experiment)
+        self._experiment, self._params, self._spacing = experiment, params, spacing
+        self._steps, self.found = 0, EnvReport()
+        with contextlib.closing(EnvSource.of(experiment).plain_batch(1)) as envs:
+            envs.reset([0])
+            self._coders, self._masked = (envs.encoder, envs.decoder), envs.mask_source is not None
+        self._data = data = read_dataset(str(experiment.dataset), *self._coders)
+        self._of_episodes = episode_metrics(data.episodes())
+        self._scales = scales_of(envs.encoder, data.features, data.rewards, data.ends).only(
+            params.normalize_observations,
+            isinstance(params, RewardedParams) and params.normalize_rewards,
+        )
+        self._has_q_network = experiment.algorithm in ("cql", "iql")
+        self._usable = data.with_next() if self._has_q_network else np.arange(len(data.rewards))
+        if experiment.algorithm == "marwil":
+            self._to_go = data.to_go(dict(params)["gamma"])
+        seed_torch(experiment.seed)
+        config = stock_config(experiment, envs.decoder)
+        self.learner = config.build_learner(spaces={DEFAULT_MODULE_ID: flat_spaces(*self._coders)})
+
+    def iterate(self) -> tuple[int, dict[str, float]]:
+        experiment, size = self._experiment, self._params.minibatch_size
+        goal = min(self._steps + self._spacing, experiment.steps)
+        seed_torch(experiment.seed, self._steps)
+        rng = generator(experiment.seed, Draws.MINIBATCHES, self._steps)
+        while self._steps < goal:
+            batch = SampleBatch(self._minibatch(rng.choice(self._usable, size))).as_multi_agent()
+            self._steps += size
+            steps = {keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: self._steps}
+            report = self.learner.update(batch=batch, timesteps=steps)
+        return self._steps, self._of_episodes | learners.learner_metrics(report[DEFAULT_MODULE_ID])
+
+    def to_policy(self) -> Policy:
+        parts = self._experiment, self._coders, self._scales, self._steps
+        return export_module(self.learner.module[DEFAULT_MODULE_ID], *parts, masked=self._masked)
+
+    def facts(self) -> dict[str, str]:
+        return {"engine": "RLlib", "device": str(self.learner.device)}
+
+    def save(self, folder: Path) -> None:
+        state = {
+            "learner": self.learner.get_state(),
+            "adapted": learners.adapted_values(self.learner),
+            "scales": tuple(self._scales),
+            "steps": self._steps,
+            "digest": self._data.digest(),
+        }
+        (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
+
+    def load(self, folder: Path) -> None:
+        state = pickle.loads((folder / _STATE_FILE).read_bytes())
+        self._scales, self._steps = Scales(*state["scales"]), state["steps"]
+        learners.restore(self.learner, state["learner"], state["adapted"], self._steps)
+        if state["digest"] != self._data.digest():
+            text = "The dataset has changed since the checkpoint. The run goes on with the new one."
+            self.found.note("changed dataset", text)
+
+    def close(self) -> None:
+        """It holds nothing but arrays."""
+
+    def _minibatch(self, rows: np.ndarray) -> dict[str, Any]:
+        data, scales, decisions = self._data, self._scales, self._data.decisions[rows]
+        batch = {Columns.OBS: scales.standardize(data.features[rows])}
+        if self._has_q_network:
+            decisions = decisions.clip(-_WITHIN_BOUNDS, _WITHIN_BOUNDS)
+            batch[Columns.NEXT_OBS] = scales.standardize(data.next_features[rows])
+            batch[Columns.REWARDS] = (data.rewards[rows] / scales.reward).astype(np.float32)
+            batch[Columns.TERMINATEDS] = data.terminated[rows]
+        elif self._experiment.algorithm == "marwil":
+            batch[Columns.VALUE_TARGETS] = self._returns(rows)
+        return batch | {Columns.ACTIONS: flat_actions(self._coders[1], decisions)}
+
+    @torch.no_grad()
+    def _returns(self, rows: np.ndarray) -> np.ndarray:
+        """Where an episode was cut short, the critic values what would have followed."""
+        sums, discounts, last = (column[rows] for column in self._to_go)
+        final = self._scales.standardize(self._data.next_features[last])
+        batch = {Columns.OBS: torch.from_numpy(final).to(self.learner.device)}
+        later = self.learner.module[DEFAULT_MODULE_ID].compute_values(batch).numpy(force=True)
+        returns: np.ndarray = sums / self._scales.reward + discounts * later
+        return returns.astype(np.float32)

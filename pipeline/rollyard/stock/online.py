@@ -1,0 +1,143 @@
+"""One of RLlib's algorithms, learning from Rollyard's envs."""
+
+import contextlib
+import math
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_LEARNER_GROUP, DEFAULT_MODULE_ID
+from ray.rllib.utils import metrics as keys
+
+from rollyard.environment.episodes import RecentEpisodes
+from rollyard.environment.flat_envs import FlatEnvs, waiting_batch
+from rollyard.environment.report import EnvReport
+from rollyard.environment.scales import Scales, scales_at_random
+from rollyard.environment.seeds import Episodes, seed_global_generators
+from rollyard.environment.source import EnvSource
+from rollyard.errors import RollyardError
+from rollyard.experiment.params import ReplayParams, RewardedParams
+from rollyard.experiment.schema import Experiment
+from rollyard.policy.policy import Policy
+from rollyard.stock import buffers, learners
+from rollyard.stock.configs import stock_config
+from rollyard.stock.connectors import with_filter
+from rollyard.stock.env_runner import EnvPlan, FlatEnvRunner, seed_torch, take_progress
+from rollyard.stock.export import export_module
+from rollyard.stock.replay_loop import ReplayDQN, ReplaySAC
+
+_STATE_FILE = "stock.pkl"
+# Random steps that measure the scales: at most so many, in so many envs, and a tenth of the budget.
+_MEASURING_STEPS, _MEASURING_ENVS = 4000, 4
+_LOOPS = {"dqn": ReplayDQN, "sac": ReplaySAC}
+
+
+class OnlineAgent:
+    is_finished = False
+
+    def __init__(self, experiment: Experiment, spacing: int, storage: Any) -> None:
+        params = experiment.params
+        assert isinstance(params, RewardedParams)
+        learners.require_device(experiment)
+        self._experiment, self._spacing, self._storage = experiment, spacing, storage
+        self._source, self.found = EnvSource.of(experiment), EnvReport()
+        self._steps, self._episodes = 0, RecentEpisodes()
+        seed_global_generators(experiment.seed, Episodes.TRAINING)
+        size = min(params.num_envs, _MEASURING_ENVS)
+        with contextlib.closing(waiting_batch(self._source, size)) as envs:
+            self._coders = envs.encoder, envs.decoder
+            steps = math.ceil(min(_MEASURING_STEPS, experiment.steps / 10) / envs.size)
+            scales = scales_at_random(envs, experiment.seed, max(steps, 2))
+        self._scales = scales.only(params.normalize_observations, params.normalize_rewards)
+        self._algorithm: Any = None
+
+    @property
+    def algorithm(self) -> Any:
+        """Built on first use, since a checkpoint decides its envs' scales and seeds."""
+        if self._algorithm is None:
+            experiment = self._experiment
+            plan = EnvPlan(self._source, self._scales, experiment.seed, self._steps)
+            config = stock_config(experiment, self._coders[1])
+            config.environment(FlatEnvs, env_config={"plan": plan})
+            config.env_runners(env_runner_cls=FlatEnvRunner)
+            config.reporting(min_sample_timesteps_per_iteration=self._spacing)
+            kind = _LOOPS.get(experiment.algorithm, config.algo_class)
+            seed_torch(experiment.seed)
+            # Without the storage, RLlib would make itself a folder under the user's home.
+            self._algorithm = kind(config, storage=self._storage)
+            if isinstance(experiment.params, ReplayParams):
+                self._algorithm.use(experiment.params, experiment.seed)
+        return self._algorithm
+
+    def iterate(self) -> tuple[int, dict[str, float]]:
+        algorithm, seed = self.algorithm, self._experiment.seed
+        seed_torch(seed, self._steps)
+        buffers.seed(algorithm, seed, self._steps)
+        try:
+            result = algorithm.train()
+        except Exception as error:
+            raise _own_cause(error) or error from None
+        replies = algorithm.env_runner_group.foreach_env_runner(take_progress)
+        for steps, episodes, report in filter(None, replies):
+            self._steps += steps
+            self._episodes.extend(episodes)
+            self.found.absorb(report)
+        report = result.get(keys.LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})
+        metrics = learners.learner_metrics(report) | {"value/reward_scale": self._scales.reward}
+        if self._experiment.algorithm == "dqn":
+            points = np.transpose(algorithm.config.epsilon)
+            metrics["update/epsilon"] = float(np.interp(self._steps, *points))
+        return self._steps, self._episodes.metrics() | metrics
+
+    def to_policy(self) -> Policy:
+        scales, clip = with_filter(self._scales, self.algorithm.env_runner)
+        module = self.learner.module[DEFAULT_MODULE_ID]
+        return export_module(module, self._experiment, self._coders, scales, self._steps, clip)
+
+    @property
+    def learner(self) -> Any:
+        (reply,) = self.algorithm.learner_group.foreach_learner(lambda learner: learner)
+        return reply.get()
+
+    def facts(self) -> dict[str, str]:
+        return {"engine": "RLlib", "device": str(self.learner.device)}
+
+    def save(self, folder: Path) -> None:
+        state = {
+            "algorithm": self.algorithm.get_state(),
+            "adapted": learners.adapted_values(self.learner),
+            "buffer": buffers.saved(self.algorithm),
+            "scales": tuple(self._scales),
+            "steps": self._steps,
+            "episodes": self._episodes.arguments(),
+        }
+        (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
+
+    def load(self, folder: Path) -> None:
+        state = pickle.loads((folder / _STATE_FILE).read_bytes())
+        self.close()
+        self._scales, self._steps = Scales(*state["scales"]), state["steps"]
+        self._episodes = RecentEpisodes(**state["episodes"])
+        algorithm = self.algorithm
+        saved = state["algorithm"][COMPONENT_LEARNER_GROUP][COMPONENT_LEARNER]
+        learners.restore(self.learner, saved, state["adapted"], self._steps)
+        algorithm.set_state(state["algorithm"])
+        # It has told the runners the step count from before its metrics were restored.
+        algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: runner.set_state({keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: state["steps"]})
+        )
+        if text := buffers.restore(algorithm, state["buffer"]):
+            self.found.note("replay buffer", text)
+
+    def close(self) -> None:
+        if self._algorithm is not None:
+            algorithm, self._algorithm = self._algorithm, None
+            algorithm.stop()
+
+
+def _own_cause(error: BaseException | None) -> RollyardError | None:
+    """RLlib wraps an env's error in one of its own, and Ray wraps that."""
+    while error is not None and not isinstance(error, RollyardError):
+        error = getattr(error, "cause", None) or error.__cause__
+    return getattr(error, "cause", error)

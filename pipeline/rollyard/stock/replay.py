@@ -1,0 +1,76 @@
+"""A replay buffer on arrays. No Ray."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# Schaul et al. (2016), arXiv:1511.05952: how much priorities count, and how far that is undone.
+_PRIORITY_POWER, _CORRECTION_POWER = 0.6, 0.4
+
+
+class Steps(NamedTuple):
+    """One row for each transition. `following` counts the later rows of the same stretch."""
+
+    features: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_features: np.ndarray
+    terminated: np.ndarray
+    following: np.ndarray
+
+
+class Replay:
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._added = capacity, 0
+        self._columns: list[np.ndarray] = []
+        self._priorities, self._highest = np.zeros(capacity), 1.0
+
+    def __len__(self) -> int:
+        return min(self._added, self._capacity)
+
+    def add(self, steps: Steps, priorities: np.ndarray | None = None) -> None:
+        """Consecutive steps. The oldest make way, so no row outlives those that follow it."""
+        if not self._columns:
+            self._columns = [np.zeros((self._capacity, *a.shape[1:]), a.dtype) for a in steps]
+        kept = min(len(steps.rewards), self._capacity)
+        rows = (self._added + np.arange(kept)) % self._capacity
+        for column, values in zip(self._columns, steps, strict=True):
+            column[rows] = values[-kept:]
+        if priorities is not None:
+            self._highest = max(self._highest, float(priorities.max()))
+        self._priorities[rows] = self._highest if priorities is None else priorities[-kept:]
+        self._added += kept
+
+    def draw(
+        self, shape: tuple[int, int], is_prioritized: bool, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """[minibatches, size] rows, and the weights that make up for how they were drawn."""
+        if not is_prioritized:
+            return rng.integers(len(self), size=shape), np.ones(shape, np.float32)
+        sums = self._priorities[: len(self)].cumsum()
+        rows = np.searchsorted(sums, rng.random(shape) * sums[-1])
+        weights = self._priorities[rows] ** -_CORRECTION_POWER
+        return rows, (weights / weights.max(axis=1, keepdims=True)).astype(np.float32)
+
+    def note_errors(self, rows: np.ndarray, errors: np.ndarray) -> None:
+        self._priorities[rows] = priorities = (np.abs(errors) + 1e-6) ** _PRIORITY_POWER
+        self._highest = max(self._highest, float(priorities.max()))
+
+    def spans(self, rows: np.ndarray, most: int, gamma: float) -> tuple[Steps, np.ndarray]:
+        """Up to `most` steps from each of `rows` as one transition, and how many each has."""
+        all_steps = Steps._make(self._columns)
+        lengths = np.minimum(all_steps.following[rows] + 1, most)
+        offsets = np.arange(most)
+        later = all_steps.rewards[(rows[:, None] + offsets) % self._capacity]
+        rewards = (later * gamma**offsets * (offsets < lengths[:, None])).sum(axis=1)
+        last = (rows + lengths - 1) % self._capacity
+        ending = (column[last] for column in all_steps[3:])
+        starting = all_steps.features[rows], all_steps.actions[rows]
+        return Steps(*starting, rewards.astype(np.float32), *ending), lengths
+
+    def newest(self, most_bytes: int) -> list[np.ndarray]:
+        """The columns of `Steps` and then the priorities, oldest row first."""
+        columns = [*self._columns, self._priorities] * bool(self._columns)
+        count = min(len(self), most_bytes // max(sum(each[:1].nbytes for each in columns), 1))
+        rows = np.arange(self._added - count, self._added) % self._capacity
+        return [column[rows] for column in columns]
