@@ -200,3 +200,27 @@ class Simulator(gymnasium.Env):
         picture = rng.integers(256, size=(16, 16), dtype=np.uint8)
         observation = {"level": rng.normal(size=2), "picture": picture, "turn": self.turn}
         return observation, {"action_mask": np.arange(3) != rng.integers(3), "turn": self.turn}
+
+
+class Mixer(Dial):
+    """Takes a lever and two amounts, or one of those kinds alone, and pays for the larger ones."""
+
+    def __init__(self, kind="both"):
+        super().__init__()
+        lever, amounts = spaces.Discrete(3, start=4), spaces.Box(-3, 5, (2,))
+        self.action_space = {
+            "lever": lever,
+            "levers": spaces.MultiDiscrete([2, 3]),
+            "amounts": amounts,
+            "both": spaces.Tuple([lever, amounts]),
+        }[kind]
+
+    def step(self, action):
+        assert action in self.action_space, action
+        self.steps += 1
+        total = np.hstack(action if isinstance(action, tuple) else [action]).sum()
+        return self._show(), float(total), False, self.steps == 10, {}
+
+
+class Throttle(Endless):
+    action_space = spaces.Box(-1, 1, (1,))

@@ -101,8 +101,10 @@ class RunProgress(Display):
 
     def _follow(self, event: dict[str, Any]) -> None:
         if facts := event.get("facts"):
+            experiment = self._experiment
+            how = f" with {experiment.algorithm}" * (experiment.algorithm != "ppo")
             self._print(
-                f"Training {self._experiment.name} for {self._experiment.steps:,} steps: "
+                f"Training {experiment.name}{how} for {experiment.steps:,} steps: "
                 f"{facts['engine']} engine on {facts['device']}, {facts['env_kind']} env"
                 + (f" in {facts['env_processes']} processes" if "env_processes" in facts else "")
             )
@@ -113,8 +115,9 @@ class RunProgress(Display):
         budget, speed = self._experiment.steps, values["speed/steps_per_second"]
         mean = values.get("train/return_mean")
         minutes, seconds = divmod(round(max(budget - steps, 0) / speed), 60)
+        whose = "the dataset's " * (self._experiment.family == "offline")
         text = (
-            f"{'no episode finished' if mean is None else f'return {number(mean)}'}  "
+            f"{'no episode finished' if mean is None else f'{whose}return {number(mean)}'}  "
             f"{speed:,.0f} steps/s  {minutes}:{seconds:02} left"
         )
         self._bar.update(self._task, completed=steps, description=text)

@@ -124,6 +124,7 @@ class ImpalaParams(RewardedParams, RolloutParams):
 
 
 class AppoParams(ImpalaParams):
+    epochs: Epochs = 2
     clip: Positive = 0.2
 
 

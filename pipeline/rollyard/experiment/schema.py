@@ -220,6 +220,10 @@ class Experiment(Section):
                     f"{name} has no use for {key}. Leave it out, or choose from "
                     f"{', '.join(names)}.",
                 )
+        if family in ("stock", "offline") and not self.policy.hidden:
+            raise ConflictError(
+                ["algorithm", "policy.hidden"], f"{name} needs a hidden layer, as in [64]."
+            )
         if family == "stock" and self.params.num_envs % max(self.resources.env_runners, 1):
             raise ConflictError(
                 ["params.num_envs", "resources.env_runners"],

@@ -7,7 +7,8 @@ import torch
 from ray.rllib.core import COMPONENT_OPTIMIZER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
-from rollyard.errors import InputError, RunError
+from rollyard.errors import RunError
+from rollyard.ppo.devices import require_gpu
 from rollyard.ppo.engine import Coefficients
 from rollyard.ppo.networks.base import Snapshot
 from rollyard.ppo.team import Team
@@ -16,12 +17,7 @@ from rollyard.ppo.trainer import Trainer
 
 class PPOLearner(TorchLearner):
     def build(self) -> None:
-        if self.config.num_gpus_per_learner and not torch.cuda.is_available():
-            # RLlib would carry on with the CPU, and say nothing.
-            raise InputError(
-                f"A GPU is asked for, but torch {torch.__version__} cannot use one here. "
-                "Install a CUDA build of torch, or ask for no GPU."
-            )
+        require_gpu(bool(self.config.num_gpus_per_learner))
         super().build()
         network = self.module[DEFAULT_MODULE_ID].network.to(self.device)
         network.flatten()

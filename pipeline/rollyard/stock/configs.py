@@ -16,9 +16,10 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 
 from rollyard.environment.actions import ActionDecoder
-from rollyard.experiment.params import StockParams
+from rollyard.experiment.params import IQLParams, StockParams
 from rollyard.experiment.schema import Experiment
 from rollyard.stock.further_settings import apply_further_settings
+from rollyard.stock.vtrace import mended
 
 Settings = dict[str, Any]
 
@@ -58,11 +59,21 @@ def _rates(experiment: Experiment, *names: str, factor: float = 1) -> Settings:
 
 
 def _impala(experiment: Experiment, params: Any) -> Settings:
-    return _rates(experiment, "lr") | {"_train_batch_size_per_learner": params.batch_size}
+    return _ppo(experiment, params) | {"use_env_runner_state_server": False}
+
+
+def _appo(experiment: Experiment, params: Any) -> Settings:
+    # Without the learner's thread these only multiply the target network's period.
+    sizes = "circular_buffer_num_batches", "circular_buffer_iterations_per_batch"
+    return _impala(experiment, params) | dict.fromkeys(sizes, 1) | {"use_circular_buffer": False}
 
 
 def _ppo(experiment: Experiment, params: Any) -> Settings:
-    return _impala(experiment, params) | {"minibatch_size": params.minibatch_size}
+    sizes = {
+        "_train_batch_size_per_learner": params.batch_size,
+        "minibatch_size": dict(params).get("minibatch_size"),
+    }
+    return _rates(experiment, "lr") | sizes
 
 
 def _dqn(experiment: Experiment, params: Any) -> Settings:
@@ -97,13 +108,13 @@ def _cql(experiment: Experiment, params: Any) -> Settings:
 
 
 def _iql(experiment: Experiment, params: Any) -> Settings:
-    return _rates(experiment, "actor_lr", "critic_lr", "value_lr")
+    return _rates(experiment, "actor_lr", "critic_lr", "value_lr") | {"beta": 1.0}
 
 
 # RLlib's config, what follows from the params, and defaults that `params.rllib` may replace.
 _RECIPES: dict[str, tuple[type, Callable[[Experiment, Any], Settings], Settings]] = {
     "rllib_ppo": (PPOConfig, _ppo, {"use_kl_loss": False, "vf_clip_param": 1e9}),
-    "appo": (APPOConfig, _impala, {}),
+    "appo": (APPOConfig, _appo, {}),
     "impala": (IMPALAConfig, _impala, {}),
     "dqn": (DQNConfig, _dqn, {}),
     "sac": (SACConfig, _sac, {}),
@@ -148,6 +159,10 @@ def stock_config(experiment: Experiment, decoder: ActionDecoder) -> AlgorithmCon
     if experiment.algorithm != "dreamerv3":
         config.rl_module(model_config=_model(experiment, decoder))
     apply_further_settings(config, experiment, fixed.keys(), _RENAMED)
+    if isinstance(config, IMPALAConfig):
+        config.learners(learner_class=mended(config.learner_class))
+    if isinstance(params, IQLParams):  # RLlib checks it against MARWIL's range, which ends at 1
+        config.beta = params.beta
     return config
 
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.observations import ObservationEncoder
 from rollyard.environment.scales import Scales
-from rollyard.errors import RunError
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.mlp import MlpNetwork
 from rollyard.policy.player import ExportedNetwork
@@ -39,11 +38,6 @@ def export_module(
         sizes = [encoder.num_features, *hidden, len(tensors[f"layers.{len(hidden)}.bias"])]
         head = _HEADS.get(name, "distribution")
         network = MlpNetwork(tensors, sizes, activation, observation_clip, head=head)
-    if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
-        raise RunError(
-            f"Training diverged after {env_steps:,} steps: the weights are not finite. Lower "
-            "params.lr, and keep normalisation and params.max_grad_norm on."
-        )
     return Policy(encoder.space, decoder.space, network, masked, name, env_steps)
 
 

@@ -37,6 +37,7 @@ _UNUSED = (
     *("num_cpus", "env_runner_cls", "create_", "gym_env", "polic", "exploration_", "optimiz"),
     *("noisy", "sigma0", "store_buffer", "algo_class", "observation_", "action_", "lr_schedule"),
     *("num_aggregator", "episodes_to_numpy", "dataset_", "materialize_", "map_", "prelearner"),
+    *("learner_queue", "simple_queue"),
 )
 
 

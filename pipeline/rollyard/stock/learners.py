@@ -1,6 +1,8 @@
 """What Rollyard needs of RLlib's learners: their whole state, their device and their metrics."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +10,14 @@ from ray.rllib.core import COMPONENT_OPTIMIZER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from rollyard.errors import InputError
-from rollyard.experiment.schema import Experiment
+from rollyard.errors import RunError
 
+_HUGE = 1e10
 # Tensors that these learners adapt, and leave out of their own state.
 _ADAPTED = ("curr_log_alpha", "curr_kl_coeffs_per_module", "moving_avg_sqd_adv_norms_per_module")
 _METRICS = {
     "policy_loss": "update/policy_loss",
-    "pi_loss": "update/policy_loss",
+    "mean_pi_loss": "update/policy_loss",
     "ACTOR_L_total": "update/policy_loss",
     "entropy": "update/entropy",
     "alpha_value": "update/entropy_coef",
@@ -24,19 +26,25 @@ _METRICS = {
     "policy_learning_rate": "update/lr",
     "world_model_learning_rate": "update/lr",
     "vf_loss": "value/loss",
+    "mean_vf_loss": "value/loss",  # IMPALA's other one is a sum
     "qf_loss": "value/loss",
     "CRITIC_L_total": "value/loss",
     "qf_mean": "value/q_mean",
 }
 
 
-def require_device(experiment: Experiment) -> None:
-    if experiment.resources.gpus and not torch.cuda.is_available():
-        # RLlib would carry on with the CPU, and say nothing.
-        raise InputError(
-            f"A GPU is asked for, but torch {torch.__version__} cannot use one here. "
-            "Install a CUDA build of torch, or ask for no GPU."
-        )
+@contextlib.contextmanager
+def divergence_named(learner: Any) -> Iterator[None]:
+    """RLlib would go on with such weights, or fail on what they give."""
+    module = learner.module[DEFAULT_MODULE_ID]
+    try:
+        yield
+    finally:
+        if not all(weights.abs().max() < _HUGE for weights in module.parameters()):
+            raise RunError(
+                "Training diverged: the weights have grown past any use. Lower params.lr, and "
+                "keep normalisation and params.max_grad_norm on."
+            )
 
 
 def adapted_values(learner: Any) -> dict[str, Any]:

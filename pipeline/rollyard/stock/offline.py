@@ -24,6 +24,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.experiment.params import BCParams, RewardedParams
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.policy import Policy
+from rollyard.ppo.devices import require_gpu
 from rollyard.stock import learners
 from rollyard.stock.configs import stock_config
 from rollyard.stock.env_runner import seed_torch
@@ -42,7 +43,7 @@ class OfflineAgent:
     def __init__(self, experiment: Experiment, spacing: int) -> None:
         params = experiment.params
         assert isinstance(params, BCParams)
-        learners.require_device(experiment)
+        require_gpu(bool(experiment.resources.gpus))
         self._experiment, self._params, self._spacing = experiment, params, spacing
         self._steps, self.found = 0, EnvReport()
         with contextlib.closing(EnvSource.of(experiment).plain_batch(1)) as envs:
@@ -67,11 +68,12 @@ class OfflineAgent:
         goal = min(self._steps + self._spacing, experiment.steps)
         seed_torch(experiment.seed, self._steps)
         rng = generator(experiment.seed, Draws.MINIBATCHES, self._steps)
-        while self._steps < goal:
-            batch = SampleBatch(self._minibatch(rng.choice(self._usable, size))).as_multi_agent()
-            self._steps += size
-            steps = {keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: self._steps}
-            report = self.learner.update(batch=batch, timesteps=steps)
+        with learners.divergence_named(self.learner):
+            while self._steps < goal:
+                batch = SampleBatch(self._minibatch(rng.choice(self._usable, size)))
+                self._steps += size
+                steps = {keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: self._steps}
+                report = self.learner.update(batch=batch.as_multi_agent(), timesteps=steps)
         return self._steps, self._of_episodes | learners.learner_metrics(report[DEFAULT_MODULE_ID])
 
     def to_policy(self) -> Policy:

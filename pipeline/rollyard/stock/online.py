@@ -20,6 +20,7 @@ from rollyard.errors import RollyardError
 from rollyard.experiment.params import ReplayParams, RewardedParams
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.policy import Policy
+from rollyard.ppo.devices import require_gpu
 from rollyard.stock import buffers, learners
 from rollyard.stock.configs import stock_config
 from rollyard.stock.connectors import with_filter
@@ -39,7 +40,7 @@ class OnlineAgent:
     def __init__(self, experiment: Experiment, spacing: int, storage: Any) -> None:
         params = experiment.params
         assert isinstance(params, RewardedParams)
-        learners.require_device(experiment)
+        require_gpu(bool(experiment.resources.gpus))
         self._experiment, self._spacing, self._storage = experiment, spacing, storage
         self._source, self.found = EnvSource.of(experiment), EnvReport()
         self._steps, self._episodes = 0, RecentEpisodes()
@@ -75,7 +76,8 @@ class OnlineAgent:
         seed_torch(seed, self._steps)
         buffers.seed(algorithm, seed, self._steps)
         try:
-            result = algorithm.train()
+            with learners.divergence_named(self.learner):
+                result = algorithm.train()
         except Exception as error:
             raise _own_cause(error) or error from None
         replies = algorithm.env_runner_group.foreach_env_runner(take_progress)

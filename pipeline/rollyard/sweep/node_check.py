@@ -7,7 +7,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
-from rollyard.experiment.places import split_file_reference
+from rollyard.experiment.places import local_path, split_file_reference
 from rollyard.experiment.schema import Experiment, wrapper_parts
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.tracking import journal
@@ -53,7 +53,7 @@ def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
     references += [wrapper_parts(wrapper)[0] for wrapper in experiment.wrappers]
     files = {each: split_file_reference(each) for each in references if each}
     missing = [each for each, parts in files.items() if parts and not parts[0].is_file()]
-    if experiment.dataset is not None and not Path(experiment.dataset).expanduser().exists():
+    if experiment.dataset is not None and not local_path(experiment.dataset).exists():
         missing.append(experiment.dataset)
     try:
         return RunFolder(folder).manifest_file.is_file(), missing

@@ -19,6 +19,7 @@ class TableAgent:
 
     def __init__(self, experiment: Experiment, envs: EnvBatch) -> None:
         self._experiment, self._envs, self.found = experiment, envs, EnvReport()
+        envs.reset([0])  # only then is it known whether there are masks
         self._states = states_of(envs.encoder)
         self._table = np.zeros((self._states.size, envs.decoder.num_options))
         self._steps, self._episodes = 0, RecentEpisodes()

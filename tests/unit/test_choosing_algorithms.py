@@ -1,0 +1,90 @@
+"""Which algorithm takes which settings and which envs."""
+
+import pytest
+
+from rollyard import InputError
+from rollyard.experiment.algorithms import ALGORITHMS
+from rollyard.experiment.changes import searched
+from rollyard.experiment.layers import command_line_layer
+from rollyard.experiment.loading import from_yaml, resolve, to_yaml
+from rollyard.experiment.search import search_of, with_search
+from rollyard.sweep.preflight import checked
+
+
+def resolved(line):
+    env, *overrides = line.split()
+    return resolve(env, command_line_layer(overrides))
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("method", ["optuna", "grid"])
+def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(name, method):
+    dataset = "dataset=logs" * (ALGORITHMS[name].family == "offline")
+    line = f"A algorithm={name.upper()} search.method={method} {dataset}"
+    experiment = with_search(resolved(line)).experiment
+    assert from_yaml(to_yaml(experiment), "") == experiment
+    space = search_of(experiment)[1]
+    assert space.holds_start
+    for corner in (0.0, 1.0):
+        trial = searched(experiment, space.settings_at(dict.fromkeys(space.axes, corner)), "")
+        assert type(trial.params) is ALGORITHMS[name].params
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("A algorithm=td3", "algorithm"),
+        ("A algorithm=dqn params.clip=0.1", r"params\.clip.*ppo, rllib_ppo, appo"),
+        ("A algorithm=reinforce params.value_coef=1", r"params\.value_coef"),
+        ("A algorithm=bc", "dataset=DIR"),
+        ("A dataset=logs", "ppo has no use for dataset.*bc, marwil, cql, iql"),
+        ("A algorithm=sac policy.memory=gru", r"no use for policy\.memory.*ppo, a2c, reinforce"),
+        ("A algorithm=sac policy.hidden=[]", "needs a hidden layer"),
+        ("A algorithm=dqn init_from=run", "no use for init_from"),
+        ("A algorithm=sarsa resources.gpus=1", r"no use for resources\.gpus"),
+    ],
+)
+def test_a_setting_that_the_algorithm_would_ignore_is_refused(line, message):
+    with pytest.raises(InputError, match=message):
+        resolved(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason", "fitting"),
+    [
+        (
+            "Pendulum-v1 algorithm=dqn",
+            "dqn takes one discrete action, and this env has continuous actions",
+            "ppo, a2c, reinforce, rllib_ppo, appo, impala, sac, dreamerv3; and with a dataset, bc, "
+            "marwil, cql, iql.",
+        ),
+        ("CartPole-v1 algorithm=sarsa", "needs whole-numbered observations", "ppo, a2c"),
+        ("Blackjack-v1 algorithm=value_iteration", "transition table", ".*q_learning, sarsa;"),
+        ("Taxi-v3 algorithm=dqn", "action_masks=false", "ppo, a2c, reinforce, q_learning"),
+        ("tests.tasks:Spot algorithm=dqn", "takes no images", "ppo, a2c, reinforce.$"),
+        ("Pendulum-v1 search.space.algorithm.choice=[ppo,dqn]", "dqn takes one", "ppo"),
+    ],
+)
+def test_a_wrong_pairing_names_the_algorithms_that_fit(line, reason, fitting):
+    kind = "tune" if "search" in line else "train"
+    experiment = (with_search(resolved(line)) if kind == "tune" else resolved(line)).experiment
+    with pytest.raises(InputError, match=f"{reason}.*These fit this env: {fitting}"):
+        checked(experiment, None, kind)
+
+
+def test_a_searched_algorithm_starts_from_its_own_defaults_and_takes_the_keys_that_it_has():
+    line = (
+        "CartPole-v1 params.lr=0.5 params.num_envs=4 search.space.algorithm.choice=[ppo,dqn,a2c] "
+        "search.space.params.n_step.choice=[1,5] search.space.params.clip.choice=[0.3] "
+        "search.per_algorithm.a2c.params.lr=0.25"
+    )
+    experiment = with_search(resolved(line)).experiment
+    space = search_of(experiment)[1]
+    assert searched(experiment, space.settings_at(space.start), "").params == experiment.params
+    ppo, dqn, a2c = (
+        searched(experiment, {"algorithm": name, "params.n_step": 5, "params.clip": 0.3}, "")
+        for name in ("ppo", "dqn", "a2c")
+    )
+    assert [each.params.lr for each in (ppo, dqn, a2c)] == [0.5, 1e-3, 0.25]
+    assert (ppo.params.clip, dqn.params.n_step, dqn.policy.activation) == (0.3, 5, "relu")
+    assert {(each.steps, each.params.num_envs) for each in (ppo, dqn, a2c)} == {(100_000, 4)}
