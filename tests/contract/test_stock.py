@@ -4,6 +4,7 @@ import contextlib
 
 import gymnasium
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID, Columns
@@ -12,6 +13,7 @@ from rollyard import InputError, RunError
 from rollyard.environment.source import EnvSource
 from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve
+from rollyard.policy.onnx_export import export_onnx
 from rollyard.policy.player import Player
 from rollyard.stock import buffers, learners
 from rollyard.sweep.learning import agent_for
@@ -144,6 +146,31 @@ def test_an_exported_dreamer_acts_as_rllibs_with_its_most_likely_latent(kind, ag
         np.testing.assert_allclose(policy.act(observation), expected, atol=1e-3)
         seen.add(str(expected))
     assert len(seen) > 1
+
+
+@pytest.mark.parametrize(("name", "kind"), [("sac", "amounts"), ("dqn", "lever")])
+def test_it_acts_the_same_as_onnx(name, kind, agent_of, tmp_path):
+    agent = agent_of(MIXER, name, env_config={"kind": kind}, params=REPLAY | {"lr": 0.01})
+    trained(agent)
+    export_onnx(policy := agent.to_policy(), file := tmp_path / "policy.onnx")
+    observations = np.float32([[950], [999.5], [1001]])
+    (actions,) = onnxruntime.InferenceSession(file).run(["action"], {"observation": observations})
+    np.testing.assert_allclose(actions, list(map(policy.act, observations)), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["amounts", "both"])
+def test_ppo_starts_as_the_clone_that_it_is_given(kind, agent_of, tmp_path):
+    logged(Mixer(kind), 5).to_csv(tmp_path / "log.csv")
+    cloning = agent_of(MIXER, "bc", 2000, env_config={"kind": kind}, dataset=tmp_path)
+    trained(cloning)
+    agent = agent_of(MIXER, "ppo", env_config={"kind": kind}, params={"lr": 1e-9})
+    agent.start_from(cloning.to_policy())
+    trained(agent)
+    observations = np.float32([[999], [1000.2], [1001]])
+    theirs, ours = (
+        exported_outputs(each.to_policy(), observations)[0] for each in (cloning, agent)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["rllib_ppo", "appo", "impala", "dqn", "marwil", "iql"])

@@ -1,0 +1,111 @@
+"""What each algorithm scores with its defaults or preset, on seeds that did not choose them.
+
+python -m benchmarks.algorithms [--seeds 3] [--more] [ALGORITHM ...]
+
+It exits 1 if a median misses its goal. `--more` runs RLlib's on the other classic-control envs.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.commands import last_line_of, rollyard_train
+from benchmarks.scores import FIRST_SEED
+from rollyard.experiment.algorithms import ALGORITHMS
+
+CART_POLE, ACROBOT, PENDULUM, TAXI = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Taxi-v3"
+ABOVE_RANDOM, OPTIMUM, TEACHER = "above random", "the optimum", "its teacher"
+CASES: list[tuple[str, str, float | str]] = [
+    ("dreamerv3", CART_POLE, ABOVE_RANDOM),
+    *((name, CART_POLE, 475) for name in ("ppo", "a2c", "reinforce")),
+    *((name, CART_POLE, 400) for name in ("rllib_ppo", "appo", "impala", "dqn")),
+    ("sac", PENDULUM, -200),
+    ("bc", ACROBOT, TEACHER),
+    ("marwil", ACROBOT, ABOVE_RANDOM),
+    *((name, PENDULUM, ABOVE_RANDOM) for name in ("cql", "iql")),
+    *((name, TAXI, OPTIMUM) for name in ("q_learning", "sarsa", "policy_iteration")),
+    ("value_iteration", TAXI, ABOVE_RANDOM),
+]
+MORE: list[tuple[str, str, float | str]] = [
+    *((name, ACROBOT, -100) for name in ("rllib_ppo", "appo", "impala", "dqn")),
+    *((name, PENDULUM, ABOVE_RANDOM) for name in ("rllib_ppo", "appo", "impala")),
+    ("sac", CART_POLE, 400),
+    ("dqn", "MountainCar-v0", ABOVE_RANDOM),
+    ("sac", "MountainCarContinuous-v0", 80),
+]
+
+
+@functools.cache
+def dataset_of(env: str, folder: Path) -> Path:
+    """100 episodes with drawn actions, of PPO with its preset, which stays beside them."""
+    teacher = rollyard_train(env, {"storage": folder})["run_dir"]
+    (folder / f"{env}-teacher").symlink_to(teacher)
+    command = ["-m", "rollyard", "record", teacher, "--output", str(folder / f"{env}-data")]
+    last_line_of([*command, "--sample", "--json"], one_core=False)
+    return folder / f"{env}-data"
+
+
+def goal_of(goal: float | str, env: str, result: dict[str, Any], seed: int, folder: Path) -> float:
+    """The optimum and the teacher play the episodes that the result was scored on."""
+    if goal == OPTIMUM:
+        best = rollyard_train(env, {"algorithm": "value_iteration", "seed": seed})
+        return float(best["eval_return_mean"] - 0.05 * abs(best["eval_return_mean"]))
+    if goal == TEACHER:
+        command = ["-m", "rollyard", "evaluate", str(folder / f"{env}-teacher"), "--json"]
+        theirs = json.loads(last_line_of([*command, "--seed", str(seed)], one_core=False))
+        return float(theirs["return_mean"] - 0.1 * abs(theirs["return_mean"]))
+    if goal == ABOVE_RANDOM:  # by the whole width of the score's interval
+        low, high = result["eval_return_ci95"]
+        return float(result["random_return_mean"] + high - low + 1e-9)
+    return float(goal)
+
+
+def measure(case: tuple[str, str, float | str], seed: int, folder: Path) -> tuple[float, ...]:
+    (name, env, goal), settings = case, {"algorithm": case[0], "seed": seed}
+    if ALGORITHMS[name].family == "offline":
+        settings["dataset"] = dataset_of(env, folder)
+    started = time.perf_counter()
+    result = rollyard_train(env, settings)
+    seconds = time.perf_counter() - started
+    least = goal_of(goal, env, result, seed, folder)
+    return result["eval_return_mean"], least, result["random_return_mean"], seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithms", nargs="*", default=list(ALGORITHMS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--more", action="store_true")
+    parser.add_argument("--parallel", type=int, default=1, help="runs at once")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.algorithms) - set(ALGORITHMS):
+        parser.error(f"there is no {unknown.pop()}; there are {', '.join(ALGORITHMS)}")
+    cases = [
+        case for case in (MORE if arguments.more else CASES) if case[0] in arguments.algorithms
+    ]
+    seeds, has_missed = range(FIRST_SEED, FIRST_SEED + arguments.seeds), False
+    print(f"| algorithm | env | median | goal | random | seconds | each seed |\n{'|---' * 7}|")
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.parallel) as pool:
+        for name, env, _ in cases:  # before the threads, which would each make it
+            if ALGORITHMS[name].family == "offline":
+                dataset_of(env, Path(scratch))
+        runs = [[pool.submit(measure, case, s, Path(scratch)) for s in seeds] for case in cases]
+        for (name, env, _), each in zip(cases, runs, strict=True):
+            columns = list(zip(*(run.result() for run in each), strict=True))
+            medians = [statistics.median(column) for column in columns]
+            has_missed |= medians[0] < medians[1]
+            cells = [f"{value:.4g}" for value in medians]
+            scores = ", ".join(f"{score:.4g}" for score in columns[0])
+            print(f"| {name} | {env} | {' | '.join(cells)} | {scores} |", flush=True)
+    sys.exit(has_missed)
+
+
+if __name__ == "__main__":
+    main()
