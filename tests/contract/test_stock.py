@@ -193,6 +193,15 @@ def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, agent_of, tm
     assert (metrics["train/return_mean"], metrics["train/episode_length_mean"]) == (3, 3)
 
 
+def test_discrete_sac_keeps_half_of_the_entropy(agent_of):
+    params = REPLAY | {"lr": 0.02, "updates_per_step": 0.5}
+    agent = agent_of(MIXER, "sac", 1000, env_config={"kind": "lever"}, params=params)
+    trained(agent)
+    logits = torch.tensor(exported_outputs(agent.to_policy(), [[1000]])[0])
+    entropy = torch.distributions.Categorical(logits=logits).entropy().item()
+    assert (logits.argmax(), entropy) == (2, pytest.approx(np.log(3) / 2, abs=0.2))
+
+
 def test_a_resume_keeps_the_buffer_and_the_temperature_and_takes_new_rates(agent_of, tmp_path):
     settings = {"env_config": {"kind": "amounts"}, "params": REPLAY | {"lr_schedule": "constant"}}
     first = agent_of(MIXER, "sac", **settings)

@@ -57,6 +57,8 @@ AS_PEOPLE_SAVE_IT = {
     "titled": f"Läufe vom März\n\n{LOG}# the end\n",
     "headings": LOG.replace("obs_0,obs_1,action,reward", "Obs 0,observation[1],ACTION,Rewards"),
     "spreadsheet": LOG.replace("true", "TRUE").replace("-1200.5", '"\u22121,200.50"'),
+    "accounts": LOG.replace("-1200.5", "(1200.5)").replace(",-2,", ",2-,"),
+    "fenced, with units": "\n".join(["```csv", HEADER, ",,m,m/s,,EUR,,", *ROWS, "```"]),
     "floats": LOG.replace("false", "0.0").replace("true", "1").replace(",-1,", ",-1.0,"),
     "named episodes": LOG.replace("\n7,", "\nMonday,").replace("\n8,", "\nFriday,"),
     "two files joined": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),

@@ -82,8 +82,7 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
 
     def rows() -> Iterator[list[str]]:
         for cells in reader:
-            is_remark = bool(cells) and cells[0].startswith("#") and not "".join(cells[2:])
-            if cells == header or is_remark or not "".join(cells).strip("\x1a \t"):
+            if cells == header or _is_no_step(cells, reader.line_num == 2):
                 continue
             places.append(start + reader.line_num)
             if "".join(cells[len(header) :]).strip():
@@ -100,6 +99,14 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
             return None
     columns = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(header))]
     return Sheet(file, pa.table(columns, header), places, "line")
+
+
+def _is_no_step(cells: list[str], is_under_header: bool) -> bool:
+    """A blank line, a remark, the end of a Markdown fence, or a row of units."""
+    if not (text := "".join(cells).strip("\x1a \t`")):
+        return True
+    is_remark = text.startswith("#") and not "".join(cells[2:])
+    return is_remark or (is_under_header and not any(cell.strip()[-1:].isdigit() for cell in cells))
 
 
 def _header_of(file: Path, lines: list[str]) -> tuple[int, str]:

@@ -12,6 +12,7 @@ from rollyard.datasets.columns import loosely
 from rollyard.errors import InputError
 
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_ACCOUNTANTS_MINUS = r"^(?:\(([\d.,]+)\)|([\d.,]+)-)$"
 
 
 def _pattern(decimal: str, grouping: str) -> str:
@@ -111,4 +112,5 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
         text = pc.utf8_normalize(text, "NFKC")
         for typed, plain in (("[\u2212\u2013]", "-"), ("\u2019", "'"), ("[\u200b\ufeff]", "")):
             text = pc.replace_substring_regex(text, typed, plain)
-    return pc.utf8_lower(pc.utf8_trim_whitespace(text))
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
+    return pc.replace_substring_regex(text, _ACCOUNTANTS_MINUS, r"-\1\2")

@@ -11,8 +11,6 @@ from rollyard.environment.batch import EnvBatch
 from rollyard.environment.observations import ObservationEncoder
 from rollyard.environment.seeds import Draws, Episodes, episode_seeds, generator
 
-_DISCOUNT = 0.99
-
 
 class Scales(NamedTuple):
     mean: np.ndarray  # [features], float32
@@ -29,7 +27,11 @@ class Scales(NamedTuple):
 
 
 def scales_of(
-    encoder: ObservationEncoder, features: np.ndarray, rewards: np.ndarray, ended: np.ndarray
+    encoder: ObservationEncoder,
+    features: np.ndarray,
+    rewards: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
 ) -> Scales:
     """Of steps in order. As for PPO, the reward's is the root mean square of discounted sums."""
     mean, std = features.mean(0, np.float64), features.std(0, np.float64)
@@ -37,7 +39,7 @@ def scales_of(
     varies = measured & (std > np.maximum(1e-7 * np.abs(mean), 1e-30))
     squares = total = 0.0
     for reward, is_last in zip(rewards.tolist(), ended.tolist(), strict=True):
-        total = _DISCOUNT * total + reward
+        total = gamma * total + reward
         squares += total * total
         total *= not is_last
     return Scales(
@@ -47,7 +49,7 @@ def scales_of(
     )
 
 
-def scales_at_random(envs: EnvBatch, seed: int, steps: int) -> Scales:
+def scales_at_random(envs: EnvBatch, seed: int, steps: int, gamma: float) -> Scales:
     """From `steps` random steps of each env."""
     envs.reset(episode_seeds(seed, Episodes.TRAINING, range(-envs.size, 0)))
     rng, seen = generator(seed, Draws.SCALES), []
@@ -57,4 +59,4 @@ def scales_at_random(envs: EnvBatch, seed: int, steps: int) -> Scales:
         seen.append((features, envs.rewards.copy(), envs.terminated | envs.truncated))
     features, rewards, ended = (np.stack(column, axis=1) for column in zip(*seen, strict=True))
     ended[:, -1] = True
-    return scales_of(envs.encoder, np.concatenate(features), rewards.ravel(), ended.ravel())
+    return scales_of(envs.encoder, np.concatenate(features), rewards.ravel(), ended.ravel(), gamma)

@@ -1,5 +1,6 @@
 """Each algorithm's params under RLlib's names."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -154,6 +155,9 @@ def stock_config(experiment: Experiment, decoder: ActionDecoder) -> AlgorithmCon
         "dataset_num_iters_per_learner": 1,
         "log_sys_usage": False,
     }
+    if experiment.algorithm == "sac" and decoder.num_options:
+        # RLlib's is -1, which no choice has: the temperature would fall until gradients are NaN.
+        config.target_entropy = 0.5 * math.log(decoder.num_options)
     for key, value in (defaults | fixed).items():
         setattr(config, key, value)
     if experiment.algorithm != "dreamerv3":

@@ -51,14 +51,15 @@ class OfflineAgent:
             self._coders, self._masked = (envs.encoder, envs.decoder), envs.mask_source is not None
         self._data = data = read_dataset(str(experiment.dataset), *self._coders)
         self._of_episodes = episode_metrics(data.episodes())
-        self._scales = scales_of(envs.encoder, data.features, data.rewards, data.ends).only(
+        gamma = params.gamma if isinstance(params, RewardedParams) else 0
+        self._scales = scales_of(envs.encoder, data.features, data.rewards, data.ends, gamma).only(
             params.normalize_observations,
             isinstance(params, RewardedParams) and params.normalize_rewards,
         )
         self._has_q_network = experiment.algorithm in ("cql", "iql")
         self._usable = data.with_next() if self._has_q_network else np.arange(len(data.rewards))
         if experiment.algorithm == "marwil":
-            self._to_go = data.to_go(dict(params)["gamma"])
+            self._to_go = data.to_go(gamma)
         seed_torch(experiment.seed)
         config = stock_config(experiment, envs.decoder)
         self.learner = config.build_learner(spaces={DEFAULT_MODULE_ID: flat_spaces(*self._coders)})

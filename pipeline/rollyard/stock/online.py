@@ -49,7 +49,7 @@ class OnlineAgent:
         with contextlib.closing(waiting_batch(self._source, size)) as envs:
             self._coders = envs.encoder, envs.decoder
             steps = math.ceil(min(_MEASURING_STEPS, experiment.steps / 10) / envs.size)
-            scales = scales_at_random(envs, experiment.seed, max(steps, 2))
+            scales = scales_at_random(envs, experiment.seed, max(steps, 2), params.gamma)
         self._scales = scales.only(params.normalize_observations, params.normalize_rewards)
         self._algorithm: Any = None
 

@@ -1,6 +1,6 @@
 """The training step of DQN and SAC, with RLlib's runners and learner around `Replay`.
 
-RLlib's buffers make an episode object of each drawn row, which takes longer than the update.
+RLlib's buffers make an episode object of each drawn row.
 """
 
 from typing import Any
