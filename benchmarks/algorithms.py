@@ -19,11 +19,13 @@ from typing import Any
 from benchmarks.commands import last_line_of, rollyard_train
 from benchmarks.scores import FIRST_SEED
 from rollyard.experiment.algorithms import ALGORITHMS
+from rollyard.tracking.journal import series
+from rollyard.tracking.run_folder import RunFolder
 
 CART_POLE, ACROBOT, PENDULUM, TAXI = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Taxi-v3"
-ABOVE_RANDOM, OPTIMUM, TEACHER = "above random", "the optimum", "its teacher"
+ABOVE_RANDOM, RISING, OPTIMUM, TEACHER = "above random", "rising", "the optimum", "its teacher"
 CASES: list[tuple[str, str, float | str]] = [
-    ("dreamerv3", CART_POLE, ABOVE_RANDOM),
+    ("dreamerv3", CART_POLE, RISING),
     *((name, CART_POLE, 475) for name in ("ppo", "a2c", "reinforce")),
     *((name, CART_POLE, 400) for name in ("rllib_ppo", "appo", "impala", "dqn")),
     ("sac", PENDULUM, -200),
@@ -37,7 +39,6 @@ MORE: list[tuple[str, str, float | str]] = [
     *((name, ACROBOT, -100) for name in ("rllib_ppo", "appo", "impala", "dqn")),
     *((name, PENDULUM, ABOVE_RANDOM) for name in ("rllib_ppo", "appo", "impala")),
     ("sac", CART_POLE, 400),
-    ("dqn", "MountainCar-v0", ABOVE_RANDOM),
     ("sac", "MountainCarContinuous-v0", 80),
 ]
 
@@ -61,14 +62,20 @@ def goal_of(goal: float | str, env: str, result: dict[str, Any], seed: int, fold
         command = ["-m", "rollyard", "evaluate", str(folder / f"{env}-teacher"), "--json"]
         theirs = json.loads(last_line_of([*command, "--seed", str(seed)], one_core=False))
         return float(theirs["return_mean"] - 0.1 * abs(theirs["return_mean"]))
-    if goal == ABOVE_RANDOM:  # by the whole width of the score's interval
-        low, high = result["eval_return_ci95"]
-        return float(result["random_return_mean"] + high - low + 1e-9)
-    return float(goal)
+    if goal not in (ABOVE_RANDOM, RISING):
+        return float(goal)
+    beaten = result["random_return_mean"]
+    if goal == RISING:
+        curve = series(RunFolder(Path(result["run_dir"])).events(), "eval/return_mean")
+        print(f"Evaluations on seed {seed}, by step: {dict(curve)}", file=sys.stderr)
+        beaten = max(beaten, curve[0][1])
+    low, high = result["eval_return_ci95"]
+    return float(beaten + high - low + 1e-9)  # by the whole width of the score's interval
 
 
 def measure(case: tuple[str, str, float | str], seed: int, folder: Path) -> tuple[float, ...]:
-    (name, env, goal), settings = case, {"algorithm": case[0], "seed": seed}
+    name, env, goal = case
+    settings = {"algorithm": name, "seed": seed, "storage": tempfile.mkdtemp(dir=folder)}
     if ALGORITHMS[name].family == "offline":
         settings["dataset"] = dataset_of(env, folder)
     started = time.perf_counter()

@@ -200,8 +200,11 @@ def test_storage_defaults_to_its_variable(monkeypatch):
 
 def test_every_preset_and_example_is_valid():
     presets = yaml_text.parse(Path(layers.__file__).with_name("presets.yaml").read_bytes(), "")
-    for experiment in [*presets.value["ppo"], *(ROOT / "tuning").rglob("*.yaml")]:
-        assert resolve(experiment).notices == []
+    for example in (ROOT / "tuning").rglob("*.yaml"):
+        assert resolve(example).notices == []
+    for algorithm, by_env in presets.value.items():
+        for preset in by_env.values():
+            assert resolve("A", keyword_layer(preset | {"algorithm": algorithm})).notices == []
 
 
 def test_a_bad_key_exits_2_before_anything_slow_is_imported(tmp_path):

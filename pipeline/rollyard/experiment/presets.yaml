@@ -1,6 +1,6 @@
 # Settings for known environments, by algorithm and a regular expression for the id. They go between
-# the defaults and the experiment file; `preset: none` leaves them out. The sweeps that chose them
-# are in tuning/presets.
+# the defaults and the experiment file; `preset: none` leaves them out. The sweeps that chose PPO's
+# are in tuning/presets. The others come from a few runs on seed 0.
 ppo:
   CartPole-v1:
     steps: 1e5
@@ -73,3 +73,32 @@ ppo:
       level_critic: false
     policy: {frames: 4, hidden: []}
     evaluation: {episodes: 10, periodic_episodes: 4, max_steps: 27_000}
+rllib_ppo:
+  CartPole-v1: {steps: 1e5}
+  Pendulum-v1:
+    steps: 1e5
+    params: {minibatch_size: 128, lr: 3e-3, gamma: 0.95, gae_lambda: 0.85}
+appo:
+  (CartPole|Acrobot)-v1: {steps: 2e5}
+  Pendulum-v1:
+    steps: 8e5
+    params: {lr: 2e-3, gamma: 0.9, entropy_coef: 1e-3}
+impala:
+  CartPole-v1: {steps: 2e5}
+  Pendulum-v1:
+    steps: 1e6
+    params: {rollout_steps: 8, lr: 2e-3, gamma: 0.9, entropy_coef: 3e-4}
+dqn:
+  (CartPole|Acrobot)-v1: {steps: 5e4}
+sac:
+  Pendulum-v1: {steps: 2e4}
+  MountainCarContinuous-v0:
+    steps: 5e4
+    params:
+      gamma: 0.999
+      n_step: 10
+      updates_per_step: 0.125
+      initial_alpha: 0.1
+      rllib: {target_entropy: 0.6}  # with less noise it settles for standing still
+dreamerv3:
+  CartPole-v1: {steps: 5000}
