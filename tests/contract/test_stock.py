@@ -120,11 +120,11 @@ def test_an_exported_q_network_has_rllibs_values(rainbow, agent_of):
 @pytest.mark.parametrize("kind", ["lever", "amounts"])
 def test_an_exported_dreamer_acts_as_rllibs_with_its_most_likely_latent(kind, agent_of):
     agent = agent_of(MIXER, "dreamerv3", 8, env_config={"kind": kind}, params=DREAMS)
-    module = module_of(agent)
+    module, noise = module_of(agent), torch.manual_seed(0)
     with torch.no_grad():
-        for weights in module.parameters():
-            weights += 0.5 * torch.randn(
-                weights.shape, generator=torch.manual_seed(weights.numel())
+        for weights in module.parameters():  # large biases would settle the action alone
+            weights += (0.5 if weights.ndim > 1 else 0.05) * torch.randn(
+                weights.shape, generator=noise
             )
     layer = module.world_model.posterior_representation_layer
 
@@ -194,12 +194,12 @@ def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, agent_of, tm
 
 
 def test_discrete_sac_keeps_half_of_the_entropy(agent_of):
-    params = REPLAY | {"lr": 0.02, "updates_per_step": 0.5}
-    agent = agent_of(MIXER, "sac", 1000, env_config={"kind": "lever"}, params=params)
+    params = REPLAY | {"lr": 0.01, "updates_per_step": 0.5, "gamma": 0, "initial_alpha": 0.1}
+    agent = agent_of(MIXER, "sac", 512, env_config={"kind": "lever"}, params=params)
     trained(agent)
     logits = torch.tensor(exported_outputs(agent.to_policy(), [[1000]])[0])
     entropy = torch.distributions.Categorical(logits=logits).entropy().item()
-    assert (logits.argmax(), entropy) == (2, pytest.approx(np.log(3) / 2, abs=0.2))
+    assert (logits.argmax(), entropy) == (2, pytest.approx(np.log(3) / 2, abs=0.1))
 
 
 def test_a_resume_keeps_the_buffer_and_the_temperature_and_takes_new_rates(agent_of, tmp_path):
