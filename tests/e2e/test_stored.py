@@ -7,8 +7,12 @@ from pathlib import Path
 import mlflow
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 
 import rollyard
+from rollyard.datasets.reading import read_dataset
+from rollyard.environment.actions import ActionDecoder
+from rollyard.environment.observations import ObservationEncoder
 from rollyard.tracking.run_folder import RunFolder
 from tests.e2e.command import assert_one_curve, curve
 
@@ -20,6 +24,24 @@ def test_a_stored_policy_acts_as_it_did():
     recorded = json.loads((STORED / "policy-actions.json").read_text())
     actions = [policy.act(observation) for observation in recorded["observations"]]
     np.testing.assert_allclose(actions, recorded["actions"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac", "dreamerv3", "q_learning"])
+def test_a_stored_policy_of_another_kind_acts_as_it_did(name):
+    policy = rollyard.load_policy(STORED / "algorithms" / name)
+    recorded = json.loads((STORED / "algorithms/actions.json").read_text())[name]
+    actions = [policy.act(observation) for observation in recorded["observations"]]
+    np.testing.assert_allclose(actions, recorded["actions"], atol=1e-4)
+
+
+def test_a_stored_dataset_opens():
+    coders = ObservationEncoder(Discrete(16)), ActionDecoder(Discrete(4))
+    steps = read_dataset(str(STORED / "algorithms/dataset"), *coders)
+    assert np.flatnonzero(steps.ends).tolist() == [22, 122, 193]
+    assert np.flatnonzero(steps.terminated).tolist() == [22, 193]
+    states, reached = steps.features.argmax(1), steps.next_features.argmax(1)
+    totals = [part.sum() for part in (states, steps.decisions, steps.rewards, reached)]
+    assert totals == [752, 200, 1, 774]
 
 
 def test_a_stored_run_opens():
