@@ -1,8 +1,10 @@
 """Every algorithm as a trial: trained, saved, resumed and exported."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -36,6 +38,13 @@ SHARED_METRICS = {
     *("train/return_mean", "train/episode_length_mean", "train/episodes", "eval/return_mean"),
     *("final/return_mean", "final/random_return_mean", "speed/steps_per_second"),
 }
+OWN_METRICS = {
+    **dict.fromkeys(("dqn", "q_learning", "sarsa"), "update/epsilon"),
+    **dict.fromkeys(("sac", "cql"), "value/q_mean"),
+    **dict.fromkeys(("value_iteration", "policy_iteration"), "value/residual"),
+    "dreamerv3": "update/model_loss",
+}
+METRICS_PAGE = Path(__file__).parents[2] / "docs/metrics.md"
 ACT_ALONE = """
 import json, sys, gymnasium, rollyard
 policy, env = rollyard.load_policy(sys.argv[1]), gymnasium.make(sys.argv[2])
@@ -94,7 +103,8 @@ def test_it_trains_saves_resumes_and_exports(name, tmp_path):
 
     events, summary = run_to_end(Trial(config | {"folder": str(tmp_path)}), tmp_path / "policy")
     logged_names = {key for event in events for key in event.get("values", ())}
-    assert logged_names >= SHARED_METRICS
+    assert logged_names >= SHARED_METRICS | {OWN_METRICS.get(name, "update/lr")}
+    assert logged_names <= set(re.findall(r"^\| `(\w+/\w+)`", METRICS_PAGE.read_text(), re.M))
     assert result["env_steps"] < series(events, "train/episodes")[0][0]
     assert steps <= summary["env_steps"] <= steps + 128
     # A schedule goes on from where it was, and does not start again.
