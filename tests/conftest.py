@@ -12,7 +12,8 @@ HOME = tempfile.mkdtemp(prefix="rollyard-home")
 os.environ.update(RAY_OFFLINE | MLFLOW_OFFLINE)
 os.environ.update(HOME=HOME, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", SDL_VIDEODRIVER="dummy")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
-for name in ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS"):
+PLACES = ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS")
+for name in PLACES:
     os.environ.pop(name, None)
 
 settings.register_profile(
@@ -24,6 +25,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """Left set, these would fail whichever tests this process happens to run next."""
+    yield
+    assert [name for name in PLACES if os.environ.pop(name, None)] == []
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -22,7 +22,7 @@ def test_a_wrong_pairing_exits_2_and_leaves_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_recorded_policy_is_cloned_compared_and_trained_on(cart_pole, tmp_path):
+def test_a_recorded_policy_is_cloned_compared_and_trained_on(cart_pole, tmp_path, monkeypatch):
     teacher = cart_pole.json()["run_dir"]
     made = finished("record", teacher, "--episodes", 10, "--output", "my logs", cwd=tmp_path)
     assert (made["episodes"], made["steps"], made["return_mean"]) == (10, 5000, 500)
@@ -35,14 +35,13 @@ def test_a_recorded_policy_is_cloned_compared_and_trained_on(cart_pole, tmp_path
     clone = cloning.json()
     assert clone["eval_return_mean"] > 450
     assert "WARNING" not in cloning.stderr
-    mlflow.set_tracking_uri(clone["tracking_uri"])
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", clone["tracking_uri"])
     logged = mlflow.get_run(clone["mlflow_run_id"]).data
     assert (logged.params["algorithm"], logged.metrics["train/return_mean"]) == ("bc", 500)
     model = mlflow.pyfunc.load_model(f"runs:/{clone['mlflow_run_id']}/policy")
-    assert np.ravel(model.predict(np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]]))).tolist() == [
-        1,
-        0,
-    ]
+    falling = np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])
+    assert np.ravel(model.predict(falling)).tolist() == [1, 0]
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
     assert rollyard.evaluate(clone["run_dir"]).return_mean == clone["eval_return_mean"]
 
     settings = f"init_from={clone['run_dir']}", "steps=4096", "params.lr=1e-5"
