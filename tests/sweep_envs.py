@@ -105,5 +105,24 @@ class Risky(Dial):
             stream.write(json.dumps(entry) + "\n")
 
 
+class Staggered(Dial):
+    """The second Ray worker is still starting when the first has begun another `number`."""
+
+    def __init__(self, diary=None, number=0, **settings):
+        super().__init__(**settings)
+        if not diary or "RAY_JOB_ID" not in os.environ:
+            return
+        with Path(diary).open("a") as stream:
+            stream.write(json.dumps({"pid": os.getpid(), "number": number}) + "\n")
+        while not self._may_go_on(read_diary(Path(diary))):
+            time.sleep(0.05)
+
+    def _may_go_on(self, entries):
+        first = entries[0]["pid"]
+        if first == os.getpid():
+            return any(entry["pid"] != first for entry in entries)
+        return len({entry["number"] for entry in entries if entry["pid"] == first}) > 1
+
+
 def read_diary(file):
     return [json.loads(line) for line in file.read_text().splitlines()]

@@ -30,12 +30,12 @@ def sweep(tmp_path, monkeypatch):
     for name, value in driver_variables().items():
         monkeypatch.setenv(name, value)
 
-    def sweep(env, search, **settings):
+    def sweep(env, search, room=1, **settings):
         settings = {"storage": str(tmp_path), "evaluation.episodes": 4} | SMALL | settings
         layer = keyword_layer(settings | {"search": SEARCH_ONLY | search})
         experiment = with_search(resolve(env, layer)).experiment
         run = RunFolder.create(experiment, "", kind="tune")
-        winner = Sweep(Runner(run, experiment, 1, False, threading.Event())).run()
+        winner = Sweep(Runner(run, experiment, room, False, threading.Event())).run()
         return run, ranked(run.trial_records()), winner
 
     return sweep
@@ -112,6 +112,18 @@ def test_poor_trials_are_pruned_by_env_steps_but_never_the_start(sweep, tmp_path
     # Only the best few keep a checkpoint, and no temporary one is left.
     kept = sorted({file.parts[-3] for file in run.path.rglob("checkpoint_*")})
     assert kept == sorted(record.name for record in records[:3])
+
+
+@pytest.mark.parametrize("prune", [False, True])
+def test_an_actor_that_is_slow_to_start_keeps_its_trial_while_others_wait(sweep, tmp_path, prune):
+    space = {"env_config.number": {"choice": [1, 2]}}
+    search = {"method": "grid", "parallel": 2, "prune": prune, "space": space}
+    settings = {"env_config": {"diary": str(tmp_path / "diary")}, "evaluation.env_config": {}}
+    sweep("tests.sweep_envs:Staggered", search, room=2, **settings)
+    diary = read_diary(tmp_path / "diary")
+    begun = list(dict.fromkeys((entry["number"], entry["pid"]) for entry in diary))
+    assert sorted(number for number, _ in begun[:3]) == [0, 1, 2]
+    assert len({pid for _, pid in begun}) == 2
 
 
 def test_a_crash_or_an_impossible_combination_ranks_last_and_the_search_goes_on(sweep):

@@ -7,6 +7,7 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler
 
+from rollyard.sweep.handover import Handover
 from rollyard.sweep.searchers import name_of
 from rollyard.sweep.training import JUDGED, Judged
 from rollyard.tracking import journal
@@ -16,19 +17,20 @@ from rollyard.tracking.run_folder import RunFolder
 _GRACE, _LEAST_RIVALS = 0.3, 5
 
 
-class CautiousPruning(ASHAScheduler):
+class CautiousPruning(Handover, ASHAScheduler):
     """Stops a trial whose best evaluation is below the median, but never the starting settings.
 
     Tune does not restore a scheduler, so what this has seen goes into the journal and is replayed.
     """
 
-    def __init__(self, sweep: RunFolder, steps: int) -> None:
+    def __init__(self, sweep: RunFolder, steps: int, actors: int) -> None:
         first_rung = max(int(_GRACE * steps), 1)
         self.rungs = [first_rung, 2 * first_rung]
         super().__init__(
-            "step",
-            "best_return",
-            "max",
+            actors,
+            time_attr="step",
+            metric="best_return",
+            mode="max",
             max_t=3 * first_rung,
             grace_period=first_rung,
             reduction_factor=2,

@@ -14,6 +14,7 @@ from rollyard.cluster.resources import bundles
 from rollyard.experiment.changes import changed
 from rollyard.experiment.loading import to_yaml
 from rollyard.experiment.schema import Experiment
+from rollyard.sweep.handover import Handover
 from rollyard.sweep.ledger import Ledger
 from rollyard.sweep.recorder import Recorder
 from rollyard.sweep.training import Duties
@@ -42,8 +43,12 @@ class Runner:
         """One more than fit, so that a freed actor always has a trial waiting for it."""
         return self.parallel or max(self.room + 1, _AT_ONCE_WHERE_IT_GROWS * self.can_grow)
 
+    @property
+    def actors(self) -> int:
+        return min(self.room, self.at_once)
+
     def rounds_for(self, trials: int) -> int:
-        return math.ceil(trials / min(self.room, self.at_once))
+        return math.ceil(trials / self.actors)
 
     def train(self, recorder: Recorder) -> None:
         """The experiment as it is, recorded in the run's own folder."""
@@ -67,6 +72,7 @@ class Runner:
                 len(planned),
                 {"name": "", "experiment": "", "duties": duties(is_reported)},
                 search_alg=BasicVariantGenerator(configs, max_concurrent=self.at_once),
+                scheduler=Handover(self.actors),
                 num_samples=len(configs),
             )
             if not ledger.owes_a_restart:
@@ -87,8 +93,7 @@ class Runner:
         **how: Any,
     ) -> None:
         """`how` are arguments of `TuneConfig`."""
-        at_once = min(self.room, self.at_once)
-        event = {"kind": "phase", "text": ledger.stage, "trials": planned, "at_once": at_once}
+        event = {"kind": "phase", "text": ledger.stage, "trials": planned, "at_once": self.actors}
         journal.append(self.run.journal_file, event)
         ledger.owes_a_restart = False
         try:

@@ -17,6 +17,7 @@ from rollyard.experiment.secrets import redact_dotted
 from rollyard.experiment.space import Point
 from rollyard.results.comparison import MIN_SEEDS, compare_scores, estimate
 from rollyard.sweep.deadline import Deadline
+from rollyard.sweep.handover import Handover
 from rollyard.sweep.ledger import Ledger
 from rollyard.sweep.population import Population
 from rollyard.sweep.pruning import CautiousPruning
@@ -100,13 +101,13 @@ class Sweep:
         )
         if not (count := len(points.waiting)):
             return
-        scheduler: Any = None
+        scheduler: Any = Handover(runner.actors)
         judged_at: Sequence[int] = []
         if is_population:
             scheduler = Population(self._run, search.method, self._space, seed, count)
             judged_at = range(experiment.milestone_spacing, steps, experiment.milestone_spacing)
         elif search.prune:
-            scheduler = CautiousPruning(self._run, steps)
+            scheduler = CautiousPruning(self._run, steps, runner.actors)
             judged_at = scheduler.rungs
         runner.stage(
             ledger,
