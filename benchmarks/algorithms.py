@@ -23,6 +23,7 @@ from rollyard.tracking.journal import series
 from rollyard.tracking.run_folder import RunFolder
 
 CART_POLE, ACROBOT, PENDULUM, TAXI = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Taxi-v3"
+CAR, CONTINUOUS_CAR = "MountainCar-v0", "MountainCarContinuous-v0"
 ABOVE_RANDOM, RISING, OPTIMUM, TEACHER = "above random", "rising", "the optimum", "its teacher"
 CASES: list[tuple[str, str, float | str]] = [
     ("dreamerv3", CART_POLE, RISING),
@@ -38,8 +39,9 @@ CASES: list[tuple[str, str, float | str]] = [
 MORE: list[tuple[str, str, float | str]] = [
     *((name, ACROBOT, -100) for name in ("rllib_ppo", "appo", "impala", "dqn")),
     *((name, PENDULUM, ABOVE_RANDOM) for name in ("rllib_ppo", "appo", "impala")),
+    *((name, CAR, ABOVE_RANDOM) for name in ("rllib_ppo", "appo", "impala", "dqn")),
+    *((name, CONTINUOUS_CAR, 80) for name in ("rllib_ppo", "appo", "impala", "sac")),
     ("sac", CART_POLE, 400),
-    ("sac", "MountainCarContinuous-v0", 80),
 ]
 
 
