@@ -12,6 +12,7 @@ import pytest
 
 from rollyard import load_policy
 from rollyard.experiment.algorithms import ALGORITHMS
+from rollyard.experiment.loading import from_yaml
 from rollyard.sweep.trial import Trial
 from rollyard.tracking.journal import series
 from rollyard.tracking.run_folder import RunFolder
@@ -110,7 +111,7 @@ def test_it_trains_saves_resumes_and_exports(name, tmp_path):
     # A schedule goes on from where it was, and does not start again.
     rates = [rate for _, rate in series(events, "update/lr")]
     if ALGORITHMS[name].family != "planning" and name != "dreamerv3":
-        assert rates[0] < 0.55 * ALGORITHMS[name].params().lr
+        assert rates[0] < 0.55 * from_yaml(config["experiment"], "the test").params.lr
         assert rates == sorted(rates, reverse=True)
 
     policy = load_policy(tmp_path / "policy")
