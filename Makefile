@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 .PHONY: train test test-slow lint benchmark constraints
 
-train: .venv/installed
+train: .venv/can-train
 	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
 
 test: .venv/installed
@@ -29,8 +29,13 @@ constraints:
 	{ echo "# The versions that the tests pass with. Written by \`make constraints\`."; \
 	  $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
 
-.venv/installed: pyproject.toml constraints.txt
+# Training needs none of the extras, some of which have no wheel for every platform.
+.venv/can-train: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/installed: .venv/can-train
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@

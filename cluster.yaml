@@ -56,7 +56,10 @@ file_mounts:
 setup_commands:
   - test -x ~/.local/bin/uv || curl -LsSf https://astral.sh/uv/0.9.0/install.sh | sh
   - test -d ~/venv || ~/.local/bin/uv venv --seed --python 3.11.13 ~/venv
-  - cd ~/rollyard && ~/venv/bin/pip install --quiet -c constraints.txt ".[server,video]"
+  # The CUDA build of torch is several gigabytes, which only a node with a GPU needs.
+  - >-
+    cd ~/rollyard && ~/.local/bin/uv pip install --quiet --python ~/venv -c constraints.txt
+    --torch-backend "$(nvidia-smi -L > /dev/null 2>&1 && echo auto || echo cpu)" ".[server,video]"
   - |
     cat > ~/rollyard/variables <<'END'
     export PATH=$HOME/venv/bin:$PATH
@@ -68,7 +71,9 @@ setup_commands:
 
 # Only the head talks to MLflow and to the bucket, so the workers need no credentials.
 head_setup_commands:
-  - sudo apt-get update -qq && sudo DEBIAN_FRONTEND=noninteractive apt-get install -y -qq postgresql
+  # A fresh machine updates itself first, and holds apt's locks meanwhile.
+  - for try in $(seq 60); do sudo apt-get update -qq && break; sleep 10; done
+  - sudo DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=900 install -y -qq postgresql
   - psql -c '' mlflow || (sudo -u postgres createuser "$USER" && sudo -u postgres createdb -O "$USER" mlflow)
 worker_setup_commands: []
 

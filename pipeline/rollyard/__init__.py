@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from rollyard.policy.score import Score
     from rollyard.sweep.outcomes import SeedsResult, TrainResult, TuneResult
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CompareResult",
     "CompiledEnv",

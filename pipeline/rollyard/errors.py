@@ -1,4 +1,6 @@
-"""The errors that reach users. Each message names the cause and the mend."""
+"""The errors that reach users. Each message names the cause and the fix."""
+
+import sys
 
 
 class RollyardError(Exception):
@@ -15,3 +17,9 @@ class RunError(RollyardError, RuntimeError):
 
 class ProcessLostError(RunError):
     """A part of a trial died. Started again, perhaps elsewhere, the trial may well succeed."""
+
+
+def require_supported_platform(platform: str = sys.platform) -> None:
+    """Runs rest on file locks, sessions and signals that Windows does not have."""
+    if platform == "win32":
+        raise InputError("Rollyard does not run on Windows itself. Install it under WSL 2.")

@@ -18,7 +18,7 @@ def _source_digest() -> str:
 
 
 def kernel(function: Function) -> Function:
-    """Compile `function` on first use, and keep the machine code on disk.
+    """As `@kernel`: compile `function` on first use, and keep the machine code on disk.
 
     Numba names a cache file after the function and renews it only when that function's own file
     changes. Kernels call each other across files, so the name carries a digest of them all.
@@ -26,7 +26,9 @@ def kernel(function: Function) -> Function:
     function.__qualname__ += f"_{_source_digest()}"
     # Sums may be reordered so that they vectorise; NaN and infinity keep their meaning.
     fastmath = {"contract", "reassoc", "nsz"}
-    return cast(Function, numba.njit(function, cache=True, error_model="numpy", fastmath=fastmath))
+    # Without the GIL, so that the watchdog's thread runs on during a long call.
+    options = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": fastmath}
+    return cast(Function, numba.njit(function, **options))
 
 
 def specialize(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:

@@ -19,3 +19,12 @@ def filtered(env, spaces, device):
 
 def with_history(env, spaces, device):
     return PrevActionsPrevRewards(n_prev_rewards=1)
+
+
+class Meter(RLlibCallback):
+    def on_episode_end(self, *, episode, metrics_logger, **ignored):
+        metrics_logger.log_value("length", episode.t, reduce="mean")
+
+
+def count_iteration(*, metrics_logger, **ignored):
+    metrics_logger.log_dict({"loop": {"iterations": 1}}, reduce="lifetime_sum")

@@ -49,6 +49,7 @@ METRICS_PAGE = Path(__file__).parents[2] / "docs/metrics.md"
 ACT_ALONE = """
 import json, sys, gymnasium, rollyard
 policy, env = rollyard.load_policy(sys.argv[1]), gymnasium.make(sys.argv[2])
+policy.reset(seed=0)
 action = policy.act(env.reset(seed=0)[0])
 assert action in env.action_space and not {"ray", "torch"} & sys.modules.keys()
 print(json.dumps(action, default=lambda array: array.tolist()))
@@ -117,6 +118,7 @@ def test_it_trains_saves_resumes_and_exports(name, tmp_path):
     policy = load_policy(tmp_path / "policy")
     alone = subprocess.check_output([sys.executable, "-c", ACT_ALONE, tmp_path / "policy", env])
     assert policy.algorithm == name
+    policy.reset(seed=0)
     assert np.array_equal(json.loads(alone), policy.act(gymnasium.make(env).reset(seed=0)[0]))
 
 

@@ -131,6 +131,7 @@ def test_a_restore_names_a_version_mismatch(build, tmp_path, caplog):
         algorithm.restore_from_path(tmp_path)
 
 
+@pytest.mark.slow
 def test_it_runs_under_a_plain_tuner(tmp_path):
     results = tune.Tuner(
         PPO,
@@ -149,6 +150,7 @@ def test_it_runs_under_a_plain_tuner(tmp_path):
     restored.stop()
 
 
+@pytest.mark.slow
 def test_two_runners_repeat_with_a_seed_and_no_two_envs_start_alike(build, tmp_path):
     def run(seed, name):
         config = PPOConfig().environment(Witness, env_config={"diary": str(tmp_path / name)})
@@ -165,6 +167,7 @@ def test_two_runners_repeat_with_a_seed_and_no_two_envs_start_alike(build, tmp_p
     assert len(first[2] | next_seed[2]) == 8
 
 
+@pytest.mark.slow
 def test_a_remote_evaluation_runner_plays_the_current_policy(build):
     algorithm = build(cart_pole().evaluation(evaluation_num_env_runners=1, evaluation_duration=5))
     for _ in range(12):
@@ -186,6 +189,7 @@ def test_a_remote_learner_makes_the_same_updates(build):
     np.testing.assert_array_equal(weights(remote), weights(local))
 
 
+@pytest.mark.slow
 def test_a_killed_runner_comes_back_and_a_bug_in_the_env_does_not(build):
     config = PPOConfig().environment(Faulty, env_config={"fault": "boom", "at": 25})
     algorithm = build(config.env_runners(num_env_runners=1, rollout_fragment_length=10))

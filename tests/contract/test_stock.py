@@ -10,14 +10,13 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID, Columns
 
 from rollyard import InputError, RunError
-from rollyard.environment.source import EnvSource
 from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve
 from rollyard.policy.onnx_export import export_onnx
 from rollyard.policy.player import Player
 from rollyard.stock import buffers, learners
 from rollyard.sweep.learning import agent_for
-from rollyard.sweep.preflight import preflight
+from rollyard.sweep.preflight import Plan, checked
 from tests.contract.stock_parts import Diary
 from tests.contract.test_algorithms import DREAMS, REPLAY, ROLLOUTS
 from tests.datasets import logged
@@ -281,7 +280,7 @@ def test_a_further_setting_that_would_do_nothing_or_harm_is_refused(further, mes
     settings = {"algorithm": "rllib_ppo", "params.rllib": further}
     experiment = resolve("CartPole-v1", keyword_layer(settings)).experiment
     with pytest.raises(InputError, match=message):
-        preflight(experiment, EnvSource.of(experiment))
+        checked(Plan(experiment))
 
 
 @pytest.mark.parametrize("name", ["impala", "sac"])
@@ -302,3 +301,39 @@ def test_an_envs_error_is_not_buried_in_rllibs(agent_of):
     )
     with pytest.raises(RunError, match=r"(?s)^The env failed at its step 4.*melted"):
         trained(agent)
+
+
+def test_an_early_error_in_dreamer_is_not_called_divergence(agent_of):
+    agent = agent_of("CartPole-v1", "dreamerv3", params=DREAMS)
+    with pytest.raises(KeyError), learners.divergence_named(agent.learner):
+        raise KeyError
+
+
+def test_what_a_callback_logs_is_a_metric(agent_of):
+    hooks = {"callbacks": f"{PARTS}:Meter", "callbacks_on_train_result": f"{PARTS}:count_iteration"}
+    agent = agent_of("tests.known_envs:Dial", "rllib_ppo", params=ROLLOUTS | {"rllib": hooks})
+    first, second = (agent.iterate()[1] for _ in range(2))
+    assert (first["custom/length"], second["custom/loop/iterations"]) == (10, 1)
+
+
+def test_returns_of_several_steps_run_on_across_rollouts(agent_of):
+    params = REPLAY | {"n_step": 5, "rollout_steps": 2, "learning_starts": 10**6}
+    agent = agent_of("tests.simulators:Signal", "dqn", params=params)
+    trained(agent)
+    replay = agent.algorithm.replay
+    first_episodes = np.arange(10 * agent._experiment.params.num_envs)
+    _, lengths = replay.spans(first_episodes, 5, 1.0)
+    assert (np.bincount(lengths) / agent._experiment.params.num_envs).tolist() == [0, 1, 1, 1, 1, 6]
+
+
+def test_sampled_onnx_draws_as_a_squashed_policy_does(agent_of, tmp_path):
+    agent = agent_of("Pendulum-v1", "sac", params=REPLAY)
+    policy, observation = agent.to_policy()._acting(sampled=True), np.float32([1, 0, 3])
+    policy._network.tensors["log_std_weight"] -= 0.1
+    export_onnx(policy, tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    drawn = session.run(["action"], {"observation": np.tile(observation, (20_000, 1))})[0]
+    policy.reset(seed=0)
+    expected = np.array([policy.act(observation) for _ in range(4000)])
+    assert drawn.std() == pytest.approx(expected.std(), rel=0.1)
+    assert drawn.mean() == pytest.approx(expected.mean(), abs=0.1 * float(expected.std()))

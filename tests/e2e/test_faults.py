@@ -167,8 +167,9 @@ def test_a_slow_env_is_waited_for_and_a_hung_one_is_shown_and_restarted_only_so_
 
 
 def test_a_lost_runner_is_replaced_only_so_often(tmp_path):
-    settings = ["resources={env_runners: 1, restarts: 1}", "env_config={fate: dies, at: 40}"]
-    settings += [
+    settings = [
+        "resources={env_runners: 1, restarts: 1, env_copies: any}",
+        "env_config={fate: dies, at: 40}",
         "params={num_envs: 2, rollout_steps: 16}",
         "steps=3200",
         "evaluation.env_config={}",

@@ -98,6 +98,7 @@ def test_no_secret_reaches_the_terminal_the_log_the_policy_or_mlflow(command, fo
         rollyard.evaluate(next((folder / "runs/mlartifacts").glob("*/artifacts/policy")))
 
 
+@pytest.mark.slow
 def test_the_stored_experiment_gives_the_same_curve_again(command, folder):
     first = command.json()
     again = (

@@ -8,7 +8,7 @@ from rollyard.experiment.changes import searched
 from rollyard.experiment.layers import command_line_layer
 from rollyard.experiment.loading import from_yaml, resolve, to_yaml
 from rollyard.experiment.search import search_of, with_search
-from rollyard.sweep.preflight import checked
+from rollyard.sweep.preflight import Plan, checked
 
 
 def resolved(line):
@@ -69,7 +69,7 @@ def test_a_wrong_pairing_names_the_algorithms_that_fit(line, reason, fitting):
     kind = "tune" if "search" in line else "train"
     experiment = (with_search(resolved(line)) if kind == "tune" else resolved(line)).experiment
     with pytest.raises(InputError, match=f"{reason}.*These fit this env: {fitting}"):
-        checked(experiment, None, kind)
+        checked(Plan(experiment, None, kind))
 
 
 def test_a_searched_algorithm_starts_from_its_own_defaults_and_takes_the_keys_that_it_has():

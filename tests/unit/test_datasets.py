@@ -58,7 +58,11 @@ AS_PEOPLE_SAVE_IT = {
     "headings": LOG.replace("obs_0,obs_1,action,reward", "Obs 0,observation[1],ACTION,Rewards"),
     "spreadsheet": LOG.replace("true", "TRUE").replace("-1200.5", '"\u22121,200.50"'),
     "accounts": LOG.replace("-1200.5", "(1200.5)").replace(",-2,", ",2-,"),
-    "fenced, with units": "\n".join(["```csv", HEADER, ",,m,m/s,,EUR,,", *ROWS, "```"]),
+    "fenced, with units": "\n".join(["```csv", HEADER, ",,m,m/s,,EUR,(0/1),", *ROWS, "```"]),
+    "a typographic minus alone": LOG.replace("-1200.5", "\u22121200.5"),
+    "end flags alone": "\n".join(line.split(",", 2)[2] for line in LOG.splitlines()),
+    "tuples of one": LOG.replace(",-1,", ',"(-1,)",').replace("2,1,-2", '2,"(1,)",-2'),
+    "an unused array": "\n".join([f"{HEADER},obs_image", *(f"{row},[0 ... 0]" for row in ROWS)]),
     "floats": LOG.replace("false", "0.0").replace("true", "1").replace(",-1,", ",-1.0,"),
     "named episodes": LOG.replace("\n7,", "\nMonday,").replace("\n8,", "\nFriday,"),
     "two files joined": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
@@ -120,6 +124,9 @@ def test_nested_spaces_have_a_column_for_each_number(tmp_path):
         ("truncated", "obs_2", "has the column obs_2, which this env's spaces have no place for"),
         ("truncated", "next_obs_0", "lacks the columns next_obs_1"),
         ("truncated", "reward", "has 2 columns named reward"),
+        (",-2,", ',"[1 4]",', r"line 3: reward is '\[1 4\]'"),
+        (HEADER, f"{ROWS[0]}\n{HEADER}", "line 1: this row stands above the names"),
+        (LOG, "obs,action,reward,terminated\n[1 ... 2],0,0,0", 'line 2: obs holds "..."'),
         (HEADER, "", "has no line that names its columns"),
         (LOG, HEADER, "has no rows"),
         (LOG, f'{HEADER}\n0,0,"1,200",0,0,0,0,0', "line 2: obs_0 is 1,200, whose comma may mark"),
@@ -205,3 +212,42 @@ def test_recording_repeats_with_its_seed_and_overwrites_nothing(tmp_path):
         rollyard.record(tmp_path, output=tmp_path / "e", episodes=10**9)
     assert (tmp_path / "a/episodes.parquet").read_bytes() == first
     assert list((tmp_path / "e").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [np.array, list, tuple, lambda row: [np.float32(x) for x in row], lambda x: np.array([x])],
+)
+def test_arrays_in_cells_read_as_pandas_saves_them(cell, tmp_path):
+    frame = pd.read_csv(saved(tmp_path, LOG) / "log.csv")
+    frame["obs"] = [cell(row) for row in frame[["obs_0", "obs_1"]].to_numpy().tolist()]
+    frame.drop(columns=["obs_0", "obs_1"]).to_csv(tmp_path / "log.csv")
+    assert_is_the_log(read(tmp_path))
+
+
+def test_a_tuple_of_one_is_its_element_and_only_bare_brackets_mean_a_minus(tmp_path):
+    saved(tmp_path, 'obs,action,reward,terminated\n"(5,)","(1,)","(5,)",0\n"(6,)","(0,)","(-2,)",1')
+    dataset = read(tmp_path, spaces.Box(0, 9, (1,)))
+    assert (dataset.features.tolist(), dataset.rewards.tolist()) == ([[5], [6]], [5, -2])
+    saved(tmp_path, LOG.replace(",-2,", ",(2),"))
+    assert_is_the_log(read(tmp_path))
+
+
+def test_no_row_is_left_out_without_a_word(tmp_path):
+    header, heard = "episode,obs_0,obs_1,action,reward,terminated", []
+    coders = ObservationEncoder(SEEN), ActionDecoder(ACTED)
+    saved(tmp_path, f"{header}\na,1.,1.,1.,7.,false\na,2,2,1,8,true")
+    assert reading.read_dataset(str(tmp_path), *coders, heard.append).rewards.tolist() == [7, 8]
+    assert heard == []
+    saved(tmp_path, f"{header}\n,m,m/s2,,EUR,\na,2,2,1,8,true")
+    assert reading.read_dataset(str(tmp_path), *coders, heard.append).rewards.tolist() == [8]
+    assert "line 2 holds no number, so it is taken for a row of units" in heard[0]
+
+
+def test_without_an_episode_column_no_two_episodes_are_joined(tmp_path):
+    rows = "a,1,0,0,1,0\nb,5,0,0,1,0\na,2,0,0,1,1\nb,6,0,0,1,1"
+    with pytest.raises(InputError, match="line 3: session_id changes within an episode"):
+        read(saved(tmp_path, f"session_id,obs_0,obs_1,action,reward,terminated\n{rows}"))
+    header = "obs_0,obs_1,next_obs_0,next_obs_1,action,reward,terminated"
+    saved(tmp_path, f"{header}\n1,0,2,0,0,1,0\n2,0,3,0,0,1,0\n7,0,8,0,0,1,0")
+    assert read(tmp_path).episodes() == [(2, 2), (1, 1)]

@@ -1,21 +1,23 @@
 import numpy as np
 import pytest
 
+from rollyard.cli.summary import scored_on
 from rollyard.experiment.schema import Experiment
-from rollyard.policy.score import score
+from rollyard.policy.score import Score, score
 from rollyard.sweep.diagnosis import diagnose
+from rollyard.tracking.run_folder import RunFolder
 from tests.known_envs import Dial
 from tests.tasks import Recall, Shelves
 from tests.unit.test_learning_tasks import QUICK
 from tests.workbench import Workbench
 
 
-def findings(name, values, **settings):
+def findings(name, values, is_poor=True, **settings):
     events = [
         {"kind": "metrics", "step": step, "values": {name: value}}
         for step, value in enumerate(values, start=1)
     ]
-    return " ".join(diagnose(events, Experiment(env="A", steps=len(values), **settings)))
+    return " ".join(diagnose(events, Experiment(env="A", steps=len(values), **settings), is_poor))
 
 
 class Lottery(Dial):
@@ -62,3 +64,23 @@ def test_a_tie_with_the_baseline_is_not_called_a_win():
     result = score(bench.policy(), bench.source, 20, 0, baseline="tests.tasks:highest_open")
     assert result.lead_over_baseline_ci95 == (0, 0)
     assert result.warnings == ["This policy is not clearly better than the baseline."]
+
+
+def test_a_good_result_gets_no_warning_of_its_critic_or_its_entropy():
+    assert findings("value/explained_variance", [0] * 20, is_poor=False) == ""
+    assert findings("update/entropy", [1] + [0.001] * 9, is_poor=False) == ""
+    assert not Score(100, 19.9, (19.8, 20), 10, 20, 0)._is_poor
+    assert Score(100, 10.2, (9.8, 10.6), 10, 20, 0)._is_poor
+
+
+def test_a_schedule_that_ends_on_another_env_than_is_scored_is_named(tmp_path):
+    settings = {"env_config": {"wind": 0}, "schedule": {5: {"env_config.wind": 3}}}
+    text = findings("train/episodes", [1] * 10, **settings)
+    assert (
+        'scored on env_config {"wind": 0}, but the schedule ended training on {"wind": 3}' in text
+    )
+    assert findings("train/episodes", [1] * 4, **settings) == ""
+    as_trained = {"env_config": {"wind": 3}}
+    assert findings("train/episodes", [1] * 10, evaluation=as_trained, **settings) == ""
+    run = RunFolder.create(Experiment(env="A", storage=str(tmp_path), **settings), "")
+    assert scored_on(run) == [("Env", 'scored with env_config {"wind": 0}')]

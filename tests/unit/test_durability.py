@@ -1,15 +1,22 @@
 """The parts that a resume stands on."""
 
+import os
 import random
+import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from gymnasium.spaces import Discrete
 
 import rollyard
 from rollyard import InputError
 from rollyard.tracking import journal
 from rollyard.tracking.checkpoints import Checkpoints, packed
 from rollyard.tracking.ownership import owned
+from rollyard.tracking.run_folder import RunFolder
+from tests.unit.test_onnx import untrained
 
 
 def content(tmp_path, text):
@@ -63,3 +70,107 @@ def test_a_folder_has_one_owner_at_a_time(tmp_path):
 def test_resuming_where_there_is_no_run_says_so(tmp_path):
     with pytest.raises(InputError, match="There is no run in"):
         rollyard.resume(tmp_path / "nothing")
+
+
+def test_a_reader_never_meets_half_of_two_policies(tmp_path):
+    run, space = RunFolder(tmp_path), Discrete(2)
+    versions = []
+    for steps, width in enumerate((4, 8)):
+        policy = untrained(space, space, hidden=[width])
+        policy.env_steps = steps
+        versions.append(policy._files())
+    run.write_policy(versions[0])
+    (run.policy_dir / "notes.txt").write_text("mine")
+
+    def keep_replacing():
+        for files in versions * 100:
+            run.write_policy(files)
+
+    seen = set()
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(keep_replacing)
+        while not writing.done():
+            policy = rollyard.load_policy(run.policy_dir)
+            seen.add((policy.env_steps, policy._network.sizes[1]))
+        writing.result()
+    assert seen <= {(0, 4), (1, 8)}
+    assert (run.policy_dir / "notes.txt").read_text() == "mine"
+
+    with pytest.raises(TypeError):  # as a crash after the first file would leave it
+        run.write_policy(versions[0] | {"policy.json": None})
+    assert rollyard.load_policy(run.policy_dir).env_steps == 1
+    (run.policy_dir / "weights.safetensors").write_bytes(versions[0]["weights.safetensors"])
+    with pytest.raises(InputError, match="two different policies"):
+        rollyard.load_policy(run.policy_dir)
+
+
+def test_a_folder_that_cannot_be_written_to_is_named(tmp_path):
+    tmp_path.chmod(0o500)
+    is_root = os.geteuid() == 0  # who can write anywhere but on a read-only disk
+    if is_root and subprocess.run(["mount", "-t", "tmpfs", "-r", "none", tmp_path]).returncode:
+        pytest.skip("needs the right to mount a read-only disk")
+    try:
+        with pytest.raises(InputError, match="cannot be written to"), owned(tmp_path):
+            pass
+    finally:
+        if is_root:
+            subprocess.run(["umount", tmp_path], check=True)
+
+
+WATCHED = """
+import time
+from gymnasium import spaces
+from rollyard import CompiledEnv
+from rollyard.ppo.trainer import coefficients_at
+from rollyard.sweep import watchdog
+from tests.workbench import Workbench
+
+def reset(state, parameters, rng, observation):
+    pass
+
+def step(state, action, parameters, rng, observation):
+    while rng.random() > parameters[0]:
+        pass
+    return 1.0, False
+
+def make(end):
+    box = spaces.Box(0, 1, (1,))
+    return CompiledEnv(
+        observation_space=box, action_space=box, state_size=1, reset=reset, step=step,
+        parameters=[end],
+    )
+
+def until_it_takes_seconds(call):
+    size, seconds = 1, 0
+    while seconds < 3:
+        size, started = 2 * size, time.monotonic()
+        call(size)
+        seconds = time.monotonic() - started
+
+slow, hung = (Workbench(make, {"end": end}, rollout_steps=32, epochs=1) for end in (1e-4, -1))
+rollout = slow.collect()
+watchdog._STARVED_SECONDS = 2
+watchdog._say = lambda text: None  # which would start Ray
+watchdog.start()
+
+def update(size):
+    slow.trainer.params = slow.params.model_copy(update={"epochs": 100 * size})
+    slow.trainer.update(rollout, coefficients_at(slow.params, 0), 0)
+
+until_it_takes_seconds(update)
+until_it_takes_seconds(lambda size: slow.collector.collect(100 * size, slow.params, 0))
+print("healthy", flush=True)
+hung.collect()
+"""
+
+
+@pytest.mark.slow
+def test_only_compiled_code_that_makes_no_progress_counts_as_hung():
+    variables = {"ROLLYARD_STEP_TIMEOUT": "2"}
+    done = subprocess.run(
+        [sys.executable, "-c", WATCHED],
+        env=os.environ | variables,
+        capture_output=True,
+        timeout=280,
+    )
+    assert (done.stdout, done.returncode) == (b"healthy\n", 1), done.stderr.decode()

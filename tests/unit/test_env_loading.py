@@ -184,11 +184,6 @@ def test_a_wrapper_that_cannot_be_made_is_bad_input(wrapper, message):
         EnvSource(Dial, wrappers=[wrapper]).make()
 
 
-def test_a_wrapper_whose_statistics_would_be_lost_gets_a_notice():
-    notices = quick_check(EnvSource(Dial, wrappers=["NormalizeObservation"]).plain_batch(1))
-    assert "not saved" in notices["NormalizeObservation"]
-
-
 def test_minigrid_loads_from_an_id_without_a_version_and_leaves_out_its_mission():
     envs = EnvSource("MiniGrid-Empty-5x5").plain_batch(1)
     (notice,) = quick_check(envs).values()

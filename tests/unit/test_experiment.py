@@ -230,3 +230,21 @@ def test_a_bad_key_exits_2_before_anything_slow_is_imported(tmp_path):
 )
 def test_a_fence_tabs_or_quotes_around_numbers_change_nothing(load, text):
     assert load(text).experiment == load("env: A\nsteps: 250\nparams: {lr: 0.5}").experiment
+
+
+BLOCK = "all:\xa0\xa0x\n\tgo\n\xa0indented\n```\n"
+
+
+@pytest.mark.parametrize("indent", ["  ", "\t", "\xa0\xa0"])
+@pytest.mark.parametrize("fence", ["", "```"])
+def test_tidying_a_file_never_changes_a_value(load, indent, fence):
+    block = "".join(f"{indent * 2}{line}\n" for line in BLOCK.splitlines())
+    text = f"{fence}\nenv: A\nenv_config:\n{indent}script: |\n{block}{indent}size: 2\n{fence}\n"
+    experiment = load(text, "env_config.note=a:\xa0b").experiment
+    assert experiment.env_config == {"script": BLOCK, "size": 2, "note": "a:\xa0b"}
+
+
+def test_aliases_of_a_long_value_are_refused_with_their_size(load):
+    text = f"env: A\nenv_config:\n  a: &a {'x' * 30_000}\n  b: &b [{'*a,' * 200}]\n"
+    with pytest.raises(InputError, match=r"expand to 1,206,030,0\d\d characters"):
+        load(f"{text}  c: [{'*b,' * 200}]\n")

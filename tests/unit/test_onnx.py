@@ -105,3 +105,16 @@ def test_a_graph_that_acts_differently_is_not_written(tmp_path):
     with pytest.raises(RunError, match="differ from the policy's"):
         export_onnx(policy, tmp_path / "policy.onnx")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_sampling_policy_samples_in_the_graph_within_its_mask(tmp_path):
+    actions = spaces.Tuple([spaces.Discrete(3), spaces.Box(-10, 10, (1,))])
+    policy = untrained(spaces.Box(-1, 1, (2,)), actions, masked=True, log_std_init=-2)
+    policy._network.tensors["layers.2.bias"][:3] = [0, 1, 5]
+    run = exported(policy._acting(sampled=True), tmp_path)
+    mask = np.tile([True, True, False], (20_000, 1))
+    got = run({"observation": np.zeros((20_000, 2), np.float32), "action_mask": mask})
+    odds = np.exp(got["scores"][0, :2])
+    assert np.bincount(got["action.0"]) / 20_000 == pytest.approx(odds / odds.sum(), abs=0.02)
+    deviation = 10 * np.exp(policy._network.tensors["log_std"][0])
+    assert got["action.1"].std() == pytest.approx(deviation, rel=0.05)

@@ -15,7 +15,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.errors import ProcessLostError
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.score import score
-from rollyard.sweep.preflight import checked, env_processes
+from rollyard.sweep.preflight import Plan, checked, env_processes
 from tests.e2e.command import ROOT, wait_for
 from tests.workbench import Workbench
 
@@ -134,7 +134,7 @@ def test_an_env_that_forks_is_still_closed(tmp_path):
     ids=["nothing", "random", "generator", "data", "seed", "licence"],
 )
 def test_only_an_env_whose_curve_stays_the_same_is_shared_out_unasked(config, processes):
-    found = checked(Experiment(env=ENV, env_config={"seconds": 0.01} | config), None, "train")
+    found = checked(Plan(Experiment(env=ENV, env_config={"seconds": 0.01} | config)))
     assert env_processes(found, None, cores=4) == processes
 
 

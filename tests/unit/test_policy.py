@@ -11,12 +11,17 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
+from rollyard.api.starting import with_initial_policy
 from rollyard.environment.python_batch import PythonBatch
 from rollyard.environment.source import EnvSource
+from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve
 from rollyard.policy.episodes import acting, play
 from rollyard.policy.score import mean_interval, score
+from rollyard.policy.to_ppo import starting_tensors
+from rollyard.sweep.film import _film_here
 from rollyard.sweep.selection import Selection
+from rollyard.tracking.checkpoints import packed
 from tests.known_envs import Counter, Dial, Endless
 from tests.workbench import Workbench
 
@@ -185,3 +190,25 @@ def test_a_score_repeats_for_an_env_that_uses_the_global_generator():
     first, again, other = (score(policy, EnvSource(Careless), 5, seed) for seed in (0, 0, 1))
     assert first == again != other
     assert random.getstate() == before
+
+
+@pytest.mark.parametrize("is_normalized", [False, True])
+def test_a_run_from_a_policy_acts_at_first_exactly_as_that_policy(is_normalized, tmp_path):
+    teacher = Workbench(Dial, normalize_observations=is_normalized, policy={"activation": "relu"})
+    teacher.policy().save(tmp_path)
+    asked = {"init_from": tmp_path, "params.normalize_observations": not is_normalized}
+    resolved, initial = with_initial_policy(resolve("A", keyword_layer(asked)))
+    experiment = resolved.experiment
+    assert f"params.normalize_observations is {is_normalized}" in resolved.notices[0]
+    pupil = Workbench(Dial, seed=1, policy=dict(experiment.policy), **dict(experiment.params))
+    pupil.trainer.start_from(starting_tensors(initial, experiment.policy))
+    for observation in np.float32([[3], [40], [-100]]):
+        assert pupil.policy().act(observation) == initial.act(observation)
+
+
+def test_without_pygame_the_report_says_how_to_get_its_video(tmp_path, monkeypatch):
+    Workbench("CartPole-v1").policy().save(tmp_path)
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    assert _film_here(packed(tmp_path), resolve("CartPole-v1").experiment) == (
+        "The video was skipped: this needs packages that are missing: pip install pygame-ce"
+    )

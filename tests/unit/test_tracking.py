@@ -1,5 +1,7 @@
+import json
 import shutil
 import threading
+from urllib.parse import quote_plus
 
 import mlflow
 import numpy as np
@@ -10,7 +12,7 @@ import rollyard
 from rollyard import InputError
 from rollyard.experiment.layers import keyword_layer
 from rollyard.experiment.loading import resolve
-from rollyard.experiment.secrets import redact, scrub
+from rollyard.experiment.secrets import redact, scrub, secrets_in
 from rollyard.tracking import journal
 from rollyard.tracking.addresses import sqlite_file, store_under, tracking_address
 from rollyard.tracking.dashboard import find_store
@@ -18,6 +20,8 @@ from rollyard.tracking.entries import clean_key
 from rollyard.tracking.mlflow_run import MlflowRun
 from rollyard.tracking.mlflow_store import open_client
 from rollyard.tracking.run_folder import RunFolder
+from rollyard.tracking.shown_source import without_secrets
+from rollyard.tracking.trials import TrialRecord
 from rollyard.tracking.writer import follow
 from tests.workbench import Workbench
 
@@ -193,14 +197,50 @@ def test_secrets_are_hidden_by_name_and_in_addresses():
         ("apitoken", "hunter2"),
         ("openai_key", "sk-hunter2-hunter2-abc"),
         ("storage", "s3://KEY:7/hunter2@bucket/runs"),
+        ("headers", ["Authorization: Bearer hunter2"]),
+        ("headers", [["X-Api-Key", "hunter2"]]),
+        ("dsn", "host=db password='hunter2 x'"),
+        ("command", 'sim --token="hunter2"'),
+        ("command", "sim --api-key hunter2"),
+        ("arguments", ["--user", "ann", "--password", "hunter2"]),
+        ("headers", '{"Authorization": "Basic hunter2"}'),
         ("dsn", "host=db password=hunter2"),
         ("database", "postgresql://ann:a/hunter2@db/x"),
     ],
 )
 def test_a_secret_as_people_write_it_is_hidden_and_marked(key, value):
     (shown,) = redact({key: value}).values()
-    assert "hunter2" not in shown
-    assert "<hidden>" in shown
+    assert "hunter2" not in str(shown)
+    assert "<hidden>" in str(shown)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"password": "hun\\ter'2\"é"},
+        {"token": 48213},
+        {"password": "h2x!"},
+        {"headers": ["Authorization: Bearer hunter2-ter"]},
+        {"url": "https://ann:hunter2ter@db/x"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "quoted", [str, repr, json.dumps, lambda text: repr(repr(text)), quote_plus]
+)
+def test_a_secret_is_hidden_however_an_error_quotes_it(settings, quoted):
+    (secret,) = secrets_in(settings)
+    shown = scrub(f"denied for {quoted(secret)}!", secrets_in(settings))
+    assert shown.replace("\\", "").replace("'", "").replace('"', "") == "denied for <hidden>!"
+
+
+def test_ordinary_settings_are_not_taken_for_secrets():
+    settings = {"eos_token_id": 151_643, "pad_token": "PADDING", "allow_pass": "always"}
+    settings |= {"image_token": 151_655, "cookie": 3}
+    settings |= {"rewards": {"pass": -1, "token": 5}, "sep": "eos_token=END", "bypass": "road"}
+    assert (redact(settings), secrets_in(settings)) == (settings, [])
+    layer = keyword_layer({"policy": {"custom": "a.py:A", "custom_config": settings}})
+    assert resolve("A", layer).experiment.policy.custom_config == settings
 
 
 def test_after_the_storage_is_moved_new_artifacts_stay_inside_it(
@@ -211,3 +251,54 @@ def test_after_the_storage_is_moved_new_artifacts_stay_inside_it(
     experiment = resolve("A", keyword_layer({"storage": copy, "name": "moved"})).experiment
     view = MlflowRun(RunFolder.create(experiment, store_under(copy)), store_under(copy))
     assert (copy / "mlartifacts" / view.id / "artifacts/experiment.yaml").is_file()
+
+
+@pytest.mark.parametrize("uri", ["databricks", "databricks://team", "azureml://west/workspace"])
+def test_a_store_that_cannot_work_is_refused(uri):
+    with pytest.raises(InputError, match="not supported"):
+        tracking_address(uri, "runs")
+
+
+def test_a_trial_that_is_deleted_in_the_dashboard_holds_nothing_up(client, storage):
+    experiment = resolve("A", keyword_layer({"storage": storage})).experiment
+    sweep = RunFolder.create(experiment, client.tracking_uri, kind="seeds")
+    view, runs = MlflowRun(sweep, client.tracking_uri), []
+    for seed, name in enumerate(("deleted", "kept")):
+        runs.append(sweep.open_trial(name, experiment))
+        journal.append(runs[-1].journal_file, row(1, {"a": 1}))
+        view.send([TrialRecord(name, "seeds", seed).as_event()])
+    client.delete_run(runs[0].mlflow_ids()["run_id"])
+    end = {"kind": "end", "status": "FINISHED", "time": 1e9}
+    for run in runs:
+        journal.append(run.journal_file, row(2, {"a": 2}), end)
+    view.send([])
+    view.finish(end)
+    for run_id in (view.id, runs[1].mlflow_ids()["run_id"]):
+        assert client.get_run(run_id).info.status == "FINISHED"
+
+
+def test_a_printed_buffer_is_scrubbed_in_one_pass():
+    text = f"frame={bytes(50_000)!r} and the start of another, data={bytes(100)!r:.200}"
+    assert scrub(text) == text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'headers["X-Api-Key"] = "hunter22"',
+        'DB_PASSWORD = os.getenv("PW") or "hunter22"',
+        'PASSWORD = """hunter22"""',
+        "TOKEN = 22222222",
+        'get(url, auth=("ann", "hunter22"))',
+        'ftp.login("ann", "hunter22")',
+        'key = os.environ.get("API_KEY", "hunter22")',
+        'def connect(host="db", *, password: str = "hunter22"): pass',
+        'url = "postgresql://ann:hunter22@db/x"  # password=hunter22',
+        'k = "sk-hunter22-4f9a8b7c6d5e4f"',
+    ],
+)
+def test_source_is_shown_without_its_secrets_and_otherwise_as_it_is(line):
+    plain = 'f(token=tok, password=None)\nprice = observation["price"] * 1000\n'
+    shown = without_secrets(plain + line, [])
+    assert shown.startswith(plain)
+    assert "22" not in shown

@@ -11,7 +11,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.environment.survey import survey
 from rollyard.experiment.loading import resolve
 from rollyard.policy.score import score
-from rollyard.sweep.preflight import preflight
+from rollyard.sweep.preflight import Plan, checked
 from tests.known_envs import Counter, Endless, Faulty
 from tests.tasks import Recall, Shelves
 from tests.unit.test_learning_tasks import QUICK
@@ -92,11 +92,9 @@ def test_an_id_trains_on_its_vector_version_and_is_scored_on_the_single_one():
 
 
 def test_a_vector_env_of_a_fixed_size_sets_the_number_of_envs():
-    experiment, notices, _ = preflight(
-        resolve("Any-v0").experiment, EnvSource(lambda: SyncVectorEnv([Counter] * 3))
-    )
-    assert experiment.params.num_envs == 3
-    assert "params.num_envs is 3" in notices["vector size"]
+    found = checked(Plan(resolve("Any-v0").experiment, lambda: SyncVectorEnv([Counter] * 3)))
+    assert found.experiment.params.num_envs == 3
+    assert "params.num_envs is 3" in found.notices["vector size"]
 
 
 def test_a_time_limit_that_a_vector_env_cannot_take_is_refused():

@@ -46,7 +46,7 @@ def compare(
     """
     if report is not None and Path(report).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"report: {report} must end in .html.")
-    if any(map(is_address, runs)):
+    if any(is_address(os.fspath(run)) for run in runs):
         raise InputError("compare takes folders on this machine. Download the runs first.")
     groups, warnings = gather([Path(run) for run in runs])
     if not groups:
@@ -58,7 +58,7 @@ def compare(
     for index, group in enumerate(groups):
         settings = {key: values[index] for key, values in differing.items()}
         name, comparison = _letter(index), None
-        if index and group.task == first.task:
+        if index and group.has_task_of(first):
             comparison = compare_scores(group.scores, first.scores)
             verdicts.append(wording.of_pair(name, "A", comparison))
         elif index:

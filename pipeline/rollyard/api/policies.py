@@ -3,16 +3,20 @@
 import contextlib
 import numbers
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.environment.source import EnvSource
+from rollyard.environment.copies import find_copies
+from rollyard.environment.source import EnvSource, users_code
 from rollyard.errors import InputError
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.experiment.places import default_storage, is_address
+from rollyard.experiment.layers import Layer, file_layer, keyword_layer
+from rollyard.experiment.loading import FORMAT_1_DEFAULTS, resolve
+from rollyard.experiment.moves import Moves
+from rollyard.experiment.places import default_storage, is_address, starting_from
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import HIDDEN
 from rollyard.offline import MLFLOW_OFFLINE
@@ -21,6 +25,7 @@ from rollyard.policy.score import Score, score_as_set
 from rollyard.policy.video import record_video
 from rollyard.tracking.addresses import sqlite_file, tracking_address
 from rollyard.tracking.finding import fetched
+from rollyard.tracking.provenance import changed_on_disk, listed, provenance_of
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
 from rollyard.variables import variables_set
 
@@ -49,6 +54,7 @@ def evaluate(
     seed: int | None = None,
     video: Location | None = None,
     env: Location | Callable[..., Any] | None = None,
+    sample: bool | None = None,
 ) -> Score:
     """Score a policy on the plain env, beside a random policy on the same seeds.
 
@@ -57,11 +63,14 @@ def evaluate(
         episodes, seed: by default the run's own, which repeats the score that it reported.
         video: an .mp4, .webm or .gif file to film the first episode into.
         env: an experiment file, or an env's name, class or factory, in place of the run's own.
+        sample: whether actions are sampled or the most likely ones; by default as in the run.
     """
-    policy, source, experiment = _opened(run, env, {"evaluation.episodes": episodes, "seed": seed})
-    with variables_set(experiment.runtime_env.env_vars):
-        if video is not None:
-            record_video(policy, source, Path(video), experiment.seed)
+    file = None if video is None else Path(video).absolute()
+    settings = {"evaluation.episodes": episodes, "seed": seed}
+    with _opened(run, env, settings) as (policy, source, experiment):
+        policy = policy._acting(sample)
+        if file is not None:
+            record_video(policy, source, file, experiment.seed)
         return score_as_set(policy, source, experiment)
 
 
@@ -70,15 +79,14 @@ def record(
     *,
     output: Location,
     episodes: int = 100,
-    sample: bool = False,
+    sample: bool | None = None,
     seed: int | None = None,
     env: Location | Callable[..., Any] | None = None,
 ) -> "Recording":
     """Write a policy's episodes into the folder `output`, as a `dataset` for offline learning.
 
     Args:
-        run, seed, env: as for `evaluate`, whose episodes these are not.
-        sample: whether actions are drawn, in place of the most likely ones.
+        run, seed, env, sample: as for `evaluate`, whose episodes these are not.
     """
     from rollyard.datasets.recording import record_episodes
 
@@ -86,40 +94,93 @@ def record(
         raise InputError(f"episodes: expected how many, from 1 up, got {episodes!r:.80}.")
     if is_address(output):
         raise InputError(f"output: {output} is an address. Name a folder, and copy that.")
-    policy, source, experiment = _opened(run, env, {"seed": seed})
-    with variables_set(experiment.runtime_env.env_vars):
-        folder = Path(output).expanduser()
+    folder = Path(output).expanduser().absolute()
+    with _opened(run, env, {"seed": seed}) as (policy, source, experiment):
+        sample = policy.sampled if sample is None else sample
         return record_episodes(policy, source, experiment, int(episodes), folder, sample)
 
 
 def make_env(run: Location, **env_config: Any) -> Any:
     """The env that a policy was trained on, in its wrappers. Keywords add to its `env_config`."""
     with _policy_folder(run) as folder:
-        experiment = resolve(_experiment_beside(folder)).experiment
-    with variables_set(experiment.runtime_env.env_vars):
+        experiment, project = _stored_with(folder, run, keyword_layer({}))
+    with starting_from(project), variables_set(experiment.runtime_env.env_vars):
         return _source_of(experiment).with_settings(**env_config).make()
 
 
+@contextlib.contextmanager
 def _opened(
     run: Location, env: Location | Callable[..., Any] | None, settings: dict[str, Any]
-) -> tuple[Policy, EnvSource, Experiment]:
-    """With the env to play it on. `settings` that are None stay the run's own."""
+) -> Iterator[tuple[Policy, EnvSource, Experiment]]:
+    """With the env to play it on, in that env's folder. `settings` that are None stay the run's."""
     overrides = keyword_layer({key: value for key, value in settings.items() if value is not None})
     with _policy_folder(run) as folder:
         policy = read_policy(folder)
-        where = "python:env" if callable(env) else env or _experiment_beside(folder)
-        experiment = resolve(where, overrides).experiment
+        if env is None:
+            experiment, project = _stored_with(folder, run, overrides)
+            _say_what_has_changed(RunFolder(folder.resolve().parent), project)
+        else:
+            experiment = resolve("python:env" if callable(env) else env, overrides).experiment
+            project = Path.cwd()
+            if _kept_normalizers(folder):  # it takes observations as it did in training
+                experiment = experiment.model_copy(update={"keep_normalizers": True})
     source = EnvSource.of(experiment, env) if callable(env) else _source_of(experiment)
-    return policy, source.for_evaluation(experiment), experiment
+    with starting_from(project), users_code(experiment):
+        yield policy, find_copies(source.for_evaluation(experiment)).source, experiment
 
 
-def _experiment_beside(policy_dir: Path) -> Path:
-    """The run's own file comes first, since the policy's copy has its secrets hidden."""
-    run = RunFolder(policy_dir.resolve().parent)
-    file = run.experiment_file if run.manifest_file.is_file() else policy_dir / EXPERIMENT_FILE
+def load_starting_policy(run: Location) -> tuple[Policy, bool]:
+    """With whether it was trained behind the env's own normalising wrappers."""
+    with _policy_folder(run) as folder:
+        return read_policy(folder), _kept_normalizers(folder)
+
+
+def _kept_normalizers(policy_dir: Path) -> bool:
+    if not (file := policy_dir / EXPERIMENT_FILE).is_file():
+        return False
+    return bool((FORMAT_1_DEFAULTS | file_layer(file).values)["keep_normalizers"])
+
+
+def _stored_with(policy_dir: Path, named: Location, overrides: Layer) -> tuple[Experiment, Path]:
+    """The settings that a policy was trained with, and the folder that their paths start from.
+
+    The run's own file comes first, since the policy's copy has its secrets hidden.
+    """
+    run, project = RunFolder(policy_dir.resolve().parent), Path.cwd()
+    file, moves = policy_dir / EXPERIMENT_FILE, Moves()
+    if run.manifest_file.is_file():
+        file, moves, project = run.experiment_file, run.moves, run.project
+        if run.best_file.is_file():
+            # The winner's seed is the one that scored highest, so its episodes would flatter.
+            seed = {"seed": run.experiment().seed}
+            file, overrides = run.best_file, replace(overrides, values=seed | overrides.values)
     if not file.is_file():
         raise InputError(f"Nothing in {policy_dir} says which env to use. Name it with --env.")
-    return file
+    resolved = resolve(file, overrides)
+    store = sqlite_file(tracking_address(None, default_storage())) if _is_in_mlflow(named) else None
+    if store is not None and resolved.experiment.tracking_uri is None:  # it lies in the storage
+        moves = Moves.of_storage(resolved.experiment.storage, store.parent)
+    values = moves.settings(resolved.experiment.model_dump())
+    values |= {k: v for k, v in FORMAT_1_DEFAULTS.items() if k not in resolved.layers[0].values}
+    return Experiment.model_validate(values), project
+
+
+def _say_what_has_changed(run: RunFolder, project: Path) -> None:
+    if run.manifest_file.is_file() and (kept := provenance_of(run)) is not None:
+        with starting_from(project):
+            changed = changed_on_disk(
+                {k: v for k, v in kept.digests.items() if k in kept.env_files}
+            )
+        if changed:
+            print(
+                f"Note: {listed(run, changed)} changed after this policy was trained. It plays "
+                "the env as that is now.",
+                file=sys.stderr,
+            )
+
+
+def _is_in_mlflow(run: Location) -> bool:
+    return os.fspath(run).startswith(("runs:/", "models:/"))
 
 
 def _source_of(experiment: Experiment) -> EnvSource:
@@ -134,7 +195,8 @@ def _source_of(experiment: Experiment) -> EnvSource:
 
 @contextlib.contextmanager
 def _policy_folder(run: Location) -> Iterator[Path]:
-    if not str(run).startswith(("runs:/", "models:/")):
+    run = os.fspath(run)
+    if not _is_in_mlflow(run):
         here = contextlib.nullcontext(Path(run).expanduser())
         with fetched(str(run)) if is_address(run) else here as folder:
             yield _local_policy_folder(folder)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.api.progress import Display
-from rollyard.errors import InputError
+from rollyard.errors import InputError, require_supported_platform
+from rollyard.experiment.changes import changed, setting_of
 from rollyard.experiment.layers import Layer, keyword_layer
 from rollyard.experiment.loading import Resolved, resolve
 from rollyard.experiment.places import anchored_reference, local_path
@@ -20,7 +21,9 @@ ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
 
 
 def settings_layer(settings: dict[str, Any]) -> Layer:
-    return keyword_layer(_named(settings))
+    notices: list[str] = []
+    layer = keyword_layer(_named(settings, notices))
+    return replace(layer, notices=notices + layer.notices)
 
 
 def resolve_argument(argument: ExperimentArgument, overrides: Layer) -> Resolved:
@@ -37,17 +40,18 @@ def start(
     argument: ExperimentArgument, resolved: Resolved, display: Display, **facts: Any
 ) -> "RunFolder":
     """Run it to its end. `facts` say what kind of run it is."""
+    require_supported_platform()
     # Only now that the settings are known to be good is anything slow imported.
-    from rollyard.environment.references import portable
+    from rollyard.environment.passed_objects import as_passed
     from rollyard.sweep.launch import launch
 
     resolved, initial = with_initial_policy(resolved)
     experiment = resolved.experiment
-    env = portable(argument if callable(argument) else experiment.env)
+    env, notices = as_passed(argument if callable(argument) else experiment.env)
     if isinstance(env, str):
         experiment = experiment.model_copy(update={"env": anchored_reference(env, Path.cwd())})
     with display:
-        for text in resolved.notices:
+        for text in resolved.notices + notices:
             display.listen({"kind": "notice", "text": text})
         factory = None if isinstance(env, str) else env
         return launch(experiment, factory, initial, display.listen, **facts)
@@ -55,33 +59,41 @@ def start(
 
 def with_initial_policy(resolved: Resolved) -> tuple[Resolved, "Policy | None"]:
     """The policy that `init_from` names, and the settings with the shape of its network."""
-    from rollyard.api.policies import load_policy
-    from rollyard.policy.to_ppo import settings_to_fit
+    from rollyard.api.policies import load_starting_policy
+    from rollyard.policy.to_ppo import is_normalized, settings_to_fit
 
     experiment, notices = resolved.experiment, list(resolved.notices)
     if (named := experiment.init_from) is None:
         return resolved, None
     try:
-        initial = load_policy(named if ":/" in named else local_path(named))
+        initial, kept_normalizers = load_starting_policy(
+            named if ":/" in named else local_path(named)
+        )
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
-    fitting = settings_to_fit(initial, experiment.policy)
-    if others := [f"policy.{k} is {v}" for k, v in fitting if v != getattr(experiment.policy, k)]:
+    fitting = {f"policy.{k}": value for k, value in settings_to_fit(initial, experiment.policy)}
+    fitting["params.normalize_observations"] = is_normalized(initial)
+    if others := [f"{k} is {v}" for k, v in fitting.items() if v != setting_of(experiment, k)]:
         notices.append(f"init_from: as in that policy, {' and '.join(others)}.")
-    experiment = experiment.model_copy(update={"policy": fitting})
+    fitting["keep_normalizers"] = experiment.keep_normalizers or kept_normalizers
+    experiment = changed(experiment, fitting, "init_from")
     return replace(resolved, experiment=experiment, notices=notices), initial
 
 
-def _named(value: Any, key: str = "") -> Any:
+def _named(value: Any, notices: list[str], key: str = "") -> Any:
     """With each wrapper, network and baseline as the reference that a file would hold."""
     if key in ("", "policy", "evaluation") and isinstance(value, dict):
-        return {name: _named(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+        return {
+            name: _named(item, notices, f"{key}.{name}".lstrip(".")) for name, item in value.items()
+        }
     if key == "wrappers" and isinstance(value, list | tuple):
-        return [_named(item, key) for item in value]
+        return [_named(item, notices, key) for item in value]
     if key == "wrappers" and isinstance(value, dict):
-        return {_named(name, key): settings for name, settings in value.items()}
+        return {_named(name, notices, key): settings for name, settings in value.items()}
     if key in ("wrappers", "policy.custom", "evaluation.baseline") and callable(value):
-        from rollyard.environment.references import importable_name
+        from rollyard.environment.passed_objects import as_named
 
-        return importable_name(value, key)
+        reference, found = as_named(value, key)
+        notices += found
+        return reference
     return value

@@ -15,7 +15,7 @@ from rollyard.experiment.places import default_storage, local_storage, split_fil
 from rollyard.experiment.search import with_search
 from rollyard.experiment.secrets import redact, scrub
 from rollyard.offline import RAY_OFFLINE
-from rollyard.tracking.provenance import ORIGIN_VARIABLE, origin
+from rollyard.tracking.origin import ORIGIN_VARIABLE, git_state
 from rollyard.variables import variables_set
 
 if TYPE_CHECKING:
@@ -46,7 +46,8 @@ def submit(
         words += [(override, _holds_a_secret(override)) for override in arguments[1:]]
 
     with variables_set(RAY_OFFLINE):
-        from rollyard.cluster.jobs import Jobs, rollyards_requirements
+        from rollyard.cluster.jobs import Jobs
+        from rollyard.cluster.requirements import rollyards_requirements, to_install
         from rollyard.cluster.shipping import files_to_send
 
     sent = files_to_send(Path.cwd(), storage)
@@ -56,11 +57,12 @@ def submit(
             ".gitignore or .rayignore names it."
         )
     jobs = Jobs(address)
-    if packages := jobs.missing(rollyards_requirements()):
+    if packages := to_install(jobs.installed(rollyards_requirements())):
         print(f"The cluster lacks {', '.join(packages)}; the job installs them.", file=sys.stderr)
     words = [(command, False), *words, *((option, False) for option in options)]
     return Submitted(
-        jobs, jobs.submit(words, {ORIGIN_VARIABLE: json.dumps(origin())}, packages, storage)
+        jobs,
+        jobs.submit(words, {ORIGIN_VARIABLE: json.dumps({"git": git_state()})}, packages, storage),
     )
 
 

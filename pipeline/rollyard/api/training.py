@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rollyard.api.progress import RunProgress
 from rollyard.api.starting import ExperimentArgument, resolve_argument, settings_layer, start
 from rollyard.api.sweep_progress import SweepProgress
-from rollyard.errors import InputError
+from rollyard.errors import InputError, require_supported_platform
 from rollyard.experiment.layers import Layer
 from rollyard.experiment.schema import MAX_SEEDS
 from rollyard.experiment.search import with_search
@@ -77,6 +77,7 @@ def resume_with(
 ) -> "TrainResult | SeedsResult | TuneResult":
     from rollyard.tracking.finding import find_run
 
+    require_supported_platform()
     found = find_run(None if location is None else os.fspath(location))
 
     from rollyard.sweep import launch

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rollyard.errors import InputError, RunError
+from rollyard.errors import InputError, RunError, require_supported_platform
 
 app = typer.Typer(
     help="From a Gymnasium environment to a good policy, on RLlib, Ray Tune and MLflow.",
@@ -33,6 +34,13 @@ Overrides = Annotated[
 ]
 Seeds = Annotated[
     int | None, typer.Option(metavar="N", help="Train on this many seeds, side by side.")
+]
+Sample = Annotated[
+    bool | None,
+    typer.Option(
+        "--sample/--greedy",
+        help="Sample each action, or take the most likely. [default: the run's]",
+    ),
 ]
 RunName = Annotated[
     str, typer.Argument(help="A run's folder, a policy folder, or a runs:/ or models:/ address.")
@@ -164,6 +172,7 @@ def evaluate(
     seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
     video: Annotated[Path | None, typer.Option(help="Film one episode: .mp4, .webm, .gif.")] = None,
     env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    sample: Sample = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a policy beside a random one, without Ray."""
@@ -171,7 +180,9 @@ def evaluate(
     from rollyard.cli import summary
 
     with _stdout_to_stderr():
-        score = policies.evaluate(run, episodes=episodes, seed=seed, video=video, env=env)
+        score = policies.evaluate(
+            run, episodes=episodes, seed=seed, video=video, env=env, sample=sample
+        )
     text = summary.of_score(score, score.warnings) + (f"\nVideo    {video}" if video else "")
     _answer(text, asdict(score) | {"warnings": score.warnings} if as_json else None)
 
@@ -181,7 +192,7 @@ def record(
     run: RunName,
     output: Annotated[Path, typer.Option(metavar="DIR", help="The dataset's folder.")],
     episodes: Annotated[int, typer.Option(min=1, metavar="N")] = 100,
-    sample: Annotated[bool, typer.Option("--sample", help="Draw each action.")] = False,
+    sample: Sample = None,
     seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
     env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
     as_json: AsJson = False,
@@ -201,6 +212,7 @@ def record(
 def export(
     run: RunName,
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    sample: Sample = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a policy for use without Python, and check that it acts the same."""
@@ -208,7 +220,7 @@ def export(
     from rollyard.cli import summary
 
     with _stdout_to_stderr():
-        policy = load_policy(run)
+        policy = load_policy(run)._acting(sample)
 
         from rollyard.policy.onnx_export import export_onnx
 
@@ -243,10 +255,12 @@ def dashboard(
 
 
 def main() -> None:
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+    faulthandler.enable()  # so that an env's crash in native code shows where
     try:
+        require_supported_platform()
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(ending) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(ending, lambda number, frame: sys.exit(128 + number))
         app(prog_name="rollyard")
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)

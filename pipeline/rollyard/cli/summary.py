@@ -4,15 +4,35 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollyard.experiment.secrets import redact
 from rollyard.results.wording import number
 from rollyard.tracking.addresses import DEFAULT_PORT, dashboard_link, is_server, sweep_links
+from rollyard.tracking.provenance import Provenance, provenance_of
 from rollyard.tracking.run_folder import RunFolder
+from rollyard.tracking.trials import value_text
 
 if TYPE_CHECKING:
     from rollyard.datasets.recording import Recording
     from rollyard.policy.onnx_export import Signature
     from rollyard.policy.score import Score
     from rollyard.sweep.outcomes import TrainResult
+
+SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
+
+
+def scored_on(run: RunFolder) -> list[tuple[str, str]]:
+    """A label and a text, where a run has used more than one `env_config`."""
+    experiment = run.experiment()
+    changing = [
+        *run.searched_keys(),
+        *(key for stage in experiment.schedule.values() for key in stage),
+    ]
+    is_changing = any(key.startswith("env_config.") for key in changing)
+    if not is_changing and experiment.scored_env_config == experiment.env_config:
+        return []
+    return [
+        ("Env", f"scored with env_config {value_text(redact(experiment.scored_env_config)):.300}")
+    ]
 
 
 def of_score(score: "Score", warnings: list[str]) -> str:
@@ -27,6 +47,8 @@ def of_score(score: "Score", warnings: list[str]) -> str:
             f"Baseline {number(score.baseline_return_mean)}  (on the same seeds; the policy's "
             f"lead is {number(lead[0])} to {number(lead[1])})"
         )
+    if score.sampled:
+        lines.append(f"Actions  {SAMPLED}")
     return "\n".join(lines + [f"Warning  {text}" for text in warnings])
 
 
@@ -51,6 +73,7 @@ def of_run(result: "TrainResult") -> str:
     lines = [
         "",
         of_score(result.score, result.warnings),
+        *(f"{label:8} {text}" for label, text in scored_on(result._folder)),
         f"Trained  {result.env_steps:,} steps at {result.steps_per_second:,.0f} steps/s; "
         f"the best policy was at step {result.policy_env_steps:,}",
         f"Policy   {result.policy_dir}",
@@ -61,7 +84,9 @@ def of_run(result: "TrainResult") -> str:
 
 def next_steps(run: RunFolder) -> str:
     folder, links = shlex.quote(str(run.located(run.path))), links_to(run).splitlines()
-    lines = ["", "Next", f"  rollyard evaluate {folder} --video episode.mp4"]
+    lines = ["", "Next", f"  rollyard evaluate {folder}"]
+    if (provenance_of(run) or Provenance()).can_render:
+        lines[-1] += " --video episode.mp4"
     opening = "  open"
     if not is_server(run.manifest()["tracking_uri"]):
         lines.append(f"  rollyard dashboard {folder}")
@@ -92,5 +117,6 @@ def run_as_json(result: "TrainResult") -> dict[str, Any]:
         "random_return_mean": result.score.random_return_mean,
         "baseline_return_mean": result.score.baseline_return_mean,
         "lead_over_baseline_ci95": result.score.lead_over_baseline_ci95,
+        "sampled": result.score.sampled,
         "warnings": result.warnings,
     }

@@ -1,20 +1,21 @@
 """Running a command as a Ray job, through the cluster's dashboard."""
 
 import contextlib
+import json
 import logging
 import os
 import re
 import secrets
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib.metadata import requires
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
+from rollyard.cluster.requirements import INSTALLING
 from rollyard.cluster.shipping import shipment
 from rollyard.errors import InputError, RunError
 from rollyard.experiment.secrets import scrub
@@ -26,9 +27,9 @@ _POLL_SECONDS, _PATIENCE_SECONDS = 1.0, 60.0
 _STOPPED_STATUS = 143
 # Otherwise a job that is stopped is killed after 3 s, before MLflow and the storage are up to date.
 _JOB_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "90"}
-_ASK_WHAT_IS_MISSING = (
-    "import sys, importlib.metadata as m; "
-    "print('missing:', *(n for n in sys.argv[1:] if not list(m.distributions(name=n))))"
+_ASK_FOR_VERSIONS = (
+    "import sys, json, importlib.metadata as m; print('versions:', json.dumps("
+    "{n: d.version for n in sys.argv[1:] for d in list(m.distributions(name=n))[:1]}))"
 )
 
 
@@ -47,18 +48,17 @@ class Jobs:
         with self._explained(), variables_set({_ADDRESS_VARIABLES[0]: address}):
             self._client = JobSubmissionClient(address)
 
-    def missing(self, requirements: Sequence[str]) -> list[str]:
-        """Those that are not installed on the head, in any version."""
-        by_name = {re.split(r"[^\w.-]", each)[0]: each for each in requirements}
+    def installed(self, packages: Iterable[str]) -> dict[str, str]:
+        """The head's version of each that it has."""
         with self._explained():
-            entrypoint = shlex.join(["python", "-c", _ASK_WHAT_IS_MISSING, *by_name])
+            entrypoint = shlex.join(["python", "-c", _ASK_FOR_VERSIONS, *packages])
             job = self._client.submit_job(
                 entrypoint=entrypoint, submission_id=f"rollyard-check-{secrets.token_hex(6)}"
             )
         status, log = self.follow(job, lambda text: None)
-        if status or not (answer := re.search("^missing:(.*)", log, re.MULTILINE)):
+        if status or not (answer := re.search("^versions:(.*)", log, re.MULTILINE)):
             raise RunError(f"The cluster cannot run `python`:\n{log[-1000:]}")
-        return [by_name[name] for name in answer[1].split()]
+        return dict(json.loads(answer[1]))
 
     def submit(
         self,
@@ -74,7 +74,9 @@ class Jobs:
                 variables[f"ROLLYARD_ARGUMENT_{index}"] = argument
             words.append(f'"$ROLLYARD_ARGUMENT_{index}"' if is_secret else shlex.quote(argument))
         with shipment(storage) as code, self._explained():
-            runtime_env = code | {"env_vars": variables} | ({"pip": packages} if packages else {})
+            runtime_env = code | {"env_vars": variables}
+            if packages:
+                runtime_env |= {"pip": packages, "config": INSTALLING}
             return str(self._client.submit_job(entrypoint=" ".join(words), runtime_env=runtime_env))
 
     def follow(self, job: str, show: Callable[[str], Any]) -> tuple[int, str]:
@@ -124,9 +126,3 @@ class Jobs:
                 + "\nGive the dashboard's address with --address. `ray dashboard cluster.yaml` "
                 "opens a tunnel to it."
             ) from None
-
-
-def rollyards_requirements() -> list[str]:
-    """Without its extras, and without Ray, whose version is the cluster's to choose."""
-    listed = requires("rollyard") or []
-    return [each for each in listed if "extra" not in each and not each.startswith("ray[")]

@@ -13,16 +13,16 @@ import ray
 
 from rollyard.cluster.desk import desk_open
 from rollyard.cluster.import_path import users_part
+from rollyard.cluster.requirements import INSTALLING
 from rollyard.cluster.resources import Node, bundles, cannot_fit, shortfall, trials_that_fit
 from rollyard.cluster.shipping import shipment
 from rollyard.errors import InputError
-from rollyard.experiment.places import JOB_VARIABLE, is_job
+from rollyard.experiment.places import JOB_VARIABLE, START_FOLDER_VARIABLE, is_job
 from rollyard.experiment.schema import Resources
 from rollyard.experiment.secrets import scrub
 
-START_FOLDER_VARIABLE = "ROLLYARD_START_FOLDER"
-# Ray sets this on the nodes that an autoscaler manages.
-_AUTOSCALER_LABEL = "ray.io/node-group"
+# Renting a machine and installing torch on it takes about half of this.
+NODE_PATIENCE_SECONDS = 30 * 60
 
 
 @contextlib.contextmanager
@@ -43,6 +43,7 @@ def joined_ray(
         given = of_job.get(tool, {"packages": []})
         wanted = list(dict.fromkeys([*given["packages"], *packages]))
         runtime_env[tool] = given | {"packages": wanted}
+        runtime_env["config"] = INSTALLING
     if "working_dir" not in of_job:
         # What is sent comes before these.
         runtime_env["env_vars"].setdefault("PYTHONPATH", users_part(sys.path))
@@ -65,23 +66,36 @@ def joined_ray(
         ray.shutdown()
 
 
-def can_grow() -> bool:
-    return any(node["Labels"].get(_AUTOSCALER_LABEL) for node in ray.nodes())
+def room_on_a_node(resources: Resources) -> int:
+    """How many more trials fit if a node like the most suitable one is added."""
+    return max(1, *(trials_that_fit(resources, [node]) for node in _nodes()))
 
 
-def room_for_trials(resources: Resources, say: Callable[[str], None]) -> int:
+def room_for_trials(
+    resources: Resources,
+    can_grow: bool,
+    say: Callable[[str], None],
+    patience: float = NODE_PATIENCE_SECONDS,
+) -> int:
     """How many trials fit at once. Where none does yet, an autoscaler is waited for."""
     if room := trials_that_fit(resources, _nodes()):
         return room
-    if not can_grow():
+    if not can_grow:
         raise cannot_fit(resources, _nodes())
     say(
-        f"Waiting for the autoscaler: {shortfall(resources, _nodes())} If none of its node types "
-        "can provide that, stop with Ctrl-C."
+        f"Waiting for the autoscaler: {shortfall(resources, _nodes())} It has "
+        f"{patience / 60:.0f} minutes to provide that."
     )
     request = ray.util.placement_group(bundles(resources))  # which is what the autoscaler acts on
+    deadline = time.monotonic() + patience
     try:
         while not (room := trials_that_fit(resources, _nodes())):
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"resources: the autoscaler has added no node that fits: "
+                    f"{shortfall(resources, _nodes())} `ray status` shows its node types and "
+                    "any failure to launch one."
+                )
             time.sleep(1)
     finally:
         ray.util.remove_placement_group(request)

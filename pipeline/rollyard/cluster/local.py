@@ -3,20 +3,32 @@
 import contextlib
 import os
 import secrets
+import shutil
 import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import psutil
 import ray
 
+from rollyard.errors import RunError
 from rollyard.offline import RAY_OFFLINE
 from rollyard.variables import variables_set
 
 # Ray's sockets lie some 70 characters below its folder, and a socket's path holds about 104.
 _LONGEST_TEMP_DIR = 18
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_ATTEMPTS = 4
+# Those of Ray's limits on starting that can be raised.
+_PATIENCE = {
+    "RAY_gcs_server_port_wait_time_s": "120",
+    "RAY_raylet_start_wait_time_s": "120",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+}
 
 
 @contextlib.contextmanager
@@ -25,12 +37,13 @@ def local_ray(
     worker_variables: Mapping[str, str],
     gpus: int | None = None,
     worker_hook: str | None = None,
+    logs: Path | None = None,
 ) -> Iterator[None]:
     """Run Ray for the length of the block. `RAY_OFFLINE` must have been set before its import.
 
     The daemons get a private HOME. A Ray head asks the cloud metadata services where it runs
     unless a bootstrap file is there, and nothing else turns that off. Workers, which run the
-    user's code, get the real HOME back.
+    user's code, get the real HOME back. If Ray cannot start, its logs are copied to `logs`.
     """
     if not RAY_OFFLINE.items() <= os.environ.items():
         raise RuntimeError("rollyard.offline.RAY_OFFLINE must be set before Ray is imported")
@@ -45,19 +58,36 @@ def local_ray(
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             **worker_variables,
         }
-        with variables_set(lasting):
+        patient = {name: value for name, value in _PATIENCE.items() if name not in os.environ}
+        with variables_set(lasting | patient):
             try:
                 with variables_set({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
-                    ray.init(
-                        address="local",
-                        num_cpus=cpus,
-                        num_gpus=gpus,
-                        include_dashboard=False,
-                        runtime_env={
-                            "env_vars": for_workers,
-                            "worker_process_setup_hook": worker_hook,
-                        },
-                    )
+                    runtime_env = {
+                        "env_vars": for_workers,
+                        "worker_process_setup_hook": worker_hook,
+                    }
+                    _start(Path(home), logs, num_cpus=cpus, num_gpus=gpus, runtime_env=runtime_env)
                 yield
             finally:
                 ray.shutdown()
+
+
+def _start(home: Path, logs: Path | None, **settings: Any) -> None:
+    """Ray gives its node 30 seconds and no setting changes that, so it gets several tries."""
+    before = set(psutil.Process().children(recursive=True))
+    for _ in range(_ATTEMPTS):
+        try:
+            ray.init(address="local", include_dashboard=False, **settings)
+            return
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+        ray.shutdown()
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    text = f"Ray did not start in {_ATTEMPTS} attempts: {reason}\nThe machine may be too busy."
+    if logs is not None:
+        for session in home.glob("ray/session_2*"):
+            shutil.copytree(session / "logs", logs / session.name, dirs_exist_ok=True)
+        text += f" Ray's logs are in {logs}"
+    raise RunError(text)

@@ -11,7 +11,7 @@ from rollyard.environment.observations import Field, ObservationEncoder
 from rollyard.environment.spaces import bounds_of, size_of
 
 FORMAT_VERSION, VERSION_KEY = 1, b"rollyard_dataset_version"
-REQUIRED = "episode", "reward", "terminated"
+REQUIRED = "reward", "terminated"
 
 _SPELLINGS = {"observation": "obs", "observations": "obs", "actions": "action", "rewards": "reward"}
 
@@ -29,6 +29,10 @@ def loosely(name: str) -> str:
     """The same for `obs_0`, `Obs 0`, `obs[0]` and `observation0`."""
     words = re.findall(r"[^\W\d_]+|\d+", name.casefold())
     return "_".join(_SPELLINGS.get(word, word) for word in words)
+
+
+def may_hold_arrays(name: str) -> bool:
+    return loosely(name).startswith(("obs", "next_obs", "action"))
 
 
 def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Columns:

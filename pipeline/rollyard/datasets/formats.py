@@ -3,6 +3,8 @@
 import csv
 import io
 import itertools
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from rollyard.datasets.columns import FORMAT_VERSION, REQUIRED, VERSION_KEY, loosely
+from rollyard.datasets.columns import (
+    FORMAT_VERSION,
+    REQUIRED,
+    VERSION_KEY,
+    loosely,
+    may_hold_arrays,
+)
 from rollyard.datasets.sheet import Sheet
 from rollyard.errors import InputError
 
@@ -21,6 +29,7 @@ MAX_CSV_BYTES = 2**28
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100  # lines
 _CHUNK = 10_000  # rows
+_VALUE = re.compile(r"(?i)true|false|\W*\d(?:[^\w/]|[\de])*")
 
 
 def read_sheet(file: Path, most_rows: int) -> Sheet | None:
@@ -54,7 +63,7 @@ def _flat(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedA
             yield from _flat(f"{name}.{field.name}", part)
     elif isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         # Elsewhere a list may be of any length, and is not needed.
-        if loosely(name).startswith(("obs", "next_obs", "action")):
+        if may_hold_arrays(name):
             elements: list[tuple[str, pa.ChunkedArray]] = []
             for index in range(pc.max(pc.list_value_length(column)).as_py() or 0):
                 one = pc.list_slice(column, index, index + 1, return_fixed_size_list=True)
@@ -73,16 +82,26 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
             f"{file} is past the limit of {MAX_CSV_BYTES // 2**20} MiB for a CSV file. Split it "
             "between episodes, or save it as Parquet."
         )
-    if (decoded := charset_normalizer.from_path(file).best()) is None:
-        raise InputError(f"{file} is neither text nor Parquet. Save it as CSV or Parquet.")
-    lines = io.StringIO(str(decoded), newline=None).readlines()
+    lines = io.StringIO(_text_of(file), newline=None).readlines()
     start, delimiter = _header_of(file, lines)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    header, places = next(reader), list[int]()
+    header, places, notices = next(reader), list[int](), list[str]()
+    for number, cells in enumerate(csv.reader(lines[:start], delimiter=delimiter), 1):
+        if len(cells) == len(header) and sum(map(_is_a_value, cells)) > len(header) / 2:
+            raise InputError(
+                f"{file}, line {number}: this row stands above the names of the columns, which "
+                f"are on line {start + 1}. Move the names to the top."
+            )
 
     def rows() -> Iterator[list[str]]:
         for cells in reader:
-            if cells == header or _is_no_step(cells, reader.line_num == 2):
+            if cells == header or _is_blank_or_remark(cells):
+                continue
+            if reader.line_num == 2 and not any(map(_is_a_value, cells)):
+                notices.append(
+                    f"dataset: {file}, line {start + 2} holds no number, so it is taken for a row "
+                    "of units and left out."
+                )
                 continue
             places.append(start + reader.line_num)
             if "".join(cells[len(header) :]).strip():
@@ -98,15 +117,33 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
         if len(places) > most_rows:
             return None
     columns = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(header))]
-    return Sheet(file, pa.table(columns, header), places, "line")
+    sheet = Sheet(file, pa.table(columns, header), places, "line")
+    sheet.notices = notices
+    return sheet
 
 
-def _is_no_step(cells: list[str], is_under_header: bool) -> bool:
-    """A blank line, a remark, the end of a Markdown fence, or a row of units."""
-    if not (text := "".join(cells).strip("\x1a \t`")):
-        return True
-    is_remark = text.startswith("#") and not "".join(cells[2:])
-    return is_remark or (is_under_header and not any(cell.strip()[-1:].isdigit() for cell in cells))
+def _text_of(file: Path) -> str:
+    """Only what is not valid Unicode is guessed at: a few characters give a guess too little."""
+    content = file.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        if (guess := charset_normalizer.from_bytes(content).best()) is None:
+            raise InputError(
+                f"{file} is neither text nor Parquet. Save it as CSV or Parquet."
+            ) from None
+        return str(guess)
+
+
+def _is_blank_or_remark(cells: list[str]) -> bool:
+    """The end of a Markdown fence counts as blank."""
+    text = "".join(cells).strip("\x1a \t`")
+    return not text or (text.startswith("#") and not "".join(cells[2:]))
+
+
+def _is_a_value(cell: str) -> bool:
+    """Whether it looks like a number, a list of them or a flag, in any notation."""
+    return _VALUE.fullmatch(cell.strip()) is not None
 
 
 def _header_of(file: Path, lines: list[str]) -> tuple[int, str]:
@@ -115,7 +152,7 @@ def _header_of(file: Path, lines: list[str]) -> tuple[int, str]:
     def matches(candidate: tuple[int, str]) -> int:
         index, delimiter = candidate
         cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
-        return len(set(REQUIRED) & set(map(loosely, cells)))
+        return len({"episode", *REQUIRED} & set(map(loosely, cells)))
 
     candidates = itertools.product(range(min(len(lines), _HEADER_WITHIN)), _DELIMITERS)
     best = max(candidates, key=matches, default=None)

@@ -1,6 +1,7 @@
 """A folder of logs as one dataset, checked against the env's spaces."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,9 @@ from rollyard.experiment.places import is_address, local_path
 MAX_STEPS, MAX_FEATURES = 10**7, 2**28
 # Of the range: a log may have rounded an action that lay on a bound.
 _ROUNDING = 1e-3
+_NAMES_AN_EPISODE = re.compile(
+    r"(.*_)?(id|episodes|eps?|traj|trajectory|env|worker|run|session|game)(_(idx|index|no|number))?"
+)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -26,7 +30,12 @@ def most_steps(encoder: ObservationEncoder) -> int:
     return min(MAX_STEPS, MAX_FEATURES // encoder.num_features)
 
 
-def read_dataset(path: str, encoder: ObservationEncoder, decoder: ActionDecoder) -> Dataset:
+def read_dataset(
+    path: str,
+    encoder: ObservationEncoder,
+    decoder: ActionDecoder,
+    say: Callable[[str], None] = lambda notice: None,
+) -> Dataset:
     parts, room = [], most_steps(encoder)
     try:
         for file in files_of(path)[0]:
@@ -38,6 +47,8 @@ def read_dataset(path: str, encoder: ObservationEncoder, decoder: ActionDecoder)
             if sheet.size:
                 parts.append(vars(_steps_in(sheet, encoder, decoder)).values())
                 room -= sheet.size
+            for notice in sheet.notices:
+                say(notice)
         if not parts:
             raise InputError(f"{path} has no rows. Fill it, as with `rollyard record`.")
     except InputError as error:
@@ -73,12 +84,14 @@ def _steps_in(sheet: Sheet, encoder: ObservationEncoder, decoder: ActionDecoder)
     over = terminated | (sheet.find("truncated") is not None and _flags(sheet, "truncated"))
     rewards = sheet.numbers("reward")
     sheet.require("reward", np.abs(rewards) < _LARGEST, "a finite number")
-    order, ends = _in_order(sheet, over)
-    features = columns.to_features(encoder, _values(sheet, seen))[order]
+    features, jumps = columns.to_features(encoder, _values(sheet, seen)), np.zeros(sheet.size, bool)
     if has_next:
-        next_features = columns.to_features(encoder, _values(sheet, reached, terminated))[order]
-    else:
-        next_features = features[np.arange(sheet.size) + ~ends]
+        next_features = columns.to_features(encoder, _values(sheet, reached, terminated))
+        jumps[:-1] = ~np.isclose(next_features[:-1], features[1:], rtol=1e-4).all(axis=1)
+    order, ends = _in_order(sheet, over, jumps)
+    features = features[order]
+    following = np.arange(sheet.size) + ~ends
+    next_features = next_features[order] if has_next else features[following]
     decisions = decoder.to_decisions(_values(sheet, acted))[order].astype(np.float32)
     known = ~ends | has_next
     return Dataset(
@@ -122,12 +135,19 @@ def _values(sheet: Sheet, wanted: Columns, unneeded: np.ndarray | None = None) -
     return values
 
 
-def _in_order(sheet: Sheet, over: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows by episode and step, and which of those end an episode."""
-    episodes, steps = sheet.labels("episode"), np.arange(sheet.size, dtype=float)
+def _in_order(sheet: Sheet, over: np.ndarray, jumps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows by episode and step, and which of those end an episode.
+
+    `jumps` marks the rows whose next observation is not the following row's.
+    """
+    steps = np.arange(sheet.size, dtype=float)
     if is_numbered := sheet.find("step") is not None:
         steps = sheet.numbers("step")
         sheet.require("step", np.isfinite(steps), "a number")
+    if sheet.find("episode") is None:
+        episodes = _episodes_by_their_ends(sheet, over | jumps, steps)
+    else:
+        episodes = sheet.labels("episode")
     order = np.lexsort((steps, episodes))
     goes_on = np.diff(episodes[order]) == 0
     for at in np.flatnonzero(goes_on & is_numbered & (np.diff(steps[order]) != 1))[:1]:
@@ -145,3 +165,22 @@ def _in_order(sheet: Sheet, over: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             "own, and put its rows in order or add a step column.",
         )
     return order, np.append(~goes_on, True)
+
+
+def _episodes_by_their_ends(sheet: Sheet, over: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """An episode starts after a row that is `over`, and wherever the step count starts again."""
+    starts = over[:-1] | (np.diff(steps) < 0)
+    for name in filter(lambda name: _NAMES_AN_EPISODE.fullmatch(loosely(name)), sheet.names):
+        labels = sheet.labels(name, may_be_empty=True)
+        is_row_id = labels.max() + 1 == sheet.size
+        for row in np.flatnonzero((np.diff(labels) != 0) & ~starts & ~is_row_id)[:1]:
+            raise sheet.error(
+                row + 1,
+                f"{name} changes within an episode, so the rows may not be one episode after the "
+                "other. Add a column named episode.",
+            )
+    sheet.notices.append(
+        f"dataset: {sheet.file} has no column episode, so its rows are read in order, as "
+        f"{starts.sum() + 1:,} episodes by their ends."
+    )
+    return np.cumsum(np.append(False, starts))

@@ -15,7 +15,7 @@ from rollyard.environment.masks import IN_OBSERVATION, observes_mask, require_an
 from rollyard.environment.observations import ObservationEncoder, ObservationError
 from rollyard.environment.report import EnvReport
 from rollyard.errors import RollyardError, RunError
-from rollyard.tracebacks import user_traceback
+from rollyard.tracebacks import is_users_failure, user_traceback
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,9 @@ class EnvBatch(abc.ABC):
             raise RunError(f"At the env's step {self.steps_taken:,}, {error}.") from None
         except RollyardError:
             raise
-        except Exception as error:
+        except BaseException as error:
+            if not is_users_failure(error):
+                raise
             raise RunError(
                 f"The env failed at its step {self.steps_taken:,}:\n{user_traceback(error)}"
                 + (_SIGNATURES if _is_unpacked_by_a_library(error) else "")
@@ -148,7 +150,9 @@ def close_env(env: Any) -> None:
     """The work is done by then, and is not lost over this."""
     try:
         env.close()
-    except Exception as error:
+    except BaseException as error:
+        if not is_users_failure(error):
+            raise
         warnings.warn(f"The env failed to close:\n{user_traceback(error)}", stacklevel=2)
 
 
@@ -158,5 +162,5 @@ The two methods must be:
     step(self, action) -> (observation, reward, terminated, truncated, info)"""
 
 
-def _is_unpacked_by_a_library(error: Exception) -> bool:
+def _is_unpacked_by_a_library(error: BaseException) -> bool:
     return "unpack" in str(error) and "Traceback" not in user_traceback(error)

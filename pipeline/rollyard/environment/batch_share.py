@@ -11,13 +11,16 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
+from rollyard.environment import kept_code
 from rollyard.environment.batch import EnvBatch, Reading
 from rollyard.environment.python_batch import PythonBatch
 from rollyard.environment.report import EnvReport
 from rollyard.environment.seeds import Episodes, global_generators_mark, seed_global_generators
+from rollyard.environment.spaces import describe
 from rollyard.errors import RollyardError
 
 CLOSED, GLOBAL_DRAWS = "closed", "global generators"
@@ -58,6 +61,13 @@ class Share:
     def report(self) -> EnvReport:
         return self.batch.take_report()
 
+    def mask_source(self) -> str | None:
+        return self.batch.mask_source
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any], int | None]:
+        batch = self.batch
+        return describe(batch.encoder.space), describe(batch.decoder.space), batch.time_limit
+
 
 class _ShareAlone(Share):
     """In a process of its own, whose global generators follow from the `mark` of its parent's."""
@@ -97,10 +107,11 @@ class _ShareAlone(Share):
         self._own_mark = global_generators_mark()
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, stays_awake: bool) -> None:
+    kept_code.install()
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, lambda number, frame: None)  # the parent winds down in order
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
     connection, share = Connection(descriptor), None
     readable = select.poll()
     readable.register(connection, select.POLLIN)
@@ -115,14 +126,15 @@ def serve(descriptor: int) -> None:
             except RollyardError as error:
                 reply = error
             connection.send(reply)
-            stay_awake_for(readable)
+            if stays_awake:
+                stay_awake_for(readable)
     if share is not None:
         share.batch.close()
     with contextlib.suppress(ConnectionError):
         connection.send(CLOSED)
 
 
-def _end_with(parent: int) -> None:
+def end_with(parent: int) -> None:
     """Even if the env hangs, and then the log shows where."""
     while os.getppid() == parent:
         time.sleep(1)

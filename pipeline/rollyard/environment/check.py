@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -15,11 +16,6 @@ from rollyard.environment.spaces import Leaf, all_fields, field_name
 from rollyard.errors import InputError, RunError
 
 _STEPS = 3
-# They keep running statistics, which a saved policy would not have.
-_ADAPTIVE_WRAPPERS = {
-    "NormalizeObservation": "params.normalize_observations does this, and ships with the policy",
-    "NormalizeReward": "params.normalize_rewards does this, and leaves reported returns true",
-}
 
 
 class Stopwatch(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -34,16 +30,22 @@ class Stopwatch(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def quick_check(envs: EnvBatch) -> dict[str, str]:
     """Raise if a plain batch cannot be stepped; return notices, by subject, of what is odd."""
+    seen: list[dict[Field, np.ndarray]] = []
+    first_steps(envs, lambda: seen.append(_exact_fields(envs)))
+    return design_notices(envs) | _lost_in_rounding(seen) | envs.take_report().notices
+
+
+def first_steps(envs: EnvBatch, after_each: Callable[[], None] = lambda: None) -> None:
+    """A reset and a few random steps. A failure so early counts as bad input."""
     rng = np.random.default_rng(0)
     try:
         envs.reset(range(envs.size))
-        seen = [_exact_fields(envs)]
+        after_each()
         for _ in range(_STEPS):
             envs.step(envs.random_values(rng))
-            seen.append(_exact_fields(envs))
+            after_each()
     except RunError as error:
         raise InputError(str(error)) from error
-    return design_notices(envs) | _lost_in_rounding(seen) | envs.take_report().notices
 
 
 def design_notices(envs: EnvBatch) -> dict[str, str]:
@@ -76,10 +78,6 @@ def _wrapper_notices(envs: EnvBatch) -> dict[str, str]:
             "A wrapper hides the env's observation['action_mask'], so no mask is applied. Remove "
             "the wrapper, or give the env an `action_masks` method."
         )
-    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        if instead := _ADAPTIVE_WRAPPERS.get(name := type(env).__name__):
-            notices[name] = f"Remove the wrapper {name}: its statistics are not saved. {instead}."
-        env = env.env
     return notices
 
 

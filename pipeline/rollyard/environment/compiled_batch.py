@@ -1,7 +1,7 @@
 """A batch of one CompiledEnv, stepped in machine code."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,7 +11,9 @@ from numba import typed
 from rollyard.environment.batch import EnvBatch, close_env
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
 from rollyard.environment.python_batch import time_limit_of
+from rollyard.errors import RunError
 from rollyard.kernels import kernel, specialize
+from rollyard.tracebacks import user_traceback
 
 
 class World(NamedTuple):
@@ -26,6 +28,7 @@ class World(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    heartbeat: np.ndarray  # [1]: the steps of all envs so far, for the watchdog to see progress
 
 
 @kernel
@@ -45,6 +48,7 @@ def advance(
             reward, terminated = step(state, values[env], world.parameters, rng, observation)
             world.rewards[env] = reward
             world.elapsed[env] += 1
+            world.heartbeat[0] += 1
             truncated = world.elapsed[env] == world.time_limit and not terminated
             if terminated or truncated:
                 for feature in range(len(observation)):
@@ -91,6 +95,7 @@ class CompiledBatch(EnvBatch):
             self.rewards,
             self.terminated,
             self.truncated,
+            np.zeros(1, np.int64),
         )
         values = np.zeros((size, self.decoder.size))
         self.held = specialize(_hold, RESET, STEP)(core._reset, core._step)
@@ -98,6 +103,13 @@ class CompiledBatch(EnvBatch):
             _advance_held, self.held, self.world, self.rng, values, self.everyone
         )
         close_env(env)
+
+    def run_steps(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a kernel that takes many steps. The watchdog knows this by its name."""
+        try:
+            return compiled(*arguments)
+        except Exception as error:
+            raise RunError(f"The compiled env failed:\n{user_traceback(error)}") from error
 
     def get_state(self) -> dict[str, Any]:
         arrays = {name: getattr(self.world, name).copy() for name in _LASTING}

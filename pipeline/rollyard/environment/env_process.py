@@ -23,7 +23,7 @@ _ENTRY = f"""
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
 from {batch_share.__name__} import serve
-serve(int(sys.argv[2]))
+serve(*json.loads(sys.argv[2]))
 """
 _CLOSING_SECONDS = 120
 
@@ -31,13 +31,17 @@ _CLOSING_SECONDS = 120
 class EnvProcess:
     """A new interpreter: a fork would copy Ray's and torch's locks without their threads."""
 
-    def __init__(self, make: Callable[[int], Any], envs: range, reading: Reading) -> None:
+    def __init__(
+        self, make: Callable[[int], Any], envs: range, reading: Reading, stays_awake: bool = True
+    ) -> None:
+        self._stays_awake = stays_awake
         self.envs, pickled = envs, cloudpickle.dumps(make)
         self._connection, theirs = Pipe()
         path = json.dumps(list(map(str, sys.path)))
         with theirs:
+            arguments = json.dumps([theirs.fileno(), stays_awake])
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _ENTRY, path, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-c", _ENTRY, path, arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
@@ -70,7 +74,8 @@ class EnvProcess:
         self._connection.close()
 
     def _receive(self, deadline: float) -> Any:
-        batch_share.stay_awake_for(self._readable)
+        if self._stays_awake:
+            batch_share.stay_awake_for(self._readable)
         # A process that the env has forked may hold the connection open after a crash.
         while not (is_ready := self._readable.poll(1000)):
             if self._process.poll() is not None or time.monotonic() > deadline:

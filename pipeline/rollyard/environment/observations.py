@@ -14,6 +14,8 @@ from rollyard.errors import InputError
 MAX_FEATURES = 2**20
 MAX_PIXELS = 2**22
 MASK_KEY = "action_mask"
+# In deviations: where a running normaliser cuts a feature off.
+OBSERVATION_CLIP = 10.0
 _WHOLE_TYPES = (int, np.int64)
 _NUMERIC_DTYPES = f"{np.typecodes['Float']}{np.typecodes['AllInteger']}?"
 

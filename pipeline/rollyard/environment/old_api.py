@@ -44,6 +44,8 @@ class CurrentApi(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._keywords, self.adapted = keywords, adapted
         inner = env.inner if isinstance(env, _Foreign) else env
         self._names_seed = "seed" in inspect.signature(_core(inner).reset).parameters
+        options = inspect.signature(inner.reset).parameters.get("options")
+        self._has_default_options = options is None or options.default is not options.empty
         self.observation_space = _current(getattr(env, "observation_space", None))
         self.action_space = _current(getattr(env, "action_space", None))
 
@@ -61,8 +63,11 @@ class CurrentApi(gymnasium.Wrapper[Any, Any, Any, Any]):
             gymnasium.Env.reset(self.env.unwrapped, seed=seed)
             if callable(old_seed := getattr(self.env, "seed", None)):
                 old_seed(seed)
-        given = {"seed": seed, "options": options}
-        result: Any = self.env.reset(**{name: given[name] for name in self._keywords})
+        offered = {"seed": seed, "options": options}
+        given = {name: offered[name] for name in self._keywords}
+        if options is None and self._has_default_options:
+            given.pop("options", None)
+        result: Any = self.env.reset(**given)
         if result is None:
             raise ObservationError("`reset` returned None. It must return (observation, info)")
         if self._has_info(result):

@@ -13,6 +13,7 @@ from rollyard.environment.env_process import EnvProcess
 from rollyard.environment.python_batch import PythonBatch, time_limit_of
 from rollyard.environment.report import EnvReport
 from rollyard.environment.seeds import global_generators_mark
+from rollyard.environment.spaces import rebuild
 from rollyard.errors import RollyardError
 
 Env = gymnasium.Env[Any, Any]
@@ -59,6 +60,8 @@ class ParallelBatch(EnvBatch):
         return report
 
     def close(self) -> None:
+        for share in self._shares:
+            share.request("close", ())  # so that they wind down side by side
         while self._shares:
             self._shares.pop().close()
 
@@ -69,6 +72,8 @@ class ParallelBatch(EnvBatch):
     def _reset(self, seeds: Sequence[int]) -> None:
         mark = global_generators_mark()
         self._gather(self._ask("reset", lambda envs: (list(seeds)[envs], mark)))
+        sources = self._ask("mask_source", lambda envs: ())
+        self.mask_source = next(filter(None, sources), None)
 
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
         values = np.asarray(values, np.float64)
@@ -85,6 +90,29 @@ class ParallelBatch(EnvBatch):
         for buffers, reply in zip(self._buffers, replies, strict=True):
             for buffer, content in zip(buffers, reply, strict=True):
                 buffer[:] = content
+
+
+class IsolatedBatch(ParallelBatch):
+    """Each copy has a process to itself, and none is in this one."""
+
+    def __init__(self, make: Callable[[int], Env], size: int, reading: Reading) -> None:
+        processes: list[EnvProcess] = []
+        try:
+            for index in range(size):
+                # There may be many more of them than cores, so none spins while it waits.
+                processes.append(EnvProcess(make, range(index, index + 1), reading, False))
+            for process in processes:
+                process.make()
+            processes[0].request("describe")
+            observation_space, action_space, time_limit = processes[0].reply()
+        except BaseException:
+            for process in processes:
+                process.close()
+            raise
+        spaces = rebuild(observation_space), rebuild(action_space)
+        EnvBatch.__init__(self, *spaces, size, time_limit, reading)
+        self._shares, self.processes = [*processes], size
+        self._buffers = [step_buffers(self, share.envs) for share in processes]
 
 
 class _Here:

@@ -13,11 +13,12 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from rollyard.environment import kept_code
 from rollyard.environment.constructors import Factory
 from rollyard.environment.registry import is_known_everywhere, registered
 from rollyard.errors import InputError
-from rollyard.experiment.places import split_file_reference
-from rollyard.tracebacks import user_traceback
+from rollyard.experiment.places import split_file_reference, start_folder
+from rollyard.tracebacks import is_users_failure, user_traceback
 
 
 def find_factory(reference: str) -> Factory | EnvSpec | None:
@@ -40,7 +41,7 @@ def find_callable(reference: str, key: str) -> Factory:
 def find_module(reference: str, key: str) -> tuple[ModuleType, str]:
     """The module that `reference` names, and the name after its colon."""
     file, name = split_file_reference(reference) or (None, "")
-    if file is not None and not file.is_file():
+    if file is not None and not kept_code.exists(file):
         raise InputError(
             f"{key}: there is no file {file}. In an experiment file the path starts from that "
             "file's folder; elsewhere from the current folder."
@@ -52,11 +53,13 @@ def find_module(reference: str, key: str) -> tuple[ModuleType, str]:
             module = _import_file(file.resolve())
         else:
             module_name, _, name = reference.partition(":")
-            _search_in(Path.cwd())
+            _search_in(start_folder())
             module = importlib.import_module(module_name)
     except (InputError, gymnasium.error.Error):
         raise
-    except Exception as error:
+    except BaseException as error:
+        if not is_users_failure(error):
+            raise
         raise InputError(f"{key}: cannot import {reference}:\n{user_traceback(error)}") from error
     return module, name
 
@@ -100,12 +103,12 @@ def _import_file(file: Path) -> ModuleType:
 
     Its relative imports then work, and numba's cache, which records that name, serves both.
     """
-    here = Path.cwd()
+    here = start_folder()
     # A script's plain imports mean its siblings first; those of a package's module do not.
-    in_package = (file.parent / "__init__.py").is_file()
+    in_package = kept_code.exists(file.parent / "__init__.py")
     for folder in (here, file.parent) if in_package else (file.parent, here):
         _search_in(folder)
-    package_root = next(up for up in file.parents if not (up / "__init__.py").is_file())
+    package_root = next(up for up in file.parents if not kept_code.exists(up / "__init__.py"))
     for root in (here, package_root):
         parts = file.with_suffix("").relative_to(root).parts if file.is_relative_to(root) else ()
         if parts and all(map(str.isidentifier, parts)):
@@ -115,8 +118,7 @@ def _import_file(file: Path) -> ModuleType:
     # The file is named like another module, or lies in a package that does not import.
     name = f"env_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec is not None
+        spec = kept_code.spec_for(name, file)
         assert spec.loader is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:

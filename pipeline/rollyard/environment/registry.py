@@ -7,6 +7,8 @@ import importlib.util
 import inspect
 import re
 import sys
+from contextlib import nullcontext
+from importlib.metadata import entry_points
 from typing import Any
 
 import gymnasium
@@ -31,6 +33,8 @@ def find_spec(reference: str) -> EnvSpec:
         if importlib.util.find_spec(module) is None:
             raise InputError(f"env: this needs packages that are missing: pip install {packages}")
         importlib.import_module(module)
+    if registered(name) is None:
+        _load_plugins(name.rpartition("/")[0])
     return registered(name) or gymnasium.spec(name)  # which raises, with a suggestion
 
 
@@ -47,6 +51,12 @@ def registered(name: str) -> EnvSpec | None:
         return None
     keywords = getattr(old, "kwargs", None) or {}
     return EnvSpec(name, old.entry_point, max_episode_steps=old.max_episode_steps, kwargs=keywords)
+
+
+def is_standard(name: str) -> bool:
+    """Whether this id is Gymnasium's own, or that of a package listed above."""
+    spec = registered(name)
+    return _provider(name) is not None if spec is None else is_known_everywhere(spec)
 
 
 def is_known_everywhere(spec: EnvSpec) -> bool:
@@ -73,6 +83,15 @@ def _create(spec: EnvSpec, place: EnvConfig, /, **keywords: Any) -> Any:
     vars(config).update(vars(place))
     env = construct(entry if callable(entry) else load_env_creator(entry), config)
     return with_current_api(env) if looks_like_an_env(env) else env
+
+
+@functools.cache
+def _load_plugins(namespace: str) -> None:
+    """Packages such as MinAtar register their ids from an entry point that Gymnasium 1 ignores."""
+    for plugin in entry_points(group="gymnasium.envs", name=namespace or "__root__"):
+        with gymnasium.envs.registration.namespace(namespace) if namespace else nullcontext():
+            if callable(register := plugin.load()):
+                register()
 
 
 def _provider(name: str) -> tuple[str, str] | None:

@@ -31,6 +31,7 @@ class Draws(enum.IntEnum):
     SEARCH = 16
     TORCH_GENERATOR = 17
     SCALES = 18
+    SCORED_ACTIONS = 19
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:

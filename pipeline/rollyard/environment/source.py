@@ -4,7 +4,8 @@ import contextlib
 import copy
 import importlib
 import inspect
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,17 +15,24 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rollyard.environment import env_pool, registry
-from rollyard.environment.batch import EnvBatch, Reading
+from rollyard.environment.batch import EnvBatch, Reading, close_env
 from rollyard.environment.constructors import EnvConfig, Factory, construct
 from rollyard.environment.images import image_layout
+from rollyard.environment.normalizing_wrappers import without_normalizers
 from rollyard.environment.old_api import CurrentApi, looks_like_an_env, with_current_api
-from rollyard.environment.parallel_batch import ParallelBatch
+from rollyard.environment.parallel_batch import IsolatedBatch, ParallelBatch
 from rollyard.environment.python_batch import PythonBatch, has_mask_method
 from rollyard.environment.references import find_callable, find_factory
+from rollyard.environment.sb3_env import Sb3Env, is_sb3_env
 from rollyard.environment.vector_batch import VectorBatch
-from rollyard.errors import InputError
-from rollyard.experiment.schema import Experiment, Wrapper, wrapper_parts
-from rollyard.tracebacks import user_traceback
+from rollyard.errors import InputError, RunError
+from rollyard.experiment.places import start_folder
+from rollyard.experiment.schema import Copies, Experiment, Wrapper, wrapper_parts
+from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.tracebacks import is_users_failure, user_traceback
+from rollyard.variables import variables_set
+
+FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
 
 _COMPILED_TWINS = {
     "Acrobot-v1": ("acrobot", "Acrobot"),
@@ -53,6 +61,10 @@ class EnvSource:
     worker_index: int = 0
     num_workers: int = 0
     processes: int = 1  # among which the copies of a Python env are shared out
+    copies: Copies | None = None  # None where nobody has found out
+    keeps_normalizers: bool = False
+    # Added to `worker_index`, so that the trials on a machine have different ones.
+    first_worker: int = 0
 
     @classmethod
     def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> "EnvSource":
@@ -64,11 +76,31 @@ class EnvSource:
             experiment.wrappers,
             Reading(experiment.action_masks, experiment.info_metrics),
             processes=experiment.resources.env_processes or 1,
+            copies=experiment.resources.env_copies,
+            keeps_normalizers=experiment.keep_normalizers,
+            first_worker=int(os.environ.get(FIRST_WORKER_VARIABLE, 0)),
         )
 
     def for_evaluation(self, experiment: Experiment) -> "EnvSource":
-        config = experiment.evaluation.env_config
-        return self if config is None else replace(self, config=config)
+        return replace(self, config=experiment.scored_env_config)
+
+    def beside_training(self, experiment: Experiment) -> "EnvSource":
+        """For evaluation while the training copies are open: as one more worker than those."""
+        runners = experiment.resources.env_runners
+        return replace(self.for_evaluation(experiment), worker_index=runners + 1)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether making it runs only code of Gymnasium's and of the packages known here."""
+        names = [wrapper_parts(wrapper)[0] for wrapper in self.wrappers]
+        if not isinstance(self.env, str) or not all(n.startswith("gymnasium.") for n in names):
+            return False
+        return self.env.startswith(env_pool.PREFIX) or registry.is_standard(self.env)
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether each copy needs a process of its own."""
+        return self.copies in ("one_per_process", "one_at_a_time")
 
     def make(self, index: int = 0, size: int = 1, fast: bool = False) -> Any:
         """The env with its wrappers. Where that is a vector env, `size` is asked of it.
@@ -76,23 +108,31 @@ class EnvSource:
         `fast` prefers an id's vector version to its single one.
         """
         config = EnvConfig(copy.deepcopy(self.config))  # envs keep and change what they get
-        config.worker_index, config.num_workers = self.worker_index, self.num_workers
-        config.vector_index = index
+        config.worker_index = self.first_worker + self.worker_index
+        config.num_workers, config.vector_index = self.num_workers, index
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(start_folder())  # an earlier copy may have left it
         key, name = "env", getattr(self.env, "id", self.env)
         try:
             env = self._unwrapped(config, size, fast)
+            if self.max_episode_steps and hasattr(env.unwrapped, "_own_time_limit"):
+                env.unwrapped._own_time_limit = None  # a CompiledEnv's, which the setting replaces
             key = "wrappers"
             for name, settings in map(wrapper_parts, self.wrappers):
                 env = find_callable(name, key)(env, **copy.deepcopy(settings))
                 if not isinstance(env, gymnasium.Env | VectorEnv):
                     raise InputError(f"wrappers: {name} must give an env, not {env!r:.80}.")
+            if not self.keeps_normalizers:
+                env, _ = without_normalizers(env)
         except InputError:
             raise
         except gymnasium.error.DependencyNotInstalled as error:
             raise missing_dependency(error) from None
         except gymnasium.error.Error as error:
             raise InputError(f"{key}: {error}") from None
-        except Exception as error:
+        except BaseException as error:
+            if not is_users_failure(error):
+                raise
             raise InputError(f"{key}: cannot make {name}:\n{user_traceback(error)}") from error
         return env
 
@@ -114,6 +154,8 @@ class EnvSource:
         from rollyard.environment.compiled_batch import CompiledBatch
 
         python_size = min(size, most_in_python or size)
+        if self.is_isolated:
+            return self.plain_arrays(python_size)
         is_classic = isinstance(self.env, str) and self.env in _COMPILED_TWINS
         env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
         core = self._twin() or _bare(env)
@@ -124,8 +166,14 @@ class EnvSource:
             return CompiledBatch(env, core, size)
         return self.shared_out(env, python_size)
 
+    def plain_arrays(self, size: int) -> EnvBatch:
+        """`plain_batch`, for a caller that needs only the arrays and not the envs themselves."""
+        if not self.is_isolated:
+            return self.shared_out(self.make(size=size), size)
+        return IsolatedBatch(self.make, 1 if self.copies == "one_at_a_time" else size, self.reading)
+
     def shared_out(self, first: Any, size: int) -> EnvBatch:
-        """`batch_of`, for a caller that needs only the arrays."""
+        """`batch_of`, in as many processes as this source has."""
         if (processes := min(self.processes, size)) == 1 or isinstance(first, VectorEnv):
             return self.batch_of(first, size)
         return ParallelBatch(first, self.make, size, processes, self.reading)
@@ -134,7 +182,18 @@ class EnvSource:
         """`first` and further copies up to `size`, unless it is a vector env."""
         if isinstance(first, VectorEnv):
             return VectorBatch(first, self.reading)
-        return PythonBatch([first, *map(self.make, range(1, size))], self.reading)
+        made = [first]
+        try:
+            for index in range(1, 1 if self.is_isolated else size):
+                made.append(self.make(index))
+        except InputError as error:
+            for env in made:
+                close_env(env)
+            raise InputError(
+                f"{error}\nThat was copy {len(made) + 1} of {size}. If only so many can be open "
+                "at once, lower params.num_envs. Evaluation opens up to as many again."
+            ) from error
+        return PythonBatch(made, self.reading)
 
     def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any:
         limit, named = self.max_episode_steps, self.env
@@ -156,6 +215,8 @@ class EnvSource:
             if limit and "max_episode_steps" in takes:
                 config["max_episode_steps"] = limit
         env = construct(named, config)
+        if is_sb3_env(env):
+            env = Sb3Env(env)
         if isinstance(env, VectorEnv):
             if limit and config.get("max_episode_steps") != limit:
                 raise InputError(
@@ -184,11 +245,13 @@ class EnvSource:
         return twin(**self.config) if takes_config else None
 
 
-def missing_dependency(error: Exception) -> InputError:
+def missing_dependency(error: Exception, key: str = "env") -> InputError:
     for word, packages in _INSTALL.items():
         if word in str(error).lower():
-            return InputError(f"env: this needs packages that are missing: pip install {packages}")
-    return InputError(f"env: {error}")
+            return InputError(
+                f"{key}: this needs packages that are missing: pip install {packages}"
+            )
+    return InputError(f"{key}: {error}")
 
 
 def _bare(env: Any) -> Any:
@@ -196,3 +259,13 @@ def _bare(env: Any) -> Any:
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker, CurrentApi):
         env = env.env
     return env
+
+
+@contextlib.contextmanager
+def users_code(experiment: Experiment) -> Iterator[None]:
+    """With the experiment's variables set, and its secrets kept out of errors."""
+    try:
+        with variables_set(experiment.runtime_env.env_vars):
+            yield
+    except (InputError, RunError) as error:
+        raise type(error)(scrub(str(error), secrets_in(experiment.model_dump()))) from None

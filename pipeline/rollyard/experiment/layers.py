@@ -41,13 +41,17 @@ def file_layer(path: Path) -> Layer:
             text = stream.read(yaml_text.MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot read this experiment file: {error.strerror}.") from None
-    document = yaml_text.parse(text, str(path))
+    return text_layer(text, str(path), is_typed=True)
+
+
+def text_layer(text: str | bytes, source: str, is_typed: bool = False) -> Layer:
+    document = yaml_text.parse(text, source, is_typed)
     if not isinstance(document.value, dict):
         raise InputError(
-            f"{path}: expected lines of `key: value`, such as `env: CartPole-v1`, "
+            f"{source}: expected lines of `key: value`, such as `env: CartPole-v1`, "
             "with a space after each colon."
         )
-    return Layer(str(path), document.value, document.lines)
+    return Layer(source, document.value, document.lines)
 
 
 def algorithm_in(asked: Mapping[str, Any]) -> str:

@@ -13,7 +13,8 @@ from rollyard.experiment import yaml_text
 from rollyard.experiment.changes import check_schedule, with_minibatch_cut
 from rollyard.experiment.explanations import explain, place_of
 from rollyard.experiment.fields import SWITCH_WORDS
-from rollyard.experiment.layers import Layer, file_layer, merge, starting_layers
+from rollyard.experiment.layers import Layer, file_layer, merge, starting_layers, text_layer
+from rollyard.experiment.moves import Moves, storage_around
 from rollyard.experiment.params import RolloutParams
 from rollyard.experiment.places import (
     anchored_path,
@@ -22,6 +23,10 @@ from rollyard.experiment.places import (
     split_file_reference,
 )
 from rollyard.experiment.schema import Experiment
+from rollyard.experiment.unused import unused_settings
+
+# What a stored experiment of release 0.1.0, which had no such keys, was run with.
+FORMAT_1_DEFAULTS = {"keep_normalizers": True}
 
 _MAPPINGS = ("env_config", "params", "schedule", "policy", "evaluation", "resources", "runtime_env")
 
@@ -52,14 +57,23 @@ def to_yaml(experiment: Experiment) -> str:
 
 def from_yaml(text: str | bytes, source: str) -> Experiment:
     """Settings that are already resolved, as `to_yaml` wrote them."""
-    return Experiment.model_validate(yaml_text.parse(text, source).value)
+    layer = text_layer(text, source)
+    values = FORMAT_1_DEFAULTS | layer.values
+    try:
+        return Experiment.model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, [layer])) from None
 
 
 def _first_layer(argument: str) -> Layer:
     path = Path(argument).expanduser()
     named_like_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
     if named_like_yaml or (os.path.isfile(path) and not split_file_reference(argument)):  # noqa: PTH113
-        return _anchored(file_layer(path), path.parent)
+        layer = file_layer(path)
+        if (path.parent / "run.json").is_file():  # a run's own file, whose paths are absolute
+            moves = Moves.of_storage(layer.values.get("storage"), storage_around(path.parent))
+            layer = replace(layer, values=moves.settings(layer.values))
+        return _anchored(layer, path.parent)
     return _anchored(Layer("command line", {"env": argument}), Path.cwd())
 
 
@@ -106,6 +120,9 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     ]
     if experiment.evaluation.env_config not in (None, experiment.env_config):
         notices.append("Scores are on evaluation.env_config, which differs from env_config.")
+    notices += unused_settings(
+        experiment, lambda key: bool(place_of(tuple(key.split(".")), layers))
+    )
     resources = experiment.resources
     if resources.learners == 1:
         # A learner actor opens torch's rendezvous port on every interface.

@@ -1,13 +1,19 @@
 """Where a path in the settings leads, on this machine and on a cluster."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from rollyard.variables import variables_set
 
 # Ray sets this for the command that a job runs. It holds the job's runtime environment.
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 LOCAL_STORAGE = "runs"
+# Set wherever an env is made, since the env may change the current folder.
+START_FOLDER_VARIABLE = "ROLLYARD_START_FOLDER"
 
 # Stands for the folder where the command started, which each node and each job has elsewhere.
 _START_FOLDER = "$PWD"
@@ -22,6 +28,18 @@ def cluster_address() -> str | None:
 
 def is_job() -> bool:
     return JOB_VARIABLE in os.environ
+
+
+def start_folder() -> Path:
+    """Where the relative paths of an experiment, and of its env, start from."""
+    return Path(os.environ.get(START_FOLDER_VARIABLE) or Path.cwd())
+
+
+@contextlib.contextmanager
+def starting_from(folder: Path) -> Iterator[None]:
+    """Afterwards the current folder is what it was, whatever an env has done meanwhile."""
+    with contextlib.chdir(folder), variables_set({START_FOLDER_VARIABLE: str(folder)}):
+        yield
 
 
 def default_storage() -> str:
@@ -53,14 +71,14 @@ def local_path(path: str) -> Path:
     """Where an `anchored_path` is for this process."""
     file = Path(path)
     is_moved = file.is_relative_to(_START_FOLDER)
-    return Path.cwd() / file.relative_to(_START_FOLDER) if is_moved else file
+    return start_folder() / file.relative_to(_START_FOLDER) if is_moved else file
 
 
 def anchored_path(path: str | Path, folder: Path) -> str:
     """Written so that every process finds the same. A relative one starts from `folder`."""
     file = (folder / local_path(str(path).replace("\\", "/")).expanduser()).resolve()
-    if cluster_address() and file.is_relative_to(Path.cwd()):
-        file = _START_FOLDER / file.relative_to(Path.cwd())
+    if cluster_address() and file.is_relative_to(start_folder()):
+        file = _START_FOLDER / file.relative_to(start_folder())
     return str(file)
 
 

@@ -33,10 +33,14 @@ from rollyard.experiment.params import GradientParams, Params
 from rollyard.experiment.secrets import secrets_in
 
 MAX_TRIALS, MAX_SEEDS = 10_000, 1000
+_TABLES = ("tabular", "planning")
 COMPILED_ENGINE_LIMIT = (
     "the compiled engine trains plain MLPs on a CPU: no images, memory, custom network or second "
     "learner. Set the engine to auto."
 )
+
+# Which copies of an env can be open together, from the least demanding env to the most.
+Copies = Literal["any", "distinct_indices", "one_per_process", "one_at_a_time"]
 
 AlgorithmName = str
 if not TYPE_CHECKING:
@@ -110,11 +114,13 @@ class EvaluationSettings(Section):
     max_steps: Count | None = None
     baseline: Text | None = None
     env_config: dict[str, Any] | None = None
+    actions: Annotated[Literal["auto", "greedy", "sampled"], AnyCase] = "auto"
 
 
 class Resources(Section):
     env_runners: Annotated[Whole, Field(ge=0)] = 0
     env_processes: Annotated[Count, Field(le=1024)] | None = None
+    env_copies: Annotated[Copies, AnyCase] | None = None
     learners: Annotated[Whole, Field(ge=0, le=1024)] = 0
     gpus: Share = 0.0
     cpus: Count = 1
@@ -150,6 +156,7 @@ class Experiment(Section):
     env_config: dict[str, Any] = {}
     max_episode_steps: Count | None = None
     wrappers: Annotated[list[Annotated[Wrapper, BeforeValidator(_wrapper)]], OrEmpty] = []
+    keep_normalizers: Switch = False
     action_masks: Switch = True
     info_metrics: Annotated[list[Text], Field(max_length=100), OrEmpty] = []
     algorithm: AlgorithmName = "ppo"
@@ -173,6 +180,12 @@ class Experiment(Section):
     def milestone_spacing(self) -> int:
         """Env steps between checkpoints, and between chances to evaluate."""
         return self.evaluation.every or min(math.ceil(self.steps / 10), 1_000_000)
+
+    @property
+    def scored_env_config(self) -> dict[str, Any]:
+        """The `env_config` of every evaluation."""
+        chosen = self.evaluation.env_config
+        return self.env_config if chosen is None else chosen
 
     @property
     def family(self) -> Family:
@@ -210,6 +223,11 @@ class Experiment(Section):
             "resources.learners": names_in("own"),
             "resources.gpus": names_in("own", "stock", "offline"),
         }
+        if self.evaluation.actions == "sampled" and (name == "dqn" or family in _TABLES):
+            raise ConflictError(
+                ["algorithm", "evaluation.actions"],
+                f"{name} learns action values, so it has no distribution to sample. Use auto.",
+            )
         for key, names in users.items():
             section, _, setting = key.rpartition(".")
             holder = getattr(self, section) if section else self
@@ -234,6 +252,11 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
+        if self.resources.env_copies == "one_at_a_time" and self.params.num_envs > 1:
+            raise ConflictError(
+                ["params.num_envs", "resources.env_copies"],
+                "only one copy of the env can be open at a time. Set params.num_envs to 1.",
+            )
         if self.params.num_envs < self.resources.env_runners:
             raise ConflictError(
                 ["params.num_envs", "resources.env_runners"],

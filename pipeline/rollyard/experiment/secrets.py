@@ -1,38 +1,72 @@
 """Keeping passwords and tokens out of logs and MLflow."""
 
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 HIDDEN = "<hidden>"
 
+# Names are matched in snake_case.
 _SECRET_NAME = re.compile(
-    r"(password|passwd|passphrase|secrets?|token|credentials?|(api|access|private|license)_?key"
-    r"|(^|_)(pwd|pass|auth|authorization))($|_(key|id)$)"
+    r"(password|passwd|passphrase|secrets?|credentials?|(api|access|private|licen[cs]e)_?key"
+    r"|(api|access|auth)_?token|(^|_)(pwd|authorization))($|_(key|id)$)"
 )
+# These words also have everyday meanings: a token of a vocabulary, or passing in a card game.
+_DOUBTFUL_NAME = re.compile(r"(token|(^|_)(pass|auth|cookie))($|_key$)")
+_EVERYDAY_NAME = re.compile(
+    r"(^|_)((eos|bos|pad|unk|sep|cls|mask|start|stop|end|special|per|player)_token"
+    r"|(allow|can|may|no|enable|per|on|low|high|forward|backward|single|multi)_pass)$"
+)
+_EVERYDAY_VALUE = re.compile(r"-?\d{1,3}|<.*>|\[.*\]|(?i:yes|no|on|off|true|false|none)")
+# A token of a vocabulary, under any name but these, has an id of up to six digits.
+_TOKEN_ID = re.compile(r"(?!.*(session|refresh|user|bot|licen[cs]e|login|pin)_).+_token=\d{1,6}")
 # A `reward_key` names something; an `openai_key` is long and has digits in it.
 _KEY_NAME, _KEY_VALUE = re.compile(r"(^|_)key$"), re.compile(r"(?=.*\d)\S{16,}")
+
 # After a colon, digits and a slash are a port and a path. A bucket has no port.
 _LOGIN = re.compile(
     r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@|(?<=(?:s3|gs)://)[^/\s:]*:[^\s@]*@"
 )
-_ASSIGNED = re.compile(
-    r"(?i)((?:password|\bpwd|secret|token|[?&][\w-]*(?:key|sig|signature))=)[^&;\s]+"
+# Text that holds a secret among other things. The first group stays, and the second is hidden.
+_EMBEDDED = (
+    re.compile(
+        r"""(?i)((?:password|\bpwd|secret|(?<!eos_)(?<!bos_)(?<!pad_)token"""
+        r"""|[?&][\w-]*(?:key|sig|signature))=)(?!["']?<hidden>)([^&;\s]+)"""
+    ),
+    re.compile(r"(?i)((?<!\S)--[\w-]*(?:password|secret|token|api-key)[ \t]+)([^\s-]\S*)"),
+    re.compile(
+        r"(?i)(\b(?:authorization|cookie|x-[\w-]*(?:key|token)|api-key|private-token):[ \t]*"
+        r"""(?:(?:bearer|basic|token)[ \t]+)?)([^\s'"][^'"\r\n]*)"""
+    ),
+    re.compile(r"(\bBearer[ \t]+)([\w.~+/=-]{6,})"),
+)
+# A name and then a quoted value, as in Python source or in a printed dict.
+_QUOTED = re.compile(
+    r"""\b(\w[\w-]{0,80})(["'\]]*[ \t]*(?::[ \t]*\w+[ \t]*)?(?:[=:]|(?<=["']),)[\s(]*[rbu]?)"""
+    r"""(["'])((?:\\.|(?!\3)[^\\\n]){1,4000}+)\3"""
 )
 
 
 def is_secret(path: Sequence[str], value: Any) -> bool:
     """Whether the setting at `path` is named like a secret, or is a worker's variable."""
-    names = [re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower() for name in path]
-    is_key = any(map(_KEY_NAME.search, names)) and bool(_KEY_VALUE.fullmatch(str(value)))
-    return is_key or "env_vars" in path[:-1] or any(map(_SECRET_NAME.search, names))
+    return "env_vars" in path[:-1] or _is_named_like_a_secret(path, str(value))
 
 
 def scrub(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without the credentials of any address in it, and without `secrets`."""
-    for secret in secrets:
-        text = text.replace(secret, HIDDEN)
-    return _ASSIGNED.sub(rf"\1{HIDDEN}", _LOGIN.sub("", text))
+    """`text` without `secrets`, and without anything else that is written as a credential is."""
+    return _hide_embedded(_LOGIN.sub("", hide(text, secrets)))
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    forms = {form for secret in secrets for form in _written_forms(secret)}
+    for form in sorted(forms, key=len, reverse=True):
+        if len(form) >= 6:
+            text = text.replace(form, HIDDEN)
+        else:  # so short a text also turns up inside ordinary words
+            text = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", HIDDEN, text)
+    return text
 
 
 def redact(value: Any, path: tuple[str, ...] = ()) -> Any:
@@ -40,12 +74,13 @@ def redact(value: Any, path: tuple[str, ...] = ()) -> Any:
     if isinstance(value, dict):
         return {key: redact(item, (*path, str(key))) for key, item in value.items()}
     if isinstance(value, list):
-        return [redact(item, path) for item in value]
+        return [redact(item, inner) for item, inner in _with_paths(value, path)]
+    if type(value) in (str, int) and is_secret(path, value):
+        return HIDDEN
     if isinstance(value, str):
         # Marked, so that an address without its login is not taken for the real one.
-        marked = _ASSIGNED.sub(rf"\1{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", value))
-        return HIDDEN if is_secret(path, value) else marked
-    return HIDDEN if type(value) is int and is_secret(path, value) else value
+        return _hide_embedded(_LOGIN.sub(f"{HIDDEN}@", value))
+    return value
 
 
 def redact_dotted(settings: dict[str, Any]) -> dict[str, Any]:
@@ -53,9 +88,66 @@ def redact_dotted(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def secrets_in(value: Any, path: tuple[str, ...] = ()) -> list[str]:
-    """The secret values among nested settings that are long enough to search a text for."""
+    """The secrets among nested settings that are long enough to search a text for."""
     if isinstance(value, dict):
         return [s for key, item in value.items() for s in secrets_in(item, (*path, str(key)))]
     if isinstance(value, list):
-        return [secret for item in value for secret in secrets_in(item, path)]
-    return [value] if isinstance(value, str) and len(value) >= 6 and is_secret(path, value) else []
+        return [s for item, inner in _with_paths(value, path) for s in secrets_in(item, inner)]
+    if type(value) not in (str, int):
+        return []
+    text = str(value)
+    found = [match[2].strip("'\"") for pattern in _EMBEDDED for match in pattern.finditer(text)]
+    found += [m[4] for m in _QUOTED.finditer(text) if _is_named_like_a_secret([m[1]], m[4])]
+    found += [match[0].removesuffix("@").partition(":")[2] for match in _LOGIN.finditer(text)]
+    # Most variables are harmless, and hiding each "true" or "cuda" would garble a message.
+    if _is_named_like_a_secret(path, text) or (is_secret(path, text) and len(text) >= 6):
+        found.append(text)
+    return [secret for secret in dict.fromkeys(found) if len(secret) >= 4]
+
+
+def _is_named_like_a_secret(path: Sequence[str], value: str) -> bool:
+    for name in (re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower() for name in path):
+        if _SECRET_NAME.search(name) or (_KEY_NAME.search(name) and _KEY_VALUE.fullmatch(value)):
+            return True
+        is_everyday = (
+            _EVERYDAY_NAME.search(name)
+            or _EVERYDAY_VALUE.fullmatch(value)
+            or _TOKEN_ID.fullmatch(f"{name}={value}")
+        )
+        if _DOUBTFUL_NAME.search(name) and not is_everyday:
+            return True
+    return False
+
+
+def _with_paths(items: list[Any], path: tuple[str, ...]) -> Iterator[tuple[Any, tuple[str, ...]]]:
+    """An item is also named by a `--flag` before it, or by the first of a pair of a header."""
+    is_header = "headers" in path and len(items) == 2
+    for before, item in zip([None, *items], items, strict=False):
+        is_named = isinstance(before, str) and (is_header or re.fullmatch(r"--[\w-]+", before))
+        yield item, (*path, str(before)) if is_named else path
+
+
+def _written_forms(secret: str) -> Iterator[str]:
+    """An error may quote it with escapes, as Python, JSON or an address would write it."""
+    for escaped in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
+        yield escaped
+        yield repr(escaped)[1:-1]
+        yield repr(f'"{escaped}')[2:-1]  # inside a text that has both kinds of quote
+    yield repr(secret.encode(errors="replace"))[2:-1]
+    yield quote(secret, safe="", errors="replace")
+    yield quote_plus(secret, errors="replace")
+
+
+def _hide_embedded(text: str) -> str:
+    text = _QUOTED.sub(_hide_if_secret, text)
+    for pattern in _EMBEDDED:
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return text
+
+
+def _hide_if_secret(match: re.Match[str]) -> str:
+    name, between, quote_mark, value = match.groups()
+    if _is_named_like_a_secret([name], value):
+        return f"{name}{between}{quote_mark}{HIDDEN}{quote_mark}"
+    # The value may itself hold a name and a value, as a printed dict inside a message does.
+    return f"{name}{between}{quote_mark}{_QUOTED.sub(_hide_if_secret, value)}{quote_mark}"

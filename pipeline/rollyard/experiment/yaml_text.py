@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent, ScalarEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from rollyard.errors import InputError
@@ -17,8 +18,10 @@ from rollyard.errors import InputError
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+MAX_EXPANDED_CHARACTERS = 4 * MAX_BYTES
 
 _LAYOUT = re.compile(r"^[ \xa0]*(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
+_FENCED = re.compile(r"(\s*)```\w*[ \r]*(\n.*?)(?:\n```\s*)?", re.DOTALL)
 
 KeyPath = tuple[str, ...]
 
@@ -45,8 +48,11 @@ _Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.number)
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
 
 
-def parse(text: str | bytes, source: str) -> Document:
-    """Read one YAML document. `source` names it in errors."""
+def parse(text: str | bytes, source: str, is_typed: bool = False) -> Document:
+    """Read one YAML document. `source` names it in errors.
+
+    `is_typed` is for a file that a person wrote, whose layout may need tidying first.
+    """
     if len(text) > MAX_BYTES:
         raise too_large(source)
     if isinstance(text, bytes):
@@ -54,10 +60,9 @@ def parse(text: str | bytes, source: str) -> Document:
             text = text.decode(json.detect_encoding(text))
         except UnicodeDecodeError:
             raise InputError(f"{source}: not readable as text. Save it as UTF-8.") from None
-    text = _tidied(text)
-    reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _Constructor
-    reader.max_depth = MAX_DEPTH
+    if is_typed:
+        text = _tidied(text)
+    reader = _reader()
     try:
         root = reader.compose(text)
         if root is None:
@@ -84,26 +89,71 @@ def dump(value: Any) -> str:
     return stream.getvalue()
 
 
+def _reader() -> YAML:
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    reader.max_depth = MAX_DEPTH
+    return reader
+
+
 def _tidied(text: str) -> str:
-    """Without what pasting and typing add. Every line keeps its number."""
+    """Without a Markdown fence, and indented with spaces. Lines keep their numbers."""
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1] + fenced[2]
+    scalars = _scalars_in(text) if re.search("[\t\xa0]", text) else []
+    if scalars is not None and not any(map(_holds_layout, scalars)):
+        return text
     # Text copied from a web page indents with no-break spaces, and has them after its colons.
-    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
-    if text.lstrip().startswith("```"):
-        text = re.sub(r"(?m)^```\w*[ \r]*$", "", text)
+    tidied = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
     # Mixed with spaces, the depth of a tab would be a guess.
-    if not re.search(r"(?m)^\t* +\S", text):
-        text = re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), text)
-    return text
+    if not re.search(r"(?m)^\t* +\S", tidied):
+        tidied = re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), tidied)
+    # The later lines of a value get back all but the indentation that they share.
+    typed, lines = text.split("\n"), tidied.split("\n")
+    for scalar in _scalars_in(tidied) or []:
+        last = scalar.end_mark.line - (scalar.style in ("|", ">") and not scalar.end_mark.column)
+        inside = [n for n in range(scalar.start_mark.line + 1, last + 1) if typed[n].strip()]
+        if inside:
+            shared = min(len(typed[n]) - len(typed[n].lstrip()) for n in inside)
+            for n in inside:
+                lines[n] = typed[n][:shared].replace("\xa0", " ").expandtabs(4) + typed[n][shared:]
+    return "\n".join(lines)
+
+
+def _scalars_in(text: str) -> list[ScalarEvent] | None:
+    """None if it is not valid YAML."""
+    scalars, depth = [], 0
+    try:
+        for event in _reader().parse(text):
+            if isinstance(event, ScalarEvent):
+                scalars.append(event)
+            elif isinstance(event, CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, CollectionEndEvent):
+                depth -= 1
+            if depth > MAX_DEPTH:  # the parser slows down with depth
+                return None
+    except YAMLError:
+        return None
+    return scalars
+
+
+def _holds_layout(scalar: ScalarEvent) -> bool:
+    """Whether YAML took an indentation, or the space after a colon, for part of a bare word."""
+    return scalar.style is None and bool(re.search("^\xa0|[: ]\xa0", scalar.value))
 
 
 def _key_lines(root: Node, source: str) -> dict[KeyPath, int]:
     """The line of each key. Follows aliases, so it also measures what they expand to."""
     lines: dict[KeyPath, int] = {}
     pending: list[tuple[KeyPath, Node]] = [((), root)]
+    characters = 0
     for count, (path, node) in enumerate(pending):
         if len(path) > MAX_DEPTH:
             raise _too_deep(source)
-        if isinstance(node, SequenceNode):
+        if isinstance(node, ScalarNode):
+            characters += len(node.value)
+        elif isinstance(node, SequenceNode):
             items = [((*path, str(index)), item) for index, item in enumerate(node.value)]
             lines |= {child: item.start_mark.line + 1 for child, item in items}
             pending += items
@@ -119,11 +169,14 @@ def _key_lines(root: Node, source: str) -> dict[KeyPath, int]:
                         f"{lines[child]}. Keep one of the two."
                     )
                 lines[child] = line
+                characters += len(key.value)
                 pending.append((child, item))
         if max(count, len(pending)) > MAX_VALUES:
             raise InputError(
                 f"{source}: its aliases expand past the limit of {MAX_VALUES:,} values."
             )
+    if characters > MAX_EXPANDED_CHARACTERS:
+        raise too_large(f"{source}, whose aliases expand to {characters:,} characters")
     return lines
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollyard.environment.batch import EnvBatch
+from rollyard.environment.seeds import Draws, generator
 from rollyard.policy.player import Player
 from rollyard.policy.policy import Policy
 
@@ -28,6 +29,11 @@ def acting(policy: Policy, envs: EnvBatch, rng: np.random.Generator | None = Non
     """Greedy, or with `rng` sampling."""
     player = Player(policy._network, envs.decoder, envs.inputs)
     return lambda is_first_step, running: player.decide(is_first_step, rng)
+
+
+def acting_as_deployed(policy: Policy, envs: EnvBatch, seed: int) -> Decide:
+    """In the policy's own default way. The seed makes sampled actions repeat."""
+    return acting(policy, envs, generator(seed, Draws.SCORED_ACTIONS) if policy.sampled else None)
 
 
 def at_random(envs: EnvBatch, seed: int) -> Decide:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollyard.environment.inputs import Inputs
 
-_LOG_STD_RANGE = -20, 20
+LOG_STD_RANGE = -20, 20
 
 
 @dataclass
@@ -70,5 +70,5 @@ class MlpNetwork:
             chances = np.exp(x - x.max(axis=2, keepdims=True))
             x = chances @ atoms / chances.sum(axis=2)
         if (weight := tensors.get("log_std_weight")) is not None:
-            return x, (hidden @ weight.T + tensors["log_std"]).clip(*_LOG_STD_RANGE)
+            return x, (hidden @ weight.T + tensors["log_std"]).clip(*LOG_STD_RANGE)
         return x, tensors["log_std"]

@@ -47,7 +47,7 @@ def export_onnx(policy: Policy, file: Path) -> tuple[Signature, Signature]:
             "export: a table, DreamerV3 and DQN with atoms cannot be written as ONNX. Use "
             "`load_policy`, or `rollyard record` this policy and clone it with algorithm=bc."
         )
-    graph = PolicyGraph(network.module, policy.masked, policy._network.head == "squashed").eval()
+    graph = PolicyGraph(network.module, policy).eval()
     rng = np.random.default_rng(0)
     example, _ = _sample(graph, rng, 3)
     with network.running():
@@ -94,6 +94,7 @@ def _convert(graph: PolicyGraph, example: dict[str, np.ndarray], policy: Policy)
         "rollyard_format_version": FORMAT_VERSION,
         "observation_space": describe(policy.observation_space),
         "action_space": describe(policy.action_space),
+        "sampled": policy.sampled,
     }
     for key, value in facts.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
@@ -116,7 +117,8 @@ def _compare(
         got = dict(zip(graph.output_names, session.run(None, feed | state), strict=True))
         state = {"state": got["next_state"]} if graph.state_width else {}
         head = policy._network.head
-        values = decoder.to_values(decided(decoder, head, got["scores"], inputs.masks))
+        deciding = got.get("sampled_scores", got["scores"])
+        values = decoder.to_values(decided(decoder, head, deciding, inputs.masks))
         # A network that masks for itself has huge logits, which must not set the scale.
         scale = np.abs(expected).max(initial=1, where=np.abs(expected) < 1e6)
         pairs = [("scores", expected, _TOLERANCE * scale)]

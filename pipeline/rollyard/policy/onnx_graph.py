@@ -11,6 +11,8 @@ from rollyard.environment.actions import ActionField
 from rollyard.environment.masks import mask_parts, observes_mask
 from rollyard.environment.observations import MASK_KEY, Field
 from rollyard.environment.spaces import FieldPath
+from rollyard.policy.mlp import LOG_STD_RANGE
+from rollyard.policy.policy import Policy
 from rollyard.ppo.networks.base import InputTensors, Network
 
 
@@ -21,9 +23,12 @@ class PolicyGraph(nn.Module):
     features and of the pixels, and the memory. All zeros start an episode.
     """
 
-    def __init__(self, network: Network, masked: bool, is_squashed: bool) -> None:
+    def __init__(self, network: Network, policy: Policy) -> None:
         super().__init__()
-        self._is_squashed = is_squashed
+        masked, exported = policy.masked, policy._network
+        self._is_squashed, self.is_sampled = exported.head == "squashed", policy.sampled
+        weight = exported.tensors.get("log_std_weight")
+        self._log_std_weight = None if weight is None else torch.tensor(weight)
         self.network, encoder = network, network.encoder
         older = network.settings.frames - 1
         widths = [older * encoder.num_features, older * encoder.num_pixels, network.memory_width]
@@ -39,7 +44,11 @@ class PolicyGraph(nn.Module):
         self.input_names = _names("observation", [field.path for field in encoder.fields])
         self.input_names += ["action_mask"] * self.takes_mask + ["state"] * bool(self.state_width)
         self.output_names = _names("action", [field.path for field in network.decoder.fields])
-        self.output_names += ["scores"] + ["next_state"] * bool(self.state_width)
+        self.output_names.append("scores")
+        if self.state_width:
+            self.output_names.append("next_state")
+        if self.is_sampled:
+            self.output_names.append("sampled_scores")
 
     def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
         network, encoder = self.network, self.network.encoder
@@ -59,12 +68,33 @@ class PolicyGraph(nn.Module):
             kept = [torch.ones_like(under_way)]
             kept += [features[:, encoder.num_features :], pixels[:, encoder.num_pixels :]]
         embedding, memory = network.embed(InputTensors(features, pixels, nothing, memory))
-        scores, _ = network.outputs(embedding)
-        actions = [
-            self._action(field, scores, self._mask(field, fields, given))
+        scores, log_std = network.outputs(embedding)
+        deciding = self._with_noise(scores, log_std, embedding) if self.is_sampled else scores
+        outputs = [
+            self._action(field, deciding, self._mask(field, fields, given))
             for field in network.decoder.fields
         ]
-        return *actions, scores, *([_joined([*kept, memory], nothing)] if kept else [])
+        outputs.append(scores)
+        if kept:
+            outputs.append(_joined([*kept, memory], nothing))
+        if self.is_sampled:
+            outputs.append(deciding)
+        return tuple(outputs)
+
+    def _with_noise(self, scores: Tensor, log_std: Tensor, embedding: Tensor) -> Tensor:
+        """As in `Player.decide`: Gumbel noise on the logits, and normal noise on the means."""
+        options, parts = self.network.decoder.num_options, []
+        if options:
+            uniform = torch.rand_like(logits := scores[:, :options]).clamp(1e-20, 1 - 1e-7)
+            parts.append(logits - (-uniform.log()).log())
+        if self.network.decoder.num_continuous:
+            if self._log_std_weight is not None:  # the deviations depend on the last hidden layer
+                for layer in list(self.network.get_submodule("actor").children())[:-1]:
+                    embedding = layer(embedding)
+                log_std = (embedding @ self._log_std_weight.T + log_std).clamp(*LOG_STD_RANGE)
+            means = scores[:, options:]
+            parts.append(means + log_std.exp() * torch.randn_like(means))
+        return torch.cat(parts, dim=1)
 
     def _mask(
         self, field: ActionField, fields: dict[FieldPath, Tensor], given: tuple[Tensor, ...]

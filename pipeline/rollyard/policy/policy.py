@@ -3,14 +3,16 @@
 import json
 import os
 import warnings
-from importlib.metadata import version
+import zlib
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import safetensors.numpy
 from gymnasium import Space
 
+from rollyard import __version__
 from rollyard.environment import spaces
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.masks import IN_OBSERVATION, observes_mask, require_an_option, write_mask
@@ -22,10 +24,13 @@ from rollyard.policy.player import ExportedNetwork, Player
 from rollyard.policy.table import TableNetwork
 from rollyard.policy.world_model import WorldModelNetwork
 
-FORMAT_VERSION = 1
+# Version 2 added `sampled`. A greedy policy is still written as 1, which every release reads.
+FORMAT_VERSION = 2
 DESCRIPTION_FILE = "policy.json"
 WEIGHTS_FILE = "weights.safetensors"
 SOURCE_DIR = "source"
+_PAIR_KEY = "pair"
+_READ_ATTEMPTS = 5
 
 
 class Policy:
@@ -34,6 +39,7 @@ class Policy:
     Attributes:
         observation_space, action_space: those of the env that it was trained on.
         masked: whether that env gave action masks.
+        sampled: whether it acts by sampling, unless `act` is told otherwise.
         algorithm, env_steps: what trained it, and for how long.
     """
 
@@ -45,7 +51,9 @@ class Policy:
         masked: bool,
         algorithm: str,
         env_steps: int,
+        sampled: bool = False,
     ) -> None:
+        self.sampled = sampled
         self.observation_space, self.action_space = observation_space, action_space
         self.masked, self.algorithm, self.env_steps = masked, algorithm, env_steps
         self._network = network
@@ -65,8 +73,8 @@ class Policy:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
-    def act(self, observation: Any, *, action_mask: Any = None, sample: bool = False) -> Any:
-        """The most likely action for one observation, or with `sample` a random draw.
+    def act(self, observation: Any, *, action_mask: Any = None, sample: bool | None = None) -> Any:
+        """The action for one observation: sampled or the most likely, by default as it was scored.
 
         `action_mask` is for an env whose mask is not part of the observation.
         """
@@ -80,6 +88,7 @@ class Policy:
         for column in np.flatnonzero(~np.isfinite(row.features)).tolist():
             raise InputError(f"{self._encoder.feature_name(column)} is {row.features[column]}.")
         self._read_mask(observation, action_mask)
+        sample = self.sampled if sample is None else sample
         values = self._player.decide(self._is_first_step, self._rng if sample else None)
         self._is_first_step = False
         return self._decoder.to_actions(values)[0]
@@ -89,21 +98,45 @@ class Policy:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
 
+    @property
+    def _can_sample(self) -> bool:
+        return self._network.head != "values"
+
+    def _acting(self, sampled: bool | None) -> "Policy":
+        """The same network, with that as its default way to act. None leaves it as it is."""
+        if sampled is None or sampled == self.sampled:
+            return self
+        if sampled and not self._can_sample:
+            raise InputError(
+                f"sample: {self.algorithm} learns action values, so it has no distribution to "
+                "sample. Leave this out."
+            )
+        both = self.observation_space, self.action_space
+        return Policy(*both, self._network, self.masked, self.algorithm, self.env_steps, sampled)
+
     def _files(self) -> dict[str, bytes]:
         network = self._network
-        description = {
-            "format_version": FORMAT_VERSION,
+        description: dict[str, Any] = {
+            "format_version": FORMAT_VERSION if self.sampled else 1,
             "algorithm": self.algorithm,
             "env_steps": self.env_steps,
             "observation_space": spaces.describe(self.observation_space),
             "action_space": spaces.describe(self.action_space),
             "masked": self.masked,
+            "sampled": self.sampled,
             "network": network.describe(),
             "source_files": sorted(network.files),
-            "versions": {name: version(name) for name in ("rollyard", "gymnasium", "numpy")},
+            "versions": {
+                "rollyard": __version__,
+                "gymnasium": gymnasium.__version__,
+                "numpy": np.__version__,
+            },
         }
+        # Both files carry it, so that a reader can tell whether they belong together.
+        mark = {_PAIR_KEY: str(zlib.crc32(json.dumps(description).encode()))}
+        description |= mark
         files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
-        files[WEIGHTS_FILE] = safetensors.numpy.save(network.tensors)
+        files[WEIGHTS_FILE] = safetensors.numpy.save(network.tensors, mark)
         files[DESCRIPTION_FILE] = (json.dumps(description, indent=2) + "\n").encode()
         return files
 
@@ -130,22 +163,18 @@ class Policy:
 
 def read_policy(folder: Path) -> Policy:
     try:
-        description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-        if description["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} holds a policy of format {description['format_version']}, and this "
-                f"Rollyard reads up to format {FORMAT_VERSION}. Upgrade Rollyard."
-            )
+        description, weights = _read_pair(folder)
         both = (
             spaces.rebuild(description["observation_space"]),
             spaces.rebuild(description["action_space"]),
         )
         return Policy(
             *both,
-            _read_network(folder, description, both),
+            _read_network(folder, description, weights, both),
             description.get("masked", False),
             description["algorithm"],
             description["env_steps"],
+            description.get("sampled", False),
         )
     except InputError:
         raise
@@ -156,10 +185,27 @@ def read_policy(folder: Path) -> Policy:
         ) from None
 
 
+def _read_pair(folder: Path) -> tuple[dict[str, Any], bytes]:
+    """A running run may put a better policy there between the reading of one file and the next."""
+    for _ in range(_READ_ATTEMPTS):
+        description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+        if description["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} holds a policy of format {description['format_version']}, and this "
+                f"Rollyard reads up to format {FORMAT_VERSION}. Upgrade Rollyard."
+            )
+        weights = (folder / WEIGHTS_FILE).read_bytes()
+        header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
+        marks = {header.get("__metadata__", {}).get(_PAIR_KEY), description.get(_PAIR_KEY)}
+        if len(marks - {None}) < 2:
+            return description, weights
+    raise ValueError(f"{DESCRIPTION_FILE} and {WEIGHTS_FILE} are of two different policies")
+
+
 def _read_network(
-    folder: Path, description: dict[str, Any], both: tuple[Space[Any], Space[Any]]
+    folder: Path, description: dict[str, Any], weights: bytes, both: tuple[Space[Any], Space[Any]]
 ) -> ExportedNetwork:
-    tensors = safetensors.numpy.load((folder / WEIGHTS_FILE).read_bytes())
+    tensors = safetensors.numpy.load(weights)
     fields = dict(description["network"])
     if (kind := fields.pop("kind")) == "mlp":
         return MlpNetwork(tensors, **fields)

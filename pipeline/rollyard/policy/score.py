@@ -17,11 +17,13 @@ from rollyard.environment.spaces import describe, leaves
 from rollyard.errors import InputError
 from rollyard.experiment.schema import Experiment
 from rollyard.policy.baseline import Baseline
-from rollyard.policy.episodes import Decide, Played, acting, at_random, play
+from rollyard.policy.episodes import Decide, Played, acting_as_deployed, at_random, play
 from rollyard.policy.policy import Policy
 
 MAX_PARALLEL_ENVS = 16
 _MAX_COMPILED_ENVS = 256
+
+Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Score:
 
     `episodes_cut` counts the policy's episodes that had not ended at the step bound.
     `lead_over_baseline_ci95` is for the mean of the differences on each seed.
+    `sampled` says whether the policy's actions were sampled, and not the most likely ones.
     """
 
     episodes: int
@@ -40,6 +43,13 @@ class Score:
     episodes_cut: int
     baseline_return_mean: float | None = None
     lead_over_baseline_ci95: tuple[float, float] | None = None
+    sampled: bool = False
+
+    @property
+    def _is_poor(self) -> bool:
+        """Whether it fails to beat a random policy clearly, or loses to the baseline."""
+        lead = self.lead_over_baseline_ci95
+        return self.return_ci95[0] <= self.random_return_mean or (lead is not None and lead[1] < 0)
 
     @property
     def warnings(self) -> list[str]:
@@ -84,7 +94,7 @@ def score(
     size = min(episodes, num_envs, MAX_PARALLEL_ENVS)
     with global_generators_seeded(seed, Episodes.REPORT):
         # A baseline may look at the envs themselves, so they must be in this process.
-        envs = (source.batch_of if baseline else source.shared_out)(source.make(size=size), size)
+        envs = source.plain_batch(size) if baseline else source.plain_arrays(size)
 
     def play_with(decide: Decide) -> Played:
         with global_generators_seeded(seed, Episodes.REPORT):
@@ -92,7 +102,8 @@ def score(
 
     with contextlib.closing(envs):
         require_same_spaces(policy, envs, source)
-        played, random = play_with(acting(policy, envs)), play_with(at_random(envs, seed))
+        played = play_with(acting_as_deployed(policy, envs, seed))
+        random = play_with(at_random(envs, seed))
         rival = None if baseline is None else play_with(Baseline(baseline, envs)).returns
     return Score(
         episodes=episodes,
@@ -103,6 +114,7 @@ def score(
         episodes_cut=int(played.cut.sum()),
         baseline_return_mean=None if rival is None else float(rival.mean()),
         lead_over_baseline_ci95=None if rival is None else mean_interval(played.returns - rival),
+        sampled=policy.sampled,
     )
 
 
@@ -121,12 +133,15 @@ def quick_score(policy: Policy, source: EnvSource, experiment: Experiment) -> fl
     with global_generators_seeded(seed, Episodes.REPORT):
         size = min(len(seeds), _MAX_COMPILED_ENVS)
         with contextlib.closing(source.fastest_batch(size, in_python)) as envs:
-            return float(play(envs, acting(policy, envs), seeds, settings.max_steps).returns.mean())
+            decide = acting_as_deployed(policy, envs, seed)
+            return float(play(envs, decide, seeds, settings.max_steps).returns.mean())
 
 
-def require_same_spaces(trained_on: Policy | EnvBatch, envs: EnvBatch, source: EnvSource) -> None:
+def require_same_spaces(
+    trained_on: Policy | EnvBatch | Spaces, envs: EnvBatch, source: EnvSource
+) -> None:
     for kind, trained, given in zip(
-        ("observation", "action"), _spaces_of(trained_on), _spaces_of(envs), strict=True
+        ("observation", "action"), spaces_of(trained_on), spaces_of(envs), strict=True
     ):
         if _form(trained, kind) != _form(given, kind):
             raise InputError(
@@ -135,7 +150,9 @@ def require_same_spaces(trained_on: Policy | EnvBatch, envs: EnvBatch, source: E
             )
 
 
-def _spaces_of(holder: Policy | EnvBatch) -> tuple[Space[Any], Space[Any]]:
+def spaces_of(holder: Policy | EnvBatch | Spaces) -> Spaces:
+    if isinstance(holder, tuple):
+        return holder
     if isinstance(holder, Policy):
         return holder.observation_space, holder.action_space
     return holder.encoder.space, holder.decoder.space

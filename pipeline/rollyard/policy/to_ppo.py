@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rollyard.environment.observations import OBSERVATION_CLIP
 from rollyard.errors import InputError
 from rollyard.experiment.algorithms import names_in
 from rollyard.experiment.schema import PolicySettings
@@ -29,6 +30,23 @@ def settings_to_fit(policy: Policy, asked: PolicySettings) -> PolicySettings:
     if saved["custom"] and not asked.custom:
         raise InputError("init_from: that policy has a custom network. Name it as policy.custom.")
     return PolicySettings(**saved | {"custom": asked.custom if saved["custom"] else None})
+
+
+def is_normalized(policy: Policy) -> bool:
+    """Whether it keeps running statistics and clips what they give, as PPO's normaliser does.
+
+    Without that, a network still applies the fixed statistics that it is given.
+    """
+    network = policy._network
+    if not isinstance(network, MlpNetwork):
+        return bool(network.describe()["normalized"])
+    if network.observation_clip not in (None, OBSERVATION_CLIP):
+        raise InputError(
+            f"init_from: that policy clips its observations at {network.observation_clip:g}, which "
+            "this network cannot. Play it with `rollyard record`, clone that with algorithm=bc, "
+            "and start there."
+        )
+    return network.observation_clip is not None
 
 
 def starting_tensors(policy: Policy, settings: PolicySettings) -> dict[str, np.ndarray]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import importlib.util
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rollyard.environment.references import find_factory
 from rollyard.environment.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.environment.source import EnvSource, missing_dependency
 from rollyard.errors import InputError
-from rollyard.policy.episodes import acting, play
+from rollyard.policy.episodes import acting_as_deployed, play
 from rollyard.policy.policy import Policy
 from rollyard.tracebacks import user_traceback
 
@@ -41,14 +44,27 @@ def record_video(policy: Policy, source: EnvSource, file: Path, seed: int) -> No
 
         seeds = episode_seeds(seed, Episodes.REPORT, range(1))
         with global_generators_seeded(seed, Episodes.REPORT):
-            play(envs, acting(policy, envs), seeds, MAX_FRAMES, film)
+            play(envs, acting_as_deployed(policy, envs, seed), seeds, MAX_FRAMES, film)
+
+
+def can_record(source: EnvSource, env: Any) -> bool:
+    """Whether `record_video` can be expected to work, as far as that shows without rendering."""
+    has_packages = all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg")))
+    if not has_packages or "rgb_array" not in env.metadata.get("render_modes", ()):
+        return False
+    kind = type(env.unwrapped)
+    if kind.__module__.startswith("gymnasium.") and "mujoco" not in kind.__module__:
+        return importlib.util.find_spec("pygame") is not None
+    made_by = find_factory(source.env) if isinstance(source.env, str) else source.env
+    takes = inspect.signature(made_by if callable(made_by) else kind).parameters.values()
+    return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in takes)
 
 
 def _render(env: gymnasium.Env[Any, Any]) -> np.ndarray:
     try:
         frame: Any = env.render()
     except gymnasium.error.DependencyNotInstalled as error:
-        raise missing_dependency(error) from None
+        raise missing_dependency(error, "video") from None
     except NotImplementedError:
         frame = None
     except Exception as error:

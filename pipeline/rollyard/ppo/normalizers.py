@@ -6,8 +6,6 @@ import numpy as np
 
 from rollyard.ppo.team import ALONE, Team
 
-OBSERVATION_CLIP = 10.0
-
 
 @dataclass
 class RunningMoments:

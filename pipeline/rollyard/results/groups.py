@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
 from rollyard.experiment.schema import Experiment, dotted
 from rollyard.experiment.secrets import redact_dotted
 from rollyard.tracking import trials
+from rollyard.tracking.provenance import Provenance, listed, provenance_of, short_name
 from rollyard.tracking.run_folder import RunFolder, runs_under
 from rollyard.tracking.trials import value_text
 
@@ -24,12 +26,29 @@ class Group:
     task: list[Any]  # what it is scored on
     runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
     scores: dict[int, float | None] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # digests of code and data, by path
+    env_files: set[str] = field(default_factory=set)
+
+    def has_task_of(self, other: "Group") -> bool:
+        return self.task == other.task and not self._changed(other) & self.env_files
+
+    def is_like(self, other: "Group") -> bool:
+        return (self.settings, self.task) == (other.settings, other.task) and not self._changed(
+            other
+        )
+
+    def _changed(self, other: "Group") -> set[str]:
+        """Of the files that both used. Another seed may well read other files of a folder."""
+        return {
+            name for name, digest in self.files.items() if other.files.get(name, digest) != digest
+        }
 
 
 def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     """The groups in the order that they were first named, and warnings."""
     groups: list[Group] = []
     warnings, seen = [], set()
+    versions: dict[str, set[str]] = {}
     for run in (run for folder in folders for run in _runs_in(folder.expanduser())):
         if (path := run.path.resolve()) in seen:
             continue
@@ -39,11 +58,23 @@ def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         if not (has_failed or "result" in end):
             warnings.append(f"{run.path} has not trained to its end, and is left out.")
             continue
-        group = _empty_group(run, experiment)
-        group = next(
-            (g for g in groups if (g.settings, g.task) == (group.settings, group.task)), group
-        )
-        groups += [group] * (not group.runs)
+        kept = provenance_of(run)
+        alone = _empty_group(run, experiment, kept)
+        group = next((each for each in groups if each.is_like(alone)), alone)
+        if group is alone:
+            groups.append(group)
+        group.files |= alone.files
+        group.env_files |= alone.env_files
+        if kept is not None and kept.changed:
+            warnings.append(f"{run.path} was resumed after {listed(run, kept.changed)} changed.")
+        if kept is not None and kept.unsteady:
+            warnings.append(
+                f"{listed(run, kept.unsteady)} changed while {run.path} ran, and is not compared."
+            )
+        if kept is None and not EnvSource.of(experiment).is_standard:
+            warnings.append(f"{run.path} has no record of its code, so a change would not show.")
+        for name, version in (kept.versions if kept else run.manifest()["versions"]).items():
+            versions.setdefault(name, set()).add(version)
         if group.scores.get(experiment.seed) is not None:
             earlier = group.runs[experiment.seed].path
             warnings.append(f"{run.path} has the settings and seed of {earlier}, and is left out.")
@@ -52,28 +83,38 @@ def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         group.scores[experiment.seed] = (
             None if has_failed else end["result"]["score"]["return_mean"]
         )
+    if mixed := [f"{name} {' and '.join(sorted(v))}" for name, v in versions.items() if len(v) > 1]:
+        warnings.append(f"These runs had different versions: {'; '.join(mixed)}.")
     return groups, warnings
 
 
-def _empty_group(run: RunFolder, experiment: Experiment) -> Group:
+def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None) -> Group:
     values = experiment.model_dump(exclude=_INCIDENTAL)
     settings = dotted(values, values.keys() - {"schedule"})
-    scored_on = settings.pop("evaluation.env_config")
+    del settings["evaluation.env_config"]
+    if kept is None:  # release 0.1.0 had no such setting
+        settings["keep_normalizers"] = False
     if (pickled := Path(experiment.env)).suffix == ".pkl" and pickled.is_file():
         # An env from Python: each run has a copy, and two of one name may differ.
         digest = hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]
         settings["env"] = f"{run.manifest().get('env')} ({digest})"
-    config = experiment.env_config if scored_on is None else scored_on
-    return Group(settings, [config, *(settings[key] for key in _TASK)])
+    task = [experiment.scored_env_config, *(settings[key] for key in _TASK)]
+    kept = kept or Provenance()
+    return Group(settings, task, files=kept.digests, env_files=set(kept.env_files))
 
 
 def differences(groups: Sequence[Group]) -> dict[str, list[Any]]:
-    """The keys in which the groups differ, with each group's value and no secret."""
+    """The keys and files in which the groups differ, with each one's value or digest."""
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     values = {key: [group.settings.get(key) for group in groups] for key in keys}
-    return redact_dotted(
+    found = redact_dotted(
         {k: each for k, each in values.items() if len(set(map(value_text, each))) > 1}
     )
+    for name in dict.fromkeys(name for group in groups for name in group.files):
+        digests = [group.files.get(name) for group in groups]
+        if len(set(digests) - {None}) > 1:
+            found[f"file.{short_name(Path.cwd(), name)}"] = [each and each[:8] for each in digests]
+    return found
 
 
 def _runs_in(folder: Path) -> Iterator[RunFolder]:

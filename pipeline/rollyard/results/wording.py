@@ -48,6 +48,24 @@ def of_confirmation(confirmation: "Comparison") -> list[tuple[str, str]]:
     return lines
 
 
+def of_baseline(over_rule: "Comparison") -> tuple[str, str]:
+    """A label and a text for `evaluation.baseline`, which is the comparison's baseline."""
+    assert over_rule.baseline.iqm is not None
+    assert over_rule.lead is not None
+    return "Baseline", (
+        f"{number(over_rule.baseline.iqm)}  (on the same episodes; the policies' lead is "
+        f"{number(over_rule.lead)}, {of_interval(over_rule.lead_ci95)})"
+    )
+
+
+def of_losing_to_baseline(over_rule: "Comparison") -> str | None:
+    if over_rule.verdict == "worse":
+        return "Over their seeds, these settings are worse than the baseline."
+    if over_rule.verdict == "unclear" or (over_rule.lead or 0) <= 0:
+        return "Over their seeds, these settings are not clearly better than the baseline."
+    return None
+
+
 def of_sweep(confirmation: "Comparison | None") -> str:
     if confirmation is None:
         return "No verdict: search.confirm_seeds is 0, so the best trial may only have been lucky."

@@ -22,7 +22,7 @@ from rollyard.environment.constructors import EnvConfig
 from rollyard.environment.report import EnvReport
 from rollyard.environment.seeds import Episodes, episode_seeds, seed_global_generators
 from rollyard.environment.source import EnvSource
-from rollyard.errors import InputError
+from rollyard.errors import InputError, RollyardError
 from rollyard.policy.episodes import acting, play
 from rollyard.policy.from_ppo import export_actor
 from rollyard.policy.score import MAX_PARALLEL_ENVS
@@ -71,8 +71,18 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         if config._given_seed is not None:
             # RLlib's own seed + index would overlap with the runners of the next seed.
             seed_global_generators(self._seed, Episodes.TRAINING, self.worker_index)
+        if isinstance(spaces, RollyardError):  # from the first remote runner
+            raise spaces
+        self.failure: RollyardError | None = None
         if share:
-            envs = self._source.fastest_batch(len(share))
+            try:
+                envs = self._source.fastest_batch(len(share))
+            except RollyardError as error:
+                if not self.worker_index or _is_a_restart():
+                    raise
+                # Raised here, RLlib would only log it, and go on without this runner.
+                self.failure = error
+                return
             if envs.size != len(share):
                 raise InputError(
                     f"num_envs: this env runner's share is {len(share)}, but the vector env has "
@@ -92,6 +102,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
 
     def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> tuple[Rollout, EnvReport]:
         """A training rollout. The weights come with the request, so they are never stale."""
+        if self.failure is not None:
+            raise self.failure
         assert self.collector is not None
         self.module.network.load_snapshot(snapshot)
         rollout = self.collector.collect(steps, self._params, env_steps)
@@ -111,7 +123,9 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
     def get_metrics(self) -> Any:
         return self.metrics.reduce()
 
-    def get_spaces(self) -> dict[str, Any]:
+    def get_spaces(self) -> Any:
+        if self.failure is not None:
+            return self.failure
         names = (INPUT_ENV_SPACES, INPUT_ENV_SINGLE_SPACES, DEFAULT_MODULE_ID)
         return dict.fromkeys(names, self._spaces)
 
@@ -126,7 +140,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
-        if (weights := state.get(COMPONENT_RL_MODULE)) is not None:
+        if self.failure is None and (weights := state.get(COMPONENT_RL_MODULE)) is not None:
             weights = ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights
             self.module.set_state(weights.get(DEFAULT_MODULE_ID, weights))
         if "collector" in state and self.collector is not None:
@@ -136,7 +150,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         return (), {"config": self.config}
 
     def assert_healthy(self) -> None:
-        assert self.module is not None
+        assert self.failure is not None or self.module is not None
 
     def stop(self) -> None:
         for envs in (self.collector and self.collector.envs, self._evaluation_envs):
@@ -197,6 +211,11 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             self.metrics.log_value(keys.NUM_ENV_STEPS_SAMPLED, length, reduce="sum")
             self.metrics.log_value(keys.NUM_EPISODES, 1, reduce="sum")
         return [PlayedEpisode(length) for length in played.lengths.tolist()]
+
+
+def _is_a_restart() -> bool:
+    """The env may then only need another try, until the lost runner's copy has let go."""
+    return bool(ray.get_runtime_context().was_current_actor_reconstructed)
 
 
 def _is_registered_with_tune(name: str) -> bool:

@@ -25,6 +25,10 @@ class RemoteRunners:
         self._algorithm, self._group = algorithm, algorithm.env_runner_group
         self._processes: dict[int, str] = {}  # of those that answered last time
         self._losses: dict[int, int] = {}
+        for failure in self._group.foreach_env_runner(lambda runner: runner.failure):
+            if failure is not None:
+                algorithm.cleanup()
+                raise failure
 
     def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> list[Reply]:
         """One from each that is alive, however long it takes."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rollyard.environment.seeds import Draws, generator
@@ -32,12 +33,15 @@ def saved(algorithm: Any) -> tuple[int, list[Any]]:
     return algorithm.replay_buffer.get_num_timesteps(), kept[::-1]
 
 
-def restore(algorithm: Any, state: tuple[int, list[Any]]) -> str | None:
+def restore(algorithm: Any, state: tuple[int, list[Any]], format_version: int) -> str | None:
     """Gives a notice if some of it was lost."""
     held, kept = state
     restored = 0
     if kept and hasattr(algorithm, "replay"):
-        algorithm.replay.add(Steps._make(kept[:-1]), kept[-1])
+        steps = Steps._make(kept[:-1])
+        if format_version == 1:  # it counted the later rows of a rollout, which lay side by side
+            steps = steps._replace(ahead=np.minimum(steps.ahead, 1))
+        algorithm.replay.add(steps, kept[-1])
         restored = len(kept[-1])
     elif kept:
         for observations, actions, rewards, terminated in kept:

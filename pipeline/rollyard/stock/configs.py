@@ -155,6 +155,9 @@ def stock_config(experiment: Experiment, decoder: ActionDecoder) -> AlgorithmCon
         "dataset_num_iters_per_learner": 1,
         "log_sys_usage": False,
     }
+    if "n_step" in fixed:
+        # Only RLlib's own buffer reads it, and refuses one that is longer than a rollout.
+        fixed["n_step"] = 1
     if experiment.algorithm == "sac" and decoder.num_options:
         # RLlib's is -1, which no choice has: the temperature would fall until gradients are NaN.
         config.target_entropy = 0.5 * math.log(decoder.num_options)

@@ -9,6 +9,7 @@ from rollyard.environment.references import find_callable
 from rollyard.errors import InputError
 from rollyard.experiment.params import ReplayParams, StockParams
 from rollyard.experiment.schema import Experiment
+from rollyard.stock.callback_metrics import with_recorded_metrics
 
 _CONNECTORS = ("env_to_module_connector", "learner_connector")
 _CODE = (*_CONNECTORS, "callbacks", "callbacks_on_", "learner_class")
@@ -85,7 +86,7 @@ def apply_further_settings(
 
 def _set_code(config: Any, name: str, code: Any) -> None:
     if name == "callbacks":
-        config.callbacks(code)
+        config.callbacks(with_recorded_metrics(code))
     elif name == "env_to_module_connector":
         config.env_runners(env_to_module_connector=code)
     elif name == "learner_connector":
@@ -93,7 +94,7 @@ def _set_code(config: Any, name: str, code: Any) -> None:
     elif name == "learner_class":
         config.learners(learner_class=code)
     else:
-        setattr(config, name, code)
+        setattr(config, name, with_recorded_metrics(code))
 
 
 def _require_like(default: Any, value: Any, key: str) -> None:

@@ -40,7 +40,9 @@ def divergence_named(learner: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        if not all(weights.abs().max() < _HUGE for weights in module.parameters()):
+        # DreamerV3 also has untrained parameters, which hold NaN until its first update.
+        trained = (weights for weights in module.parameters() if weights.requires_grad)
+        if not all(weights.abs().max() < _HUGE for weights in trained):
             raise RunError(
                 "Training diverged: the weights have grown past any use. Lower params.lr, and "
                 "keep normalisation and params.max_grad_norm on."

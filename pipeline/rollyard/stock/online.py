@@ -3,6 +3,7 @@
 import contextlib
 import math
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,14 @@ from rollyard.experiment.schema import Experiment
 from rollyard.policy.policy import Policy
 from rollyard.ppo.devices import require_gpu
 from rollyard.stock import buffers, learners
+from rollyard.stock.callback_metrics import custom_metrics
 from rollyard.stock.configs import stock_config
 from rollyard.stock.connectors import with_filter
 from rollyard.stock.env_runner import EnvPlan, FlatEnvRunner, seed_torch, take_progress
 from rollyard.stock.export import export_module
 from rollyard.stock.replay_loop import ReplayDQN, ReplaySAC
 
-_STATE_FILE = "stock.pkl"
+_STATE_FILE, _FORMAT_VERSION = "stock.pkl", 2
 # Random steps that measure the scales: at most so many, in so many envs, and a tenth of the budget.
 _MEASURING_STEPS, _MEASURING_ENVS = 4000, 4
 _LOOPS = {"dqn": ReplayDQN, "sac": ReplaySAC}
@@ -66,7 +68,8 @@ class OnlineAgent:
             kind = _LOOPS.get(experiment.algorithm, config.algo_class)
             seed_torch(experiment.seed)
             # Without the storage, RLlib would make itself a folder under the user's home.
-            self._algorithm = kind(config, storage=self._storage)
+            with _own_cause_raised():
+                self._algorithm = kind(config, storage=self._storage)
             if isinstance(experiment.params, ReplayParams):
                 self._algorithm.use(experiment.params, experiment.seed)
         return self._algorithm
@@ -75,11 +78,8 @@ class OnlineAgent:
         algorithm, seed = self.algorithm, self._experiment.seed
         seed_torch(seed, self._steps)
         buffers.seed(algorithm, seed, self._steps)
-        try:
-            with learners.divergence_named(self.learner):
-                result = algorithm.train()
-        except Exception as error:
-            raise _own_cause(error) or error from None
+        with _own_cause_raised(), learners.divergence_named(self.learner):
+            result = algorithm.train()
         replies = algorithm.env_runner_group.foreach_env_runner(take_progress)
         for steps, episodes, report in filter(None, replies):
             self._steps += steps
@@ -90,7 +90,7 @@ class OnlineAgent:
         if self._experiment.algorithm == "dqn":
             points = np.transpose(algorithm.config.epsilon)
             metrics["update/epsilon"] = float(np.interp(self._steps, *points))
-        return self._steps, self._episodes.metrics() | metrics
+        return self._steps, self._episodes.metrics() | metrics | custom_metrics(result)
 
     def to_policy(self) -> Policy:
         scales, clip = with_filter(self._scales, self.algorithm.env_runner)
@@ -107,6 +107,7 @@ class OnlineAgent:
 
     def save(self, folder: Path) -> None:
         state = {
+            "format_version": _FORMAT_VERSION,
             "algorithm": self.algorithm.get_state(),
             "adapted": learners.adapted_values(self.learner),
             "buffer": buffers.saved(self.algorithm),
@@ -129,7 +130,7 @@ class OnlineAgent:
         algorithm.env_runner_group.foreach_env_runner(
             lambda runner: runner.set_state({keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: state["steps"]})
         )
-        if text := buffers.restore(algorithm, state["buffer"]):
+        if text := buffers.restore(algorithm, state["buffer"], state.get("format_version", 1)):
             self.found.note("replay buffer", text)
 
     def close(self) -> None:
@@ -138,8 +139,16 @@ class OnlineAgent:
             algorithm.stop()
 
 
-def _own_cause(error: BaseException | None) -> RollyardError | None:
+@contextlib.contextmanager
+def _own_cause_raised() -> Iterator[None]:
     """RLlib wraps an env's error in one of its own, and Ray wraps that."""
-    while error is not None and not isinstance(error, RollyardError):
-        error = getattr(error, "cause", None) or error.__cause__
-    return getattr(error, "cause", error)
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, RollyardError):
+            inner = (each for each in cause.args if isinstance(each, Exception))
+            cause = getattr(cause, "cause", None) or cause.__cause__ or next(inner, None)
+        if cause is None:
+            raise
+        raise getattr(cause, "cause", cause) from None

@@ -9,14 +9,17 @@ _PRIORITY_POWER, _CORRECTION_POWER = 0.6, 0.4
 
 
 class Steps(NamedTuple):
-    """One row for each transition. `following` counts the later rows of the same stretch."""
+    """One row for each transition.
+
+    `ahead` is the number of rows to the same episode's next step, or 0 if there is none yet.
+    """
 
     features: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
     next_features: np.ndarray
     terminated: np.ndarray
-    following: np.ndarray
+    ahead: np.ndarray
 
 
 class Replay:
@@ -24,6 +27,7 @@ class Replay:
         self._capacity, self._added = capacity, 0
         self._columns: list[np.ndarray] = []
         self._priorities, self._highest = np.zeros(capacity), 1.0
+        self._open_ends: dict[str, int] = {}  # when each running episode's last row was added
 
     def __len__(self) -> int:
         return min(self._added, self._capacity)
@@ -40,6 +44,16 @@ class Replay:
             self._highest = max(self._highest, float(priorities.max()))
         self._priorities[rows] = self._highest if priorities is None else priorities[-kept:]
         self._added += kept
+
+    def extend_episode(self, episode: str, steps: Steps, has_ended: bool) -> None:
+        """Add its next steps, so that a return can run on from one rollout into the next."""
+        previous = self._open_ends.pop(episode, None)
+        first = self._added
+        self.add(steps)
+        if previous is not None and self._added - previous <= self._capacity:
+            Steps._make(self._columns).ahead[previous % self._capacity] = first - previous
+        if not has_ended:
+            self._open_ends[episode] = self._added - 1
 
     def draw(
         self, shape: tuple[int, int], is_prioritized: bool, rng: np.random.Generator
@@ -59,11 +73,13 @@ class Replay:
     def spans(self, rows: np.ndarray, most: int, gamma: float) -> tuple[Steps, np.ndarray]:
         """Up to `most` steps from each of `rows` as one transition, and how many each has."""
         all_steps = Steps._make(self._columns)
-        lengths = np.minimum(all_steps.following[rows] + 1, most)
-        offsets = np.arange(most)
-        later = all_steps.rewards[(rows[:, None] + offsets) % self._capacity]
-        rewards = (later * gamma**offsets * (offsets < lengths[:, None])).sum(axis=1)
-        last = (rows + lengths - 1) % self._capacity
+        last, lengths = rows, np.ones(len(rows), np.int64)
+        rewards = all_steps.rewards[rows].astype(np.float64)
+        for step in range(1, most):
+            ahead = all_steps.ahead[last]
+            last = (last + ahead) % self._capacity
+            rewards += np.where(ahead > 0, gamma**step * all_steps.rewards[last], 0)
+            lengths += ahead > 0
         ending = (column[last] for column in all_steps[3:])
         starting = all_steps.features[rows], all_steps.actions[rows]
         return Steps(*starting, rewards.astype(np.float32), *ending), lengths

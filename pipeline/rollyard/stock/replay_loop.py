@@ -42,7 +42,7 @@ class _ReplayLoop:
         )
         metrics.aggregate(reports, key=keys.ENV_RUNNER_RESULTS)
         for episode in episodes:
-            self.replay.add(_steps_of(episode))
+            self.replay.extend_episode(episode.id_, _steps_of(episode), episode.is_done)
         sampled = before + sum(map(len, episodes))
         updates = int(sampled * params.updates_per_step) - int(before * params.updates_per_step)
         if sampled < params.learning_starts or not updates:
@@ -81,12 +81,12 @@ class ReplaySAC(_ReplayLoop, SAC):
 
 
 def _steps_of(episode: Any) -> Steps:
-    observations, following = episode.get_observations(), np.arange(len(episode))[::-1]
+    observations, is_last = episode.get_observations(), np.arange(len(episode))[::-1] == 0
     return Steps(
         observations[:-1],
         episode.get_actions(),
         episode.get_rewards().astype(np.float32),
         observations[1:],
-        (following == 0) & episode.is_terminated,
-        following,
+        is_last & episode.is_terminated,
+        np.where(is_last, 0, 1),
     )

@@ -4,24 +4,40 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rollyard.environment.report import never_counted
+from rollyard.experiment.changes import changed, scheduled_settings
 from rollyard.experiment.schema import Experiment
-from rollyard.tracking.journal import Event, series
+from rollyard.experiment.secrets import redact
+from rollyard.tracking.journal import Event, Frontier, series
+from rollyard.tracking.trials import value_text
 
 _WINDOW = 5
 _LEAST_EXPLAINED = 0.1
 _COLLAPSED_SHARE = 0.02
 
 
-def diagnose(events: list[Event], experiment: Experiment) -> list[str]:
-    findings = []
-    if experiment.family == "own":  # the others' metrics and mends differ
-        findings = [_critic(events), _exploration(events, experiment.steps)]
+def diagnose(events: list[Event], experiment: Experiment, is_poor: bool) -> list[str]:
+    """A good score needs no explaining, and a solved task looks much like these faults."""
+    findings = [_other_env_config(events, experiment)]
+    if is_poor and experiment.family == "own":  # the others' metrics and fixes differ
+        findings += [_critic(events), _exploration(events, experiment.steps)]
     findings += [
         never_counted(key)
         for key in experiment.info_metrics
         if not series(events, f"info/{key}/mean")
     ]
     return [text for text in findings if text]
+
+
+def _other_env_config(events: list[Event], experiment: Experiment) -> str | None:
+    last_step = min(Frontier(events).env_steps, experiment.steps) - 1
+    final = changed(experiment, scheduled_settings(experiment, last_step), "schedule").env_config
+    if final in (experiment.env_config, experiment.scored_env_config):
+        return None
+    scored, trained = (value_text(redact(each)) for each in (experiment.scored_env_config, final))
+    return (
+        f"The policy is chosen and scored on env_config {scored:.300}, but the schedule ended "
+        f"training on {trained:.300}. To score it there, set evaluation.env_config to that."
+    )
 
 
 def _critic(events: list[Event]) -> str | None:
@@ -51,6 +67,6 @@ def _exploration(events: list[Event], budget: int) -> str | None:
     if not after or after[0][0] > budget / 2:
         return None
     return (
-        f"Entropy collapsed by step {after[0][0]:,}, and the policy explored no further. If the "
-        "score falls short, raise params.entropy_coef or lower params.lr."
+        f"Entropy collapsed by step {after[0][0]:,}, and the policy explored no further. "
+        "Raise params.entropy_coef or lower params.lr."
     )

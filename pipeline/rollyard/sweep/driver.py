@@ -11,10 +11,12 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollyard.cluster.joined import can_grow, joined_ray, room_for_trials
+from rollyard.cluster.autoscaler import has_autoscaler
+from rollyard.cluster.joined import joined_ray, room_for_trials, room_on_a_node
 from rollyard.cluster.local import local_ray
 from rollyard.cluster.resources import local_cpus
 from rollyard.cluster.variables import worker_variables
+from rollyard.environment import kept_code
 from rollyard.errors import InputError, RollyardError
 from rollyard.experiment.places import cluster_address
 from rollyard.experiment.schema import Experiment
@@ -29,6 +31,7 @@ from rollyard.sweep.supervisor import full_disk_text
 from rollyard.sweep.winner import conclude_search, write_table
 from rollyard.tracking import journal
 from rollyard.tracking.files import is_full_disk
+from rollyard.tracking.provenance import index_of_copies
 from rollyard.tracking.run_folder import RunFolder
 
 
@@ -95,12 +98,21 @@ def _runner(
     variables = worker_variables(resources, is_sweep) | experiment.runtime_env.env_vars
     variables[watchdog.JOURNAL_VARIABLE] = str(run.journal_file)
     variables[watchdog.TIMEOUT_VARIABLE] = str(resources.step_timeout or 0)
+    variables[kept_code.INDEX_VARIABLE] = str(index_of_copies(run))
     with (
         joined_ray(address, variables, worker.HOOK, experiment.runtime_env.pip, run.storage)
         if address
-        else local_ray(local_cpus(resources, is_sweep), variables, worker_hook=worker.HOOK)
+        else local_ray(
+            local_cpus(resources, is_sweep),
+            variables,
+            worker_hook=worker.HOOK,
+            logs=run.path / "ray_logs",
+        )
     ):
-        room = room_for_trials(resources, say)
+        can_grow = bool(address) and has_autoscaler()
+        room = room_for_trials(resources, can_grow, say)
         if address:
             experiment = check_from_nodes(run, experiment)
-        yield Runner(run, experiment, room, can_grow(), interrupted)
+        yield Runner(
+            run, experiment, room, room_on_a_node(resources) if can_grow else 0, interrupted
+        )

@@ -27,7 +27,7 @@ def film_of(sweep: RunFolder, experiment: Experiment) -> bytes | str:
         film: bytes | str = ray.get(task, timeout=_FILM_SECONDS)
     except ray.exceptions.RayError:
         ray.cancel(task, force=True)
-        film = "No video: the env crashed or took too long while rendering."
+        film = "The video was skipped: the env crashed or took too long while rendering."
     return film
 
 
@@ -40,6 +40,7 @@ def _film_here(policy: bytes, experiment: Experiment) -> bytes | str:
             record_video(read_policy(policy_dir), source, file, experiment.seed)
         except RollyardError as error:
             reason = scrub(str(error), secrets_in(experiment.model_dump())).splitlines()[0]
-            return f"No {reason}"
-        is_small = file.stat().st_size <= _LARGEST_FILM
-        return file.read_bytes() if is_small else "No video: it would make this page too large."
+            return f"The video was skipped: {reason.removeprefix('video: ')}"
+        if file.stat().st_size > _LARGEST_FILM:
+            return "The video was skipped: it would make this page too large."
+        return file.read_bytes()

@@ -1,7 +1,9 @@
 """The algorithm of one run, built anew whenever the experiment's schedule changes its settings."""
 
+import contextlib
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -81,14 +83,21 @@ class Learning:
     def iterate(self, env_steps: int) -> tuple[int, dict[str, float]]:
         if (changes := scheduled_settings(self._experiment, env_steps)) != self._changes:
             # Through a checkpoint, as in population-based training, so that a replay is the same.
-            with tempfile.TemporaryDirectory() as folder:
-                self.agent.save(Path(folder))
+            with self.paused():
                 self._changes = changes
-                self.agent = self._build()
-                self.agent.load(Path(folder))
         env_steps, metrics = self.agent.iterate()
         info = {f"info/{name}": mean for name, mean in self.agent.found.take_means().items()}
         return env_steps, metrics | info
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside the block the algorithm is closed, with its envs. It then goes on as it was."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.agent.save(Path(folder))
+            self.close()
+            yield
+            self.agent = self._build()
+            self.agent.load(Path(folder))
 
     def close(self) -> None:
         if self._is_open:
@@ -96,7 +105,6 @@ class Learning:
             self.agent.close()
 
     def _build(self) -> Agent:
-        self.close()
         agent = agent_for(changed(self._experiment, self._changes, "schedule"), self._storage)
         self._is_open = True
         return agent

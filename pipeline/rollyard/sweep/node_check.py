@@ -6,12 +6,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollyard.errors import InputError
-from rollyard.experiment import yaml_text
 from rollyard.experiment.places import local_path, split_file_reference
 from rollyard.experiment.schema import Experiment, wrapper_parts
 from rollyard.experiment.secrets import scrub, secrets_in
 from rollyard.tracking import journal
-from rollyard.tracking.files import write_whole
 from rollyard.tracking.run_folder import RunFolder
 
 
@@ -63,14 +61,14 @@ def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
 
 def _preflight_on_a_node(run: RunFolder, experiment: Experiment) -> Experiment:
     """Only there are the env's own packages installed."""
-    from rollyard.sweep.preflight import checked
+    from rollyard.sweep.launch import plan_for_stored, take_in
+    from rollyard.sweep.preflight import checked_apart
 
     try:
-        ready, notices, _ = ray.get(ray.remote(checked).remote(experiment, None, run.kind))
+        found = ray.get(ray.remote(checked_apart).remote(plan_for_stored(run)))
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
-    for subject, text in notices.items():
+    for subject, text in found.notices.items():
         journal.append(run.journal_file, journal.notice(text) | {"subject": subject})
-    if ready != experiment:
-        write_whole(run.experiment_file, yaml_text.dump(ready.model_dump()).encode())
-    return Experiment.model_validate(ready)
+    take_in(run, found)
+    return Experiment.model_validate(found.experiment)

@@ -26,6 +26,10 @@ class _Stored:
     warnings: list[str]
     _folder: RunFolder = field(repr=False, compare=False)  # on this machine
 
+    def __fspath__(self) -> str:
+        """So that a result serves wherever a run's folder does."""
+        return str(self.run_dir)
+
 
 @dataclass(frozen=True)
 class TrainResult(_Stored):
@@ -52,6 +56,7 @@ class SeedsResult(_Stored):
     estimate: Estimate
     runs: list[Path | str]
     report: Path | str
+    over_baseline: Comparison | None = None  # these runs against `evaluation.baseline`
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class TuneResult(_Stored):
     trials_failed: int
     report: Path | str
     model_uri: str | None
+    over_baseline: Comparison | None = None  # the winner against `evaluation.baseline`
 
     @functools.cached_property
     def trials(self) -> "pd.DataFrame":
@@ -95,6 +101,7 @@ def seeds_result(run: RunFolder) -> SeedsResult:
         estimate=Estimate.from_json(result["estimate"]),
         runs=[run.located(run.trial(name).path) for name in result["runs"]],
         report=run.located(run.report_file),
+        over_baseline=_comparison(result.get("over_baseline")),
     )
 
 
@@ -104,14 +111,19 @@ def tune_result(run: RunFolder) -> TuneResult:
         **_stored(run),
         warnings=result["warnings"],
         verdict=result["verdict"],
-        confirmation=result["confirmation"] and Comparison.from_json(result["confirmation"]),
+        confirmation=_comparison(result["confirmation"]),
         best_experiment=run.located(run.best_file),
         best_settings=result["settings"],
         best_schedule={int(step): settings for step, settings in result["schedule"].items()},
         trials_failed=sum(record.status == trials.FAILED for record in searched),
         report=run.located(run.report_file),
+        over_baseline=_comparison(result.get("over_baseline")),
         model_uri=run.manifest().get("model_uri"),
     )
+
+
+def _comparison(fields: dict[str, Any] | None) -> Comparison | None:
+    return Comparison.from_json(fields) if fields else None
 
 
 def _recorded(run: RunFolder) -> dict[str, Any]:

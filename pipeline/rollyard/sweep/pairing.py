@@ -39,17 +39,16 @@ def require_fit(experiment: Experiment, envs: EnvBatch) -> dict[str, str]:
         return {}
     from rollyard.datasets.reading import files_of, read_dataset
 
-    dataset = read_dataset(experiment.dataset, envs.encoder, envs.decoder)
+    notices: list[str] = []
+    dataset = read_dataset(experiment.dataset, envs.encoder, envs.decoder, notices.append)
     if experiment.algorithm in ("cql", "iql") and not len(dataset.with_next()):
         raise InputError(
             f"dataset: {experiment.algorithm} needs to know where steps lead, and every episode "
             "here is one step that is cut short. Add the next_obs columns."
         )
     if others := [file.name for file in files_of(experiment.dataset)[1]]:
-        return {
-            "dataset": f"dataset: only Parquet and CSV are read, so not {', '.join(others):.200}."
-        }
-    return {}
+        notices.append(f"dataset: only Parquet and CSV are read, so not {', '.join(others):.200}.")
+    return {text: text for text in notices}
 
 
 def _misfit(name: str, experiment: Experiment, envs: EnvBatch) -> str | None:

@@ -8,9 +8,11 @@ from ray import tune
 from rollyard.experiment import yaml_text
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.policy.score import Score
 from rollyard.sweep.diagnosis import diagnose
 from rollyard.tracking import journal, trials
 from rollyard.tracking.files import sync
+from rollyard.tracking.provenance import warnings_about_files
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, shareable
 
 
@@ -31,7 +33,11 @@ class Recorder(tune.Callback):
             sync(self.run.journal_file)  # a run restored from it does not repeat that curve
             self.run.checkpoints.add(checkpoint, result["is_best"])
         if "summary" in result:
-            result["summary"]["warnings"] += diagnose(self.run.events(), self._experiment)
+            score, warnings = result["summary"]["score"], result["summary"]["warnings"]
+            # A search trial has only a mean, with nothing to measure it against.
+            is_poor = "random_return_mean" in score and Score.from_json(score)._is_poor
+            warnings += diagnose(self.run.events(), self._experiment, is_poor)
+            warnings += warnings_about_files(self.run)
             self.run.checkpoints.keep(latest=1)
             self.end(journal.FINISHED, outcome=trials.FINISHED, result=result["summary"])
         elif "error" in result:

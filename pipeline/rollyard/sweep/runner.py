@@ -24,8 +24,8 @@ from rollyard.tracking.run_folder import RunFolder
 from rollyard.tracking.trials import TrialRecord
 
 _CHECKPOINT_SECONDS, _REPORT_SECONDS = 30.0, 5.0
-# An autoscaler adds nodes only for the trials that are waiting.
-_AT_ONCE_WHERE_IT_GROWS = 16
+# An autoscaler adds nodes only for trials that wait, so at least this many of each are asked for.
+_LEAST_NODES, _LEAST_TRIALS = 4, 16
 _ORDER = (trials.SEEDS, trials.SEARCH, trials.CHOOSE, trials.CONFIRM, "reporting")
 
 
@@ -34,14 +34,24 @@ class Runner:
     run: RunFolder
     experiment: Experiment
     room: int  # trials that fit at once
-    can_grow: bool
+    room_on_a_new_node: int  # 0 where no autoscaler can add one
     interrupted: threading.Event
     parallel: int | None = None
+    # For a searcher that learns from the trials that have ended, and so must not start them all.
+    most_worth_starting: float = math.inf
 
     @property
     def at_once(self) -> int:
-        """One more than fit, so that a freed actor always has a trial waiting for it."""
-        return self.parallel or max(self.room + 1, _AT_ONCE_WHERE_IT_GROWS * self.can_grow)
+        if self.experiment.resources.env_copies == "one_at_a_time":
+            return 1
+        if self.parallel:
+            return self.parallel
+        if not (per_node := self.room_on_a_new_node):
+            return self.room + 1  # so that a freed actor always has a trial waiting for it
+        # In whole nodes, or one would be rented for a single trial.
+        nodes = max(_LEAST_NODES, math.ceil(_LEAST_TRIALS / per_node))
+        wanted = int(min(nodes * per_node, self.most_worth_starting))
+        return max(self.room, wanted - wanted % per_node)
 
     @property
     def actors(self) -> int:
@@ -104,13 +114,13 @@ class Runner:
             ledger.close()
 
     def _fit(self, config: dict[str, Any], tune_config: tune.TuneConfig, **settings: Any) -> None:
-        resources = self.experiment.resources
+        resources, attempt = self.experiment.resources, journal.attempts_in(self.run.events())
         tune_config.trial_dirname_creator = lambda trial: trial.trial_id
         # Tune's own state is not kept: a sweep resumes from its journals and checkpoints.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             tune.Tuner(
                 tune.with_resources(Trial, tune.PlacementGroupFactory(bundles(resources))),
-                param_space=config | {"folder": str(self.run.path)},
+                param_space=config | {"folder": str(self.run.path), "attempt": attempt},
                 tune_config=tune_config,
                 run_config=tune.RunConfig(
                     "stage",

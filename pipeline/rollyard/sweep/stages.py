@@ -95,6 +95,8 @@ class Sweep:
 
     def _try_points(self, ledger: Ledger, deadline: Deadline) -> None:
         experiment, search, runner = self._experiment, self._search, self._runner
+        if search.method == "optuna":
+            runner = replace(runner, most_worth_starting=(search.trials or 0) / 2)
         steps, seed, is_population = experiment.steps, experiment.seed, search.is_population
         points = Points(
             search, self._space, seed, ledger, lambda: not is_population and deadline.has_passed
@@ -217,7 +219,10 @@ class Sweep:
             schedule,
         )
         if not seeds:
-            return Winner(*settings, [chosen.run], [], None, [])
+            warnings = []
+            if experiment.evaluation.baseline is not None:
+                warnings.append("evaluation.baseline was not played: search.confirm_seeds is 0.")
+            return Winner(*settings, [chosen.run], [], None, warnings)
         sides = rerun(
             self._runner, trials.CONFIRM, [chosen] + [self._start] * (not is_start), seeds
         )

@@ -49,7 +49,13 @@ class Supervisor:
             if is_resumed:
                 journal.append(run.journal_file, {"kind": "resumed"})
             end = self._supervise(reader, is_resumed)
-        except OSError as error:
+        except (OSError, InputError) as error:
+            if not run.manifest_file.exists():
+                raise RunError(
+                    f"{run.path} was renamed, moved or deleted while the run was going, so the run "
+                    "has stopped. If the folder still exists, give its new place to `rollyard "
+                    "resume`."
+                ) from None
             if not is_full_disk(error):
                 raise
             end = {"status": journal.FAILED, "error": full_disk_text(run)}

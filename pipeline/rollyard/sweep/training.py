@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollyard.environment.source import EnvSource
 from rollyard.errors import InputError
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.space import Point
@@ -22,7 +23,7 @@ from rollyard.tracking.journal import Event
 # What a scheduler goes by: the trial's standing at the last of `Duties.judged_at` that it reached.
 JUDGED = "judged"
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _LONG_EPISODE = 5_000
 
 
@@ -53,6 +54,8 @@ class _Progress:
     evaluations: list[float] = field(default_factory=list)
     lineage: list[list[Any]] = field(default_factory=list)  # as in a `TrialRecord`
     saved_by: str | None = None
+    attempt: int = 0  # of the command that saved it: 1, and one more for each resume
+    training_return: float | None = None  # the latest mean
 
 
 class Training:
@@ -63,7 +66,9 @@ class Training:
         name: str | None,
         point: Point | None,
         storage: Any,
+        attempt: int = 1,
     ) -> None:
+        self._attempt = attempt
         self._experiment, self._duties, self._name = experiment, duties, name
         self._progress = _Progress(lineage=[[0, point]])
         self._events: list[Event] = []
@@ -120,6 +125,9 @@ class Training:
             self._progress = progress = _Progress(**saved)
             self._learning.agent.load(folder)
             self._selection.load(folder)
+        if progress.attempt != self._attempt:
+            with self._room_to_evaluate():
+                self._selection.score_again()
         if progress.lineage[-1][1] != point:
             progress.lineage.append([progress.env_steps, point])
         self._is_just_restored = True
@@ -128,10 +136,17 @@ class Training:
         """It is evaluated as it is, so that the run cannot end with one that did worse."""
         agent: Any = self._learning.agent
         agent.start_from(policy)
-        self._log(self._selection.consider(agent.to_policy()))
+        first = agent.to_policy()
+        with self._room_to_evaluate():
+            self._log(self._selection.consider(first._acting(policy.sampled)))
 
     def close(self) -> None:
         self._open_parts.close()
+
+    def _room_to_evaluate(self) -> contextlib.AbstractContextManager[None]:
+        if self._experiment.resources.env_copies == "one_at_a_time":
+            return self._learning.paused()
+        return contextlib.nullcontext()
 
     def _checkpoint(self, is_best: bool, is_due: bool) -> dict[str, Any]:
         seconds = self._duties.checkpoint_seconds
@@ -140,7 +155,8 @@ class Training:
         with tempfile.TemporaryDirectory() as scratch:
             self._learning.agent.save(folder := Path(scratch))
             self._selection.save(folder)
-            progress = asdict(self._progress) | {"saved_by": self._name}
+            progress = asdict(self._progress) | {"format_version": _FORMAT_VERSION}
+            progress |= {"saved_by": self._name, "attempt": self._attempt}
             (folder / "progress.json").write_text(json.dumps(progress))
             self._saved_at = time.monotonic()
             return {"checkpoint": packed(folder), "is_best": is_best}
@@ -158,6 +174,7 @@ class Training:
         while True:
             progress.env_steps, metrics = self._learning.iterate(progress.env_steps)
             progress.seconds = time.perf_counter() - self._clock_zero
+            progress.training_return = metrics.get("train/return_mean")
             self._note_oddities(metrics)
             self._log(metrics | {"speed/steps_per_second": progress.env_steps / progress.seconds})
             if progress.env_steps >= milestone or self._learning.agent.is_finished:
@@ -175,7 +192,8 @@ class Training:
         is_judged = due is not None and due <= progress.env_steps
         policy = self._learning.agent.to_policy()
         if progress.trained or is_judged or selection.is_affordable(progress.env_steps):
-            evaluation = selection.consider(policy, is_exact)
+            with self._room_to_evaluate():
+                evaluation = selection.consider(policy, is_exact, progress.training_return)
             self._events[-1]["values"] |= evaluation
             progress.evaluations.append(evaluation["eval/return_mean"])
             target = experiment.target_return
@@ -186,20 +204,24 @@ class Training:
             progress.judged = [due, selection.best_return, progress.evaluations[-1]]
         is_asked = self._duties.saves_milestones or experiment.evaluation.every is not None
         is_due = progress.trained or is_asked
-        return {"is_milestone": True} | self._checkpoint(selection.best is policy, is_due)
+        is_best = selection.best is not None and selection.best.env_steps == policy.env_steps
+        return {"is_milestone": True} | self._checkpoint(is_best, is_due)
 
     def _score(self) -> dict[str, Any]:
         """A step of its own, so that the last checkpoint is safe whatever happens here."""
-        experiment, progress, policy = self._experiment, self._progress, self._selection.best
+        experiment, progress = self._experiment, self._progress
+        self._learning.close()  # the other envs make way
+        self._selection.choose_actions(progress.training_return)
+        self.close()
+        policy, source = self._selection.best, EnvSource.of(experiment).for_evaluation(experiment)
         assert policy is not None
-        self.close()  # the other envs make way
         summary: dict[str, Any] = {
             "env_steps": progress.env_steps,
             "steps_per_second": progress.env_steps / progress.seconds,
             "policy_env_steps": policy.env_steps,
         }
         if self._duties.is_reported:
-            final = score_as_set(policy, self._selection.source, experiment)
+            final = score_as_set(policy, source, experiment)
             metrics = {
                 "final/return_mean": final.return_mean,
                 "final/return_ci95_low": final.return_ci95[0],
@@ -210,7 +232,7 @@ class Training:
                 metrics["final/baseline_return_mean"] = final.baseline_return_mean
             summary |= {"score": asdict(final), "warnings": final.warnings}
         else:
-            metrics = {"search/score": quick_score(policy, self._selection.source, experiment)}
+            metrics = {"search/score": quick_score(policy, source, experiment)}
             summary |= {"score": {"return_mean": metrics["search/score"]}, "warnings": []}
         self._log(metrics)
         return {"summary": summary, "score": summary["score"]["return_mean"], "done": True}

@@ -11,6 +11,7 @@ from ray import tune
 from ray.exceptions import RayError, RayTaskError
 
 from rollyard.cluster.desk import at_driver
+from rollyard.environment.worker_indices import take_worker_indices
 from rollyard.errors import ProcessLostError, RollyardError
 from rollyard.experiment.changes import UNSET, Settings, searched, setting_of
 from rollyard.experiment.loading import from_yaml
@@ -60,7 +61,10 @@ class Trial(tune.Trainable):
             if (point := config.get("point")) is not None:
                 experiment, _ = trial_at(experiment, search_of(experiment)[1].settings_at(point))
             name, duties = config.get("name"), Duties(**config.get("duties", {}))
-            self._training = Training(experiment, duties, name, point, self._first_storage)
+            take_worker_indices(experiment)
+            self._training = Training(
+                experiment, duties, name, point, self._first_storage, config.get("attempt", 1)
+            )
             if "folder" in config:
                 run = RunFolder(Path(config["folder"]))
                 checkpoint, torn = at_driver((run.trial(name) if name else run).checkpoints.newest)

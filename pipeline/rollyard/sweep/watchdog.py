@@ -23,7 +23,7 @@ _FIRST_SECONDS = 1200
 _STARVED_SECONDS = 600
 _REPORTED_SHARE = 0.25
 # The functions of `rollyard.environment` beneath which the user's env runs.
-_GUARDS = ("_guarded", "close_env", "make")
+_GUARDS = ("_guarded", "close_env", "make", "run_steps")
 
 
 def start() -> None:
@@ -38,8 +38,9 @@ def _watch(thread: int) -> None:
         faulthandler.dump_traceback_later(max(usual, _STARVED_SECONDS), exit=True, file=2)
         time.sleep(1)
         guard, call = _env_call(sys._current_frames().get(thread))
-        if guard is None or call is not watched:
-            watched, seconds, longest, is_reported = call, 0, max(longest, seconds), False
+        position = call, _compiled_steps(guard)
+        if guard is None or position != watched:
+            watched, seconds, longest, is_reported = position, 0, max(longest, seconds), False
             continue
         seconds += 1  # counted and not read from the clock, which goes on while a process is paused
         is_first = guard.f_code.co_name == "make" or (not timeout and _is_first_step(guard))
@@ -71,8 +72,15 @@ def _env_call(frame: FrameType | None) -> tuple[FrameType | None, FrameType | No
     return None, None
 
 
+def _compiled_steps(guard: FrameType | None) -> int:
+    """One call of a compiled env takes many steps, and is alive as long as their count rises."""
+    world = getattr(guard and guard.f_locals.get("self"), "world", None)
+    return 0 if world is None else int(world.heartbeat[0])
+
+
 def _is_first_step(guard: FrameType) -> bool:
-    return bool(getattr(guard.f_locals.get("self"), "steps_taken", 2) <= 1)
+    steps_taken = getattr(guard.f_locals.get("self"), "steps_taken", 2)
+    return bool(steps_taken + _compiled_steps(guard) <= 1)
 
 
 def _stack_from(call: FrameType | None, thread: int) -> str:

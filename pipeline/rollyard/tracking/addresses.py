@@ -23,7 +23,13 @@ def tracking_address(asked: str | None, storage: str) -> str:
     if file := sqlite_file(uri):
         options = uri.partition("?")[2]
         return _sqlite(file) + (options and f"?{options}")
-    if uri.startswith("file:") or ("://" not in uri and uri != "databricks"):
+    if uri.startswith(("databricks", "azureml")):
+        raise InputError(
+            "tracking_uri (or MLFLOW_TRACKING_URI): Databricks and Azure ML are not supported as "
+            "stores. Give an MLflow server's http(s) address or a database, or set "
+            "tracking_uri=sqlite:///runs/mlflow.db."
+        )
+    if uri.startswith("file:") or "://" not in uri:
         raise InputError(
             f"tracking_uri (or MLFLOW_TRACKING_URI): MLflow cannot keep runs in {scrub(uri)!r}. "
             "Give a server, such as http://localhost:5000, or a database, such as "
@@ -37,9 +43,12 @@ def store_of(run: RunFolder) -> str:
     uri: str = run.manifest()["tracking_uri"]
     if scrub(given := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
         return given  # with the credentials, which a run does not keep
-    if (file := sqlite_file(uri)) and not file.is_file():
-        return store_under(run.storage)  # the storage has been moved, or this is another machine
-    return uri
+    if (file := sqlite_file(uri)) is None:
+        return uri
+    moved = run.moves.path(file)
+    if not moved.is_file() or (moved == file == Path(run.former_storage, "mlflow.db")):
+        return store_under(run.storage)  # it has been left behind, or this is another machine
+    return tracking_address(_sqlite(moved) + "".join(uri.partition("?")[1:]), str(run.storage))
 
 
 def sqlite_file(uri: str) -> Path | None:

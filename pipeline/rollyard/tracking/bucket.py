@@ -10,6 +10,8 @@ from urllib.parse import parse_qsl, quote, unquote
 from rollyard.errors import InputError
 from rollyard.experiment.secrets import scrub
 
+_GCS_RETRY_SECONDS = 5
+
 
 def address_under(address: str, *names: str) -> str:
     """An address may end in options, such as `?region=eu-west-1`."""
@@ -42,7 +44,10 @@ class Bucket:
             if scheme == "s3":
                 self._files = _s3(names_in(address)[0], self._secrets, dict(parse_qsl(options)))
             else:
-                self._files, _ = fs.FileSystem.from_uri(quote(address, safe="/:@?&=%"))
+                uri = quote(address, safe="/:@?&=%")
+                if "retry_limit_seconds=" not in options:  # its default is 15 minutes
+                    uri += f"{'&' if options else '?'}retry_limit_seconds={_GCS_RETRY_SECONDS}"
+                self._files, _ = fs.FileSystem.from_uri(uri)
 
     def require(self) -> None:
         """That the bucket answers. The folder need not be there yet."""
@@ -101,13 +106,13 @@ def _s3(bucket: str, keys: list[str], options: dict[str, str]) -> Any:
         return options.pop(option, None) or next(filter(None, map(os.environ.get, variables)), None)
 
     endpoint = given("endpoint_override", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
-    region, scheme = given("region"), given("scheme")
+    region, scheme = given("region", "AWS_REGION", "AWS_DEFAULT_REGION"), given("scheme")
     if options:
         raise ValueError(
             f"it takes region, endpoint_override and scheme, not {next(iter(options))}"
         )
     if endpoint:
-        region = region or given("region", "AWS_REGION", "AWS_DEFAULT_REGION") or "us-east-1"
+        region = region or "us-east-1"
     return fs.S3FileSystem(
         **dict(zip(("access_key", "secret_key"), keys, strict=False)),
         region=region or fs.resolve_s3_region(bucket),

@@ -13,7 +13,7 @@ def draw_learning_curve(events: list[Event], title: str, file: Path) -> None:
     axes = figure.subplots()
     for name, label, style in (
         ("train/return_mean", "training (exploring; last 100 episodes)", "-"),
-        ("eval/return_mean", "periodic evaluation (greedy)", "o-"),
+        ("eval/return_mean", "periodic evaluation", "o-"),
     ):
         if points := series(events, name):
             axes.plot(*zip(*points, strict=True), style, label=label, markersize=4)

@@ -16,6 +16,7 @@ from rollyard.experiment.places import default_storage, is_address, local_storag
 from rollyard.experiment.secrets import scrub
 from rollyard.offline import MLFLOW_OFFLINE
 from rollyard.tracking.addresses import DEFAULT_PORT, sqlite_file, store_of
+from rollyard.tracking.moved_store import follow_artifacts
 from rollyard.tracking.run_folder import RunFolder, runs_under
 
 _START_SECONDS = 180
@@ -56,6 +57,8 @@ def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
         "MLFLOW_BACKEND_STORE_URI": uri,  # an argument would show its password to `ps`
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
+    if file := sqlite_file(uri):
+        follow_artifacts(file)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         server = subprocess.Popen(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import secrets
 import tempfile
 import threading
@@ -108,11 +109,13 @@ class Mirror:
                 del self._sent[name]
 
     def _files(self) -> Iterator[tuple[str, tuple[int, int]]]:
-        for path in self._run.path.rglob("[!.]*"):
-            with contextlib.suppress(FileNotFoundError):
-                name = path.relative_to(self._run.path).as_posix()
-                if path.is_file() and not name.startswith("."):
+        """Without the hidden ones, which are locks and drafts."""
+        for folder, inner, names in os.walk(self._run.path):
+            inner[:] = [name for name in inner if not name.startswith((".", "__pycache__"))]
+            for path in (Path(folder, name) for name in names if not name.startswith(".")):
+                with contextlib.suppress(FileNotFoundError):
                     state = path.stat()
+                    name = path.relative_to(self._run.path).as_posix()
                     yield name, (state.st_size, state.st_mtime_ns)
 
     def _changed(self) -> list[tuple[str, tuple[int, int]]]:

@@ -1,56 +1,80 @@
-"""The exported policy as an MLflow model. Its folder is also a policy folder."""
+"""The exported policy as an MLflow model that needs no Rollyard. It is also a policy folder."""
 
+import json
 import shutil
+import tempfile
+import zipfile
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
 import numpy as np
-import pandas as pd
-from gymnasium import spaces
+from mlflow.models import ModelSignature
+from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 
-from rollyard.errors import InputError
-from rollyard.policy.policy import Policy, read_policy
-from rollyard.tracking.provenance import origin
+from rollyard.environment.own_code import names_imported
+from rollyard.environment.spaces import Leaf, rebuild
+from rollyard.policy.policy import DESCRIPTION_FILE, SOURCE_DIR
+from rollyard.tracking import model_loader
+
+# The models of release 0.1.0 name this module as their loader.
+_load_pyfunc = model_loader._load_pyfunc
+
+_LOADER = "rollyard_model"
+_PACKAGE = Path(__file__).parents[1]
+# What `rollyard.load_policy` imports, of Rollyard's own packages and of others.
+_BUNDLED = ("", "api", "environment", "experiment", "policy", "ppo", "ppo/networks", "tracking")
+_REQUIRED = ("cloudpickle", "gymnasium", "numpy", "pydantic", "ruamel.yaml", "safetensors", "scipy")
 
 
 def save_model(policy_dir: Path, folder: Path) -> None:
-    mlflow.pyfunc.save_model(
-        str(folder), loader_module=__name__, pip_requirements=[origin()["requirement"]]
-    )
+    description = json.loads((policy_dir / DESCRIPTION_FILE).read_bytes())
+    with tempfile.TemporaryDirectory() as scratch:
+        loader = shutil.copy(model_loader.__file__, Path(scratch, f"{_LOADER}.py"))
+        bundle = Path(scratch, model_loader.BUNDLE)
+        with zipfile.ZipFile(bundle, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+            for file in (file for name in _BUNDLED for file in (_PACKAGE / name).glob("*.py")):
+                archive.write(file, "rollyard" / file.relative_to(_PACKAGE))
+        mlflow.pyfunc.save_model(
+            str(folder),
+            loader_module=_LOADER,
+            code_paths=[str(loader), str(bundle)],
+            pip_requirements=_requirements(policy_dir, description),
+            signature=_signature(description),
+            metadata={"observation_space": f"{rebuild(description['observation_space'])!s:.2000}"},
+        )
     shutil.copytree(policy_dir, folder, dirs_exist_ok=True)
 
 
-class PolicyModel:
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+def _signature(description: dict[str, Any]) -> ModelSignature:
+    """It has no schema of inputs, which the policy checks itself.
 
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
-        """Greedy actions for a batch: an array, a list, or a DataFrame with a row for each.
-
-        For a policy with memory or stacked frames, the rows are one episode's steps from its start.
-        """
-        self.policy.reset()
-        space = self.policy.observation_space
-        if isinstance(model_input, pd.DataFrame):
-            model_input = (
-                model_input.to_dict("records")
-                if isinstance(space, spaces.Dict)
-                else model_input.to_numpy()
-            )
-        if isinstance(model_input, dict):  # a batch of each field
-            model_input = [
-                dict(zip(model_input, row, strict=True))
-                for row in zip(*model_input.values(), strict=True)
-            ]
-        try:
-            actions = [self.policy.act(observation) for observation in model_input]
-        except InputError as error:
-            raise InputError(f"`predict` takes a batch of observations. In one: {error}") from None
-        is_nested = isinstance(self.policy.action_space, spaces.Dict | spaces.Tuple)
-        return actions if is_nested else np.array(actions)
+    Under a tensor schema MLflow refuses lists and float64, and under a schema of columns it drops
+    surplus ones without a word.
+    """
+    outputs, actions = None, rebuild(description["action_space"])
+    if isinstance(actions, Leaf):
+        outputs = Schema([TensorSpec(np.dtype(actions.dtype), (-1, *(actions.shape or ())))])
+    sample = ParamSpec("sample", "boolean", description.get("sampled", False))
+    params = ParamSchema([sample, ParamSpec("seed", "long", -1)])
+    return ModelSignature(outputs=outputs, params=params)
 
 
-def _load_pyfunc(path: str) -> PolicyModel:
-    """MLflow's documented hook for a `loader_module`."""
-    return PolicyModel(read_policy(Path(path)))
+def _requirements(policy_dir: Path, description: dict[str, Any]) -> list[str]:
+    """With the versions that are installed here. A custom network adds what it imports."""
+    names = set(_REQUIRED)
+    if description["network"]["kind"] == "torch":
+        names.add("torch")
+    if custom := description["network"].get("settings", {}).get("custom"):
+        modules = {custom.partition(":")[0]}
+        for file in (policy_dir / SOURCE_DIR).rglob("*.py"):
+            modules.update(names_imported(file.read_bytes(), None))
+        offered = packages_distributions()
+        names |= {name for module in modules for name in offered.get(module.partition(".")[0], ())}
+        if any(module.startswith("rollyard") for module in modules):
+            names.add("numba")
+    return [
+        f"{'ray[rllib]' if name == 'ray' else name}=={version(name).partition('+')[0]}"
+        for name in sorted(names - {"rollyard"})
+    ]

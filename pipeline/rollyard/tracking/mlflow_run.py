@@ -11,6 +11,7 @@ from mlflow.entities import LoggedModelOutput, Run
 from rollyard.experiment import yaml_text
 from rollyard.experiment.loading import from_yaml
 from rollyard.experiment.secrets import scrub, secrets_in
+from rollyard.tracking.entries import clean_key
 from rollyard.tracking.journal import FAILED, FINISHED, KILLED, Event
 from rollyard.tracking.mlflow_events import latest_steps, log_events, log_params
 from rollyard.tracking.mlflow_store import (
@@ -22,9 +23,12 @@ from rollyard.tracking.mlflow_store import (
     unless_it_is,
 )
 from rollyard.tracking.mlflow_trials import MlflowTrials
+from rollyard.tracking.provenance import PROVENANCE_FILE, provenance_of, short_name
 from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, safe_name, shareable
+from rollyard.tracking.shown_source import without_secrets
 
 WINNER_ALIAS, _ID_TAG = "winner", "run_key"
+_MOST_FILE_TAGS = 50
 _COMMANDS = {"train": "rollyard train", "tune": "rollyard tune", "seeds": "rollyard train --seeds"}
 
 
@@ -50,6 +54,8 @@ class MlflowRun:
             raise
         if found and run.end() is None:
             self._client.update_run(self.id, "RUNNING")
+        if found:  # it may have been moved
+            self._client.set_tag(self.id, "run_dir", run.located(run.path), synchronous=True)
         if found and "error" in found.data.tags:
             self._client.delete_tag(self.id, "error")
         ids = {"experiment_id": self._experiment_id, "run_id": self.id}
@@ -67,6 +73,8 @@ class MlflowRun:
         """Upload what the run produced, however it ended, and close it."""
         run, client = self._run, self._client
         self._trials.finish(end)
+        if not self._has_provenance:  # it came from a node of the cluster, after the start
+            self._log_provenance()
         if self._kind == "train":
             # Slow to import, and the run may be waiting for the check at launch.
             from rollyard.tracking.curve import draw_learning_curve
@@ -85,9 +93,10 @@ class MlflowRun:
             client.log_text(self.id, scrub(log, secrets), run.log_file.name)
         if verdict := end.get("result", {}).get("verdict"):
             client.set_tag(self.id, "mlflow.note.content", verdict, synchronous=True)
-        model_id = self._log_policy() if run.policy_dir.is_dir() else None
+        has_policy = run.policy_dir.is_dir()
+        model_id = self._log_policy() if has_policy else None
         client.set_terminated(self.id, end["status"], int(end["time"] * 1000))
-        if model_id and self._kind == "tune" and end["status"] == FINISHED:
+        if has_policy and self._kind == "tune" and end["status"] == FINISHED:
             self._register(model_id, verdict)
 
     def _find(self) -> Run | None:
@@ -120,37 +129,65 @@ class MlflowRun:
         settings = shareable(self._experiment, with_search=self._kind == "tune")
         log_params(self._client, self.id, settings, is_new)
         self._client.log_text(self.id, yaml_text.dump(settings), EXPERIMENT_FILE)
+        self._log_provenance()
 
-    def _log_policy(self) -> str:
+    def _log_provenance(self) -> None:
+        run, client = self._run, self._client
+        self._has_provenance = (kept := provenance_of(run)) is not None
+        if kept is None:
+            return
+        secrets, project = secrets_in(self._experiment.model_dump()), run.project
+        tags = {f"version.{name}": version for name, version in kept.versions.items()}
+        for kind, digests in (("code", kept.code), ("data", kept.data)):
+            for name, digest in list(digests.items())[:_MOST_FILE_TAGS]:
+                tags[clean_key(scrub(f"{kind}.{short_name(project, name)}", secrets))] = digest
+        log_events(client, self.id, [], tags)
+        record = (run.path / PROVENANCE_FILE).read_text(encoding="utf-8")
+        client.log_text(self.id, scrub(record, secrets), PROVENANCE_FILE)
+        for copy in kept.copies.values():
+            if (run.path / copy).is_file():
+                source = (run.path / copy).read_text(encoding="utf-8-sig", errors="replace")
+                client.log_text(self.id, without_secrets(source, secrets), copy)
+
+    def _log_policy(self) -> str | None:
+        """Gives the id of the logged model. A server older than MLflow 3 has none."""
         from rollyard.tracking.mlflow_model import save_model
 
-        client = self._client
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch) / "policy"
             save_model(self._run.policy_dir, folder)
-            client.log_artifacts(self.id, str(folder), "policy")
-            # Once more as a logged model, which is what the dashboard lists and the registry takes.
-            outputs = client.get_run(self.id).outputs
-            if outputs and outputs.model_outputs:
-                model_id = str(outputs.model_outputs[0].model_id)
-                client.log_model_artifacts(model_id, str(folder))  # a resumed run's is newer
-                return model_id
-            model = client.create_logged_model(self._experiment_id, "policy", self.id)
-            client.log_model_artifacts(model.model_id, str(folder))
-            client.finalize_logged_model(model.model_id, "READY")
-            client.log_outputs(self.id, [LoggedModelOutput(model.model_id, 0)])
-            return str(model.model_id)
+            self._client.log_artifacts(self.id, str(folder), "policy")
+            with unless_it_is("ENDPOINT_NOT_FOUND"):
+                return self._log_model(folder)
+        return None
 
-    def _register(self, model_id: str, verdict: str) -> None:
+    def _log_model(self, folder: Path) -> str:
+        """A logged model is what the dashboard lists and the registry takes."""
+        client = self._client
+        outputs = client.get_run(self.id).outputs
+        if outputs and outputs.model_outputs:
+            model_id = str(outputs.model_outputs[0].model_id)
+            client.log_model_artifacts(model_id, str(folder))  # a resumed run's is newer
+            return model_id
+        model = client.create_logged_model(self._experiment_id, "policy", self.id)
+        client.log_model_artifacts(model.model_id, str(folder))
+        client.finalize_logged_model(model.model_id, "READY")
+        client.log_outputs(self.id, [LoggedModelOutput(model.model_id, 0)])
+        return str(model.model_id)
+
+    def _register(self, model_id: str | None, verdict: str) -> None:
         client, name = self._client, safe_name(self._experiment)
         with unless_it_is("RESOURCE_ALREADY_EXISTS"):
             client.create_registered_model(name)
         versions = list(client.search_model_versions(f"run_id = '{self.id}'"))
         if versions and self._run.manifest().get("model_uri"):
             return  # the alias may since have gone to a later sweep
+        source = f"models:/{model_id}"
+        if model_id is None:
+            source = f"{client.get_run(self.id).info.artifact_uri}/policy"
         versions = versions or [
             client.create_model_version(
-                name, f"models:/{model_id}", self.id, description=verdict, model_id=model_id
+                name, source, self.id, description=verdict, model_id=model_id
             )
         ]
         client.set_registered_model_alias(name, WINNER_ALIAS, versions[0].version)

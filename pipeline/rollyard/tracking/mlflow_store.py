@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from mlflow.exceptions import MlflowException
 
 from rollyard.errors import InputError
 from rollyard.experiment.secrets import scrub
-from rollyard.tracking.addresses import is_server, sqlite_file, store_under
+from rollyard.tracking.addresses import is_server, sqlite_file
+from rollyard.tracking.moved_store import ARTIFACTS_DIR, follow_artifacts
+from rollyard.variables import variables_set
 
 Timer = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -28,6 +31,7 @@ def open_client(uri: str) -> MlflowClient:
     with FileLock(f"{file}.lock"):
         client = MlflowClient(uri)
         client.search_experiments(max_results=1)
+        follow_artifacts(file)
     return client
 
 
@@ -57,18 +61,10 @@ def runs_tagged(client: MlflowClient, experiment_id: str, tag: str, value: str) 
 def find_experiment(client: MlflowClient, name: str, storage: Path) -> str:
     """The id of the experiment `name`, created or taken out of the bin if need be."""
     # Left to itself, a database store would put artifacts under the current folder.
-    artifacts = None if is_server(client.tracking_uri) else (storage / "mlartifacts").as_uri()
+    artifacts = None if is_server(client.tracking_uri) else (storage / ARTIFACTS_DIR).as_uri()
     experiment = client.get_experiment_by_name(name)
     if experiment is not None and experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)
-    is_own_store = client.tracking_uri == store_under(storage)
-    if experiment is not None and is_own_store:
-        location = experiment.artifact_location
-        if location != artifacts and location.endswith("/mlartifacts"):
-            # The storage was moved or copied, and MLflow cannot change where artifacts go.
-            old = experiment.experiment_id
-            client.rename_experiment(old, f"{name} (before the storage moved, {old})")
-            experiment = None
     if experiment is None:
         with unless_it_is("RESOURCE_ALREADY_EXISTS"):  # another run may get there first
             client.create_experiment(
@@ -94,12 +90,15 @@ def download(address: str, uri: str, folder: Path) -> Path:
         address = f"{address.rstrip('/')}/policy"
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     try:
-        return Path(
-            mlflow.artifacts.download_artifacts(
+        if file := sqlite_file(uri):
+            follow_artifacts(file)
+        # MLflow looks up the model behind a version in the store of the variable alone.
+        with variables_set({"MLFLOW_TRACKING_URI": uri}):
+            found = mlflow.artifacts.download_artifacts(
                 address, dst_path=str(folder), tracking_uri=uri, registry_uri=uri
             )
-        )
-    except (MlflowException, OSError) as error:
+        return Path(found)
+    except (MlflowException, OSError, sqlite3.Error) as error:
         raise InputError(
             scrub(f"Cannot fetch {address} from {uri}: {error}")
             + "\nSet MLFLOW_TRACKING_URI to the store that holds it."

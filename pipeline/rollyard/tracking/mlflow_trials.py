@@ -1,15 +1,18 @@
 """A sweep's trials in MLflow: a run each under the sweep's, and re-runs under their trial's."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 
 from rollyard.tracking import journal, trials
 from rollyard.tracking.entries import clean_key
 from rollyard.tracking.journal import Event, JournalReader
 from rollyard.tracking.mlflow_events import latest_steps, log_events, log_params
-from rollyard.tracking.mlflow_store import runs_tagged
+from rollyard.tracking.mlflow_store import runs_tagged, unless_it_is
 from rollyard.tracking.run_folder import RunFolder, shareable
 from rollyard.tracking.trials import TrialRecord
 
@@ -71,7 +74,8 @@ class MlflowTrials:
         if self._open and self._may_be_unaware:
             self._look_up_runs()
         for name in list(self._open):
-            self._catch_up(name)
+            with self._unless_deleted(name):
+                self._catch_up(name)
 
     def open_ids(self) -> list[str]:
         return [self._ids[name] for name in self._open if name in self._ids]
@@ -80,13 +84,27 @@ class MlflowTrials:
         for name, trial in list(self._open.items()):  # their driver died
             self._records[name].status = trials.STOPPED
             trial.unsent.append({"kind": "end", "time": end["time"], "status": journal.KILLED})
-            self._catch_up(name)
+            with self._unless_deleted(name):
+                self._catch_up(name)
         step = journal.attempts_in(self._sweep.events()) - 1  # a resumed sweep ranks them anew
         for stage in (trials.SEARCH, trials.SEEDS):
             for rank, record in enumerate(trials.ranked(self._records.values(), stage), 1):
                 values = {_RANK_METRIC: rank, "search/rerun_score": record.rerun_score}
                 event = {"kind": "metrics", "time": end["time"], "step": step, "values": values}
-                log_events(self._client, self._ids[record.name], [event])
+                with self._unless_deleted(record.name):
+                    log_events(self._client, self._ids[record.name], [event])
+
+    @contextlib.contextmanager
+    def _unless_deleted(self, name: str) -> Iterator[None]:
+        """A trial that somebody deletes in the dashboard takes no more, and the rest go on."""
+        try:
+            yield
+        except MlflowException:
+            with unless_it_is("RESOURCE_DOES_NOT_EXIST"):
+                run_id = self._ids.get(name)
+                if not run_id or self._client.get_run(run_id).info.lifecycle_stage == "active":
+                    raise
+            self._open.pop(name, None)
 
     def _look_up_runs(self) -> None:
         for run in runs_tagged(self._client, self._experiment_id, _ROOT_TAG, self._sweep_id):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,11 @@ _HELPER_SECONDS = 120
 @contextlib.contextmanager
 def owned(folder: Path, on_waiting: Callable[[], None] = lambda: None) -> Iterator[int]:
     """Gives a file descriptor for the command's helper processes to hold while they live."""
+    if not os.access(folder, os.W_OK):
+        raise InputError(
+            f"{folder} cannot be written to, and a run goes on in its own folder. Make it "
+            "writable, or copy the project to where you can write and resume there."
+        )
     with (
         (folder / ".command.lock").open("ab") as command,
         (folder / ".helpers.lock").open("ab") as helpers,

@@ -14,19 +14,26 @@ import cloudpickle
 
 from rollyard.errors import InputError
 from rollyard.experiment import yaml_text
-from rollyard.experiment.loading import from_yaml
-from rollyard.experiment.places import is_address, is_job, local_storage
+from rollyard.experiment.loading import from_yaml, to_yaml
+from rollyard.experiment.moves import Moves, storage_around
+from rollyard.experiment.places import (
+    is_address,
+    is_job,
+    local_storage,
+    split_file_reference,
+    start_folder,
+)
 from rollyard.experiment.schema import Experiment
 from rollyard.experiment.secrets import redact, scrub
 from rollyard.tracking import journal
 from rollyard.tracking.bucket import address_under, names_in
 from rollyard.tracking.checkpoints import Checkpoints
-from rollyard.tracking.files import is_full_disk, write_whole
+from rollyard.tracking.files import is_full_disk, write_folder, write_whole
 from rollyard.tracking.journal import Event, JournalReader
-from rollyard.tracking.provenance import provenance
+from rollyard.tracking.origin import origin
 from rollyard.tracking.trials import TrialRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EXPERIMENT_FILE, JOURNAL_FILE, MANIFEST_FILE = "experiment.yaml", "journal.jsonl", "run.json"
 _PICKLED_ENV = "env.pkl"
 # So that `ray job submit --working-dir .` leaves results at home.
@@ -95,11 +102,44 @@ class RunFolder:
     @property
     def storage(self) -> Path:
         """Where it lies now, which need not be where it was made."""
-        return self.path.resolve().parents[3 if self.sweep else 1]
+        return storage_around(self.path)
+
+    @property
+    def former_storage(self) -> Path | str:
+        """Where it lay when the paths in its manifest were written."""
+        run = self.sweep or self
+        if storage := run.manifest().get("storage"):
+            return Path(storage)
+        return run._stored_experiment().storage
+
+    @property
+    def moves(self) -> Moves:
+        """How its project has moved since. One that is gone is looked for in the current folder."""
+        moves = Moves.of_storage(self.former_storage, self.storage)
+        start = (self.sweep or self).manifest().get("start_folder")
+        if start and not moves.path(Path(start)).is_dir():
+            return Moves((*moves.pairs, (Path(start), start_folder())))
+        return moves
+
+    @property
+    def project(self) -> Path:
+        """The folder that its command started in, where that is now."""
+        manifest = (self.sweep or self).manifest()
+        if is_job() or not manifest.get("start_folder"):
+            return start_folder()
+        before = Path(manifest["start_folder"])
+        now = self.moves.path(before)
+        file, _ = split_file_reference(manifest["env"]) or (None, "")
+        if file is None:  # it may be a module of the project's
+            module = manifest["env"].partition(":")[0].partition(".")[0]
+            names = [Path(module), Path(f"{module}.py")]
+        else:
+            names = [file.relative_to(before)] if file.is_relative_to(before) else []
+        return before if _is_left_behind(before, now, names, self.storage) else now
 
     @property
     def sweep(self) -> "RunFolder | None":
-        """That this is a trial of."""
+        """The sweep that this trial belongs to."""
         above = RunFolder(self.path.resolve().parent.parent)
         is_trial = self.path.resolve().parent.name == "trials" and above.manifest_file.is_file()
         return above if is_trial else None
@@ -131,13 +171,7 @@ class RunFolder:
 
         `facts` go into the manifest.
         """
-        try:
-            pickled = factory and cloudpickle.dumps(factory)
-        except Exception as error:
-            raise InputError(
-                f"env: it cannot be sent to another process ({error}). Define it in a file, and "
-                "open files and connections inside it."
-            ) from error
+        pickled = factory and cloudpickle.dumps(factory)
         storage = local_storage(experiment.storage)
         run = cls(
             storage
@@ -157,6 +191,7 @@ class RunFolder:
             "tracking_uri": scrub(tracking_uri),
             "id": secrets.token_hex(8),
             "start_folder": None if is_job() else str(Path.cwd()),
+            "storage": str(storage),
         }
         if is_remote:
             manifest["address"] = address_under(scrub(experiment.storage), *run.path.parts[-2:])
@@ -168,7 +203,7 @@ class RunFolder:
             if pickled:
                 (run.path / _PICKLED_ENV).write_bytes(pickled)
                 settings["env"] = str(run.path / _PICKLED_ENV)
-            run._begin(settings, manifest | facts | provenance())
+            run._begin(settings, manifest | facts | origin())
         except OSError as error:
             mend = "Free some space, or choose" if is_full_disk(error) else "Choose"
             raise InputError(
@@ -183,8 +218,9 @@ class RunFolder:
             journal.append(run.journal_file, {"kind": "resumed"})
             return run
         run.path.mkdir(parents=True, exist_ok=True)
-        shared = ("format_version", "env", "tracking_uri", "versions", "git")
-        run._begin(experiment.model_dump(exclude={"search"}), {k: manifest[k] for k in shared})
+        shared = ("env", "tracking_uri", "versions", "git")
+        facts = {key: manifest[key] for key in shared} | {"format_version": FORMAT_VERSION}
+        run._begin(experiment.model_dump(exclude={"search"}), facts)
         return run
 
     def _begin(self, settings: dict[str, Any], manifest: dict[str, Any]) -> None:
@@ -207,10 +243,26 @@ class RunFolder:
         return manifest
 
     def experiment(self) -> Experiment:
-        experiment = from_yaml(self.experiment_file.read_bytes(), str(self.experiment_file))
-        if (pickled := self.path / _PICKLED_ENV).is_file():  # the folder may have been moved
-            return experiment.model_copy(update={"env": str(pickled.resolve())})
-        return experiment
+        """With its files where they are now."""
+        stored = self._stored_experiment()
+        moves = Moves(Moves.of_storage(stored.storage, self.storage).pairs + self.moves.pairs)
+        values = moves.settings(stored.model_dump()) if moves.pairs else stored.model_dump()
+        if (pickled := self.path / _PICKLED_ENV).is_file():
+            values["env"] = str(pickled.resolve())
+        return Experiment.model_validate(values)
+
+    def store_experiment(self, experiment: Experiment) -> None:
+        write_whole(self.experiment_file, to_yaml(experiment).encode())
+        self.record(format_version=FORMAT_VERSION)
+
+    def _stored_experiment(self) -> Experiment:
+        try:
+            return from_yaml(self.experiment_file.read_bytes(), str(self.experiment_file))
+        except OSError as error:
+            raise InputError(
+                f"{self.experiment_file} cannot be read: {error.strerror}. Copy it again from "
+                "where the run was made."
+            ) from None
 
     def events(self) -> list[Event]:
         # A trial may have reached an object store without its journal.
@@ -236,9 +288,18 @@ class RunFolder:
         return list((self.experiment().search or {}).get("space", ()))
 
     def write_policy(self, files: Mapping[str, bytes]) -> None:
-        for name, content in files.items():
-            (self.policy_dir / name).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self.policy_dir / name, content)
+        write_folder(self.policy_dir, files)
+
+
+def _is_left_behind(before: Path, now: Path, env_names: list[Path], storage: Path) -> bool:
+    """Whether the storage went to `now` without the env's file, or without anything at all."""
+    if before == now or not before.is_dir():
+        return False
+    if any((before / name).exists() and not (now / name).exists() for name in env_names):
+        return True
+    others = [now / path.name for path in before.iterdir()]
+    others = [path for path in others if not storage.is_relative_to(path)]
+    return bool(others) and not any(path.exists() for path in others)
 
 
 def resume_command(location: Path | str) -> str:

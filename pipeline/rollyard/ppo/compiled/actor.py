@@ -6,7 +6,6 @@ import numpy as np
 
 from rollyard.environment.compiled_batch import CompiledBatch, World, advance
 from rollyard.environment.inputs import Inputs
-from rollyard.errors import RunError
 from rollyard.kernels import kernel, specialize
 from rollyard.ppo.compiled.mlp import (
     BLOCK,
@@ -21,7 +20,6 @@ from rollyard.ppo.networks.actor_critic import ActorCritic
 from rollyard.ppo.networks.base import Network
 from rollyard.ppo.rollout import Rollout
 from rollyard.ppo.sampling import Sampler, sample
-from rollyard.tracebacks import user_traceback
 
 
 class _Acting(NamedTuple):
@@ -69,12 +67,9 @@ class CompiledPlay:
     def play(self, rollout: Rollout, noise: np.ndarray) -> int:
         envs, features = self.envs, rollout.inputs.features
         rollout.inputs.masks[:] = True
-        try:
-            truncations: int = self._play(
-                envs.held, envs.world, envs.rng, envs.everyone, self.acting, rollout, noise
-            )
-        except Exception as error:
-            raise RunError(f"The compiled env failed:\n{user_traceback(error)}") from error
+        truncations: int = envs.run_steps(
+            self._play, envs.held, envs.world, envs.rng, envs.everyone, self.acting, rollout, noise
+        )
         self.inputs.features[:] = features[-1]
         newest = slice(-envs.encoder.num_features, None)
         finals = rollout.final_inputs.features[:truncations, newest]

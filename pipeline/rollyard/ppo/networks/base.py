@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from rollyard.environment.actions import ActionDecoder
 from rollyard.environment.inputs import Inputs
-from rollyard.environment.observations import ObservationEncoder
+from rollyard.environment.observations import OBSERVATION_CLIP, ObservationEncoder
 from rollyard.experiment.schema import PolicySettings
 from rollyard.ppo.distribution import ActionDistribution
 from rollyard.ppo.networks.sources import Sources
-from rollyard.ppo.normalizers import OBSERVATION_CLIP
 
 
 class InputTensors(NamedTuple):

@@ -4,9 +4,7 @@ import ast
 import importlib
 import importlib.util
 import shutil
-import site
 import sys
-import sysconfig
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -14,7 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from rollyard.environment.kept_code import source_of
+from rollyard.environment.own_code import is_own
 from rollyard.environment.references import find_module
+from rollyard.experiment.places import start_folder
 
 
 class Sources(NamedTuple):
@@ -26,19 +27,19 @@ def read_sources(reference: str) -> Sources:
     """The network's file, and the user's own files that it imports, directly or not."""
     entry, name = find_module(reference, "policy.custom")
     file = Path(entry.__file__ or "")
-    folders = [Path.cwd(), file.parents[min(entry.__name__.count("."), len(file.parents) - 1)]]
+    folders = [start_folder(), file.parents[min(entry.__name__.count("."), len(file.parents) - 1)]]
     files: dict[str, bytes] = {}
-    waiting = [entry] if reference.rpartition(":")[0].endswith(".py") or _is_own(entry) else []
+    waiting = [entry] if reference.rpartition(":")[0].endswith(".py") or is_own(entry) else []
     while waiting:
         module = waiting.pop()
         path = module.__name__.replace(".", "/")
         path += "/__init__.py" if hasattr(module, "__path__") else ".py"
         if path not in files:
-            files[path] = Path(module.__file__ or "").read_bytes()
+            files[path] = source_of(module.__file__ or "")
             waiting += [
                 imported
                 for imported in _imports_in(files[path], module.__package__)
-                if _is_own(imported)
+                if is_own(imported)
                 and any(map(Path(str(imported.__file__)).is_relative_to, folders))
             ]
     # A package that is only passed through may import much that the network does not need.
@@ -90,11 +91,3 @@ def _imports_in(source: bytes, package: str | None) -> Iterator[ModuleType]:
             names = [f"{base}.{alias.name}" for alias in node.names]
             names += [] if all(name in sys.modules for name in names) else [base]
         yield from (sys.modules[name] for name in names if name in sys.modules)
-
-
-def _is_own(module: ModuleType) -> bool:
-    """Plain Python that is not installed, and so would be missing on another machine."""
-    file = Path(getattr(module, "__file__", None) or "")
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    is_ours = module.__name__.partition(".")[0] == "rollyard"
-    return file.suffix == ".py" and not is_ours and not any(map(file.is_relative_to, installed))

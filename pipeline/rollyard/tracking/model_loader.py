@@ -1,0 +1,59 @@
+"""What MLflow runs to load a policy. A copy of this file goes with each model.
+
+It uses only Rollyard's public interface, so that it works with whichever release is installed.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from gymnasium import spaces
+
+BUNDLE = "rollyard.zip"
+
+
+class PolicyModel:
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        """Actions for a batch: an array, a list, or a DataFrame with a row for each.
+
+        For a policy with memory or stacked frames, the rows are one episode's steps from its start.
+        `params` may say whether to `sample`, and give a `seed` for that.
+        """
+        from rollyard import InputError
+
+        params = params or {}
+        seed = params.get("seed", -1)
+        self.policy.reset(seed if seed >= 0 else None)
+        space = self.policy.observation_space
+        if isinstance(model_input, pd.DataFrame):
+            model_input = (
+                model_input.to_dict("records")
+                if isinstance(space, spaces.Dict)
+                else model_input.to_numpy()
+            )
+        if isinstance(model_input, dict):  # a batch of each field
+            model_input = [
+                dict(zip(model_input, row, strict=True))
+                for row in zip(*model_input.values(), strict=True)
+            ]
+        try:
+            actions = [self.policy.act(each, sample=params.get("sample")) for each in model_input]
+        except InputError as error:
+            raise InputError(f"`predict` takes a batch of observations. In one: {error}") from None
+        is_nested = isinstance(self.policy.action_space, spaces.Dict | spaces.Tuple)
+        return actions if is_nested else np.array(actions)
+
+
+def _load_pyfunc(path: str) -> PolicyModel:
+    """MLflow's documented hook for a `loader_module`."""
+    # Last, so that it serves only where Rollyard is not installed.
+    if (bundle := str(Path(path, "code", BUNDLE))) not in sys.path:
+        sys.path.append(bundle)
+    import rollyard
+
+    return PolicyModel(rollyard.load_policy(path))
