@@ -3,7 +3,7 @@ PYTHON ?= python3
 EXPERIMENT ?= CartPole-v1
 BIN := .venv/bin
 
-.PHONY: train test test-slow lint benchmark constraints
+.PHONY: train test test-slow lint docs benchmark constraints
 
 train: .venv/can-train
 	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python -m tests.params_page
 
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[benchmark]"

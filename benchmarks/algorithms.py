@@ -18,9 +18,9 @@ from typing import Any
 
 from benchmarks.commands import last_line_of, rollyard_train
 from benchmarks.scores import FIRST_SEED
-from rollyard.experiment.algorithms import ALGORITHMS
-from rollyard.tracking.journal import series
-from rollyard.tracking.run_folder import RunFolder
+from rollyard.core.registry import ALGORITHMS
+from rollyard.storage.journal import series
+from rollyard.storage.run_folder import RunFolder
 
 CART_POLE, ACROBOT, PENDULUM, TAXI = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Taxi-v3"
 CAR, CONTINUOUS_CAR = "MountainCar-v0", "MountainCarContinuous-v0"
@@ -47,7 +47,7 @@ MORE: list[tuple[str, str, float | str]] = [
 
 @functools.cache
 def dataset_of(env: str, folder: Path) -> Path:
-    """100 episodes with drawn actions, of PPO with its preset, which stays beside them."""
+    """100 episodes with sampled actions, of PPO with its preset, which stays beside them."""
     teacher = rollyard_train(env, {"storage": folder})["run_dir"]
     (folder / f"{env}-teacher").symlink_to(teacher)
     command = ["-m", "rollyard", "record", teacher, "--output", str(folder / f"{env}-data")]

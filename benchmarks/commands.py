@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def started(
 ) -> Iterator[tuple[Any, Path]]:
     """`python ARGUMENTS` and its folder, where its output goes to the files `out` and `err`."""
     pin = [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
-    variables = os.environ | RAY_OFFLINE | MLFLOW_OFFLINE
+    variables = os.environ | RAY_NO_TELEMETRY | MLFLOW_NO_TELEMETRY
     for name in ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS"):
         variables.pop(name, None)
     with tempfile.TemporaryDirectory() as scratch:

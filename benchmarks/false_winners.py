@@ -29,13 +29,13 @@ def main() -> None:
     os.environ.update(driver_variables())  # before Ray is imported
 
     from rollyard.cluster.local import local_ray
-    from rollyard.experiment.layers import keyword_layer
-    from rollyard.experiment.loading import resolve
-    from rollyard.experiment.search import with_search
-    from rollyard.sweep.runner import Runner
-    from rollyard.sweep.stages import Sweep
-    from rollyard.tracking.run_folder import RunFolder
-    from rollyard.tracking.trials import ranked
+    from rollyard.config.layers import keyword_layer
+    from rollyard.config.loading import resolve
+    from rollyard.config.search import with_search
+    from rollyard.launch.executor import TuneExecutor
+    from rollyard.search.stages import Sweep
+    from rollyard.storage.run_folder import RunFolder
+    from rollyard.storage.trials import ranked
 
     counts: collections.Counter[str] = collections.Counter()
     # All three stages as the command runs them, but on one Ray and without MLflow or a report.
@@ -45,7 +45,7 @@ def main() -> None:
             experiment = with_search(resolve("tests.sweep_envs:Lottery", layer)).experiment
             run = RunFolder.create(experiment, "", kind="tune")
             confirmation = (
-                Sweep(Runner(run, experiment, 1, False, threading.Event())).run().confirmation
+                Sweep(TuneExecutor(run, experiment, 1, False, threading.Event())).run().confirmation
             )
             scores = {record.trial: record.score for record in ranked(run.trial_records())}
             counts["a trial beat the start in the search"] += max(scores.values()) > scores[0]

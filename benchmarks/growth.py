@@ -14,7 +14,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 # Each process, by a part of its command line.
 PROCESSES = {
     "trial": "ray::ResourceTrainable",  # the class that Tune wraps ours in
-    "driver": "rollyard.sweep.driver",
+    "driver": "rollyard.launch.driver",
     "writer": "tracking.writer",
 }
 _UPDATES, _RUNNER_STEPS = 30, 2048

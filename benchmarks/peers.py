@@ -42,7 +42,7 @@ def make_env(name: str) -> gymnasium.Env[Any, Any]:
     return gymnasium.make(name)
 
 
-def stock_config(workload: Workload) -> Any:
+def rllib_config(workload: Workload) -> Any:
     from ray import tune
     from ray.rllib.algorithms.ppo import PPOConfig
 
@@ -84,7 +84,7 @@ def stock_rllib(workload: Workload) -> float:
     from rollyard.cluster.local import local_ray
 
     with local_ray(1, {}):
-        return steady_speed(stock_config(workload).build_algo().train, workload.batch_size)
+        return steady_speed(rllib_config(workload).build_algo().train, workload.batch_size)
 
 
 def baselines_model(algorithm: Any, policy: str, workload: Workload, **settings: Any) -> Any:

@@ -60,12 +60,12 @@ def stock_rllib(env: str, goal: float, seed: int) -> bool:
     from ray import tune
     from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-    from benchmarks.peers import stock_config
+    from benchmarks.peers import rllib_config
     from rollyard.cluster.local import local_ray
 
     race, score = RACES[env], "evaluation/env_runners/episode_return_mean"
     config = (
-        stock_config(SWEEP)
+        rllib_config(SWEEP)
         .environment(env)
         .training(lr=1e-3)
         .debugging(seed=seed)

@@ -15,15 +15,14 @@ from typing import Any
 import psutil
 
 from benchmarks.commands import last_line, rollyard, started
-from rollyard.offline import MLFLOW_OFFLINE
-from rollyard.tracking.journal import Frontier, series
-from rollyard.tracking.run_folder import RunFolder, runs_under
-from rollyard.variables import variables_set
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
+from rollyard.storage.journal import Frontier, series
+from rollyard.storage.run_folder import RunFolder, runs_under
 
 STEPS = 400_000
 SETTINGS = {"steps": STEPS, "evaluation.every": 10_000}
 # Who is killed, by a word of their command line. Without one it is everybody, as in a power cut.
-VICTIMS = {"the driver": "sweep.driver", "the command": "--json", "everything": ""}
+VICTIMS = {"the driver": "launch.driver", "the command": "--json", "everything": ""}
 
 
 def main() -> None:
@@ -97,7 +96,7 @@ def kill(process: Any, word: str) -> bool:
 
 def record_of(run: RunFolder) -> dict[str, Any]:
     """All that must not depend on the kills."""
-    with variables_set(MLFLOW_OFFLINE):
+    with variables_set(MLFLOW_NO_TELEMETRY):
         from rollyard.tracking.mlflow_store import open_client
 
     client, events = open_client(run.manifest()["tracking_uri"]), run.events()

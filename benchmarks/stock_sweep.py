@@ -8,13 +8,13 @@ from pathlib import Path
 from ray import tune
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-from benchmarks.peers import stock_config
+from benchmarks.peers import rllib_config
 from benchmarks.workloads import SWEEP, SWEEP_SPACE, SWEEP_STEPS
 from rollyard.cluster.local import local_ray
 
 
 def main(trials: int) -> float:
-    config = stock_config(SWEEP).training(
+    config = rllib_config(SWEEP).training(
         lr=tune.loguniform(*SWEEP_SPACE["params.lr"]["log_uniform"]),
         lambda_=tune.uniform(*SWEEP_SPACE["params.gae_lambda"]["uniform"]),
         clip_param=tune.uniform(*SWEEP_SPACE["params.clip"]["uniform"]),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.commands import last_line, last_line_of, rollyard, started, watch_memory
 from benchmarks.workloads import SWEEP, SWEEP_SPACE, SWEEP_STEPS
-from rollyard.tracking.journal import JournalReader
+from rollyard.storage.journal import JournalReader
 
 TRIALS = 32
 
@@ -31,7 +31,7 @@ def ours(trials: int) -> tuple[float, list[float], dict[float, float]]:
     }
     began = time.time()
     with started(rollyard("tune", SWEEP.env, settings)) as (process, folder):
-        memory = watch_memory(process, {"driver": "rollyard.sweep.driver"})["driver"]
+        memory = watch_memory(process, {"driver": "rollyard.launch.driver"})["driver"]
         seconds, result = time.time() - began, json.loads(last_line(process, folder))
         events = JournalReader(Path(result["run_dir"], "journal.jsonl")).read()
     ends = [

@@ -5,11 +5,11 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 
 # Before any test module imports Ray or MLflow, which read these at import. RLlib writes under HOME.
 HOME = tempfile.mkdtemp(prefix="rollyard-home")
-os.environ.update(RAY_OFFLINE | MLFLOW_OFFLINE)
+os.environ.update(RAY_NO_TELEMETRY | MLFLOW_NO_TELEMETRY)
 os.environ.update(HOME=HOME, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", SDL_VIDEODRIVER="dummy")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 PLACES = ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS")

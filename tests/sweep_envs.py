@@ -13,7 +13,7 @@ import numpy as np
 import threadpoolctl
 from gymnasium import spaces
 
-from rollyard.environment.seeds import Episodes, episode_seeds
+from rollyard.seeds import Episodes, episode_seeds
 from tests.known_envs import Dial
 
 

@@ -1,13 +1,13 @@
 """PPO without Ray, for tests of the maths."""
 
-from rollyard.environment.batch import EnvBatch
+from rollyard.algorithms.ppo.collector import Collector
+from rollyard.algorithms.ppo.params import PPOParams
+from rollyard.algorithms.ppo.update import Updater, coefficients_at
+from rollyard.config.schema import PolicySettings
+from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
-from rollyard.experiment.params import PPOParams
-from rollyard.experiment.schema import PolicySettings
-from rollyard.policy.from_ppo import export_actor
-from rollyard.ppo.collector import Collector
-from rollyard.ppo.networks.building import build_network
-from rollyard.ppo.trainer import Trainer, coefficients_at
+from rollyard.nn.building import build_network
+from rollyard.policy.torch_network import export_actor
 
 
 class Workbench:
@@ -23,8 +23,8 @@ class Workbench:
             seed,
             self.params.normalize_observations,
         )
-        self.trainer = Trainer(self.network, self.params, seed)
-        self.collector = Collector(envs, self.network, self.trainer.engine_name, seed)
+        self.updater = Updater(self.network, self.params, seed)
+        self.collector = Collector(envs, self.network, self.updater.engine_name, seed)
         self.env_steps = 0
 
     def collect(self):
@@ -36,12 +36,12 @@ class Workbench:
         reports = []
         while self.env_steps < steps:
             coefficients = coefficients_at(self.params, self.env_steps / steps)
-            reports.append(self.trainer.update(self.collect(), coefficients, self.env_steps))
+            reports.append(self.updater.update(self.collect(), coefficients, self.env_steps))
         return reports
 
     def values(self, features):
         inputs = self.envs.encoder.blank(len(features), 0)._replace(features=features)
-        return self.trainer.engine.values(inputs) * self.trainer.reward_scale
+        return self.updater.engine.values(inputs) * self.updater.reward_scale
 
     def policy(self):
         return export_actor(self.network, self.env_steps, self.envs.mask_source is not None)

@@ -1,19 +1,20 @@
 """Rollyard: from a Gymnasium environment to a good policy, with the evidence for it."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from rollyard.errors import InputError, RollyardError, RunError
+from rollyard.core.errors import InputError, RollyardError, RunError
+from rollyard.core.moved_modules import keep_old_paths
 
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult, compare
     from rollyard.api.policies import evaluate, load_policy, make_env, record
+    from rollyard.api.results import SeedsResult, TrainResult, TuneResult
     from rollyard.api.training import resume, train, train_seeds, tune
-    from rollyard.datasets.recording import Recording
+    from rollyard.core.records import Score
     from rollyard.environment.compiled import CompiledEnv
-    from rollyard.policy.policy import Policy
-    from rollyard.policy.score import Score
-    from rollyard.sweep.outcomes import SeedsResult, TrainResult, TuneResult
+    from rollyard.policy.policy import SingleAgentPolicy as Policy
+    from rollyard.tasks.single_agent.recording import Recording
 
 __version__ = "0.2.0"
 
@@ -42,30 +43,23 @@ __all__ = [
 
 # Imported on first use, so that `--help` and a mistyped key answer at once.
 _HOMES = {
-    "CompareResult": "api.comparing",
-    "CompiledEnv": "environment.compiled",
-    "Policy": "policy.policy",
-    "Recording": "datasets.recording",
-    "Score": "policy.score",
-    "SeedsResult": "sweep.outcomes",
-    "TrainResult": "sweep.outcomes",
-    "TuneResult": "sweep.outcomes",
-    "compare": "api.comparing",
-    "evaluate": "api.policies",
-    "load_policy": "api.policies",
-    "make_env": "api.policies",
-    "record": "api.policies",
-    "resume": "api.training",
-    "train": "api.training",
-    "train_seeds": "api.training",
-    "tune": "api.training",
+    "CompiledEnv": "environment.compiled:CompiledEnv",
+    "Policy": "policy.policy:SingleAgentPolicy",
+    "Recording": "tasks.single_agent.recording:Recording",
+    "Score": "core.records:Score",
+    **{name: f"api.comparing:{name}" for name in ("CompareResult", "compare")},
+    **{name: f"api.results:{name}" for name in ("SeedsResult", "TrainResult", "TuneResult")},
+    **{name: f"api.policies:{name}" for name in ("evaluate", "load_policy", "make_env", "record")},
+    **{name: f"api.training:{name}" for name in ("resume", "train", "train_seeds", "tune")},
 }
+
+keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rollyard' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"rollyard.{_HOMES[name]}"), name)
+    return pkgutil.resolve_name(f"rollyard.{_HOMES[name]}")
 
 
 def __dir__() -> list[str]:

@@ -8,10 +8,10 @@ import inspect
 import json
 
 import typer
-
-from rollyard.cli.app import app
 from rollyard.experiment.algorithms import ALGORITHMS
 from rollyard.experiment.explanations import setting_keys
+
+from rollyard.cli.app import app
 
 
 def parameters_of(function):

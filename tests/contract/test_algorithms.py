@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 
 from rollyard import load_policy
-from rollyard.experiment.algorithms import ALGORITHMS
-from rollyard.experiment.loading import from_yaml
-from rollyard.sweep.trial import Trial
-from rollyard.tracking.journal import series
-from rollyard.tracking.run_folder import RunFolder
-from tests.contract.test_trial import config_of
+from rollyard.core.registry import ALGORITHMS
+from rollyard.storage.journal import series
+from rollyard.storage.run_folder import RunFolder
+from rollyard.training.trial import Trial
 from tests.datasets import logged
+from tests.trials import experiment_of, finish, scratch_run
 
 ROLLOUTS = {"num_envs": 4, "rollout_steps": 16}
 REPLAY = ROLLOUTS | {"learning_starts": 64, "minibatch_size": 32}
@@ -48,85 +47,92 @@ OWN_METRICS = {
 METRICS_PAGE = Path(__file__).parents[2] / "docs/metrics.md"
 ACT_ALONE = """
 import json, sys, gymnasium, rollyard
-policy, env = rollyard.load_policy(sys.argv[1]), gymnasium.make(sys.argv[2])
-policy.reset(seed=0)
-action = policy.act(env.reset(seed=0)[0])
-assert action in env.action_space and not {"ray", "torch"} & sys.modules.keys()
-print(json.dumps(action, default=lambda array: array.tolist()))
+for line in sys.stdin:
+    folder, name = json.loads(line)
+    policy, env = rollyard.load_policy(folder), gymnasium.make(name)
+    policy.reset(seed=0)
+    action = policy.act(env.reset(seed=0)[0])
+    assert action in env.action_space and not {"ray", "torch"} & sys.modules.keys()
+    print(json.dumps(action, default=lambda array: array.tolist()), flush=True)
 """
 
 
-def quick_config(name, folder, **settings):
+def quick_experiment(name, folder, share=1, **settings):
     env, steps, params = QUICK[name]
-    if ALGORITHMS[name].family == "offline":
+    steps //= share
+    if "dataset" in ALGORITHMS[name].uses:
         logged(gymnasium.make(env), 5).to_parquet(folder / "log.parquet")
         settings["dataset"] = str(folder / "log.parquet")
     evaluation = {"every": steps // 4, "periodic_episodes": 2}
-    return config_of(
+    return experiment_of(
         env, algorithm=name, steps=steps, params=params, evaluation=evaluation, **settings
     )
 
 
-def policy_in(trial):
-    return trial._training._learning.agent.to_policy()
+@pytest.fixture(scope="module")
+def act_alone():
+    """A policy's first action in another process, which must import neither Ray nor torch."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", ACT_ALONE], **pipes) as process:
+
+        def act_alone(folder, env):
+            print(json.dumps([str(folder), env]), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield act_alone
 
 
-def run_to_end(trial, folder):
-    """Its events and its summary. Its best policy goes into `folder`."""
-    events, result = [], {"done": False}
-    while not result["done"]:
-        result = trial.train()
-        events += result["events"]
-        for name, content in result.get("policy", []):
-            folder.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
-    trial.stop()
-    assert "error" not in result, result["error"]
-    return events, result["summary"]
+@pytest.mark.parametrize("name", QUICK)
+def test_it_trains_saves_resumes_and_exports(name, act_alone, tmp_path):
+    (env, steps, _), experiment = QUICK[name], quick_experiment(name, tmp_path)
+    first = Trial(experiment, store := RunFolder(tmp_path).checkpoints)
+    while not ((report := first.advance()).checkpoint and report.env_steps >= steps // 2):
+        pass
+    store.commit(report.checkpoint)
+    saved = first.trainer.export_policy()
+    first.close()
 
-
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_it_trains_saves_resumes_and_exports(name, tmp_path):
-    (env, steps, _), config = QUICK[name], quick_config(name, tmp_path)
-    first = Trial(config)
-    while not ("checkpoint" in (result := first.train()) and result["env_steps"] >= steps // 2):
-        assert "error" not in result, result["error"]
-    RunFolder(tmp_path).checkpoints.add(result["checkpoint"])
-    saved = policy_in(first)
-    first.stop()
-
-    resumed = Trial(config | {"folder": str(tmp_path)})
-    assert policy_in(resumed)._files() == saved._files()
-    while not (step := resumed.train()).get("is_milestone"):
-        assert "error" not in step, step["error"]
-    before, after = saved._network.tensors, policy_in(resumed)._network.tensors
+    resumed, events = Trial(experiment, store), []
+    assert resumed.trainer.export_policy()._files() == saved._files()
+    while not (step := resumed.advance()).is_milestone:
+        events += step.events
+    events += step.events
+    before, after = saved._network.tensors, resumed.trainer.export_policy()._network.tensors
     assert any((before[key] != after[key]).any() for key in before)
-    resumed.stop()
+    later, summary = finish(resumed)
+    events += later
 
-    events, summary = run_to_end(Trial(config | {"folder": str(tmp_path)}), tmp_path / "policy")
     logged_names = {key for event in events for key in event.get("values", ())}
     assert logged_names >= SHARED_METRICS | {OWN_METRICS.get(name, "update/lr")}
     assert logged_names <= set(re.findall(r"^\| `(\w+/\w+)`", METRICS_PAGE.read_text(), re.M))
-    assert result["env_steps"] < series(events, "train/episodes")[0][0]
-    assert steps <= summary["env_steps"] <= steps + 128
+    assert report.env_steps < series(events, "train/episodes")[0][0]
+    assert steps <= summary.env_steps <= steps + 128
     # A schedule goes on from where it was, and does not start again.
     rates = [rate for _, rate in series(events, "update/lr")]
-    if ALGORITHMS[name].family != "planning" and name != "dreamerv3":
-        assert rates[0] < 0.55 * from_yaml(config["experiment"], "the test").params.lr
+    if dict(experiment.params).get("lr_schedule") == "linear":
+        assert rates[0] < 0.55 * experiment.params.lr
         assert rates == sorted(rates, reverse=True)
 
+    resumed.best.save(tmp_path / "policy")
     policy = load_policy(tmp_path / "policy")
-    alone = subprocess.check_output([sys.executable, "-c", ACT_ALONE, tmp_path / "policy", env])
     assert policy.algorithm == name
     policy.reset(seed=0)
-    assert np.array_equal(json.loads(alone), policy.act(gymnasium.make(env).reset(seed=0)[0]))
+    first_action = policy.act(gymnasium.make(env).reset(seed=0)[0])
+    assert np.array_equal(act_alone(tmp_path / "policy", env), first_action)
+
+
+def test_every_algorithm_is_tried_here():
+    assert QUICK.keys() == ALGORITHMS.keys()
 
 
 @pytest.mark.parametrize("name", ["dqn", "impala", "marwil", "sarsa"])
 def test_a_seed_repeats_its_run(name, tmp_path):
     def weights(seed):
-        run_to_end(Trial(quick_config(name, tmp_path, seed=seed)), tmp_path / "policy")
-        return (tmp_path / "policy/weights.safetensors").read_bytes()
+        trial = Trial(
+            quick_experiment(name, tmp_path, seed=seed, share=4), scratch_run().checkpoints
+        )
+        finish(trial)
+        return trial.best._files()["weights.safetensors"]
 
     assert weights(0) == weights(0) != weights(1)
 
@@ -134,11 +140,11 @@ def test_a_seed_repeats_its_run(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["reinforce", "impala", "dqn"])
 def test_remote_runners_share_the_budget(name, tmp_path):
-    config = quick_config(name, tmp_path, **{"resources.env_runners": 2})
-    events, summary = run_to_end(Trial(config), tmp_path / "policy")
-    assert 1024 <= summary["env_steps"] <= 1024 + 256
+    experiment = quick_experiment(name, tmp_path, **{"resources.env_runners": 2})
+    events, summary = finish(Trial(experiment, scratch_run().checkpoints))
+    assert 1024 <= summary.env_steps <= 1024 + 256
     (_, episodes), (_, length) = (
         series(events, f"train/{each}")[-1] for each in ("episodes", "episode_length_mean")
     )
-    assert 0.7 * summary["env_steps"] < episodes * length <= summary["env_steps"]
+    assert 0.7 * summary.env_steps < episodes * length <= summary.env_steps
     assert series(events, "update/lr")

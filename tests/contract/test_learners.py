@@ -5,26 +5,26 @@ import os
 import numpy as np
 import psutil
 import pytest
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError
 
+from rollyard.core.errors import ProcessLostError
 from rollyard.rllib import PPOConfig
-from rollyard.sweep.trial import Trial
-from tests.contract.test_trial import config_of
+from tests.trials import trial_of
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
         any(link.isup and name != "lo" for name, link in psutil.net_if_stats().items()),
-        reason="torch's rendezvous listens on every interface; .ci/run gives it loopback alone",
+        reason="torch's rendezvous would listen beyond loopback; run this under `unshare --net`",
     ),
 ]
 
 
 def states(algorithm):
     def state(learner):
-        trainer = learner.trainer
-        snapshot, saved = trainer.network.snapshot(), trainer.get_state()
-        moments = saved["first_moment"], saved["second_moment"], [trainer.reward_scale]
+        updater = learner.updater
+        snapshot, saved = updater.network.snapshot(), updater.get_state()
+        moments = saved["first_moment"], saved["second_moment"], [updater.reward_scale]
         return np.concatenate([snapshot.weights, *snapshot.constants, *moments])
 
     return [reply.get() for reply in algorithm.learner_group.foreach_learner(state)]
@@ -61,10 +61,10 @@ def test_uneven_parts_stay_in_step_and_a_lost_learner_is_for_tune_to_restart():
         "epochs": 2,
         "target_kl": 1e-3,
     }
-    trial = Trial(config_of("CartPole-v1", steps=480, params=params, resources={"learners": 2}))
+    trial = trial_of("CartPole-v1", steps=480, params=params, resources={"learners": 2})
     try:
-        assert trial.train().get("error") is None
-        algorithm = trial._training._learning.agent.algorithm
+        trial.advance()
+        algorithm = trial.trainer.algorithm
         first, second = states(algorithm)
         np.testing.assert_array_equal(first, second)
         assert np.isfinite(first).all()
@@ -72,7 +72,7 @@ def test_uneven_parts_stay_in_step_and_a_lost_learner_is_for_tune_to_restart():
             each.get() for each in algorithm.learner_group.foreach_learner(lambda _: os.getpid())
         ]
         psutil.Process(pids[1]).kill()
-        with pytest.raises(RayError):
-            trial.train()
+        with pytest.raises((RayActorError, ProcessLostError)):
+            trial.advance()
     finally:
-        trial.stop()
+        trial.close()

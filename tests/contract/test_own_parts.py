@@ -12,19 +12,19 @@ from ray.rllib.core.models.catalog import Catalog
 
 import rollyard
 from rollyard import InputError
-from rollyard.experiment.schema import PolicySettings
-from rollyard.policy.from_ppo import export_actor
+from rollyard.config.schema import PolicySettings
+from rollyard.nn import custom as own
+from rollyard.nn.building import build_network
+from rollyard.nn.custom import example_inputs
 from rollyard.policy.onnx_export import export_onnx
-from rollyard.ppo.networks import adopted
-from rollyard.ppo.networks.building import build_network
-from rollyard.ppo.networks.custom import example_inputs
+from rollyard.policy.torch_network import export_actor
 from rollyard.rllib import PPOConfig
-from rollyard.tracking.journal import series
+from rollyard.storage.journal import series
 from tests.contract.rl_modules import Table
 from tests.contract.test_rllib_script import weights
-from tests.contract.test_trial import finish, trial_of
 from tests.known_envs import Counter
 from tests.tasks import Echo, Recall
+from tests.trials import finish, trial_of
 from tests.unit.test_learning_tasks import ANSWERS, replay
 
 QUICK = {"train_batch_size_per_learner": 256, "minibatch_size": 128, "num_epochs": 4, "lr": 3e-2}
@@ -49,7 +49,7 @@ def test_an_rl_module_learns_and_is_exported(tmp_path):
 
 
 def test_an_rl_modules_outputs_mean_what_they_mean_to_rllib():
-    names = adopted.OBS, adopted.ACTION_DIST_INPUTS, adopted.EMBEDDINGS
+    names = own.OBS, own.ACTION_DIST_INPUTS, own.EMBEDDINGS
     assert names == (Columns.OBS, Columns.ACTION_DIST_INPUTS, Columns.EMBEDDINGS)
     space = spaces.Dict([("z", spaces.Discrete(3)), ("a", spaces.Box(-1, 1, (2,)))])
     settings = PolicySettings(
@@ -88,6 +88,7 @@ def test_rllibs_own_ppo_module_is_taken(space):
     assert export_actor(network, 0, masked=False).act([0, 0, 0]) in space
 
 
+@pytest.mark.slow
 def test_an_id_registered_only_in_the_driver_reaches_a_remote_runner():
     gymnasium.register("OnlyInTheDriver-v0", Counter, kwargs={"length": 6})
     config = PPOConfig().environment("OnlyInTheDriver-v0").env_runners(num_env_runners=1)
@@ -130,8 +131,8 @@ def test_a_vector_env_its_wrappers_masks_and_info_work_in_remote_runners():
         "params": {"num_envs": 5, "rollout_steps": 40, "lr": 5e-3},
     }
     events, summary = finish(trial_of("tests.tasks:many_shelves", steps=4000, **settings))
-    assert 4000 <= summary["env_steps"] < 4005
-    assert summary["score"]["return_mean"] == pytest.approx(0.5)
+    assert 4000 <= summary.env_steps < 4005
+    assert summary.score.return_mean == pytest.approx(0.5)
     assert {length for _, length in series(events, "train/episode_length_mean")} == {5}
     paid = [value for _, value in series(events, "info/paid.now/mean")]
     assert paid[0] < 0.5 < 0.9 < paid[-1]

@@ -8,13 +8,13 @@ import time
 import pytest
 
 from rollyard.cluster.variables import driver_variables
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.experiment.search import with_search
-from rollyard.sweep.runner import Runner
-from rollyard.sweep.stages import Sweep
-from rollyard.tracking.run_folder import RunFolder
-from rollyard.tracking.trials import ranked
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.config.search import with_search
+from rollyard.launch.executor import TuneExecutor
+from rollyard.search.stages import Sweep
+from rollyard.storage.run_folder import RunFolder
+from rollyard.storage.trials import ranked
 from tests.contract.test_sweeps import SEARCH_ONLY, SMALL
 from tests.e2e.command import curve
 
@@ -43,10 +43,10 @@ def both(tmp_path, monkeypatch):
 
         threading.Thread(target=interrupt, daemon=True).start()
         with pytest.raises(KeyboardInterrupt):
-            Sweep(Runner(cut, experiment, 1, False, interrupted)).run()
+            Sweep(TuneExecutor(cut, experiment, 1, False, interrupted)).run()
         assert sum(record.has_ended for record in cut.trial_records()) < search["trials"]
         for run in (cut, whole):
-            Sweep(Runner(run, experiment, 1, False, threading.Event())).run()
+            Sweep(TuneExecutor(run, experiment, 1, False, threading.Event())).run()
         return cut, whole
 
     yield both

@@ -7,16 +7,16 @@ import ray
 
 from rollyard import RunError, load_policy
 from rollyard.cluster.variables import driver_variables
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.experiment.search import with_search
-from rollyard.sweep.runner import Runner
-from rollyard.sweep.stages import Sweep
-from rollyard.tracking.run_folder import RunFolder
-from rollyard.tracking.trials import ranked
-from tests.contract.test_trial import finish, trial_of
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.config.search import with_search
+from rollyard.launch.executor import TuneExecutor
+from rollyard.search.stages import Sweep
+from rollyard.storage.run_folder import RunFolder
+from rollyard.storage.trials import ranked
 from tests.e2e.command import curve
 from tests.sweep_envs import read_diary
+from tests.trials import finish, trial_of
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ def sweep(tmp_path, monkeypatch):
         layer = keyword_layer(settings | {"search": SEARCH_ONLY | search})
         experiment = with_search(resolve(env, layer)).experiment
         run = RunFolder.create(experiment, "", kind="tune")
-        winner = Sweep(Runner(run, experiment, room, False, threading.Event())).run()
+        winner = Sweep(TuneExecutor(run, experiment, room, False, threading.Event())).run()
         return run, ranked(run.trial_records()), winner
 
     return sweep
@@ -187,3 +187,21 @@ def test_ray_places_shares_of_a_card_as_they_are_counted():
     finally:
         for group in groups:
             ray.util.remove_placement_group(group)
+
+
+def test_the_algorithm_itself_is_searched(sweep):
+    search = {
+        "method": "grid",
+        "prune": False,
+        "space": {"algorithm": {"choice": ["ppo", "dqn", "sarsa", "value_iteration"]}},
+        "per_algorithm": {"dqn": {"params": {"learning_starts": 10**6}}},
+    }
+    settings = {"steps": 600, "params.lr": 1e-8, "evaluation.episodes": 50}
+    run, records, winner = sweep("FrozenLake-v1", search, **settings)
+    assert [record.status for record in records] == ["finished"] * 4
+    assert winner.settings == {"algorithm": "value_iteration"}
+    policies = [load_policy(run.trial(record.name).path) for record in records]
+    assert {each.algorithm for each in policies} == {"ppo", "dqn", "sarsa", "value_iteration"}
+    again = trial_of(run.best_file, evaluation={"episodes": 50})
+    assert finish(again)[1].return_mean > 0.5
+    assert again.best._files() == load_policy(run.path)._files()

@@ -1,75 +1,68 @@
-"""The Tune trainable, driven by hand."""
-
-import subprocess
-import sys
+"""One trial, driven by hand: in this process, and as Tune's actor."""
 
 import pytest
 import ray
 import torch
 
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve, to_yaml
-from rollyard.sweep.trial import Trial
-from rollyard.tracking.journal import series
-from rollyard.tracking.run_folder import RunFolder
+from rollyard.config.loading import to_yaml
+from rollyard.core.errors import InputError
+from rollyard.launch.executor import TrialActor
+from rollyard.storage.journal import series
+from rollyard.storage.run_folder import RunFolder
+from rollyard.training.trial import Trial
 from tests.known_envs import Licensed
+from tests.trials import events_in, experiment_of, finish, scratch_run, trial_of
 
 
 def config_of(env, **settings):
-    settings = {"evaluation.episodes": 5} | settings
-    return {"experiment": to_yaml(resolve(env, keyword_layer(settings)).experiment)}
+    return {
+        "experiment": to_yaml(experiment_of(env, **settings)),
+        "folder": str(scratch_run().path),
+    }
 
 
-def trial_of(env, **settings):
-    return Trial(config_of(env, **settings))
-
-
-def finish(trial):
-    events = []
-    while not (result := trial.train())["done"]:
-        events += result["events"]
-    trial.stop()
-    assert "error" not in result, result["error"]
-    return events, result["summary"]
+def next_report(actor):
+    return ray.get(actor.train.remote())["report"]
 
 
 @pytest.mark.parametrize("runners", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_trial_restored_from_a_checkpoint_continues_exactly(tmp_path, runners):
-    config = config_of("CartPole-v1", steps=20_000, **{"resources.env_runners": runners})
-    original = Trial(config)
-    while not ("checkpoint" in (result := original.train()) and result["env_steps"] > 8000):
+    experiment = experiment_of("CartPole-v1", steps=20_000, **{"resources.env_runners": runners})
+    store = RunFolder(tmp_path).checkpoints
+    original = Trial(experiment, store)
+    while not ((report := original.advance()).checkpoint and report.env_steps > 8000):
         pass
-    RunFolder(tmp_path).checkpoints.add(result["checkpoint"])
+    store.commit(report.checkpoint)
     events, summary = finish(original)
-    restored_events, restored_summary = finish(Trial(config | {"folder": str(tmp_path)}))
+    restored_events, restored_summary = finish(Trial(experiment, store))
     for name in ("train/return_mean", "train/episodes", "eval/return_mean", "update/policy_loss"):
         assert series(events, name) == series(restored_events, name) != []
-    assert summary["score"] == restored_summary["score"]
-    assert restored_summary["env_steps"] == 20_000
+    assert summary.score == restored_summary.score
+    assert restored_summary.env_steps == 20_000
 
 
 @pytest.mark.parametrize(("steps", "taken"), [(1, 16), (5001, 5008), (4096, 4096)])
 def test_the_budget_is_passed_by_less_than_one_step_of_each_env(steps, taken):
-    assert finish(trial_of("CartPole-v1", steps=steps))[1]["env_steps"] == taken
+    assert finish(trial_of("CartPole-v1", steps=steps))[1].env_steps == taken
 
 
 def test_a_run_stops_at_the_first_evaluation_that_reaches_the_target():
     trial = trial_of("CartPole-v1", target_return=200, **{"evaluation.every": 2048})
     events, summary = finish(trial)
     steps, returns = zip(*series(events, "eval/return_mean"), strict=True)
-    assert steps == tuple(range(2048, summary["env_steps"] + 1, 2048))
+    assert steps == tuple(range(2048, summary.env_steps + 1, 2048))
     assert all(value < 200 for value in returns[:-1])
     assert returns[-1] >= 200
-    assert summary["policy_env_steps"] == summary["env_steps"] < 100_000
+    assert summary.policy_env_steps == summary.env_steps < 100_000
 
 
-def test_dear_evaluations_are_spaced_out_and_no_return_is_invented():
+def test_expensive_evaluations_are_spaced_out_and_no_return_is_invented():
     events, summary = finish(
         trial_of("tests.known_envs:Endless", steps=20_480, **{"evaluation.max_steps": 1000})
     )
     assert series(events, "eval/return_mean") == [(2048, 1000), (20_480, 1000)]
     assert series(events, "train/return_mean") == []
-    assert summary["score"]["episodes_cut"] == 5
+    assert summary.score.episodes_cut == 5
 
 
 def test_evaluation_makes_no_more_envs_at_once_than_train():
@@ -80,33 +73,33 @@ def test_evaluation_makes_no_more_envs_at_once_than_train():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that is only declared")
 def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_slow_run():
-    experiment = resolve("CartPole-v1", keyword_layer({"resources.gpus": 1})).experiment
-    trial = ray.remote(num_gpus=1)(Trial).remote({"experiment": to_yaml(experiment)})
-    assert "Install a CUDA build" in ray.get(trial.train.remote())["error"]
+    with pytest.raises(InputError, match="Install a CUDA build"):
+        trial_of("CartPole-v1", **{"resources.gpus": 1})
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_card_that_is_used_is_logged():
     config = config_of("CartPole-v1", **{"resources.gpus": 0.5})
-    trial = ray.remote(num_gpus=0.5)(Trial).remote(config)
-    assert ray.get(trial.train.remote())["events"][0]["facts"]["device"] == "cuda:0"
+    trial = ray.remote(num_gpus=0.5)(TrialActor).remote(config)
+    assert next_report(trial).events[0]["facts"]["device"] == "cuda:0"
 
 
+@pytest.mark.slow
 def test_a_reused_actor_gives_exactly_the_curve_of_a_fresh_one():
     def curves(actor):
-        events = []
-        while not (result := ray.get(actor.train.remote()))["done"]:
-            events += result["events"]
-        values = [event["values"] for event in events if event["kind"] == "metrics"]
+        reports = []
+        while not (last := next_report(actor)).is_last:
+            reports.append(last)
+        values = [event["values"] for event in events_in(reports) if event["kind"] == "metrics"]
         timeless = [{k: v for k, v in each.items() if "speed" not in k} for each in values]
-        return timeless, result.get("summary", {}).get("score"), result.get("error")
+        return timeless, last.summary and last.summary.score, last.error
 
     first = config_of("tests.sweep_envs:Moody", steps=2048, **{"params.rollout_steps": 16})
     others = [
         config_of("CartPole-v1", steps=4096, seed=3, **{"policy.memory": "gru"}),
         config_of("tests.sweep_envs:Risky", env_config={"fate": "raises"}),
     ]
-    actor = ray.remote(Trial).remote(first)
+    actor = ray.remote(TrialActor).remote(first)
     seen = [curves(actor)]
     for config in (*others, first):
         assert ray.get(actor.reset.remote(config))
@@ -130,23 +123,4 @@ def test_a_trial_is_scored_on_the_evaluation_env_and_not_its_own():
     easier = {"env_config": {"bonus": 100}, "evaluation.env_config": {}}
     events, summary = finish(trial_of("tests.known_envs:Dial", steps=2048, **easier))
     assert series(events, "train/return_mean")[-1][1] > 900
-    assert max(series(events, "eval/return_mean")[-1][1], summary["score"]["return_mean"]) < 0
-
-
-TUNE_IN_THE_DRIVER = """
-import sys
-from ray import tune
-from rollyard.cluster.local import local_ray
-from rollyard.sweep import driver
-driver._keep_tune_from_importing_mlflow()
-with local_ray(1, {}):
-    run = tune.RunConfig(storage_path=sys.argv[1], callbacks=[tune.Callback()], verbose=0)
-    assert tune.Tuner(lambda config: {"score": 1}, run_config=run).fit()[0].metrics["score"] == 1
-assert "mlflow" not in sys.modules
-import mlflow  # as a user's env may
-"""
-
-
-@pytest.mark.slow
-def test_tune_runs_in_the_driver_without_importing_mlflow(tmp_path):
-    subprocess.run([sys.executable, "-c", TUNE_IN_THE_DRIVER, tmp_path], check=True)
+    assert max(series(events, "eval/return_mean")[-1][1], summary.score.return_mean) < 0

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from rollyard.tracking.journal import JournalReader, series
-from rollyard.tracking.run_folder import runs_under
+from rollyard.storage.journal import JournalReader, series
+from rollyard.storage.run_folder import runs_under
 
 ROOT = Path(__file__).parents[2]
 ROLLYARD = str(Path(sys.executable).with_name("rollyard"))
@@ -62,9 +62,10 @@ def newest_run(folder):
 
 
 class Command:
-    """A running `rollyard ...`. It notes every process under it, and their sockets."""
+    """A running `rollyard ...`. It notes every process under it and, if asked, their sockets."""
 
-    def __init__(self, *arguments, cwd, program=(ROLLYARD,), variables=None):
+    def __init__(self, *arguments, cwd, program=(ROLLYARD,), variables=None, sockets=False):
+        self._watches_sockets = sockets
         self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
         self.process = psutil.Popen(
             [*program, *map(str, arguments)],
@@ -93,7 +94,7 @@ class Command:
                 self.started[child] = command, variables
                 if Path(variables.get("HOME", ""), "ray_bootstrap_config.yaml").is_file():
                     self.bootstrapped.add(child)
-                for link in child.net_connections():
+                for link in child.net_connections() if self._watches_sockets else ():
                     if link.raddr:
                         self.peers.add(link.raddr)
                     elif link.status in (psutil.CONN_LISTEN, psutil.CONN_NONE):
@@ -103,7 +104,8 @@ class Command:
         def has_ended():
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.observe()
-            time.sleep(0.4)
+            with contextlib.suppress(psutil.TimeoutExpired):
+                self.process.wait(0.4)
             return self.process.poll() is not None
 
         try:

@@ -53,7 +53,8 @@ def cart_pole(project, home):
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",
         "MLFLOW_DISABLE_TELEMETRY": "TRUE",
     }
-    return Command("train", "CartPole-v1", "--json", cwd=project, variables=variables).finish()
+    options = {"cwd": project, "variables": variables, "sockets": True}
+    return Command("train", "CartPole-v1", "--json", **options).finish()
 
 
 @pytest.fixture(scope="session")
@@ -63,4 +64,5 @@ def tuned(tmp_path_factory):
     (folder / "scale.csv").write_text("2")
     (folder / "sweep.yaml").write_text(SWEEP)
     variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "8")
-    return Command("tune", "sweep.yaml", "--json", cwd=folder, variables=variables).finish()
+    options = {"cwd": folder, "variables": variables, "sockets": True}
+    return Command("tune", "sweep.yaml", "--json", **options).finish()

@@ -18,7 +18,7 @@ import boto3
 import psutil
 import pytest
 
-from rollyard.offline import LOOPBACK_VARIABLE
+from rollyard.core.variables import LOOPBACK_VARIABLE
 from tests.e2e.command import ROOT, wait_for
 
 BIN = Path(sys.executable).parent

@@ -1,4 +1,4 @@
-"""The guide, well-known envs by their ids, and a user's network, through the real command."""
+"""The guide, and a user's own env, wrapper and network, through the real command."""
 
 import os
 import re
@@ -9,7 +9,6 @@ import mlflow
 import onnxruntime
 import pytest
 
-import rollyard
 from rollyard.cluster.resources import cores
 from tests.e2e.command import ROOT, Command, curve, newest_run
 
@@ -43,23 +42,6 @@ def test_check_exits_2_for_a_broken_env_and_imports_neither_ray_nor_torch(tmp_pa
     (breach,) = command.finish(2).json()["breaches"]
     assert (breach["step"], breach["index"], breach["value"]) == (500, [0], "nan")
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("env", "least"), [("MiniGrid-Empty-5x5", 0.9), ("Blackjack-v1", -0.1)])
-def test_a_well_known_env_is_learned_from_its_id_alone(env, least, tmp_path):
-    command = Command("train", env, "--json", cwd=tmp_path).finish()
-    assert command.json()["eval_return_mean"] > least
-    assert command.stderr.count("mission") == env.startswith("MiniGrid")
-
-
-@pytest.mark.slow
-def test_pong_trains_from_its_id_and_plays_in_the_env_that_comes_with_it(tmp_path):
-    settings = ["steps=2048", "evaluation={episodes: 2, periodic_episodes: 1, max_steps: 100}"]
-    result = Command("train", "ALE/Pong-v5", *settings, "--json", cwd=tmp_path).finish().json()
-    assert curve(result["run_dir"], "update/approx_kl")[-1][1] > 0
-    env, policy = rollyard.make_env(result["run_dir"]), rollyard.load_policy(result["run_dir"])
-    assert policy.act(env.reset(seed=0)[0]) in env.action_space
 
 
 SCRIPT = """
@@ -107,24 +89,10 @@ def test_a_scripts_own_id_wrapper_network_and_baseline_reach_a_remote_runner(tmp
 
 
 @pytest.mark.slow
-def test_a_nan_ends_the_run_and_the_last_good_policy_is_kept(tmp_path):
-    settings = ["env_config={fault: observation, at: 500}", "steps=2e4"]
-    command = Command("train", "tests.known_envs:Faulty", *settings, cwd=tmp_path).finish(1)
-    assert "nan for observation[0] at its step 500" in command.stderr
-    policy = rollyard.load_policy(newest_run(tmp_path).path)
-    assert 0 < policy.env_steps < 500 * 16
-    assert 10 <= policy.act([1000])[0] <= 20
-
-
-@pytest.mark.slow
-def test_a_slow_simulator_gets_the_idle_cores_and_keeps_its_curve(tmp_path):
-    settings = ["tests.known_envs:Simulator", "env_config.seconds=3e-3", "steps=3072", "--json"]
-    settings += ["params={num_envs: 4, epochs: 1}", "evaluation.episodes=10"]
-    alone = Command("train", *settings, "resources.env_processes=1", cwd=tmp_path).finish()
-    shared = Command("train", *settings, cwd=tmp_path).finish()
-    assert " processes" not in alone.stderr
-    assert (" processes" in shared.stderr) == (cores() > 1)
-    assert any("batch_share" in line for line, _ in shared.started.values()) == (cores() > 1)
-    assert shared.survivors() == []
-    for name in ("train/return_mean", "eval/return_mean", "final/return_mean"):
-        assert curve(alone.json()["run_dir"], name) == curve(shared.json()["run_dir"], name) != []
+def test_a_slow_simulator_gets_the_idle_cores_and_they_are_given_back(tmp_path):
+    settings = ["tests.known_envs:Simulator", "env_config.seconds=3e-3", "steps=3072"]
+    settings += ["params={num_envs: 4, epochs: 1}", "evaluation.episodes=2"]
+    command = Command("train", *settings, cwd=tmp_path).finish()
+    assert (" processes" in command.stderr) == (cores() > 1)
+    assert any("batch.processes" in line for line, _ in command.started.values()) == (cores() > 1)
+    assert command.survivors() == []

@@ -124,7 +124,7 @@ def growing_cluster():
 TOO_LARGE = """
 import ray
 from rollyard.cluster.joined import room_for_trials
-from rollyard.experiment.schema import Resources
+from rollyard.config.schema import Resources
 ray.init()
 room_for_trials(Resources(cpus=3), True, print, patience=2)
 """

@@ -9,7 +9,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from rollyard.offline import MLFLOW_OFFLINE
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY
 from tests.e2e.command import Command, is_loopback, wait_for
 from tests.e2e.conftest import HOSTILE
 
@@ -76,7 +76,7 @@ def test_a_sweeps_links_show_the_best_trial_first_with_its_curve_and_policy(
         browser.switch_to.frame(find("iframe")[0])
         wait_for(lambda: shows("Tuning helped", "Ranked trials", HOSTILE), "the report")
         assert all(image.get_property("naturalWidth") for image in find("img"))
-        wait_for(lambda: find("video")[0].get_property("videoWidth") == 32, "the film")
+        wait_for(lambda: find("video")[0].get_property("videoWidth") == 32, "the video")
     finally:
         dashboard.process.send_signal(signal.SIGINT)
     dashboard.finish(130)
@@ -87,7 +87,10 @@ def test_the_printed_command_and_link_show_the_run_from_another_folder(
 ):
     printed = re.search(r"rollyard (dashboard .*)", cart_pole.stderr)[1]
     dashboard = Command(
-        *shlex.split(printed), cwd=tmp_path, variables={"MLFLOW_DISABLE_TELEMETRY": "TRUE"}
+        *shlex.split(printed),
+        cwd=tmp_path,
+        variables={"MLFLOW_DISABLE_TELEMETRY": "TRUE"},
+        sockets=True,
     )
     try:
         link = wait_for(lambda: dashboard.stdout.strip(), "the link")
@@ -108,7 +111,7 @@ def test_the_printed_command_and_link_show_the_run_from_another_folder(
         assert dashboard.listening
         assert all(map(is_loopback, dashboard.listening | dashboard.peers))
         for _, variables in dashboard.started.values():
-            assert MLFLOW_OFFLINE.items() <= variables.items()
+            assert MLFLOW_NO_TELEMETRY.items() <= variables.items()
     finally:
         dashboard.process.send_signal(signal.SIGINT)
     assert dashboard.finish(130).survivors() == []

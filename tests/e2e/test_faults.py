@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import rollyard
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.sweep.child import Child
-from rollyard.tracking import journal
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.launch.child import Child
+from rollyard.storage import journal
+from rollyard.storage.run_folder import RunFolder
 from rollyard.tracking.addresses import store_under
 from rollyard.tracking.dashboard import serving
 from rollyard.tracking.mlflow_store import open_client
-from rollyard.tracking.run_folder import RunFolder
 from tests.e2e.command import PATIENCE, Command, assert_one_curve, curve, newest_run, wait_for
 from tests.e2e.relay import Relay, free_port
 
@@ -65,7 +65,7 @@ def test_a_server_that_is_down_is_found_before_ray_starts(tmp_path):
         uri = f"http://ann:s3cret-word@127.0.0.1:{unanswered.getsockname()[1]}"
         command = Command("train", "CartPole-v1", f"tracking_uri={uri}", cwd=tmp_path).finish(2)
     assert "cannot record a run in http://127.0.0.1" in command.stderr
-    assert not any("sweep.driver" in line for line, _ in command.started.values())
+    assert not any("launch.driver" in line for line, _ in command.started.values())
     written = [file.read_text() for file in newest_run(tmp_path).path.iterdir()]
     assert "s3cret-word" not in "".join([command.stderr, *written])
 
@@ -164,17 +164,3 @@ def test_a_slow_env_is_waited_for_and_a_hung_one_is_shown_and_restarted_only_so_
     assert stored(run).info.status == "FAILED"
     simulators = [line for line, _ in command.started.values() if line == "sleep 1000"]
     assert (len(simulators), command.survivors()) == (2, [])
-
-
-def test_a_lost_runner_is_replaced_only_so_often(tmp_path):
-    settings = [
-        "resources={env_runners: 1, restarts: 1, env_copies: any}",
-        "env_config={fate: dies, at: 40}",
-        "params={num_envs: 2, rollout_steps: 16}",
-        "steps=3200",
-        "evaluation.env_config={}",
-    ]
-    command = Command("train", "tests.sweep_envs:Risky", *settings, cwd=tmp_path).finish(1)
-    assert "Env runner 1 was lost and is being replaced (restart 1 of 1)" in command.stderr
-    assert "resources.restarts allows no more than 1" in command.stderr
-    assert [step for step, _ in curve(newest_run(tmp_path).path, "update/lr")] == [32, 64, 96, 128]

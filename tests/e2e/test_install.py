@@ -32,15 +32,17 @@ def test_an_installed_copy_trains_beside_a_users_own_envs(origin, project, tmp_p
         "rollyard"
     }
 
-    program, storage = [python.with_name("rollyard")], f"storage={tmp_path / 'runs'}"
-    command = Command(
-        "train",
-        "CartPole-v1",
-        storage,
-        "--json",
-        cwd=project,
-        program=program,
-        variables={"PYTHONPATH": ""},
+    installed, source = (
+        {path.relative_to(root) for path in root.rglob("*.*") if "__pycache__" not in path.parts}
+        for root in (packages / "rollyard", ROOT / "pipeline/rollyard")
     )
-    assert command.finish().json()["eval_return_mean"] >= 475
-    assert list(packages.glob("rollyard/ppo/compiled/__pycache__/*.nbi"))
+    options = {"cwd": project, "program": [python.with_name("rollyard")]}
+    options["variables"] = {"PYTHONPATH": ""}
+    if origin == "git":  # which has only what is committed
+        assert "ready to train" in Command("check", "CartPole-v1", **options).finish().stdout
+        return
+    assert installed == source
+    settings = "algorithm=q_learning", "steps=2e5", f"storage={tmp_path / 'runs'}"
+    command = Command("train", "FrozenLake-v1", *settings, "--json", **options).finish()
+    assert command.json()["eval_return_mean"] > 0.5
+    assert list(packages.glob("rollyard/algorithms/tabular/__pycache__/*.nbi"))

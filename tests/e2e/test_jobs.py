@@ -1,6 +1,8 @@
 """Jobs on a cluster whose workers see neither the code nor the results, with a team's stores."""
 
 import contextlib
+import io
+import os
 import re
 import shutil
 import subprocess
@@ -8,11 +10,11 @@ import zipfile
 
 import pytest
 
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.tracking.bucket import Bucket, address_under
-from rollyard.tracking.mirror import Mirror
-from rollyard.tracking.run_folder import RunFolder
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.storage.bucket import Bucket, address_under
+from rollyard.storage.mirror import Mirror
+from rollyard.storage.run_folder import RunFolder
 from tests.e2e.command import ROOT, Command, assert_one_curve, curve, runs_of_sweep, wait_for
 from tests.e2e.relay import Relay
 from tests.e2e.site import (
@@ -226,13 +228,16 @@ def test_a_bucket_that_hangs_gets_one_warning_and_is_caught_up(site, tmp_path, m
         with mirror.running(warnings.append):
             relay.delay = 1000
             for number in range(4):
-                stored.checkpoints.add(bytes([number]))
+                (tmp_path / "state").mkdir(exist_ok=True)
+                (tmp_path / "state/number").write_text(str(number))
+                stored.checkpoints.commit(stored.checkpoints.put(tmp_path / "state"))
+            last = stored.checkpoints.files[-1].read_bytes()
             wait_for(lambda: warnings, "the outage to be seen")
             relay.delay = 0
             wait_for(lambda: any("/checkpoints/" in key for key in site.objects("away")), "a pass")
             stored.checkpoints.keep(latest=1)
     assert len(warnings) == 1
-    assert [site.read(key) for key in site.objects("away") if "/checkpoints/" in key] == [b"\3"]
+    assert [site.read(key) for key in site.objects("away") if "/checkpoints/" in key] == [last]
 
     # What was cleared away here comes back, and a copy that another has overtaken is kept.
     address, notices = (
@@ -246,11 +251,27 @@ def test_a_bucket_that_hangs_gets_one_warning_and_is_caught_up(site, tmp_path, m
         mirror = Mirror(copy, Bucket(address))
         mirror.take_over(notices.append)
         with mirror.running(warnings.append):
-            assert [file.read_bytes() for file in copy.checkpoints.files] == [b"\3"]
+            assert [file.read_bytes() for file in copy.checkpoints.files] == [last]
     (aside,) = stored.path.glob(".earlier-*")
     assert notices == [
         f"The run has gone on elsewhere. This machine's earlier copy is now in {aside}"
     ]
+
+
+def test_a_large_upload_that_is_cut_short_leaves_the_earlier_file(site, tmp_path):
+    class FailingDisk(io.BytesIO):
+        def read(self, size):
+            if self.tell():
+                raise OSError("Input/output error")
+            return super().read(size)
+
+    options = "scheme=http&region=us-east-1&endpoint_override=127.0.0.1:8333"
+    bucket, size = Bucket(f"s3://{KEY}:{SECRET}@{BUCKET}/large?{options}"), 20 * 2**20
+    bucket.upload("weights", io.BytesIO(earlier := os.urandom(size)), size, has_checksums=False)
+    with pytest.raises(OSError, match="Input/output"):
+        bucket.upload("weights", FailingDisk(bytes(size)), size, has_checksums=False)
+    bucket.download(bucket.names(), tmp_path)
+    assert [file.read_bytes() == earlier for file in tmp_path.iterdir()] == [True]
 
 
 def test_storage_that_cannot_be_written_is_refused_before_ray_starts(run):

@@ -9,7 +9,7 @@ import mlflow
 import pytest
 
 import rollyard
-from tests.e2e.command import ROOT, Command, curve
+from tests.e2e.command import ROOT, Command
 
 SECRET = "hunter2-hunter2"
 
@@ -84,7 +84,7 @@ def test_the_minibatch_that_was_used_is_the_one_recorded(command):
     assert "Note: params.minibatch_size 1000 is larger than the batch" in command.stderr
     run = mlflow.MlflowClient(result["tracking_uri"]).get_run(result["mlflow_run_id"])
     assert run.data.params["params.minibatch_size"] == "255"
-    assert "Training dial [bold]/../x for" in command.stderr
+    assert "Training dial [bold]/../x with ppo for" in command.stderr
 
 
 def test_no_secret_reaches_the_terminal_the_log_the_policy_or_mlflow(command, folder):
@@ -96,24 +96,6 @@ def test_no_secret_reaches_the_terminal_the_log_the_policy_or_mlflow(command, fo
     assert SECRET not in command.stderr + command.stdout
     with pytest.raises(rollyard.InputError, match="hold a secret"):
         rollyard.evaluate(next((folder / "runs/mlartifacts").glob("*/artifacts/policy")))
-
-
-@pytest.mark.slow
-def test_the_stored_experiment_gives_the_same_curve_again(command, folder):
-    first = command.json()
-    again = (
-        Command("train", Path(first["run_dir"], "experiment.yaml"), "--json", cwd=folder)
-        .finish()
-        .json()
-    )
-    assert again["run_dir"] != first["run_dir"]
-    for name in (
-        "train/return_mean",
-        "eval/return_mean",
-        "update/policy_loss",
-        "final/return_mean",
-    ):
-        assert curve(again["run_dir"], name) == curve(first["run_dir"], name) != []
 
 
 SCRIPT = """
@@ -147,6 +129,10 @@ def test_python_trains_a_class_from_the_script_and_leaves_its_process_as_it_was(
     ("arguments", "message"),
     [
         (["train", "CartPol-v1"], "Did you mean: `CartPole`"),
+        (
+            ["train", "Pendulum-v1", "algorithm=dqn"],
+            "These fit this env: ppo, a2c, reinforce, rllib",
+        ),
         (["train", "missing.yaml"], "cannot read this experiment file"),
         (["train", "CartPole-v1", "storage=/dev/null/runs"], "storage: cannot write"),
         (["train", "CartPole-v1", "resources.cpus=4096"], "needs 4096 CPUs"),

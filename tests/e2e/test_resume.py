@@ -7,7 +7,7 @@ import mlflow
 import pytest
 
 import rollyard
-from rollyard.tracking.run_folder import RunFolder, runs_under
+from rollyard.storage.run_folder import RunFolder, runs_under
 from tests.e2e.command import Command, assert_one_curve, curve, newest_run, runs_of_sweep, wait_for
 from tests.e2e.conftest import SWEEP
 
@@ -131,5 +131,5 @@ def test_a_sweep_is_resumed_in_each_of_its_stages(tuned, tmp_path):
     again = Command("resume", run.path, "--json", cwd=tmp_path).finish()
     assert "has already finished" in again.stderr
     assert (again.json(), run.journal_file.read_bytes()) == (result, journal)
-    assert not any("sweep.driver" in line for line, _ in again.started.values())
+    assert not any("launch.driver" in line for line, _ in again.started.values())
     assert len(client.search_model_versions()) == 1

@@ -11,7 +11,7 @@ import mlflow
 import pytest
 
 import rollyard
-from rollyard.offline import MLFLOW_OFFLINE, RAY_OFFLINE
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 from tests.e2e.command import ROOT, Command, curve, is_loopback
 
 PLAY = """
@@ -127,10 +127,10 @@ def test_the_processes_are_told_to_contact_nothing(cart_pole):
         (process,) = (
             p for p, (line, _) in cart_pole.started.items() if name in " ".join(line.split()[:2])
         )
-        assert RAY_OFFLINE.items() <= cart_pole.started[process][1].items()
+        assert RAY_NO_TELEMETRY.items() <= cart_pole.started[process][1].items()
         assert process in cart_pole.bootstrapped
     (writer,) = (given for line, given in cart_pole.started.values() if "tracking.writer" in line)
-    assert MLFLOW_OFFLINE.items() <= writer.items()
+    assert MLFLOW_NO_TELEMETRY.items() <= writer.items()
 
 
 def test_no_process_and_nothing_of_rays_is_left_behind(cart_pole, home):

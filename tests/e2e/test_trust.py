@@ -22,13 +22,13 @@ from gymnasium.spaces import Discrete
 from packaging.requirements import Requirement
 
 import rollyard
+from rollyard.core.variables import variables_set
+from rollyard.storage.run_folder import RunFolder
 from rollyard.tracking.addresses import store_under
 from rollyard.tracking.dashboard import serving
 from rollyard.tracking.mlflow_model import save_model
 from rollyard.tracking.mlflow_store import open_client
-from rollyard.tracking.run_folder import RunFolder
 from rollyard.tracking.writer import follow
-from rollyard.variables import variables_set
 from tests.e2e.command import Command, newest_run, wait_for
 from tests.e2e.relay import free_port
 from tests.unit.test_onnx import untrained
@@ -166,7 +166,7 @@ def test_a_model_predicts_where_only_its_requirements_are(kind, tuned_while_edit
             "import torch\ndef make(): return torch.nn.Embedding(1, 4)"
         )
         policy = untrained(Discrete(1), Discrete(2), custom=f"{tmp_path}/lookup.py:make")
-        policy._acting(sampled=True).save(tmp_path / "policy")
+        policy.with_sampling(sampled=True).save(tmp_path / "policy")
         save_model(tmp_path / "policy", folder)
         (tmp_path / "lookup.py").unlink()
     requirements = (folder / "requirements.txt").read_text().split()

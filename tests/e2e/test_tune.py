@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import rollyard
-from rollyard.experiment.loading import resolve
-from rollyard.tracking.run_folder import RunFolder
+from rollyard.config.loading import resolve
+from rollyard.storage.run_folder import RunFolder
 from tests.e2e.command import ROLLYARD, Command, curve, is_loopback, newest_run
 from tests.e2e.conftest import HOSTILE
 from tests.known_envs import Dial
@@ -71,7 +71,7 @@ def test_the_best_file_and_the_policy_give_the_confirmed_score(tuned, run):
 def test_actors_are_reused_within_their_threads_and_nothing_is_left(tuned, run):
     diary, cores = read_diary(run.path.parents[2] / "diary"), len(os.sched_getaffinity(0))
     assert {entry["threads"] for entry in diary} == {1}
-    assert len({entry["pid"] for entry in diary}) <= 3 * cores + 1  # each stage's, and the film's
+    assert len({entry["pid"] for entry in diary}) <= 3 * cores + 1  # each stage's, and the video's
     assert f"{cores} at a time" in tuned.stderr
     assert tuned.survivors() == []
     assert all(map(is_loopback, tuned.listening | tuned.peers))

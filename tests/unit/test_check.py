@@ -8,17 +8,18 @@ import pytest
 from gymnasium import spaces
 
 from rollyard import InputError, RunError
+from rollyard.algorithms.ppo.update import coefficients_at
 from rollyard.api.checking import check
 from rollyard.cli import check_report
-from rollyard.environment.batch import Reading
-from rollyard.environment.check import quick_check
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.environment.batch.base import Reading
+from rollyard.environment.checks.quick import quick_check
+from rollyard.environment.checks.survey import survey
 from rollyard.environment.source import EnvSource
-from rollyard.environment.survey import survey
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.ppo.trainer import coefficients_at
 from tests.known_envs import Counter, Dial, Endless, Faulty
 from tests.tasks import Shelves, Spot
+from tests.trials import checked, experiment_of
 from tests.workbench import Workbench
 
 
@@ -87,7 +88,7 @@ def test_one_enormous_reward_leaves_the_weights_finite():
     bench = Workbench(Jackpot, num_envs=1)
     before = bench.network.weights.clone()
     for steps in range(3):
-        bench.trainer.update(bench.collect(), coefficients_at(bench.params, 0), steps)
+        bench.updater.update(bench.collect(), coefficients_at(bench.params, 0), steps)
     assert 0 < (bench.network.weights - before).abs().max() < 200
 
 
@@ -201,3 +202,17 @@ def test_an_env_that_fails_to_close_keeps_its_report():
 
     with pytest.warns(UserWarning, match="(?s)failed to close.*stuck"):
         assert survey(EnvSource(Stuck)).can_train
+
+
+def rectangle(width=None, height=None):
+    return Counter() if width is None else Counter(length=width * height)
+
+
+def test_searched_arguments_may_need_each_other_but_must_exist():
+    def search(*names):
+        space = {f"env_config.{name}": {"choice": [2, 3]} for name in names}
+        return checked(experiment_of(f"{__name__}:rectangle", search={"space": space}), kind="tune")
+
+    assert search("width", "height").experiment.env_config == {}
+    with pytest.raises(InputError, match=r"search\.space: .*hieght: the env takes no such"):
+        search("width", "hieght")

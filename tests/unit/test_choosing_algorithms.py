@@ -3,12 +3,12 @@
 import pytest
 
 from rollyard import InputError
-from rollyard.experiment.algorithms import ALGORITHMS
-from rollyard.experiment.changes import searched
-from rollyard.experiment.layers import command_line_layer
-from rollyard.experiment.loading import from_yaml, resolve, to_yaml
-from rollyard.experiment.search import search_of, with_search
-from rollyard.sweep.preflight import Plan, checked
+from rollyard.config.changes import searched
+from rollyard.config.layers import command_line_layer
+from rollyard.config.loading import from_yaml, resolve, to_yaml
+from rollyard.config.search import search_of, with_search
+from rollyard.core.registry import ALGORITHMS
+from tests.trials import checked
 
 
 def resolved(line):
@@ -65,11 +65,11 @@ def test_a_setting_that_the_algorithm_would_ignore_is_refused(line, message):
         ("Pendulum-v1 search.space.algorithm.choice=[ppo,dqn]", "dqn takes one", "ppo"),
     ],
 )
-def test_a_wrong_pairing_names_the_algorithms_that_fit(line, reason, fitting):
+def test_an_algorithm_that_does_not_fit_names_the_algorithms_that_fit(line, reason, fitting):
     kind = "tune" if "search" in line else "train"
     experiment = (with_search(resolved(line)) if kind == "tune" else resolved(line)).experiment
     with pytest.raises(InputError, match=f"{reason}.*These fit this env: {fitting}"):
-        checked(Plan(experiment, None, kind))
+        checked(experiment, kind=kind)
 
 
 def test_a_searched_algorithm_starts_from_its_own_defaults_and_takes_the_keys_that_it_has():

@@ -12,17 +12,16 @@ from packaging.requirements import Requirement
 
 from rollyard import InputError
 from rollyard.api.submitting import submit
-from rollyard.cluster.autoscaler import shows_autoscaler
-from rollyard.cluster.requirements import rollyards_requirements, to_install
+from rollyard.cluster.joined import shows_autoscaler
 from rollyard.cluster.resources import Node, shortfall, trials_that_fit
-from rollyard.cluster.shipping import files_to_send
-from rollyard.errors import require_supported_platform
-from rollyard.experiment.loading import resolve
-from rollyard.experiment.places import JOB_VARIABLE, split_file_reference
-from rollyard.experiment.schema import Resources
-from rollyard.sweep.runner import Runner
+from rollyard.cluster.shipping import files_to_send, rollyards_requirements, to_install
+from rollyard.config.loading import resolve
+from rollyard.config.places import JOB_VARIABLE, split_file_reference
+from rollyard.config.schema import Resources
+from rollyard.core.errors import require_supported_platform
+from rollyard.launch.executor import TuneExecutor
+from rollyard.storage.bucket import Bucket
 from rollyard.tracking.addresses import tracking_address
-from rollyard.tracking.bucket import Bucket
 
 ROOT = Path(__file__).parents[2]
 
@@ -146,8 +145,8 @@ def test_an_autoscaler_is_known_by_the_heads_monitor(commands, has_groups, can_g
     [(16, 0, 999, 17), (16, 16, 999, 64), (16, 16, 40, 32), (16, 16, 5, 16), (1, 1, 999, 16)],
 )
 def test_a_growing_cluster_is_asked_for_whole_nodes(room, per_node, most, at_once):
-    runner = Runner(None, resolve("A").experiment, room, per_node, None, None, most)
-    assert runner.at_once == at_once
+    executor = TuneExecutor(None, resolve("A").experiment, room, per_node, None)
+    assert executor._at_once(most) == at_once
 
 
 def test_the_region_of_s3_is_that_of_the_variable(monkeypatch):

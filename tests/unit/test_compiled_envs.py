@@ -8,15 +8,15 @@ from gymnasium.utils.env_checker import check_env
 
 from envs.drone_hover import DroneHover
 from rollyard import CompiledEnv, InputError, RunError
+from rollyard.config.loading import resolve
+from rollyard.environment.batch.compiled import CompiledBatch
+from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.classic.acrobot import Acrobot
 from rollyard.environment.classic.cart_pole import CartPole
 from rollyard.environment.classic.mountain_car import MountainCar, MountainCarContinuous
 from rollyard.environment.classic.pendulum import Pendulum
-from rollyard.environment.compiled_batch import CompiledBatch
-from rollyard.environment.python_batch import PythonBatch
 from rollyard.environment.source import EnvSource
-from rollyard.experiment.loading import resolve
-from rollyard.policy.score import score
+from rollyard.tasks.single_agent.score import score
 from tests.workbench import Workbench
 
 TWINS = [

@@ -10,12 +10,12 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
-from rollyard.environment.images import image_layout
-from rollyard.environment.inputs import History
-from rollyard.experiment.schema import PolicySettings
-from rollyard.ppo.networks.base import InputTensors
-from rollyard.ppo.networks.building import build_network
-from rollyard.ppo.networks.custom import structured
+from rollyard.config.schema import PolicySettings
+from rollyard.environment.spaces.inputs import History
+from rollyard.environment.spaces.observations import image_layout
+from rollyard.nn.building import build_network
+from rollyard.nn.custom import structured
+from rollyard.nn.network import InputTensors
 from tests.known_envs import Dial
 from tests.tasks import Echo
 from tests.unit.test_learning_tasks import ANSWERS, QUICK, replay, saved

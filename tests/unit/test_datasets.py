@@ -10,11 +10,11 @@ from pyarrow import parquet
 
 import rollyard
 from rollyard import InputError
-from rollyard.datasets import reading
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.observations import ObservationEncoder
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve, to_yaml
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve, to_yaml
+from rollyard.data import reading
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.observations import ObservationEncoder
 from tests.unit.test_onnx import untrained
 
 SEEN, ACTED = spaces.Box(-1, 1, (2,)), spaces.Discrete(3, start=-1)
@@ -47,23 +47,21 @@ def assert_is_the_log(dataset):
     assert dataset.episodes() == [(-0.5, 2), (12, 2)]
 
 
-GERMAN = LOG.replace(",", ";").replace(".", ",").replace("-1200", "-1.200")
+GERMAN = LOG.replace(",", ";").replace(".", ",")
 AS_PEOPLE_SAVE_IT = {
     "clean": LOG,
     "windows": "\ufeff" + LOG.replace("\n", "\r\n"),
     "semicolons and decimal commas": f"sep=;\n{GERMAN}",
     "tabs": LOG.replace(",", "\t"),
     "padded": LOG.replace(",", " , ").replace("\n", ",,\n\n"),
-    "titled": f"Läufe vom März\n\n{LOG}# the end\n",
+    "titled": f"Läufe vom März\n\n{LOG}",
     "headings": LOG.replace("obs_0,obs_1,action,reward", "Obs 0,observation[1],ACTION,Rewards"),
-    "spreadsheet": LOG.replace("true", "TRUE").replace("-1200.5", '"\u22121,200.50"'),
-    "accounts": LOG.replace("-1200.5", "(1200.5)").replace(",-2,", ",2-,"),
-    "fenced, with units": "\n".join(["```csv", HEADER, ",,m,m/s,,EUR,(0/1),", *ROWS, "```"]),
-    "a typographic minus alone": LOG.replace("-1200.5", "\u22121200.5"),
+    "spreadsheet": LOG.replace("true", "TRUE").replace("-1200.5", '"-1.2005E+03"'),
     "end flags alone": "\n".join(line.split(",", 2)[2] for line in LOG.splitlines()),
     "tuples of one": LOG.replace(",-1,", ',"(-1,)",').replace("2,1,-2", '2,"(1,)",-2'),
     "an unused array": "\n".join([f"{HEADER},obs_image", *(f"{row},[0 ... 0]" for row in ROWS)]),
     "floats": LOG.replace("false", "0.0").replace("true", "1").replace(",-1,", ",-1.0,"),
+    "typographic minus": LOG.replace("-", "\N{MINUS SIGN}"),
     "named episodes": LOG.replace("\n7,", "\nMonday,").replace("\n8,", "\nFriday,"),
     "two files joined": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
     "shuffled": "\n".join([HEADER, ROWS[1], ROWS[3], ROWS[2], ROWS[0]]),
@@ -78,6 +76,12 @@ def test_a_csv_file_as_people_save_it_reads_as_a_clean_one(form, encoding, tmp_p
     assert_is_the_log(
         read(saved(tmp_path, text.lstrip("\ufeff" * (encoding != "utf-8")), encoding))
     )
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "utf-16-le", "utf-32", "shift-jis"])
+def test_a_csv_file_may_have_any_usual_encoding(encoding, tmp_path):
+    title = "三月の記録" if encoding == "shift-jis" else "Läufe vom März"
+    assert_is_the_log(read(saved(tmp_path, f"{title}\n{LOG}", encoding)))
 
 
 def test_parquet_may_hold_lists_and_a_folder_many_files(tmp_path):
@@ -127,6 +131,11 @@ def test_nested_spaces_have_a_column_for_each_number(tmp_path):
         (",-2,", ',"[1 4]",', r"line 3: reward is '\[1 4\]'"),
         (HEADER, f"{ROWS[0]}\n{HEADER}", "line 1: this row stands above the names"),
         (LOG, "obs,action,reward,terminated\n[1 ... 2],0,0,0", 'line 2: obs holds "..."'),
+        ("-1200.5", "(1200.5)", r"line 2: obs_1 is '\(1200.5\)', and must be a finite number"),
+        ("-1200.5", '"-1,200.5"', "line 2: obs_1 is -1,200.5, whose comma may mark"),
+        ("0.25", '"0,25"', "line 3: obs_0 is 0,25, whose comma may mark"),
+        (HEADER, f"{HEADER}\n,,m,m/s,,EUR,(0/1),", r"line 2: terminated is '\(0/1\)'"),
+        (LOG, "[1 2],[0],-1.0,False\nobs,action,reward,terminated", "line 1: this row stands"),
         (HEADER, "", "has no line that names its columns"),
         (LOG, HEADER, "has no rows"),
         (LOG, f'{HEADER}\n0,0,"1,200",0,0,0,0,0', "line 2: obs_0 is 1,200, whose comma may mark"),
@@ -225,12 +234,10 @@ def test_arrays_in_cells_read_as_pandas_saves_them(cell, tmp_path):
     assert_is_the_log(read(tmp_path))
 
 
-def test_a_tuple_of_one_is_its_element_and_only_bare_brackets_mean_a_minus(tmp_path):
+def test_a_tuple_of_one_is_its_element(tmp_path):
     saved(tmp_path, 'obs,action,reward,terminated\n"(5,)","(1,)","(5,)",0\n"(6,)","(0,)","(-2,)",1')
     dataset = read(tmp_path, spaces.Box(0, 9, (1,)))
     assert (dataset.features.tolist(), dataset.rewards.tolist()) == ([[5], [6]], [5, -2])
-    saved(tmp_path, LOG.replace(",-2,", ",(2),"))
-    assert_is_the_log(read(tmp_path))
 
 
 def test_no_row_is_left_out_without_a_word(tmp_path):
@@ -239,9 +246,6 @@ def test_no_row_is_left_out_without_a_word(tmp_path):
     saved(tmp_path, f"{header}\na,1.,1.,1.,7.,false\na,2,2,1,8,true")
     assert reading.read_dataset(str(tmp_path), *coders, heard.append).rewards.tolist() == [7, 8]
     assert heard == []
-    saved(tmp_path, f"{header}\n,m,m/s2,,EUR,\na,2,2,1,8,true")
-    assert reading.read_dataset(str(tmp_path), *coders, heard.append).rewards.tolist() == [8]
-    assert "line 2 holds no number, so it is taken for a row of units" in heard[0]
 
 
 def test_without_an_episode_column_no_two_episodes_are_joined(tmp_path):

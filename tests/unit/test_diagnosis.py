@@ -2,12 +2,15 @@ import numpy as np
 import pytest
 
 from rollyard.cli.summary import scored_on
-from rollyard.experiment.schema import Experiment
-from rollyard.policy.score import Score, score
-from rollyard.sweep.diagnosis import diagnose
-from rollyard.tracking.run_folder import RunFolder
+from rollyard.config.schema import Experiment
+from rollyard.core import records
+from rollyard.core.records import Score, Summary, TrialReport
+from rollyard.storage.run_folder import RunFolder
+from rollyard.tasks.single_agent.score import score
+from rollyard.training.recorder import Recorder
 from tests.known_envs import Dial
 from tests.tasks import Recall, Shelves
+from tests.trials import scratch_run
 from tests.unit.test_learning_tasks import QUICK
 from tests.workbench import Workbench
 
@@ -17,7 +20,11 @@ def findings(name, values, is_poor=True, **settings):
         {"kind": "metrics", "step": step, "values": {name: value}}
         for step, value in enumerate(values, start=1)
     ]
-    return " ".join(diagnose(events, Experiment(env="A", steps=len(values), **settings), is_poor))
+    run = RunFolder.create(Experiment(env="A", storage=str(scratch_run().path)), "")
+    recorder = Recorder(run, Experiment(env="A", steps=len(values), **settings))
+    score = Score(100, 20, (5 if is_poor else 15, 25), 10, 20, 0)
+    recorder.record(TrialReport(tuple(events), summary=Summary(1, 1, 1, 20, score)))
+    return " ".join(text for text in recorder.warnings if text not in score.warnings)
 
 
 class Lottery(Dial):
@@ -69,8 +76,8 @@ def test_a_tie_with_the_baseline_is_not_called_a_win():
 def test_a_good_result_gets_no_warning_of_its_critic_or_its_entropy():
     assert findings("value/explained_variance", [0] * 20, is_poor=False) == ""
     assert findings("update/entropy", [1] + [0.001] * 9, is_poor=False) == ""
-    assert not Score(100, 19.9, (19.8, 20), 10, 20, 0)._is_poor
-    assert Score(100, 10.2, (9.8, 10.6), 10, 20, 0)._is_poor
+    assert not records.is_poor(Score(100, 19.9, (19.8, 20), 10, 20, 0))
+    assert records.is_poor(Score(100, 10.2, (9.8, 10.6), 10, 20, 0))
 
 
 def test_a_schedule_that_ends_on_another_env_than_is_scored_is_named(tmp_path):

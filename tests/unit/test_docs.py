@@ -1,10 +1,11 @@
 import re
 from pathlib import Path
 
-from rollyard.experiment import yaml_text
-from rollyard.experiment.algorithms import ALGORITHMS
-from rollyard.experiment.explanations import setting_keys
-from rollyard.experiment.schema import Experiment, Search
+from rollyard.config import yaml_text
+from rollyard.config.explanations import setting_keys
+from rollyard.config.schema import Experiment, Search
+from rollyard.core.registry import ALGORITHMS
+from tests import params_page
 
 ROOT = Path(__file__).parents[2]
 
@@ -12,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 def test_every_setting_is_documented_with_its_real_default():
     text = (ROOT / "docs/settings.md").read_text()
     documented = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", text, re.M))
-    keys = list(setting_keys())
+    keys = [key for key in setting_keys() if not key.startswith("params.")]
     settings = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert documented.keys() == settings
     for key in settings - {"env", "name"}:
@@ -22,34 +23,40 @@ def test_every_setting_is_documented_with_its_real_default():
         assert yaml_text.parse(documented[key].strip("`"), key).value == default, key
 
 
-def defaults_of(name):
-    entry, usual = ALGORITHMS[name], Experiment(env="A")
-    policy = dict(usual.policy) | entry.defaults.get("policy", {})
-    steps = entry.defaults.get("steps", usual.steps)
-    return {"steps": steps} | {f"policy.{k}": v for k, v in policy.items()} | dict(entry.params())
+def test_the_page_of_params_is_what_the_specs_give():
+    assert params_page.PAGE.read_text() == params_page.page(), "run `make docs`"
 
 
-def test_every_algorithm_is_documented_with_its_real_defaults():
-    table = (ROOT / "docs/algorithms.md").read_text().split("| and with |")[1].split("\n\n")[0]
-    rows = [
-        [re.findall("`(.*?)`", cell) for cell in line.split("|")[1:5]]
-        for line in table.splitlines()[2:]
-    ]
-    assert {"ppo", *(name for (name,), *_ in rows)} == ALGORITHMS.keys()
-    policy = {key: value for key, value in defaults_of("ppo").items() if key.startswith("policy.")}
-    for (name,), like, without, changes in rows:
-        start = defaults_of(*like) if like else policy
-        kept = {key: value for key, value in start.items() if key not in without}
-        changed = yaml_text.parse("{" + ", ".join(changes) + "}", name).value
-        assert kept | changed == defaults_of(name)
+def test_every_param_has_its_meaning():
+    section = (ROOT / "docs/algorithms.md").read_text().split("## What the params mean")[1]
+    keys = re.findall(r"^\| (.*?) \|", section.split("\n## ")[0], re.M)
+    explained = sorted(re.findall(r"`(\w+)`", " ".join(keys)))
+    assert explained == sorted(
+        {key for spec in ALGORITHMS.values() for key in spec.params.model_fields}
+    )
 
 
-def test_every_link_between_pages_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_between_pages_leads_to_a_file_and_a_heading():
     links = [
-        (page, link)
-        for page in pages
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        (page.parent / name if name else page, anchor)
+        for page in PAGES
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
-    assert links
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    assert sum(bool(anchor) for _, anchor in links) > 20
+    assert [file for file, _ in links if not file.exists()] == []
+    assert [(file.name, at) for file, at in links if at and at not in anchors_in(file)] == []
+
+
+def test_every_source_file_that_the_architecture_names_is_there():
+    names = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 20
+    roots = ROOT, ROOT / "pipeline/rollyard"
+    assert [name for name in names if not any((root / name).is_file() for root in roots)] == []

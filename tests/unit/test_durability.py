@@ -1,34 +1,43 @@
 """The parts that a resume stands on."""
 
 import os
+import pickle
 import random
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
 import rollyard
 from rollyard import InputError
-from rollyard.tracking import journal
-from rollyard.tracking.checkpoints import Checkpoints, packed
-from rollyard.tracking.ownership import owned
-from rollyard.tracking.run_folder import RunFolder
+from rollyard.core.errors import StoreError
+from rollyard.core.records import TrialReport
+from rollyard.storage import journal
+from rollyard.storage.checkpoints import Checkpoints
+from rollyard.storage.files import written_together
+from rollyard.storage.ownership import owned
+from rollyard.storage.run_folder import RunFolder
+from rollyard.training.recorder import Recorder
+from tests.trials import experiment_of, scratch_run
 from tests.unit.test_onnx import untrained
 
 
-def content(tmp_path, text):
-    (folder := tmp_path / "content").mkdir(exist_ok=True)
+def add(checkpoints, text, is_best=False):
+    (folder := checkpoints.folder.with_name("content")).mkdir(exist_ok=True)
     (folder / "state").write_text(text * 1000)
-    return packed(folder)
+    checkpoints.commit(checkpoints.put(folder), is_best)
+    return checkpoints.files[-1]
 
 
 def test_the_latest_two_and_the_best_are_kept_and_at_the_end_one_fewer(tmp_path):
     checkpoints = Checkpoints(tmp_path / "checkpoints")
     for number in range(1, 7):
-        checkpoints.add(content(tmp_path, str(number)), is_best=number <= 2)
+        add(checkpoints, str(number), is_best=number <= 2)
     assert [file.stem[16:] for file in checkpoints.files] == ["2_best", "5", "6"]
     checkpoints.keep(latest=1)
     assert [file.stem[16:] for file in checkpoints.files] == ["2_best", "6"]
@@ -36,12 +45,24 @@ def test_the_latest_two_and_the_best_are_kept_and_at_the_end_one_fewer(tmp_path)
 
 def test_a_checkpoint_that_is_cut_or_garbled_gives_way_to_the_one_before(tmp_path):
     checkpoints, rng = Checkpoints(tmp_path / "checkpoints"), random.Random(0)
-    checkpoints.add(before := content(tmp_path, "a"))
-    whole = content(tmp_path, "b")
+    add(checkpoints, "a")
+    whole = (newer := add(checkpoints, "b")).read_bytes()
     cut = [whole[:length] for length in (0, len(whole) - 1, *rng.sample(range(len(whole)), 20))]
     for damaged in [*cut, bytes(len(whole)), whole.replace(b"bb", b"bc", 1)]:
-        checkpoints.add(damaged)
-        assert checkpoints.newest() == (before, ["checkpoint_000002.zip"])
+        newer.write_bytes(damaged)
+        assert checkpoints.get(tmp_path / "restored") == ["checkpoint_000002.zip"]
+        assert (tmp_path / "restored/state").read_text() == "a" * 1000
+
+
+def test_a_checkpoint_counts_only_once_it_is_committed(tmp_path):
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    add(checkpoints, "a")
+    (tmp_path / "content/state").write_text("b")
+    checkpoints.put(tmp_path / "content")
+    assert checkpoints.get(tmp_path / "restored") == []
+    assert (tmp_path / "restored/state").read_text() == "a" * 1000
+    checkpoints.discard_all_drafts()
+    assert [file.name for file in tmp_path.rglob("*.zip")] == ["checkpoint_000001.zip"]
 
 
 def test_what_a_restored_run_repeats_is_left_out_metric_by_metric():
@@ -75,16 +96,22 @@ def test_resuming_where_there_is_no_run_says_so(tmp_path):
 def test_a_reader_never_meets_half_of_two_policies(tmp_path):
     run, space = RunFolder(tmp_path), Discrete(2)
     versions = []
+
+    def write_policy(files):
+        with written_together(run.policy_dir) as draft:
+            for name, content in files.items():
+                (draft / name).write_bytes(content)
+
     for steps, width in enumerate((4, 8)):
         policy = untrained(space, space, hidden=[width])
         policy.env_steps = steps
         versions.append(policy._files())
-    run.write_policy(versions[0])
+    write_policy(versions[0])
     (run.policy_dir / "notes.txt").write_text("mine")
 
     def keep_replacing():
         for files in versions * 100:
-            run.write_policy(files)
+            write_policy(files)
 
     seen = set()
     with ThreadPoolExecutor() as pool:
@@ -97,7 +124,7 @@ def test_a_reader_never_meets_half_of_two_policies(tmp_path):
     assert (run.policy_dir / "notes.txt").read_text() == "mine"
 
     with pytest.raises(TypeError):  # as a crash after the first file would leave it
-        run.write_policy(versions[0] | {"policy.json": None})
+        write_policy(versions[0] | {"policy.json": None})
     assert rollyard.load_policy(run.policy_dir).env_steps == 1
     (run.policy_dir / "weights.safetensors").write_bytes(versions[0]["weights.safetensors"])
     with pytest.raises(InputError, match="two different policies"):
@@ -121,8 +148,8 @@ WATCHED = """
 import time
 from gymnasium import spaces
 from rollyard import CompiledEnv
-from rollyard.ppo.trainer import coefficients_at
-from rollyard.sweep import watchdog
+from rollyard.algorithms.ppo.update import coefficients_at
+from rollyard.launch import worker
 from tests.workbench import Workbench
 
 def reset(state, parameters, rng, observation):
@@ -149,13 +176,13 @@ def until_it_takes_seconds(call):
 
 slow, hung = (Workbench(make, {"end": end}, rollout_steps=32, epochs=1) for end in (1e-4, -1))
 rollout = slow.collect()
-watchdog._STARVED_SECONDS = 2
-watchdog._say = lambda text: None  # which would start Ray
-watchdog.start()
+worker._STARVED_SECONDS = 2
+worker._say = lambda text: None  # which would start Ray
+worker.start_watchdog()
 
 def update(size):
-    slow.trainer.params = slow.params.model_copy(update={"epochs": 100 * size})
-    slow.trainer.update(rollout, coefficients_at(slow.params, 0), 0)
+    slow.updater.params = slow.params.model_copy(update={"epochs": 100 * size})
+    slow.updater.update(rollout, coefficients_at(slow.params, 0), 0)
 
 until_it_takes_seconds(update)
 until_it_takes_seconds(lambda size: slow.collector.collect(100 * size, slow.params, 0))
@@ -174,3 +201,30 @@ def test_only_compiled_code_that_makes_no_progress_counts_as_hung():
         timeout=280,
     )
     assert (done.stdout, done.returncode) == (b"healthy\n", 1), done.stderr.decode()
+
+
+def test_a_failing_disk_stops_the_run_and_is_not_held_against_the_trial(tmp_path):
+    (tmp_path / "content").mkdir()
+    with pytest.raises(StoreError, match="cannot be reached") as caught:
+        Checkpoints(tmp_path / "unmounted/checkpoints").put(tmp_path / "content")
+    recorder = Recorder(run := scratch_run(), experiment_of("CartPole-v1"))
+    with pytest.raises(StoreError, match="resume the run"):
+        recorder.record(TrialReport(error=str(caught.value), has_store_failed=True))
+    assert run.end() is None
+
+
+def test_the_drafts_of_an_attempt_that_was_killed_go_when_the_next_one_starts(tmp_path):
+    (run := scratch_run()).checkpoints.put(tmp_path)
+    Recorder(run, experiment_of("CartPole-v1"))
+    assert not list(run.path.rglob("*.zip"))
+
+
+def test_policies_that_the_first_release_pickled_still_act_the_same():
+    """A stored run holds such a pickle if its env is a function that closes over a policy."""
+    stored = Path(__file__).parents[1] / "stored"
+    for name, pickled in pickle.loads((stored / "policies-0.1.0.pkl").read_bytes()).items():
+        loaded = rollyard.load_policy(stored / "format-1" / name)
+        assert isinstance(pickled, rollyard.Policy)
+        loaded.observation_space.seed(0)
+        for observation in (loaded.observation_space.sample() for _ in range(20)):
+            np.testing.assert_equal(pickled.act(observation), loaded.act(observation))

@@ -7,18 +7,18 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.experiment.params import PPOParams
-from rollyard.experiment.schema import PolicySettings
-from rollyard.ppo.compiled.actor import CompiledActor
-from rollyard.ppo.compiled.engine import CompiledEngine
-from rollyard.ppo.engine import ADAM_EPSILON, AdamState, Batch, Coefficients
-from rollyard.ppo.loss import ppo_loss
-from rollyard.ppo.minibatches import minibatch_bounds
-from rollyard.ppo.networks.base import InputTensors
-from rollyard.ppo.networks.building import build_network
-from rollyard.ppo.sampling import draw_noise
-from rollyard.ppo.torch_engine import TorchActor, TorchEngine
-from rollyard.ppo.trainer import choose_engine
+from rollyard.algorithms.ppo.compiled.actor import CompiledActor
+from rollyard.algorithms.ppo.compiled.engine import CompiledEngine
+from rollyard.algorithms.ppo.engine import Batch, Coefficients
+from rollyard.algorithms.ppo.params import PPOParams
+from rollyard.algorithms.ppo.rollout import minibatch_bounds
+from rollyard.algorithms.ppo.torch_engine import TorchActor, TorchEngine, ppo_loss
+from rollyard.algorithms.ppo.update import choose_engine
+from rollyard.config.schema import PolicySettings
+from rollyard.nn.adam import ADAM_EPSILON, AdamState
+from rollyard.nn.building import build_network
+from rollyard.nn.distribution import draw_noise
+from rollyard.nn.network import InputTensors
 from tests.random_spaces import nested_spaces
 
 PLAIN = Coefficients(1e-3, 0.2, 0.01, 0.5, 0.5, math.inf)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,12 +10,13 @@ import gymnasium
 import pytest
 
 from rollyard import InputError
-from rollyard.environment.check import quick_check
-from rollyard.environment.python_batch import time_limit_of
-from rollyard.environment.references import portable
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.environment.batch.python import time_limit_of
+from rollyard.environment.checks.quick import quick_check
+from rollyard.environment.loading.references import portable
+from rollyard.environment.loading.registry import is_known_everywhere
 from rollyard.environment.source import EnvSource
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
 from tests.known_envs import Counter, Dial, Faulty
 
 FILE = """
@@ -233,3 +235,12 @@ def test_a_files_sibling_comes_before_a_module_of_that_name_in_the_current_folde
     script += "print(S('tasks/shop.py:Shop-v0').make().observation_space)"
     printed = subprocess.check_output([sys.executable, "-P", "-c", script], cwd=tmp_path, text=True)
     assert printed == "Discrete(16)\n"
+
+
+def test_gymnasiums_own_ids_are_known_and_a_users_id_for_its_class_is_not():
+    script = "import gymnasium; print(*gymnasium.registry)"
+    ids = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    usable = [each for each in ids if isinstance(gymnasium.spec(each).entry_point, str)]
+    assert len(usable) > 35
+    assert [each for each in usable if not is_known_everywhere(gymnasium.spec(each))] == []
+    assert not is_known_everywhere(replace(gymnasium.spec("CartPole-v1"), id="CartPole-v7"))

@@ -10,7 +10,7 @@ from envs.bin_packing import BinPacking, best_fit, sum_of_squares
 from envs.gantry_crane import ANGLE, CABLE, LOAD_MASS, AntiSway, GantryCrane
 from envs.inventory import Inventory, base_stock
 from rollyard.api.checking import check
-from rollyard.experiment.loading import resolve
+from rollyard.config.loading import resolve
 
 TUNING = Path(__file__).parents[2] / "tuning"
 

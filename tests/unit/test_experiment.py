@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from rollyard import InputError
-from rollyard.experiment import layers, yaml_text
-from rollyard.experiment.layers import command_line_layer, keyword_layer
-from rollyard.experiment.loading import resolve
+from rollyard.config import yaml_text
+from rollyard.config.layers import command_line_layer, keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.core.registry import ALGORITHMS
 
 ROOT = Path(__file__).parents[2]
 
@@ -98,6 +99,9 @@ def test_the_preset_follows_an_env_given_on_the_command_line(load):
         ("env: A\nparams:\n\tlr: 1\n  clip: 1", [], ["trial.yaml:3", "not tabs"]),
         ("env: !!python/object/apply:os.getcwd []", [], ["not valid YAML"]),
         (b"env: caf\xe9", [], ["UTF-8"]),
+        ("env: A\nparams:\n\xa0\xa0lr: 1\n", [], ["trial.yaml:3", "no-break spaces"]),
+        ("env:\xa0A\nseed: 1\n", [], ["no-break spaces"]),
+        ("env: A\nenv_config:\n\ta: |\n\t\tb\n\t\t\tc\n", [], ["a tab may be indentation"]),
         (
             "env: A\nparams: {engine: compiled}",
             ["resources.gpus=1"],
@@ -117,7 +121,7 @@ def test_the_preset_follows_an_env_given_on_the_command_line(load):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_mistake_is_named_with_its_place_and_mend(load, text, overrides, parts):
+def test_a_mistake_is_named_with_its_place_and_fix(load, text, overrides, parts):
     with pytest.raises(InputError) as error:
         load(text, *overrides)
     for part in parts:
@@ -132,7 +136,6 @@ CLEAN = "env: CartPole-v1\nalgorithm: ppo\nparams:\n  normalize_rewards: false\n
     [
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-8-sig"),
-        CLEAN.replace(" ", "\xa0"),
         CLEAN.encode("utf-16"),
         f"---\n{CLEAN}...\n",
         CLEAN.replace("ppo", "PPO").replace("false", "No"),
@@ -199,10 +202,13 @@ def test_storage_defaults_to_its_variable(monkeypatch):
 
 
 def test_every_preset_and_example_is_valid():
-    presets = yaml_text.parse(Path(layers.__file__).with_name("presets.yaml").read_bytes(), "")
+    presets = {}
+    for file in {spec.presets for spec in ALGORITHMS.values()} - {None}:
+        presets |= yaml_text.parse(file.read_bytes(), "").value
+    assert len(presets) >= 7
     for example in (ROOT / "tuning").rglob("*.yaml"):
         assert resolve(example).notices == []
-    for algorithm, by_env in presets.value.items():
+    for algorithm, by_env in presets.items():
         for preset in by_env.values():
             assert resolve("A", keyword_layer(preset | {"algorithm": algorithm})).notices == []
 
@@ -235,13 +241,13 @@ def test_a_fence_tabs_or_quotes_around_numbers_change_nothing(load, text):
 BLOCK = "all:\xa0\xa0x\n\tgo\n\xa0indented\n```\n"
 
 
-@pytest.mark.parametrize("indent", ["  ", "\t", "\xa0\xa0"])
+@pytest.mark.parametrize(("indent", "value"), [("  ", BLOCK), ("\t", BLOCK.replace("\t", ""))])
 @pytest.mark.parametrize("fence", ["", "```"])
-def test_tidying_a_file_never_changes_a_value(load, indent, fence):
-    block = "".join(f"{indent * 2}{line}\n" for line in BLOCK.splitlines())
+def test_a_fence_or_a_tab_never_changes_a_value(load, indent, value, fence):
+    block = "".join(f"{indent * 2}{line}\n" for line in value.splitlines())
     text = f"{fence}\nenv: A\nenv_config:\n{indent}script: |\n{block}{indent}size: 2\n{fence}\n"
     experiment = load(text, "env_config.note=a:\xa0b").experiment
-    assert experiment.env_config == {"script": BLOCK, "size": 2, "note": "a:\xa0b"}
+    assert experiment.env_config == {"script": value, "size": 2, "note": "a:\xa0b"}
 
 
 def test_aliases_of_a_long_value_are_refused_with_their_size(load):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rollyard import RunError
-from rollyard.policy.score import score
+from rollyard.tasks.single_agent.score import score
 from tests.known_envs import Dial, Endless, TwoSteps
 from tests.workbench import Workbench
 
@@ -93,7 +93,7 @@ def test_the_scale_of_rewards_changes_nothing():
 def test_a_batch_that_does_not_divide_evenly_learns():
     bench = Workbench("CartPole-v1", num_envs=7, rollout_steps=73, minibatch_size=170, epochs=4)
     bench.train(50_000)
-    assert bench.trainer.adam.steps == bench.env_steps // 511 * 4 * 4
+    assert bench.updater.adam.steps == bench.env_steps // 511 * 4 * 4
     assert score(bench.policy(), bench.source, 10, seed=0).return_mean >= 475
 
 

@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 
 import rollyard
-from rollyard.policy.score import score
-from rollyard.ppo.trainer import coefficients_at
+from rollyard.algorithms.ppo.update import coefficients_at
+from rollyard.tasks.single_agent.score import score
 from tests.tasks import Echo, Recall, Shelves, Spot
 from tests.workbench import Workbench
 
@@ -96,7 +96,7 @@ def test_sequences_in_the_update_give_the_probabilities_of_the_steps_taken(memor
     bench.network.actor[-1].weight.data *= 300  # so that the memory matters
     bench.collect()
     rollout = bench.collect()
-    report = bench.trainer.update(rollout, coefficients_at(bench.params, 0), 0)
+    report = bench.updater.update(rollout, coefficients_at(bench.params, 0), 0)
     assert rollout.log_probs.std() > 0.3
     assert report["approx_kl"] == pytest.approx(0, abs=1e-7)
 
@@ -118,7 +118,7 @@ def test_a_faint_spot_in_an_image_is_found(config, tmp_path):
     bench = Workbench(Spot, config, **QUICK | {"lr": 2e-3})
     assert bench.collect().inputs.pixels.dtype == np.uint8
     bench.train(20_000 if "flip" in config else 5000)
-    assert bench.trainer.engine_name == "torch"
+    assert bench.updater.engine_name == "torch"
     assert replay(saved(bench, tmp_path), Spot(**config), episodes=50) > 0.9
 
 
@@ -126,6 +126,6 @@ def test_clipped_rewards_are_learned_from_and_true_ones_reported():
     bench = Workbench(Spot, {"axes": "hw"}, clip_rewards=0.25, normalize_rewards=True, **QUICK)
     rollout = bench.collect()
     assert (rollout.returns.max(), rollout.discounted_returns.max()) == (1, 0.25)
-    bench.trainer.update(rollout, coefficients_at(bench.params, 0), 0)
-    values = bench.trainer.engine.values(rollout.inputs.at(0)) * bench.trainer.reward_scale
+    bench.updater.update(rollout, coefficients_at(bench.params, 0), 0)
+    values = bench.updater.engine.values(rollout.inputs.at(0)) * bench.updater.reward_scale
     assert values.mean() == pytest.approx(0.25 / 4, abs=0.04)

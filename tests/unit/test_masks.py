@@ -6,12 +6,12 @@ import pytest
 from gymnasium import spaces
 
 from rollyard import InputError, RunError
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.batch import Reading
-from rollyard.environment.check import quick_check
-from rollyard.environment.masks import require_an_option, write_mask
-from rollyard.environment.observations import ObservationError
+from rollyard.environment.batch.base import Reading
+from rollyard.environment.checks.quick import quick_check
 from rollyard.environment.source import EnvSource
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.masks import require_an_option, write_mask
+from rollyard.environment.spaces.observations import ObservationError
 from tests.tasks import Shelves
 from tests.workbench import Workbench
 

@@ -7,17 +7,16 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.environment.actions import ActionDecoder
-from rollyard.ppo.advantages import explained_variance, generalized_advantages
-from rollyard.ppo.compiled.mlp import tanh
-from rollyard.ppo.distribution import ActionDistribution
-from rollyard.ppo.engine import Coefficients
-from rollyard.ppo.loss import ppo_loss
-from rollyard.ppo.minibatches import minibatch_bounds, sequence_starts, shuffled_rows
-from rollyard.ppo.networks.base import InputTensors
-from rollyard.ppo.normalizers import RunningMoments
-from rollyard.ppo.sampling import Sampler, draw_noise, sample
-from rollyard.ppo.schedules import scheduled
+from rollyard.algorithms.ppo.advantages import explained_variance, generalized_advantages
+from rollyard.algorithms.ppo.engine import Coefficients
+from rollyard.algorithms.ppo.rollout import minibatch_bounds, sequence_starts, shuffled_rows
+from rollyard.algorithms.ppo.torch_engine import ppo_loss
+from rollyard.config.params import scheduled
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.nn.compiled.mlp import tanh
+from rollyard.nn.distribution import ActionDistribution, Sampler, draw_noise, sample
+from rollyard.nn.network import InputTensors
+from rollyard.nn.normalizers import RunningMoments
 from tests.known_envs import Endless
 from tests.workbench import Workbench
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.ppo.compiled.matrices import matrix, multiply, transpose
+from rollyard.nn.compiled.matrices import matrix, multiply, transpose
 
 # Around the edges of every tile.
 sides = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130])
@@ -49,9 +49,20 @@ def test_a_matrix_is_a_view_of_the_start():
     assert flat.tolist() == [0, 1, 2, 3, 4, -5, -6, -7, 8, 9]
 
 
+PLAIN_CPU = """
+from rollyard.nn.compiled import matrices
+from tests.unit import test_matrices
+
+assert matrices._WIDE_COLUMNS == 16
+test_matrices.test_a_product_is_numpys_and_writes_nowhere_else()
+test_matrices.test_a_transpose_is_numpys_and_writes_nowhere_else()
+"""
+
+
 @pytest.mark.slow
 def test_the_same_holds_on_a_cpu_without_wide_vectors(tmp_path):
-    plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", __file__, "-m", "not slow", "-p", "no:cacheprovider"]
-    done = subprocess.run(command, env=os.environ | plainest, capture_output=True, text=True)
-    assert "3 passed" in done.stdout, done.stdout
+    plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+sse2"}
+    variables = os.environ | plainest | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run(
+        [sys.executable, "-c", f"import tests.conftest\n{PLAIN_CPU}"], env=variables, check=True
+    )

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from rollyard import InputError
-from rollyard.environment.check import quick_check
+from rollyard.environment.checks.quick import quick_check
 from rollyard.environment.source import EnvSource
 from tests.workbench import Workbench
 

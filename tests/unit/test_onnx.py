@@ -5,10 +5,10 @@ import torch
 from gymnasium import spaces
 
 from rollyard import RunError
-from rollyard.experiment.schema import PolicySettings
-from rollyard.policy.from_ppo import export_actor
+from rollyard.config.schema import PolicySettings
+from rollyard.nn.building import build_network
 from rollyard.policy.onnx_export import export_onnx
-from rollyard.ppo.networks.building import build_network
+from rollyard.policy.torch_network import export_actor
 from tests.known_envs import Dial
 from tests.tasks import Recall, Shelves
 from tests.unit.test_learning_tasks import QUICK
@@ -111,7 +111,7 @@ def test_a_sampling_policy_samples_in_the_graph_within_its_mask(tmp_path):
     actions = spaces.Tuple([spaces.Discrete(3), spaces.Box(-10, 10, (1,))])
     policy = untrained(spaces.Box(-1, 1, (2,)), actions, masked=True, log_std_init=-2)
     policy._network.tensors["layers.2.bias"][:3] = [0, 1, 5]
-    run = exported(policy._acting(sampled=True), tmp_path)
+    run = exported(policy.with_sampling(sampled=True), tmp_path)
     mask = np.tile([True, True, False], (20_000, 1))
     got = run({"observation": np.zeros((20_000, 2), np.float32), "action_mask": mask})
     odds = np.exp(got["scores"][0, :2])

@@ -8,15 +8,15 @@ import psutil
 import pytest
 
 from rollyard import RunError
-from rollyard.environment.batch import Reading
-from rollyard.environment.seeds import Episodes, seed_global_generators
-from rollyard.environment.sharing import worthwhile_processes
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import ProcessLostError
+from rollyard.environment.batch.base import Reading
+from rollyard.environment.checks.copies import worthwhile_processes
 from rollyard.environment.source import EnvSource
-from rollyard.errors import ProcessLostError
-from rollyard.experiment.schema import Experiment
-from rollyard.policy.score import score
-from rollyard.sweep.preflight import Plan, checked, env_processes
+from rollyard.seeds import Episodes, seed_global_generators
+from rollyard.tasks.single_agent.score import score
 from tests.e2e.command import ROOT, wait_for
+from tests.trials import checked
 from tests.workbench import Workbench
 
 ENV = "tests.known_envs:Simulator"
@@ -134,8 +134,8 @@ def test_an_env_that_forks_is_still_closed(tmp_path):
     ids=["nothing", "random", "generator", "data", "seed", "licence"],
 )
 def test_only_an_env_whose_curve_stays_the_same_is_shared_out_unasked(config, processes):
-    found = checked(Plan(Experiment(env=ENV, env_config={"seconds": 0.01} | config)))
-    assert env_processes(found, None, cores=4) == processes
+    found = checked(Experiment(env=ENV, env_config={"seconds": 0.01} | config), idle_cores=4)
+    assert found.env_processes == processes
 
 
 @pytest.mark.parametrize(

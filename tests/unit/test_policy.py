@@ -11,18 +11,16 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
-from rollyard.api.starting import with_initial_policy
-from rollyard.environment.python_batch import PythonBatch
+from rollyard.algorithms.ppo.fine_tuning import starting_tensors
+from rollyard.api.training import with_initial_policy
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.source import EnvSource
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.policy.episodes import acting, play
-from rollyard.policy.score import mean_interval, score
-from rollyard.policy.to_ppo import starting_tensors
-from rollyard.sweep.film import _film_here
-from rollyard.sweep.selection import Selection
-from rollyard.tracking.checkpoints import packed
+from rollyard.tasks.single_agent.episodes import acting, play
+from rollyard.tasks.single_agent.score import mean_interval, score
 from tests.known_envs import Counter, Dial, Endless
+from tests.trials import trial_of
 from tests.workbench import Workbench
 
 OBSERVATIONS = np.linspace(999, 1001, 9, dtype=np.float32)[:, None]
@@ -170,13 +168,15 @@ def test_a_video_shows_the_episode(tmp_path, suffix):
     assert (frames[0][..., :3] != frames[-1][..., :3]).any()
 
 
-def test_selection_keeps_the_best_policy_and_the_later_of_equals(trained):
-    selection = Selection(resolve("tests.known_envs:Dial").experiment)
+def test_a_trial_keeps_the_best_policy_and_the_later_of_equals(trained):
+    trial = trial_of("FrozenLake-v1", algorithm="value_iteration")
+    trial._task = resolve("tests.known_envs:Dial").experiment.task()
+    trial._task.open()
     poor, good, equal = Workbench(Dial).policy(), trained.policy(), trained.policy()
     best = []
     for policy in (poor, good, poor, equal):
-        selection.consider(policy)
-        best.append(selection.best)
+        trial._evaluate(policy)
+        best.append(trial.best)
     assert best == [poor, good, good, equal]
 
 
@@ -201,14 +201,13 @@ def test_a_run_from_a_policy_acts_at_first_exactly_as_that_policy(is_normalized,
     experiment = resolved.experiment
     assert f"params.normalize_observations is {is_normalized}" in resolved.notices[0]
     pupil = Workbench(Dial, seed=1, policy=dict(experiment.policy), **dict(experiment.params))
-    pupil.trainer.start_from(starting_tensors(initial, experiment.policy))
+    pupil.updater.start_from(starting_tensors(initial.policy, experiment.policy))
     for observation in np.float32([[3], [40], [-100]]):
-        assert pupil.policy().act(observation) == initial.act(observation)
+        assert pupil.policy().act(observation) == initial.policy.act(observation)
 
 
-def test_without_pygame_the_report_says_how_to_get_its_video(tmp_path, monkeypatch):
-    Workbench("CartPole-v1").policy().save(tmp_path)
+def test_without_pygame_a_video_says_how_to_get_it(tmp_path, monkeypatch):
+    policy = Workbench("CartPole-v1").policy()
     monkeypatch.setitem(sys.modules, "pygame", None)
-    assert _film_here(packed(tmp_path), resolve("CartPole-v1").experiment) == (
-        "The video was skipped: this needs packages that are missing: pip install pygame-ce"
-    )
+    with pytest.raises(InputError, match=r"^video: this needs .*: pip install pygame-ce$"):
+        resolve("CartPole-v1").experiment.task().record_video(policy, tmp_path / "episode.mp4")

@@ -20,27 +20,27 @@ from gymnasium.spaces import Discrete
 
 import rollyard
 from rollyard import InputError
-from rollyard.api.starting import settings_layer
+from rollyard.api.results import train_result
+from rollyard.api.training import settings_layer
 from rollyard.cli.summary import next_steps
-from rollyard.environment import kept_code
-from rollyard.environment.own_code import fingerprint
-from rollyard.environment.passed_objects import as_passed
-from rollyard.environment.separate_process import call_apart
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve, to_yaml
+from rollyard.core.records import Plan
+from rollyard.core.variables import variables_set
+from rollyard.environment.loading import kept_code
+from rollyard.environment.loading.own_code import fingerprint
+from rollyard.environment.loading.passed_objects import as_passed
+from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.source import EnvSource
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve, to_yaml
-from rollyard.sweep import launch
-from rollyard.sweep.outcomes import train_result
-from rollyard.sweep.preflight import Plan, checked_apart
-from rollyard.tracking import journal
+from rollyard.launch import resuming
+from rollyard.storage import journal
+from rollyard.storage.provenance import index_of_copies, provenance_of, warnings_about_files
+from rollyard.storage.run_folder import RunFolder, write_shareable
+from rollyard.storage.trials import TrialRecord
 from rollyard.tracking.addresses import store_of, store_under, tracking_address
 from rollyard.tracking.mlflow_store import open_client
-from rollyard.tracking.provenance import index_of_copies, provenance_of, warnings_about_files
-from rollyard.tracking.run_folder import RunFolder
-from rollyard.tracking.settling import settle
-from rollyard.tracking.trials import TrialRecord
+from rollyard.tracking.relocation import update_paths
 from rollyard.tracking.writer import follow
-from rollyard.variables import variables_set
 from tests.unit.test_onnx import untrained
 
 STALL = """
@@ -100,11 +100,11 @@ def stored_run(kind="train", status="FINISHED", uri=None, **settings):
     """All that a command leaves, without training."""
     settings = {"env_config.table": "table.csv", "evaluation.episodes": 2} | settings
     experiment = resolve("stall.py:Stall", keyword_layer(settings)).experiment
-    found = checked_apart(Plan(experiment))
+    found = experiment.task().check(Plan())
     run = RunFolder.create(experiment, uri or store_under("runs"), kind=kind)
-    launch.take_in(run, replace(found, experiment=run.experiment()))
-    policy = untrained(Discrete(2), Discrete(2))._files()
-    run.write_policy(policy | {"experiment.yaml": to_yaml(run.experiment()).encode()})
+    resuming.store_findings(run, replace(found, experiment=run.experiment()))
+    untrained(Discrete(2), Discrete(2)).save(run.policy_dir)
+    write_shareable(run.experiment(), run.policy_dir)
     score = asdict(rollyard.Score(2, 9, (9, 9), 9, 1, 0))
     result = {"score": score, "warnings": [], "env_steps": 1, "policy_env_steps": 1}
     end = {"kind": "end", "status": status, "result": result | {"steps_per_second": 1}}
@@ -151,7 +151,7 @@ def test_a_runs_processes_import_the_code_as_it_was(project, monkeypatch):
     edit("stall.py", "bonus = 0", "bonus = 1000")
     Path("costs.py").unlink()
     monkeypatch.setenv(kept_code.INDEX_VARIABLE, str(index_of_copies(run)))
-    assert call_apart("Stall", reward_of, "stall.py:Stall") == (9, project / "stall.py")
+    assert call_in_new_process("Stall", reward_of, "stall.py:Stall") == (9, project / "stall.py")
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def resumed(run):
     """All that a resume does before it starts Ray. Gives its notices."""
     heard = []
     supervisor = SimpleNamespace(run=run, listen=heard.append, run_to_end=lambda is_resumed: None)
-    launch.resume(supervisor)
+    resuming.resume(supervisor)
     return [event["text"] for event in heard]
 
 
@@ -227,10 +227,10 @@ def test_a_copy_uses_its_own_files_and_store_and_leaves_the_original(store, proj
     assert rollyard.evaluate(run.path).return_mean == 19
     again = resolve(run.experiment_file).experiment
     assert (again.env, again.storage) == (f"{copy}/stall.py:Stall", f"{copy}/runs")
-    settle(run)
+    update_paths(run)
     assert resumed(run)[0].startswith("prices.csv changed")
     # In a process of its own, as always: MLflow remembers where a run's artifacts were.
-    call_apart("Stall", lambda: follow(run, store_of(run), threading.Event()))
+    call_in_new_process("Stall", lambda: follow(run, store_of(run), threading.Event()))
     is_shared = store == "sqlite:///../shared.db"
     assert store_of(run) == (uri if is_shared else uri.replace(str(project), str(copy)))
     assert (run.mlflow_ids() != original.mlflow_ids()) == is_shared
@@ -278,7 +278,7 @@ def test_a_result_serves_as_its_run_and_only_hints_that_work_are_given(project):
     assert rollyard.compare(result).groups[0].runs == [run.path]
     assert settings_layer({"init_from": result}).values == {"init_from": str(run.path)}
     assert "--video" not in next_steps(run)
-    assert checked_apart(Plan(resolve("CartPole-v1").experiment)).provenance.can_render
+    assert resolve("CartPole-v1").experiment.task().check(Plan()).provenance.can_render
 
 
 def test_a_typo_in_a_stored_experiment_is_named(project):
@@ -296,7 +296,7 @@ def test_an_object_is_trained_as_it_was_passed(project):
     for passed in (stall.Stall, lambda: stall.Stall()):
         env, (notice,) = as_passed(passed)
         assert "Stall.bonus, costs.RENT is not" in notice
-        assert call_apart("Stall", lambda factory: factory().step(0)[1], env) == 3
+        assert call_in_new_process("Stall", lambda factory: factory().step(0)[1], env) == 3
     (notice,) = settings_layer({"evaluation": {"baseline": stall.rule}}).notices
     assert re.match(r"evaluation.baseline: Stall.bonus.*uses the file's version", notice)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rollyard.stock.replay import Replay, Steps
+from rollyard.algorithms.rllib_builtin.replay import Replay, Steps
 
 
 def stretch(first, length, terminated):
@@ -31,10 +31,10 @@ def test_rows_are_drawn_by_their_errors_and_weighted_against_that():
     replay = Replay(10)
     replay.add(stretch(0, 2, terminated=False))
     replay.note_errors(np.arange(2), np.array([1, -(3 ** (1 / 0.6))]))
-    rows, weights = replay.draw((1, 10_000), True, np.random.default_rng(0))
+    rows, weights = replay.sample((1, 10_000), True, np.random.default_rng(0))
     assert rows.mean() == pytest.approx(0.75, abs=0.02)
     assert (weights[rows == 0].min(), weights[rows == 1].max()) == pytest.approx((1, 3**-0.4))
-    rows, weights = replay.draw((1, 10_000), False, np.random.default_rng(0))
+    rows, weights = replay.sample((1, 10_000), False, np.random.default_rng(0))
     assert (rows.mean(), weights.min()) == pytest.approx((0.5, 1), abs=0.02)
 
 

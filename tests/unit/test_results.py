@@ -9,14 +9,13 @@ import pytest
 
 import rollyard
 from rollyard import InputError
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.results.importance import Importance, importance
-from rollyard.results.report import Report
-from rollyard.results.table import as_csv, trial_rows
-from rollyard.tracking import journal
-from rollyard.tracking.run_folder import RunFolder
-from rollyard.tracking.trials import TrialRecord, ranked
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.reports.report import Report
+from rollyard.reports.trial_table import Importance, as_csv, importance, trial_rows
+from rollyard.storage import journal
+from rollyard.storage.run_folder import RunFolder
+from rollyard.storage.trials import TrialRecord, ranked
 from tests.e2e.command import Command
 from tests.known_envs import Counter, Dial
 

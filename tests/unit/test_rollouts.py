@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from rollyard import RunError
-from rollyard.environment.python_batch import PythonBatch
-from rollyard.environment.seeds import Episodes, episode_seeds
-from rollyard.ppo.rollout import Rollout
+from rollyard.algorithms.ppo.rollout import Rollout
+from rollyard.environment.batch.python import PythonBatch
+from rollyard.seeds import Episodes, episode_seeds
 from tests.known_envs import Counter, Faulty
 from tests.workbench import Workbench
 

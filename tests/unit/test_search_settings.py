@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from rollyard import InputError
 from rollyard.api.checking import check
 from rollyard.cluster.resources import Node, cannot_fit, trials_that_fit
-from rollyard.experiment.changes import UNSET, changed, scheduled_settings
-from rollyard.experiment.layers import command_line_layer
-from rollyard.experiment.loading import from_yaml, resolve, to_yaml
-from rollyard.experiment.schema import Resources
-from rollyard.experiment.search import search_of, with_search
-from rollyard.experiment.space import Dimension
+from rollyard.config.changes import UNSET, changed, scheduled_settings
+from rollyard.config.layers import command_line_layer
+from rollyard.config.loading import from_yaml, resolve, to_yaml
+from rollyard.config.schema import Resources
+from rollyard.config.search import search_of, with_search
+from rollyard.config.space import Dimension
 from tests.e2e.command import ROOT
 
 

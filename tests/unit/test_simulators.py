@@ -9,15 +9,16 @@ import pytest
 
 from rollyard import InputError, RunError
 from rollyard.api.checking import check
-from rollyard.environment.copies import find_copies
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.config.places import starting_from
+from rollyard.core.records import Plan
+from rollyard.environment.checks.copies import find_copies
 from rollyard.environment.source import EnvSource
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.experiment.places import starting_from
-from rollyard.policy.score import score
-from rollyard.sweep.memory import memory_limit
-from rollyard.sweep.preflight import Plan, checked, checked_apart
+from rollyard.tasks.single_agent.fit import memory_limit
+from rollyard.tasks.single_agent.score import score
 from tests import simulators
+from tests.trials import checked
 from tests.unit.test_learning_tasks import QUICK
 from tests.workbench import Workbench
 
@@ -28,7 +29,7 @@ def resolved(name, **settings):
 
 
 def tried(name, **settings):
-    return checked(Plan(resolved(name, **settings).experiment))
+    return checked(resolved(name, **settings).experiment)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_one_copy_on_a_machine_needs_one_env_and_says_so(tmp_path):
 
 def test_check_opens_as_many_copies_as_training_would():
     few = {"env_config": {"seats": 5}, "params.num_envs": 2}
-    assert checked(Plan(resolved("Seats", **few).experiment, opens_every_copy=True)).notices == {}
+    assert checked(resolved("Seats", **few).experiment, is_thorough=True).notices == {}
     with pytest.raises(
         InputError, match=r"(?s)no seat is free.*copy 3 of 3.*lower params\.num_envs"
     ):
@@ -89,13 +90,13 @@ def test_check_opens_as_many_copies_as_training_would():
     ],
 )
 def test_an_env_that_exits_or_crashes_is_bad_input(how, when, message):
-    plan = Plan(resolved("Ending", env_config={"how": how, "when": when}).experiment)
+    task = resolved("Ending", env_config={"how": how, "when": when}).experiment.task()
     with pytest.raises(InputError, match=message):
-        checked_apart(plan)
+        task.check(Plan())
 
 
 def test_an_env_that_crashes_at_its_second_copy_gets_a_process_for_each():
-    found = checked_apart(Plan(resolved("CrashesAtItsSecondCopy").experiment))
+    found = resolved("CrashesAtItsSecondCopy").experiment.task().check(Plan())
     assert found.experiment.resources.env_copies == "one_per_process"
     assert "trying several copies crashed that process" in found.notices["copies"]
 
@@ -109,7 +110,7 @@ def test_an_exit_later_in_training_is_a_failure_of_the_env():
 def test_each_copy_starts_in_the_project_and_no_copy_moves_the_command(tmp_path, monkeypatch):
     (tmp_path / "engine").mkdir()
     monkeypatch.chdir(tmp_path)
-    checked_apart(Plan(resolved("Wandering").experiment))
+    resolved("Wandering").experiment.task().check(Plan())
     with starting_from(tmp_path):
         assert EnvSource(simulators.Wandering).plain_batch(3).size == 3
     assert os.listdir() == ["engine"]  # noqa: PTH208
@@ -162,7 +163,7 @@ def test_an_id_from_a_plugins_entry_point_is_found(tmp_path, monkeypatch):
         "def register(): gymnasium.register('Lamps/Signal-v0', 'tests.simulators:Signal')\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    found = checked_apart(Plan(resolved("Lamps/Signal-v0").experiment))
+    found = resolved("Lamps/Signal-v0").experiment.task().check(Plan())
     assert found.provenance.versions["lamps"] == "2.0"
     assert "lamps" not in sys.modules
 
@@ -196,13 +197,13 @@ def test_a_setting_that_does_nothing_gets_a_notice(settings, notice):
 
 def test_a_longer_limit_than_the_envs_own_gets_a_notice():
     experiment = resolved("Any-v0", max_episode_steps=900).experiment
-    found = checked(Plan(experiment, lambda: gymnasium.make("CartPole-v1")))
+    found = checked(experiment, lambda: gymnasium.make("CartPole-v1"))
     assert "a TimeLimit of 500 steps" in found.notices["max_episode_steps"]
 
 
 def test_what_cannot_fit_into_memory_is_refused_with_its_size(monkeypatch):
     assert memory_limit() > 2**28
-    monkeypatch.setattr("rollyard.sweep.memory.memory_limit", lambda: 5 * 2**30)
+    monkeypatch.setattr("rollyard.tasks.single_agent.fit.memory_limit", lambda: 5 * 2**30)
     with pytest.raises(InputError, match=r"policy\.hidden: .* at least 30\.0 GiB .* 5\.0 GiB"):
         tried("CartPole-v1", policy={"hidden": [8192] * 16})
     with pytest.raises(InputError, match=r"params\.buffer_size: .* at least 372\.5 GiB"):

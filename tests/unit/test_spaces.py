@@ -7,9 +7,9 @@ from gymnasium.vector.utils import batch_space, iterate
 from hypothesis import given
 
 from rollyard import InputError
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.observations import ObservationEncoder, ObservationError
-from rollyard.environment.spaces import describe, rebuild
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.observations import ObservationEncoder, ObservationError
+from rollyard.environment.spaces.structure import describe, rebuild
 from tests.random_spaces import nested_spaces
 
 

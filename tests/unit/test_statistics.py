@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rollyard.results import statistics, wording
-from rollyard.results.comparison import compare_scores, estimate
+from rollyard.reports import statistics, wording
+from rollyard.reports.comparison import compare_scores, estimate
 
 SHAPES = {
     "normal": lambda rng, size: rng.normal(size=size),

@@ -8,13 +8,13 @@ import pytest
 from gymnasium import spaces
 
 from rollyard import InputError
-from rollyard.environment.observations import ObservationEncoder
-from rollyard.environment.states import states_of
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.sweep.learning import agent_for
-from rollyard.tabular.maths import action_values, epsilon_greedy, policy_values
-from rollyard.tabular.transition_table import read_model
+from rollyard.algorithms.tabular.maths import action_values, epsilon_greedy, policy_values
+from rollyard.algorithms.tabular.transition_table import read_model
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.core.records import Progress
+from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.environment.spaces.states import states_of
 
 
 class Gamble(gymnasium.Env):
@@ -28,14 +28,16 @@ class Gamble(gymnasium.Env):
 
 def learned(env, name, **settings):
     experiment = resolve(env, keyword_layer({"algorithm": name} | settings)).experiment
-    with contextlib.closing(agent_for(experiment, None)) as agent:
-        while agent.iterate()[0] < experiment.steps and not agent.is_finished:
-            pass
-        return agent
+    with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as trainer:
+        progress = Progress(0, {})
+        while progress.env_steps < experiment.steps and not progress.is_optimal:
+            step = min(progress.env_steps + experiment.point_spacing, experiment.steps)
+            progress = trainer.train_until(step)
+        return trainer
 
 
 def table_of(env, name, **settings):
-    return learned(env, name, **settings).to_policy()._network.tensors["values"]
+    return learned(env, name, **settings).export_policy()._network.tensors["values"]
 
 
 def test_a_backup_and_a_policys_values_worked_by_hand():

@@ -5,8 +5,8 @@ import pytest
 from rollyard import Score
 from rollyard.api.progress import RunProgress
 from rollyard.cli.summary import of_score
-from rollyard.experiment.loading import resolve
-from rollyard.results.wording import number
+from rollyard.config.loading import resolve
+from rollyard.reports.wording import number
 
 
 def play_run(show=True):

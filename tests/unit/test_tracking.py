@@ -10,18 +10,18 @@ import pytest
 
 import rollyard
 from rollyard import InputError
-from rollyard.experiment.layers import keyword_layer
-from rollyard.experiment.loading import resolve
-from rollyard.experiment.secrets import redact, scrub, secrets_in
-from rollyard.tracking import journal
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.config.secrets import redact, scrub, secrets_in
+from rollyard.storage import journal
+from rollyard.storage.run_folder import RunFolder
+from rollyard.storage.trials import TrialRecord
 from rollyard.tracking.addresses import sqlite_file, store_under, tracking_address
 from rollyard.tracking.dashboard import find_store
-from rollyard.tracking.entries import clean_key
+from rollyard.tracking.mlflow_events import clean_key
 from rollyard.tracking.mlflow_run import MlflowRun
 from rollyard.tracking.mlflow_store import open_client
-from rollyard.tracking.run_folder import RunFolder
 from rollyard.tracking.shown_source import without_secrets
-from rollyard.tracking.trials import TrialRecord
 from rollyard.tracking.writer import follow
 from tests.workbench import Workbench
 

@@ -6,14 +6,14 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rollyard import InputError, RunError
-from rollyard.environment.batch import Reading
+from rollyard.config.loading import resolve
+from rollyard.environment.batch.base import Reading
+from rollyard.environment.checks.survey import survey
 from rollyard.environment.source import EnvSource
-from rollyard.environment.survey import survey
-from rollyard.experiment.loading import resolve
-from rollyard.policy.score import score
-from rollyard.sweep.preflight import Plan, checked
+from rollyard.tasks.single_agent.score import score
 from tests.known_envs import Counter, Endless, Faulty
 from tests.tasks import Recall, Shelves
+from tests.trials import checked
 from tests.unit.test_learning_tasks import QUICK
 from tests.workbench import Workbench
 
@@ -92,7 +92,7 @@ def test_an_id_trains_on_its_vector_version_and_is_scored_on_the_single_one():
 
 
 def test_a_vector_env_of_a_fixed_size_sets_the_number_of_envs():
-    found = checked(Plan(resolve("Any-v0").experiment, lambda: SyncVectorEnv([Counter] * 3)))
+    found = checked(resolve("Any-v0").experiment, lambda: SyncVectorEnv([Counter] * 3))
     assert found.experiment.params.num_envs == 3
     assert "params.num_envs is 3" in found.notices["vector size"]
 

@@ -1,34 +1,24 @@
 """`rollyard check`."""
 
-from rollyard.api.starting import with_initial_policy
-from rollyard.environment.separate_process import call_apart
-from rollyard.environment.source import EnvSource, users_code
-from rollyard.environment.survey import Survey, beside_breaches, survey
-from rollyard.experiment.loading import Resolved
-from rollyard.experiment.schema import Experiment
-from rollyard.experiment.search import with_search
-from rollyard.experiment.secrets import scrub, secrets_in
-from rollyard.policy.score import spaces_of
-from rollyard.sweep.preflight import Plan, checked_apart
+from rollyard.api.training import with_initial_policy
+from rollyard.config.loading import Resolved
+from rollyard.config.search import with_search
+from rollyard.config.secrets import scrub, secrets_in
+from rollyard.core.records import Plan
+from rollyard.environment.checks.survey import Survey, beside_breaches
 
 
 def check(resolved: Resolved) -> Survey:
-    """The env at length and then, if it can train, all that `train` checks before it starts."""
+    """Survey the env and then, if it can train, run the checks that `train` runs at its start."""
     resolved = resolved if resolved.experiment.search is None else with_search(resolved)
     resolved, initial = with_initial_policy(resolved)
     experiment = resolved.experiment
-    found = call_apart(experiment.env, _survey, experiment)
+    found = experiment.task().survey() or Survey("", "")
     if found.can_train:
         kind = "train" if experiment.search is None else "tune"
-        starts_from = None if initial is None else (spaces_of(initial), "init_from:")
-        ready = checked_apart(Plan(experiment, None, kind, starts_from, opens_every_copy=True))
-        found.notices = beside_breaches(ready.notices) | found.notices
+        plan = Plan(kind, initial.spaces if initial else [], "init_from:", is_thorough=True)
+        found.notices = beside_breaches(experiment.task().check(plan).notices) | found.notices
     found.notices = {text: text for text in resolved.notices} | found.notices
     for breach in found.breaches:
         breach.text = scrub(breach.text, secrets_in(experiment.model_dump()))
     return found
-
-
-def _survey(experiment: Experiment) -> Survey:
-    with users_code(experiment):
-        return survey(EnvSource.of(experiment))

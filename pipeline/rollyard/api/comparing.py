@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollyard.errors import InputError
-from rollyard.experiment.places import is_address
-from rollyard.results import wording
-from rollyard.results.comparison import Comparison, Estimate, compare_scores, estimate
-from rollyard.results.groups import Group, differences, gather
-from rollyard.tracking.trials import settings_text
+from rollyard.config.places import is_address
+from rollyard.core.errors import InputError
+from rollyard.reports import wording
+from rollyard.reports.comparison import Comparison, Estimate, compare_scores, estimate
+from rollyard.reports.groups import Group, differences, gather
+from rollyard.storage.trials import settings_text
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _letter(index: int) -> str:
 
 
 def _write_report(result: CompareResult, groups: list[Group], file: Path) -> None:
-    from rollyard.results.report import Report
+    from rollyard.reports.report import Report
 
     report = Report("Comparison", result.verdicts, facts=facts_of(result), warnings=result.warnings)
     letters = [group.name for group in result.groups]

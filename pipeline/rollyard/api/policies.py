@@ -10,32 +10,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.environment.copies import find_copies
-from rollyard.environment.source import EnvSource, users_code
-from rollyard.errors import InputError
-from rollyard.experiment.layers import Layer, file_layer, keyword_layer
-from rollyard.experiment.loading import FORMAT_1_DEFAULTS, resolve
-from rollyard.experiment.moves import Moves
-from rollyard.experiment.places import default_storage, is_address, starting_from
-from rollyard.experiment.schema import Experiment
-from rollyard.experiment.secrets import HIDDEN
-from rollyard.offline import MLFLOW_OFFLINE
-from rollyard.policy.policy import DESCRIPTION_FILE, Policy, read_policy
-from rollyard.policy.score import Score, score_as_set
-from rollyard.policy.video import record_video
+from rollyard.config.layers import Layer, file_layer, keyword_layer
+from rollyard.config.loading import FORMAT_1_DEFAULTS, resolve
+from rollyard.config.places import Moves, default_storage, is_address, starting_from
+from rollyard.config.schema import Experiment
+from rollyard.config.secrets import HIDDEN
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import Policy, Task
+from rollyard.core.records import Score
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
+from rollyard.environment.source import EnvSource
+from rollyard.policy.loading import DESCRIPTION_FILE, StartingPolicy, read_policy, stored_spaces
+from rollyard.policy.policy import require_single_agent
+from rollyard.storage.finding import fetched
+from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
+from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
 from rollyard.tracking.addresses import sqlite_file, tracking_address
-from rollyard.tracking.finding import fetched
-from rollyard.tracking.provenance import changed_on_disk, listed, provenance_of
-from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
-from rollyard.variables import variables_set
 
 if TYPE_CHECKING:
-    from rollyard.datasets.recording import Recording
+    from rollyard.tasks.single_agent.recording import Recording
 
 Location = str | os.PathLike[str]
 
 
-def load_policy(run: Location) -> Policy:
+def load_policy(run: Location) -> Any:
     """The policy of a run's folder, a policy folder, or an MLflow `runs:/` or `models:/` address.
 
     A folder may be in an object store: `s3://...` or `gs://...`.
@@ -61,17 +59,14 @@ def evaluate(
     Args:
         run: as for `load_policy`.
         episodes, seed: by default the run's own, which repeats the score that it reported.
-        video: an .mp4, .webm or .gif file to film the first episode into.
+        video: an .mp4, .webm or .gif file to record the first episode in.
         env: an experiment file, or an env's name, class or factory, in place of the run's own.
         sample: whether actions are sampled or the most likely ones; by default as in the run.
     """
     file = None if video is None else Path(video).absolute()
     settings = {"evaluation.episodes": episodes, "seed": seed}
-    with _opened(run, env, settings) as (policy, source, experiment):
-        policy = policy._acting(sample)
-        if file is not None:
-            record_video(policy, source, file, experiment.seed)
-        return score_as_set(policy, source, experiment)
+    with _opened(run, env, settings) as (policy, task):
+        return task.score_stored(policy.with_sampling(sample), file)
 
 
 def record(
@@ -88,31 +83,36 @@ def record(
     Args:
         run, seed, env, sample: as for `evaluate`, whose episodes these are not.
     """
-    from rollyard.datasets.recording import record_episodes
+    from rollyard.tasks.single_agent.recording import record_episodes
+    from rollyard.tasks.single_agent.task import SingleAgentTask
 
     if not (isinstance(episodes, numbers.Integral) and episodes >= 1):
         raise InputError(f"episodes: expected how many, from 1 up, got {episodes!r:.80}.")
     if is_address(output):
         raise InputError(f"output: {output} is an address. Name a folder, and copy that.")
     folder = Path(output).expanduser().absolute()
-    with _opened(run, env, {"seed": seed}) as (policy, source, experiment):
+    with _opened(run, env, {"seed": seed}) as (policy, task):
+        policy = require_single_agent(policy, "record")
+        assert isinstance(task, SingleAgentTask)
         sample = policy.sampled if sample is None else sample
-        return record_episodes(policy, source, experiment, int(episodes), folder, sample)
+        with task.outside_a_run() as source:
+            return record_episodes(policy, source, task.experiment, int(episodes), folder, sample)
 
 
 def make_env(run: Location, **env_config: Any) -> Any:
     """The env that a policy was trained on, in its wrappers. Keywords add to its `env_config`."""
     with _policy_folder(run) as folder:
         experiment, project = _stored_with(folder, run, keyword_layer({}))
+    _require_secrets(experiment)
     with starting_from(project), variables_set(experiment.runtime_env.env_vars):
-        return _source_of(experiment).with_settings(**env_config).make()
+        return EnvSource.of(experiment).with_settings(**env_config).make()
 
 
 @contextlib.contextmanager
 def _opened(
     run: Location, env: Location | Callable[..., Any] | None, settings: dict[str, Any]
-) -> Iterator[tuple[Policy, EnvSource, Experiment]]:
-    """With the env to play it on, in that env's folder. `settings` that are None stay the run's."""
+) -> Iterator[tuple[Policy, Task]]:
+    """The policy and its task, in the task's folder. `settings` that are None stay the run's."""
     overrides = keyword_layer({key: value for key, value in settings.items() if value is not None})
     with _policy_folder(run) as folder:
         policy = read_policy(folder)
@@ -124,15 +124,16 @@ def _opened(
             project = Path.cwd()
             if _kept_normalizers(folder):  # it takes observations as it did in training
                 experiment = experiment.model_copy(update={"keep_normalizers": True})
-    source = EnvSource.of(experiment, env) if callable(env) else _source_of(experiment)
-    with starting_from(project), users_code(experiment):
-        yield policy, find_copies(source.for_evaluation(experiment)).source, experiment
+    if not callable(env):
+        _require_secrets(experiment)
+    with starting_from(project):
+        yield policy, experiment.task(env if callable(env) else None)
 
 
-def load_starting_policy(run: Location) -> tuple[Policy, bool]:
-    """With whether it was trained behind the env's own normalising wrappers."""
+def load_starting_policy(run: Location) -> tuple[StartingPolicy, bool]:
+    """Also returns whether it was trained behind the env's own normalising wrappers."""
     with _policy_folder(run) as folder:
-        return read_policy(folder), _kept_normalizers(folder)
+        return StartingPolicy(read_policy(folder), stored_spaces(folder)), _kept_normalizers(folder)
 
 
 def _kept_normalizers(policy_dir: Path) -> bool:
@@ -151,7 +152,7 @@ def _stored_with(policy_dir: Path, named: Location, overrides: Layer) -> tuple[E
     if run.manifest_file.is_file():
         file, moves, project = run.experiment_file, run.moves, run.project
         if run.best_file.is_file():
-            # The winner's seed is the one that scored highest, so its episodes would flatter.
+            # The winner's seed scored highest, so a score on its episodes would be biased upwards.
             seed = {"seed": run.experiment().seed}
             file, overrides = run.best_file, replace(overrides, values=seed | overrides.values)
     if not file.is_file():
@@ -183,14 +184,13 @@ def _is_in_mlflow(run: Location) -> bool:
     return os.fspath(run).startswith(("runs:/", "models:/"))
 
 
-def _source_of(experiment: Experiment) -> EnvSource:
+def _require_secrets(experiment: Experiment) -> None:
     configs = experiment.env_config, experiment.evaluation.env_config
     if HIDDEN in repr((configs, experiment.wrappers, experiment.runtime_env)):
         raise InputError(
             "The env's settings hold a secret, which does not travel with a policy. Evaluate the "
             "run's own folder, or give an experiment file with --env."
         )
-    return EnvSource.of(experiment)
 
 
 @contextlib.contextmanager
@@ -205,7 +205,7 @@ def _policy_folder(run: Location) -> Iterator[Path]:
     if (file := sqlite_file(uri)) and not file.is_file():
         raise InputError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI to yours.")
     with tempfile.TemporaryDirectory() as scratch:
-        with variables_set(MLFLOW_OFFLINE):
+        with variables_set(MLFLOW_NO_TELEMETRY):
             from rollyard.tracking.mlflow_store import download
 
             folder = download(str(run), uri, Path(scratch))

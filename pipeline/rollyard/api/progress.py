@@ -2,15 +2,19 @@
 
 import abc
 import time
+from collections.abc import Sequence
 from typing import Any, Self
 
 import rich.progress
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.table import Table
 
-from rollyard.experiment.schema import Experiment
-from rollyard.results.wording import number
-from rollyard.tracking.journal import Frontier
+from rollyard.config.schema import Experiment
+from rollyard.reports.wording import count_of, number
+from rollyard.storage import trials
+from rollyard.storage.journal import Frontier
+from rollyard.storage.trials import TrialRecord, short_keys, value_text
 
 _PLAIN_LINES = 10
 _PLAIN_SILENCE_SECONDS = 60
@@ -21,6 +25,14 @@ _PHASES = {
     "stopping": "stopping",
     "saving": "saving to MLflow",
 }
+
+_STAGES = {
+    trials.SEARCH: "Searching",
+    trials.CHOOSE: "Choosing among the best, on new seeds",
+    trials.CONFIRM: "Confirming, on seeds that no run has seen",
+    trials.SEEDS: "Training",
+}
+_MOST_ROWS = 10
 
 
 class Display(abc.ABC):
@@ -102,12 +114,15 @@ class RunProgress(Display):
     def _follow(self, event: dict[str, Any]) -> None:
         if facts := event.get("facts"):
             experiment = self._experiment
-            how = f" with {experiment.algorithm}" * (experiment.algorithm != "ppo")
-            self._print(
-                f"Training {experiment.name}{how} for {experiment.steps:,} steps: "
-                f"{facts['engine']} engine on {facts['device']}, {facts['env_kind']} env"
-                + (f" in {facts['env_processes']} processes" if "env_processes" in facts else "")
+            text = (
+                f"Training {experiment.name} with {experiment.algorithm} for {experiment.steps:,} "
+                f"steps: {facts['engine']} engine on {facts['device']}"
             )
+            if "env_kind" in facts:
+                text += f", {facts['env_kind']} env"
+            if "env_processes" in facts:
+                text += f" in {facts['env_processes']} processes"
+            self._print(text)
         elif "speed/steps_per_second" in event["values"]:
             self._advance(event["step"], event["values"])
 
@@ -115,11 +130,9 @@ class RunProgress(Display):
         budget, speed = self._experiment.steps, values["speed/steps_per_second"]
         mean = values.get("train/return_mean")
         minutes, seconds = divmod(round(max(budget - steps, 0) / speed), 60)
-        whose = "the dataset's " * (self._experiment.family == "offline")
-        text = (
-            f"{'no episode finished' if mean is None else f'{whose}return {number(mean)}'}  "
-            f"{speed:,.0f} steps/s  {minutes}:{seconds:02} left"
-        )
+        label = self._experiment.spec.return_label
+        returned = "no episode finished" if mean is None else f"{label} {number(mean)}"
+        text = f"{returned}  {speed:,.0f} steps/s  {minutes}:{seconds:02} left"
         self._bar.update(self._task, completed=steps, description=text)
         due = steps * _PLAIN_LINES // budget
         silence = time.monotonic() - self._last_line
@@ -128,3 +141,82 @@ class RunProgress(Display):
             self._print(
                 f"{min(steps / budget, 1):4.0%}  {steps:>{len(f'{budget:,}')},} steps  {text}"
             )
+
+
+class SweepProgress(Display):
+    def __init__(self, experiment: Experiment, show: bool) -> None:
+        super().__init__(experiment, show)
+        self._records: dict[str, TrialRecord] = {}
+        self._stage, self._planned = trials.SEARCH, None
+        self._ended: set[str] = set()
+
+    def _recall(self, events: list[dict[str, Any]]) -> None:
+        past = (TrialRecord.from_event(event) for event in events if event["kind"] == "trial")
+        self._records = {record.name: record for record in past}
+        if ended := sum(record.has_ended for record in self._records.values()):
+            self._print(f"Resuming: {count_of(ended, 'run')} had ended")
+
+    def _follow(self, event: dict[str, Any]) -> None:
+        if event["kind"] == "phase":
+            self._stage, self._planned = event["text"], event["trials"]
+            of_stage = trials.ranked(self._records.values(), self._stage)
+            self._ended = {record.name for record in of_stage if record.has_ended}
+            runs = count_of(self._planned, "run") if self._planned else "runs"
+            self._print(
+                f"{_STAGES[self._stage]}: {runs} of {self._experiment.steps:,} steps, "
+                f"{event['at_once']} at a time"
+            )
+        elif event["kind"] == "trial":
+            record = TrialRecord.from_event(event)
+            self._records = self._records | {record.name: record}  # another thread draws them
+            if record.stage == self._stage and record.status != trials.RUNNING:
+                self._note_end(record)
+            else:
+                self._ended.discard(record.name)
+        ended = len(self._ended)
+        self._bar.update(
+            self._task,
+            total=self._planned,
+            completed=ended,
+            description=f"{_STAGES[self._stage]}: {ended} ended",
+        )
+
+    def _note_end(self, record: TrialRecord) -> None:
+        if record.name in self._ended:
+            return
+        self._ended.add(record.name)
+        if self._is_live and not record.error:
+            return
+        outcome = record.cause or ("" if record.score is None else number(record.score))
+        parts = record.name, record.status, outcome, trials.settings_text(record.settings)
+        self._print("  " + "  ".join(value_text(part) for part in parts if part))
+
+    def _picture(self) -> RenderableType:
+        stage = trials.SEEDS if self._stage == trials.SEEDS else trials.SEARCH
+        records = trials.ranked(self._records.values(), stage)
+        return Group(ranked_table(records), self._bar) if records else self._bar
+
+
+def ranked_table(records: Sequence[TrialRecord], most: int = _MOST_ROWS) -> Table:
+    """The first of ranked `records`, and a few that are still running."""
+    names = short_keys(dict.fromkeys(key for record in records for key in record.settings))
+    has_reruns = any(record.rerun_score is not None for record in records)
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    score_headings = ["re-run", "score"] if has_reruns else ["score"]
+    for heading in ("rank", "trial", "status", *score_headings, "steps"):
+        table.add_column(heading, no_wrap=True, justify="left" if heading == "status" else "right")
+    for heading in names.values():
+        table.add_column(heading, overflow="fold", justify="right")
+    rows = list(enumerate(records, 1))
+    running = [row for row in rows[most:] if row[1].status == trials.RUNNING]
+    for rank, record in rows[:most] + running[: most // 2]:
+        scores = [record.rerun_score, record.score] if has_reruns else [record.score]
+        table.add_row(
+            str(rank),
+            "start" if record.is_start else record.name,
+            record.status,
+            *("" if score is None else number(score) for score in scores),
+            f"{record.env_steps:,}",
+            *(value_text(record.settings.get(key, ""))[:24] for key in names),
+        )
+    return table

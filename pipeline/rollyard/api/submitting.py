@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollyard.errors import InputError
-from rollyard.experiment.layers import command_line_layer
-from rollyard.experiment.loading import resolve
-from rollyard.experiment.places import default_storage, local_storage, split_file_reference
-from rollyard.experiment.search import with_search
-from rollyard.experiment.secrets import redact, scrub
-from rollyard.offline import RAY_OFFLINE
-from rollyard.tracking.origin import ORIGIN_VARIABLE, git_state
-from rollyard.variables import variables_set
+from rollyard.config.layers import command_line_layer
+from rollyard.config.loading import resolve
+from rollyard.config.places import default_storage, local_storage, split_file_reference
+from rollyard.config.search import with_search
+from rollyard.config.secrets import redact, scrub
+from rollyard.core.errors import InputError
+from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
+from rollyard.storage.origin import ORIGIN_VARIABLE, git_state
 
 if TYPE_CHECKING:
     from rollyard.cluster.jobs import Jobs
@@ -45,10 +44,9 @@ def submit(
         words = [(_from_here(arguments[0]), False)]
         words += [(override, _holds_a_secret(override)) for override in arguments[1:]]
 
-    with variables_set(RAY_OFFLINE):
+    with variables_set(RAY_NO_TELEMETRY):
         from rollyard.cluster.jobs import Jobs
-        from rollyard.cluster.requirements import rollyards_requirements, to_install
-        from rollyard.cluster.shipping import files_to_send
+        from rollyard.cluster.shipping import files_to_send, rollyards_requirements, to_install
 
     sent = files_to_send(Path.cwd(), storage)
     if command != "resume" and (file := _file_in(words[0][0])) and Path.cwd() / file not in sent:

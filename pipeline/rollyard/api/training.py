@@ -5,16 +5,32 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rollyard.api.progress import RunProgress
-from rollyard.api.starting import ExperimentArgument, resolve_argument, settings_layer, start
-from rollyard.api.sweep_progress import SweepProgress
-from rollyard.errors import InputError, require_supported_platform
-from rollyard.experiment.layers import Layer
-from rollyard.experiment.schema import MAX_SEEDS
-from rollyard.experiment.search import with_search
+from rollyard.api.progress import RunProgress, SweepProgress
+from rollyard.config.layers import Layer
+from rollyard.config.schema import MAX_SEEDS
+from rollyard.config.search import with_search
+from rollyard.core.errors import InputError, require_supported_platform
 
 if TYPE_CHECKING:
-    from rollyard.sweep.outcomes import SeedsResult, TrainResult, TuneResult
+    from rollyard.api.results import SeedsResult, TrainResult, TuneResult
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rollyard.api.progress import Display
+from rollyard.config.changes import changed, setting_of
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import Resolved, resolve
+from rollyard.config.places import anchored_reference, local_path
+
+if TYPE_CHECKING:
+    from rollyard.policy.loading import StartingPolicy
+    from rollyard.storage.run_folder import RunFolder
+
+
+ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
 
 
 def train(
@@ -68,30 +84,30 @@ def resume(
         InputError: there is no such run, or it is still running.
     """
     result = resume_with(run, progress)
-    _say(progress, result.warnings, *filter(None, [getattr(result, "verdict", None)]))
+    _say(progress, result.warnings, getattr(result, "verdict", None))
     return result
 
 
 def resume_with(
     location: str | os.PathLike[str] | None, show: bool
 ) -> "TrainResult | SeedsResult | TuneResult":
-    from rollyard.tracking.finding import find_run
+    from rollyard.storage.finding import find_run
 
     require_supported_platform()
     found = find_run(None if location is None else os.fspath(location))
 
-    from rollyard.sweep import launch
-    from rollyard.sweep.outcomes import result_of
+    from rollyard.api.results import result_of
+    from rollyard.launch import resuming
 
     def say(event: dict[str, Any]) -> None:
         print(f"Note: {event['text']}", file=sys.stderr)
 
-    with launch.taken_up(found, say) as supervisor:
+    with resuming.taken_up(found, say) as supervisor:
         run = supervisor.run
         kind = RunProgress if run.kind == "train" else SweepProgress
         with kind(run.experiment(), show) as display:
             supervisor.listen = display.listen
-            launch.resume(supervisor)
+            resuming.resume(supervisor)
     return result_of(run)
 
 
@@ -99,7 +115,7 @@ def train_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "T
     resolved = resolve_argument(argument, overrides)
     run = start(argument, resolved, RunProgress(resolved.experiment, show))
 
-    from rollyard.sweep.outcomes import train_result
+    from rollyard.api.results import train_result
 
     return train_result(run)
 
@@ -113,7 +129,7 @@ def train_seeds_with(
     display = SweepProgress(resolved.experiment, show)
     run = start(argument, resolved, display, kind="seeds", seeds=int(seeds))
 
-    from rollyard.sweep.outcomes import seeds_result
+    from rollyard.api.results import seeds_result
 
     return seeds_result(run)
 
@@ -122,11 +138,96 @@ def tune_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "Tu
     resolved = with_search(resolve_argument(argument, overrides))
     run = start(argument, resolved, SweepProgress(resolved.experiment, show), kind="tune")
 
-    from rollyard.sweep.outcomes import tune_result
+    from rollyard.api.results import tune_result
 
     return tune_result(run)
 
 
-def _say(show: bool, warnings: list[str], *lines: str) -> None:
-    for line in [*lines, *(f"Warning: {text}" for text in warnings)] if show else []:
-        print(line, file=sys.stderr)
+def _say(show: bool, warnings: list[str], verdict: str | None = None) -> None:
+    if not show:
+        return
+    if verdict:
+        print(verdict, file=sys.stderr)
+    for text in warnings:
+        print(f"Warning: {text}", file=sys.stderr)
+
+
+def settings_layer(settings: dict[str, Any]) -> Layer:
+    notices: list[str] = []
+    layer = keyword_layer(_named(settings, notices))
+    return replace(layer, notices=notices + layer.notices)
+
+
+def resolve_argument(argument: ExperimentArgument, overrides: Layer) -> Resolved:
+    if not (callable(argument) or isinstance(argument, str | os.PathLike)):
+        raise InputError(
+            f"Expected an experiment file, an env's name, class or factory, not a "
+            f"{type(argument).__name__}. Training makes many envs: pass `lambda: ...` to build one."
+        )
+    name = getattr(getattr(argument, "func", argument), "__name__", "env").strip("<>")
+    return resolve(f"python:{name}" if callable(argument) else argument, overrides)
+
+
+def start(
+    argument: ExperimentArgument, resolved: Resolved, display: Display, **facts: Any
+) -> "RunFolder":
+    """Run it to its end. `facts` say what kind of run it is."""
+    require_supported_platform()
+    # Only now that the settings are known to be good is anything slow imported.
+    from rollyard.environment.loading.passed_objects import as_passed
+    from rollyard.launch.command import launch
+
+    resolved, initial = with_initial_policy(resolved)
+    experiment = resolved.experiment
+    factory, notices = None, list(resolved.notices)
+    if experiment.env is not None:
+        env, found = as_passed(argument if callable(argument) else experiment.env)
+        notices += found
+        if isinstance(env, str):
+            experiment = experiment.model_copy(update={"env": anchored_reference(env, Path.cwd())})
+        else:
+            factory = env
+    with display:
+        for text in notices:
+            display.listen({"kind": "notice", "text": text})
+        return launch(experiment, factory, initial, display.listen, **facts)
+
+
+def with_initial_policy(resolved: Resolved) -> tuple[Resolved, "StartingPolicy | None"]:
+    """The policy that `init_from` names, and the settings as that policy decides them."""
+    from rollyard.api.policies import load_starting_policy
+
+    experiment, notices = resolved.experiment, list(resolved.notices)
+    if (named := experiment.init_from) is None:
+        return resolved, None
+    try:
+        initial, kept_normalizers = load_starting_policy(
+            named if ":/" in named else local_path(named)
+        )
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    fitting = experiment.spec.settings_to_start_from(initial.policy, experiment)
+    if others := [f"{k} is {v}" for k, v in fitting.items() if v != setting_of(experiment, k)]:
+        notices.append(f"init_from: as in that policy, {' and '.join(others)}.")
+    fitting["keep_normalizers"] = experiment.keep_normalizers or kept_normalizers
+    experiment = changed(experiment, fitting, "init_from")
+    return replace(resolved, experiment=experiment, notices=notices), initial
+
+
+def _named(value: Any, notices: list[str], key: str = "") -> Any:
+    """Replace each wrapper, network and baseline by the reference that a file would hold."""
+    if key in ("", "policy", "evaluation") and isinstance(value, dict):
+        return {
+            name: _named(item, notices, f"{key}.{name}".lstrip(".")) for name, item in value.items()
+        }
+    if key == "wrappers" and isinstance(value, list | tuple):
+        return [_named(item, notices, key) for item in value]
+    if key == "wrappers" and isinstance(value, dict):
+        return {_named(name, notices, key): settings for name, settings in value.items()}
+    if key in ("wrappers", "policy.custom", "evaluation.baseline") and callable(value):
+        from rollyard.environment.loading.passed_objects import as_named
+
+        reference, found = as_named(value, key)
+        notices += found
+        return reference
+    return value

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rollyard.errors import InputError, RunError, require_supported_platform
+from rollyard.core.errors import InputError, RunError, require_supported_platform
 
 app = typer.Typer(
     help="From a Gymnasium environment to a good policy, on RLlib, Ray Tune and MLflow.",
@@ -56,7 +56,7 @@ def train(
 ) -> None:
     """Train one policy, score it, and record the run in MLflow."""
     from rollyard.api.training import train_seeds_with, train_with
-    from rollyard.experiment.layers import command_line_layer
+    from rollyard.config.layers import command_line_layer
 
     layer = command_line_layer(overrides or [])
     with _stdout_to_stderr():
@@ -72,7 +72,7 @@ def train(
 def tune(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Search for better settings, and confirm the best on new seeds."""
     from rollyard.api.training import tune_with
-    from rollyard.experiment.layers import command_line_layer
+    from rollyard.config.layers import command_line_layer
 
     with _stdout_to_stderr():
         result = tune_with(experiment, command_line_layer(overrides or []), show=True)
@@ -113,7 +113,9 @@ def submit(
 
     if seeds is not None and command != "train":
         raise InputError(f"--seeds is for train. Leave it out of {command}.")
-    options = ["--seeds", str(seeds)] * (seeds is not None) + ["--json"] * as_json
+    options = [] if seeds is None else ["--seeds", str(seeds)]
+    if as_json:
+        options.append("--json")
     job = submitting.submit(command, arguments or [], options, address)
     left = f"Job {job.id} runs on the cluster.\n{job.jobs.how_to_reach(job.id)}"
     if no_wait:
@@ -142,17 +144,17 @@ def compare(
 ) -> None:
     """Group runs by their settings, and say which group is better over its seeds."""
     from rollyard.api import comparing
-    from rollyard.cli import sweep_summary
+    from rollyard.cli import summary
 
     result = comparing.compare(*runs, report=report)
-    _answer(sweep_summary.of_comparison(result), asdict(result) if as_json else None)
+    _answer(summary.of_comparison(result), asdict(result) if as_json else None)
 
 
 @app.command()
 def check(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Run an env with random actions, and report on it and its faults, without Ray."""
-    from rollyard.experiment.layers import command_line_layer
-    from rollyard.experiment.loading import resolve
+    from rollyard.config.layers import command_line_layer
+    from rollyard.config.loading import resolve
 
     resolved = resolve(experiment, command_line_layer(overrides or []))
 
@@ -170,7 +172,9 @@ def evaluate(
     run: RunName,
     episodes: Annotated[int | None, typer.Option(min=2, help="[default: the run's]")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
-    video: Annotated[Path | None, typer.Option(help="Film one episode: .mp4, .webm, .gif.")] = None,
+    video: Annotated[
+        Path | None, typer.Option(help="Record one episode: .mp4, .webm, .gif.")
+    ] = None,
     env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
     sample: Sample = None,
     as_json: AsJson = False,
@@ -220,11 +224,11 @@ def export(
     from rollyard.cli import summary
 
     with _stdout_to_stderr():
-        policy = load_policy(run)._acting(sample)
-
+        policy = load_policy(run).with_sampling(sample)
         from rollyard.policy.onnx_export import export_onnx
+        from rollyard.policy.policy import require_single_agent
 
-        inputs, outputs = export_onnx(policy, onnx)
+        inputs, outputs = export_onnx(require_single_agent(policy, "export"), onnx)
     fields = {"file": str(onnx.resolve()), "inputs": inputs, "outputs": outputs}
     _answer(summary.of_export(onnx, inputs, outputs), fields if as_json else None)
 
@@ -268,17 +272,17 @@ def main() -> None:
 
 
 def _conclude(result: Any, as_json: bool) -> None:
-    from rollyard.cli import summary, sweep_summary
-    from rollyard.sweep.outcomes import SeedsResult, TrainResult
+    from rollyard.api.results import SeedsResult, TrainResult
+    from rollyard.cli import summary
 
     fields = {name: value for name, value in asdict(result).items() if not name.startswith("_")}
     if isinstance(result, TrainResult):
         _answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
     elif isinstance(result, SeedsResult):
-        _answer(sweep_summary.of_seeds(result), fields if as_json else None)
+        _answer(summary.of_seeds(result), fields if as_json else None)
     else:
         counted = fields | {"trials": len(result.trials)} if as_json else None
-        _answer(sweep_summary.of_sweep(result), counted)
+        _answer(summary.of_sweep(result), counted)
 
 
 def _answer(text: str, as_json: dict[str, Any] | None) -> None:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rollyard.api.progress import number
-from rollyard.environment.inspector import Breach
-from rollyard.environment.survey import Survey
+from rollyard.environment.checks.survey import Breach, Survey
+from rollyard.reports.wording import number
 
 _SEEDING = {
     "works": "works: the same seed repeats an episode, and another seed does not",
@@ -34,9 +33,13 @@ def as_text(found: Survey) -> str:
         ("  return", _spread(found.episode_returns)),
         ("Reward", _spread(found.rewards)),
         ("Seeding", _SEEDING[found.seeding]),
+    ]
+    if not found.observation_space:  # the task has no env
+        rows = []
+    rows += [
         *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in found.breaches),
         *(("Note", text) for text in found.notices.values()),
-        ("Result", "ready to train" if found.can_train else "cannot train: mend the errors above"),
+        ("Result", "ready to train" if found.can_train else "cannot train: fix the errors above"),
     ]
     hanging = "\n" + " " * _INDENT
     return "\n".join(

@@ -1,12 +1,15 @@
 """Running a command as a Ray job, through the cluster's dashboard."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import os
+import queue
 import re
 import secrets
 import shlex
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,11 +18,10 @@ from typing import Any
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from rollyard.cluster.requirements import INSTALLING
-from rollyard.cluster.shipping import shipment
-from rollyard.errors import InputError, RunError
-from rollyard.experiment.secrets import scrub
-from rollyard.variables import variables_set
+from rollyard.cluster.shipping import INSTALLING, shipment
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError, RunError
+from rollyard.core.variables import variables_set
 
 _ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 _DEFAULT_ADDRESS = "http://127.0.0.1:8265"
@@ -29,7 +31,7 @@ _STOPPED_STATUS = 143
 _JOB_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "90"}
 _ASK_FOR_VERSIONS = (
     "import sys, json, importlib.metadata as m; print('versions:', json.dumps("
-    "{n: d.version for n in sys.argv[1:] for d in list(m.distributions(name=n))[:1]}))"
+    "{n: m.version(n) for n in sys.argv[1:] if any(m.distributions(name=n))}))"
 )
 
 
@@ -67,7 +69,7 @@ class Jobs:
         packages: Sequence[str],
         storage: Path,
     ) -> str:
-        """Start `rollyard` and give the job's id. With each argument is whether it is secret."""
+        """Start `rollyard` and return the job's id. Each argument says whether it is secret."""
         words, variables = ["python", "-P", "-m", "rollyard"], _JOB_VARIABLES | dict(variables)
         for index, (argument, is_secret) in enumerate(arguments):
             if is_secret:  # Ray logs the command, and shows it in every list of jobs
@@ -80,32 +82,50 @@ class Jobs:
             return str(self._client.submit_job(entrypoint=" ".join(words), runtime_env=runtime_env))
 
     def follow(self, job: str, show: Callable[[str], Any]) -> tuple[int, str]:
-        """Show the job's log as it grows, and give its exit status and the whole log."""
+        """Show the job's log as it grows, and return its exit status and the whole log."""
+        parts: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
+        stream = threading.Thread(target=self._stream_log, args=(job, parts), daemon=True)
+        stream.start()
         shown, answered = 0, time.monotonic()
         while True:
             try:
                 info = self._client.get_job_info(job)
-                log = self._client.get_job_logs(job)
+                if info.status.is_terminal():
+                    log = self._client.get_job_logs(job)
+                    break
                 answered = time.monotonic()
+                if not stream.is_alive():  # as behind a proxy that takes no websocket
+                    parts.put((0, self._client.get_job_logs(job)))
             except (OSError, RuntimeError) as error:
                 if time.monotonic() - answered > _PATIENCE_SECONDS:
                     raise RunError(
                         f"Lost touch with {self.address} ({scrub(str(error))[:200]}). The job may "
                         f"still be running.\n{self.how_to_reach(job)}"
                     ) from None
-                time.sleep(_POLL_SECONDS)
-                continue
-            if len(log) > shown:
-                show(log[shown:])
-                shown = len(log)
-            if info.status == JobStatus.STOPPED:
-                return _STOPPED_STATUS, log
-            if info.status.is_terminal():
-                if info.driver_exit_code is None:  # it never started, or its node died
-                    raise RunError(f"The job failed: {scrub(info.message or '')[-3000:]}")
-                code = int(info.driver_exit_code)
-                return code if code >= 0 else 128 - code, log
             time.sleep(_POLL_SECONDS)
+            while not parts.empty():
+                start, text = parts.get()
+                show(text[shown - start :])
+                shown = max(shown, start + len(text))
+        show(log[shown:])
+        if info.status == JobStatus.STOPPED:
+            return _STOPPED_STATUS, log
+        if info.driver_exit_code is None:  # it never started, or its node died
+            raise RunError(f"The job failed: {scrub(info.message or '')[-3000:]}")
+        code = int(info.driver_exit_code)
+        return code if code >= 0 else 128 - code, log
+
+    def _stream_log(self, job: str, parts: "queue.SimpleQueue[tuple[int, str]]") -> None:
+        """Queue each part of the log with its place in it, until the connection ends."""
+
+        async def stream() -> None:
+            start = 0
+            async for text in self._client.tail_job_logs(job):
+                parts.put((start, text))
+                start += len(text)
+
+        with contextlib.suppress(Exception):  # `follow` finds out whether the cluster has gone
+            asyncio.run(stream())
 
     def how_to_reach(self, job: str) -> str:
         where = f"--address {shlex.quote(self.address)} {job}"

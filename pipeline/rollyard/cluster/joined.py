@@ -1,4 +1,4 @@
-"""A Ray cluster that is already running, and whether it has room for a trial."""
+"""A Ray cluster that is already running, whether it can grow, and its room for trials."""
 
 import contextlib
 import json
@@ -9,20 +9,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
-from rollyard.cluster.desk import desk_open
-from rollyard.cluster.import_path import users_part
-from rollyard.cluster.requirements import INSTALLING
+from rollyard.cluster.driver_disk import serving_disk
 from rollyard.cluster.resources import Node, bundles, cannot_fit, shortfall, trials_that_fit
-from rollyard.cluster.shipping import shipment
-from rollyard.errors import InputError
-from rollyard.experiment.places import JOB_VARIABLE, START_FOLDER_VARIABLE, is_job
-from rollyard.experiment.schema import Resources
-from rollyard.experiment.secrets import scrub
+from rollyard.cluster.shipping import INSTALLING, shipment
+from rollyard.cluster.variables import users_part
+from rollyard.config.places import JOB_VARIABLE, START_FOLDER_VARIABLE, is_job
+from rollyard.config.schema import Resources
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError
 
 # Renting a machine and installing torch on it takes about half of this.
 NODE_PATIENCE_SECONDS = 30 * 60
+
+# KubeRay sets this on every node, with or without an autoscaler. `ray up` may not.
+_NODE_GROUP_LABEL = "ray.io/node-group"
+_HEAD = "node:__internal_head__"
 
 
 @contextlib.contextmanager
@@ -60,7 +64,7 @@ def joined_ray(
                 + "\nCorrect it, or unset it to run on this machine."
             ) from None
     try:
-        with desk_open():
+        with serving_disk():
             yield
     finally:
         ray.shutdown()
@@ -105,3 +109,29 @@ def room_for_trials(
 def _nodes() -> list[Node]:
     offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
     return [Node(offer.get("CPU", 0), offer.get("GPU", 0)) for offer in offers]
+
+
+def has_autoscaler() -> bool:
+    look = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_commands_on_this_node)
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    has_groups = any(node["Labels"].get(_NODE_GROUP_LABEL) for node in ray.nodes())
+    return shows_autoscaler(ray.get(look.remote()), port, has_groups)
+
+
+def shows_autoscaler(commands: Sequence[Sequence[str]], port: str, has_groups: bool) -> bool:
+    """Whether the commands that run on the head, whose own port is `port`, show an autoscaler.
+
+    Every head runs a monitor, which only reports unless it is given a config. KubeRay leaves it
+    out where it runs an autoscaler, since that is in another container.
+    """
+    for words in commands:
+        is_monitor = any("autoscaler" in word and word.endswith("monitor.py") for word in words)
+        is_ours = any(w.startswith("--gcs-address=") and w.endswith(f":{port}") for w in words)
+        if is_monitor and is_ours:
+            return any(word.startswith("--autoscaling-config") for word in words)
+    return has_groups
+
+
+def _commands_on_this_node() -> list[list[str]]:
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return [words for words in commands if any(word.endswith("monitor.py") for word in words)]

@@ -14,9 +14,8 @@ from typing import Any
 import psutil
 import ray
 
-from rollyard.errors import RunError
-from rollyard.offline import RAY_OFFLINE
-from rollyard.variables import variables_set
+from rollyard.core.errors import RunError
+from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 
 # Ray's sockets lie some 70 characters below its folder, and a socket's path holds about 104.
 _LONGEST_TEMP_DIR = 18
@@ -39,14 +38,14 @@ def local_ray(
     worker_hook: str | None = None,
     logs: Path | None = None,
 ) -> Iterator[None]:
-    """Run Ray for the length of the block. `RAY_OFFLINE` must have been set before its import.
+    """Run Ray for the length of the block. `RAY_NO_TELEMETRY` must have been set before its import.
 
     The daemons get a private HOME. A Ray head asks the cloud metadata services where it runs
     unless a bootstrap file is there, and nothing else turns that off. Workers, which run the
     user's code, get the real HOME back. If Ray cannot start, its logs are copied to `logs`.
     """
-    if not RAY_OFFLINE.items() <= os.environ.items():
-        raise RuntimeError("rollyard.offline.RAY_OFFLINE must be set before Ray is imported")
+    if not RAY_NO_TELEMETRY.items() <= os.environ.items():
+        raise RuntimeError("rollyard.offline.RAY_NO_TELEMETRY must be set before Ray is imported")
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
     with tempfile.TemporaryDirectory(prefix="ry", dir=parent, ignore_cleanup_errors=True) as home:
         (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rollyard.errors import InputError
-from rollyard.experiment.schema import Resources
+from rollyard.config.schema import Resources
+from rollyard.core.errors import InputError
 
 # Ray counts a GPU in this many parts.
 _GPU_PARTS = 10_000
@@ -66,10 +66,10 @@ def cannot_fit(resources: Resources, nodes: Sequence[Node]) -> InputError:
     lacks_gpu = resources.gpus and not any(node.gpus for node in nodes)
     least = {"cpus": 1, "env_runners": 0, "learners": 0}
     keys = [key for key in least if getattr(resources, key) > least[key]]
-    mend = f"Lower {' or '.join(f'resources.{key}' for key in keys)}." if keys else "Add a node."
+    fix = f"Lower {' or '.join(f'resources.{key}' for key in keys)}." if keys else "Add a node."
     if lacks_gpu:
-        mend = "Set resources.gpus to 0."
-    return InputError(f"resources: {shortfall(resources, nodes)} {mend}")
+        fix = "Set resources.gpus to 0."
+    return InputError(f"resources: {shortfall(resources, nodes)} {fix}")
 
 
 def local_cpus(resources: Resources, is_sweep: bool) -> int:
@@ -95,5 +95,6 @@ def cores() -> int:
 
 
 def _amounts(node: Node, with_gpus: bool) -> str:
-    cpus = f"{node.cpus:g} CPU{'s' * (node.cpus != 1)}"
-    return f"{cpus} and {node.gpus:g} GPU{'s' * (not 0 < node.gpus <= 1)}" if with_gpus else cpus
+    cpus = "1 CPU" if node.cpus == 1 else f"{node.cpus:g} CPUs"
+    gpus = f"{node.gpus:g} GPU" if 0 < node.gpus <= 1 else f"{node.gpus:g} GPUs"
+    return f"{cpus} and {gpus}" if with_gpus else cpus

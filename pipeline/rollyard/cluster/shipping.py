@@ -1,4 +1,4 @@
-"""What a cluster is sent: the folder where the command started, less results, and Rollyard."""
+"""What a cluster is sent: the project less its results, Rollyard, and the packages it lacks."""
 
 import collections
 import contextlib
@@ -6,13 +6,16 @@ import os
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import requires
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from pathspec import GitIgnoreSpec
 
-from rollyard.errors import InputError
+from rollyard.core.errors import InputError
 
 # Ray's limit for a job's upload.
 LARGEST_UPLOAD = 100 * 2**20
@@ -27,10 +30,13 @@ _NAMED = 5
 # Patterns, with the folder that they start from.
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
+# As the `config` of a runtime environment. Ray's own ten minutes are too few to download torch.
+INSTALLING = {"setup_timeout_seconds": 3600}
+
 
 @contextlib.contextmanager
 def shipment(storage: Path) -> Iterator[dict[str, Any]]:
-    """As fields of a runtime environment. Our own archive, so that it is just what was measured."""
+    """Yields fields of a runtime environment. Our own archive holds just what was measured."""
     folder = Path.cwd()
     files = files_to_send(folder, storage)
     with tempfile.TemporaryDirectory() as scratch:
@@ -52,7 +58,7 @@ def files_to_send(folder: Path, storage: Path) -> list[Path]:
     for file in _walk(folder, [(folder, GitIgnoreSpec.from_lines(_NEVER_SENT))], [], storage):
         first, *rest = parts = file.relative_to(folder).parts
         size = file.stat().st_size + 100 + 2 * len("/".join(parts))  # with its entry in the archive
-        sizes[first + "/" * bool(rest)] += size
+        sizes[f"{first}/" if rest else first] += size
         files.append(file)
         total += size
         if total > 100 * LARGEST_UPLOAD or (total > LARGEST_UPLOAD and len(files) > 100_000):
@@ -88,7 +94,7 @@ def _walk(folder: Path, rules: _Rules, above: Sequence[Path], storage: Path) -> 
 
 
 def _is_a_pattern(line: str) -> bool:
-    """Git passes over a line that is none."""
+    """Git ignores a line that is not a valid pattern."""
     try:
         GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):
@@ -103,7 +109,46 @@ def _is_marked(folder: Path) -> bool:
 def _is_ignored(path: Path, rules: _Rules) -> bool:
     """The last pattern that matches decides, so a .rayignore can take back a .gitignore's."""
     for start, patterns in reversed(rules):
-        name = path.relative_to(start).as_posix() + "/" * path.is_dir()
+        name = path.relative_to(start).as_posix() + ("/" if path.is_dir() else "")
         if (is_ignored := patterns.check_file(name).include) is not None:
             return is_ignored
     return False
+
+
+def rollyards_requirements() -> dict[str, Requirement]:
+    """Rollyard's requirements by name, with those that Ray's extras add to plain Ray."""
+    own = _of_package("rollyard", [""])
+    (ray,) = (each for each in own if each.name == "ray")
+    joined: dict[str, Requirement] = {}
+    for each in [*own, *_of_package("ray", sorted(ray.extras))]:
+        first = joined.setdefault(canonicalize_name(each.name), each)
+        first.specifier &= each.specifier
+        first.extras |= each.extras
+        first.marker = None
+    return joined
+
+
+def to_install(installed: Mapping[str, str | None]) -> list[str]:
+    """`installed` has the head's version of each of `rollyards_requirements`, or None."""
+    needed = rollyards_requirements()
+    unmet = {
+        name: each
+        for name, each in needed.items()
+        if (version := installed.get(name)) is None
+        or not each.specifier.contains(version, prereleases=True)
+    }
+    if "ray" in unmet:  # a job cannot bring another Ray than its cluster's
+        raise InputError(
+            f"The cluster runs Ray {installed.get('ray')}, and Rollyard needs "
+            f"{needed['ray'].specifier}. Start the cluster with that version."
+        )
+    return list(map(str, unmet.values()))
+
+
+def _of_package(name: str, extras: list[str]) -> list[Requirement]:
+    listed = map(Requirement, requires(name) or [])
+    return [
+        each
+        for each in listed
+        if each.marker is None or any(each.marker.evaluate({"extra": extra}) for extra in extras)
+    ]

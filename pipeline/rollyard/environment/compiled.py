@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import Space, spaces
 from numba import types
 
-from rollyard.environment.spaces import Leaf
-from rollyard.errors import InputError
+from rollyard.core.errors import InputError
+from rollyard.environment.spaces.structure import Leaf
 
 _DOUBLES, _FLOATS = types.float64[::1], types.float32[::1]
 _RNG = numba.typeof(np.random.default_rng(0))

@@ -1,12 +1,20 @@
-"""What a batch of envs finds out beside the steps themselves."""
+"""What a batch of envs finds out beside the steps: notices, `info` values and episodes."""
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from rollyard.core.records import Progress
+
+_WINDOW = 100
+
+# A return and a length.
+Episode = tuple[float, int]
 
 
 @dataclass
@@ -40,10 +48,11 @@ class EnvReport:
         for name, (total, count) in other.tallies.items():
             self._count(name, total, count)
 
-    def take_means(self) -> dict[str, float]:
-        """Of what was counted since the last call."""
+    def progress(self, env_steps: int, metrics: dict[str, float]) -> Progress:
+        """A point of the curve, with the notices and the `info` means since the last point."""
         tallies, self.tallies = self.tallies, {}
-        return {name: total / count for name, (total, count) in tallies.items()}
+        means = {f"info/{name}": total / count for name, (total, count) in tallies.items()}
+        return Progress(env_steps, metrics | means, dict(self.notices))
 
     def _count(self, name: str, total: float, count: int) -> None:
         old_total, old_count = self.tallies.get(name, (0.0, 0))
@@ -60,3 +69,47 @@ def _look_up(info: Any, key: str) -> Any:
         return None
     first, dot, rest = key.partition(".")
     return _look_up(info.get(first), rest) if dot and key not in info else info.get(key)
+
+
+class EpisodeSums:
+    def __init__(self, envs: int) -> None:
+        self._returns, self._lengths = np.zeros(envs), np.zeros(envs, np.int64)
+
+    def add(self, rewards: np.ndarray, real: np.ndarray, ended: np.ndarray) -> list[Episode]:
+        """One step of each env. Returns the episodes that it ends."""
+        self._returns += rewards * real
+        self._lengths += real
+        if not ended.any():
+            return []
+        found = list(zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True))
+        self._returns[ended] = self._lengths[ended] = 0
+        return found
+
+
+class RecentEpisodes:
+    def __init__(self, count: int = 0, latest: Iterable[Episode] = ()) -> None:
+        self.count, self._latest = count, deque(latest, _WINDOW)
+
+    def extend(self, episodes: list[Episode]) -> None:
+        self.count += len(episodes)
+        self._latest.extend(episodes)
+
+    def metrics(self) -> dict[str, float]:
+        return episode_metrics(list(self._latest)) | {"train/episodes": self.count}
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that make this object again, in a form that JSON can hold."""
+        return {"count": self.count, "latest": list(self._latest)}
+
+
+def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
+    if not episodes:
+        return {}
+    returns, lengths = np.transpose(episodes)
+    return {
+        "train/return_mean": float(returns.mean()),
+        "train/return_min": float(returns.min()),
+        "train/return_max": float(returns.max()),
+        "train/episode_length_mean": float(lengths.mean()),
+        "train/episodes": len(episodes),
+    }

@@ -14,23 +14,22 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from rollyard.environment import env_pool, registry
-from rollyard.environment.batch import EnvBatch, Reading, close_env
-from rollyard.environment.constructors import EnvConfig, Factory, construct
-from rollyard.environment.images import image_layout
-from rollyard.environment.normalizing_wrappers import without_normalizers
-from rollyard.environment.old_api import CurrentApi, looks_like_an_env, with_current_api
-from rollyard.environment.parallel_batch import IsolatedBatch, ParallelBatch
-from rollyard.environment.python_batch import PythonBatch, has_mask_method
-from rollyard.environment.references import find_callable, find_factory
-from rollyard.environment.sb3_env import Sb3Env, is_sb3_env
-from rollyard.environment.vector_batch import VectorBatch
-from rollyard.errors import InputError, RunError
-from rollyard.experiment.places import start_folder
-from rollyard.experiment.schema import Copies, Experiment, Wrapper, wrapper_parts
-from rollyard.experiment.secrets import scrub, secrets_in
-from rollyard.tracebacks import is_users_failure, user_traceback
-from rollyard.variables import variables_set
+from rollyard.config.places import start_folder
+from rollyard.config.schema import Copies, Experiment, Wrapper, wrapper_parts
+from rollyard.config.secrets import scrub, secrets_in
+from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
+from rollyard.core.variables import variables_set
+from rollyard.environment.batch.base import EnvBatch, Reading, close_env
+from rollyard.environment.batch.parallel import IsolatedBatch, ParallelBatch
+from rollyard.environment.batch.python import PythonBatch, has_mask_method
+from rollyard.environment.batch.vector import VectorBatch
+from rollyard.environment.loading import registry, vector_adapters
+from rollyard.environment.loading.constructors import EnvConfig, Factory, construct
+from rollyard.environment.loading.normalizing_wrappers import without_normalizers
+from rollyard.environment.loading.old_api import CurrentApi, looks_like_an_env, with_current_api
+from rollyard.environment.loading.references import find_callable, find_factory
+from rollyard.environment.loading.vector_adapters import Sb3Env, is_sb3_env
+from rollyard.environment.spaces.observations import image_layout
 
 FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
 
@@ -43,11 +42,12 @@ _COMPILED_TWINS = {
     "Pendulum-v1": ("pendulum", "Pendulum"),
 }
 
+# What to install for each module that Gymnasium may miss.
 _INSTALL = {
-    "box2d": "Box2D pygame-ce",
+    "Box2D": "Box2D pygame-ce",
     "mujoco": "mujoco imageio",
     "pygame": "pygame-ce",
-    "opencv": "opencv-python-headless",
+    "cv2": "opencv-python-headless",
 }
 
 
@@ -69,8 +69,10 @@ class EnvSource:
     @classmethod
     def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> "EnvSource":
         """`env` stands in for one that the experiment cannot name."""
+        if (named := env or experiment.env) is None:
+            raise InputError(f"{experiment.algorithm} learns without an env, so there is none.")
         return cls(
-            env or experiment.env,
+            named,
             experiment.env_config,
             experiment.max_episode_steps,
             experiment.wrappers,
@@ -85,7 +87,7 @@ class EnvSource:
         return replace(self, config=experiment.scored_env_config)
 
     def beside_training(self, experiment: Experiment) -> "EnvSource":
-        """For evaluation while the training copies are open: as one more worker than those."""
+        """The source for evaluating while the training copies are open, as one more worker."""
         runners = experiment.resources.env_runners
         return replace(self.for_evaluation(experiment), worker_index=runners + 1)
 
@@ -95,7 +97,7 @@ class EnvSource:
         names = [wrapper_parts(wrapper)[0] for wrapper in self.wrappers]
         if not isinstance(self.env, str) or not all(n.startswith("gymnasium.") for n in names):
             return False
-        return self.env.startswith(env_pool.PREFIX) or registry.is_standard(self.env)
+        return self.env.startswith(vector_adapters.ENVPOOL_PREFIX) or registry.is_standard(self.env)
 
     @property
     def is_isolated(self) -> bool:
@@ -145,17 +147,17 @@ class EnvSource:
         return replace(self, config=self.config | settings)
 
     def plain_batch(self, size: int) -> EnvBatch:
-        """Of the env as its author wrote it. A vector env may insist on a size of its own."""
+        """A batch of the env as its author wrote it. A vector env may insist on its own size."""
         return self.batch_of(self.make(size=size), size)
 
     def fastest_batch(self, size: int, most_in_python: int | None = None) -> EnvBatch:
         # Imported here so that loading a policy or checking a file does not import numba.
+        from rollyard.environment.batch.compiled import CompiledBatch
         from rollyard.environment.compiled import CompiledEnv
-        from rollyard.environment.compiled_batch import CompiledBatch
 
         python_size = min(size, most_in_python or size)
         if self.is_isolated:
-            return self.plain_arrays(python_size)
+            return self.array_batch(python_size)
         is_classic = isinstance(self.env, str) and self.env in _COMPILED_TWINS
         env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
         core = self._twin() or _bare(env)
@@ -164,15 +166,15 @@ class EnvSource:
         if is_compiled and not has_mask_method(core) and not image_layout(env.observation_space):
             assert isinstance(core, CompiledEnv)
             return CompiledBatch(env, core, size)
-        return self.shared_out(env, python_size)
+        return self.parallel_batch_of(env, python_size)
 
-    def plain_arrays(self, size: int) -> EnvBatch:
+    def array_batch(self, size: int) -> EnvBatch:
         """`plain_batch`, for a caller that needs only the arrays and not the envs themselves."""
         if not self.is_isolated:
-            return self.shared_out(self.make(size=size), size)
+            return self.parallel_batch_of(self.make(size=size), size)
         return IsolatedBatch(self.make, 1 if self.copies == "one_at_a_time" else size, self.reading)
 
-    def shared_out(self, first: Any, size: int) -> EnvBatch:
+    def parallel_batch_of(self, first: Any, size: int) -> EnvBatch:
         """`batch_of`, in as many processes as this source has."""
         if (processes := min(self.processes, size)) == 1 or isinstance(first, VectorEnv):
             return self.batch_of(first, size)
@@ -197,9 +199,11 @@ class EnvSource:
 
     def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any:
         limit, named = self.max_episode_steps, self.env
-        if isinstance(named, str) and named.startswith(env_pool.PREFIX):
+        if isinstance(named, str) and named.startswith(vector_adapters.ENVPOOL_PREFIX):
             settings = {"num_envs": size} | config | ({"max_episode_steps": limit} if limit else {})
-            return env_pool.EnvPool(named.removeprefix(env_pool.PREFIX), **settings)
+            return vector_adapters.EnvPool(
+                named.removeprefix(vector_adapters.ENVPOOL_PREFIX), **settings
+            )
         if isinstance(named, str):
             named = find_factory(named) or registry.find_spec(named)
         if isinstance(named, EnvSpec):
@@ -246,11 +250,13 @@ class EnvSource:
 
 
 def missing_dependency(error: Exception, key: str = "env") -> InputError:
-    for word, packages in _INSTALL.items():
-        if word in str(error).lower():
-            return InputError(
-                f"{key}: this needs packages that are missing: pip install {packages}"
-            )
+    """Gymnasium raises its `DependencyNotInstalled` from the import that failed."""
+    cause = error.__cause__
+    module = str(cause.name).partition(".")[0] if isinstance(cause, ImportError) else None
+    if module in _INSTALL:
+        return InputError(
+            f"{key}: this needs packages that are missing: pip install {_INSTALL[module]}"
+        )
     return InputError(f"{key}: {error}")
 
 
@@ -263,7 +269,7 @@ def _bare(env: Any) -> Any:
 
 @contextlib.contextmanager
 def users_code(experiment: Experiment) -> Iterator[None]:
-    """With the experiment's variables set, and its secrets kept out of errors."""
+    """Inside the block the experiment's variables are set, and its secrets kept out of errors."""
     try:
         with variables_set(experiment.runtime_env.env_vars):
             yield

@@ -1,1 +1,1 @@
-"""The exported policy, which every algorithm shares, and its evaluation."""
+"""The exported policy, which every algorithm of a single agent shares."""

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollyard.environment.inputs import Inputs
-from rollyard.environment.masks import write_mask
-from rollyard.environment.observations import MASK_KEY, Field
-from rollyard.environment.spaces import bounds_of, describe, nest
-from rollyard.errors import InputError, RunError
-from rollyard.policy.mlp import MlpNetwork
+from rollyard.core.errors import InputError, RunError
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.masks import write_mask
+from rollyard.environment.spaces.observations import MASK_KEY, Field
+from rollyard.environment.spaces.structure import bounds_of, describe, nest
+from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.onnx_graph import PolicyGraph
 from rollyard.policy.player import Player, decided
-from rollyard.policy.policy import Policy
+from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.torch_network import TorchNetwork
 
 FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ _TOLERANCE = 1e-4
 Signature = dict[str, tuple[str, tuple[int, ...]]]
 
 
-def export_onnx(policy: Policy, file: Path) -> tuple[Signature, Signature]:
+def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signature]:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
@@ -67,7 +67,9 @@ def export_onnx(policy: Policy, file: Path) -> tuple[Signature, Signature]:
     return _signature(example), _signature(dict(outputs))
 
 
-def _convert(graph: PolicyGraph, example: dict[str, np.ndarray], policy: Policy) -> bytes:
+def _convert(
+    graph: PolicyGraph, example: dict[str, np.ndarray], policy: SingleAgentPolicy
+) -> bytes:
     batch = torch.export.Dim("batch")
     try:
         with _quietly():
@@ -103,7 +105,7 @@ def _convert(graph: PolicyGraph, example: dict[str, np.ndarray], policy: Policy)
 
 
 def _compare(
-    session: Any, graph: PolicyGraph, policy: Policy, rng: np.random.Generator, rows: int
+    session: Any, graph: PolicyGraph, policy: SingleAgentPolicy, rng: np.random.Generator, rows: int
 ) -> None:
     """Scores within rounding, and actions as the scores imply: a near tie then cannot mislead."""
     decoder = graph.network.decoder

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollyard.environment.actions import ActionField
-from rollyard.environment.masks import mask_parts, observes_mask
-from rollyard.environment.observations import MASK_KEY, Field
-from rollyard.environment.spaces import FieldPath
-from rollyard.policy.mlp import LOG_STD_RANGE
-from rollyard.policy.policy import Policy
-from rollyard.ppo.networks.base import InputTensors, Network
+from rollyard.environment.spaces.actions import ActionField
+from rollyard.environment.spaces.masks import mask_parts, observes_mask
+from rollyard.environment.spaces.observations import MASK_KEY, Field
+from rollyard.environment.spaces.structure import FieldPath
+from rollyard.nn.network import InputTensors, Network
+from rollyard.policy.numpy_networks import LOG_STD_RANGE
+from rollyard.policy.policy import SingleAgentPolicy
 
 
 class PolicyGraph(nn.Module):
@@ -23,7 +23,7 @@ class PolicyGraph(nn.Module):
     features and of the pixels, and the memory. All zeros start an episode.
     """
 
-    def __init__(self, network: Network, policy: Policy) -> None:
+    def __init__(self, network: Network, policy: SingleAgentPolicy) -> None:
         super().__init__()
         masked, exported = policy.masked, policy._network
         self._is_squashed, self.is_sampled = exported.head == "squashed", policy.sampled
@@ -42,7 +42,10 @@ class PolicyGraph(nn.Module):
         ]
         self.takes_mask = masked and not self.mask_is_observed
         self.input_names = _names("observation", [field.path for field in encoder.fields])
-        self.input_names += ["action_mask"] * self.takes_mask + ["state"] * bool(self.state_width)
+        if self.takes_mask:
+            self.input_names.append("action_mask")
+        if self.state_width:
+            self.input_names.append("state")
         self.output_names = _names("action", [field.path for field in network.decoder.fields])
         self.output_names.append("scores")
         if self.state_width:
@@ -82,7 +85,7 @@ class PolicyGraph(nn.Module):
         return tuple(outputs)
 
     def _with_noise(self, scores: Tensor, log_std: Tensor, embedding: Tensor) -> Tensor:
-        """As in `Player.decide`: Gumbel noise on the logits, and normal noise on the means."""
+        """Add Gumbel noise to the logits and normal noise to the means, as `Player.decide` does."""
         options, parts = self.network.decoder.num_options, []
         if options:
             uniform = torch.rand_like(logits := scores[:, :options]).clamp(1e-20, 1 - 1e-7)

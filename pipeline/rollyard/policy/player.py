@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.inputs import History, Inputs
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.inputs import History, Inputs
 
 
 class ExportedNetwork(Protocol):
@@ -14,7 +14,7 @@ class ExportedNetwork(Protocol):
     "distribution": logits and the means of normal distributions.
     "squashed": the same, and continuous decisions then pass through tanh.
     "recalled": a distribution, and the decisions are written to the end of the memory.
-    "values": what each action is worth, so there is nothing to draw.
+    "values": what each action is worth, so there is nothing to sample.
     """
 
     head: str
@@ -42,12 +42,12 @@ class Player:
         return self._network(self._history.inputs)
 
     def decide(self, is_first_step: bool, rng: np.random.Generator | None = None) -> np.ndarray:
-        """[rows, actions] values: the most likely ones, or with `rng` a draw."""
+        """[rows, actions] values: the most likely ones, or with `rng` sampled ones."""
         decoder, (outputs, log_std) = self._decoder, self.outputs(is_first_step)
         head, inputs = self._network.head, self._history.inputs
         if rng is not None and head != "values":
             scores, means = np.split(outputs, [decoder.num_options], axis=1)
-            # The largest of logits plus Gumbel noise is a draw from their softmax.
+            # The largest of logits plus Gumbel noise is a sample from their softmax.
             outputs = np.hstack([rng.gumbel(scores), rng.normal(means, np.exp(log_std))])
         decisions = decided(decoder, head, outputs, inputs.masks)
         if head == "recalled":

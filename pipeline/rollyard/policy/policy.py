@@ -5,7 +5,7 @@ import os
 import warnings
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -13,28 +13,32 @@ import safetensors.numpy
 from gymnasium import Space
 
 from rollyard import __version__
-from rollyard.environment import spaces
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.masks import IN_OBSERVATION, observes_mask, require_an_option, write_mask
-from rollyard.environment.observations import MASK_KEY, ObservationEncoder, ObservationError
-from rollyard.environment.states import states_of
-from rollyard.errors import InputError
-from rollyard.policy.mlp import MlpNetwork
+from rollyard.core import interfaces
+from rollyard.core.errors import InputError
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.masks import (
+    IN_OBSERVATION,
+    observes_mask,
+    require_an_option,
+    write_mask,
+)
+from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder, ObservationError
+from rollyard.environment.spaces.states import states_of
+from rollyard.environment.spaces.structure import describe, rebuild
+from rollyard.policy.loading import DESCRIPTION_FILE
+from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork, WorldModelNetwork
 from rollyard.policy.player import ExportedNetwork, Player
-from rollyard.policy.table import TableNetwork
-from rollyard.policy.world_model import WorldModelNetwork
 
 # Version 2 added `sampled`. A greedy policy is still written as 1, which every release reads.
 FORMAT_VERSION = 2
-DESCRIPTION_FILE = "policy.json"
 WEIGHTS_FILE = "weights.safetensors"
 SOURCE_DIR = "source"
 _PAIR_KEY = "pair"
 _READ_ATTEMPTS = 5
 
 
-class Policy:
-    """Made by `rollyard.load_policy`. It knows nothing of the algorithm that trained it.
+class SingleAgentPolicy(interfaces.Policy):
+    """`rollyard.Policy`, as `rollyard.load_policy` returns it. It knows nothing of its algorithm.
 
     Attributes:
         observation_space, action_space: those of the env that it was trained on.
@@ -42,6 +46,9 @@ class Policy:
         sampled: whether it acts by sampling, unless `act` is told otherwise.
         algorithm, env_steps: what trained it, and for how long.
     """
+
+    kind = "single_agent"
+    sampled = False  # of one that release 0.1.0 pickled
 
     def __init__(
         self,
@@ -85,7 +92,8 @@ class Policy:
             raise InputError(
                 f"{error}. `act` takes one observation, as the env and its wrappers give it."
             ) from None
-        for column in np.flatnonzero(~np.isfinite(row.features)).tolist():
+        if not (is_finite := np.isfinite(row.features)).all():
+            column = int(is_finite.argmin())
             raise InputError(f"{self._encoder.feature_name(column)} is {row.features[column]}.")
         self._read_mask(observation, action_mask)
         sample = self.sampled if sample is None else sample
@@ -98,30 +106,42 @@ class Policy:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
 
-    @property
-    def _can_sample(self) -> bool:
-        return self._network.head != "values"
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Use `rollyard.load_policy`, which also takes runs and addresses."""
+        description, weights = _read_pair(folder)
+        both = rebuild(description["observation_space"]), rebuild(description["action_space"])
+        return cls(
+            *both,
+            _read_network(folder, description, weights, both),
+            description.get("masked", False),
+            description["algorithm"],
+            description["env_steps"],
+            description.get("sampled", False),
+        )
 
-    def _acting(self, sampled: bool | None) -> "Policy":
-        """The same network, with that as its default way to act. None leaves it as it is."""
+    def with_sampling(self, sampled: bool | None) -> Self:
         if sampled is None or sampled == self.sampled:
             return self
-        if sampled and not self._can_sample:
+        if self._network.head == "values":
             raise InputError(
                 f"sample: {self.algorithm} learns action values, so it has no distribution to "
                 "sample. Leave this out."
             )
         both = self.observation_space, self.action_space
-        return Policy(*both, self._network, self.masked, self.algorithm, self.env_steps, sampled)
+        return type(self)(
+            *both, self._network, self.masked, self.algorithm, self.env_steps, sampled
+        )
 
     def _files(self) -> dict[str, bytes]:
         network = self._network
         description: dict[str, Any] = {
             "format_version": FORMAT_VERSION if self.sampled else 1,
+            "kind": self.kind,
             "algorithm": self.algorithm,
             "env_steps": self.env_steps,
-            "observation_space": spaces.describe(self.observation_space),
-            "action_space": spaces.describe(self.action_space),
+            "observation_space": describe(self.observation_space),
+            "action_space": describe(self.action_space),
             "masked": self.masked,
             "sampled": self.sampled,
             "network": network.describe(),
@@ -161,28 +181,7 @@ class Policy:
             )
 
 
-def read_policy(folder: Path) -> Policy:
-    try:
-        description, weights = _read_pair(folder)
-        both = (
-            spaces.rebuild(description["observation_space"]),
-            spaces.rebuild(description["action_space"]),
-        )
-        return Policy(
-            *both,
-            _read_network(folder, description, weights, both),
-            description.get("masked", False),
-            description["algorithm"],
-            description["env_steps"],
-            description.get("sampled", False),
-        )
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"The policy in {folder} is damaged or incomplete ({type(error).__name__}: {error}). "
-            "Copy its whole folder again from the run."
-        ) from None
+Policy = SingleAgentPolicy  # the name that release 0.1.0 pickles
 
 
 def _read_pair(folder: Path) -> tuple[dict[str, Any], bytes]:
@@ -222,3 +221,12 @@ def _read_network(
         raise ValueError(f"a source file lies outside {SOURCE_DIR}/")
     files = {name: (folder / SOURCE_DIR / name).read_bytes() for name in names}
     return TorchNetwork(both, tensors, files, **fields)
+
+
+def require_single_agent(policy: interfaces.Policy, command: str) -> SingleAgentPolicy:
+    if not isinstance(policy, SingleAgentPolicy):
+        raise InputError(
+            f"{command} takes the policy of one agent in an env, and this one is of the kind "
+            f"{policy.kind}."
+        )
+    return policy

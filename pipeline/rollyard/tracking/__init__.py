@@ -1,1 +1,1 @@
-"""The record of a run, and MLflow's view of it."""
+"""MLflow's view of a run. All calls to MLflow are here."""

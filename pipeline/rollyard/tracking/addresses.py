@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from urllib.parse import quote, unquote, urlencode
 
-from rollyard.errors import InputError
-from rollyard.experiment.places import lasting_path, local_storage
-from rollyard.experiment.secrets import scrub
-from rollyard.tracking.run_folder import RunFolder
+from rollyard.config.places import SQLITE, lasting_path, local_storage
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError
+from rollyard.storage.run_folder import RunFolder
 
-SQLITE = "sqlite:///"
 DEFAULT_PORT = 5000
 
 

@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollyard.errors import InputError, RunError
-from rollyard.experiment.places import default_storage, is_address, local_storage
-from rollyard.experiment.secrets import scrub
-from rollyard.offline import MLFLOW_OFFLINE
+from rollyard.config.places import default_storage, is_address, local_storage
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError, RunError
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY
+from rollyard.storage.run_folder import RunFolder, runs_under
 from rollyard.tracking.addresses import DEFAULT_PORT, sqlite_file, store_of
-from rollyard.tracking.moved_store import follow_artifacts
-from rollyard.tracking.run_folder import RunFolder, runs_under
+from rollyard.tracking.relocation import follow_artifacts
 
 _START_SECONDS = 180
 
@@ -53,7 +53,7 @@ def choose_port(asked: int | None) -> int:
 @contextlib.contextmanager
 def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """An MLflow server on loopback, from when it answers until the block is left."""
-    variables = MLFLOW_OFFLINE | {
+    variables = MLFLOW_NO_TELEMETRY | {
         "MLFLOW_BACKEND_STORE_URI": uri,  # an argument would show its password to `ps`
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }

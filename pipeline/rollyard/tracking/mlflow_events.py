@@ -1,16 +1,21 @@
-"""A journal's events and a run's settings as MLflow's metrics, tags and parameters."""
+"""A journal's events and a run's settings as the metrics, tags and parameters of MLflow."""
 
-from collections.abc import Mapping
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
-from rollyard.tracking.entries import as_metrics, as_params
-from rollyard.tracking.journal import Event, end_among
+from rollyard.storage.journal import Event, end_among
 
 # One request's worth, so that a long backlog is not taken for one call that hangs.
 _METRICS_AT_ONCE = 900
+
+MAX_KEY = 250
+MAX_PARAM = 6000
 
 
 def log_events(
@@ -20,7 +25,7 @@ def log_events(
     tags: Mapping[str, str] = {},
     beyond: Mapping[str, int] = {},
 ) -> None:
-    """Only points `beyond` a metric's step. MLflow may be ahead of a journal that lost its end."""
+    """Log only points `beyond` each metric's step, since MLflow may be ahead of the journal."""
     metrics = [
         Metric(name, value, int(event["time"] * 1000), int(event["step"]))
         for event in events
@@ -53,3 +58,46 @@ def _tags_in(events: list[Event]) -> dict[str, str]:
     if "error" in end:
         tags["error"] = end["error"][-5000:]
     return tags
+
+
+def clean_key(key: str) -> str:
+    """`key` if MLflow takes it. A changed key ends in a digest, so that two never become one."""
+    parts = (re.sub(r"[^\w.\- ]", "_", part) for part in key.split("/"))
+    cleaned = "/".join(part.lstrip(".") or "_" for part in parts)
+    if cleaned == key and len(key) <= MAX_KEY:
+        return key
+    return f"{cleaned[: MAX_KEY - 7]}_{hashlib.sha256(key.encode()).hexdigest()[:6]}"
+
+
+def as_metrics(values: Mapping[Any, Any]) -> dict[str, float]:
+    """The numbers among `values`; what is not one is left out, and costs nothing else."""
+    metrics = {}
+    for key, value in _flatten(values, "/"):
+        try:
+            number = value.item() if hasattr(value, "item") else value
+            if isinstance(number, int | float):
+                metrics[key] = float(number)
+        except (ValueError, OverflowError):  # an array of several numbers, an enormous integer
+            continue
+    return metrics
+
+
+def as_params(values: Mapping[Any, Any]) -> dict[str, str]:
+    params = {}
+    for key, value in _flatten(values, "."):
+        text = value if isinstance(value, str) else json.dumps(value, default=str)
+        params[key] = text if len(text) <= MAX_PARAM else text[: MAX_PARAM - 3] + "..."
+    return params
+
+
+def _flatten(values: Mapping[Any, Any], separator: str) -> Iterator[tuple[str, Any]]:
+    seen: set[str] = set()
+    pending = [(str(key), value) for key, value in values.items()]
+    for name, value in pending:
+        if isinstance(value, Mapping):
+            pending += [(f"{name}{separator}{key}", item) for key, item in value.items()]
+            continue
+        while (key := clean_key(name)) in seen:  # {"a.b": 1} beside {"a": {"b": 2}}
+            name += "'"
+        seen.add(key)
+        yield key, value

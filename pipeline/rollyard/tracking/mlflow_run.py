@@ -8,12 +8,13 @@ from typing import cast
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Run
 
-from rollyard.experiment import yaml_text
-from rollyard.experiment.loading import from_yaml
-from rollyard.experiment.secrets import scrub, secrets_in
-from rollyard.tracking.entries import clean_key
-from rollyard.tracking.journal import FAILED, FINISHED, KILLED, Event
-from rollyard.tracking.mlflow_events import latest_steps, log_events, log_params
+from rollyard.config import yaml_text
+from rollyard.config.loading import from_yaml
+from rollyard.config.secrets import scrub, secrets_in
+from rollyard.storage.journal import FAILED, FINISHED, KILLED, Event
+from rollyard.storage.provenance import PROVENANCE_FILE, provenance_of, short_name
+from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder, safe_name, shareable
+from rollyard.tracking.mlflow_events import clean_key, latest_steps, log_events, log_params
 from rollyard.tracking.mlflow_store import (
     TimedClient,
     Timer,
@@ -23,8 +24,6 @@ from rollyard.tracking.mlflow_store import (
     unless_it_is,
 )
 from rollyard.tracking.mlflow_trials import MlflowTrials
-from rollyard.tracking.provenance import PROVENANCE_FILE, provenance_of, short_name
-from rollyard.tracking.run_folder import EXPERIMENT_FILE, RunFolder, safe_name, shareable
 from rollyard.tracking.shown_source import without_secrets
 
 WINNER_ALIAS, _ID_TAG = "winner", "run_key"
@@ -77,7 +76,7 @@ class MlflowRun:
             self._log_provenance()
         if self._kind == "train":
             # Slow to import, and the run may be waiting for the check at launch.
-            from rollyard.tracking.curve import draw_learning_curve
+            from rollyard.reports.figures import draw_learning_curve
 
             events = run.events()
             draw_learning_curve(events, str(self._experiment.name), run.curve_file)
@@ -100,7 +99,7 @@ class MlflowRun:
             self._register(model_id, verdict)
 
     def _find(self) -> Run | None:
-        """By a tag, since a run may have been killed before it could note its MLflow id."""
+        """Also look by a tag, since a run may have been killed before it could note its id."""
         run = self._run
         self._experiment_id = find_experiment(self._client, str(self._experiment.name), run.storage)
         if ids := run.mlflow_ids():  # its experiment may have been renamed
@@ -150,7 +149,7 @@ class MlflowRun:
                 client.log_text(self.id, without_secrets(source, secrets), copy)
 
     def _log_policy(self) -> str | None:
-        """Gives the id of the logged model. A server older than MLflow 3 has none."""
+        """Returns the id of the logged model. A server older than MLflow 3 has none."""
         from rollyard.tracking.mlflow_model import save_model
 
         with tempfile.TemporaryDirectory() as scratch:

@@ -13,11 +13,11 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
-from rollyard.errors import InputError
-from rollyard.experiment.secrets import scrub
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError
+from rollyard.core.variables import variables_set
 from rollyard.tracking.addresses import is_server, sqlite_file
-from rollyard.tracking.moved_store import ARTIFACTS_DIR, follow_artifacts
-from rollyard.variables import variables_set
+from rollyard.tracking.relocation import ARTIFACTS_DIR, follow_artifacts
 
 Timer = Callable[[], contextlib.AbstractContextManager[None]]
 

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from rollyard.tracking import journal, trials
-from rollyard.tracking.entries import clean_key
-from rollyard.tracking.journal import Event, JournalReader
-from rollyard.tracking.mlflow_events import latest_steps, log_events, log_params
+from rollyard.storage import journal, trials
+from rollyard.storage.journal import Event, JournalReader
+from rollyard.storage.run_folder import RunFolder, shareable
+from rollyard.storage.trials import TrialRecord
+from rollyard.tracking.mlflow_events import clean_key, latest_steps, log_events, log_params
 from rollyard.tracking.mlflow_store import runs_tagged, unless_it_is
-from rollyard.tracking.run_folder import RunFolder, shareable
-from rollyard.tracking.trials import TrialRecord
 
 _LONGEST_NAME, _MOST_COLUMNS = 200, 15
 _SWEEP_TAG, _RANK_METRIC = "sweep", "search/rank"
@@ -138,7 +137,8 @@ class MlflowTrials:
             client.set_terminated(run_id, end["status"], int(end["time"] * 1000))
             client.set_tag(run_id, _SENT_TAG, trial.reader.offset, synchronous=True)
             self._sent[name] = trial.reader.offset
-            self._with_error |= {name} if "error" in end else set()
+            if "error" in end:
+                self._with_error.add(name)
             del self._open[name]
 
     def _describe(self, name: str) -> None:

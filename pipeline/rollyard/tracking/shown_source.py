@@ -6,7 +6,7 @@ import re
 import tokenize
 from collections.abc import Iterable, Iterator
 
-from rollyard.experiment.secrets import HIDDEN, hide, is_secret, scrub
+from rollyard.config.secrets import HIDDEN, hide, is_secret, scrub
 
 # Letters and digits at length, with no space, as generated keys are.
 _LOOKS_GENERATED = re.compile(r"(?=(?:\D*+\d){3})(?=.*[A-Za-z])[\w+=-]{20,200}")

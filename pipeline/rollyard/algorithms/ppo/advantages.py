@@ -1,0 +1,88 @@
+"""Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438)."""
+
+import numpy as np
+
+from rollyard.kernels import kernel
+
+
+@kernel
+def generalized_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """A[t] = error[t] + gamma * lambda * A[t + 1] within an episode. All arrays are [time, env].
+
+    `next_values[t]` is the value of the observation that step t led to: at a time limit that is
+    the episode's final observation, not the reset one. After a termination it counts for nothing.
+    """
+    steps, envs = rewards.shape
+    advantages = np.empty((steps, envs), np.float32)
+    for env in range(envs):
+        advantage = 0.0
+        for t in range(steps - 1, -1, -1):
+            if terminated[t, env] or truncated[t, env]:
+                advantage = 0.0
+            future = 0.0 if terminated[t, env] else next_values[t, env]
+            error = rewards[t, env] + gamma * future - values[t, env]
+            advantage = error + gamma * gae_lambda * advantage
+            advantages[t, env] = advantage
+    return advantages
+
+
+def rewards_to_go(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> np.ndarray:
+    """REINFORCE's returns (Williams, 1992): up to the end of the episode, or of the rollout."""
+    returns, later = np.empty(rewards.shape, np.float32), np.zeros(rewards.shape[1])
+    for t in reversed(range(len(rewards))):
+        returns[t] = later = rewards[t] + gamma * later * ~ended[t]
+    return returns
+
+
+def mean_over_envs(returns: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """REINFORCE's baseline, [time, 1]. It also cancels the bias of returns cut off by a rollout."""
+    means: np.ndarray = (returns * real).sum(1) / np.maximum(real.sum(1), 1)
+    return means[:, None].astype(np.float32)
+
+
+def is_dense(rewards: np.ndarray, real: np.ndarray) -> bool:
+    """Whether the reward changes from one step to the next at least one time in twenty.
+
+    With sparse rewards, such as -1 per step until a goal, an optimistic initial critic drives
+    exploration of unseen states, and correcting its level would stop that exploration.
+    """
+    changes = (rewards[1:] != rewards[:-1]) & real[1:] & real[:-1]
+    return bool(np.count_nonzero(changes) > 0.05 * np.count_nonzero(real))
+
+
+def level_error(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    gamma: float,
+) -> float:
+    """The constant to add to every value so that the mean TD error is zero.
+
+    Bootstrapping raises a critic's level only by about 1 - gamma of the gap per step looked ahead.
+    Until it is right, a reward that every step earns swamps the part that depends on the action.
+    The floor keeps noise from being multiplied by more than a hundred when gamma is close to one.
+    """
+    discounts = gamma * ~terminated
+    errors = rewards + discounts * next_values - values
+    return float(errors.mean() / max(1 - discounts.mean(), 0.01))
+
+
+def standardize(advantages: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Standardize by the mean and standard deviation of `among`, all learners' advantages."""
+    standardized: np.ndarray = (advantages - among.mean()) / (among.std() + 1e-8)
+    return standardized
+
+
+def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
+    """1 for a perfect critic, 0 for one no better than a constant; NaN if nothing varies."""
+    variance = float(targets.var())
+    return 1 - float((targets - values).var()) / variance if variance > 0 else float("nan")

@@ -1,0 +1,1 @@
+"""The compiled engine: PPO with the built-in MLP on a CPU, in numba."""

@@ -1,0 +1,245 @@
+"""All the epochs and minibatches of an update in one compiled call. Equals `TorchEngine`.
+
+The gradients of `ppo_loss` are derived analytically. A property test compares the two engines.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rollyard.algorithms.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients, Diagnostics
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.kernels import kernel, specialize
+from rollyard.nn.actor_critic import ActorCritic
+from rollyard.nn.adam import AdamState, compiled_adam_step
+from rollyard.nn.compiled.matrices import matrix
+from rollyard.nn.compiled.mlp import (
+    BLOCK,
+    Mlp,
+    Normalizer,
+    backward,
+    forward,
+    transpose_weights,
+    view_mlp,
+    view_normalizer,
+)
+from rollyard.nn.distribution import HALF_LOG_TAU, log_softmax
+from rollyard.nn.network import Network
+
+# Places in the vector of diagnostics.
+POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, GRAD_NORM, EPOCHS = range(7)
+
+
+class _Model(NamedTuple):
+    actor: Mlp
+    critic: Mlp
+    normalizer: Normalizer
+    choices: np.ndarray
+    log_std: np.ndarray
+    gradient: np.ndarray
+    first_moment: np.ndarray
+    second_moment: np.ndarray
+
+
+class CompiledEngine:
+    def __init__(self, network: Network, adam: AdamState) -> None:
+        assert isinstance(network, ActorCritic)
+        self.adam = adam
+        actor, critic = view_mlp(network, network.actor), view_mlp(network, network.critic)
+        self._model = model = _Model(
+            actor,
+            critic,
+            view_normalizer(network),
+            network.decoder.choices,
+            network.log_std.detach().numpy(),
+            adam.gradient.numpy(),
+            adam.first_moment.numpy(),
+            adam.second_moment.numpy(),
+        )
+        table, column = np.zeros((1, 1), np.float32), np.zeros(1, np.float32)
+        indices = np.zeros(1, np.int64)
+        self._values = specialize(_values, critic, model.normalizer, table, indices, column)
+        self._update = specialize(
+            _update,
+            model,
+            Batch(network.encoder.blank(1, 1), np.ones(1, bool), table, column, column, column),
+            indices[None],
+            indices,
+            Coefficients._make([1.0] * 6),
+            0,
+            np.zeros(1),
+        )
+
+    def values(self, inputs: Inputs) -> np.ndarray:
+        model, features = self._model, _floats(inputs.features)
+        values = np.empty(len(features), np.float32)
+        self._values(model.critic, model.normalizer, features, np.arange(len(values)), values)
+        return values
+
+    def update(
+        self, batch: Batch, order: np.ndarray, bounds: np.ndarray, coefficients: Coefficients
+    ) -> Diagnostics:
+        inputs = batch.inputs.map(np.ascontiguousarray)
+        batch = Batch(inputs, batch.sequence_starts, *map(_floats, batch[2:]))
+        diagnostics = np.zeros(len(Diagnostics._fields))
+        self.adam.steps = self._update(
+            self._model, batch, order, bounds, coefficients, self.adam.steps, diagnostics
+        )
+        return Diagnostics._make(diagnostics.tolist())
+
+
+def _floats(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array, np.float32)
+
+
+@kernel
+def _values(
+    critic: Mlp,
+    normalizer: Normalizer,
+    observations: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    transpose_weights(critic)
+    for start in range(0, len(rows), BLOCK):
+        outputs = forward(critic, normalizer, observations, rows[start : start + BLOCK])
+        for row in range(len(outputs)):
+            values[start + row] = outputs[row, 0]
+
+
+@kernel
+def _update(
+    model: _Model,
+    batch: Batch,
+    order: np.ndarray,
+    bounds: np.ndarray,
+    coefficients: Coefficients,
+    adam_steps: int,
+    diagnostics: np.ndarray,
+) -> int:
+    actor, critic, normalizer, choices, log_std, gradient, _, _ = model
+    minibatches = len(bounds) - 1
+    for epoch in range(len(order)):
+        kl_before = diagnostics[APPROX_KL]
+        for minibatch in range(minibatches):
+            first, stop = bounds[minibatch], bounds[minibatch + 1]
+            share = 1 / (stop - first)
+            gradient[:] = 0
+            transpose_weights(actor)
+            transpose_weights(critic)
+            for start in range(first, stop, BLOCK):
+                rows = order[epoch][start : min(start + BLOCK, stop)]
+                outputs = forward(actor, normalizer, batch.inputs.features, rows)
+                policy_gradients(
+                    outputs,
+                    matrix(actor.spare, *outputs.shape),
+                    choices,
+                    log_std,
+                    batch,
+                    rows,
+                    share,
+                    coefficients,
+                    gradient,
+                    diagnostics,
+                )
+                backward(actor, len(rows), gradient)
+                values = forward(critic, normalizer, batch.inputs.features, rows)
+                value_gradients(
+                    values, batch.value_targets, rows, share, coefficients.value_coef, diagnostics
+                )
+                backward(critic, len(rows), gradient)
+            adam_steps += 1
+            diagnostics[GRAD_NORM] += compiled_adam_step(
+                actor.weights,
+                gradient,
+                model.first_moment,
+                model.second_moment,
+                coefficients.lr,
+                coefficients.max_grad_norm,
+                adam_steps,
+            )
+        diagnostics[EPOCHS] += 1
+        if (diagnostics[APPROX_KL] - kl_before) / minibatches > coefficients.target_kl:
+            break
+    for index in range(EPOCHS):
+        diagnostics[index] /= diagnostics[EPOCHS] * minibatches
+    return adam_steps
+
+
+@kernel
+def policy_gradients(
+    outputs: np.ndarray,
+    probabilities: np.ndarray,
+    choices: np.ndarray,
+    log_std: np.ndarray,
+    batch: Batch,
+    rows: np.ndarray,
+    share: float,
+    coefficients: Coefficients,
+    gradient: np.ndarray,
+    diagnostics: np.ndarray,
+) -> None:
+    """Overwrite the actor's `outputs` with the gradient of the loss with respect to them.
+
+    `share` is the weight of one row in its minibatch. The gradient for `log_std`, the first part of
+    the flat vector, is added to `gradient`. `probabilities` is scratch.
+    """
+    log_softmax(outputs, probabilities, choices, batch.inputs.masks, rows)
+    num_choices, first_mean = len(choices), outputs.shape[1] - len(log_std)
+    clip, bonus = coefficients.clip, coefficients.entropy_coef * share
+    precision = np.empty(len(log_std))
+    for i in range(len(log_std)):
+        precision[i] = math.exp(-log_std[i])
+    decisions = batch.decisions
+    for row in range(len(rows)):
+        source, log_prob, start = rows[row], 0.0, 0
+        for choice in range(num_choices):
+            log_prob += outputs[row, start + int(decisions[source, choice])]
+            start += choices[choice]
+        for i in range(len(log_std)):
+            z = (decisions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
+            log_prob -= 0.5 * z * z + log_std[i] + HALF_LOG_TAU
+
+        advantage = batch.advantages[source]
+        log_ratio = min(log_prob - batch.log_probs[source], MAX_LOG_RATIO)
+        ratio = math.exp(log_ratio)
+        clipped_ratio = min(max(ratio, 1 - clip), 1 + clip)
+        gain, clipped_gain = ratio * advantage, clipped_ratio * advantage
+        by_log_prob = -gain * share if gain <= clipped_gain and log_ratio < MAX_LOG_RATIO else 0.0
+        diagnostics[POLICY_LOSS] -= min(gain, clipped_gain) * share
+        diagnostics[APPROX_KL] += (ratio - 1 - log_ratio) * share
+        diagnostics[CLIP_FRACTION] += (ratio != clipped_ratio) * share
+
+        start = 0
+        for choice in range(num_choices):
+            stop, entropy = start + choices[choice], 0.0
+            for i in range(start, stop):
+                entropy -= probabilities[row, i] * outputs[row, i]
+            picked = start + int(decisions[source, choice])
+            for i in range(start, stop):
+                p, log_p = probabilities[row, i], outputs[row, i]
+                outputs[row, i] = by_log_prob * ((i == picked) - p) + bonus * p * (log_p + entropy)
+            diagnostics[ENTROPY] += entropy * share
+            start = stop
+        for i in range(len(log_std)):
+            z = (decisions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
+            outputs[row, first_mean + i] = by_log_prob * z * precision[i]
+            gradient[i] += by_log_prob * (z * z - 1) - bonus
+            diagnostics[ENTROPY] += (log_std[i] + 0.5 + HALF_LOG_TAU) * share
+
+
+@kernel
+def value_gradients(
+    values: np.ndarray,
+    targets: np.ndarray,
+    rows: np.ndarray,
+    share: float,
+    value_coef: float,
+    diagnostics: np.ndarray,
+) -> None:
+    """Overwrite the critic's `values` with the gradient of the loss with respect to them."""
+    for row in range(len(rows)):
+        error = values[row, 0] - targets[rows[row]]
+        diagnostics[VALUE_LOSS] += error * error * share
+        values[row, 0] = 2 * value_coef * share * error

@@ -1,0 +1,75 @@
+# Settings for known environments, by algorithm and a regular expression for the id. They go between
+# the defaults and the experiment file; `preset: none` leaves them out. The sweeps that chose them
+# are in tuning/presets.
+ppo:
+  CartPole-v1:
+    steps: 1e5
+    params: {rollout_steps: 64, minibatch_size: 128, epochs: 4}
+  Acrobot-v1:
+    steps: 1e6
+    params: {epochs: 4, lr: 1.6e-3, gae_lambda: 0.89, entropy_coef: 1.2e-3}
+    evaluation: {periodic_episodes: 100}  # a rare long episode decides the mean
+  Pendulum-v1:
+    steps: 1e5
+    params: {minibatch_size: 128, lr: 2.75e-3, gamma: 0.968, gae_lambda: 0.83}
+  MountainCar-v0:
+    steps: 1e6
+    params:
+      rollout_steps: 32
+      minibatch_size: 64
+      epochs: 4
+      lr: 1.44e-3
+      gae_lambda: 0.98
+      entropy_coef: 1.1e-3
+    evaluation: {periodic_episodes: 50}
+  MountainCarContinuous-v0:
+    steps: 2e5
+    params: {gamma: 0.9999}
+    policy: {log_std_init: 1.0}  # with less noise it can settle for standing still
+  LunarLander-v3:
+    steps: 1e6
+    params: {rollout_steps: 256, epochs: 6, gamma: 0.999, gae_lambda: 0.98, entropy_coef: 0.01}
+  Hopper-v5:
+    steps: 1e6
+    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 9e-4}
+    policy: {log_std_init: -1.33}
+  Walker2d-v5:
+    steps: 1e6
+    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 7.1e-4}
+    policy: {log_std_init: -1.05}
+  HalfCheetah-v5:
+    steps: 1e6
+    params:
+      num_envs: 8
+      rollout_steps: 256
+      minibatch_size: 64
+      lr: 3e-4
+      gamma: 0.98
+      gae_lambda: 0.92
+    policy: {activation: relu, log_std_init: -1}
+  Swimmer-v5:
+    steps: 1e6
+    params: {num_envs: 8, rollout_steps: 512, lr: 6e-4, gamma: 0.9999, gae_lambda: 0.98}
+  Blackjack-v1:
+    steps: 2e5
+    params: {epochs: 4}
+    evaluation: {episodes: 10_000, periodic_episodes: 1000}  # one hand says little
+  (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?:
+    steps: 1e5
+    params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.01}
+  # The network and settings of Schulman et al. (2017), on the preprocessing of Mnih et al. (2015).
+  (ale_py:)?(ALE/\w+(-v5)?|\w+NoFrameskip-v[04]):
+    steps: 1e7
+    env_config: {frameskip: 1}  # the wrapper skips frames, to take the brighter of the last two
+    wrappers: [AtariPreprocessing]
+    params:
+      num_envs: 8
+      epochs: 4
+      lr: 2.5e-4
+      clip: 0.1
+      entropy_coef: 0.01
+      clip_rewards: 1
+      normalize_rewards: false
+      level_critic: false
+    policy: {frames: 4, hidden: []}
+    evaluation: {episodes: 10, periodic_episodes: 4, max_steps: 27_000}

@@ -1,0 +1,123 @@
+"""The experience of one round of sampling, and how it is cut into minibatches.
+
+Row t * envs + e of a flattened rollout is env e's step t.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from rollyard.environment.spaces.inputs import Inputs
+
+
+class Rollout(NamedTuple):
+    """[time, env, ...] arrays."""
+
+    inputs: Inputs  # [time + 1, env, ...]: the last row is for bootstrapping
+    decisions: np.ndarray  # [time, env, actions]
+    log_probs: np.ndarray
+    rewards: np.ndarray  # as the env gave them
+    terminated: np.ndarray
+    truncated: np.ndarray  # never set together with `terminated`
+    real: np.ndarray  # false only where a vector env spent the step on a reset
+    # Sums over the episode so far, this step included. They outlast a rollout.
+    returns: np.ndarray
+    discounted_returns: np.ndarray  # of the rewards after any clipping
+    lengths: np.ndarray
+    final_inputs: Inputs  # [truncations, ...], in the order of `truncated`
+
+    @classmethod
+    def blank(cls, inputs: Inputs, actions: int, steps: int) -> "Rollout":
+        """An empty rollout with room for a truncation at every step. Unused room costs nothing."""
+        envs = len(inputs.features)
+        shape = (steps, envs)
+
+        def room(*rows: int) -> Inputs:
+            return inputs.map(lambda part: np.empty((*rows, part.shape[1]), part.dtype))
+
+        return cls(
+            room(steps + 1, envs),
+            np.empty((*shape, actions), np.float32),
+            np.empty(shape, np.float32),
+            np.empty(shape),
+            np.empty(shape, bool),
+            np.empty(shape, bool),
+            np.ones(shape, bool),
+            np.empty(shape),
+            np.empty(shape),
+            np.empty(shape, np.int64),
+            room(steps * envs),
+        )
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        """The rollouts of several env runners as one."""
+        if len(parts) == 1:
+            return parts[0]
+        inputs, *dense, finals = zip(*parts, strict=True)
+        times = np.concatenate([part.truncated.nonzero()[0] for part in parts])
+        return cls._make(
+            [
+                _joined(inputs, axis=1),
+                *(np.concatenate(arrays, axis=1) for arrays in dense),
+                _joined(finals, axis=0).at(np.argsort(times, kind="stable")),
+            ]
+        )
+
+    def split(self, count: int) -> list["Rollout"]:
+        """Split the envs as evenly as possible. This is the reverse of `side_by_side`."""
+        if count == 1:
+            return [self]
+        envs, owners = self.real.shape[1], self.truncated.nonzero()[1]
+        return [
+            Rollout._make(
+                [
+                    Inputs._make(part[:, start:stop].copy() for part in self.inputs),
+                    *(array[:, start:stop].copy() for array in self[1:-1]),
+                    self.final_inputs.at((start <= owners) & (owners < stop)),
+                ]
+            )
+            for start, stop in pairwise(index * envs // count for index in range(count + 1))
+        ]
+
+    @property
+    def env_steps(self) -> int:
+        return int(np.count_nonzero(self.real))
+
+    def finished_episodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The returns and the lengths of the episodes, in the order that they ended."""
+        ended = self.terminated | self.truncated
+        return self.returns[ended], self.lengths[ended]
+
+
+def _joined(parts: Sequence[Inputs], axis: int) -> Inputs:
+    return Inputs._make(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True))
+
+
+def minibatch_bounds(rows: int, minibatch_size: int, rows_in_all: int | None = None) -> np.ndarray:
+    """The bounds of near-equal minibatches of at most `minibatch_size`, with no small remainder.
+
+    With several learners, each has its `rows` and takes a part of every minibatch.
+    """
+    count = -(-(rows_in_all or rows) // minibatch_size)
+    return np.arange(count + 1) * rows // count
+
+
+def sequence_starts(lengths: np.ndarray, longest: int) -> np.ndarray:
+    """[time, env]: true at the rollout's first step and every `longest` steps of an episode."""
+    starts: np.ndarray = (lengths - 1) % longest == 0
+    starts[0] = True
+    return starts
+
+
+def shuffled_rows(rng: np.random.Generator, real: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The `real` rows of [time, env] in a random order that keeps each sequence together."""
+    if starts.all() or not real.any():
+        return rng.permutation(np.flatnonzero(real))
+    env, time = real.T.nonzero()
+    sequence = starts[time, env].cumsum()
+    ranks = rng.permutation(sequence[-1] + 1)[sequence]
+    rows: np.ndarray = (time * real.shape[1] + env)[np.argsort(ranks, kind="stable")]
+    return rows

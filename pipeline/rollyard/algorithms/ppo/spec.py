@@ -1,0 +1,109 @@
+"""The params, defaults and capabilities of PPO, A2C and REINFORCE."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.algorithms.ppo.params import (
+    COMPILED_ENGINE_LIMIT,
+    A2CParams,
+    GradientParams,
+    PPOParams,
+    ReinforceParams,
+)
+from rollyard.config.fields import (
+    ConflictError,
+)
+from rollyard.config.params import (
+    CLIPS,
+    ENTROPY_COEFS,
+    EPOCH_COUNTS,
+    GAE_LAMBDAS,
+    GAMMAS,
+    Params,
+)
+from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import Policy, Trainer
+from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec, network_memory, rollout_memory
+
+if TYPE_CHECKING:
+    from rollyard.environment.batch.base import EnvBatch
+    from rollyard.storage.journal import Event
+
+_PRESETS = Path(__file__).with_name("presets.yaml")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyGradientSpec(EnvAlgorithmSpec):
+    uses: frozenset[str] = frozenset(OPTIONAL_SETTINGS) - {"dataset"}
+    presets: Path | None = _PRESETS
+    live_params: tuple[str, ...] = (
+        *("lr", "clip", "entropy_coef", "value_coef", "gamma", "gae_lambda", "epochs"),
+        *("minibatch_size", "max_grad_norm", "target_kl"),
+    )
+    takes_images: bool = True
+
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        from rollyard.algorithms.ppo.trainer import PPOTrainer
+
+        return PPOTrainer(experiment, tune_storage)
+
+    def check_settings(self, experiment: Experiment) -> None:
+        if not _needs_compiled_engine(experiment):
+            return
+        if experiment.resources.learners > 1:
+            raise ConflictError(["params.engine", "resources.learners"], COMPILED_ENGINE_LIMIT)
+        if experiment.resources.gpus:
+            raise ConflictError(
+                ["params.engine", "resources.gpus"],
+                "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
+            )
+        if experiment.policy.needs_torch:
+            other = "policy.custom" if experiment.policy.custom else "policy.memory"
+            raise ConflictError(["params.engine", other], COMPILED_ENGINE_LIMIT)
+
+    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
+        if envs.encoder.images and _needs_compiled_engine(experiment):
+            raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
+        return []
+
+    def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
+        assert isinstance(experiment.params, GradientParams)
+        rollout = rollout_memory(experiment, envs, experiment.params.batch_size)
+        return network_memory(experiment, envs, networks=2) | rollout
+
+    def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:
+        assert isinstance(params, GradientParams)
+        return {**self.search, **params.rollout_lengths()}
+
+    def settings_to_start_from(self, policy: Policy, experiment: Experiment) -> dict[str, Any]:
+        from rollyard.algorithms.ppo.fine_tuning import settings_to_start_from
+
+        return settings_to_start_from(policy, experiment.policy)
+
+    def diagnose(self, events: list["Event"], experiment: Experiment) -> list[str]:
+        from rollyard.algorithms.ppo.diagnosis import diagnose
+
+        return diagnose(events, experiment.steps)
+
+
+def _needs_compiled_engine(experiment: Experiment) -> bool:
+    assert isinstance(experiment.params, GradientParams)
+    return experiment.params.engine == "compiled"
+
+
+SPECS = [
+    PolicyGradientSpec(
+        name="ppo",
+        params=PPOParams,
+        search={**GAE_LAMBDAS, **ENTROPY_COEFS, **CLIPS, **EPOCH_COUNTS, **GAMMAS},
+    ),
+    PolicyGradientSpec(
+        name="a2c", params=A2CParams, search={**GAE_LAMBDAS, **ENTROPY_COEFS, **GAMMAS}
+    ),
+    PolicyGradientSpec(
+        name="reinforce", params=ReinforceParams, search={**ENTROPY_COEFS, **GAMMAS}
+    ),
+]

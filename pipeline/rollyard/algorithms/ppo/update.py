@@ -1,0 +1,223 @@
+"""One update: a rollout in, better weights out.
+
+A2C is PPO's loss with no clip, for one step on the whole batch (Huang et al., 2022,
+arXiv:2205.09123). REINFORCE is that with the rewards to go in place of a critic.
+"""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollyard.algorithms.ppo.advantages import (
+    explained_variance,
+    generalized_advantages,
+    is_dense,
+    level_error,
+    mean_over_envs,
+    rewards_to_go,
+    standardize,
+)
+from rollyard.algorithms.ppo.compiled.engine import CompiledEngine
+from rollyard.algorithms.ppo.engine import Batch, Coefficients, Engine
+from rollyard.algorithms.ppo.params import COMPILED_ENGINE_LIMIT, PPOParams
+from rollyard.algorithms.ppo.rollout import (
+    Rollout,
+    minibatch_bounds,
+    sequence_starts,
+    shuffled_rows,
+)
+from rollyard.algorithms.ppo.torch_engine import TorchEngine
+from rollyard.config.params import scheduled
+from rollyard.core.errors import InputError, RunError
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.kernels import specialize
+from rollyard.nn.adam import AdamState
+from rollyard.nn.devices import ONE_LEARNER, Learners
+from rollyard.nn.network import Network, Snapshot
+from rollyard.nn.normalizers import InputStatistics, RunningMoments
+from rollyard.seeds import Draws, generator
+
+# A wider layer does not fit in a core's cache, and torch's BLAS is then the faster.
+_WIDEST_COMPILED = 512
+
+
+def choose_engine(params: PPOParams, network: Network, learners: int = 1) -> str:
+    can_compile = network.is_plain_mlp and network.weights.is_cpu and learners == 1
+    if params.engine == "compiled" and not can_compile:
+        raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
+    if params.engine != "auto":
+        return params.engine
+    is_small = max(network.settings.hidden, default=0) <= _WIDEST_COMPILED
+    return "compiled" if can_compile and is_small else "torch"
+
+
+def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
+    return Coefficients(
+        lr=scheduled(params.lr, params.lr_schedule, progress),
+        clip=scheduled(params.clip, params.clip_schedule, progress),
+        entropy_coef=scheduled(params.entropy_coef, params.entropy_schedule, progress),
+        value_coef=params.value_coef,
+        max_grad_norm=params.max_grad_norm or math.inf,
+        target_kl=params.target_kl or math.inf,
+    )
+
+
+class Updater:
+    def __init__(
+        self,
+        network: Network,
+        params: PPOParams,
+        seed: int,
+        learners: Learners = ONE_LEARNER,
+        algorithm: str = "ppo",
+    ) -> None:
+        self.network, self.params, self.seed, self.learners = network, params, seed, learners
+        self._is_clipped, self._has_critic = algorithm == "ppo", algorithm != "reinforce"
+        self.adam = AdamState.fresh(network.weights)
+        self.engine_name = choose_engine(params, network, learners.size)
+        self.engine: Engine = (
+            CompiledEngine(network, self.adam)
+            if self.engine_name == "compiled"
+            else TorchEngine(network, self.adam, learners)
+        )
+        self.input_statistics = InputStatistics(network)
+        self.return_moments = RunningMoments.empty(1)
+        doubles, floats, flags = (np.zeros((1, 1), dtype) for dtype in (float, np.float32, bool))
+        self._advantages = specialize(
+            generalized_advantages, doubles, floats, floats, flags, flags, 1.0, 1.0
+        )
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are divided by, and so the unit of the critic's values."""
+        return float(self.return_moments.root_mean_square()[0])
+
+    def update(
+        self, rollout: Rollout, coefficients: Coefficients, env_steps: int
+    ) -> dict[str, float]:
+        params, real = self.params, rollout.real
+        if not self._is_clipped:
+            coefficients = coefficients._replace(clip=math.inf)
+        inputs = rollout.inputs.at(slice(-1)).map(_rows)
+        self._update_normalizers(rollout, inputs)
+        values, advantages = self._estimate(rollout)
+        targets = values + advantages
+        all_values, all_advantages = self.learners.joined(values[real], advantages[real])
+        if params.normalize_advantages:
+            advantages[real] = standardize(advantages[real], all_advantages)
+        starts = np.ones_like(real)
+        if self.network.memory_width:
+            starts = sequence_starts(rollout.lengths, params.sequence_steps)
+        batch = Batch(
+            inputs=inputs,
+            sequence_starts=starts.ravel(),
+            decisions=_rows(rollout.decisions),
+            log_probs=rollout.log_probs.ravel(),
+            advantages=advantages.ravel(),
+            value_targets=targets.ravel(),
+        )
+        rng = generator(self.seed, Draws.MINIBATCHES, env_steps)
+        order = np.stack([shuffled_rows(rng, real, starts) for _ in range(params.epochs)])
+        bounds = minibatch_bounds(rollout.env_steps, params.minibatch_size, len(all_values))
+        diagnostics = self.engine.update(batch, order, bounds, coefficients)
+        if not all(map(math.isfinite, diagnostics)):
+            raise RunError(
+                f"Training diverged after {env_steps:,} steps: the loss is not finite. Lower "
+                "params.lr, and keep normalisation and params.max_grad_norm on."
+            )
+        report = diagnostics._asdict() | {
+            "explained_variance": explained_variance(all_values, all_values + all_advantages),
+            "reward_scale": self.reward_scale,
+            "lr": coefficients.lr,
+            "clip": coefficients.clip,
+            "entropy_coef": coefficients.entropy_coef,
+        }
+        if self.network.decoder.num_continuous:
+            report["action_std"] = self.network.action_std(batch.inputs)
+        if not self._is_clipped:
+            del report["clip"], report["clip_fraction"], report["approx_kl"], report["epochs"]
+        if not self._has_critic:
+            del report["value_loss"], report["explained_variance"]
+        return report
+
+    def start_from(self, tensors: dict[str, np.ndarray]) -> Snapshot:
+        """Load another policy's weights and normaliser. The normaliser then adapts only slowly."""
+        self.network.load_state_dict(
+            {name: torch.tensor(each) for name, each in tensors.items()}, False
+        )
+        self.input_statistics.trust_network()
+        return self.network.snapshot()
+
+    def get_state(self) -> dict[str, Any]:
+        """Everything but the network, which is saved as a module."""
+        return {
+            "first_moment": self.adam.first_moment.numpy(force=True).copy(),
+            "second_moment": self.adam.second_moment.numpy(force=True).copy(),
+            "adam_steps": self.adam.steps,
+            "input_moments": copy.deepcopy([vars(each) for each in self.input_statistics.moments]),
+            "return_moments": copy.deepcopy(vars(self.return_moments)),
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.adam.first_moment.copy_(torch.tensor(state["first_moment"]))
+        self.adam.second_moment.copy_(torch.tensor(state["second_moment"]))
+        self.adam.steps = state["adam_steps"]
+        self.input_statistics.moments = [RunningMoments(**each) for each in state["input_moments"]]
+        self.return_moments = RunningMoments(**state["return_moments"])
+
+    def _estimate(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        """Values and advantages, [time, env], in units of `reward_scale`."""
+        params, rewards = self.params, rollout.rewards
+        if params.clip_rewards is not None:
+            rewards = rewards.clip(-params.clip_rewards, params.clip_rewards)
+        rewards = rewards / self.reward_scale
+        if not self._has_critic:
+            returns = rewards_to_go(rewards, rollout.terminated | rollout.truncated, params.gamma)
+            baseline = mean_over_envs(*self.learners.joined(returns, rollout.real, axis=1))
+            return np.broadcast_to(baseline, returns.shape), returns - baseline
+        along = self.engine.values(rollout.inputs.map(_rows)).reshape(-1, rewards.shape[1])
+        values, next_values = along[:-1], along[1:].copy()
+        next_values[rollout.truncated] = self.engine.values(rollout.final_inputs)
+        if params.level_critic and (
+            shift := self._level_error(rollout, rewards, values, next_values)
+        ):
+            self.network.shift_values(shift)
+            values += shift
+            next_values += shift
+        flags = rollout.terminated, rollout.truncated
+        return values, self._advantages(
+            rewards, values, next_values, *flags, params.gamma, params.gae_lambda
+        )
+
+    def _level_error(
+        self, rollout: Rollout, rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray
+    ) -> float:
+        real, rewards, values, next_values, terminated = self.learners.joined(
+            rollout.real, rewards, values, next_values, rollout.terminated, axis=1
+        )
+        if not is_dense(rewards, real):
+            return 0.0
+        return level_error(
+            rewards[real], values[real], next_values[real], terminated[real], self.params.gamma
+        )
+
+    def _update_normalizers(self, rollout: Rollout, inputs: Inputs) -> None:
+        """Run before the update, so that weights are trained with the statistics they ship with.
+
+        The probability ratio stays correct, since it uses the log-probs recorded while acting.
+        """
+        if self.params.normalize_rewards:
+            self.return_moments.add(
+                rollout.discounted_returns[rollout.real][:, None], self.learners
+            )
+        if self.params.normalize_observations:
+            self.input_statistics.add(inputs, rollout.real.ravel(), self.learners)
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    """[time, env, width] to [time * env, width]."""
+    time, envs, width = array.shape
+    return array.reshape(time * envs, width)

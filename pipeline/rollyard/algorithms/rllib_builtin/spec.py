@@ -1,0 +1,231 @@
+"""The defaults and capabilities of RLlib's algorithms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.algorithms.rllib_builtin import params as models
+from rollyard.config.fields import ConflictError
+from rollyard.config.params import (
+    CLIPS,
+    ENTROPY_COEFS,
+    EPOCH_COUNTS,
+    GAE_LAMBDAS,
+    GAMMAS,
+    Params,
+    RolloutParams,
+)
+from rollyard.config.schema import ENV_SETTINGS, Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import Trainer
+from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
+from rollyard.tasks.single_agent.spec import (
+    CONTINUOUS,
+    ONE_CHOICE,
+    EnvAlgorithmSpec,
+    network_memory,
+    observation_bytes,
+    rollout_memory,
+)
+
+if TYPE_CHECKING:
+    from rollyard.environment.batch.base import EnvBatch
+
+_MLP = frozenset({"policy.hidden", "policy.activation"})
+_ONLINE = ENV_SETTINGS | {"info_metrics", "resources.env_runners", "resources.gpus"}
+
+_PRESETS = Path(__file__).with_name("presets.yaml")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RllibSpec(EnvAlgorithmSpec):
+    presets: Path | None = _PRESETS
+    live_params: tuple[str, ...] = (
+        *("lr", "clip", "entropy_coef", "value_coef", "gamma", "gae_lambda", "epochs"),
+        *("minibatch_size", "max_grad_norm", "tau", "epsilon", "updates_per_step"),
+    )
+    networks: int = 2  # the fewest MLPs that it trains: an actor and a critic
+
+    def check_settings(self, experiment: Experiment) -> None:
+        if not experiment.policy.hidden:
+            raise ConflictError(
+                ["algorithm", "policy.hidden"], f"{self.name} needs a hidden layer, as in [64]."
+            )
+
+    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
+        assert isinstance(experiment.params, models.RllibParams)
+        if experiment.params.rllib:  # only then is RLlib worth importing
+            with variables_set(RAY_NO_TELEMETRY):
+                from rollyard.algorithms.rllib_builtin.configs import build_config
+                from rollyard.algorithms.rllib_builtin.hooks import require_exportable
+
+                config = build_config(experiment, envs.decoder)
+                if "env_to_module_connector" in experiment.params.rllib:
+                    require_exportable(config, envs)
+        return []
+
+    def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
+        params, needs = experiment.params, network_memory(experiment, envs, self.networks)
+        if isinstance(params, models.ReplayParams):
+            rows = min(params.buffer_size, experiment.steps)
+            needs["params.buffer_size"] = 2 * rows * observation_bytes(envs)
+        elif isinstance(params, RolloutParams):
+            needs |= rollout_memory(experiment, envs, params.batch_size)
+        return needs
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineSpec(RllibSpec):
+    uses: frozenset[str] = _ONLINE | _MLP
+
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        from rollyard.algorithms.rllib_builtin.online import OnlineTrainer
+
+        return OnlineTrainer(experiment, tune_storage)
+
+    def check_settings(self, experiment: Experiment) -> None:
+        super().check_settings(experiment)
+        if experiment.num_envs % max(experiment.resources.env_runners, 1):
+            raise ConflictError(
+                ["params.num_envs", "resources.env_runners"],
+                f"{self.name} gives each env runner as many envs. Make the first a multiple of the "
+                "second.",
+            )
+
+    def notices(self, experiment: Experiment) -> list[str]:
+        params = experiment.params
+        if isinstance(params, models.ReplayParams) and params.learning_starts >= experiment.steps:
+            return [
+                f"params.learning_starts is {params.learning_starts:,} and training ends at step "
+                f"{experiment.steps:,}, so next to nothing is learned. Lower it, or raise steps."
+            ]
+        return []
+
+    def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:
+        if isinstance(params, models.ImpalaParams):  # the on-policy ones
+            return {**self.search, **params.rollout_lengths()}
+        return self.search
+
+    def why_it_cannot_learn(self, experiment: Experiment, envs: "EnvBatch") -> str | None:
+        from rollyard.algorithms.rllib_builtin.flat_envs import can_wait
+
+        if reason := super().why_it_cannot_learn(experiment, envs):
+            return reason
+        if envs.mask_source is not None:
+            return f"cannot keep to the env's {envs.mask_source}; action_masks=false ignores it"
+        if not can_wait(envs):
+            return "takes a vector env only if its autoreset mode is NEXT_STEP"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineSpec(RllibSpec):
+    uses: frozenset[str] = ENV_SETTINGS | _MLP | {"dataset", "resources.gpus"}
+    collects_experience: bool = False
+    has_q_network: bool = False
+
+    return_label = "the dataset's return"
+
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        from rollyard.algorithms.rllib_builtin.offline import OfflineTrainer
+
+        return OfflineTrainer(experiment, self.has_q_network)
+
+    def check_settings(self, experiment: Experiment) -> None:
+        if experiment.dataset is None:
+            raise ConflictError(
+                ["algorithm"],
+                f"{self.name} learns from logged episodes. Name their folder with dataset=DIR; "
+                "`rollyard record` writes one.",
+            )
+        super().check_settings(experiment)
+
+    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
+        from rollyard.data.reading import files_of, read_dataset  # pyarrow is slow to import
+
+        notices, path = super().check_on(experiment, envs), str(experiment.dataset)
+        dataset = read_dataset(path, envs.encoder, envs.decoder, notices.append)
+        if self.has_q_network and not len(dataset.with_next()):
+            raise InputError(
+                f"dataset: {self.name} needs to know where steps lead, and every episode here is "
+                "one step that is cut short. Add the next_obs columns."
+            )
+        if others := ", ".join(file.name for file in files_of(path)[1]):
+            notices.append(f"dataset: only Parquet and CSV are read, so not {others:.200}.")
+        return notices
+
+
+def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
+    return {"steps": steps, "policy": {"hidden": list(hidden), "activation": "relu"}}
+
+
+_REPLAY = {**GAMMAS, "n_step": (1, 3, 5), "updates_per_step": (0.0625, 0.125, 0.25)}
+_TAUS = {"tau": (0.005, 0.02, 0.05)}
+
+SPECS = [
+    OnlineSpec(
+        name="rllib_ppo",
+        params=models.RllibPPOParams,
+        defaults={"steps": 200_000},
+        search={**GAE_LAMBDAS, **ENTROPY_COEFS, **CLIPS, **EPOCH_COUNTS, **GAMMAS},
+    ),
+    OnlineSpec(
+        name="appo",
+        params=models.AppoParams,
+        defaults={"steps": 400_000},
+        search={**ENTROPY_COEFS, **CLIPS, **GAMMAS},
+    ),
+    OnlineSpec(
+        name="impala",
+        params=models.ImpalaParams,
+        defaults={"steps": 400_000},
+        search={**ENTROPY_COEFS, **GAMMAS},
+    ),
+    OnlineSpec(
+        name="dqn",
+        params=models.DQNParams,
+        defaults=_with_relu(100_000, 128, 128),
+        search=_REPLAY,
+        actions=(ONE_CHOICE,),
+        can_sample=False,
+        networks=1,
+    ),
+    OnlineSpec(
+        name="sac",
+        params=models.SACParams,
+        defaults=_with_relu(30_000, 64, 64),
+        search={**_REPLAY, **_TAUS},
+        actions=(ONE_CHOICE, CONTINUOUS),
+    ),
+    OnlineSpec(
+        name="dreamerv3",
+        params=models.DreamerParams,
+        uses=_ONLINE,
+        defaults={"steps": 10_000},
+        search={"training_ratio": (16, 64, 256), "entropy_coef": (3e-4, 3e-3)},
+        actions=(ONE_CHOICE, CONTINUOUS),
+    ),
+    OfflineSpec(
+        name="bc", params=models.BCParams, search={"minibatch_size": (64, 256, 1024)}, networks=1
+    ),
+    OfflineSpec(
+        name="marwil", params=models.MarwilParams, search={**GAMMAS, "beta": (0.25, 0.5, 1.0)}
+    ),
+    OfflineSpec(
+        name="cql",
+        params=models.CQLParams,
+        defaults=_with_relu(1_000_000, 64, 64),
+        search={**GAMMAS, **_TAUS, "conservatism": (0.01, 0.1, 1.0)},
+        actions=(CONTINUOUS,),
+        has_q_network=True,
+    ),
+    OfflineSpec(
+        name="iql",
+        params=models.IQLParams,
+        defaults=_with_relu(1_000_000, 64, 64),
+        search={**GAMMAS, "beta": (3.0, 30.0, 100.0), "expectile": (0.7, 0.8, 0.9)},
+        actions=(CONTINUOUS,),
+        has_q_network=True,
+    ),
+]

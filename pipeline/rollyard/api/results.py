@@ -1,0 +1,142 @@
+"""What the caller gets back, read from the folder of a run or a sweep that has ended."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.core.records import Score
+from rollyard.reports.comparison import Comparison, Estimate
+from rollyard.reports.trial_table import trial_rows
+from rollyard.storage import trials
+from rollyard.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Where the storage is an object store, every path is an address in it."""
+
+    run_dir: Path | str
+    policy_dir: Path | str
+    tracking_uri: str
+    mlflow_run_id: str
+    warnings: list[str]
+    _folder: RunFolder = field(repr=False, compare=False)  # on this machine
+
+    def __fspath__(self) -> str:
+        """A result can be passed wherever a run's folder can."""
+        return str(self.run_dir)
+
+
+@dataclass(frozen=True)
+class TrainResult(_Stored):
+    """`score` is the exported policy's; that policy is the one after `policy_env_steps`."""
+
+    env_steps: int
+    steps_per_second: float
+    policy_env_steps: int
+    score: Score
+
+    @property
+    def eval_return_mean(self) -> float:
+        return self.score.return_mean
+
+    @property
+    def eval_return_ci95(self) -> tuple[float, float]:
+        return self.score.return_ci95
+
+
+@dataclass(frozen=True)
+class SeedsResult(_Stored):
+    """The policy is that of the seed with the highest score."""
+
+    estimate: Estimate
+    runs: list[Path | str]
+    report: Path | str
+    over_baseline: Comparison | None = None  # these runs against `evaluation.baseline`
+
+
+@dataclass(frozen=True)
+class TuneResult(_Stored):
+    """`confirmation` is the result. The scores in `trials` chose it, so they run high."""
+
+    verdict: str
+    confirmation: Comparison | None
+    best_experiment: Path | str
+    best_settings: dict[str, Any]
+    best_schedule: dict[int, dict[str, Any]]
+    trials_failed: int
+    report: Path | str
+    model_uri: str | None
+    over_baseline: Comparison | None = None  # the winner against `evaluation.baseline`
+
+    @functools.cached_property
+    def trials(self) -> "pd.DataFrame":
+        """One row for each trial of the search, the best first."""
+        import pandas as pd
+
+        run = self._folder
+        return pd.DataFrame(trial_rows(run.trial_records(), run.searched_keys()))
+
+
+def result_of(run: RunFolder) -> TrainResult | SeedsResult | TuneResult:
+    if run.kind == "train":
+        return train_result(run)
+    return seeds_result(run) if run.kind == "seeds" else tune_result(run)
+
+
+def train_result(run: RunFolder) -> TrainResult:
+    result = _recorded(run)
+    return TrainResult(score=Score.from_json(result.pop("score")), **result, **_stored(run))
+
+
+def seeds_result(run: RunFolder) -> SeedsResult:
+    result = _recorded(run)
+    return SeedsResult(
+        **_stored(run),
+        warnings=result["warnings"],
+        estimate=Estimate.from_json(result["estimate"]),
+        runs=[run.located(run.trial(name).path) for name in result["runs"]],
+        report=run.located(run.report_file),
+        over_baseline=_comparison(result.get("over_baseline")),
+    )
+
+
+def tune_result(run: RunFolder) -> TuneResult:
+    result, searched = _recorded(run), trials.ranked(run.trial_records())
+    return TuneResult(
+        **_stored(run),
+        warnings=result["warnings"],
+        verdict=result["verdict"],
+        confirmation=_comparison(result["confirmation"]),
+        best_experiment=run.located(run.best_file),
+        best_settings=result["settings"],
+        best_schedule={int(step): settings for step, settings in result["schedule"].items()},
+        trials_failed=sum(record.status == trials.FAILED for record in searched),
+        report=run.located(run.report_file),
+        over_baseline=_comparison(result.get("over_baseline")),
+        model_uri=run.manifest().get("model_uri"),
+    )
+
+
+def _comparison(fields: dict[str, Any] | None) -> Comparison | None:
+    return Comparison.from_json(fields) if fields else None
+
+
+def _recorded(run: RunFolder) -> dict[str, Any]:
+    end = run.end()
+    assert end is not None
+    return dict(end["result"])
+
+
+def _stored(run: RunFolder) -> dict[str, Any]:
+    return {
+        "_folder": run,
+        "run_dir": run.located(run.path),
+        "policy_dir": run.located(run.policy_dir),
+        "tracking_uri": run.manifest()["tracking_uri"],
+        "mlflow_run_id": (run.mlflow_ids() or {}).get("run_id", ""),
+    }

@@ -1,0 +1,102 @@
+"""An experiment with some of its settings changed, as a trial or a schedule changes them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollyard.config.explanations import explain
+from rollyard.config.layers import Layer, algorithm_in
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.registry import algorithms_with_param
+
+# Dotted keys and their values.
+Settings = dict[str, Any]
+
+UNSET: Any = object()
+
+
+def can_change_in_training(experiment: Experiment, key: str) -> bool:
+    section, _, name = key.partition(".")
+    if section == "params":
+        return name in experiment.spec.live_params
+    return section == "env_config" and bool(name)
+
+
+def live_keys_text(experiment: Experiment) -> str:
+    """The keys that can change during training, for an error."""
+    params = [name for name in experiment.spec.live_params if name in dict(experiment.params)]
+    return ", ".join(["env_config.NAME", *(f"params.{name}" for name in params)])
+
+
+def setting_of(experiment: Experiment, key: str) -> Any:
+    """`UNSET` for a key of the env's that is left to its constructor."""
+    value: Any = experiment.model_dump(include={key.partition(".")[0]})
+    for name in key.split("."):
+        value = value.get(name, UNSET) if isinstance(value, dict) else UNSET
+    return value
+
+
+def with_values(values: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested `values` with each of `settings` put whole in its place."""
+    result = dict(values) if isinstance(values, dict) else {}
+    for key, value in settings.items():
+        name, _, rest = key.partition(".")
+        result[name] = with_values(result.get(name), {rest: value}) if rest else value
+    return result
+
+
+def changed(experiment: Experiment, settings: Mapping[str, Any], source: str) -> Experiment:
+    """`source` names the settings in an error."""
+    values = with_values(experiment.model_dump(), settings)
+    try:
+        result = Experiment.model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, [Layer(source, {})], algorithm_in(values))) from None
+    return with_fitted_params(result)
+
+
+def searched(experiment: Experiment, settings: Mapping[str, Any], source: str) -> Experiment:
+    """One trial of a search. Where `settings` name its algorithm, it takes those that it has."""
+    bare = experiment.model_copy(update={"search": None})
+    if (name := settings.get("algorithm")) is None:
+        return changed(bare, settings, source)
+    starts = (experiment.search or {})["per_algorithm"]
+    own = {key: value for key, value in settings.items() if has_key(name, key)}
+    return changed(bare, starts.get(name, {}) | own, source)
+
+
+def has_key(algorithm: str, key: str) -> bool:
+    section, _, rest = key.partition(".")
+    return section != "params" or algorithm in algorithms_with_param(rest.partition(".")[0])
+
+
+def with_fitted_params(experiment: Experiment) -> Experiment:
+    return experiment.model_copy(update={"params": experiment.params.fitted()[0]})
+
+
+def scheduled_settings(experiment: Experiment, env_steps: int) -> Settings:
+    """All that the experiment's `schedule` has changed by then."""
+    due = (step for step in sorted(experiment.schedule) if step <= env_steps)
+    return {key: value for step in due for key, value in experiment.schedule[step].items()}
+
+
+def check_schedule(experiment: Experiment, source: str) -> None:
+    bare = experiment.model_copy(update={"schedule": {}})
+    for step, settings in experiment.schedule.items():
+        where = f"{source}: schedule.{step}"
+        for key in settings:
+            if not can_change_in_training(experiment, key):
+                raise InputError(
+                    f"{where}: {key} cannot change during training. These can: "
+                    f"{live_keys_text(experiment)}."
+                )
+        changed(bare, settings, where)
+
+
+def trial_at(experiment: Experiment, settings: Settings) -> tuple[Experiment, Settings]:
+    """One trial of a search, and its `settings` as they are really used."""
+    trial = searched(experiment, settings, "this trial")
+    used = {key: setting_of(trial, key) for key in settings}
+    return trial, {key: value for key, value in used.items() if value is not UNSET}

@@ -1,0 +1,157 @@
+"""From an EXPERIMENT argument and its overrides to checked, complete settings."""
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollyard.config import yaml_text
+from rollyard.config.changes import check_schedule, setting_of, with_fitted_params
+from rollyard.config.explanations import explain, place_of
+from rollyard.config.fields import SWITCH_WORDS
+from rollyard.config.layers import Layer, file_layer, merge, starting_layers, text_layer
+from rollyard.config.places import (
+    Moves,
+    anchored_path,
+    anchored_reference,
+    default_storage,
+    split_file_reference,
+    storage_around,
+)
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+
+# What a stored experiment of release 0.1.0, which had no such keys, was run with.
+FORMAT_1_DEFAULTS = {"keep_normalizers": True}
+
+_MAPPINGS = ("env_config", "params", "schedule", "policy", "evaluation", "resources", "runtime_env")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    experiment: Experiment
+    notices: list[str]
+    layers: list[Layer] = field(compare=False)  # for errors to say where a key was set
+
+
+def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) -> Resolved:
+    """Stack defaults, the preset, the file (or env name) and `overrides`, and check the result."""
+    layers = [_first_layer(os.fspath(experiment))]
+    if overrides is not None:
+        layers.append(_anchored(overrides, Path.cwd()))
+    defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
+    asked = merge([defaults, *starting_layers(merge([defaults, *layers])), *layers])
+    try:
+        return _complete(Experiment.model_validate(asked), layers)
+    except ValidationError as error:
+        raise InputError(explain(error, layers)) from None
+
+
+def to_yaml(experiment: Experiment) -> str:
+    return yaml_text.dump(experiment.model_dump())
+
+
+def from_yaml(text: str | bytes, source: str) -> Experiment:
+    """Settings that are already resolved, as `to_yaml` wrote them."""
+    layer = text_layer(text, source)
+    values = FORMAT_1_DEFAULTS | layer.values
+    try:
+        return Experiment.model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, [layer])) from None
+
+
+def _first_layer(argument: str) -> Layer:
+    path = Path(argument).expanduser()
+    named_like_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
+    if named_like_yaml or (os.path.isfile(path) and not split_file_reference(argument)):  # noqa: PTH113
+        layer = file_layer(path)
+        if (path.parent / "run.json").is_file():  # a run's own file, whose paths are absolute
+            moves = Moves.of_storage(layer.values.get("storage"), storage_around(path.parent))
+            layer = replace(layer, values=moves.settings(layer.values))
+        return _anchored(layer, path.parent)
+    return _anchored(Layer("command line", {"env": argument}), Path.cwd())
+
+
+def _anchored(layer: Layer, folder: Path) -> Layer:
+    """`layer` with the files that it names made absolute, so that every process finds the same."""
+
+    def anchor(reference: Any) -> Any:
+        return anchored_reference(reference, folder)
+
+    values = dict(layer.values)
+    if "env" in values:
+        values["env"] = anchor(values["env"])
+    for key in ("dataset", "init_from"):
+        if isinstance(path := values.get(key), str) and path and not re.match(r"\w{2,}:/", path):
+            values[key] = anchored_path(path, folder)
+    for section, key in (("policy", "custom"), ("evaluation", "baseline")):
+        if isinstance(given := values.get(section), dict) and key in given:
+            values[section] = given | {key: anchor(given[key])}
+    if isinstance(params := values.get("params"), dict) and isinstance(params.get("rllib"), dict):
+        values["params"] = params | {"rllib": {k: anchor(v) for k, v in params["rllib"].items()}}
+    if isinstance(values.get("wrappers"), list):
+        values["wrappers"] = [
+            {anchor(name): item for name, item in entry.items()}
+            if isinstance(entry, dict)
+            else anchor(entry)
+            for entry in values["wrappers"]
+        ]
+    return replace(layer, values=values, folder=folder)
+
+
+def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
+    """Fill in what follows from other settings, so that the stored file says what really ran."""
+    check_schedule(experiment, place_of(("schedule",), layers) or "")
+    notices = [text for layer in layers for text in layer.notices]
+    notices += experiment.params.fitted()[1]
+    notices += [
+        f"env_config.{key} is the text {value!r}. For a switch, write true or false."
+        for key, value in experiment.env_config.items()
+        if isinstance(value, str) and value.lower() in SWITCH_WORDS
+    ]
+    if experiment.evaluation.env_config not in (None, experiment.env_config):
+        notices.append("Scores are on evaluation.env_config, which differs from env_config.")
+    notices += _unused_settings(experiment, layers) + experiment.spec.notices(experiment)
+    resources = experiment.resources
+    if resources.learners == 1:
+        # A learner actor opens torch's rendezvous port on every interface.
+        notices.append("resources.learners: a single learner runs in the trial's own process.")
+        resources = resources.model_copy(update={"learners": 0})
+    completed = {
+        "resources": resources,
+        "name": experiment.name or _name_from(experiment.env or experiment.algorithm),
+    }
+    experiment = with_fitted_params(experiment.model_copy(update=completed))
+    # With room for the paths that are made absolute when the run is stored.
+    if len(to_yaml(experiment).encode()) > yaml_text.MAX_BYTES - 4096:
+        raise yaml_text.too_large("The settings in full")
+    return Resolved(experiment, notices, layers)
+
+
+def _name_from(env: str) -> str:
+    file, name = split_file_reference(env) or (Path(), env.rpartition(":")[2])
+    return (name or file.stem or "env")[:200]
+
+
+def _unused_settings(experiment: Experiment, layers: list[Layer]) -> list[str]:
+    """A stored experiment gives every key, so one at its default is never remarked on."""
+    notices = []
+    changing = {key for stage in experiment.schedule.values() for key in stage}
+    memory = ("policy.memory_size", "policy.memory", "none")
+    for key, needed, off in (memory, *experiment.params.dependencies):
+        section, _, name = key.partition(".")
+        default = type(getattr(experiment, section)).model_fields[name].default
+        is_set = place_of((section, name), layers) and setting_of(experiment, key) != default
+        may_change = needed in changing or experiment.search is not None
+        if is_set and setting_of(experiment, needed) == off and not may_change:
+            notices.append(f"{key} does nothing while {needed} is {off}.")
+    for step in experiment.schedule:
+        if step >= experiment.steps:
+            notices.append(
+                f"schedule.{step} does nothing: training ends at step {experiment.steps:,}."
+            )
+    return notices

@@ -1,0 +1,103 @@
+"""What the `params` of several algorithms have in common. Each family's spec.py has its own."""
+
+import math
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from rollyard.config.fields import (
+    ConflictError,
+    Count,
+    Section,
+)
+
+MAX_BATCH = 2**24
+
+EnvCount = Annotated[Count, Field(le=65_536)]
+Epochs = Annotated[Count, Field(le=1000)]
+# The usual values of the params that many algorithms have, for `AlgorithmSpec.search`.
+GAMMAS = {"gamma": (0.9, 0.95, 0.98, 0.99, 0.995, 0.999)}
+GAE_LAMBDAS = {"gae_lambda": (0.7, 0.8, 0.9, 0.95, 0.98)}
+ENTROPY_COEFS = {"entropy_coef": (0.0, 0.001, 0.003, 0.01, 0.03)}
+CLIPS = {"clip": (0.1, 0.2, 0.3)}
+EPOCH_COUNTS = {"epochs": (2, 4, 10)}
+
+
+class Params(Section):
+    # A setting, the one that it depends on, and the value of that one under which it does nothing.
+    dependencies: ClassVar[tuple[tuple[str, str, Any], ...]] = ()
+
+    @property
+    def names_code(self) -> bool:
+        """Whether they may name code of the user's, which is then tried in a process of its own."""
+        return False
+
+    def fitted(self) -> tuple[Self, list[str]]:
+        """The params as they will really be used, and a notice for each that had to change."""
+        return self, []
+
+
+class EnvParams(Params):
+    num_envs: EnvCount = 16
+
+
+class RolloutParams(EnvParams):
+    """The params of an algorithm that learns after every `rollout_steps` steps of each env."""
+
+    # Whether its `minibatch_size` cuts the batch into parts, and so cannot exceed it.
+    splits_batch: ClassVar[bool] = False
+
+    rollout_steps: Count = 128
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+    def rollout_lengths(self) -> dict[str, tuple[int, ...]]:
+        """The values of `rollout_steps` that a default search tries, beside this one."""
+        steps = self.rollout_steps
+        return {"rollout_steps": (max(steps // 4, 2), max(steps // 2, 2), 2 * steps)}
+
+    def fitted(self) -> tuple[Self, list[str]]:
+        asked = dict(self).get("minibatch_size", 0)
+        if not self.splits_batch or asked <= self.batch_size:
+            return self, []
+        return self.model_copy(update={"minibatch_size": self.batch_size}), [
+            f"params.minibatch_size {asked} is larger than the batch of {self.num_envs} envs x "
+            f"{self.rollout_steps} steps; using {self.batch_size}."
+        ]
+
+    @model_validator(mode="after")
+    def _batch_is_usable(self) -> Self:
+        keys = ["params.num_envs", "params.rollout_steps"]
+        if self.batch_size > MAX_BATCH:
+            raise ConflictError(
+                keys,
+                f"a batch of {self.batch_size:,} steps is past the limit of {MAX_BATCH:,}. "
+                "Lower one of them.",
+            )
+        if self.batch_size == 1 and getattr(self, "normalize_advantages", False):
+            raise ConflictError(
+                keys, "a batch of one step has no advantages to normalise. Raise one of them."
+            )
+        return self
+
+
+# On Rollyard's own on-policy path.
+
+
+# RLlib's.
+
+
+# With a table for a policy.
+
+
+def scheduled(start: float, shape: str, progress: float) -> float:
+    """The value at `progress` (0 to 1) of a setting that goes from `start` to zero, or stays."""
+    progress = min(progress, 1.0)
+    factors = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": math.cos(progress * math.pi / 2) ** 2,
+    }
+    return start * factors[shape]

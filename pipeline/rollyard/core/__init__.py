@@ -1,0 +1,1 @@
+"""The interfaces that every kind of RL plugs into, and the errors. It imports nothing heavy."""

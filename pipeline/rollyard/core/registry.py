@@ -1,0 +1,51 @@
+"""Finding an algorithm's spec and a policy's class by name.
+
+The built-in ones are listed here, and any installed package can add more through entry points.
+They are imported on first use, since they belong to higher layers than this package.
+"""
+
+import functools
+import pkgutil
+from collections.abc import Iterator, Mapping
+from importlib.metadata import entry_points
+
+from rollyard.core.interfaces import AlgorithmSpec, Policy
+
+_FAMILIES = ("ppo", "rllib_builtin", "tabular")
+_POLICY_KINDS = {"single_agent": "rollyard.policy.policy:SingleAgentPolicy"}
+
+
+class _Algorithms(Mapping[str, AlgorithmSpec]):
+    @functools.cached_property
+    def _specs(self) -> dict[str, AlgorithmSpec]:
+        places = [f"rollyard.algorithms.{family}.spec:SPECS" for family in _FAMILIES]
+        places += [entry.value for entry in entry_points(group="rollyard.algorithms")]
+        return {spec.name: spec for place in places for spec in pkgutil.resolve_name(place)}
+
+    def __getitem__(self, name: str) -> AlgorithmSpec:
+        return self._specs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+
+ALGORITHMS = _Algorithms()
+
+
+def algorithms_using(setting: str) -> list[str]:
+    return [name for name, spec in ALGORITHMS.items() if setting in spec.uses]
+
+
+def algorithms_with_param(param: str) -> list[str]:
+    return [name for name, spec in ALGORITHMS.items() if param in spec.params.model_fields]
+
+
+def policy_class(kind: str) -> type[Policy] | None:
+    if kind in _POLICY_KINDS:
+        built_in: type[Policy] = pkgutil.resolve_name(_POLICY_KINDS[kind])
+        return built_in
+    added = entry_points(group="rollyard.policies", name=kind)
+    return added[kind].load() if added else None

@@ -1,0 +1,37 @@
+"""Environment variables: those that turn telemetry off, and setting some for a block."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+# Ray and MLflow read these at import, so they must be set before it.
+MLFLOW_NO_TELEMETRY = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+# Despite its name this holds on Linux too: at 0 the node's address stays 127.0.0.1, and with it
+# everything that Ray listens on.
+LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+
+RAY_NO_TELEMETRY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # With statistics off Ray may still post one report to say so; this is no address to post to.
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    LOOPBACK_VARIABLE: "0",
+}
+
+
+@contextlib.contextmanager
+def variables_set(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,78 @@
+"""The names of a dataset's columns, and the env's own numbers that they hold."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from rollyard.environment.spaces.actions import ActionDecoder, ActionField
+from rollyard.environment.spaces.observations import Field, ObservationEncoder
+from rollyard.environment.spaces.structure import bounds_of, size_of
+
+FORMAT_VERSION, VERSION_KEY = 1, b"rollyard_dataset_version"
+REQUIRED = "reward", "terminated"
+
+_SPELLINGS = {"observation": "obs", "observations": "obs", "actions": "action", "rewards": "reward"}
+
+
+class Columns(NamedTuple):
+    """One entry for each number of an observation or an action."""
+
+    names: list[str]
+    low: np.ndarray
+    high: np.ndarray
+    whole: np.ndarray
+
+
+def loosely(name: str) -> str:
+    """The same for `obs_0`, `Obs 0`, `obs[0]` and `observation0`."""
+    words = re.findall(r"[^\W\d_]+|\d+", name.casefold())
+    return "_".join(_SPELLINGS.get(word, word) for word in words)
+
+
+def may_hold_arrays(name: str) -> bool:
+    return loosely(name).startswith(("obs", "next_obs", "action"))
+
+
+def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Columns:
+    """Envs overstep the bounds of a Box, so only discrete fields have any here."""
+    parts = [
+        (*bounds_of(field.space), np.ones(size_of(field.space), bool))
+        if field.one_hot
+        else tuple(np.full(size_of(field.space), each) for each in (-np.inf, np.inf, False))
+        for field in encoder.fields
+    ]
+    return Columns(_names(root, encoder.fields), *map(np.concatenate, zip(*parts, strict=True)))
+
+
+def action_columns(decoder: ActionDecoder) -> Columns:
+    return Columns(_names("action", decoder.fields), *decoder.scaling[2:])
+
+
+def to_features(encoder: ObservationEncoder, values: np.ndarray) -> np.ndarray:
+    inputs, first = encoder.blank(len(values), 0), 0
+    for field in encoder.fields:
+        last = first + size_of(field.space)
+        field.write_rows(values[:, first:last], inputs, np.arange(len(values)))
+        first = last
+    return inputs.features
+
+
+def from_features(encoder: ObservationEncoder, features: np.ndarray) -> np.ndarray:
+    parts = []
+    for field in encoder.fields:
+        if not field.one_hot:
+            parts.append(features[:, field.columns])
+            continue
+        for start, count, low in zip(field.zeros + field.low, field.counts, field.low, strict=True):
+            parts.append(features[:, start : start + count].argmax(axis=1)[:, None] + low)
+    return np.hstack(parts)
+
+
+def _names(root: str, fields: Iterable[Field | ActionField]) -> list[str]:
+    names = []
+    for field in fields:
+        name, size = ".".join(map(str, (root, *field.path))), size_of(field.space)
+        names += [name] if size == 1 else [f"{name}_{index}" for index in range(size)]
+    return names

@@ -1,0 +1,127 @@
+"""A Parquet or a CSV file as a sheet."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import charset_normalizer
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+
+from rollyard.core.errors import InputError
+from rollyard.data.columns import FORMAT_VERSION, REQUIRED, VERSION_KEY, loosely, may_hold_arrays
+from rollyard.data.sheet import NUMBER, Sheet
+
+SUFFIXES = ".parquet", ".pq", ".csv", ".tsv"
+MAX_CSV_BYTES = 2**28
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 100  # lines
+_CHUNK = 10_000  # rows
+
+
+def read_sheet(file: Path, most_rows: int) -> Sheet | None:
+    """Returns None if the file has more than `most_rows` rows."""
+    try:
+        with file.open("rb") as stream:
+            is_parquet = stream.read(4) == b"PAR1" or file.suffix.lower() in SUFFIXES[:2]
+        return _of_parquet(file, most_rows) if is_parquet else _of_csv(file, most_rows)
+    except (OSError, pa.ArrowException, csv.Error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{file} cannot be read ({reason}). Save or copy it again.") from None
+
+
+def _of_parquet(file: Path, most_rows: int) -> Sheet | None:
+    with parquet.ParquetFile(file) as opened:
+        if int((opened.schema_arrow.metadata or {}).get(VERSION_KEY, 0)) > FORMAT_VERSION:
+            raise InputError(f"{file} was recorded by a newer Rollyard. Upgrade this one.")
+        if opened.metadata.num_rows > most_rows:
+            return None
+        table = opened.read()
+    named = zip(table.column_names, table.columns, strict=True)
+    parts = [part for name, column in named for part in _flat(name, column)]
+    flat = pa.table([column for _, column in parts], [name for name, _ in parts])
+    return Sheet(file, flat, range(1, table.num_rows + 1), "row")
+
+
+def _flat(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    """A column for each field of a struct, and for each element of a list, however nested."""
+    if pa.types.is_struct(column.type):
+        for field, part in zip(column.type, column.flatten(), strict=True):
+            yield from _flat(f"{name}.{field.name}", part)
+    elif isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        # Elsewhere a list may be of any length, and is not needed.
+        if may_hold_arrays(name):
+            elements: list[tuple[str, pa.ChunkedArray]] = []
+            for index in range(pc.max(pc.list_value_length(column)).as_py() or 0):
+                one = pc.list_slice(column, index, index + 1, return_fixed_size_list=True)
+                elements += _flat(name, pc.list_element(one, 0))
+            yield from ((f"{name}_{index}", each) for index, (_, each) in enumerate(elements))
+    elif pa.types.is_dictionary(column.type):
+        yield from _flat(name, column.cast(column.type.value_type))
+    else:
+        is_text = pa.types.is_large_string(column.type) or pa.types.is_string_view(column.type)
+        yield name, column.cast(pa.string()) if is_text else column
+
+
+def _of_csv(file: Path, most_rows: int) -> Sheet | None:
+    if file.stat().st_size > MAX_CSV_BYTES:
+        raise InputError(
+            f"{file} is past the limit of {MAX_CSV_BYTES // 2**20} MiB for a CSV file. Split it "
+            "between episodes, or save it as Parquet."
+        )
+    if (text := charset_normalizer.from_path(file).best()) is None:
+        raise InputError(f"{file} is neither text nor Parquet. Save it as CSV or Parquet.")
+    lines = io.StringIO(str(text), newline=None).readlines()
+    start, delimiter = _header_of(file, lines)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    header, places = next(reader), list[int]()
+    for number, cells in enumerate(csv.reader(lines[:start], delimiter=delimiter), 1):
+        reward = dict(zip(map(loosely, header), cells, strict=False)).get("reward", "")
+        if len(cells) == len(header) and re.match(NUMBER, reward.strip(" []").lower()):
+            raise InputError(
+                f"{file}, line {number}: this row stands above the names of the columns, which "
+                f"are on line {start + 1}. Move the names to the top."
+            )
+
+    def rows() -> Iterator[list[str]]:
+        for cells in reader:
+            if cells == header or not "".join(cells).strip():
+                continue
+            places.append(start + reader.line_num)
+            if "".join(cells[len(header) :]).strip():
+                raise InputError(
+                    f"{file}, line {places[-1]}: there are {len(cells)} cells under "
+                    f"{len(header)} names. Put quotes around a cell that holds {delimiter!r}."
+                )
+            yield cells[: len(header)] + [""] * (len(header) - len(cells))
+
+    chunks, remaining = [], rows()
+    while chunk := list(itertools.islice(remaining, _CHUNK)):
+        chunks.append([pa.array(column, pa.string()) for column in zip(*chunk, strict=True)])
+        if len(places) > most_rows:
+            return None
+    columns = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(header))]
+    return Sheet(file, pa.table(columns, header), places, "line")
+
+
+def _header_of(file: Path, lines: list[str]) -> tuple[int, str]:
+    """The line and the delimiter that give the most of the required names."""
+
+    def matches(candidate: tuple[int, str]) -> int:
+        index, delimiter = candidate
+        cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
+        return len({"episode", *REQUIRED} & set(map(loosely, cells)))
+
+    candidates = itertools.product(range(min(len(lines), _HEADER_WITHIN)), _DELIMITERS)
+    best = max(candidates, key=matches, default=None)
+    if best is None or not matches(best):
+        raise InputError(
+            f"{file} has no line that names its columns, such as "
+            "episode,obs_0,obs_1,action,reward,terminated. Add one at the top."
+        )
+    return best

@@ -1,0 +1,152 @@
+"""One file's columns, found by name and read as numbers, with errors that name the row."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollyard.core.errors import InputError
+from rollyard.data.columns import loosely, may_hold_arrays
+
+_MINUS = "\N{MINUS SIGN}"  # as spreadsheets write it in some languages
+NUMBER = rf"^[-+{_MINUS}]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?$"
+_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+# How a list, an array, a tensor or a tuple starts in print. `(5)` is none: in accounts it is -5.
+_PRINTED_ARRAY = r"^\s*(\[|(array|tensor)\(|\(.*,[\s)])"
+_AROUND_THE_NUMBERS = re.compile(r"(dtype|device|shape)=(\(.*?\)|[^,)]*)|[\w.]+\(|[\[\](),]")
+
+
+class Sheet:
+    """`places` numbers its rows as the user sees them, by `unit`: "line" or "row"."""
+
+    def __init__(self, file: Path, table: pa.Table, places: Sequence[int], unit: str) -> None:
+        self.file, self.size, self.notices = file, table.num_rows, list[str]()
+        self._places, self._unit = places, unit
+        self._printed: set[str] = set()  # columns from printed arrays, which have decimal points
+        self._cut_short: dict[str, int] = {}  # the first row of each column that holds "..."
+        named = zip(table.column_names, table.columns, strict=True)
+        parts = [part for name, column in named for part in self._spread(name, column)]
+        self.names = [name for name, _ in parts]
+        self._table = pa.table([column for _, column in parts], self.names)
+        self._loose: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            self._loose.setdefault(loosely(name), []).append(index)
+        self.used: set[int] = set()
+
+    def find(self, name: str) -> int | None:
+        """One number may also be written as the first of a list."""
+        key = loosely(name)
+        if (stem := re.sub(r"_\d+$", "", key)) in self._cut_short:
+            raise self.error(
+                self._cut_short[stem],
+                f'{stem} holds "...", so it was saved with most of its numbers left out. Save the '
+                "log as Parquet, or with a column for each number.",
+            )
+        found = self._loose.get(key) or self._loose.get(f"{key}_0", [])
+        if len(found) > 1:
+            found = [index for index in found if self.names[index].strip() == name] or found
+        if len(found) > 1:
+            raise InputError(f"{self.file} has {len(found)} columns named {name}. Keep one.")
+        self.used.update(found)
+        return found[0] if found else None
+
+    def place(self, row: int) -> str:
+        return f"{self._unit} {self._places[row]}"
+
+    def error(self, row: int, text: str) -> InputError:
+        return InputError(f"{self.file}, {self.place(row)}: {text}")
+
+    def require(self, name: str, fits: np.ndarray, expected: str) -> None:
+        if not fits.all():
+            row = int(fits.argmin())
+            value = self._table.column(self.find(name))[row].as_py()
+            shown = "empty" if value is None or not str(value).strip() else f"{value!r:.80}"
+            raise self.error(row, f"{name} is {shown}, and must be {expected}.")
+
+    def labels(self, name: str, may_be_empty: bool = False) -> np.ndarray:
+        """A number for each distinct value, in the order of their first rows."""
+        text = _plain(self._table.column(self.find(name)).cast(pa.string()))
+        if not may_be_empty:
+            self.require(name, ~np.isin(text.to_numpy(), ("", "nan")), "its number or its name")
+        labels: np.ndarray = text.combine_chunks().dictionary_encode().indices.to_numpy()
+        return labels
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column as float64, with NaN for any cell that is not a number."""
+        index = self.find(name)
+        assert index is not None
+        column = self._table.column(index)
+        if pa.types.is_string(column.type):
+            text = _plain(column)
+            for word, digit in _WORDS.items():
+                text = pc.if_else(pc.equal(text, word), digit, text)
+            text = pc.if_else(pc.match_substring_regex(text, NUMBER), text, None)
+            column = pc.replace_substring(text, ",", ".")
+        try:
+            values: np.ndarray = column.cast(pa.float64(), safe=False).to_numpy()
+        except pa.ArrowException:
+            raise InputError(f"{self.file}: {name} holds {column.type}, not numbers.") from None
+        return values
+
+    def _spread(self, name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray]]:
+        """A column for each element where the cells are printed arrays, as pandas saves them."""
+        is_reward = loosely(name) == "reward"
+        if not (
+            (is_reward or may_hold_arrays(name))
+            and pa.types.is_string(column.type)
+            and pc.any(pc.match_substring_regex(column, _PRINTED_ARRAY)).as_py()
+        ):
+            yield name, column
+            return
+        cells = column.fill_null("").to_pylist()
+        rows = [_AROUND_THE_NUMBERS.sub(" ", cell).split() for cell in cells]
+        cut_short = next((row for row, elements in enumerate(rows) if "..." in elements), None)
+        if cut_short is not None:
+            self._cut_short[loosely(name)] = cut_short
+        if cut_short is not None or (is_reward and max(map(len, rows)) > 1):
+            yield name, column  # which is an error only if the column is needed
+            return
+        for index in range(max(map(len, rows))):
+            self._printed.add(f"{name}_{index}")
+            elements = [row[index] if index < len(row) else "" for row in rows]
+            yield f"{name}_{index}", pa.chunked_array([elements], pa.string())
+
+    def require_one_decimal_mark(self) -> None:
+        """Raise if a comma in the columns found so far could be a separator of thousands."""
+        first: dict[str, tuple[int, str, str]] = {}  # the row, name and text of a cell of each form
+        for index in sorted(self.used):
+            column, name = self._table.column(index), self.names[index]
+            if (
+                not pa.types.is_string(column.type)
+                or name in self._printed
+                or loosely(name) == "episode"
+            ):
+                continue
+            text = _plain(column)
+            has_comma, is_doubtful, has_point = (
+                pc.match_substring_regex(text, pattern).to_numpy()
+                for pattern in (r"^[-+]?\d*,\d+", r"^[-+]?[1-9]\d{0,2},\d{3}$", r"\d\.\d")
+            )
+            forms = {
+                "comma": has_comma,
+                "decimal comma": has_comma & ~is_doubtful,
+                "point": has_point,
+            }
+            for form, cells in forms.items():
+                if cells.any():
+                    first.setdefault(form, (row := int(cells.argmax()), name, text[row].as_py()))
+        if "comma" in first and ("point" in first or "decimal comma" not in first):
+            row, name, cell = first["comma"]
+            raise self.error(
+                row,
+                f"{name} is {cell}, whose comma may mark decimals or thousands. Save the file with "
+                "one decimal mark, and no separator of thousands.",
+            )
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(column.fill_null("")))
+    return pc.replace_substring(text, _MINUS, "-")

@@ -1,1 +1,0 @@
-"""Logged episodes as files, and as the arrays that offline algorithms learn from. No Ray."""

@@ -1,0 +1,228 @@
+"""Many copies of an env stepped together over arrays, and the checks on what they return."""
+
+import abc
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from rollyard.core.errors import (
+    RollyardError,
+    RunError,
+    is_users_failure,
+    user_frames,
+    user_traceback,
+)
+from rollyard.environment.report import EnvReport
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.masks import IN_OBSERVATION, observes_mask, require_an_option
+from rollyard.environment.spaces.observations import Field, ObservationEncoder, ObservationError
+from rollyard.environment.spaces.structure import bounds_of
+
+_LARGEST = np.finfo(np.float32).max
+
+
+class BoundsWatch:
+    """A value that is not finite is an error; one past a declared bound, a notice."""
+
+    def __init__(self, encoder: ObservationEncoder) -> None:
+        self._encoder = encoder
+        # Finite, so that one comparison finds both kinds of fault.
+        self._low = np.full(encoder.num_features, -_LARGEST, np.float32)
+        self._high = -self._low
+        for field in encoder.others:
+            if not field.one_hot:
+                self._low[field.columns], self._high[field.columns] = declared_bounds(field)
+
+    def is_fine(self, features: np.ndarray, rewards: np.ndarray) -> bool:
+        inside = (self._low <= features) & (features <= self._high)
+        # On small arrays, counting is several times quicker than `all`.
+        fine = np.count_nonzero(inside) + np.count_nonzero(np.isfinite(rewards))
+        return bool(fine == inside.size + rewards.size)
+
+    def examine(
+        self, features: np.ndarray, rewards: np.ndarray, step: int, report: EnvReport
+    ) -> None:
+        """One step of [envs, features] and [envs]."""
+        if self.is_fine(features, rewards):
+            return
+        self.require_finite(features, rewards, step)
+        for env, column in np.argwhere((features < self._low) | (features > self._high)).tolist():
+            field, value = self._encoder.field_of(column), features[env, column]
+            low, high = self._low[column], self._high[column]
+            if not low <= value <= high:
+                name = self._encoder.feature_name(column)
+                text = f"{past_bound(name, value, low, high)} at the env's step {step:,}."
+                report.note(f"bounds of {field.name}", f"{text} It is used as it is.")
+                self._low[field.columns], self._high[field.columns] = -_LARGEST, _LARGEST
+
+    def require_finite(self, features: np.ndarray, rewards: np.ndarray, step: int) -> None:
+        if not np.isfinite(features).all():
+            env, column = np.argwhere(~np.isfinite(features))[0]
+            name, value = self._encoder.feature_name(column), features[env, column]
+        elif not np.isfinite(rewards).all():
+            name, value = "the reward", rewards[~np.isfinite(rewards)][0]
+        else:
+            return
+        raise RunError(
+            f"The env returned {value} for {name} at its step {step:,}. Nothing can be learned "
+            "from that: look for a division by zero or an overflow in the env."
+        )
+
+
+def declared_bounds(field: Field) -> tuple[np.ndarray, np.ndarray]:
+    """The flat bounds, rounded to float32 as the values are, so that rounding is never a breach."""
+    low, high = (end.clip(-_LARGEST, _LARGEST).astype(np.float32) for end in bounds_of(field.space))
+    return low, high
+
+
+def past_bound(name: str, value: float, low: float, high: float) -> str:
+    side, bound = ("below its lower", low) if value < low else ("above its upper", high)
+    return f"{name} is {value:.7g}, {side} bound of {bound:.7g},"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to read from an env beside its observations and rewards."""
+
+    masks: bool = True
+    info_keys: Sequence[str] = ()
+
+
+class Raw(NamedTuple):
+    """One env's latest step, as it gave it."""
+
+    observation: Any
+    info: Any
+    env: Any
+
+
+class EnvBatch(abc.ABC):
+    """`size` envs whose latest step is held in arrays that the next step overwrites.
+
+    An env whose episode ends is reset in the same step: `inputs` then starts the next episode,
+    and `final_inputs` holds the last of a truncated one. `truncated` is set only where
+    `terminated` is not. Some vector envs spend a step of their own on the reset, which is the
+    only kind of step that is not `real`.
+    """
+
+    kind: str
+    processes = 1  # how many processes step the copies
+    env: Any = None  # the first copy or the vector env, in its wrappers
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        size: int,
+        time_limit: int | None,
+        reading: Reading | None = None,
+    ) -> None:
+        self.size, self.time_limit = size, time_limit
+        self.encoder = ObservationEncoder(observation_space)
+        self.decoder = ActionDecoder(action_space)
+        self.inputs = self.encoder.blank(size, self.decoder.num_options)
+        self.final_inputs = self.encoder.blank(size, self.decoder.num_options)
+        self.rewards = np.zeros(size)
+        self.terminated = np.zeros(size, bool)
+        self.truncated = np.zeros(size, bool)
+        self.real = np.ones(size, bool)
+        self.everyone = np.ones(size, bool)
+        self.steps_taken = 0
+        self.report = EnvReport()
+        self.watch = BoundsWatch(self.encoder)
+        reading = reading or Reading()
+        self._info_keys = reading.info_keys
+        self._reads_masks = reading.masks and self.decoder.num_options > 0
+        # Where the masks come from, once that is known.
+        self.mask_source: str | None = None
+        if self._reads_masks and observes_mask(observation_space):
+            self.mask_source = IN_OBSERVATION
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        """Start an episode in at least the first `len(seeds)` envs."""
+        self.rewards[:] = 0
+        self._guarded(self._reset, seeds)
+
+    def step(self, values: np.ndarray, active: np.ndarray | None = None) -> None:
+        """Apply [size, actions] float64 `values` to at least the `active` envs, or to all."""
+        self.steps_taken += 1
+        self._guarded(self._step, values, self.everyone if active is None else active)
+
+    def random_values(self, rng: np.random.Generator) -> np.ndarray:
+        """A legal action for each env."""
+        return self.decoder.to_values(self.decoder.random_decisions(rng, self.inputs.masks))
+
+    def take_report(self) -> EnvReport:
+        """What has been found since the last call."""
+        report, self.report = self.report, EnvReport()
+        report.masked = self.mask_source is not None
+        return report
+
+    def raw(self, env: int) -> Raw:
+        raise TypeError(f"a {type(self).__name__} keeps no observations in their own form")
+
+    def get_state(self) -> dict[str, Any] | None:
+        """What it takes to continue the episodes in flight, where that can be known."""
+        return None
+
+    def set_state(self, state: dict[str, Any]) -> bool:
+        """Continue the episodes of `get_state`. False if that is not possible."""
+        return False
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @abc.abstractmethod
+    def _reset(self, seeds: Sequence[int]) -> None: ...
+
+    @abc.abstractmethod
+    def _step(self, values: np.ndarray, active: np.ndarray) -> None: ...
+
+    def _keep_final(self, env: int, observation: Any) -> None:
+        """The last observation of an episode. After a termination nothing is learned from it."""
+        try:
+            self.encoder.write(observation, self.final_inputs.at(env))
+        except ObservationError as error:
+            if not self.terminated[env]:
+                raise
+            text = f"At the env's step {self.steps_taken:,}, which ends an episode, {error}."
+            self.report.note("last observation", f"{text} Training does not need it.")
+        self.watch.require_finite(self.final_inputs.features, self.rewards, self.steps_taken)
+
+    def _guarded(self, call: Any, *arguments: Any) -> None:
+        try:
+            call(*arguments)
+            if self.mask_source is not None:
+                require_an_option(self.decoder, self.inputs.masks, self.mask_source)
+        except ObservationError as error:
+            raise RunError(f"At the env's step {self.steps_taken:,}, {error}.") from None
+        except RollyardError:
+            raise
+        except BaseException as error:
+            if not is_users_failure(error):
+                raise
+            text = f"The env failed at its step {self.steps_taken:,}:\n{user_traceback(error)}"
+            if isinstance(error, ValueError | TypeError) and user_frames(error) is None:
+                text += _SIGNATURES  # a library could not take what the env returned
+            raise RunError(text) from error
+        self.watch.examine(self.inputs.features, self.rewards, self.steps_taken, self.report)
+
+
+def close_env(env: Any) -> None:
+    """An error here is only a warning, since the work is already done."""
+    try:
+        env.close()
+    except BaseException as error:
+        if not is_users_failure(error):
+            raise
+        warnings.warn(f"The env failed to close:\n{user_traceback(error)}", stacklevel=2)
+
+
+_SIGNATURES = """
+The two methods must be:
+    reset(self, *, seed=None, options=None) -> (observation, info)
+    step(self, action) -> (observation, reward, terminated, truncated, info)"""

@@ -1,0 +1,140 @@
+"""A batch of one CompiledEnv, stepped in machine code."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from numba import typed
+
+from rollyard.core.errors import RunError, user_traceback
+from rollyard.environment.batch.base import EnvBatch, close_env
+from rollyard.environment.batch.python import time_limit_of
+from rollyard.environment.compiled import RESET, STEP, CompiledEnv
+from rollyard.kernels import kernel, specialize
+
+
+class World(NamedTuple):
+    """Everything that stepping reads and writes. Arrays are [envs] or [envs, ...]."""
+
+    parameters: np.ndarray
+    time_limit: int  # 0 for none
+    states: np.ndarray
+    elapsed: np.ndarray
+    observations: np.ndarray
+    final_observations: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    heartbeat: np.ndarray  # [1]: the steps of all envs so far, for the watchdog to see progress
+
+
+@kernel
+def advance(
+    reset: Any,
+    step: Any,
+    world: World,
+    rng: np.random.Generator,
+    values: np.ndarray,
+    active: np.ndarray,
+) -> None:
+    """The compiled twin of `PythonBatch._step`."""
+    for env in range(len(active)):
+        terminated = truncated = False
+        if active[env]:
+            state, observation = world.states[env], world.observations[env]
+            reward, terminated = step(state, values[env], world.parameters, rng, observation)
+            world.rewards[env] = reward
+            world.elapsed[env] += 1
+            world.heartbeat[0] += 1
+            truncated = world.elapsed[env] == world.time_limit and not terminated
+            if terminated or truncated:
+                for feature in range(len(observation)):
+                    world.final_observations[env, feature] = observation[feature]
+                world.elapsed[env] = 0
+                state[:] = observation[:] = 0
+                reset(state, world.parameters, rng, observation)
+        world.terminated[env], world.truncated[env] = terminated, truncated
+
+
+@kernel
+def _hold(reset: Any, step: Any) -> Any:
+    """Numba looks up a function argument's address at each call, which costs more than a step."""
+    resets, steps = typed.List(), typed.List()
+    resets.append(reset)
+    steps.append(step)
+    return resets, steps
+
+
+@kernel
+def _advance_held(
+    held: Any, world: World, rng: np.random.Generator, values: np.ndarray, active: np.ndarray
+) -> None:
+    resets, steps = held
+    advance(resets[0], steps[0], world, rng, values, active)
+
+
+class CompiledBatch(EnvBatch):
+    """The envs draw in turn from one generator, seeded with all their seeds."""
+
+    kind = "compiled"
+
+    def __init__(self, env: gymnasium.Env[Any, Any], core: CompiledEnv, size: int) -> None:
+        super().__init__(env.observation_space, env.action_space, size, time_limit_of(env))
+        self._reset_one = core._reset
+        self.rng = np.random.default_rng(0)
+        self.world = World(
+            core.parameters,
+            self.time_limit or 0,
+            np.zeros((size, len(core.state))),
+            np.zeros(size, np.int64),
+            self.inputs.features,
+            self.final_inputs.features,
+            self.rewards,
+            self.terminated,
+            self.truncated,
+            np.zeros(1, np.int64),
+        )
+        values = np.zeros((size, self.decoder.size))
+        self.held = specialize(_hold, RESET, STEP)(core._reset, core._step)
+        self._advance = specialize(
+            _advance_held, self.held, self.world, self.rng, values, self.everyone
+        )
+        close_env(env)
+
+    def run_steps(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a kernel that takes many steps. The watchdog knows this by its name."""
+        try:
+            return compiled(*arguments)
+        except Exception as error:
+            raise RunError(f"The compiled env failed:\n{user_traceback(error)}") from error
+
+    def get_state(self) -> dict[str, Any]:
+        arrays = {name: getattr(self.world, name).copy() for name in _LASTING}
+        return arrays | {"rng": copy.deepcopy(self.rng), "steps_taken": self.steps_taken}
+
+    def set_state(self, state: dict[str, Any]) -> bool:
+        if state["states"].shape != self.world.states.shape:
+            return False
+        for name in _LASTING:
+            getattr(self.world, name)[:] = state[name]
+        self.rng, self.steps_taken = copy.deepcopy(state["rng"]), state["steps_taken"]
+        return True
+
+    def close(self) -> None:
+        """It holds only arrays, so there is nothing to release."""
+
+    def _reset(self, seeds: Sequence[int]) -> None:
+        self.rng = np.random.default_rng(list(seeds))
+        world, reset = self.world, self._reset_one
+        world.states[:] = world.observations[:] = world.elapsed[:] = 0
+        for env in range(len(seeds)):
+            reset(world.states[env], world.parameters, self.rng, world.observations[env])
+
+    def _step(self, values: np.ndarray, active: np.ndarray) -> None:
+        values = np.ascontiguousarray(values, np.float64)
+        self._advance(self.held, self.world, self.rng, values, active)
+
+
+_LASTING = ("states", "elapsed", "observations")

@@ -1,0 +1,104 @@
+"""A batch of ordinary Gymnasium envs, stepped one after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
+from rollyard.environment.loading.old_api import NOTICE, is_adapted
+from rollyard.environment.report import EnvReport
+from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
+from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
+
+
+class PythonBatch(EnvBatch):
+    kind = "python"
+
+    def __init__(
+        self, envs: Sequence[gymnasium.Env[Any, Any]], reading: Reading | None = None
+    ) -> None:
+        first = envs[0]
+        super().__init__(
+            first.observation_space, first.action_space, len(envs), time_limit_of(first), reading
+        )
+        self.env, self.envs = first, envs
+        self._rows = [self.inputs.at(index) for index in range(self.size)]
+        self._writers = [[field.writer(row) for field in self.encoder.fields] for row in self._rows]
+        self._latest: list[tuple[Any, Any]] = [(None, {})] * self.size
+        if self._reads_masks and self.mask_source is None and has_mask_method(first):
+            self.mask_source = BY_METHOD
+
+    def raw(self, env: int) -> Raw:
+        return Raw(*self._latest[env], self.envs[env])
+
+    def take_report(self) -> EnvReport:
+        if is_adapted(self.envs[0]):
+            self.report.note("old API", NOTICE)
+        return super().take_report()
+
+    def close(self) -> None:
+        for env in self.envs:
+            close_env(env)
+
+    def _reset(self, seeds: Sequence[int]) -> None:
+        for index, seed in enumerate(seeds):
+            observation, info = self.envs[index].reset(seed=seed)
+            self._observe(index, observation, info)
+
+    def _step(self, values: np.ndarray, active: np.ndarray) -> None:
+        actions = self.decoder.to_actions(values)
+        self.terminated[:] = self.truncated[:] = False
+        for index in active.nonzero()[0].tolist():
+            env = self.envs[index]
+            observation, reward, terminated, truncated, info = env.step(actions[index])
+            try:
+                self.rewards[index] = reward.item() if type(reward) is np.ndarray else reward
+            except (TypeError, ValueError):
+                raise ObservationError(f"the reward is {reward!r:.200}, not one number") from None
+            if self._info_keys:
+                self.report.count_info(self._info_keys, info, terminated or truncated)
+            if terminated or truncated:
+                (self.terminated if terminated else self.truncated)[index] = True
+                self._keep_final(index, observation)
+                observation, info = env.reset()
+            self._observe(index, observation, info)
+
+    def _observe(self, index: int, observation: Any, info: Any) -> None:
+        for write in self._writers[index]:
+            write(observation)
+        self._latest[index] = observation, info
+        # Most envs have no mask, and this is called for every step of each.
+        if self.mask_source or (self._reads_masks and isinstance(info, dict) and MASK_KEY in info):
+            self._read_mask(index, observation, info)
+
+    def _read_mask(self, index: int, observation: Any, info: Any) -> None:
+        row, source = self._rows[index], self.mask_source
+        if source == IN_OBSERVATION:
+            write_mask(self.decoder, observation[MASK_KEY], row.masks, source)
+        elif source == BY_METHOD:
+            # Looked up each time, since a wrapper may change its env between episodes.
+            mask = self.envs[index].get_wrapper_attr("action_masks")()
+            write_mask(self.decoder, mask, row.masks, source)
+        elif isinstance(info, dict) and info.get(MASK_KEY) is not None:
+            self.mask_source = IN_INFO
+            write_mask(self.decoder, info[MASK_KEY], row.masks, IN_INFO)
+        elif source == IN_INFO:
+            row.masks[:] = True
+
+
+def has_mask_method(env: gymnasium.Env[Any, Any]) -> bool:
+    return env.has_wrapper_attr("action_masks") and callable(env.get_wrapper_attr("action_masks"))
+
+
+def time_limit_of(env: gymnasium.Env[Any, Any]) -> int | None:
+    """The tightest among its TimeLimit wrappers and, for a CompiledEnv, its own."""
+    limits: list[int | None] = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            # The wrapper's public `spec` is None for an env that was not made from an id.
+            limits.append(env._max_episode_steps)
+        env = env.env
+    limits.append(getattr(env, "_own_time_limit", None))
+    return min(filter(None, limits), default=None)

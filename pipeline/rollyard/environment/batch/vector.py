@@ -1,0 +1,180 @@
+"""A Gymnasium vector env as a batch, in any of the three autoreset modes."""
+
+import copy
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from rollyard.core.errors import RunError
+from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
+from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
+from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
+
+_UNDECLARED = "The vector env declares no metadata['autoreset_mode']"
+
+
+class VectorBatch(EnvBatch):
+    """All the envs are always reset and stepped together, from the first seed."""
+
+    kind = "vector"
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], reading: Reading | None = None) -> None:
+        if isinstance(env, gymnasium.wrappers.vector.DictInfoToList):
+            env = env.env  # infos are read in the usual form
+        spaces = env.single_observation_space, env.single_action_space
+        limit = getattr(env.unwrapped, "max_episode_steps", None)
+        super().__init__(*spaces, env.num_envs, limit, reading)
+        self.env = env
+        # SyncVectorEnv writes its mode into `metadata` that all envs of a class share.
+        declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        self.mode, self._is_guess = AutoresetMode(declared or AutoresetMode.NEXT_STEP), not declared
+        if self._is_guess:
+            self.report.note("autoreset", f"{_UNDECLARED}, so it is taken to be NEXT_STEP.")
+        core = env.unwrapped
+        if self.mode is AutoresetMode.SAME_STEP and isinstance(core, SyncVectorEnv):
+            core.envs = [_CopyLastStep(each) for each in core.envs]
+        self._mask_method = _mask_method(env) if self._reads_masks else None
+        if self.mask_source is None and self._mask_method is not None:
+            self.mask_source = BY_METHOD
+        self._observations: Any = None
+        self._infos: list[dict[str, Any]] = [{}] * self.size  # the batch that has each env's own
+
+    def raw(self, env: int) -> Raw:
+        each = iterate(self.env.observation_space, self._observations)
+        return Raw(next(itertools.islice(each, env, None)), _row(self._infos[env], env), self.env)
+
+    def close(self) -> None:
+        close_env(self.env)
+
+    def _guarded(self, call: Any, *arguments: Any) -> None:
+        if not isinstance(self.env.unwrapped, AsyncVectorEnv):
+            super()._guarded(call, *arguments)
+            return
+        # The traceback from a worker process arrives only as a warning.
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                super()._guarded(call, *arguments)
+            except RunError as error:
+                texts = (re.sub(r"\x1b\[\d+m", "", str(each.message)) for each in caught)
+                text = "\n".join([str(error), *dict.fromkeys(texts)])
+                raise RunError(text) from error.__cause__
+
+    def _reset(self, seeds: Sequence[int]) -> None:
+        self.terminated[:] = self.truncated[:] = False
+        observations, infos = self.env.reset(seed=seeds[0])
+        self._infos = [infos] * self.size
+        self._observe(observations, self.everyone)
+
+    def _step(self, values: np.ndarray, active: np.ndarray) -> None:
+        next_step = self.mode is AutoresetMode.NEXT_STEP
+        if next_step:
+            self.real[:] = ~(self.terminated | self.truncated)
+        observations, rewards, terminated, truncated, infos = self.env.step(
+            self.decoder.to_batched_action(values)
+        )
+        self._observations, self._infos = observations, [infos] * self.size
+        if not isinstance(infos, dict):
+            raise ObservationError(f"info is a {type(infos).__name__}; a vector env's is one dict")
+        if self._is_guess and np.ravel(rewards)[~self.real].any():
+            raise ObservationError(
+                f"the step after an episode's end had a reward, so it was no reset. {_UNDECLARED}. "
+                "If it resets within the last step, declare SAME_STEP and give info['final_obs']"
+            )
+        self.rewards[:] = np.where(self.real, np.ravel(rewards), 0)
+        self.terminated[:] = np.logical_and(np.ravel(terminated), self.real)
+        self.truncated[:] = np.logical_and(np.ravel(truncated), self.real & ~self.terminated)
+        ended = self.terminated | self.truncated
+        self._record_step(infos, ended)
+        if self.mode is AutoresetMode.DISABLED and ended.any():
+            observations, infos = self.env.reset(options={"reset_mask": ended.copy()})
+            for env in ended.nonzero()[0].tolist():
+                self._infos[env] = infos
+        self._observe(observations, ~ended if next_step else self.everyone)
+
+    def _record_step(self, infos: dict[str, Any], ended: np.ndarray) -> None:
+        same_step = self.mode is AutoresetMode.SAME_STEP
+        if ended.any():
+            if same_step != ("final_obs" in infos) or "final_observation" in infos:
+                raise RunError(
+                    f"The vector env's autoreset mode is taken to be {self.mode.name}, but its "
+                    f"info has the keys {sorted(infos)}. Declare metadata['autoreset_mode'], and "
+                    "give info['final_obs'] if and only if that is SAME_STEP."
+                )
+            last = infos["final_obs"] if same_step else self._observations
+            for env in ended.nonzero()[0].tolist():
+                self._keep_final(env, _row(last, env))
+        if self._info_keys:
+            for env in self.real.nonzero()[0].tolist():
+                own = infos.get("final_info", infos) if ended[env] else infos
+                self.report.count_info(self._info_keys, _row(own, env), ended[env])
+
+    def _observe(self, observations: Any, acting: np.ndarray) -> None:
+        """Envs that are not `acting` are about to be reset, and their actions are ignored."""
+        self._observations, envs = observations, acting.nonzero()[0]
+        self.encoder.write_batch(observations, self.inputs, envs)
+        if self._reads_masks and self.mask_source is None and _has_mask(self._infos):
+            self.mask_source = IN_INFO
+        if (source := self.mask_source) is None:
+            return
+        if source == IN_INFO:
+            masks = [_row(infos, env).get(MASK_KEY) for env, infos in enumerate(self._infos)]
+        else:
+            batch = observations[MASK_KEY] if source == IN_OBSERVATION else self._masks_by_method()
+            masks = [_row(batch, env) for env in range(self.size)]
+        self.inputs.masks[:] = True
+        for env in envs.tolist():
+            if masks[env] is not None:
+                write_mask(self.decoder, masks[env], self.inputs.masks[env], source)
+
+    def _masks_by_method(self) -> Any:
+        assert self._mask_method is not None
+        masks = self._mask_method()
+        # As `call` gives them: a tuple with one mask for each env, not one array for each action.
+        return list(masks) if isinstance(masks, tuple) and len(masks) == self.size else masks
+
+
+class _CopyLastStep(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """SyncVectorEnv keeps `final_obs` uncopied, and an env that reuses its array then resets it."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
+
+
+def _has_mask(infos: list[dict[str, Any]]) -> bool:
+    return any(MASK_KEY in batch for batch in infos)
+
+
+def _mask_method(env: VectorEnv[Any, Any, Any]) -> Callable[[], Any] | None:
+    core = env.unwrapped
+    for owner in (env, core):
+        if callable(method := getattr(owner, "action_masks", None)):
+            own: Callable[[], Any] = method
+            return own
+    if isinstance(core, SyncVectorEnv | AsyncVectorEnv) and all(
+        core.call("has_wrapper_attr", "action_masks")
+    ):
+        return lambda: core.call("action_masks")
+    return None
+
+
+def _row(batch: Any, env: int) -> Any:
+    """One env's part of nested arrays. In an info, `_key` says which envs have `key`."""
+    if isinstance(batch, dict):
+        return {
+            key: _row(value, env)
+            for key, value in batch.items()
+            if not (str(key).startswith("_") and key[1:] in batch)
+            and (f"_{key}" not in batch or batch[f"_{key}"][env])
+        }
+    if isinstance(batch, tuple) and not all(isinstance(part, str) for part in batch):
+        return tuple(_row(part, env) for part in batch)
+    is_column = isinstance(batch, list | tuple) or np.ndim(batch) > 0
+    return batch[env] if is_column and env < len(batch) else batch

@@ -1,0 +1,1 @@
+"""Trying an env before it is trained on."""

@@ -1,0 +1,97 @@
+"""A class or function that is passed from Python, whose file may no longer say what it is."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+from gymnasium.envs.registration import EnvSpec
+
+from rollyard.core.errors import InputError
+from rollyard.environment.loading.constructors import Factory
+from rollyard.environment.loading.own_code import fingerprint, is_own
+from rollyard.environment.loading.references import (
+    find_callable,
+    importable_name,
+    portable,
+    reference_to,
+)
+from rollyard.environment.loading.separate_process import call_in_new_process
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """It turns into the env's factory in whichever process unpickles it."""
+
+    content: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (self.content,)
+
+
+def as_passed(env: str | Factory) -> tuple[Any, list[str]]:
+    """Like `portable`, but pickled where an import would differ. Also returns notices."""
+    found = portable(env)
+    thing = found.entry_point if isinstance(found, EnvSpec) else env
+    if isinstance(found, EnvSpec):
+        _pickled(found)
+    if not callable(thing) or not (changed := _changed_since_import(thing, "env")):
+        return found, []
+    home = sys.modules.get(getattr(thing, "__module__", ""))
+    by_value = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if (is_own(module) or module is home) and module.__name__ == name and name not in by_value
+    ]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        content = _pickled(found if isinstance(found, EnvSpec) else env)
+    except InputError as error:
+        return found, [_from_the_file("env", changed, f"it cannot be pickled ({error.__cause__})")]
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+    return Pickled(content), [f"env: {changed}. It is trained as it was passed, and stored so."]
+
+
+def as_named(function: Factory, key: str) -> tuple[str, list[str]]:
+    """The reference to a wrapper, a network or a baseline, with notices."""
+    reference = importable_name(function, key)
+    if changed := _changed_since_import(function, key):
+        return reference, [_from_the_file(key, changed, "it is stored by its name")]
+    return reference, []
+
+
+def _from_the_file(key: str, changed: str, why: str) -> str:
+    """No error, since the difference is often only a cache or a counter that has been used."""
+    return (
+        f"{key}: {changed}. The run uses the file's version, since {why}. If you changed that on "
+        "purpose, stop the run and put the change into the file."
+    )
+
+
+def _changed_since_import(thing: Any, key: str) -> str | None:
+    here, name = fingerprint(thing), getattr(thing, "__name__", "the factory")
+    fresh = call_in_new_process(
+        name, _fresh_fingerprint, reference_to(thing) or _pickled(thing), key
+    )
+    names = sorted(each or name for each in {*here, *fresh} if here.get(each) != fresh.get(each))
+    return f"{', '.join(names):.200} is not in this process what its file says" if names else None
+
+
+def _fresh_fingerprint(sent: str | bytes, key: str) -> dict[str, str]:
+    is_named = isinstance(sent, str)
+    return fingerprint(find_callable(str(sent), key) if is_named else cloudpickle.loads(sent))
+
+
+def _pickled(thing: Any) -> bytes:
+    try:
+        content: bytes = cloudpickle.dumps(thing)
+    except Exception as error:
+        raise InputError(
+            f"env: it cannot be sent to another process ({error}). Define it in a file, and "
+            "open files and connections inside it."
+        ) from error
+    return content

@@ -1,0 +1,109 @@
+"""Trying the user's code in a process of its own, where a crash or an exit can be reported."""
+
+import contextlib
+import faulthandler
+import gc
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from rollyard.config.places import START_FOLDER_VARIABLE, start_folder
+from rollyard.core.errors import InputError, RollyardError, RunError
+from rollyard.environment.loading import kept_code
+
+_ENTRY = f"""
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+from {__name__} import serve
+serve(sys.argv[2])
+"""
+# How long the process may take to exit after answering. An env may leave a thread running.
+_EXIT_SECONDS = 10
+
+Result = TypeVar("Result")
+
+
+class CrashError(InputError):
+    """The process ended before it answered."""
+
+
+def call_in_new_process(env: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `function` in a new interpreter, which imports the user's files as they are now.
+
+    `env` is the name to report a crash under.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        request, reply = Path(scratch, "request"), Path(scratch, "reply")
+        request.write_bytes(cloudpickle.dumps((function, arguments)))
+        path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _ENTRY, path, scratch],
+            env=os.environ | {START_FOLDER_VARIABLE: str(start_folder())},
+        )
+        try:
+            while process.poll() is None and not reply.exists():
+                time.sleep(0.01)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+        finally:
+            process.kill()
+            process.wait()
+        if not reply.exists():
+            raise CrashError(f"env: {env} {_how_it_ended(process.returncode)}")
+        result: Result = pickle.loads(reply.read_bytes())
+    if isinstance(result, RollyardError):
+        raise result
+    return result
+
+
+def serve(scratch: str) -> None:
+    faulthandler.enable()
+    kept_code.install()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent hears Ctrl-C too, and answers it
+    threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
+    try:
+        function, arguments = pickle.loads(Path(scratch, "request").read_bytes())
+        result = function(*arguments)
+    except RollyardError as error:
+        result = error
+    except Exception:
+        result = RunError(traceback.format_exc())
+    Path(scratch, "draft").write_bytes(cloudpickle.dumps(result))
+    Path(scratch, "draft").replace(Path(scratch, "reply"))
+    gc.freeze()  # or Python spends a while collecting its modules on the way out
+
+
+def _how_it_ended(status: int) -> str:
+    if status >= 0:
+        return (
+            f"ended its process with exit status {status} while it was being made or first "
+            "stepped. Have it raise an error instead, and fix what made it exit."
+        )
+    cause = f"{signal.strsignal(-status)}, signal {-status}"
+    if -status == signal.SIGKILL:
+        return f"was killed ({cause}) while it was being tried. It may have run out of memory."
+    return (
+        f"crashed its process ({cause}) while it was being made or first stepped. The Python "
+        "stack above shows the call into native code."
+    )
+
+
+def end_with(parent: int) -> None:
+    """End this process when its parent has gone, even if the env hangs. The log shows where."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    with contextlib.suppress(OSError):
+        faulthandler.dump_traceback()
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Observations, actions and masks of any space as flat arrays."""

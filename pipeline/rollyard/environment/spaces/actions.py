@@ -1,0 +1,189 @@
+"""From what a network decides to a member of any action space.
+
+A decision is one row: an index for each choice, then a number for each continuous dimension,
+where -1 to 1 spans its bounds. `to_values` maps it to the env's own numbers, and `to_actions`
+gives those the structure and dtypes of the space.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rollyard.core.errors import InputError
+from rollyard.environment.spaces.structure import (
+    FieldPath,
+    Leaf,
+    bounds_of,
+    field_name,
+    leaves,
+    nest,
+    pick,
+)
+
+# An integer Box with at most this many values per element is a choice; a wider one is rounded.
+MAX_BOX_CHOICES = 32
+MAX_OUTPUTS = 2**16
+# Envs write "no bound" as the largest value of the dtype as often as they write infinity.
+_NO_BOUND = 1e30
+
+
+class Scaling(NamedTuple):
+    """value = clip(offset + scale * decision, low, high), rounded where `whole`. All [actions]."""
+
+    offset: np.ndarray
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    whole: np.ndarray
+
+
+class ActionField(NamedTuple):
+    path: FieldPath
+    space: Leaf
+    columns: slice  # of a decision
+    is_choice: bool
+
+
+class ActionDecoder:
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        fields = sorted(leaves(space, "action"), key=lambda field: not _is_choice(field[1]))
+        self.fields: list[ActionField] = []
+        self.size = 0
+        parts = [_scaling(leaf) for _, leaf in fields]
+        for (path, leaf), part in zip(fields, parts, strict=True):
+            columns = slice(self.size, self.size + len(part.low))
+            self.fields.append(ActionField(path, leaf, columns, _is_choice(leaf)))
+            self.size += len(part.low)
+        if self.size == 0:
+            raise InputError(f"The action space {space} leaves nothing to decide.")
+        self.scaling = Scaling(*map(np.concatenate, zip(*parts, strict=True)))
+        num_choices = sum(len(bounds_of(leaf)[0]) for _, leaf in fields if _is_choice(leaf))
+        # The number of options of each choice.
+        self.choices = (self.scaling.high - self.scaling.low + 1)[:num_choices].astype(np.int64)
+        self.num_continuous = self.size - num_choices
+        self.num_options = int(self.choices.sum())
+        # Where each choice starts among the options of all, and after the last, where they end.
+        self.option_starts = np.concatenate([[0], self.choices.cumsum()])
+        self.num_outputs = self.num_options + self.num_continuous
+        span = self.scaling.high - self.scaling.low
+        self._bounded = np.isclose(span, 2 * self.scaling.scale)
+        self._bounded[:num_choices] = True
+        if self.num_outputs > MAX_OUTPUTS:
+            raise InputError(
+                f"The action space needs {self.num_outputs:,} network outputs, past the limit of "
+                f"{MAX_OUTPUTS:,}. Split a large Discrete into a MultiDiscrete."
+            )
+
+    def options_of(self, choices: slice) -> slice:
+        """Where the options of these columns of a decision lie among the logits, or in a mask."""
+        return slice(int(self.option_starts[choices.start]), int(self.option_starts[choices.stop]))
+
+    def to_values(self, decisions: np.ndarray) -> np.ndarray:
+        """[rows, actions] decisions to float64 values within the bounds."""
+        offset, scale, low, high, whole = self.scaling
+        values = np.minimum(np.maximum(offset + scale * decisions, low), high)
+        return np.rint(values, out=values, where=whole)
+
+    def to_decisions(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `to_values`. A dimension whose bounds are equal gives 0."""
+        offset, scale = self.scaling[:2]
+        decisions: np.ndarray = (values - offset) / np.where(scale > 0, scale, 1)
+        return decisions
+
+    def to_actions(self, values: np.ndarray) -> Sequence[Any]:
+        """[rows, actions] values to one action per row."""
+        columns = {}
+        for path, leaf, place, _ in self.fields:
+            block = values[:, place].astype(leaf.dtype)
+            if isinstance(leaf, spaces.Discrete):
+                columns[path] = block[:, 0].tolist()
+            elif len(leaf.shape) == 1:
+                columns[path] = list(block)
+            else:
+                columns[path] = [row.reshape(leaf.shape) for row in block]
+        if () in columns:
+            return columns[()]
+        rows = zip(*columns.values(), strict=True)
+        return [nest(self.space, dict(zip(columns, row, strict=True))) for row in rows]
+
+    def to_batched_action(self, values: np.ndarray) -> Any:
+        """[rows, actions] values as a vector env takes them: one array for each field."""
+        arrays = {
+            path: values[:, place].astype(leaf.dtype).reshape(len(values), *leaf.shape or ())
+            for path, leaf, place, _ in self.fields
+        }
+        return nest(self.space, arrays)
+
+    def values_of(self, action: Any) -> np.ndarray:
+        """One action as a row of values. A ValueError if it is not in the space."""
+        try:
+            values = np.concatenate(
+                [np.ravel(np.asarray(pick(action, field.path), float)) for field in self.fields]
+            )
+            _, _, low, high, whole = self.scaling
+            inside = np.clip(values, low, high)
+            # The tolerance is for a float32 bound that was written again as a Python float.
+            fits = len(values) == self.size and np.allclose(values, inside, rtol=1e-6, atol=0)
+            if fits and not (values[whole] % 1).any():
+                return inside
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise ValueError(f"{action!r:.200} is not in the action space {self.space}")
+
+    def best_decisions(self, outputs: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """[rows, outputs] to decisions: each choice's best allowed option, then the means."""
+        decisions = np.empty((len(outputs), self.size))
+        scores = np.where(masks, outputs[:, : self.num_options], -np.inf)
+        for choice, (start, stop) in enumerate(pairwise(self.option_starts.tolist())):
+            decisions[:, choice] = scores[:, start:stop].argmax(axis=1)
+        decisions[:, len(self.choices) :] = outputs[:, self.num_options :]
+        return decisions
+
+    def random_decisions(self, rng: np.random.Generator, masks: np.ndarray) -> np.ndarray:
+        """They are uniform within the masks and the bounds, and normal where there is no bound."""
+        shape, bounded = (len(masks), self.num_continuous), self._bounded[len(self.choices) :]
+        means = np.where(bounded, rng.uniform(-1, 1, shape), rng.standard_normal(shape))
+        return self.best_decisions(np.hstack([rng.random(masks.shape), means]), masks)
+
+    def unbounded_fields(self) -> list[str]:
+        return [
+            field_name("action", field.path)
+            for field in self.fields
+            if not self._bounded[field.columns].all()
+        ]
+
+
+def _is_whole(leaf: Leaf) -> bool:
+    return np.dtype(leaf.dtype).kind != "f"
+
+
+def _is_choice(leaf: Leaf) -> bool:
+    if not isinstance(leaf, spaces.Box):
+        return True
+    low, high = bounds_of(leaf)
+    return _is_whole(leaf) and bool((high - low < MAX_BOX_CHOICES).all())
+
+
+def _scaling(leaf: Leaf) -> Scaling:
+    low, high = bounds_of(leaf)
+    whole = np.full(len(low), _is_whole(leaf))
+    if _is_choice(leaf):
+        return Scaling(low, np.ones(len(low)), low, high, whole)
+    assert isinstance(leaf, spaces.Box)
+    has_low = leaf.bounded_below.ravel() & (low > -_NO_BOUND)
+    has_high = leaf.bounded_above.ravel() & (high < _NO_BOUND)
+    if _is_whole(leaf):  # an unbounded integer Box reports the ends of its dtype
+        has_low &= low > -(2**31)
+        has_high &= high < 2**31 - 1
+    # A missing bound is imagined two units from the other, or at -1 and 1 when both are missing.
+    start = np.where(has_low, low, np.where(has_high, high - 2, -1.0))
+    end = np.where(has_high, high, start + 2)
+    if _is_whole(leaf):
+        low, high = np.maximum(low, -(2.0**53)), np.minimum(high, 2.0**53)
+    else:
+        low, high = np.where(has_low, low, -np.inf), np.where(has_high, high, np.inf)
+    return Scaling((start + end) / 2, (end - start) / 2, low, high, whole)

@@ -1,0 +1,1 @@
+"""The processes of a command, and running trials through Ray Tune."""

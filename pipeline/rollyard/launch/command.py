@@ -1,0 +1,254 @@
+"""Starting a run, and seeing it to its end.
+
+Ray and MLflow each get a process of their own. They start side by side, their settings and their
+output stay out of the caller's process, and the journal is all that connects them.
+"""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rollyard.cluster.resources import cores, local_cpus
+from rollyard.cluster.variables import driver_variables
+from rollyard.config.places import cluster_address, is_address, is_job
+from rollyard.config.schema import Experiment
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError, RunError
+from rollyard.core.records import Checked, Plan
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY
+from rollyard.launch.child import Child
+from rollyard.policy.loading import StartingPolicy
+from rollyard.storage import journal
+from rollyard.storage.bucket import Bucket, address_under
+from rollyard.storage.files import is_full_disk
+from rollyard.storage.mirror import Mirror
+from rollyard.storage.origin import origin
+from rollyard.storage.ownership import owned
+from rollyard.storage.provenance import (
+    Provenance,
+    keep,
+)
+from rollyard.storage.run_folder import RunFolder
+from rollyard.tracking import writer
+from rollyard.tracking.addresses import sqlite_file, store_under, tracking_address
+
+_POLL_SECONDS = 0.1
+_DRIVER_EXIT_SECONDS = 30
+# The wait for a slow MLflow store. The writer itself gives up on a store that is down or hangs.
+_WRITER_EXIT_SECONDS = 300
+_RESERVED_BYTES = 2**21
+
+# Hears the journal's events, and {"kind": "started", "run_dir": ..., "past": the earlier events}.
+Listener = Callable[[journal.Event], None]
+
+
+def launch(
+    experiment: Experiment,
+    factory: Any,
+    initial: StartingPolicy | None,
+    listen: Listener,
+    **facts: Any,
+) -> RunFolder:
+    """Returns the finished run. `facts` go into its manifest, and give a sweep its `kind`."""
+    uri, storage = tracking_address(experiment.tracking_uri, experiment.storage), experiment.storage
+    if is_address(storage):
+        Bucket(storage).require()
+    plan = Plan(facts.get("kind", "train"), initial.spaces if initial else [], "init_from:")
+    found, processes = check_before_start(experiment, factory, plan, listen)
+    experiment = experiment if found is None else found.experiment
+    run = RunFolder.create(experiment, uri, factory, env_processes=processes, **facts)
+    if found is not None:
+        keep_provenance(run, found)
+    if initial is not None:
+        initial.policy.save(run.initial_policy_dir)
+    if is_job() and not (is_address(storage) or Path(storage).is_absolute()):
+        listen(journal.notice(f"A job's own folder is temporary, so storage is {run.storage}."))
+    mirror = None
+    if is_address(storage):
+        mirror = Mirror(run, Bucket(address_under(storage, *run.path.parts[-2:])))
+    with owned(run.path) as lock, mirrored(mirror, listen):
+        Supervisor(run, uri, lock, mirror, listen).run_to_end()
+    return run
+
+
+def keep_provenance(run: RunFolder, found: Checked) -> None:
+    used, here = found.provenance or Provenance(), origin()
+    keep(
+        run,
+        replace(used, versions=used.versions | here["versions"], git=here["git"]),
+        found.sources,
+    )
+
+
+def check_before_start(
+    experiment: Experiment, factory: Any, plan: Plan, listen: Listener
+) -> tuple[Checked | None, int]:
+    """What trying the task has found, and the number of processes for a single run's envs."""
+    resources, is_sweep = experiment.resources, plan.kind != "train"
+    if not cluster_address():
+        local_cpus(resources, is_sweep)
+    elif experiment.runtime_env.pip:
+        return None, resources.env_processes or 1  # it is checked on a node that has the packages
+    if not (is_sweep or cluster_address() or resources.env_runners or resources.env_processes):
+        plan = replace(plan, idle_cores=cores())
+    found = experiment.task(factory).check(plan)
+    for subject, text in found.notices.items():
+        listen(journal.notice(text) | {"subject": subject})
+    return found, resources.env_processes or found.env_processes
+
+
+def mirrored(mirror: Mirror | None, listen: Listener) -> contextlib.AbstractContextManager[None]:
+    if mirror is None:
+        return contextlib.nullcontext()
+    return mirror.running(lambda text: listen(journal.notice(text)))
+
+
+@dataclass
+class Supervisor:
+    run: RunFolder
+    tracking_uri: str
+    lock: int
+    mirror: Mirror | None
+    listen: Listener
+
+    def run_to_end(self, is_resumed: bool = False) -> None:
+        run = self.run
+        try:
+            run.reserve_file.write_bytes(bytes(_RESERVED_BYTES))
+            reader = journal.JournalReader(run.journal_file)
+            self.listen(
+                {"kind": "started", "run_dir": run.located(run.path), "past": reader.read()}
+            )
+            if is_resumed:
+                journal.append(run.journal_file, {"kind": "resumed"})
+            end = self._supervise(reader, is_resumed)
+        except (OSError, InputError) as error:
+            if not run.manifest_file.exists():
+                raise RunError(
+                    f"{run.path} was renamed, moved or deleted while the run was going, so the run "
+                    "has stopped. If the folder still exists, give its new place to `rollyard "
+                    "resume`."
+                ) from None
+            if not is_full_disk(error):
+                raise
+            end = {"status": journal.FAILED, "error": full_disk_text(run)}
+        finally:
+            run.reserve_file.unlink(missing_ok=True)
+        if end.get("bad_input"):
+            raise InputError(end["error"])
+        if end["status"] != journal.FINISHED:
+            cause = end.get("error", "The run was stopped.")
+            raise RunError(f"{cause}\nLog: {run.located(run.log_file)}\n{self._what_is_kept()}")
+
+    def catch_up(self) -> None:
+        self.listen(journal.notice("This run has already finished. Bringing MLflow up to date."))
+        tracker = self._start_writer()
+        try:
+            if reason := tracker.wait(None):
+                raise RunError(self._behind(reason))
+        finally:
+            tracker.wait(0)
+
+    def _supervise(self, reader: journal.JournalReader, is_resumed: bool) -> journal.Event:
+        run, tracker, driver = self.run, self._start_writer(), None
+
+        def check() -> None:
+            if not (is_resumed or tracker.running or run.mlflow_ids() or run.end()):
+                raise InputError(
+                    f"tracking_uri: cannot record a run in {scrub(self.tracking_uri)}: "
+                    f"{tracker.wait(0)}\nCheck that the store is up and can be written to, or set "
+                    "another tracking_uri."
+                )
+            if self.mirror is not None and self.mirror.is_superseded:
+                raise RunError("Another machine has resumed this run, so it is stopped here.")
+
+        try:
+            # A store of the user's is checked before Ray starts; ours is beside the run.
+            is_ours = self.tracking_uri == store_under(run.storage)
+            while not (is_ours or is_resumed or run.mlflow_ids()):
+                check()
+                time.sleep(_POLL_SECONDS)
+            driver = Child("rollyard.launch.driver", run, driver_variables(), self.lock)
+            end = self._follow(reader, driver, check)
+            self.listen({"kind": "phase", "text": "saving"})
+            driver.wait(_DRIVER_EXIT_SECONDS)
+            if reason := tracker.wait(_WRITER_EXIT_SECONDS):
+                self.listen(journal.notice(self._behind(reason)))
+        except BaseException as error:
+            self._stop(driver, tracker, is_interrupted=not isinstance(error, Exception))
+            raise
+        finally:  # at once, after a second Ctrl-C
+            for child in filter(None, (driver, tracker)):
+                child.wait(0)
+        return end
+
+    def _stop(self, driver: Child | None, tracker: Child, is_interrupted: bool) -> None:
+        self.listen({"kind": "phase", "text": "stopping"})
+        if driver is not None:
+            driver.dismiss()
+            driver.wait(_DRIVER_EXIT_SECONDS)
+        try:
+            self._close_journal(journal.KILLED if is_interrupted else journal.FAILED)
+        finally:
+            tracker.dismiss()
+            reason = tracker.wait(_WRITER_EXIT_SECONDS)
+        if is_interrupted:
+            if reason:
+                self.listen(journal.notice(self._behind(reason)))
+            self.listen(journal.notice(self._what_is_kept()))
+
+    def _start_writer(self) -> Child:
+        variables = (
+            MLFLOW_NO_TELEMETRY | writer.VARIABLES | {"MLFLOW_TRACKING_URI": self.tracking_uri}
+        )
+        return Child("rollyard.tracking.writer", self.run, variables, self.lock, replies=True)
+
+    def _follow(
+        self, reader: journal.JournalReader, driver: Child, check: Callable[[], None]
+    ) -> journal.Event:
+        while True:
+            was_running = driver.running
+            for event in reader.read():
+                if event["kind"] == "end":
+                    return event
+                self.listen(event)
+            if not was_running:
+                text = f"Ray's driver died ({driver.wait(0)})."
+                if shutil.disk_usage(self.run.path).free < _RESERVED_BYTES:
+                    text = full_disk_text(self.run)
+                self._close_journal(
+                    journal.KILLED if driver.was_killed else journal.FAILED, error=text
+                )
+            check()
+            time.sleep(_POLL_SECONDS)
+
+    def _close_journal(self, status: str, **details: str) -> None:
+        self.run.reserve_file.unlink(missing_ok=True)
+        if self.run.end() is None:
+            journal.append(self.run.journal_file, {"kind": "end", "status": status, **details})
+
+    def _what_is_kept(self) -> str:
+        run, kept = self.run, ""
+        if run.policy_dir.is_dir():
+            kept = f"The best policy so far is in {run.located(run.policy_dir)}\n"
+        return f"{kept}To go on from here: {run.resume_command}"
+
+    def _behind(self, reason: str | None) -> str:
+        login = ""
+        if sqlite_file(self.tracking_uri) is None:
+            login = " Give any login that it needs in MLFLOW_TRACKING_URI."
+        return (
+            f"MLflow does not have all of this run ({reason}). The run's folder is complete."
+            f"{login} To catch up once the store is back: {self.run.resume_command}"
+        )
+
+
+def full_disk_text(run: RunFolder) -> str:
+    return (
+        f"The disk is full: that of {run.path}, or else the one for temporary files. Free some "
+        "space; the run can then be resumed from its last checkpoint."
+    )

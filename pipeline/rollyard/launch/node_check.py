@@ -1,0 +1,79 @@
+"""Looking at a cluster from its own nodes, before any of them trains."""
+
+from pathlib import Path
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rollyard.config.places import local_path, split_file_reference
+from rollyard.config.schema import Experiment, wrapper_parts
+from rollyard.config.secrets import scrub, secrets_in
+from rollyard.core.errors import InputError
+from rollyard.core.records import Checked, Plan
+from rollyard.storage import journal
+from rollyard.storage.run_folder import RunFolder
+
+
+def check_from_nodes(run: RunFolder, experiment: Experiment) -> Experiment:
+    """Check each node, and return the adjusted experiment. A node lost meanwhile is skipped."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    look = ray.remote(num_cpus=0, max_retries=0)(_look)
+    looks = [look.options(scheduling_strategy=at).remote(run.path, experiment) for at in pinned]
+    blind = []
+    for node, reply in zip(nodes, looks, strict=True):
+        where = f"the node {node['NodeManagerAddress']}"
+        try:
+            sees_run, missing = ray.get(reply)
+        except (ray.exceptions.RuntimeEnvSetupError, ray.exceptions.RayTaskError) as error:
+            reason = scrub(str(error), secrets_in(experiment.model_dump()))[-2000:]
+            raise InputError(f"runtime_env: {where} cannot be set up:\n{reason}") from None
+        except ray.exceptions.RayError:
+            continue
+        if missing:
+            raise InputError(
+                f"{missing[0]}: {where} has no such file. Only what lies under the folder where "
+                "the command started is sent, less what .gitignore and .rayignore name."
+            )
+        if not sees_run:
+            blind.append(where)
+    if blind and not run.manifest().get("address"):
+        text = (
+            f"storage: {blind[0]} cannot see {run.storage}. Checkpoints come back through Ray, so "
+            "the run is whole, but only on the disk of the node that runs this command. To outlive "
+            "that node, set storage to a shared folder or to s3://..."
+        )
+        journal.append(run.journal_file, journal.notice(text))
+    return _preflight_on_a_node(run, experiment) if experiment.runtime_env.pip else experiment
+
+
+def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
+    """Whether this node sees the run's folder, and the files of the experiment that it lacks."""
+    references = [experiment.env, experiment.policy.custom, experiment.evaluation.baseline]
+    references += [wrapper_parts(wrapper)[0] for wrapper in experiment.wrappers]
+    files = {each: split_file_reference(each) for each in references if each}
+    missing = [each for each, parts in files.items() if parts and not parts[0].is_file()]
+    if experiment.dataset is not None and not local_path(experiment.dataset).exists():
+        missing.append(experiment.dataset)
+    try:
+        return RunFolder(folder).manifest_file.is_file(), missing
+    except OSError:
+        return False, missing
+
+
+def _preflight_on_a_node(run: RunFolder, experiment: Experiment) -> Experiment:
+    """The env's own packages are installed only on the nodes."""
+    from rollyard.launch.resuming import plan_for_stored, store_findings
+
+    try:
+        found = ray.get(ray.remote(_check).remote(run.experiment(), plan_for_stored(run)))
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    for subject, text in found.notices.items():
+        journal.append(run.journal_file, journal.notice(text) | {"subject": subject})
+    store_findings(run, found)
+    return Experiment.model_validate(found.experiment)
+
+
+def _check(experiment: Experiment, plan: Plan) -> Checked:
+    return experiment.task().check(plan)

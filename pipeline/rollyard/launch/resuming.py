@@ -1,0 +1,127 @@
+"""Taking a stored run up again."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollyard.config.places import is_address, starting_from
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError
+from rollyard.core.records import Checked, Plan
+from rollyard.core.variables import variables_set
+from rollyard.environment.loading import kept_code
+from rollyard.launch.command import (
+    Listener,
+    Supervisor,
+    check_before_start,
+    keep_provenance,
+    mirrored,
+)
+from rollyard.policy.loading import DESCRIPTION_FILE, stored_spaces
+from rollyard.storage import journal, trials
+from rollyard.storage.bucket import Bucket
+from rollyard.storage.mirror import Mirror
+from rollyard.storage.origin import origin
+from rollyard.storage.ownership import owned
+from rollyard.storage.provenance import (
+    Provenance,
+    changed_on_disk,
+    index_of_copies,
+    listed,
+    provenance_of,
+)
+from rollyard.storage.run_folder import RunFolder
+from rollyard.tracking.addresses import store_of
+from rollyard.tracking.relocation import update_paths
+
+
+@contextlib.contextmanager
+def taken_up(location: str | Path, listen: Listener) -> Iterator[Supervisor]:
+    """Lock a stored run against other commands, and bring it to its newest state."""
+    run, mirror = RunFolder.at(location), None
+    address = str(location) if is_address(location) else run.manifest().get("address")
+    if address:
+        mirror = Mirror(run, Bucket(address))
+        run.path.mkdir(parents=True, exist_ok=True)
+
+    def say(text: str) -> None:
+        listen(journal.notice(text))
+
+    with owned(run.path, lambda: say("Waiting for the run's earlier processes to end.")) as lock:
+        if mirror is not None:
+            mirror.take_over(say)
+            if run.manifest().get("address") != scrub(str(address)):  # it has been moved
+                run.record(address=scrub(str(address)))
+        update_paths(run)
+        with mirrored(mirror, listen):
+            yield Supervisor(run, store_of(run), lock, mirror, listen)
+
+
+def resume(supervisor: Supervisor) -> None:
+    run = supervisor.run
+    if "id" not in run.manifest():
+        raise InputError(f"{run.path} was made by a Rollyard that could not resume. Train it anew.")
+    if (run.end() or {}).get("status") == journal.FINISHED:
+        supervisor.catch_up()
+        return
+    # Relative paths, the env's own among them, start where they did before.
+    with starting_from(run.project):
+        with variables_set(_code_to_resume_with(run, supervisor.listen)):
+            plan = plan_for_stored(run)
+            found, processes = check_before_start(run.experiment(), None, plan, supervisor.listen)
+        if found is not None:
+            for text in _other_versions(run, found):
+                supervisor.listen(journal.notice(text))
+            store_findings(run, found)
+        run.record(env_processes=processes)
+        supervisor.run_to_end(is_resumed=True)
+
+
+def plan_for_stored(run: RunFolder) -> Plan:
+    """Once a run has learned anything, its env must keep the spaces that it had."""
+    spaces = []
+    if (run.policy_dir / DESCRIPTION_FILE).is_file():
+        spaces = stored_spaces(run.policy_dir)
+    elif any(run.path.rglob("checkpoint_*.zip")):
+        spaces = (provenance_of(run) or Provenance()).spaces
+    advice = "The env has changed, so this run cannot go on. Undo that, or train anew."
+    return Plan(run.kind, spaces, advice)
+
+
+def store_findings(run: RunFolder, found: Checked) -> None:
+    """Store what checking has found out about a run whose folder is already there."""
+    if found.experiment != run.experiment():
+        run.store_experiment(found.experiment)
+    keep_provenance(run, found)
+
+
+def _code_to_resume_with(run: RunFolder, listen: Listener) -> dict[str, str]:
+    """Say what has changed since the run stopped. Returns the variables that choose its code."""
+    kept = provenance_of(run) or Provenance()
+    changed, variables = changed_on_disk(kept.digests), {}
+    code = [name for name in changed if name in kept.code]
+    has_scores = any(record.status == trials.FINISHED for record in run.trial_records())
+    has_failed = (run.end() or {}).get("status") == journal.FAILED
+    if code and has_scores and not has_failed:
+        variables[kept_code.INDEX_VARIABLE] = str(index_of_copies(run))
+        changed = [name for name in changed if name not in code]
+        text = (
+            f"{listed(run, code)} changed after the sweep began. It goes on with its own copy, so "
+            "that all its trials can be compared. To use the new code, start a new sweep."
+        )
+        listen(journal.notice(text))
+    if changed:
+        text = (
+            f"{listed(run, changed)} changed after the run began. It goes on with the files as "
+            "they are now, and the best policy so far is scored again."
+        )
+        listen(journal.notice(text))
+    return variables
+
+
+def _other_versions(run: RunFolder, found: Checked) -> list[str]:
+    kept = provenance_of(run)
+    then = run.manifest()["versions"] if kept is None else kept.versions
+    now = (found.provenance or Provenance()).versions | origin()["versions"]
+    others = [f"{k} {now[k]} (was {v})" for k, v in then.items() if now.get(k, v) != v]
+    return [f"The run goes on with other versions: {', '.join(others)}."] if others else []

@@ -1,0 +1,1 @@
+"""Networks, distributions and the optimiser, for any family of algorithms."""

@@ -1,0 +1,1 @@
+"""An MLP's forward and backward pass in numba."""

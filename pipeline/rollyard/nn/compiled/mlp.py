@@ -1,0 +1,155 @@
+"""The forward and backward pass of one MLP, over a block of rows that stays in cache."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from rollyard.kernels import kernel
+from rollyard.nn.actor_critic import ActorCritic
+from rollyard.nn.compiled.matrices import matrix, multiply, transpose
+
+BLOCK = 64
+
+ZERO, ONE = np.float32(0), np.float32(1)
+
+
+class Mlp(NamedTuple):
+    """Layer i has a [sizes[i + 1], sizes[i]] matrix and then a bias, from `offsets[i]` on."""
+
+    weights: np.ndarray  # the whole flat vector of the network
+    transposed: np.ndarray  # each matrix again, in the order that `forward` reads it
+    offsets: np.ndarray
+    sizes: np.ndarray
+    relu: bool
+    activations: np.ndarray  # scratch, [layer, BLOCK * widest]; layer 0 is the input
+    spare: np.ndarray  # scratch, [BLOCK * widest]
+    zeros: np.ndarray  # [widest]
+    ones: np.ndarray  # [BLOCK]
+
+
+class Normalizer(NamedTuple):
+    mean: np.ndarray
+    std: np.ndarray
+    clip: np.float32
+
+
+def view_mlp(network: ActorCritic, part: nn.Sequential) -> Mlp:
+    """`part` (the actor or the critic) as arrays over the network's own memory."""
+    layers = [layer for layer in part if isinstance(layer, nn.Linear)]
+    sizes = [layers[0].in_features, *(layer.out_features for layer in layers)]
+    return Mlp(
+        network.weights.numpy(),
+        _aligned_zeros(len(sizes), max(a * b for a, b in pairwise(sizes))),
+        np.array([layer.weight.storage_offset() for layer in layers]),
+        np.array(sizes),
+        network.settings.activation == "relu",
+        _aligned_zeros(len(sizes), BLOCK * max(sizes)),
+        _aligned_zeros(1, BLOCK * max(sizes))[0],
+        np.zeros(max(sizes), np.float32),
+        np.ones(BLOCK, np.float32),
+    )
+
+
+def _aligned_zeros(rows: int, least_columns: int) -> np.ndarray:
+    """Align each row to a cache line (16 floats): a load across two lines takes twice as long."""
+    columns = -(-least_columns // 16) * 16
+    room = np.zeros(rows * columns + 16, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :][: rows * columns].reshape(rows, columns)
+
+
+def view_normalizer(network: ActorCritic) -> Normalizer:
+    return Normalizer(
+        network.observation_mean.numpy(),
+        network.observation_std.numpy(),
+        np.float32(network.observation_clip),
+    )
+
+
+def _tanh_fraction(depth: int) -> tuple[tuple[np.float32, ...], tuple[np.float32, ...]]:
+    """P and Q with tanh(x) ~ x P(x^2) / Q(x^2): Lambert's 1 + x^2 / (3 + x^2 / (5 + ...))."""
+    square = np.polynomial.Polynomial([0, 1])
+    above, below = np.polynomial.Polynomial([2 * depth + 1]), np.polynomial.Polynomial([1])
+    for level in reversed(range(depth)):
+        above, below = (2 * level + 1) * above + square * below, above
+    p, q = (tuple(map(np.float32, part.coef / above.coef[0])) for part in (below, above))
+    return p, q
+
+
+_P, _Q = _tanh_fraction(10)
+_SATURATED = np.float32(7.7)
+
+
+@kernel
+def tanh(x: np.float32) -> np.float32:
+    """It is within 1e-6 of the true tanh, and unlike the C library's it vectorises."""
+    x = _SATURATED if x > _SATURATED else x
+    x = -_SATURATED if x < -_SATURATED else x
+    s = x * x
+    p = _P[0] + s * (_P[1] + s * (_P[2] + s * (_P[3] + s * (_P[4] + s * _P[5]))))
+    q = _Q[0] + s * (_Q[1] + s * (_Q[2] + s * (_Q[3] + s * (_Q[4] + s * _Q[5]))))
+    return x * p / q
+
+
+@kernel
+def transpose_weights(mlp: Mlp) -> None:
+    """Call this before `forward` whenever the weights have changed."""
+    for layer in range(len(mlp.offsets)):
+        fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
+        weights = matrix(mlp.weights[mlp.offsets[layer] :], width, fan_in)
+        transpose(matrix(mlp.transposed[layer], fan_in, width), weights)
+
+
+@kernel
+def forward(
+    mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """The outputs for at most BLOCK `rows` of `observations`; valid until the next call."""
+    count, last = len(rows), len(mlp.offsets) - 1
+    inputs = matrix(mlp.activations[0], count, mlp.sizes[0])
+    mean, std, clip = normalizer
+    for row in range(count):
+        source = rows[row]
+        for i in range(len(mean)):
+            inputs[row, i] = min(max((observations[source, i] - mean[i]) / std[i], -clip), clip)
+    for layer in range(last + 1):
+        fan_in, width, flat = mlp.sizes[layer], mlp.sizes[layer + 1], mlp.activations[layer + 1]
+        bias = matrix(mlp.weights[mlp.offsets[layer] + width * fan_in :], 1, width)
+        outputs = matrix(flat, count, width)
+        multiply(outputs, bias, inputs, matrix(mlp.transposed[layer], fan_in, width))
+        if layer < last and mlp.relu:
+            for i in range(count * width):
+                flat[i] = ZERO if flat[i] < ZERO else flat[i]
+        elif layer < last:
+            for i in range(count * width):
+                flat[i] = tanh(flat[i])
+        inputs = outputs
+    return inputs
+
+
+@kernel
+def backward(mlp: Mlp, count: int, gradient: np.ndarray) -> None:
+    """Add the gradient of the last `forward` to `gradient`.
+
+    The caller has overwritten that pass's outputs with the loss's gradient with respect to them.
+    Each layer's activations are then overwritten with the gradient for its pre-activations.
+    """
+    for layer in range(len(mlp.offsets) - 1, -1, -1):
+        start, fan_in, width = mlp.offsets[layer], mlp.sizes[layer], mlp.sizes[layer + 1]
+        flat, by_inputs = mlp.activations[layer], mlp.spare
+        by_outputs = matrix(mlp.activations[layer + 1], count, width)
+        by_weights = matrix(gradient[start:], width, fan_in)
+        by_bias = matrix(gradient[start + width * fan_in :], 1, width)
+        multiply(by_weights, by_weights, by_outputs.T, matrix(flat, count, fan_in))
+        multiply(by_bias, by_bias, matrix(mlp.ones, 1, count), by_outputs)
+        if layer > 0:
+            weights = matrix(mlp.weights[start:], width, fan_in)
+            zeros = matrix(mlp.zeros, 1, fan_in)
+            multiply(matrix(by_inputs, count, fan_in), zeros, by_outputs, weights)
+            if mlp.relu:
+                for i in range(count * fan_in):
+                    flat[i] = by_inputs[i] if flat[i] > ZERO else ZERO
+            else:
+                for i in range(count * fan_in):
+                    flat[i] = by_inputs[i] * (ONE - flat[i] * flat[i])

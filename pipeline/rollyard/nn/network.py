@@ -1,0 +1,163 @@
+"""What an actor-critic algorithm asks of any network, and the normaliser that is part of each."""
+
+import abc
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollyard.config.schema import PolicySettings
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.observations import OBSERVATION_CLIP, ObservationEncoder
+from rollyard.nn.distribution import ActionDistribution
+from rollyard.nn.sources import Sources
+
+
+class InputTensors(NamedTuple):
+    """`Inputs` in torch, one row per step."""
+
+    features: Tensor
+    pixels: Tensor
+    masks: Tensor
+    memory: Tensor
+
+    @classmethod
+    def of(cls, inputs: Inputs, device: torch.device | str = "cpu") -> "InputTensors":
+        return cls._make([as_tensor(part, device) for part in inputs])
+
+    def at(self, rows: Tensor) -> "InputTensors":
+        return InputTensors._make([part.index_select(0, rows) for part in self])
+
+
+def as_tensor(array: np.ndarray, device: torch.device | str) -> Tensor:
+    # Arrays from Ray's object store are read-only, which torch does not take.
+    return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+
+
+class Image(NamedTuple):
+    """An image field that is still in bytes, which are quicker to rearrange than floats."""
+
+    pixels: Tensor  # [rows, frames, *the field's shape]
+    mean: Tensor
+    std: Tensor
+
+    def standardized(self) -> Tensor:
+        return self.pixels.to(torch.float32, copy=True).sub_(self.mean).div_(self.std)
+
+
+class Snapshot(NamedTuple):
+    """All that acting depends on, as it travels from the learner to the env runners."""
+
+    weights: np.ndarray
+    constants: list[np.ndarray]  # the normaliser, and whatever else is not trained
+
+
+class Network(nn.Module, abc.ABC):
+    """Every trained parameter is a view into the one flat tensor `weights`."""
+
+    observation_mean: Tensor
+    observation_std: Tensor
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    memory_width = 0
+    seed = 0  # the seed that the network was built with
+    sources: Sources | None = None  # of a custom network
+
+    def __init__(
+        self,
+        encoder: ObservationEncoder,
+        decoder: ActionDecoder,
+        settings: PolicySettings,
+        normalized: bool,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.decoder, self.settings = encoder, decoder, settings
+        self.num_features = settings.frames * encoder.num_features
+        self.register_buffer("observation_mean", torch.zeros(self.num_features))
+        self.register_buffer("observation_std", torch.ones(self.num_features))
+        # One number for each image.
+        self.register_buffer("pixel_mean", torch.zeros(len(encoder.images)))
+        self.register_buffer("pixel_std", torch.full((len(encoder.images),), 255.0))
+        # Without a normaliser nothing is known about the scale, so nothing is clipped.
+        self.normalized = normalized
+        self.observation_clip = OBSERVATION_CLIP if normalized else math.inf
+        self._choices = decoder.choices.tolist()
+
+    @abc.abstractmethod
+    def embed(self, inputs: InputTensors, starts: np.ndarray | None = None) -> tuple[Any, Tensor]:
+        """What the actor and the critic both read, and the memory for the next step.
+
+        With `starts`, rows are steps in order, and only those that start a sequence use the
+        memory they came with. That allows backpropagation through time.
+        """
+
+    @abc.abstractmethod
+    def outputs(self, embedding: Any) -> tuple[Tensor, Tensor]:
+        """[rows, each choice's logits, then means], and the log standard deviations."""
+
+    @abc.abstractmethod
+    def value(self, embedding: Any) -> Tensor: ...
+
+    @abc.abstractmethod
+    def action_std(self, inputs: Inputs) -> float:
+        """The mean standard deviation of the continuous actions."""
+
+    @abc.abstractmethod
+    def shift_values(self, shift: float) -> None: ...
+
+    @property
+    def is_plain_mlp(self) -> bool:
+        return not (self.settings.needs_torch or self.encoder.images)
+
+    def distribution(self, embedding: Any, masks: Tensor) -> ActionDistribution:
+        return ActionDistribution(*self.outputs(embedding), self._choices, masks)
+
+    def normalize(self, features: Tensor) -> Tensor:
+        features = (features - self.observation_mean).div_(self.observation_std)
+        return features.clamp_(-self.observation_clip, self.observation_clip)
+
+    def images(self, pixels: Tensor) -> list[Image]:
+        if not self.encoder.images:
+            return []
+        frames = pixels.unflatten(1, (self.settings.frames, -1))
+        return [
+            Image(frames[:, :, field.columns].unflatten(2, field.shape), mean, std)
+            for field, mean, std in zip(
+                self.encoder.images, self.pixel_mean, self.pixel_std, strict=True
+            )
+        ]
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def flatten(self) -> None:
+        """Point the parameters into one tensor. Needed again after a move to another device."""
+        parameters = self.trained_parameters()
+        self.weights = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+        nn.utils.vector_to_parameters(self.weights, parameters)
+        frozen = (parameter.data for parameter in self.parameters() if not parameter.requires_grad)
+        self._constants = [*self.buffers(), *frozen]
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off, since it would add noise to PPO's probability ratio."""
+        super().train(False)
+        for module in self.modules():
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.train()  # cuDNN backpropagates through an RNN only in training mode
+        return self
+
+    def snapshot(self) -> Snapshot:
+        weights, *constants = (
+            tensor.numpy(force=True).copy() for tensor in (self.weights, *self._constants)
+        )
+        return Snapshot(weights, constants)
+
+    def load_snapshot(self, snapshot: Snapshot) -> None:
+        """The network must be on the CPU, as those that act are."""
+        self.weights.numpy()[:] = snapshot.weights
+        for tensor, array in zip(self._constants, snapshot.constants, strict=True):
+            tensor.numpy()[...] = array

@@ -1,0 +1,89 @@
+"""Running statistics that bring observations and rewards to a scale of about one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.nn.devices import ONE_LEARNER, Learners
+from rollyard.nn.network import Network
+
+_PIXELS_SAMPLED = 2**18
+_TRUSTED_ROWS = 10**6
+
+
+@dataclass
+class RunningMoments:
+    """Mean and variance of each column over all the rows seen (Chan, Golub and LeVeque, 1979)."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    count: int = 0
+
+    @classmethod
+    def empty(cls, columns: int) -> "RunningMoments":
+        return cls(np.zeros(columns), np.zeros(columns))
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "RunningMoments":
+        if not len(rows):
+            return cls.empty(rows.shape[1])
+        # Products with a vector of weights: numpy sums down narrow columns far more slowly.
+        average = np.full(len(rows), 1 / len(rows))
+        first = rows[0].astype(np.float64)
+        offsets = rows - first
+        offset = average @ offsets
+        variance = np.maximum(average @ np.square(offsets) - offset**2, 0)
+        return cls(first + offset, variance, len(rows))
+
+    def add(self, rows: np.ndarray, learners: Learners = ONE_LEARNER) -> None:
+        """Add these rows, and those that the other learners add in the same call."""
+        for part in learners.gather(self.of(rows)):
+            self.count += part.count
+            share = part.count / max(self.count, 1)
+            shift = part.mean - self.mean
+            self.mean = self.mean + share * shift
+            self.variance = (1 - share) * (self.variance + share * shift**2) + share * part.variance
+
+    def std(self) -> np.ndarray:
+        """The std, or 1 for a constant column. An epsilon would flatten small-scale features."""
+        std = np.sqrt(self.variance)
+        return np.where(std > np.maximum(1e-7 * np.abs(self.mean), 1e-30), std, 1.0)
+
+    def root_mean_square(self) -> np.ndarray:
+        """The root mean square, or 1 for a column that has always been zero."""
+        root = np.sqrt(self.variance + self.mean**2)
+        return np.where(root > 0, root, 1.0)
+
+
+class InputStatistics:
+    def __init__(self, network: Network) -> None:
+        self._network, encoder = network, network.encoder
+        self._measured = np.tile(encoder.measured(), network.settings.frames)
+        # Of each feature, and then of all the pixels of each image.
+        widths = [network.num_features] + [1] * len(encoder.images)
+        self.moments = [RunningMoments.empty(width) for width in widths]
+
+    def trust_network(self) -> None:
+        """Treat the network's present statistics as if they came from many rows."""
+        network = self._network
+        pairs = [(network.observation_mean, network.observation_std)]
+        pairs += zip(network.pixel_mean[:, None], network.pixel_std[:, None], strict=True)
+        counts = [_TRUSTED_ROWS] + [_TRUSTED_ROWS * _PIXELS_SAMPLED // 2**11] * len(pairs[1:])
+        self.moments = [
+            RunningMoments(np.array(mean.tolist()), np.square(std.tolist()), count)
+            for (mean, std), count in zip(pairs, counts, strict=True)
+        ]
+
+    def add(self, inputs: Inputs, real: np.ndarray, learners: Learners) -> None:
+        network, (features, *images) = self._network, self.moments
+        features.add(inputs.features if real.all() else inputs.features[real], learners)
+        network.observation_mean.copy_(torch.from_numpy(np.where(self._measured, features.mean, 0)))
+        network.observation_std.copy_(torch.from_numpy(np.where(self._measured, features.std(), 1)))
+        for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):
+            rows, pixels = np.flatnonzero(real), inputs.pixels[:, field.columns]
+            spacing = 1 + len(rows) * pixels.shape[1] // _PIXELS_SAMPLED
+            moments.add(pixels[rows[::spacing]].reshape(-1, 1), learners)
+            network.pixel_mean[index] = moments.mean[0]
+            network.pixel_std[index] = moments.std()[0]

@@ -1,0 +1,175 @@
+"""The exported networks that act in numpy, so that loading them needs no torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.states import States
+
+LOG_STD_RANGE = -20, 20
+
+_LAYER_NORM_EPSILON = 1e-3
+_UNIFORM_SHARE, _LEAST_STD = 0.01, 0.1
+
+
+@dataclass
+class MlpNetwork:
+    """`tensors`: observation_mean, observation_std, log_std, layers.I.weight, layers.I.bias.
+
+    With log_std_weight, the deviations depend on the last hidden layer. With atoms, each action
+    has a logit for each of those values, and its score is their mean.
+    """
+
+    tensors: dict[str, np.ndarray]
+    sizes: list[int]
+    activation: str
+    observation_clip: float | None
+    frames: int = 1
+    head: str = "distribution"
+    memory_width: int = field(default=0, init=False)
+    files: dict[str, bytes] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        expected: dict[str, tuple[int, ...]] = {
+            "observation_mean": (self.sizes[0],),
+            "observation_std": (self.sizes[0],),
+            "log_std": self.tensors["log_std"].shape,
+        }
+        for index, width in enumerate(self.sizes[1:]):
+            expected[f"layers.{index}.weight"] = (width, self.sizes[index])
+            expected[f"layers.{index}.bias"] = (width,)
+        if "log_std_weight" in self.tensors:
+            expected["log_std_weight"] = (*expected["log_std"], self.sizes[-2])
+        if "atoms" in self.tensors:
+            expected["atoms"] = (self.tensors["atoms"].size,)
+        if {name: tensor.shape for name, tensor in self.tensors.items()} != expected:
+            raise ValueError(f"the weights do not fit an MLP of sizes {self.sizes}")
+        if self.activation not in ("tanh", "relu"):
+            raise ValueError(f"unknown activation {self.activation!r}")
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "kind": "mlp",
+            "sizes": self.sizes,
+            "frames": self.frames,
+            "activation": self.activation,
+            "observation_clip": self.observation_clip,
+            "head": self.head,
+        }
+
+    def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        tensors = self.tensors
+        x = (inputs.features - tensors["observation_mean"]) / tensors["observation_std"]
+        if self.observation_clip is not None:
+            x = np.minimum(np.maximum(x, -self.observation_clip), self.observation_clip)
+        for index in range(len(self.sizes) - 1):
+            if index > 0:
+                x = np.tanh(x) if self.activation == "tanh" else np.maximum(x, 0)
+            hidden = x
+            x = x @ tensors[f"layers.{index}.weight"].T + tensors[f"layers.{index}.bias"]
+        if (atoms := tensors.get("atoms")) is not None:
+            x = x.reshape(len(x), -1, len(atoms))
+            probabilities = np.exp(x - x.max(axis=2, keepdims=True))
+            x = probabilities @ atoms / probabilities.sum(axis=2)
+        if (weight := tensors.get("log_std_weight")) is not None:
+            return x, (hidden @ weight.T + tensors["log_std"]).clip(*LOG_STD_RANGE)
+        return x, tensors["log_std"]
+
+
+@dataclass
+class TableNetwork:
+    """`tensors` has "values", [states, actions]."""
+
+    tensors: dict[str, np.ndarray]
+    states: States
+    head: str = field(default="values", init=False)
+    frames: int = field(default=1, init=False)
+    memory_width: int = field(default=0, init=False)
+    files: dict[str, bytes] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if len(self.tensors["values"]) != self.states.size:
+            raise ValueError(f"the table does not fit {self.states.size} states")
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "table"}
+
+    def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        return self.tensors["values"][self.states.numbers(inputs.features)], np.zeros(0)
+
+
+@dataclass
+class WorldModelNetwork:
+    """The part of DreamerV3 (Hafner et al., 2023, arXiv:2301.04104) that acts.
+
+    It follows RLlib's layers, and a contract test holds the two together. Where training samples
+    the latent state, this takes the most likely one, so that a policy repeats itself.
+
+    `tensors` has observation_mean, observation_std, first_h, first_z and PART.LAYER.NAME.
+    The memory holds a flag that the episode is under way, h, z and the last decision.
+    """
+
+    tensors: dict[str, np.ndarray]
+    num_options: int  # 0 for continuous actions
+    num_decisions: int
+    head: str = field(default="recalled", init=False)
+    frames: int = field(default=1, init=False)
+    memory_width: int = field(default=0, init=False)
+    files: dict[str, bytes] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        sizes = [1, self.tensors["first_h"].size, self.tensors["first_z"].size]
+        self._edges = np.cumsum(sizes)
+        self.memory_width = sum(sizes) + self.num_decisions
+
+    def describe(self) -> dict[str, Any]:
+        sizes = {"num_options": self.num_options, "num_decisions": self.num_decisions}
+        return {"kind": "world_model", **sizes}
+
+    def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        tensors, rows = self.tensors, len(inputs.features)
+        under_way, h, z, action = np.split(inputs.memory, self._edges, axis=1)
+        if self.num_options:
+            action = (action == np.arange(self.num_options)).astype(np.float32)
+        h = np.where(under_way, h, tensors["first_h"])
+        z = np.where(under_way, z, tensors["first_z"].ravel())
+
+        gates = self._run("gru", h, self._run("before_gru", z, action * under_way), is_gated=True)
+        reset, candidate, update = np.split(gates, 3, axis=1)
+        update = _sigmoid(update - 1)
+        h = update * np.tanh(_sigmoid(reset) * candidate) + (1 - update) * h
+
+        x = (inputs.features - tensors["observation_mean"]) / tensors["observation_std"]
+        seen = self._run("encoder", np.sign(x) * np.log1p(np.abs(x)))
+        scores = self._run("latent", self._run("posterior", seen, h))
+        groups, classes = tensors["first_z"].shape
+        picked = scores.reshape(rows, groups, classes).argmax(axis=2)
+        z = np.eye(classes, dtype=np.float32)[picked].reshape(rows, -1)
+        inputs.memory[:, : self._edges[-1]] = np.hstack([np.ones((rows, 1)), h, z])
+
+        outputs = self._run("actor", h, z)
+        if not self.num_options:
+            std = _LEAST_STD + (1 - _LEAST_STD) * _sigmoid(self._run("spread", h, z) + 2)
+            return np.tanh(outputs), np.log(std)
+        probabilities = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+        probabilities *= (1 - _UNIFORM_SHARE) / probabilities.sum(axis=1, keepdims=True)
+        return np.log(probabilities + _UNIFORM_SHARE / self.num_options), np.zeros(0)
+
+    def _run(self, part: str, *inputs: np.ndarray, is_gated: bool = False) -> np.ndarray:
+        """A layer has either a bias, or a layer norm and then SiLU unless it feeds gates."""
+        x, index = np.hstack(inputs), 0
+        while (weight := self.tensors.get(f"{part}.{index}.weight")) is not None:
+            x = x @ weight.T
+            if (gain := self.tensors.get(f"{part}.{index}.gain")) is not None:
+                x = x - x.mean(axis=1, keepdims=True)
+                x *= gain / np.sqrt(x.var(axis=1, keepdims=True) + _LAYER_NORM_EPSILON)
+            x += self.tensors[f"{part}.{index}.bias"]
+            x, index = x if gain is None or is_gated else x * _sigmoid(x), index + 1
+        return x
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    result: np.ndarray = 0.5 + 0.5 * np.tanh(0.5 * x)
+    return result

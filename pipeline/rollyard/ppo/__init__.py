@@ -1,1 +1,0 @@
-"""Proximal policy optimisation on [time, env] arrays. Start reading at trainer.py."""

@@ -1,1 +1,0 @@
-"""The compiled engine: the built-in MLP on a CPU, in numba."""

@@ -1,0 +1,116 @@
+"""The pictures: one run's learning curve, and the report's curves as SVG."""
+
+import collections
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from rollyard.reports.statistics import iqm
+from rollyard.storage.journal import Event, JournalReader, series
+from rollyard.storage.run_folder import RunFolder
+
+_PANELS = {
+    "eval/return_mean": "Periodic evaluation",
+    "train/return_mean": "Training (exploring)",
+}
+_GRID_POINTS = 101
+# The first is for what the others are compared with.
+_COLORS = ("#6b7280", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207")
+
+
+def draw_learning_curve(events: list[Event], title: str, file: Path) -> None:
+    figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for name, label, style in (
+        ("train/return_mean", "training (exploring; last 100 episodes)", "-"),
+        ("eval/return_mean", "periodic evaluation", "o-"),
+    ):
+        if points := series(events, name):
+            axes.plot(*zip(*points, strict=True), style, label=label, markersize=4)
+    for name, label, color in (
+        ("final/return_mean", "exported policy, on fresh episodes", "tab:green"),
+        ("final/random_return_mean", "random policy", "tab:gray"),
+    ):
+        for _, value in series(events, name):
+            axes.axhline(value, color=color, linestyle="--", label=f"{label}: {value:.4g}")
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="environment steps", ylabel="episode return", xlim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    if axes.lines:
+        axes.legend()
+    figure.savefig(file)
+
+
+def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
+    """For each group the IQM over its runs, in a band that holds the middle half of them."""
+    figure, panels = _panels()
+    later: dict[str, list[float]] = collections.defaultdict(list)
+    first_color = 1 if len(groups) == 1 else 0
+    for index, (label, runs) in enumerate(groups.items(), first_color):
+        journals = [JournalReader(run.journal_file).read() for run in runs]
+        color = _COLORS[index % len(_COLORS)]
+        for name, axes in panels.items():
+            curves = [np.transpose(found) for events in journals if (found := series(events, name))]
+            if not curves:
+                continue
+            first, last = (
+                max(steps[0] for steps, _ in curves),
+                max(steps[-1] for steps, _ in curves),
+            )
+            grid = np.linspace(first, last, _GRID_POINTS)
+            # A run that reached its target early stays at its last value.
+            values = np.array([np.interp(grid, *curve) for curve in curves])
+            band = np.quantile(values, [0.25, 0.75], axis=0)
+            axes.fill_between(grid, *band, color=color, alpha=0.2, linewidth=0)
+            marker = "o" if first == last else ""
+            axes.plot(grid, [iqm(at) for at in values.T], color=color, marker=marker, label=label)
+            later[name] += band[:, _GRID_POINTS // 3 :].ravel().tolist()
+    for name, values_later in later.items():  # so that a steep start does not flatten the rest
+        low, high = min(values_later), max(values_later)
+        if high > low and (bottom := low - 2 * (high - low)) > panels[name].get_ylim()[0]:
+            panels[name].set_ylim(bottom, max(high + 0.2 * (high - low), panels[name].dataLim.y1))
+    return _as_svg(figure)
+
+
+def trial_curves(runs: Sequence[RunFolder]) -> bytes:
+    """A thin line for each run, and the first stands out."""
+    figure, panels = _panels()
+    for index, run in reversed(list(enumerate(runs))):
+        events = JournalReader(run.journal_file).read()
+        style = {"color": _COLORS[0], "linewidth": 0.7, "alpha": 0.5, "label": "the others"}
+        if index == 0:
+            style = {"color": _COLORS[1], "linewidth": 2, "label": "ranked first"}
+        for name, axes in panels.items():
+            if points := series(events, name):
+                axes.plot(*np.transpose(points), **style)  # type: ignore[arg-type]
+    return _as_svg(figure)
+
+
+def _panels() -> tuple[Figure, dict[str, Axes]]:
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    panels = dict(zip(_PANELS, figure.subplots(1, len(_PANELS)), strict=True))
+    for name, axes in panels.items():
+        axes.set(title=_PANELS[name], xlabel="environment steps", ylabel="episode return")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, panels
+
+
+def _as_svg(figure: Figure) -> bytes:
+    for axes in figure.axes:
+        axes.set_xlim(left=0)
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    if lines:
+        legend = figure.axes[0].legend(list(lines.values()), [f" {label}" for label in lines])
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    stream = io.BytesIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None})
+    return stream.getvalue()

@@ -1,0 +1,139 @@
+"""Runs on disk, gathered by their settings so that those differing only in seed are one group."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollyard.config.schema import Experiment, dotted
+from rollyard.config.secrets import redact_dotted
+from rollyard.core.errors import InputError
+from rollyard.environment.source import EnvSource
+from rollyard.storage import trials
+from rollyard.storage.provenance import Provenance, listed, provenance_of, short_name
+from rollyard.storage.run_folder import RunFolder, runs_under
+from rollyard.storage.trials import value_text
+
+# These decide where a run is kept, not what it learns.
+_INCIDENTAL = {"name", "seed", "storage", "tracking_uri", "search", "preset", "info_metrics"}
+_TASK = ("env", "runtime_env.env_vars", "wrappers", "max_episode_steps", "evaluation.max_steps")
+
+
+@dataclass
+class Group:
+    settings: dict[str, Any]  # dotted
+    task: list[Any]  # what it is scored on
+    runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
+    scores: dict[int, float | None] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # digests of code and data, by path
+    env_files: set[str] = field(default_factory=set)
+
+    def has_task_of(self, other: "Group") -> bool:
+        return self.task == other.task and not self._changed(other) & self.env_files
+
+    def is_like(self, other: "Group") -> bool:
+        return (self.settings, self.task) == (other.settings, other.task) and not self._changed(
+            other
+        )
+
+    def _changed(self, other: "Group") -> set[str]:
+        """The files that both used and that differ. Another seed may read other files."""
+        return {
+            name for name, digest in self.files.items() if other.files.get(name, digest) != digest
+        }
+
+
+def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
+    """The groups in the order that they were first named, and warnings."""
+    groups: list[Group] = []
+    warnings, seen = [], set()
+    versions: dict[str, set[str]] = {}
+    for run in (run for folder in folders for run in _runs_in(folder.expanduser())):
+        if (path := run.path.resolve()) in seen:
+            continue
+        seen.add(path)
+        end, experiment = run.end() or {}, run.experiment()
+        has_failed = end.get("outcome") == trials.FAILED  # in training, and not before it
+        if not (has_failed or "result" in end):
+            warnings.append(f"{run.path} has not trained to its end, and is left out.")
+            continue
+        kept = provenance_of(run)
+        alone = _empty_group(run, experiment, kept)
+        group = next((each for each in groups if each.is_like(alone)), alone)
+        if group is alone:
+            groups.append(group)
+        group.files |= alone.files
+        group.env_files |= alone.env_files
+        if kept is not None and kept.changed:
+            warnings.append(f"{run.path} was resumed after {listed(run, kept.changed)} changed.")
+        if kept is not None and kept.changed_in_run:
+            warnings.append(
+                f"{listed(run, kept.changed_in_run)} changed while {run.path} ran, and is not "
+                "compared."
+            )
+        if kept is None and experiment.env and not EnvSource.of(experiment).is_standard:
+            warnings.append(f"{run.path} has no record of its code, so a change would not show.")
+        for name, version in (kept.versions if kept else run.manifest()["versions"]).items():
+            versions.setdefault(name, set()).add(version)
+        if group.scores.get(experiment.seed) is not None:
+            earlier = group.runs[experiment.seed].path
+            warnings.append(f"{run.path} has the settings and seed of {earlier}, and is left out.")
+            continue
+        group.runs[experiment.seed] = run
+        group.scores[experiment.seed] = (
+            None if has_failed else end["result"]["score"]["return_mean"]
+        )
+    if mixed := [f"{name} {' and '.join(sorted(v))}" for name, v in versions.items() if len(v) > 1]:
+        warnings.append(f"These runs had different versions: {'; '.join(mixed)}.")
+    return groups, warnings
+
+
+def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None) -> Group:
+    values = experiment.model_dump(exclude=_INCIDENTAL)
+    settings = dotted(values, values.keys() - {"schedule"})
+    del settings["evaluation.env_config"]
+    if kept is None:  # release 0.1.0 had no such setting
+        settings["keep_normalizers"] = False
+    if (pickled := Path(experiment.env or "")).suffix == ".pkl" and pickled.is_file():
+        # An env from Python: each run has a copy, and two of one name may differ.
+        digest = hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]
+        settings["env"] = f"{run.manifest().get('env')} ({digest})"
+    task = [experiment.scored_env_config, *(settings[key] for key in _TASK)]
+    if experiment.env is None:
+        task.append(experiment.dataset)
+    kept = kept or Provenance()
+    return Group(settings, task, files=kept.digests, env_files=set(kept.env_files))
+
+
+def differences(groups: Sequence[Group]) -> dict[str, list[Any]]:
+    """The keys and files in which the groups differ, with each one's value or digest."""
+    keys = dict.fromkeys(key for group in groups for key in group.settings)
+    values = {key: [group.settings.get(key) for group in groups] for key in keys}
+    found = redact_dotted(
+        {k: each for k, each in values.items() if len(set(map(value_text, each))) > 1}
+    )
+    for name in dict.fromkeys(name for group in groups for name in group.files):
+        digests = [group.files.get(name) for group in groups]
+        if len(set(digests) - {None}) > 1:
+            found[f"file.{short_name(Path.cwd(), name)}"] = [each and each[:8] for each in digests]
+    return found
+
+
+def _runs_in(folder: Path) -> Iterator[RunFolder]:
+    """A sweep stands for its confirming runs, and any other folder for the runs under it."""
+    run = RunFolder(folder)
+    if not run.manifest_file.is_file():
+        found = runs_under(folder) if folder.is_dir() else []
+        if not found:
+            raise InputError(
+                f"There is no run in {folder}. Give the folders that `rollyard train` or "
+                "`rollyard tune` printed."
+            )
+        for each in found:
+            yield from _runs_in(each.path)
+    elif run.kind == "train":
+        yield run
+    else:
+        names = (run.end() or {}).get("result", {}).get("runs")
+        yield from [run] if names is None else (run.trial(name) for name in names)

@@ -1,0 +1,69 @@
+"""One HTML page that needs no other file, no network and no script."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rollyard.reports import figures, wording
+from rollyard.reports.comparison import Estimate
+from rollyard.reports.trial_table import Importance
+from rollyard.storage.run_folder import RunFolder
+from rollyard.storage.trials import value_text
+
+_MOST_CURVES = 100
+
+
+@dataclass
+class Report:
+    """What is left empty is left out."""
+
+    title: str
+    verdicts: list[str]
+    tone: str | None = None  # a verdict's name
+    facts: list[tuple[str, str]] = field(default_factory=list)  # label and text
+    warnings: list[str] = field(default_factory=list)
+    groups: Mapping[str, Sequence[RunFolder]] = field(default_factory=dict)
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    seeds: list[dict[str, Any]] = field(default_factory=list)
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    trial_runs: Sequence[RunFolder] = ()  # in the order of `trials`
+    importance: Importance | str | None = None  # or why there is none
+    video: bytes | str | None = None  # MP4, or why there is none
+
+    def show(self, scores: Mapping[str, Estimate], runs: Mapping[str, Sequence[RunFolder]]) -> None:
+        """Curves and a table of seeds for groups of runs, by label. The first is the baseline."""
+        self.groups = runs
+        for seed in sorted({seed for each in scores.values() for seed in each.scores}):
+            found = {label: each.scores.get(seed, "") for label, each in scores.items()}
+            cells = {
+                f"{label} score": "failed" if at is None else at for label, at in found.items()
+            }
+            self.seeds.append({"seed": seed} | cells)
+
+    def as_html(self) -> str:
+        templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).parent),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+        )
+        templates.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "cell": _cell}
+        runs = self.trial_runs[:_MOST_CURVES]
+        return templates.get_template("report.html").render(
+            vars(self),
+            bands=self.groups and figures.curves_with_bands(self.groups),
+            trial_curves=runs and figures.trial_curves(runs),
+            curves_shown=len(runs),
+        )
+
+
+def _cell(value: Any, column: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float) and column.endswith("score"):
+        return wording.number(value)
+    return f"{value:,}" if column == "env_steps" else value_text(value)

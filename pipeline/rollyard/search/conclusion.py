@@ -1,0 +1,166 @@
+"""What a sweep leaves in its folder: the best settings and policy, the table and the report."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from rollyard.config.changes import Settings
+from rollyard.config.loading import to_yaml
+from rollyard.config.schema import Experiment
+from rollyard.config.search import search_of
+from rollyard.reports import wording
+from rollyard.reports.comparison import Comparison, Estimate, compare_scores
+from rollyard.reports.trial_table import as_csv, importance, trial_rows
+from rollyard.search.executor import Executor
+from rollyard.storage import journal, trials
+from rollyard.storage.files import Disk, write_whole, written_together
+from rollyard.storage.provenance import warnings_about_files
+from rollyard.storage.run_folder import RunFolder, write_shareable
+
+if TYPE_CHECKING:
+    from rollyard.reports.report import Report
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The chosen and the starting settings, secrets hidden. Runs are names under trials/."""
+
+    start: Settings
+    settings: Settings
+    schedule: dict[int, Settings]
+    runs: list[str]
+    baseline_runs: list[str]
+    confirmation: Comparison | None
+    warnings: list[str]
+
+
+def export(sweep: RunFolder, name: str, experiment: Experiment) -> None:
+    """Make that trial's policy the sweep's, and `experiment` its best settings."""
+    with written_together(sweep.policy_dir) as folder:
+        Disk().fetch_folder(sweep.trial(name).policy_dir, folder)
+        write_shareable(experiment, folder)
+    if sweep.kind == "tune":
+        write_whole(sweep.best_file, to_yaml(experiment).encode())
+
+
+def write_table(sweep: RunFolder) -> None:
+    if rows := trial_rows(sweep.trial_records(), sweep.searched_keys()):
+        write_whole(sweep.table_file, as_csv(rows).encode())
+
+
+def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
+    """Write the report, and return the result for the journal's end."""
+    from rollyard.reports.report import Report
+
+    sweep, experiment = executor.run, executor.experiment
+    journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
+    keys, confirmation = sweep.searched_keys(), winner.confirmation
+    searched = trials.ranked(sweep.trial_records())
+    keeps_start = confirmation is not None and confirmation.favors_baseline
+    over_baseline = _over_the_baseline(sweep, winner.baseline_runs if keeps_start else winner.runs)
+    warnings = [*winner.warnings, *warnings_about_files(sweep)]
+    report = Report(
+        title=f"Tuning {experiment.name}",
+        verdicts=[wording.of_sweep(confirmation)],
+        warnings=warnings,
+        changes=[
+            {"setting": key, "starting": winner.start.get(key), "chosen": winner.settings.get(key)}
+            | {f"from step {step:,}": later.get(key) for step, later in winner.schedule.items()}
+            for key in keys
+        ],
+        trials=trial_rows(searched, keys),
+        trial_runs=[sweep.trial(record.name) for record in searched],
+        video=executor.record_video(),
+    )
+    if search_of(experiment)[0].is_population:
+        report.importance = "Not estimated: a population's trials copy each other's weights."
+    else:
+        report.importance = importance(searched, keys)
+    if confirmation is not None:
+        sides = {"starting": confirmation.baseline, "chosen": confirmation.best}
+        report.tone, report.facts = confirmation.verdict, wording.of_confirmation(confirmation)
+        report.show(
+            sides,
+            {"starting": _runs(sweep, winner.baseline_runs), "chosen": _runs(sweep, winner.runs)},
+        )
+        values = {
+            "confirm/best_iqm": confirmation.best.iqm,
+            "confirm/baseline_iqm": confirmation.baseline.iqm,
+            "confirm/lead": confirmation.lead,
+            "confirm/lead_ci95_low": confirmation.lead_ci95 and confirmation.lead_ci95[0],
+            "confirm/lead_ci95_high": confirmation.lead_ci95 and confirmation.lead_ci95[1],
+            "confirm/probability_of_improvement": confirmation.probability_of_improvement,
+        }
+        _log(sweep, experiment, values)
+    _show_baseline(sweep, experiment, report, over_baseline)
+    write_whole(sweep.report_file, report.as_html().encode())
+    result = asdict(winner) | {"verdict": report.verdicts[0], "warnings": report.warnings}
+    result["over_baseline"] = over_baseline and asdict(over_baseline)
+    if keeps_start:
+        result |= {"settings": winner.start, "schedule": {}, "runs": winner.baseline_runs}
+    return result
+
+
+def conclude_seeds(
+    executor: Executor,
+    result: Estimate,
+    names: list[str],
+    warnings: list[str],
+) -> dict[str, Any]:
+    from rollyard.reports.report import Report
+
+    sweep, experiment = executor.run, executor.experiment
+    journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
+    verdict = f"Score {wording.of_estimate(result)}"
+    warnings = [*warnings, *warnings_about_files(sweep)]
+    report = Report(
+        str(experiment.name), [verdict], warnings=warnings, video=executor.record_video()
+    )
+    report.show({"all seeds": result}, {"all seeds": _runs(sweep, names)})
+    over_baseline = _over_the_baseline(sweep, names)
+    _show_baseline(sweep, experiment, report, over_baseline)
+    write_whole(sweep.report_file, report.as_html().encode())
+    low, high = result.ci95 or (None, None)
+    _log(
+        sweep, experiment, {"seeds/iqm": result.iqm, "seeds/ci95_low": low, "seeds/ci95_high": high}
+    )
+    return {
+        "estimate": asdict(result),
+        "runs": names,
+        "warnings": report.warnings,
+        "verdict": verdict,
+        "over_baseline": over_baseline and asdict(over_baseline),
+    }
+
+
+def _over_the_baseline(sweep: RunFolder, names: list[str]) -> Comparison | None:
+    """These runs' policies beside `evaluation.baseline`, which played the same episodes."""
+    seeds = {record.name: record.seed for record in sweep.trial_records()}
+    policy, baseline = {}, {}
+    for name in names:
+        score = (sweep.trial(name).end() or {}).get("result", {}).get("score", {})
+        if score.get("baseline_return_mean") is not None:
+            policy[seeds[name]] = score["return_mean"]
+            baseline[seeds[name]] = score["baseline_return_mean"]
+    return compare_scores(policy, baseline) if policy else None
+
+
+def _show_baseline(
+    sweep: RunFolder, experiment: Experiment, report: "Report", over_baseline: Comparison | None
+) -> None:
+    if over_baseline is None:
+        return
+    report.facts.append(wording.of_baseline(over_baseline))
+    if warning := wording.of_losing_to_baseline(over_baseline):
+        report.warnings.append(warning)
+    values = {"baseline/iqm": over_baseline.baseline.iqm, "baseline/lead": over_baseline.lead}
+    _log(sweep, experiment, values)
+
+
+def _runs(sweep: RunFolder, names: list[str]) -> list[RunFolder]:
+    return [sweep.trial(name) for name in names]
+
+
+def _log(sweep: RunFolder, experiment: Experiment, values: dict[str, float | None]) -> None:
+    known = {name: value for name, value in values.items() if value is not None}
+    event = {"kind": "metrics", "step": experiment.steps, "values": known}
+    journal.append(sweep.journal_file, *journal.Frontier(sweep.events()).beyond([event]))

@@ -1,0 +1,1 @@
+"""A run's folder: its journal, checkpoints and provenance, and its copy in a bucket."""

@@ -1,0 +1,71 @@
+"""From what the user typed to the stored run that they mean."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollyard.config.places import default_storage, is_address, lasting_path
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import InputError
+from rollyard.storage.bucket import Bucket, address_under, names_in
+from rollyard.storage.run_folder import MANIFEST_FILE, RunFolder, runs_under
+
+
+def find_run(location: str | None) -> Path | str:
+    """The run or sweep at `location`, or else the newest in it."""
+    location = location or default_storage()
+    found = _in_bucket(location) if is_address(location) else _in_folder(lasting_path(location))
+    if found is None:
+        where = scrub(location) if is_address(location) else lasting_path(location)
+        raise InputError(
+            f"There is no run in {where}. Give the run folder that `rollyard train` or "
+            "`rollyard tune` printed."
+        )
+    return found
+
+
+@contextlib.contextmanager
+def fetched(address: str) -> Iterator[Path]:
+    """A temporary copy of a run or a policy in an object store, without trials or checkpoints."""
+    bucket = Bucket(address)
+    with tempfile.TemporaryDirectory() as scratch:
+        with bucket.explained("read"):
+            top = bucket.names(is_deep=False)
+            if not {MANIFEST_FILE, "policy.json"} & set(top):
+                raise InputError(f"{bucket.address} is neither a run's folder nor a policy's.")
+            names = bucket.names()
+            if MANIFEST_FILE in top:
+                names = [name for name in names if "/" not in name or name.startswith("policy/")]
+            bucket.download(names, Path(scratch))
+        yield Path(scratch)
+
+
+def _in_folder(folder: Path) -> Path | None:
+    run = RunFolder(folder)
+    if not run.manifest_file.is_file():
+        return next((each.path for each in reversed(runs_under(folder))), None)
+    if run.sweep is not None:
+        raise InputError(f"{folder} is one trial. Give its sweep: {run.sweep.resume_command}")
+    return folder
+
+
+def _in_bucket(address: str) -> str | None:
+    bucket = Bucket(address)
+    with bucket.explained("read"):
+        if bucket.read(MANIFEST_FILE) is not None:
+            if names_in(address)[-2:-1] == ["trials"]:
+                raise InputError(f"{bucket.address} is one trial. Give its sweep's address.")
+            return address
+        above = bucket.names(is_deep=False)
+        folders = [*above, *(name for each in above[:1000] for name in _folders_in(bucket, each))]
+        for name in sorted(folders, key=lambda name: name.rpartition("/")[2], reverse=True):
+            if bucket.read(f"{name}/{MANIFEST_FILE}") is not None:
+                return address_under(address, name)
+    return None
+
+
+def _folders_in(bucket: Bucket, name: str) -> list[str]:
+    with contextlib.suppress(NotADirectoryError):
+        return bucket.names(name, is_deep=False)
+    return []

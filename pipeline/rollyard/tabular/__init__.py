@@ -1,1 +1,0 @@
-"""Algorithms whose policy is a table of action values. No Ray and no torch."""

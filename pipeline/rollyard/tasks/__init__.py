@@ -1,0 +1,1 @@
+"""What is being learned: one folder for each kind of task."""

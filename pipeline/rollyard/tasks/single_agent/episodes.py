@@ -1,0 +1,125 @@
+"""Playing a given list of episodes with a policy, at random, or with the user's heuristic."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollyard.core.errors import InputError, user_traceback
+from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.loading.references import find_callable
+from rollyard.policy.player import Player
+from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.seeds import Draws, generator
+
+# For an env that declares no time limit.
+DEFAULT_MAX_STEPS = 10_000
+
+# Maps (whether this is the first step, which envs are still running) to the envs' actions.
+Decide = Callable[[bool, np.ndarray], np.ndarray]
+
+_KEY = "evaluation.baseline"
+
+
+class Played(NamedTuple):
+    """One entry per episode. `cut` marks those that the step bound stopped."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    cut: np.ndarray
+
+
+def acting(
+    policy: SingleAgentPolicy, envs: EnvBatch, rng: np.random.Generator | None = None
+) -> Decide:
+    """Act greedily, or sample the actions if `rng` is given."""
+    player = Player(policy._network, envs.decoder, envs.inputs)
+    return lambda is_first_step, running: player.decide(is_first_step, rng)
+
+
+def acting_as_deployed(policy: SingleAgentPolicy, envs: EnvBatch, seed: int) -> Decide:
+    """Act in the policy's own default way. The seed makes sampled actions repeat."""
+    return acting(policy, envs, generator(seed, Draws.SCORED_ACTIONS) if policy.sampled else None)
+
+
+def at_random(envs: EnvBatch, seed: int) -> Decide:
+    rng = np.random.default_rng(seed)
+    return lambda is_first_step, running: envs.random_values(rng)
+
+
+def play(
+    envs: EnvBatch,
+    decide: Decide,
+    seeds: Sequence[int],
+    max_steps: int | None = None,
+    on_step: Callable[[], None] | None = None,
+    after_step: Callable[[np.ndarray], None] | None = None,
+) -> Played:
+    """One episode per seed, in waves. Taking the first that finish would favour short ones."""
+    max_steps = max_steps or envs.time_limit or DEFAULT_MAX_STEPS
+    waves = []
+    for first in range(0, len(seeds), envs.size):
+        wave = seeds[first : first + envs.size]
+        envs.reset(wave)
+        running = np.arange(envs.size) < len(wave)
+        returns, lengths = np.zeros(envs.size), np.zeros(envs.size, np.int64)
+        for step in range(max_steps):
+            if on_step is not None:
+                on_step()
+            envs.step(decide(step == 0, running), running)
+            if after_step is not None:
+                after_step(running)
+            returns += envs.rewards * running
+            lengths += running
+            running &= ~(envs.terminated | envs.truncated)
+            if not running.any():
+                break
+        waves.append([part[: len(wave)] for part in (returns, lengths, running)])
+    return Played._make(np.concatenate(part) for part in zip(*waves, strict=True))
+
+
+class Baseline:
+    """A function of the observation, or a class whose instance for each episode is one.
+
+    It is also given `action_mask`, `info` and `env` if it has arguments of those names.
+    """
+
+    def __init__(self, reference: str, envs: EnvBatch) -> None:
+        self._reference, self._envs = reference, envs
+        self._given = given = find_callable(reference, _KEY)
+        self._is_class = inspect.isclass(given)
+        called = given.__call__ if self._is_class else given  # type: ignore[operator]
+        self._takes = inspect.signature(called).parameters.keys()
+        names = list(self._takes)[1:] if self._is_class else list(self._takes)  # without `self`
+        self._takes_observation = bool(names) and names[0] not in ("action_mask", "info", "env")
+        self._functions: list[Any] = []
+
+    def __call__(self, is_first_step: bool, running: np.ndarray) -> np.ndarray:
+        envs = self._envs
+        # A vector env also steps the envs whose episodes are over, and they need legal actions.
+        rows = np.zeros((envs.size, envs.decoder.num_outputs))
+        values = envs.decoder.to_values(envs.decoder.best_decisions(rows, envs.inputs.masks))
+        try:
+            if is_first_step:
+                self._functions = [self._given() if self._is_class else self._given for _ in rows]
+            actions = {env: self._ask(env) for env in running.nonzero()[0].tolist()}
+        except Exception as error:
+            raise InputError(
+                f"{_KEY}: {self._reference} failed:\n{user_traceback(error)}"
+            ) from error
+        try:
+            for env, action in actions.items():
+                values[env] = envs.decoder.values_of(action)
+        except ValueError as error:
+            raise InputError(f"{_KEY}: {self._reference} must return an action: {error}.") from None
+        return values
+
+    def _ask(self, env: int) -> Any:
+        raw = self._envs.raw(env)
+        mask = self._envs.inputs.masks[env].copy()
+        offered = {"action_mask": mask, "info": raw.info, "env": raw.env.unwrapped}
+        asked = {name: value for name, value in offered.items() if name in self._takes}
+        if self._takes_observation:
+            return self._functions[env](raw.observation, **asked)
+        return self._functions[env](**asked)

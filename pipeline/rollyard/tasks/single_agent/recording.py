@@ -1,0 +1,115 @@
+"""Writing a policy's episodes as a dataset."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.data import columns
+from rollyard.data.reading import most_steps
+from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.source import EnvSource
+from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.seeds import Draws, Episodes, episode_seeds, generator, global_generators_seeded
+from rollyard.tasks.single_agent.episodes import Decide, acting, play
+from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces
+
+FILE_NAME = "episodes.parquet"
+
+
+@dataclass(frozen=True)
+class Recording:
+    file: Path
+    episodes: int
+    steps: int
+    return_mean: float
+
+
+def record_episodes(
+    policy: SingleAgentPolicy,
+    source: EnvSource,
+    experiment: Experiment,
+    count: int,
+    folder: Path,
+    sample: bool,
+) -> Recording:
+    file, seed = folder / FILE_NAME, experiment.seed
+    if file.exists():
+        raise InputError(f"output: {file} exists. Name another folder, such as one inside this.")
+    size = min(count, experiment.num_envs, MAX_PARALLEL_ENVS)
+    with (
+        global_generators_seeded(seed, Episodes.RECORDING),
+        contextlib.closing(source.plain_batch(size)) as envs,
+        contextlib.ExitStack() as stack,
+    ):
+        require_same_spaces(policy, envs, source)
+        if envs.encoder.images:
+            raise InputError("This env has images, which no offline algorithm here takes.")
+        decide = acting(policy, envs, generator(seed, Draws.ACTIONS) if sample else None)
+        draft, writer, steps, total = folder / f".{FILE_NAME}.draft", None, 0, 0.0
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(draft.unlink, missing_ok=True)
+            for first in range(0, count, envs.size):
+                wave = range(first, min(first + envs.size, count))
+                table = _wave(envs, decide, experiment, wave)
+                writer = writer or stack.enter_context(parquet.ParquetWriter(draft, table.schema))
+                writer.write_table(table)
+                steps, total = steps + len(table), total + table["reward"].to_numpy().sum()
+                if steps / wave.stop * count > (most := most_steps(envs.encoder)):
+                    raise InputError(
+                        f"episodes: at {steps / wave.stop:,.0f} steps each, {count:,} are past a "
+                        f"dataset's limit of {most:,} steps. Record fewer."
+                    )
+            assert writer is not None
+            writer.close()
+            draft.replace(file)
+        except OSError as error:
+            raise InputError(f"output: cannot write {file}: {error.strerror or error}.") from None
+    return Recording(file.resolve(), count, steps, float(total) / count)
+
+
+def _wave(envs: EnvBatch, decide: Decide, experiment: Experiment, episodes: range) -> pa.Table:
+    before, after = [], []
+
+    def decide_and_keep(is_first_step: bool, running: np.ndarray) -> np.ndarray:
+        values = decide(is_first_step, running)
+        before.append((np.flatnonzero(running), envs.inputs.features[running], values[running]))
+        return values
+
+    def keep(running: np.ndarray) -> None:
+        ended = (envs.terminated | envs.truncated)[:, None]
+        reached = np.where(ended, envs.final_inputs.features, envs.inputs.features)
+        after.append([part[running] for part in (envs.rewards, envs.terminated, reached)])
+
+    seeds = episode_seeds(experiment.seed, Episodes.RECORDING, episodes)
+    played = play(envs, decide_and_keep, seeds, experiment.evaluation.max_steps, after_step=keep)
+    parts = [np.concatenate(part) for each in (before, after) for part in zip(*each, strict=True)]
+    order = np.argsort(parts[0], kind="stable")
+    places, features, actions, rewards, terminated, reached = (part[order] for part in parts)
+    steps = np.concatenate([np.arange(length) for length in played.lengths])
+    encoder = envs.encoder
+    table = {
+        "episode": episodes.start + places,
+        "step": steps,
+        **_named(columns.observation_columns(encoder), columns.from_features(encoder, features)),
+        **_named(columns.action_columns(envs.decoder), actions),
+        "reward": rewards,
+        "terminated": terminated,
+        "truncated": (steps == played.lengths[places] - 1) & ~terminated,
+        **_named(
+            columns.observation_columns(encoder, "next_obs"),
+            columns.from_features(encoder, reached),
+        ),
+    }
+    return pa.table(table, metadata={columns.VERSION_KEY: str(columns.FORMAT_VERSION)})
+
+
+def _named(wanted: columns.Columns, values: np.ndarray) -> dict[str, np.ndarray]:
+    each = zip(wanted.names, wanted.whole, values.T, strict=True)
+    return {name: column.astype(np.int64 if whole else np.float32) for name, whole, column in each}

@@ -1,0 +1,78 @@
+"""What an algorithm for one agent in an env declares, beyond any algorithm's spec."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from rollyard.core.interfaces import AlgorithmSpec, Task
+
+if TYPE_CHECKING:
+    from rollyard.config.schema import Experiment
+    from rollyard.environment.batch.base import EnvBatch
+
+ONE_CHOICE, CHOICES = "one discrete action", "several discrete actions"
+CONTINUOUS, MIXED = "continuous actions", "discrete and continuous actions together"
+ANY_ACTIONS = ONE_CHOICE, CHOICES, CONTINUOUS, MIXED
+_FLOAT = 4  # bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvAlgorithmSpec(AlgorithmSpec):
+    """Where a method takes `envs`, that is a batch of the user's env that has taken a step.
+
+    Attributes:
+        actions: the kinds of action space that it takes.
+        collects_experience: whether it learns from `params.num_envs` copies of the env.
+    """
+
+    actions: tuple[str, ...] = ANY_ACTIONS
+    takes_images: bool = False
+    collects_experience: bool = True
+
+    def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
+        from rollyard.tasks.single_agent.task import SingleAgentTask  # imports Gymnasium
+
+        return SingleAgentTask(experiment, factory)
+
+    def why_it_cannot_learn(self, experiment: Experiment, envs: EnvBatch) -> str | None:
+        """A reason to follow this algorithm's name, or None. `experiment` may name another one."""
+        decoder = envs.decoder
+        if not decoder.num_continuous:
+            actions = ONE_CHOICE if decoder.size == 1 else CHOICES
+        else:
+            actions = MIXED if decoder.num_options else CONTINUOUS
+        if actions not in self.actions:
+            return f"takes {' or '.join(self.actions)}, and this env has {actions}"
+        if envs.encoder.images and not self.takes_images:
+            return "takes no images"
+        return None
+
+    def check_on(self, experiment: Experiment, envs: EnvBatch) -> list[str]:
+        """Raise an `InputError` if these settings cannot train on the env. Returns notices."""
+        return []
+
+    def memory_needs(self, experiment: Experiment, envs: EnvBatch) -> dict[str, int]:
+        """Lower bounds in bytes, by the settings that decide them."""
+        return {}
+
+
+def observation_bytes(envs: EnvBatch) -> int:
+    return _FLOAT * envs.encoder.num_features + envs.encoder.num_pixels
+
+
+def rollout_memory(experiment: Experiment, envs: EnvBatch, batch_size: int) -> dict[str, int]:
+    rows = experiment.policy.frames * min(batch_size, experiment.steps)
+    return {"params.num_envs and params.rollout_steps": rows * observation_bytes(envs)}
+
+
+def network_memory(experiment: Experiment, envs: EnvBatch, networks: int) -> dict[str, int]:
+    """The memory that it takes to train that many MLPs of the shape `policy.hidden`."""
+    policy = experiment.policy
+    inputs = 0 if policy.custom else policy.frames * envs.encoder.num_features
+    sizes = [inputs, *policy.hidden, envs.decoder.num_outputs]
+    weights = sum(before * after for before, after in pairwise(sizes))
+    # The weights, their gradients and Adam's two moments, unless those are on a GPU.
+    copies = 1 if experiment.resources.gpus else 4
+    return {"policy.hidden": _FLOAT * weights * networks * copies}

@@ -1,0 +1,200 @@
+"""The task of one agent in an env: when a policy is evaluated, how it acts, and its score."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollyard.config.changes import changed, scheduled_settings
+from rollyard.config.schema import Experiment
+from rollyard.config.secrets import redact
+from rollyard.core.interfaces import Policy, Task
+from rollyard.core.records import Checked, Evaluation, Plan, Progress, Score
+from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.checks.copies import find_copies
+from rollyard.environment.checks.survey import Survey, survey
+from rollyard.environment.loading.separate_process import call_in_new_process
+from rollyard.environment.loading.worker_indices import take_worker_indices
+from rollyard.environment.report import never_counted
+from rollyard.environment.source import EnvSource, users_code
+from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
+from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+from rollyard.storage.journal import Event, Frontier, series
+from rollyard.storage.trials import value_text
+from rollyard.tasks.single_agent import preflight
+from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, Played, acting_as_deployed, play
+from rollyard.tasks.single_agent.score import (
+    MAX_PARALLEL_ENVS,
+    mean_interval,
+    quick_score,
+    require_same_spaces,
+    score_as_set,
+)
+from rollyard.tasks.single_agent.video import record_video
+
+# Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
+_BUDGET, _COMPILED_BUDGET = 0.1, 0.5
+_FREE_STEPS = 10_000
+# If sampling beats greedy but not significantly, compare again on this many times the episodes.
+_MORE_EPISODES = 5
+_LONG_EPISODE = 5_000
+
+
+class SingleAgentTask(Task):
+    """Every periodic evaluation plays the same seeds, to reduce the variance between them."""
+
+    def __init__(self, experiment: Experiment, factory: Any = None) -> None:
+        super().__init__(experiment, factory)
+        self._settings = experiment.evaluation
+        self._may_choose_sampling = self._settings.actions == "auto" and experiment.spec.can_sample
+        self._envs: EnvBatch | None = None
+
+    def check(self, plan: Plan) -> Checked:
+        return preflight.check(self.experiment, self.factory, plan)
+
+    def survey(self) -> Survey:
+        return call_in_new_process(str(self.experiment.env), _survey, self.experiment)
+
+    def open(self) -> dict[str, str]:
+        take_worker_indices(self.experiment)
+        self._source = EnvSource.of(self.experiment).beside_training(self.experiment)
+        with self._opened() as envs:
+            self._env_kind, self._time_limit = envs.kind, envs.time_limit
+        return {"env_kind": self._env_kind}
+
+    def evaluation_budget(self, env_steps: int) -> float:
+        share = _COMPILED_BUDGET if self._env_kind == "compiled" else _BUDGET
+        return max(_FREE_STEPS, share * env_steps)
+
+    def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
+        """Also tries sampled actions if training, which samples, clearly beat the greedy policy."""
+        assert isinstance(policy, SingleAgentPolicy)
+        if self._settings.actions != "auto":
+            policy = policy.with_sampling(self._settings.actions == "sampled")
+        with self._opened() as envs:
+            require_same_spaces(policy, envs, self._source)
+            played = self._play(policy, envs)
+            cost = int(played.lengths.sum())
+            is_promising = training_return is not None and _is_clear(
+                training_return - played.returns
+            )
+            if is_promising and self._may_choose_sampling:
+                sampling = policy.with_sampling(True)
+                with_sampling = self._play(sampling, envs)
+                if _is_clear(with_sampling.returns - played.returns):
+                    policy, played = sampling, with_sampling
+        metrics = {
+            "eval/return_std": float(played.returns.std()),
+            "eval/episode_length_mean": float(played.lengths.mean()),
+        }
+        return Evaluation(policy, float(played.returns.mean()), metrics, cost)
+
+    def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
+        """It samples its actions only if that is clearly better than being greedy."""
+        policy, experiment = best.policy, self.experiment
+        assert isinstance(policy, SingleAgentPolicy)
+        if not self._may_choose_sampling:
+            return policy
+        trained_elsewhere = experiment.env_config != self._source.config or experiment.schedule
+        is_ruled_out = training_return is not None and training_return <= best.return_mean
+        if is_ruled_out and not (policy.sampled or trained_elsewhere):
+            return policy
+        with self._opened() as envs:
+            for times in (1, _MORE_EPISODES):
+                sampled = self._play(policy.with_sampling(True), envs, times)
+                greedy = self._play(policy.with_sampling(False), envs, times)
+                lead = sampled.returns - greedy.returns
+                if lead.mean() <= 0 or _is_clear(lead):
+                    break
+        return policy.with_sampling(_is_clear(lead))
+
+    def close(self) -> None:
+        if self._envs is not None:
+            envs, self._envs = self._envs, None
+            envs.close()
+
+    def score(self, policy: Policy) -> Score:
+        assert isinstance(policy, SingleAgentPolicy)
+        return score_as_set(policy, self._scored_source(), self.experiment)
+
+    def quick_score(self, policy: Policy) -> float:
+        assert isinstance(policy, SingleAgentPolicy)
+        return quick_score(policy, self._scored_source(), self.experiment)
+
+    def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
+        policy = require_single_agent(policy, "An env")
+        with self.outside_a_run() as source:
+            if video is not None:
+                record_video(policy, source, video, self.experiment.seed)
+            return score_as_set(policy, source, self.experiment)
+
+    def record_video(self, policy: Policy, file: Path) -> None:
+        assert isinstance(policy, SingleAgentPolicy)
+        record_video(policy, self._scored_source(), file, self.experiment.seed)
+
+    @contextlib.contextmanager
+    def outside_a_run(self) -> Iterator[EnvSource]:
+        """The env to score on, once it is known which of its copies can be open together."""
+        with users_code(self.experiment):
+            yield find_copies(self._scored_source()).source
+
+    def notices(self, progress: Progress) -> dict[str, str]:
+        each = progress.env_steps // self.experiment.num_envs
+        is_late = each >= _LONG_EPISODE or progress.env_steps >= self.experiment.steps
+        if not is_late or progress.metrics["train/episodes"] or self._time_limit is not None:
+            return {}
+        return {
+            "endless": f"No episode has finished in {each:,} steps of each env. If the env can go "
+            "on for ever, set max_episode_steps. Evaluation cuts its episodes at "
+            f"{self._settings.max_steps or DEFAULT_MAX_STEPS:,} steps."
+        }
+
+    def warnings(self, events: list[Event]) -> list[str]:
+        experiment, warnings = self.experiment, []
+        last_step = min(Frontier(events).env_steps, experiment.steps) - 1
+        last = changed(experiment, scheduled_settings(experiment, last_step), "schedule").env_config
+        if last not in (experiment.env_config, experiment.scored_env_config):
+            scored, trained = (
+                value_text(redact(experiment.scored_env_config)),
+                value_text(redact(last)),
+            )
+            warnings.append(
+                f"The policy is chosen and scored on env_config {scored:.300}, but the schedule "
+                f"ended training on {trained:.300}. To score it there, set evaluation.env_config "
+                "to that."
+            )
+        missing = [key for key in experiment.info_metrics if not series(events, f"info/{key}/mean")]
+        return warnings + [never_counted(key) for key in missing]
+
+    def _scored_source(self) -> EnvSource:
+        return EnvSource.of(self.experiment, self.factory).for_evaluation(self.experiment)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[EnvBatch]:
+        """The envs stay open for the next time, unless training needs their place."""
+        if self._envs is None:
+            with global_generators_seeded(self.experiment.seed, Episodes.SELECTION):
+                size = min(self._settings.periodic_episodes, MAX_PARALLEL_ENVS)
+                self._envs = self._source.fastest_batch(size, self.experiment.num_envs)
+        yield self._envs
+        if self._source.copies == "one_at_a_time":
+            self.close()
+
+    def _play(self, policy: SingleAgentPolicy, envs: EnvBatch, times: int = 1) -> Played:
+        seed, count = self.experiment.seed, times * self._settings.periodic_episodes
+        seeds = episode_seeds(seed, Episodes.SELECTION, range(count))
+        with global_generators_seeded(seed, Episodes.SELECTION):
+            decide = acting_as_deployed(policy, envs, seeds[0])
+            return play(envs, decide, seeds, self._settings.max_steps)
+
+
+def _is_clear(lead: np.ndarray) -> bool:
+    """Whether the mean of these differences is significantly above zero (95% interval)."""
+    return len(lead) > 1 and mean_interval(lead)[0] > 0
+
+
+def _survey(experiment: Experiment) -> Survey:
+    with users_code(experiment):
+        return survey(EnvSource.of(experiment))

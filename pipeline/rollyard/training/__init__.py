@@ -1,0 +1,1 @@
+"""One trial: its loop of training, evaluating and saving, and its record."""

@@ -1,0 +1,86 @@
+"""Copying what one trial reports into its run's folder, as it arrives. It runs in the driver."""
+
+import errno
+from dataclasses import asdict
+from typing import Any
+
+from rollyard.config.places import cluster_address
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import StoreError
+from rollyard.core.records import Summary, TrialReport, is_poor
+from rollyard.storage import journal, trials
+from rollyard.storage.files import sync, written_together
+from rollyard.storage.provenance import warnings_about_files
+from rollyard.storage.run_folder import RunFolder, write_shareable
+
+
+class Recorder:
+    def __init__(self, run: RunFolder, experiment: Experiment) -> None:
+        self.run, self.experiment = run, experiment
+        self.warnings: list[str] = []  # of a trial that has finished
+        self._frontier = journal.Frontier(run.events())
+        self._waiting_policy: str | None = None
+        self._has_ended = self._has_policy = False
+        run.checkpoints.open_for_drafts(is_on_cluster=bool(cluster_address()))
+
+    def record(self, report: TrialReport) -> None:
+        if report.is_disk_full:
+            raise OSError(errno.ENOSPC, report.error)
+        if report.has_store_failed:
+            raise StoreError(f"{report.error}\nFix that, and resume the run.")
+        self._keep_policy(report)
+        journal.append(self.run.journal_file, *self._frontier.beyond(list(report.events)))
+        if report.checkpoint is not None:
+            sync(self.run.journal_file)  # a run restored from it does not repeat that curve
+            self.run.checkpoints.commit(report.checkpoint, report.is_best_checkpoint)
+        if report.summary is not None:
+            self._finish(report.summary)
+        elif report.error is not None:
+            self.fail(report.error)
+
+    def fail(self, error: str) -> None:
+        self.end(journal.FAILED, outcome=trials.FAILED, error=error)
+
+    def end(self, status: str, **details: Any) -> None:
+        if not self._has_ended:
+            self.run.checkpoints.discard_all_drafts()
+            journal.append(self.run.journal_file, {"kind": "end", "status": status, **details})
+            self._has_ended = True
+
+    def _finish(self, summary: Summary) -> None:
+        experiment, events, score = self.experiment, self.run.events(), summary.score
+        warnings = experiment.task().warnings(events)
+        if score is not None:
+            warnings = score.warnings + warnings
+            if is_poor(score):
+                warnings += experiment.spec.diagnose(events, experiment)
+        self.warnings = warnings + warnings_about_files(self.run)
+        result = {
+            "env_steps": summary.env_steps,
+            "steps_per_second": summary.steps_per_second,
+            "policy_env_steps": summary.policy_env_steps,
+            "score": {"return_mean": summary.return_mean} if score is None else asdict(score),
+            "warnings": self.warnings,
+        }
+        self.run.checkpoints.keep(latest=1)
+        self.end(journal.FINISHED, outcome=trials.FINISHED, result=result)
+
+    def _keep_policy(self, report: TrialReport) -> None:
+        """From the first evaluation on, policy/ holds the best so far, however the run ends.
+
+        A restored run replaces it only after catching up with the last recorded step.
+        """
+        store = self.run.checkpoints
+        if report.policy is not None:
+            if self._waiting_policy is not None:
+                store.discard_draft(self._waiting_policy)
+            self._waiting_policy = report.policy
+        has_caught_up = (report.env_steps or 0) >= self._frontier.env_steps
+        if self._waiting_policy is None or not (has_caught_up or report.summary):
+            return
+        with written_together(self.run.policy_dir) as folder:
+            store.unpack_draft(self._waiting_policy, folder)
+            if not self._has_policy:
+                write_shareable(self.experiment, folder)
+        store.discard_draft(self._waiting_policy)
+        self._waiting_policy, self._has_policy = None, True

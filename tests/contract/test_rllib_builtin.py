@@ -1,0 +1,354 @@
+"""RLlib's own algorithms: what they learn from our envs, and that the export is their policy."""
+
+import contextlib
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID, Columns
+
+from rollyard import InputError, RunError
+from rollyard.algorithms.rllib_builtin import learners, replay_loop
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.policy.onnx_export import export_onnx
+from rollyard.policy.player import Player
+from tests.contract.rllib_parts import Diary
+from tests.contract.test_algorithms import DREAMS, REPLAY, ROLLOUTS
+from tests.datasets import logged
+from tests.known_envs import Endless, Mixer, Throttle
+from tests.trials import checked
+
+MIXER, PARTS = "tests.known_envs:Mixer", "tests.contract.rllib_parts"
+
+
+@pytest.fixture
+def trainer_of():
+    with contextlib.ExitStack() as trainers:
+
+        def trainer_of(env, name, steps=256, **settings):
+            settings |= {"algorithm": name, "steps": steps}
+            experiment = resolve(env, keyword_layer(settings)).experiment
+            trainer = experiment.spec.build_trainer(experiment, None)
+            trainers.callback(trainer.close)
+            return trainer
+
+        yield trainer_of
+
+
+def trained(trainer):
+    steps, experiment = 0, trainer._experiment
+    while steps < experiment.steps:
+        progress = trainer.train_until(min(steps + experiment.point_spacing, experiment.steps))
+        steps = progress.env_steps
+    return progress.metrics
+
+
+def module_of(trainer):
+    return trainer.learner.module[DEFAULT_MODULE_ID]
+
+
+def batch_of(trainer, observations):
+    return {Columns.OBS: torch.from_numpy(trainer._scales.standardize(np.float32(observations)))}
+
+
+def exported_outputs(policy, observations):
+    inputs = policy._encoder.blank(len(observations), policy._decoder.num_options)
+    inputs.features[:] = observations
+    return Player(policy._network, policy._decoder, inputs).outputs(True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "hidden"),
+    [
+        ("rllib_ppo", "both", [8, 4]),
+        ("rllib_ppo", "amounts", [8]),
+        ("appo", "levers", [8]),
+        ("impala", "amounts", [8, 4]),
+        ("sac", "amounts", [8, 4]),
+        ("sac", "lever", [8]),
+        ("bc", "both", [8, 4]),
+        ("bc", "amounts", [8]),
+        ("marwil", "levers", [8, 4]),
+        ("cql", "amounts", [8]),
+        ("iql", "amounts", [8, 4]),
+    ],
+    ids=str,
+)
+def test_an_exported_policy_has_the_distribution_of_rllibs(
+    name, kind, hidden, trainer_of, tmp_path
+):
+    settings = {"params": (REPLAY if name == "sac" else ROLLOUTS) | {"lr": 0.01}}
+    if name in ("bc", "marwil", "cql", "iql"):
+        logged(Mixer(kind), 5).to_csv(tmp_path / "log.csv")
+        settings = {"dataset": tmp_path, "params": {"minibatch_size": 16, "lr": 0.01}}
+    trainer = trainer_of(
+        MIXER, name, env_config={"kind": kind}, policy={"hidden": hidden}, **settings
+    )
+    trained(trainer)
+    policy, module = trainer.export_policy(), module_of(trainer)
+    observations = np.float32([[999], [1000.2], [1001]])
+    theirs = module.forward_exploration(batch_of(trainer, observations))
+    logits = theirs[Columns.ACTION_DIST_INPUTS].detach()
+    outputs, log_std = exported_outputs(policy, observations)
+    ours = np.hstack([outputs, np.broadcast_to(log_std, (3, log_std.shape[-1]))])
+    np.testing.assert_allclose(ours, logits, atol=1e-5)
+    assert np.ptp(outputs, axis=0).min() > 1e-4
+    if kind == "amounts":  # the same draws, after squashing, clipping and scaling
+        torch.manual_seed(0)
+        policy.reset(seed=0)
+        spread = module.get_exploration_action_dist_cls().from_logits(logits[:1].repeat(2000, 1))
+        expected = 1 + 4 * spread.sample().clip(-1, 1).numpy()
+        sampled = np.array([policy.act(observations[0], sample=True) for _ in range(2000)])
+        np.testing.assert_allclose(sampled.mean(0), expected.mean(0), atol=0.3)
+        np.testing.assert_allclose(sampled.std(0), expected.std(0), atol=0.2)
+
+
+@pytest.mark.parametrize(
+    "rainbow",
+    [{}, {"dueling": False, "double_q": False}, {"atoms": 11, "prioritized": True}],
+    ids=str,
+)
+def test_an_exported_q_network_has_rllibs_values(rainbow, trainer_of):
+    trainer = trainer_of(MIXER, "dqn", env_config={"kind": "lever"}, params=REPLAY | rainbow)
+    trained(trainer)
+    observations = np.float32([[999], [1000.2], [1001]])
+    theirs = (
+        module_of(trainer).compute_q_values(batch_of(trainer, observations))["qf_preds"].detach()
+    )
+    np.testing.assert_allclose(
+        exported_outputs(trainer.export_policy(), observations)[0], theirs, atol=1e-5
+    )
+    assert trainer.export_policy().act(observations[0]) == 4 + theirs[0].argmax()
+
+
+@pytest.mark.parametrize("kind", ["lever", "amounts"])
+def test_an_exported_dreamer_acts_as_rllibs_with_its_most_likely_latent(kind, trainer_of):
+    trainer = trainer_of(MIXER, "dreamerv3", 8, env_config={"kind": kind}, params=DREAMS)
+    module, noise = module_of(trainer), torch.manual_seed(0)
+    with torch.no_grad():
+        for weights in module.parameters():  # large biases would settle the action alone
+            weights += (0.5 if weights.ndim > 1 else 0.05) * torch.randn(
+                weights.shape, generator=noise
+            )
+    layer = module.world_model.posterior_representation_layer
+
+    def most_likely(layer, inputs, sampled):
+        scores = layer.z_generating_layer(*inputs).reshape(sampled.shape)
+        return torch.nn.functional.one_hot(scores.argmax(-1), sampled.shape[-1]).float()
+
+    layer.register_forward_hook(most_likely)
+    policy, seen = trainer.export_policy(), set()
+    state = {name: value[None] for name, value in module.get_initial_state().items()}
+    for step, observation in enumerate(np.random.default_rng(0).normal(1000, 2, (20, 1))):
+        with torch.no_grad():
+            action, state = module.dreamer_model.forward_inference(
+                batch_of(trainer, [[observation]])[Columns.OBS],
+                state,
+                torch.tensor([float(step == 0)]),
+            )
+        expected = 4 + action.argmax() if kind == "lever" else 1 + 4 * action[0]
+        np.testing.assert_allclose(policy.act(observation), expected, atol=1e-3)
+        seen.add(str(expected))
+    assert len(seen) > 1
+
+
+@pytest.mark.parametrize(("name", "kind"), [("sac", "amounts"), ("dqn", "lever")])
+def test_it_acts_the_same_as_onnx(name, kind, trainer_of, tmp_path):
+    trainer = trainer_of(MIXER, name, env_config={"kind": kind}, params=REPLAY | {"lr": 0.01})
+    trained(trainer)
+    export_onnx(policy := trainer.export_policy(), file := tmp_path / "policy.onnx")
+    observations = np.float32([[950], [999.5], [1001]])
+    (actions,) = onnxruntime.InferenceSession(file).run(["action"], {"observation": observations})
+    np.testing.assert_allclose(actions, list(map(policy.act, observations)), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["amounts", "both"])
+def test_ppo_starts_as_the_clone_that_it_is_given(kind, trainer_of, tmp_path):
+    logged(Mixer(kind), 5).to_csv(tmp_path / "log.csv")
+    cloning = trainer_of(MIXER, "bc", 2000, env_config={"kind": kind}, dataset=tmp_path)
+    trained(cloning)
+    trainer = trainer_of(MIXER, "ppo", env_config={"kind": kind}, params={"lr": 1e-9})
+    trainer.start_from(cloning.export_policy())
+    trained(trainer)
+    observations = np.float32([[999], [1000.2], [1001]])
+    theirs, ours = (
+        exported_outputs(each.export_policy(), observations)[0] for each in (cloning, trainer)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["rllib_ppo", "appo", "impala", "dqn", "marwil", "iql"])
+def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, trainer_of, tmp_path):
+    """One a step for ever is worth 5 here. If episodes of three steps ended it, at most 2.44."""
+    params = {"gamma": 0.8, "normalize_rewards": False, "lr": 0.01}
+    env, steps, settings = Throttle if name == "iql" else Endless, 3000, {}
+    if name in ("marwil", "iql"):
+        logged(gymnasium.wrappers.TimeLimit(env(), 3), 20).to_csv(tmp_path / "log.csv")
+        params, steps, settings = params | {"minibatch_size": 8}, 2000, {"dataset": tmp_path}
+        params |= {"tau": 0.5} if name == "iql" else {}
+    else:
+        params |= {"num_envs": 4, "rollout_steps": 8}
+        params |= {"learning_starts": 1, "target_update_steps": 32} if name == "dqn" else {}
+    env = f"tests.known_envs:{env.__name__}"
+    trainer = trainer_of(env, name, steps, max_episode_steps=3, params=params, **settings)
+    metrics, module, batch = trained(trainer), module_of(trainer), batch_of(trainer, [[1.0]])
+    value = metrics["value/q_mean"] if name == "dqn" else module.compute_values(batch).item()
+    assert value == pytest.approx(5, abs=0.3)
+    assert (metrics["train/return_mean"], metrics["train/episode_length_mean"]) == (3, 3)
+
+
+def test_discrete_sac_keeps_half_of_the_entropy(trainer_of):
+    params = REPLAY | {"lr": 0.01, "updates_per_step": 0.5, "gamma": 0, "initial_alpha": 0.1}
+    trainer = trainer_of(MIXER, "sac", 512, env_config={"kind": "lever"}, params=params)
+    trained(trainer)
+    logits = torch.tensor(exported_outputs(trainer.export_policy(), [[1000]])[0])
+    entropy = torch.distributions.Categorical(logits=logits).entropy().item()
+    assert (logits.argmax(), entropy) == (2, pytest.approx(np.log(3) / 2, abs=0.1))
+
+
+def test_a_resume_keeps_the_buffer_and_the_temperature_and_takes_new_rates(trainer_of, tmp_path):
+    settings = {"env_config": {"kind": "amounts"}, "params": REPLAY | {"lr_schedule": "constant"}}
+    first = trainer_of(MIXER, "sac", **settings)
+    trained(first)
+    first.save(tmp_path)
+    second = trainer_of(MIXER, "sac", 512, **settings, **{"params.lr": 0.25e-3})
+    second.load(tmp_path)
+    for saved, loaded in zip(
+        *(each.algorithm.replay.newest(10**9) for each in (first, second)), strict=True
+    ):
+        assert len(saved) >= 256
+        np.testing.assert_array_equal(saved, loaded)
+    temperature = learners.adapted_values(second.learner)
+    assert temperature == learners.adapted_values(first.learner)
+    assert temperature["curr_log_alpha"] != pytest.approx([np.log(0.01)], abs=1e-4)
+    assert second.train_until(0).metrics["update/lr"] == 0.25e-3
+    assert second.found.notices == {}
+
+
+def test_a_buffer_too_large_to_save_keeps_its_newest_steps_and_says_so(
+    trainer_of, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(replay_loop, "MAX_SAVED_BYTES", 4000)
+    first, second = (trainer_of("CartPole-v1", "dqn", params=REPLAY) for _ in range(2))
+    trained(first)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    kept, held = len(second.algorithm.replay), len(first.algorithm.replay)
+    assert 50 < kept < 100
+    assert f"the newest {kept} of its {held} steps" in second.found.notices["replay buffer"]
+
+
+def test_exploration_goes_on_from_where_it_was(trainer_of, tmp_path):
+    params = REPLAY | {"epsilon": 0, "exploration_share": 0.01, "learning_starts": 10**6}
+    first, second = (
+        trainer_of(MIXER, "dqn", params=params, env_config={"kind": "lever"}) for _ in "ab"
+    )
+    trained(first)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    second.train_until(0)
+    features, actions = second.algorithm.replay.newest(10**9)[:2]
+    greedy = module_of(second).compute_q_values({Columns.OBS: torch.from_numpy(features)})
+    assert (actions == greedy["qf_preds"].argmax(1).numpy())[len(first.algorithm.replay) :].all()
+
+
+def test_further_settings_callbacks_and_a_filter_reach_rllib_and_the_policy(trainer_of):
+    further = {
+        "kl_target": 0.5,
+        "callbacks": f"{PARTS}:Diary",
+        "env_to_module_connector": f"{PARTS}:filtered",
+    }
+    params = ROLLOUTS | {"rllib": further, "normalize_observations": False}
+    trainer = trainer_of("tests.known_envs:Dial", "rllib_ppo", params=params)
+    episodes = trained(trainer)["train/episodes"]
+    assert trainer.algorithm.config.kl_target == 0.5
+    assert Diary.lengths == [10] * episodes != []
+    network = trainer.export_policy()._network
+    assert network.observation_clip == 1.5
+    assert network.tensors["observation_mean"] == pytest.approx([1000], abs=0.2)
+    assert network.tensors["observation_std"] == pytest.approx([3**-0.5], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("further", "message"),
+    [
+        ({"kl_coef": 1}, "PPOConfig has no such attribute. Did you mean kl_coeff"),
+        ({"kl_coeff": "much"}, "kl_coeff: expected a number, got 'much'"),
+        ({"clip_param": 0.1}, "Use params.clip"),
+        ({"evaluation_interval": 1}, "would not use it"),
+        ({"callbacks": "tests.nowhere:Name"}, "params.rllib.callbacks"),
+        ({"env_to_module_connector": f"{PARTS}:with_history"}, "changes observations"),
+    ],
+    ids=str,
+)
+def test_a_further_setting_that_would_do_nothing_or_harm_is_refused(further, message):
+    settings = {"algorithm": "rllib_ppo", "params.rllib": further}
+    experiment = resolve("CartPole-v1", keyword_layer(settings)).experiment
+    with pytest.raises(InputError, match=message):
+        checked(experiment)
+
+
+@pytest.mark.parametrize("name", ["impala", "sac"])
+def test_divergence_is_named(name, trainer_of):
+    params = (REPLAY if name == "sac" else ROLLOUTS) | {"lr": 1e30, "max_grad_norm": None}
+    trainer = trainer_of("Pendulum-v1", name, 2000, params=params)
+    with pytest.raises(RunError, match=r"diverged.*Lower params\.lr"):
+        trained(trainer)
+
+
+def test_an_envs_error_is_not_buried_in_rllibs(trainer_of):
+    trainer = trainer_of(
+        "tests.known_envs:Faulty",
+        "appo",
+        400,
+        params=ROLLOUTS,
+        env_config={"at": 40, "fault": "melted"},
+    )
+    with pytest.raises(RunError, match=r"(?s)^The env failed at its step 4.*melted"):
+        trained(trainer)
+
+
+def test_an_early_error_in_dreamer_is_not_called_divergence(trainer_of):
+    trainer = trainer_of("CartPole-v1", "dreamerv3", params=DREAMS)
+    with pytest.raises(KeyError), learners.divergence_named(trainer.learner):
+        raise KeyError
+
+
+def test_what_a_callback_logs_is_a_metric(trainer_of):
+    hooks = {"callbacks": f"{PARTS}:Meter", "callbacks_on_train_result": f"{PARTS}:count_iteration"}
+    trainer = trainer_of("tests.known_envs:Dial", "rllib_ppo", params=ROLLOUTS | {"rllib": hooks})
+    first, second = (trainer.train_until(0).metrics for _ in range(2))
+    assert (first["custom/length"], second["custom/loop/iterations"]) == (10, 1)
+
+
+def test_returns_of_several_steps_run_on_across_rollouts(trainer_of):
+    params = REPLAY | {"n_step": 5, "rollout_steps": 2, "learning_starts": 10**6}
+    trainer = trainer_of("tests.simulators:Signal", "dqn", params=params)
+    trained(trainer)
+    replay = trainer.algorithm.replay
+    first_episodes = np.arange(10 * trainer._experiment.params.num_envs)
+    _, lengths = replay.spans(first_episodes, 5, 1.0)
+    assert (np.bincount(lengths) / trainer._experiment.params.num_envs).tolist() == [
+        0,
+        1,
+        1,
+        1,
+        1,
+        6,
+    ]
+
+
+def test_sampled_onnx_draws_as_a_squashed_policy_does(trainer_of, tmp_path):
+    trainer = trainer_of("Pendulum-v1", "sac", params=REPLAY)
+    policy, observation = trainer.export_policy().with_sampling(True), np.float32([1, 0, 3])
+    policy._network.tensors["log_std_weight"] -= 0.1
+    export_onnx(policy, tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    sampled = session.run(["action"], {"observation": np.tile(observation, (20_000, 1))})[0]
+    policy.reset(seed=0)
+    expected = np.array([policy.act(observation) for _ in range(4000)])
+    assert sampled.std() == pytest.approx(expected.std(), rel=0.1)
+    assert sampled.mean() == pytest.approx(expected.mean(), abs=0.1 * float(expected.std()))

@@ -1,0 +1,63 @@
+"""Writes docs/params.md from the algorithms' specs: python -m tests.params_page"""
+
+import json
+from pathlib import Path
+
+from rollyard.config.schema import Experiment
+from rollyard.core.registry import ALGORITHMS
+
+PAGE = Path(__file__).parents[1] / "docs/params.md"
+HEADING = """\
+# Params of each algorithm
+
+`make docs` writes this page from the algorithms' specs.
+[Algorithms](algorithms.md#what-the-params-mean) says what each key means. A preset changes some
+defaults for a known env, and a run's `experiment.yaml` shows what it used.
+
+A key that is *live* can change during training, by a `schedule` or in a population. The last column
+has the values that a sweep without a `search.space` tries beside the starting one. Such a sweep
+also tries `lr` from a tenth to ten times its value.
+"""
+BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+BOUNDS |= {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+
+
+def written(value):
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def allowed(schema):
+    if "anyOf" in schema:
+        return ", or ".join(map(allowed, schema["anyOf"]))
+    if "enum" in schema:
+        return ", ".join(map(written, schema["enum"]))
+    kinds = {"integer": "whole", "number": "", "boolean": "`true`, `false`", "null": "`null`"}
+    limits = [f"{sign} {schema[key]:,}" for key, sign in BOUNDS.items() if key in schema]
+    limits = [limit for limit in limits if limit != f"≤ {10**15:,}"]
+    return ", ".join(filter(None, [kinds.get(schema["type"], "keys and values"), *limits]))
+
+
+def table_of(spec):
+    usual, params = Experiment(env="A"), spec.params()
+    outside = {"steps": spec.defaults.get("steps", usual.steps)}
+    for key in ("hidden", "activation"):
+        if f"policy.{key}" in spec.uses:
+            default = getattr(usual.policy, key)
+            outside[f"policy.{key}"] = spec.defaults.get("policy", {}).get(key, default)
+    rows = [(f"`{key}`", written(value), "", "", "") for key, value in outside.items()]
+    schemas, searched = spec.params.model_json_schema()["properties"], spec.default_search(params)
+    for name, value in params:
+        live = "yes" if name in spec.live_params else ""
+        tried = ", ".join(f"{each:g}" for each in searched.get(name, ()))
+        rows.append((f"`params.{name}`", written(value), allowed(schemas[name]), live, tried))
+    lines = ["| key | default | allowed | live | searched |", "|---|---|---|---|---|"]
+    return "\n".join(lines + [f"| {' | '.join(row)} |" for row in rows])
+
+
+def page():
+    sections = (f"\n## {name}\n\n{table_of(spec)}\n" for name, spec in ALGORITHMS.items())
+    return HEADING + "".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
