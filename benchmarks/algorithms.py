@@ -1,6 +1,6 @@
 """What each algorithm scores with its defaults or preset, on seeds that did not choose them.
 
-python -m benchmarks.algorithms [--seeds 3] [--more] [ALGORITHM ...]
+python -m benchmarks.algorithms [--seeds 3] [--first-seed 200] [--more] [ALGORITHM ...]
 
 It exits 1 if a median misses its goal. `--more` runs RLlib's on the other classic-control envs.
 """
@@ -91,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithms", nargs="*", default=list(ALGORITHMS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--more", action="store_true")
     parser.add_argument("--parallel", type=int, default=1, help="runs at once")
     arguments = parser.parse_args()
@@ -99,7 +100,8 @@ def main() -> None:
     cases = [
         case for case in (MORE if arguments.more else CASES) if case[0] in arguments.algorithms
     ]
-    seeds, has_missed = range(FIRST_SEED, FIRST_SEED + arguments.seeds), False
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    has_missed = False
     print(f"| algorithm | env | median | goal | random | seconds | each seed |\n{'|---' * 7}|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.parallel) as pool:
         for name, env, _ in cases:  # before the threads, which would each make it

@@ -1,6 +1,6 @@
 """What each preset scores on seeds that did not choose it, and the wall time to a score.
 
-python -m benchmarks.scores [--seeds 5] [--repeats 3] [ENV ...]
+python -m benchmarks.scores [--seeds 5] [--first-seed 200] [--repeats 3] [ENV ...]
 """
 
 import argparse
@@ -31,8 +31,8 @@ GOALS = {
 FIRST_SEED = 200
 
 
-def score_row(env: str, seeds: int) -> str:
-    command = [*rollyard("train", env, {"seed": FIRST_SEED}), "--seeds", str(seeds)]
+def score_row(env: str, first_seed: int, seeds: int) -> str:
+    command = [*rollyard("train", env, {"seed": first_seed}), "--seeds", str(seeds)]
     estimate = json.loads(last_line_of(command, one_core=False))["estimate"]
     each = ", ".join(f"{score:.4g}" for score in estimate["scores"].values())
     interval = "{:.4g} to {:.4g}".format(*estimate["ci95"])
@@ -79,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("envs", nargs="*", default=list(GOALS))
     parser.add_argument("--seeds", type=int, default=5, help="0 leaves the scores out")
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED, help="of the scores")
     parser.add_argument("--repeats", type=int, default=3, help="0 leaves the wall times out")
     arguments = parser.parse_args()
     if unknown := set(arguments.envs) - set(GOALS):
@@ -86,7 +87,7 @@ def main() -> None:
     if arguments.seeds:
         print(f"| env | goal | IQM | 95% interval | each seed |\n{'|---' * 5}|")
         for env in arguments.envs:
-            print(score_row(env, arguments.seeds), flush=True)
+            print(score_row(env, arguments.first_seed, arguments.seeds), flush=True)
     if arguments.repeats:
         print(f"\n| env | Rollyard | {SB3} | Rollyard's whole budget | {RLLIB} |\n{'|---' * 5}|")
         for env in filter(RACES.__contains__, arguments.envs):

@@ -1,10 +1,13 @@
+import compileall
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import rollyard
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 
 # Before any test module imports Ray or MLflow, which read these at import. RLlib writes under HOME.
@@ -40,6 +43,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "contract" if item.path.parent.name == "contract" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_configure():
+    """Where Python is told to write no bytecode, each of many processes would compile it anew."""
+    compileall.compile_dir(Path(rollyard.__file__).parent, quiet=2)
 
 
 def pytest_unconfigure():

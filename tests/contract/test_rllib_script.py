@@ -252,8 +252,8 @@ class EpisodeWatcher(RLlibCallback):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c.training(vf_clip_param=10), "vf_clip_param=10.*stock"),
-        (lambda c: c.callbacks(EpisodeWatcher), "on_episode_end.*stock"),
+        (lambda c: c.training(vf_clip_param=10), "vf_clip_param=10.*RLlib's"),
+        (lambda c: c.callbacks(EpisodeWatcher), "on_episode_end.*RLlib's"),
         (lambda c: c.env_runners(env_to_module_connector=lambda *a: []), "env_to_module_connector"),
         (lambda c: c.env_runners(batch_mode="complete_episodes"), "complete_episodes"),
         (lambda c: c.rl_module(model_config={"head_fcnet_hiddens": [8]}), "head_fcnet_hiddens"),

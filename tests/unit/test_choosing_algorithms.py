@@ -19,7 +19,7 @@ def resolved(line):
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("method", ["optuna", "grid"])
 def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(name, method):
-    dataset = "dataset=logs" * (ALGORITHMS[name].family == "offline")
+    dataset = "dataset=logs" if "dataset" in ALGORITHMS[name].uses else ""
     line = f"A algorithm={name.upper()} search.method={method} {dataset}"
     experiment = with_search(resolved(line)).experiment
     assert from_yaml(to_yaml(experiment), "") == experiment

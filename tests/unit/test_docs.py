@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 def test_every_setting_is_documented_with_its_real_default():
     text = (ROOT / "docs/settings.md").read_text()
     documented = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", text, re.M))
-    keys = [key for key in setting_keys() if not key.startswith("params.")]
+    keys = [key for key in setting_keys() if key.partition(".")[0] != "params"]
     settings = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert documented.keys() == settings
     for key in settings - {"env", "name"}:

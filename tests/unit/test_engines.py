@@ -17,7 +17,7 @@ from rollyard.algorithms.ppo.update import choose_engine
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.adam import ADAM_EPSILON, AdamState
 from rollyard.nn.building import build_network
-from rollyard.nn.distribution import draw_noise
+from rollyard.nn.compiled.sampling import draw_noise
 from rollyard.nn.network import InputTensors
 from tests.random_spaces import nested_spaces
 

@@ -73,7 +73,7 @@ def test_an_env_that_cannot_be_made_is_bad_input(file, env, config, message):
 
 def test_a_missing_extra_gives_its_install_command():
     def needs_box2d():
-        raise gymnasium.error.DependencyNotInstalled("Box2D is not installed")
+        raise gymnasium.error.DependencyNotInstalled from ModuleNotFoundError(name="Box2D")
 
     with pytest.raises(InputError, match="pip install Box2D pygame-ce"):
         EnvSource(needs_box2d).make()

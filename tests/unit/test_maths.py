@@ -14,7 +14,8 @@ from rollyard.algorithms.ppo.torch_engine import ppo_loss
 from rollyard.config.params import scheduled
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.nn.compiled.mlp import tanh
-from rollyard.nn.distribution import ActionDistribution, Sampler, draw_noise, sample
+from rollyard.nn.compiled.sampling import Sampler, draw_noise, sample
+from rollyard.nn.distribution import ActionDistribution
 from rollyard.nn.network import InputTensors
 from rollyard.nn.normalizers import RunningMoments
 from tests.known_envs import Endless

@@ -150,7 +150,8 @@ def test_a_relative_store_becomes_absolute(tmp_path, monkeypatch):
 def test_the_dashboard_finds_the_store_of_a_run_or_a_folder(client, new_run, storage, tmp_path):
     run = new_run()
     MlflowRun(run, client.tracking_uri)
-    assert find_store(run.path) == (client.tracking_uri, run)
+    uri, found = find_store(run.path)
+    assert (uri, found.path) == (client.tracking_uri, run.path)
     assert find_store(storage)[0] == client.tracking_uri
     with pytest.raises(InputError, match="no run in"):
         find_store(tmp_path)

@@ -115,7 +115,7 @@ def _key_lines(root: Node, source: str, is_typed: bool) -> dict[KeyPath, int]:
             raise _too_deep(source)
         if isinstance(node, ScalarNode):
             characters += len(node.value)
-            if is_typed:
+            if is_typed and characters <= MAX_EXPANDED_CHARACTERS:  # or it is refused below
                 _refuse_no_break_layout(node, source)
         elif isinstance(node, SequenceNode):
             items = [((*path, str(index)), item) for index, item in enumerate(node.value)]
@@ -126,7 +126,7 @@ def _key_lines(root: Node, source: str, is_typed: bool) -> dict[KeyPath, int]:
                 line = key.start_mark.line + 1
                 if not isinstance(key, ScalarNode):
                     raise InputError(f"{source}:{line}: a key must be a plain name.")
-                if is_typed:
+                if is_typed and characters <= MAX_EXPANDED_CHARACTERS:
                     _refuse_no_break_layout(key, source)
                 child = (*path, key.value)
                 if child in lines:

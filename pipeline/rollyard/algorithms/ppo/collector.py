@@ -13,7 +13,7 @@ from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.compiled import CompiledBatch
 from rollyard.environment.spaces.inputs import History, Inputs
 from rollyard.kernels import kernel, specialize
-from rollyard.nn.distribution import draw_noise
+from rollyard.nn.compiled.sampling import draw_noise
 from rollyard.nn.network import Network
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
 

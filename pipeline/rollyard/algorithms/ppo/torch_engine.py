@@ -15,8 +15,8 @@ from rollyard.algorithms.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients, D
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import specialize
 from rollyard.nn.adam import AdamState, adam_step
+from rollyard.nn.compiled.sampling import Sampler, sample
 from rollyard.nn.devices import ONE_LEARNER, Learners
-from rollyard.nn.distribution import Sampler, sample
 from rollyard.nn.network import InputTensors, Network, as_tensor
 
 _KL = Diagnostics._fields.index("approx_kl")

@@ -19,7 +19,13 @@ from typing import Any
 
 import numpy as np
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
+_INSTALLED = (
+    _PACKAGE,
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
 _PLAIN = (
     type(None),
     bool,
@@ -40,16 +46,20 @@ _PLAIN = (
 
 def is_own_file(file: Path) -> bool:
     """Whether it is neither Python's, nor Rollyard's, nor part of an installed package."""
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     if {"site-packages", "dist-packages"} & set(file.parts):
         return False
-    return not any(map(file.is_relative_to, [str(_PACKAGE), *installed]))
+    return not any(map(file.is_relative_to, _INSTALLED))
 
 
 def is_own(module: object) -> bool:
     """Whether it is Python source that is not installed, and so missing on another machine."""
     file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    return isinstance(file, str) and file.endswith(".py") and is_own_file(Path(file).resolve())
+    return isinstance(file, str) and file.endswith(".py") and _leads_to_own_file(file)
+
+
+@functools.cache  # it is asked of every loaded module, more than once
+def _leads_to_own_file(path: str) -> bool:
+    return is_own_file(Path(path).resolve())
 
 
 def own_files() -> set[Path]:

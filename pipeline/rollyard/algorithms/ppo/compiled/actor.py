@@ -18,7 +18,7 @@ from rollyard.nn.compiled.mlp import (
     view_mlp,
     view_normalizer,
 )
-from rollyard.nn.distribution import Sampler, sample
+from rollyard.nn.compiled.sampling import Sampler, sample
 from rollyard.nn.network import Network
 
 

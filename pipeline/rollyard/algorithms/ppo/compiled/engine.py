@@ -24,7 +24,8 @@ from rollyard.nn.compiled.mlp import (
     view_mlp,
     view_normalizer,
 )
-from rollyard.nn.distribution import HALF_LOG_TAU, log_softmax
+from rollyard.nn.compiled.sampling import log_softmax
+from rollyard.nn.distribution import HALF_LOG_TAU
 from rollyard.nn.network import Network
 
 # Places in the vector of diagnostics.
