@@ -1,27 +1,19 @@
-"""Whole searches through Tune, on the Ray that the contract tests share."""
-
-import threading
+"""Whole searches, on the Ray that the contract tests share."""
 
 import pytest
 import ray
 
 from rollyard import RunError, load_policy
 from rollyard.cluster.variables import driver_variables
-from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
-from rollyard.config.search import with_search
-from rollyard.launch.executor import TuneExecutor
-from rollyard.search.stages import Sweep
-from rollyard.storage.run_folder import RunFolder
+from rollyard.storage.journal import series
 from rollyard.storage.trials import ranked
 from tests.e2e.command import curve
 from tests.sweep_envs import read_diary
+from tests.sweeps import new_sweep, run_here, run_with_tune
 from tests.trials import finish, trial_of
 
 pytestmark = pytest.mark.slow
-
-SEARCH_ONLY = {"finalist_seeds": 0, "confirm_seeds": 0}
-SMALL = {"steps": 1280, "params.num_envs": 4, "params.rollout_steps": 32, "params.epochs": 2}
 
 
 @pytest.fixture
@@ -30,12 +22,8 @@ def sweep(tmp_path, monkeypatch):
     for name, value in driver_variables().items():
         monkeypatch.setenv(name, value)
 
-    def sweep(env, search, room=1, **settings):
-        settings = {"storage": str(tmp_path), "evaluation.episodes": 4} | SMALL | settings
-        layer = keyword_layer(settings | {"search": SEARCH_ONLY | search})
-        experiment = with_search(resolve(env, layer)).experiment
-        run = RunFolder.create(experiment, "", kind="tune")
-        winner = Sweep(TuneExecutor(run, experiment, room, False, threading.Event())).run()
+    def sweep(env, search, runner=run_with_tune, **settings):
+        winner = runner(run := new_sweep(tmp_path, env, search, **settings))
         return run, ranked(run.trial_records()), winner
 
     return sweep
@@ -69,8 +57,8 @@ def test_a_population_copies_weights_changes_the_next_update_and_can_be_replayed
     best = resolve(run.best_file).experiment
     assert best.schedule
     events, _ = finish(trial_of(run.best_file))
-    replayed = [event["values"]["update/policy_loss"] for event in events[-2:-1]]
-    assert replayed == [curve(run.trial(records[0].name).path, "update/policy_loss")[-1][1]]
+    replayed = series(events, "update/policy_loss")[-1]
+    assert replayed == curve(run.trial(records[0].name).path, "update/policy_loss")[-1]
 
 
 @pytest.mark.parametrize("method", ["pbt", "pb2"])
@@ -119,7 +107,7 @@ def test_an_actor_that_is_slow_to_start_keeps_its_trial_while_others_wait(sweep,
     space = {"env_config.number": {"choice": [1, 2]}}
     search = {"method": "grid", "parallel": 2, "prune": prune, "space": space}
     settings = {"env_config": {"diary": str(tmp_path / "diary")}, "evaluation.env_config": {}}
-    sweep("tests.sweep_envs:Staggered", search, room=2, **settings)
+    sweep("tests.sweep_envs:Staggered", search, lambda run: run_with_tune(run, room=2), **settings)
     diary = read_diary(tmp_path / "diary")
     begun = list(dict.fromkeys((entry["number"], entry["pid"]) for entry in diary))
     assert sorted(number for number, _ in begun[:3]) == [0, 1, 2]
@@ -155,7 +143,7 @@ def test_a_trial_that_dies_while_taking_over_an_actor_is_restarted_too(sweep, tm
 def test_a_choice_that_fails_on_new_seeds_gives_way_to_the_start(sweep):
     space = {"env_config.fate": {"choice": ["needs seed 0"]}, "params.lr": {"choice": [1e-2]}}
     search = {"method": "grid", "parallel": 1, "space": space, "confirm_seeds": 1}
-    run, records, winner = sweep("tests.sweep_envs:Risky", search, **{"params.lr": 1e-9})
+    run, records, winner = sweep("tests.sweep_envs:Risky", search, run_here, **{"params.lr": 1e-9})
     assert (records[0].trial, winner.confirmation.best.iqm) == (1, None)
     assert "1 run failed" in winner.warnings[0]
     assert resolve(run.best_file).experiment.params.lr == 1e-9
@@ -163,7 +151,7 @@ def test_a_choice_that_fails_on_new_seeds_gives_way_to_the_start(sweep):
 
 def test_a_budget_in_minutes_ends_the_search(sweep):
     search = {"method": "random", "minutes": 1e-6, "prune": False, "confirm_seeds": 2}
-    run, records, winner = sweep("tests.known_envs:Dial", search)
+    run, records, winner = sweep("tests.known_envs:Dial", search, run_here)
     assert "search.minutes: the later stages" in run.journal_file.read_text()
     assert [(record.trial, record.status) for record in records] == [(0, "finished")]
     assert (winner.settings, winner.confirmation.verdict) == (winner.start, None)
@@ -172,9 +160,7 @@ def test_a_budget_in_minutes_ends_the_search(sweep):
 
 def test_when_every_trial_fails_there_is_no_best(sweep, tmp_path):
     with pytest.raises(RunError, match=r"no best trial: every run failed(.|\n)*nan for the reward"):
-        sweep(
-            "tests.sweep_envs:Risky", {"trials": 2, "parallel": 1}, env_config={"fate": "diverges"}
-        )
+        sweep("tests.sweep_envs:Risky", {"trials": 2}, run_here, env_config={"fate": "diverges"})
     assert [len(list(tmp_path.rglob(name))) for name in ("policy.json", "best.yaml")] == [3, 0]
 
 
@@ -197,7 +183,7 @@ def test_the_algorithm_itself_is_searched(sweep):
         "per_algorithm": {"dqn": {"params": {"learning_starts": 10**6}}},
     }
     settings = {"steps": 600, "params.lr": 1e-8, "evaluation.episodes": 50}
-    run, records, winner = sweep("FrozenLake-v1", search, **settings)
+    run, records, winner = sweep("FrozenLake-v1", search, run_here, **settings)
     assert [record.status for record in records] == ["finished"] * 4
     assert winner.settings == {"algorithm": "value_iteration"}
     policies = [load_policy(run.trial(record.name).path) for record in records]
