@@ -3,32 +3,24 @@
 import numbers
 import os
 import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.api.progress import RunProgress, SweepProgress
-from rollyard.config.layers import Layer
+from rollyard.api.progress import Display, RunProgress, SweepProgress
+from rollyard.config.changes import changed, setting_of
+from rollyard.config.layers import Layer, keyword_layer
+from rollyard.config.loading import Resolved, resolve
+from rollyard.config.places import anchored_reference, local_path
 from rollyard.config.schema import MAX_SEEDS
 from rollyard.config.search import with_search
 from rollyard.core.errors import InputError, require_supported_platform
 
 if TYPE_CHECKING:
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
-
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from rollyard.api.progress import Display
-from rollyard.config.changes import changed, setting_of
-from rollyard.config.layers import keyword_layer
-from rollyard.config.loading import Resolved, resolve
-from rollyard.config.places import anchored_reference, local_path
-
-if TYPE_CHECKING:
     from rollyard.policy.loading import StartingPolicy
     from rollyard.storage.run_folder import RunFolder
-
 
 ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
 

@@ -1,41 +1,38 @@
 """What a command says when it is done."""
 
-import shlex
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from rollyard.config.secrets import redact
-from rollyard.reports.wording import number
-from rollyard.storage.provenance import Provenance, provenance_of
-from rollyard.storage.run_folder import RunFolder
-from rollyard.storage.trials import value_text
-from rollyard.tracking.addresses import DEFAULT_PORT, dashboard_link, is_server, sweep_links
-
-if TYPE_CHECKING:
-    from rollyard.api.results import TrainResult
-    from rollyard.core.records import Score
-    from rollyard.policy.onnx_export import Signature
-    from rollyard.tasks.single_agent.recording import Recording
-
 import io
 import json
 import os
+import shlex
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 from rollyard.api.progress import ranked_table
 from rollyard.config.places import default_storage
-from rollyard.config.secrets import scrub
+from rollyard.config.secrets import redact, scrub
 from rollyard.reports import wording
+from rollyard.reports.wording import number
 from rollyard.storage import trials
-from rollyard.tracking.addresses import store_under
+from rollyard.storage.provenance import Provenance, provenance_of
+from rollyard.storage.run_folder import RunFolder
+from rollyard.storage.trials import value_text
+from rollyard.tracking.addresses import (
+    DEFAULT_PORT,
+    dashboard_link,
+    is_server,
+    store_under,
+    sweep_links,
+)
 
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult
-    from rollyard.api.results import SeedsResult, TuneResult
-
+    from rollyard.api.results import SeedsResult, TrainResult, TuneResult
+    from rollyard.core.records import Score
+    from rollyard.policy.onnx_export import Signature
+    from rollyard.tasks.single_agent.recording import Recording
 
 SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
 

@@ -45,7 +45,7 @@ def local_ray(
     user's code, get the real HOME back. If Ray cannot start, its logs are copied to `logs`.
     """
     if not RAY_NO_TELEMETRY.items() <= os.environ.items():
-        raise RuntimeError("rollyard.offline.RAY_NO_TELEMETRY must be set before Ray is imported")
+        raise RuntimeError("RAY_NO_TELEMETRY must be set before Ray is imported")
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
     with tempfile.TemporaryDirectory(prefix="ry", dir=parent, ignore_cleanup_errors=True) as home:
         (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

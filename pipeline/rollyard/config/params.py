@@ -5,11 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from rollyard.config.fields import (
-    ConflictError,
-    Count,
-    Section,
-)
+from rollyard.config.fields import ConflictError, Count, Section
 
 MAX_BATCH = 2**24
 
@@ -81,15 +77,6 @@ class RolloutParams(EnvParams):
                 keys, "a batch of one step has no advantages to normalise. Raise one of them."
             )
         return self
-
-
-# On Rollyard's own on-policy path.
-
-
-# RLlib's.
-
-
-# With a table for a policy.
 
 
 def scheduled(start: float, shape: str, progress: float) -> float:

@@ -28,10 +28,7 @@ from rollyard.storage.files import is_full_disk
 from rollyard.storage.mirror import Mirror
 from rollyard.storage.origin import origin
 from rollyard.storage.ownership import owned
-from rollyard.storage.provenance import (
-    Provenance,
-    keep,
-)
+from rollyard.storage.provenance import Provenance, keep
 from rollyard.storage.run_folder import RunFolder
 from rollyard.tracking import writer
 from rollyard.tracking.addresses import sqlite_file, store_under, tracking_address

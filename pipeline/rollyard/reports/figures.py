@@ -14,10 +14,7 @@ from rollyard.reports.statistics import iqm
 from rollyard.storage.journal import Event, JournalReader, series
 from rollyard.storage.run_folder import RunFolder
 
-_PANELS = {
-    "eval/return_mean": "Periodic evaluation",
-    "train/return_mean": "Training (exploring)",
-}
+_PANELS = {"eval/return_mean": "Periodic evaluation", "train/return_mean": "Training (exploring)"}
 _GRID_POINTS = 101
 # The first is for what the others are compared with.
 _COLORS = ("#6b7280", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207")

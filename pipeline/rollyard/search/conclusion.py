@@ -101,10 +101,7 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
 
 
 def conclude_seeds(
-    executor: Executor,
-    result: Estimate,
-    names: list[str],
-    warnings: list[str],
+    executor: Executor, result: Estimate, names: list[str], warnings: list[str]
 ) -> dict[str, Any]:
     from rollyard.reports.report import Report
 

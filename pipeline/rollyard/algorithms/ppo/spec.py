@@ -12,17 +12,8 @@ from rollyard.algorithms.ppo.params import (
     PPOParams,
     ReinforceParams,
 )
-from rollyard.config.fields import (
-    ConflictError,
-)
-from rollyard.config.params import (
-    CLIPS,
-    ENTROPY_COEFS,
-    EPOCH_COUNTS,
-    GAE_LAMBDAS,
-    GAMMAS,
-    Params,
-)
+from rollyard.config.fields import ConflictError
+from rollyard.config.params import CLIPS, ENTROPY_COEFS, EPOCH_COUNTS, GAE_LAMBDAS, GAMMAS, Params
 from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Trainer

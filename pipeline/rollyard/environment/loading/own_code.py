@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 _PACKAGE = Path(__file__).resolve().parents[2]
-_INSTALLED = (
+_INSTALLED: tuple[Path | str, ...] = (
     _PACKAGE,
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),

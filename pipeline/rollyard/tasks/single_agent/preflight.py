@@ -41,11 +41,7 @@ from rollyard.environment.source import EnvSource, users_code
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.single_agent.episodes import Baseline, play
 from rollyard.tasks.single_agent.fit import env_spec_of, require_fit, require_memory
-from rollyard.tasks.single_agent.score import (
-    MAX_PARALLEL_ENVS,
-    require_same_spaces,
-    spaces_of,
-)
+from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces, spaces_of
 from rollyard.tasks.single_agent.video import can_record
 from rollyard.tasks.used_files import UsedFiles
 
