@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import shutil
 import tempfile
@@ -10,6 +11,8 @@ from hypothesis import HealthCheck, settings
 import rollyard
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 
+gc.set_threshold(100_000)  # as in the helper processes of a run, and for the same reason
+
 # Before any test module imports Ray or MLflow, which read these at import. RLlib writes under HOME.
 HOME = tempfile.mkdtemp(prefix="rollyard-home")
 os.environ.update(RAY_NO_TELEMETRY | MLFLOW_NO_TELEMETRY)
@@ -18,6 +21,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 PLACES = ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS")
 for name in PLACES:
     os.environ.pop(name, None)
+SHARING_A_SWEEP = ("test_dashboard", "test_resume", "test_tune")  # the fixture `tuned`
 
 settings.register_profile(
     "seeded",
@@ -42,7 +46,7 @@ def pytest_collection_modifyitems(items):
     """Each file stays in one process. So do the contract tests: it can start only one Ray."""
     for item in items:
         group = "contract" if item.path.parent.name == "contract" else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group("tuned" if group in SHARING_A_SWEEP else group))
 
 
 def pytest_configure():

@@ -35,6 +35,7 @@ class Nested(Echo):
         super().__init__(*ANSWERS["nested"])
 
 
+@pytest.mark.slow
 def test_an_rl_module_learns_and_is_exported(tmp_path):
     config = PPOConfig().environment(Nested).training(**QUICK).debugging(seed=0)
     config.rl_module(model_config={"custom": Table, "custom_config": {"outputs": 10}})

@@ -43,7 +43,7 @@ def test_a_population_goes_on_from_its_round(tmp_path, monkeypatch):
     for name, value in driver_variables().items():
         monkeypatch.setenv(name, value)
     search = {"method": "pb2", "trials": 2, "space": {"params.lr": {"log_uniform": [1e-4, 1e-2]}}}
-    settings = {"evaluation.every": 256, "steps": 1024}
+    settings = {"evaluation.every": 256, "steps": 1024, "resources.cpus": 4}  # one actor fits
     cut, whole = (new_sweep(tmp_path, "CartPole-v1", search, **settings) for _ in range(2))
     interrupted = threading.Event()
 

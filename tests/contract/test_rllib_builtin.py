@@ -180,6 +180,7 @@ def test_ppo_starts_as_the_clone_that_it_is_given(kind, trainer_of, tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rllib_ppo", "appo", "impala", "dqn", "marwil", "iql"])
 def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, trainer_of, tmp_path):
     """One a step for ever is worth 5 here. If episodes of three steps ended it, at most 2.44."""

@@ -177,6 +177,7 @@ def test_a_remote_evaluation_runner_plays_the_current_policy(build):
     assert evaluation["episode_return_mean"] > 100
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     any(link.isup and name != "lo" for name, link in psutil.net_if_stats().items()),
     reason="torch's rendezvous listens on every interface; .ci/run gives it loopback alone",

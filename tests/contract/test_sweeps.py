@@ -72,6 +72,7 @@ def test_a_population_keeps_its_actors_and_goes_on_when_a_member_dies(sweep, met
         },
         "evaluation.env_config": {},
         "resources.restarts": 0,
+        "resources.cpus": 4,  # so that one actor fits at a time, and has to serve every round
         "evaluation.every": {"pbt": 64, "pb2": 256}[method],  # a batch is 128
     }
     search = {"method": method, "trials": 3, "space": space}
@@ -81,7 +82,8 @@ def test_a_population_keeps_its_actors_and_goes_on_when_a_member_dies(sweep, met
         ("finished", False),
         ("failed", True),
     ]
-    assert len({entry["pid"] for entry in read_diary(tmp_path / "diary")}) <= 4  # in many rounds
+    actors = {entry["pid"] for entry in read_diary(tmp_path / "diary")}
+    assert len(actors) == {"pbt": 2, "pb2": 1}[method]  # only a death costs one
     assert all(1e-4 <= record.settings["params.lr"] <= 1e-2 for record in records)
 
 

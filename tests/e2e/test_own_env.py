@@ -55,6 +55,7 @@ def command(folder):
     return Command("train", "tuning/dial.yaml", "--json", cwd=folder).finish()
 
 
+@pytest.mark.slow
 def test_it_learns_and_the_saved_policy_scores_the_same_in_a_new_process(command, folder):
     result = command.json()
     assert result["eval_return_mean"] > -5  # the best constant action gets -20
@@ -63,6 +64,7 @@ def test_it_learns_and_the_saved_policy_scores_the_same_in_a_new_process(command
     assert command.survivors() == []
 
 
+@pytest.mark.slow
 def test_the_env_sees_the_users_folder_home_and_variables_in_every_process(command, folder):
     entries = list(map(json.loads, (folder / "diary.jsonl").read_text().splitlines()))
     assert len({entry["pid"] for entry in entries}) >= 4  # the launcher, the trial, two runners
@@ -71,6 +73,7 @@ def test_the_env_sees_the_users_folder_home_and_variables_in_every_process(comma
     }
 
 
+@pytest.mark.slow
 def test_a_simulator_in_another_python_would_not_be_given_this_ones_library(command, folder):
     ours = {str(Path(os.__file__).parent), str(Path(pytest.__file__).parents[1])}
     for line in (folder / "diary.jsonl").read_text().splitlines():
@@ -79,6 +82,7 @@ def test_a_simulator_in_another_python_would_not_be_given_this_ones_library(comm
         assert not inherited & ours
 
 
+@pytest.mark.slow
 def test_the_minibatch_that_was_used_is_the_one_recorded(command):
     result = command.json()
     assert "Note: params.minibatch_size 1000 is larger than the batch" in command.stderr
@@ -87,6 +91,7 @@ def test_the_minibatch_that_was_used_is_the_one_recorded(command):
     assert "Training dial [bold]/../x with ppo for" in command.stderr
 
 
+@pytest.mark.slow
 def test_no_secret_reaches_the_terminal_the_log_the_policy_or_mlflow(command, folder):
     run = Path(command.json()["run_dir"])
     files = [run / "run.log", run / "journal.jsonl", folder / "runs/mlflow.db"]
@@ -115,6 +120,7 @@ print(json.dumps([str(result.run_dir), result.eval_return_mean, float(action[0])
 """
 
 
+@pytest.mark.slow
 def test_python_trains_a_class_from_the_script_and_leaves_its_process_as_it_was(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = Command("script.py", cwd=tmp_path, program=[sys.executable]).finish()

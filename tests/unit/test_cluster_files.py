@@ -154,6 +154,7 @@ def test_the_region_of_s3_is_that_of_the_variable(monkeypatch):
     assert Bucket("s3://KEY:SECRET@bucket/runs")._files.region == "eu-north-1"
 
 
+@pytest.mark.slow
 def test_a_google_bucket_that_does_not_answer_is_given_up():
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))

@@ -111,6 +111,7 @@ def test_a_time_limit_bootstraps_from_the_frames_and_memory_of_its_own_episode()
     assert not cut.inputs.memory[3].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [{"axes": "hwc"}, {"axes": "chw"}, {"axes": "hw", "flip": True}], ids=str
 )

@@ -70,6 +70,7 @@ def test_a_planner_that_runs_out_of_steps_says_so():
     assert "unconverged" in learned("FrozenLake-v1", "value_iteration", steps=5).found.notices
 
 
+@pytest.mark.slow
 def test_q_learning_finds_the_optimum_along_the_cliff_and_sarsa_keeps_away_from_it():
     settings = {"steps": 150_000, "max_episode_steps": 100, "params": {"epsilon": 0.2}}
     optimum = table_of("CliffWalking-v1", "value_iteration", max_episode_steps=100)

@@ -79,6 +79,8 @@ class Child:
 
 
 def enter() -> None:
+    # Collections would take a seventh of the time of the imports, and a helper holds no large data.
+    gc.set_threshold(100_000)
     launcher_gone = threading.Event()
 
     def watch() -> None:

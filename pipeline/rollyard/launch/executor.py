@@ -1,6 +1,7 @@
 """Running trials through Ray Tune, on the Ray that the driver has started or joined."""
 
 import contextlib
+import gc
 import math
 import tempfile
 import threading
@@ -179,7 +180,11 @@ class TrialActor(tune.Trainable):
 
     def __init__(self, config: dict[str, Any], storage: Any = None) -> None:
         self._first_storage = storage
-        super().__init__(config, storage)
+        gc.disable()  # the first trial imports torch and RLlib, which collections only slow down
+        try:
+            super().__init__(config, storage)
+        finally:
+            gc.enable()
 
     def setup(self, config: dict[str, Any]) -> None:
         experiment = from_yaml(config["experiment"], "the trial's config")
