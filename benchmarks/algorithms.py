@@ -78,7 +78,7 @@ def goal_of(goal: float | str, env: str, result: dict[str, Any], seed: int, fold
 def measure(case: tuple[str, str, float | str], seed: int, folder: Path) -> tuple[float, ...]:
     name, env, goal = case
     settings = {"algorithm": name, "seed": seed, "storage": tempfile.mkdtemp(dir=folder)}
-    if ALGORITHMS[name].family == "offline":
+    if "dataset" in ALGORITHMS[name].uses:
         settings["dataset"] = dataset_of(env, folder)
     started = time.perf_counter()
     result = rollyard_train(env, settings)
@@ -105,7 +105,7 @@ def main() -> None:
     print(f"| algorithm | env | median | goal | random | seconds | each seed |\n{'|---' * 7}|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.parallel) as pool:
         for name, env, _ in cases:  # before the threads, which would each make it
-            if ALGORITHMS[name].family == "offline":
+            if "dataset" in ALGORITHMS[name].uses:
                 dataset_of(env, Path(scratch))
         runs = [[pool.submit(measure, case, s, Path(scratch)) for s in seeds] for case in cases]
         for (name, env, _), each in zip(cases, runs, strict=True):
