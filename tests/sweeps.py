@@ -4,13 +4,16 @@ import contextlib
 import threading
 from dataclasses import dataclass
 
+from rollyard.api.results import tune_result
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve, to_yaml
 from rollyard.config.schema import Experiment
 from rollyard.config.search import with_search
 from rollyard.launch.executor import TrialActor, TuneExecutor
 from rollyard.launch.tune_adapters import REPORT
+from rollyard.search.conclusion import conclude_search
 from rollyard.search.stages import Sweep
+from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
 
 SEARCH_ONLY = {"finalist_seeds": 0, "confirm_seeds": 0}
@@ -33,6 +36,14 @@ def run_here(run, is_interrupted=lambda: False):
     return Sweep(InProcess(run, run.experiment(), is_interrupted)).run()
 
 
+def tune_here(run):
+    """As `rollyard.tune`, with its report."""
+    executor = InProcess(run, run.experiment(), lambda: False)
+    result = conclude_search(executor, Sweep(executor).run())
+    journal.append(run.journal_file, {"kind": "end", "status": journal.FINISHED, "result": result})
+    return tune_result(run)
+
+
 @dataclass
 class InProcess:
     """An `Executor` for what a search decides, which does not depend on where its trials run."""
@@ -52,6 +63,9 @@ class InProcess:
             for name, point in iter(points.next_trial, None):
                 self._run_trial(ledger, name, point, self.experiment, role, pruning)
                 points.learn_from(name, has_died=False)
+
+    def record_video(self):
+        return "Only a worker records one."
 
     def _run_trial(self, ledger, name, point, experiment, role, pruning):
         ledger.started(name, point)

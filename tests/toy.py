@@ -11,7 +11,8 @@ from rollyard.config.fields import Positive, Whole
 from rollyard.config.params import Params
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.interfaces import AlgorithmSpec, Policy, Task, Trainer
-from rollyard.core.records import Checked, Evaluation, Progress, Score
+from rollyard.core.records import Checked, Evaluation, Progress
+from rollyard.core.scores import Score
 
 ENTRY_POINTS = """
 [rollyard.algorithms]

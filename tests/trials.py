@@ -4,11 +4,13 @@ import contextlib
 import tempfile
 from pathlib import Path
 
+from rollyard.api.arguments import settings_layer
 from rollyard.api.results import train_result
-from rollyard.api.training import settings_layer, with_initial_policy
+from rollyard.api.training import with_initial_policy
 from rollyard.config.loading import resolve
 from rollyard.core.records import Plan
 from rollyard.launch.resuming import store_findings
+from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
 from rollyard.tasks.single_agent.preflight import check_here
 from rollyard.tracking.addresses import store_under
@@ -68,3 +70,16 @@ def train(env, **settings):
         while run.end() is None:
             recorder.record(trial.advance())
     return train_result(run), [*resolved.notices, *found.notices.values()]
+
+
+def go_on(run, longer=None):
+    """As `rollyard.resume`, in the same way."""
+    if longer is not None:
+        run.store_experiment(longer)
+    journal.append(run.journal_file, {"kind": "resumed"})
+    experiment, attempt = run.experiment(), journal.attempts_in(run.events())
+    recorder = Recorder(run, experiment)
+    with contextlib.closing(Trial(experiment, run.checkpoints, attempt=attempt)) as trial:
+        while run.end() is None:
+            recorder.record(trial.advance())
+    return train_result(run)

@@ -3,15 +3,16 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from rollyard.core.errors import InputError, RollyardError, RunError
+from rollyard.core.errors import InputError, RollyardError, RunError, Stop
 from rollyard.core.moved_modules import keep_old_paths
 
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult, compare
-    from rollyard.api.policies import evaluate, load_policy, make_env, record
+    from rollyard.api.policies import evaluate, load_policy, make_env, record, trajectories
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
+    from rollyard.api.tables import history, runs
     from rollyard.api.training import resume, train, train_seeds, tune
-    from rollyard.core.records import Score
+    from rollyard.core.scores import Score
     from rollyard.environment.compiled import CompiledEnv
     from rollyard.policy.policy import SingleAgentPolicy as Policy
     from rollyard.tasks.single_agent.recording import Recording
@@ -28,16 +29,20 @@ __all__ = [
     "RunError",
     "Score",
     "SeedsResult",
+    "Stop",
     "TrainResult",
     "TuneResult",
     "compare",
     "evaluate",
+    "history",
     "load_policy",
     "make_env",
     "record",
     "resume",
+    "runs",
     "train",
     "train_seeds",
+    "trajectories",
     "tune",
 ]
 
@@ -46,10 +51,12 @@ _HOMES = {
     "CompiledEnv": "environment.compiled:CompiledEnv",
     "Policy": "policy.policy:SingleAgentPolicy",
     "Recording": "tasks.single_agent.recording:Recording",
-    "Score": "core.records:Score",
+    "Score": "core.scores:Score",
     **{name: f"api.comparing:{name}" for name in ("CompareResult", "compare")},
     **{name: f"api.results:{name}" for name in ("SeedsResult", "TrainResult", "TuneResult")},
     **{name: f"api.policies:{name}" for name in ("evaluate", "load_policy", "make_env", "record")},
+    "trajectories": "api.policies:trajectories",
+    **{name: f"api.tables:{name}" for name in ("history", "runs")},
     **{name: f"api.training:{name}" for name in ("resume", "train", "train_seeds", "tune")},
 }
 

@@ -99,12 +99,17 @@ def test_the_printed_command_and_link_show_the_run_from_another_folder(
         def shows(*texts):
             return all(text in browser.find_element(By.TAG_NAME, "body").text for text in texts)
 
+        browser.set_window_size(1500, 1000)
         browser.get(link)
-        wait_for(lambda: shows("CartPole-v1", "eval/return_mean"), "the charts")
         wait_for(
-            lambda: browser.find_elements(By.CSS_SELECTOR, ".scatterlayer path.js-line"), "a curve"
+            lambda: shows("CartPole-v1", "eval/return_mean vs train/return_mean"), "the charts"
         )
-        browser.get(link.replace("model-metrics", "artifacts"))
+        charts = wait_for(lambda: browser.find_elements(By.CLASS_NAME, "js-plotly-plot"), "a chart")
+        first = min(charts, key=lambda chart: chart.rect["y"])
+        wait_for(lambda: len(first.find_elements(By.CSS_SELECTOR, "path.js-line")) == 2, "returns")
+        assert first.rect["width"] > 750  # all that MLflow's two side panels leave
+        run_id = cart_pole.json()["mlflow_run_id"]
+        browser.get(f"{link.partition('?')[0]}/{run_id}/artifacts?workflowType=machine_learning")
         wait_for(lambda: shows("learning_curve.png", "policy", "experiment.yaml"), "the artifacts")
 
         dashboard.observe()

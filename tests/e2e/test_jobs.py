@@ -181,6 +181,19 @@ def test_a_sweep_outlives_a_node_its_job_and_the_heads_disk(site, folder, run):
     exported = run("export", result["policy_dir"], "--onnx", site.root / "a.onnx", **site.keys)
     assert "observation" in exported.finish().stdout
 
+    keys, address = site.keys | {"MLFLOW_TRACKING_URI": MLFLOW}, result["run_dir"]
+    run("tag", address, "idea=wider", **keys).finish()
+    (row,) = run("runs", f"s3://{BUCKET}/runs", "--json", **keys).finish().json()["runs"]
+    assert (row["run_dir"], row["status"], row["tags"]) == (address, "finished", {"idea": "wider"})
+    assert site.mlflow.get_run(parent).data.tags["idea"] == "wider"
+    compared = run("compare", address, "--report", site.root / "a.html", "--json", **keys)
+    ((compared_run,),) = (group["runs"] for group in compared.finish().json()["groups"])
+    assert compared_run.startswith(f"{address}/trials/")
+    assert "add --yes" in run("delete", address, **keys).finish(2).stderr
+    run("delete", address, "--yes", **keys).finish()
+    assert not any(copy.path.name in key for key in site.objects("runs"))
+    assert site.mlflow.get_run(parent).info.lifecycle_stage == "deleted"
+
 
 def test_submit_gives_the_jobs_status_and_needs_the_token(run):
     assert "There is no run in" in run("submit", "resume", "nowhere").finish(2).stderr

@@ -3,8 +3,9 @@ import pytest
 
 from rollyard.cli.summary import scored_on
 from rollyard.config.schema import Experiment
-from rollyard.core import records
-from rollyard.core.records import Score, Summary, TrialReport
+from rollyard.core import scores
+from rollyard.core.records import Summary, TrialReport
+from rollyard.core.scores import Score
 from rollyard.storage.run_folder import RunFolder
 from rollyard.tasks.single_agent.score import score
 from rollyard.training.recorder import Recorder
@@ -76,8 +77,8 @@ def test_a_tie_with_the_baseline_is_not_called_a_win():
 def test_a_good_result_gets_no_warning_of_its_critic_or_its_entropy():
     assert findings("value/explained_variance", [0] * 20, is_poor=False) == ""
     assert findings("update/entropy", [1] + [0.001] * 9, is_poor=False) == ""
-    assert not records.is_poor(Score(100, 19.9, (19.8, 20), 10, 20, 0))
-    assert records.is_poor(Score(100, 10.2, (9.8, 10.6), 10, 20, 0))
+    assert not scores.is_poor(Score(100, 19.9, (19.8, 20), 10, 20, 0))
+    assert scores.is_poor(Score(100, 10.2, (9.8, 10.6), 10, 20, 0))
 
 
 def test_a_schedule_that_ends_on_another_env_than_is_scored_is_named(tmp_path):

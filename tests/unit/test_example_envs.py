@@ -26,7 +26,9 @@ def mean_return(env, make_rule, episodes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["inventory", "bin_packing", "gantry_crane", "drone_hover"])
+@pytest.mark.parametrize(
+    "name", ["inventory", "bin_packing", "gantry_crane", "drone_hover", "battery"]
+)
 def test_each_example_keeps_the_contract(name):
     found = check(resolve(TUNING / f"{name}.yaml"))
     assert (found.breaches, found.notices, found.seeding) == ([], {}, "works")

@@ -10,14 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.config.layers import Layer, file_layer, keyword_layer
+from rollyard.api.arguments import settings_layer
+from rollyard.config.changes import changed
+from rollyard.config.layers import Layer, file_layer, keyword_layer, overlay
 from rollyard.config.loading import FORMAT_1_DEFAULTS, resolve
-from rollyard.config.places import Moves, default_storage, is_address, starting_from
+from rollyard.config.places import (
+    Moves,
+    anchored_reference,
+    default_storage,
+    is_address,
+    starting_from,
+)
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import HIDDEN
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Task
-from rollyard.core.records import Score
+from rollyard.core.scores import Score
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.environment.source import EnvSource
 from rollyard.policy.loading import DESCRIPTION_FILE, StartingPolicy, read_policy, stored_spaces
@@ -25,12 +33,22 @@ from rollyard.policy.policy import require_single_agent
 from rollyard.storage.finding import fetched
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
+from rollyard.tasks.single_agent.episodes import Rule
 from rollyard.tracking.addresses import sqlite_file, tracking_address
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from rollyard.tasks.single_agent.recording import Recording
+    from rollyard.tasks.single_agent.task import SingleAgentTask
 
 Location = str | os.PathLike[str]
+Env = Location | Callable[..., Any] | None
+
+_SCORED_SETTINGS = (
+    *("env_config", "max_episode_steps", "wrappers", "action_masks", "info_metrics", "seed"),
+    *("objective", "evaluation", "resources", "runtime_env"),
+)
 
 
 def load_policy(run: Location) -> Any:
@@ -46,27 +64,53 @@ def load_policy(run: Location) -> Any:
 
 
 def evaluate(
-    run: Location,
+    run: Location | Callable[..., Any],
     *,
     episodes: int | None = None,
     seed: int | None = None,
     video: Location | None = None,
-    env: Location | Callable[..., Any] | None = None,
+    env: Env = None,
     sample: bool | None = None,
+    **settings: Any,
 ) -> Score:
     """Score a policy on the plain env, beside a random policy on the same seeds.
 
     Args:
-        run: as for `load_policy`.
+        run: as for `load_policy`. With `env` it may also be a rule, or its `file.py:name`.
         episodes, seed: by default the run's own, which repeats the score that it reported.
         video: an .mp4, .webm or .gif file to record the first episode in.
         env: an experiment file, or an env's name, class or factory, in place of the run's own.
         sample: whether actions are sampled or the most likely ones; by default as in the run.
+        settings: changes to what is scored, such as `env_config={"wind": 3}`.
     """
     file = None if video is None else Path(video).absolute()
-    settings = {"evaluation.episodes": episodes, "seed": seed}
-    with _opened(run, env, settings) as (policy, task):
-        return task.score_stored(policy.with_sampling(sample), file)
+    given = _if_given({"evaluation.episodes": episodes, "seed": seed}) | settings
+    with opened(run, env, settings_layer(given)) as (player, task):
+        if isinstance(player, Policy):
+            return task.score_stored(player.with_sampling(sample), file)
+        if video is not None or sample is not None:
+            raise InputError("video and sample are for a policy. Leave them out for a rule.")
+        return _in_an_env(task).score_rule(player)
+
+
+def trajectories(
+    run: Location | Callable[..., Any],
+    *,
+    episodes: int = 10,
+    seed: int | None = None,
+    env: Env = None,
+    sample: bool | None = None,
+    **settings: Any,
+) -> "pd.DataFrame":
+    """A row for each step, with the observation, the action, the reward and `info`.
+
+    The arguments are those of `evaluate`, and the episodes have the seeds of its first ones.
+    """
+    _require_count(episodes)
+    with opened(run, env, settings_layer(_if_given({"seed": seed}) | settings)) as (player, task):
+        if isinstance(player, Policy):
+            player = require_single_agent(player, "trajectories").with_sampling(sample)
+        return _in_an_env(task).steps_of(player, int(episodes))
 
 
 def record(
@@ -76,26 +120,31 @@ def record(
     episodes: int = 100,
     sample: bool | None = None,
     seed: int | None = None,
-    env: Location | Callable[..., Any] | None = None,
+    env: Env = None,
+    **settings: Any,
 ) -> "Recording":
     """Write a policy's episodes into the folder `output`, as a `dataset` for offline learning.
 
     Args:
-        run, seed, env, sample: as for `evaluate`, whose episodes these are not.
+        run, seed, env, sample, settings: as for `evaluate`, whose episodes these are not.
     """
     from rollyard.tasks.single_agent.recording import record_episodes
-    from rollyard.tasks.single_agent.task import SingleAgentTask
 
-    if not (isinstance(episodes, numbers.Integral) and episodes >= 1):
-        raise InputError(f"episodes: expected how many, from 1 up, got {episodes!r:.80}.")
+    _require_count(episodes)
     if is_address(output):
         raise InputError(f"output: {output} is an address. Name a folder, and copy that.")
     folder = Path(output).expanduser().absolute()
-    with _opened(run, env, {"seed": seed}) as (policy, task):
-        policy = require_single_agent(policy, "record")
-        assert isinstance(task, SingleAgentTask)
+    overrides = settings_layer(_if_given({"seed": seed}) | settings)
+    if overrides.locate(("evaluation", "episodes")):
+        raise InputError("evaluation.episodes is for a score. Say how many with --episodes.")
+    with opened(run, env, overrides) as (player, task):
+        if not isinstance(player, Policy):
+            raise InputError(
+                "record takes a run. For a rule's steps, use `rollyard evaluate --steps`."
+            )
+        policy = require_single_agent(player, "record")
         sample = policy.sampled if sample is None else sample
-        with task.outside_a_run() as source:
+        with _in_an_env(task).outside_a_run() as source:
             return record_episodes(policy, source, task.experiment, int(episodes), folder, sample)
 
 
@@ -109,25 +158,61 @@ def make_env(run: Location, **env_config: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _opened(
-    run: Location, env: Location | Callable[..., Any] | None, settings: dict[str, Any]
-) -> Iterator[tuple[Policy, Task]]:
-    """The policy and its task, in the task's folder. `settings` that are None stay the run's."""
-    overrides = keyword_layer({key: value for key, value in settings.items() if value is not None})
-    with _policy_folder(run) as folder:
-        policy = read_policy(folder)
+def opened(
+    run: Location | Callable[..., Any], env: Env, overrides: Layer
+) -> Iterator[tuple[Policy | Rule, Task]]:
+    """The policy or the rule and its task, in the task's folder."""
+    if others := [key for key in overrides.values if key not in _SCORED_SETTINGS]:
+        raise InputError(
+            f"{others[0]} has no part in playing a policy, so leave it out. These have: "
+            f"{', '.join(_SCORED_SETTINGS)}."
+        )
+    player: Policy | Rule
+    project = Path.cwd()
+    if env is not None:
+        experiment = resolve("python:env" if callable(env) else env, overrides).experiment
+    if callable(run) or _names_a_rule(os.fspath(run)):
         if env is None:
-            experiment, project = _stored_with(folder, run, overrides)
-            _say_what_has_changed(RunFolder(folder.resolve().parent), project)
-        else:
-            experiment = resolve("python:env" if callable(env) else env, overrides).experiment
-            project = Path.cwd()
-            if _kept_normalizers(folder):  # it takes observations as it did in training
+            raise InputError(
+                "A rule has no env of its own. Name one, or an experiment, with --env."
+            )
+        player = Rule(run if callable(run) else anchored_reference(os.fspath(run), project))
+    else:
+        with _policy_folder(run) as folder:
+            player = read_policy(folder)
+            if env is None:
+                experiment, project = _stored_with(folder, run, overrides)
+                _say_what_has_changed(RunFolder(folder.resolve().parent), project)
+            elif _kept_normalizers(folder):  # it takes observations as it did in training
                 experiment = experiment.model_copy(update={"keep_normalizers": True})
+    if changes := overrides.values.get("env_config"):  # also where evaluation has its own
+        scored = overlay(experiment.scored_env_config, changes)
+        experiment = changed(experiment, {"evaluation.env_config": scored}, overrides.source)
     if not callable(env):
         _require_secrets(experiment)
     with starting_from(project):
-        yield policy, experiment.task(env if callable(env) else None)
+        yield player, experiment.task(env if callable(env) else None)
+
+
+def _names_a_rule(text: str) -> bool:
+    return ":" in text and ":/" not in text and not Path(text).exists()
+
+
+def _in_an_env(task: Task) -> "SingleAgentTask":
+    from rollyard.tasks.single_agent.task import SingleAgentTask
+
+    if not isinstance(task, SingleAgentTask):
+        raise InputError(f"{task.experiment.algorithm} has no env with one agent to play in.")
+    return task
+
+
+def _if_given(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _require_count(episodes: int) -> None:
+    if not (isinstance(episodes, numbers.Integral) and episodes >= 1):
+        raise InputError(f"episodes: expected how many, from 1 up, got {episodes!r:.80}.")
 
 
 def load_starting_policy(run: Location) -> tuple[StartingPolicy, bool]:
@@ -169,12 +254,10 @@ def _stored_with(policy_dir: Path, named: Location, overrides: Layer) -> tuple[E
 def _say_what_has_changed(run: RunFolder, project: Path) -> None:
     if run.manifest_file.is_file() and (kept := provenance_of(run)) is not None:
         with starting_from(project):
-            changed = changed_on_disk(
-                {k: v for k, v in kept.digests.items() if k in kept.env_files}
-            )
-        if changed:
+            files = changed_on_disk({k: v for k, v in kept.digests.items() if k in kept.env_files})
+        if files:
             print(
-                f"Note: {listed(run, changed)} changed after this policy was trained. It plays "
+                f"Note: {listed(run, files)} changed after this policy was trained. It plays "
                 "the env as that is now.",
                 file=sys.stderr,
             )
@@ -185,7 +268,7 @@ def _is_in_mlflow(run: Location) -> bool:
 
 
 def _require_secrets(experiment: Experiment) -> None:
-    configs = experiment.env_config, experiment.evaluation.env_config
+    configs = experiment.env_config, experiment.scored_env_config, experiment.evaluation.scenarios
     if HIDDEN in repr((configs, experiment.wrappers, experiment.runtime_env)):
         raise InputError(
             "The env's settings hold a secret, which does not travel with a policy. Evaluate the "
@@ -217,7 +300,9 @@ def _local_policy_folder(path: Path) -> Path:
     if run.manifest_file.is_file():
         run.manifest()
         if not run.policy_dir.is_dir():
-            raise InputError(f"The run {path} has no policy: it has not reached a checkpoint.")
+            has_ended = "result" in (run.end() or {})
+            reason = "it named no winner" if has_ended else "it has not reached a checkpoint"
+            raise InputError(f"The run {path} has no policy: {reason}.")
     for folder in (path, run.policy_dir):
         if (folder / DESCRIPTION_FILE).is_file():
             return folder

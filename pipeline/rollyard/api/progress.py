@@ -36,10 +36,10 @@ _MOST_ROWS = 10
 
 
 class Display(abc.ABC):
-    def __init__(self, experiment: Experiment, show: bool) -> None:
+    def __init__(self, experiment: Experiment, show: bool, is_plain: bool = False) -> None:
         self._experiment, self._show = experiment, show
         self._console = console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        self._is_live = show and (console.is_terminal or console.is_jupyter)
+        self._is_live = show and not is_plain and (console.is_terminal or console.is_jupyter)
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
             rich.progress.BarColumn(bar_width=16),
@@ -102,8 +102,8 @@ class Display(abc.ABC):
 
 
 class RunProgress(Display):
-    def __init__(self, experiment: Experiment, show: bool) -> None:
-        super().__init__(experiment, show)
+    def __init__(self, experiment: Experiment, show: bool, is_plain: bool = False) -> None:
+        super().__init__(experiment, show, is_plain)
         self._lines_shown, self._last_line = 0, time.monotonic()
 
     def _recall(self, events: list[dict[str, Any]]) -> None:
@@ -188,6 +188,8 @@ class SweepProgress(Display):
         if self._is_live and not record.error:
             return
         outcome = record.cause or ("" if record.score is None else number(record.score))
+        if record.violation and not record.error:
+            outcome += " (breaks a constraint)"
         parts = record.name, record.status, outcome, trials.settings_text(record.settings)
         self._print("  " + "  ".join(value_text(part) for part in parts if part))
 
@@ -214,7 +216,7 @@ def ranked_table(records: Sequence[TrialRecord], most: int = _MOST_ROWS) -> Tabl
         table.add_row(
             str(rank),
             "start" if record.is_start else record.name,
-            record.status,
+            "over a limit" if record.violation and record.has_ended else record.status,
             *("" if score is None else number(score) for score in scores),
             f"{record.env_steps:,}",
             *(value_text(record.settings.get(key, ""))[:24] for key in names),

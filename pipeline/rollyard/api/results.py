@@ -1,11 +1,12 @@
 """What the caller gets back, read from the folder of a run or a sweep that has ended."""
 
 import functools
+import html
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.core.records import Score
+from rollyard.core.scores import Score, ScoreOverSeeds
 from rollyard.reports.comparison import Comparison, Estimate
 from rollyard.reports.trial_table import trial_rows
 from rollyard.storage import trials
@@ -20,7 +21,7 @@ class _Stored:
     """Where the storage is an object store, every path is an address in it."""
 
     run_dir: Path | str
-    policy_dir: Path | str
+    policy_dir: Path | str | None  # None for a sweep without a winner
     tracking_uri: str
     mlflow_run_id: str
     warnings: list[str]
@@ -29,6 +30,14 @@ class _Stored:
     def __fspath__(self) -> str:
         """A result can be passed wherever a run's folder can."""
         return str(self.run_dir)
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the report. In a frame, its styles stay out of the notebook's."""
+        if not self._folder.report_file.is_file():
+            return None
+        page = html.escape(self._folder.report_file.read_text(encoding="utf-8"))
+        style = "width: 100%; height: 720px; border: 0"
+        return f'<iframe srcdoc="{page}" sandbox style="{style}"></iframe>'
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,12 @@ class TrainResult(_Stored):
     steps_per_second: float
     policy_env_steps: int
     score: Score
+    stopped_by: str | None = None  # what ended training, unless that was `steps`
+    report: Path | str | None = None
+
+    @property
+    def scenarios(self) -> dict[str, Score]:
+        return self.score.scenarios
 
     @property
     def eval_return_mean(self) -> float:
@@ -57,6 +72,7 @@ class SeedsResult(_Stored):
     runs: list[Path | str]
     report: Path | str
     over_baseline: Comparison | None = None  # these runs against `evaluation.baseline`
+    scenarios: dict[str, Score] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,13 +81,14 @@ class TuneResult(_Stored):
 
     verdict: str
     confirmation: Comparison | None
-    best_experiment: Path | str
+    best_experiment: Path | str | None
     best_settings: dict[str, Any]
     best_schedule: dict[int, dict[str, Any]]
     trials_failed: int
     report: Path | str
     model_uri: str | None
     over_baseline: Comparison | None = None  # the winner against `evaluation.baseline`
+    scenarios: dict[str, Score] = field(default_factory=dict)
 
     @functools.cached_property
     def trials(self) -> "pd.DataFrame":
@@ -90,7 +107,10 @@ def result_of(run: RunFolder) -> TrainResult | SeedsResult | TuneResult:
 
 def train_result(run: RunFolder) -> TrainResult:
     result = _recorded(run)
-    return TrainResult(score=Score.from_json(result.pop("score")), **result, **_stored(run))
+    result["score"] = run.score()
+    if run.report_file.is_file():
+        result["report"] = run.located(run.report_file)
+    return TrainResult(**result, **_stored(run))
 
 
 def seeds_result(run: RunFolder) -> SeedsResult:
@@ -102,6 +122,7 @@ def seeds_result(run: RunFolder) -> SeedsResult:
         runs=[run.located(run.trial(name).path) for name in result["runs"]],
         report=run.located(run.report_file),
         over_baseline=_comparison(result.get("over_baseline")),
+        scenarios=_scenarios(result),
     )
 
 
@@ -112,14 +133,19 @@ def tune_result(run: RunFolder) -> TuneResult:
         warnings=result["warnings"],
         verdict=result["verdict"],
         confirmation=_comparison(result["confirmation"]),
-        best_experiment=run.located(run.best_file),
+        best_experiment=run.located(run.best_file) if result["runs"] else None,
         best_settings=result["settings"],
         best_schedule={int(step): settings for step, settings in result["schedule"].items()},
         trials_failed=sum(record.status == trials.FAILED for record in searched),
         report=run.located(run.report_file),
         over_baseline=_comparison(result.get("over_baseline")),
         model_uri=run.manifest().get("model_uri"),
+        scenarios=_scenarios(result),
     )
+
+
+def _scenarios(result: dict[str, Any]) -> dict[str, Score]:
+    return {k: ScoreOverSeeds.from_json(each) for k, each in result.get("scenarios", {}).items()}
 
 
 def _comparison(fields: dict[str, Any] | None) -> Comparison | None:
@@ -136,7 +162,7 @@ def _stored(run: RunFolder) -> dict[str, Any]:
     return {
         "_folder": run,
         "run_dir": run.located(run.path),
-        "policy_dir": run.located(run.policy_dir),
+        "policy_dir": run.located(run.policy_dir) if _recorded(run).get("runs") != [] else None,
         "tracking_uri": run.manifest()["tracking_uri"],
         "mlflow_run_id": (run.mlflow_ids() or {}).get("run_id", ""),
     }

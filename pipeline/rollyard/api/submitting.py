@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollyard.config.layers import command_line_layer
+from rollyard.config.layers import command_line_layer, without_overrides
 from rollyard.config.loading import resolve
 from rollyard.config.places import default_storage, local_storage, split_file_reference
 from rollyard.config.search import with_search
@@ -32,8 +32,8 @@ def submit(
 ) -> Submitted:
     storage = local_storage(default_storage())
     if command == "resume":
-        if len(arguments) > 1:
-            raise InputError("resume takes one run: rollyard submit resume [RUN]")
+        if len(without_overrides(arguments)[0]) > 1:
+            raise InputError("resume takes one run: rollyard submit resume [RUN] [KEY=VALUE ...]")
         words = [(argument, scrub(argument) != argument) for argument in arguments]
     elif not arguments:
         raise InputError(f"Name a file or an env: rollyard submit {command} EXPERIMENT")

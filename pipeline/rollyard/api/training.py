@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollyard.api.arguments import settings_layer
 from rollyard.api.progress import Display, RunProgress, SweepProgress
 from rollyard.config.changes import changed, setting_of
 from rollyard.config.layers import Layer, keyword_layer
@@ -26,20 +27,21 @@ ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
 
 
 def train(
-    experiment: ExperimentArgument, *, progress: bool = True, **settings: Any
+    experiment: ExperimentArgument, *, progress: bool = True, debug: bool = False, **settings: Any
 ) -> "TrainResult":
     """Train one policy, score it, and record the run in MLflow.
 
     Args:
         experiment: an experiment file, an env's name, or an env class or factory.
         progress: whether to show progress on standard error. Notices are shown either way.
+        debug: whether to train in this very process, so that a debugger works.
         settings: keys of the experiment file, such as `steps=100_000` or `params={"lr": 1e-3}`.
 
     Raises:
         InputError: the settings, the env or a store cannot be used.
         RunError: the run failed. Its folder keeps the best policy so far.
     """
-    result = train_with(experiment, settings_layer(settings), progress)
+    result = train_with(experiment, settings_layer(settings), progress, debug)
     _say(progress, result.warnings)
     return result
 
@@ -65,23 +67,24 @@ def tune(experiment: ExperimentArgument, *, progress: bool = True, **settings: A
 
 
 def resume(
-    run: str | os.PathLike[str] | None = None, *, progress: bool = True
+    run: str | os.PathLike[str] | None = None, *, progress: bool = True, **settings: Any
 ) -> "TrainResult | SeedsResult | TuneResult":
     """Go on with a run or a sweep that was cut short. For a finished one, update MLflow.
 
     Args:
         run: its folder or address, or a storage, whose newest run is meant. By default `runs`.
+        settings: `steps`, `stop` or `target_return`, to train a run longer, also a finished one.
 
     Raises:
         InputError: there is no such run, or it is still running.
     """
-    result = resume_with(run, progress)
+    result = resume_with(run, progress, keyword_layer(settings))
     _say(progress, result.warnings, getattr(result, "verdict", None))
     return result
 
 
 def resume_with(
-    location: str | os.PathLike[str] | None, show: bool
+    location: str | os.PathLike[str] | None, show: bool, overrides: Layer
 ) -> "TrainResult | SeedsResult | TuneResult":
     from rollyard.storage.finding import find_run
 
@@ -97,15 +100,20 @@ def resume_with(
     with resuming.taken_up(found, say) as supervisor:
         run = supervisor.run
         kind = RunProgress if run.kind == "train" else SweepProgress
-        with kind(run.experiment(), show) as display:
+        longer = resuming.extended(run, overrides) if overrides.values else None
+        with kind(longer or run.experiment(), show) as display:
             supervisor.listen = display.listen
-            resuming.resume(supervisor)
+            resuming.resume(supervisor, longer)
     return result_of(run)
 
 
-def train_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "TrainResult":
+def train_with(
+    argument: ExperimentArgument, overrides: Layer, show: bool, debug: bool = False
+) -> "TrainResult":
     resolved = resolve_argument(argument, overrides)
-    run = start(argument, resolved, RunProgress(resolved.experiment, show))
+    # A display that redraws itself would write over the debugger's prompt.
+    display = RunProgress(resolved.experiment, show, is_plain=debug)
+    run = start(argument, resolved, display, is_debugged=debug)
 
     from rollyard.api.results import train_result
 
@@ -142,12 +150,6 @@ def _say(show: bool, warnings: list[str], verdict: str | None = None) -> None:
         print(verdict, file=sys.stderr)
     for text in warnings:
         print(f"Warning: {text}", file=sys.stderr)
-
-
-def settings_layer(settings: dict[str, Any]) -> Layer:
-    notices: list[str] = []
-    layer = keyword_layer(_named(settings, notices))
-    return replace(layer, notices=notices + layer.notices)
 
 
 def resolve_argument(argument: ExperimentArgument, overrides: Layer) -> Resolved:
@@ -204,22 +206,3 @@ def with_initial_policy(resolved: Resolved) -> tuple[Resolved, "StartingPolicy |
     fitting["keep_normalizers"] = experiment.keep_normalizers or kept_normalizers
     experiment = changed(experiment, fitting, "init_from")
     return replace(resolved, experiment=experiment, notices=notices), initial
-
-
-def _named(value: Any, notices: list[str], key: str = "") -> Any:
-    """Replace each wrapper, network and baseline by the reference that a file would hold."""
-    if key in ("", "policy", "evaluation") and isinstance(value, dict):
-        return {
-            name: _named(item, notices, f"{key}.{name}".lstrip(".")) for name, item in value.items()
-        }
-    if key == "wrappers" and isinstance(value, list | tuple):
-        return [_named(item, notices, key) for item in value]
-    if key == "wrappers" and isinstance(value, dict):
-        return {_named(name, notices, key): settings for name, settings in value.items()}
-    if key in ("wrappers", "policy.custom", "evaluation.baseline") and callable(value):
-        from rollyard.environment.loading.passed_objects import as_named
-
-        reference, found = as_named(value, key)
-        notices += found
-        return reference
-    return value

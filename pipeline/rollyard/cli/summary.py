@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from rich.console import Console
 from rollyard.api.progress import ranked_table
 from rollyard.config.places import default_storage
 from rollyard.config.secrets import redact, scrub
+from rollyard.core.scores import as_json
 from rollyard.reports import wording
 from rollyard.reports.wording import number
 from rollyard.storage import trials
@@ -29,12 +31,11 @@ from rollyard.tracking.addresses import (
 
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult
+    from rollyard.api.importing import Imported
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
-    from rollyard.core.records import Score
+    from rollyard.core.scores import Score
     from rollyard.policy.onnx_export import Signature
     from rollyard.tasks.single_agent.recording import Recording
-
-SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
 
 _ROWS = 5
 
@@ -55,20 +56,8 @@ def scored_on(run: RunFolder) -> list[tuple[str, str]]:
 
 
 def of_score(score: "Score", warnings: list[str]) -> str:
-    low, high = score.return_ci95
-    lines = [
-        f"Score    {number(score.return_mean)}  (95% interval {number(low)} to {number(high)}, "
-        f"over {score.episodes} episodes)",
-        f"Random   {number(score.random_return_mean)}  (on the same seeds)",
-    ]
-    if score.baseline_return_mean is not None and (lead := score.lead_over_baseline_ci95):
-        lines.append(
-            f"Baseline {number(score.baseline_return_mean)}  (on the same seeds; the policy's "
-            f"lead is {number(lead[0])} to {number(lead[1])})"
-        )
-    if score.sampled:
-        lines.append(f"Actions  {SAMPLED}")
-    return "\n".join(lines + [f"Warning  {text}" for text in warnings])
+    scores = wording.of_score(score) + wording.of_scenarios(score.scenarios)
+    return _lines([*scores, *(("Warning", text) for text in warnings)])
 
 
 def of_recording(made: "Recording") -> str:
@@ -78,6 +67,24 @@ def of_recording(made: "Recording") -> str:
         f"{number(made.return_mean)}\n\nNext\n"
         f"  rollyard train ENV algorithm=bc dataset={shlex.quote(str(made.file.parent))}"
     )
+
+
+def of_init(files: list[Path]) -> str:
+    experiment = shlex.quote(str(files[-1]))
+    return (
+        f"Wrote    {' and '.join(map(str, files))}\n\nNext\n  rollyard check {experiment}\n"
+        f"  rollyard train {experiment}"
+    )
+
+
+def of_import(made: "Imported") -> str:
+    written = made.policy_dir or made.experiment
+    facts = [
+        ("Wrote", written),
+        *(("Left out", value_text(each)) for each in made.not_carried_over),
+    ]
+    command = "train" if made.policy_dir is None else "evaluate"
+    return f"{_lines(facts)}\n\nNext\n  rollyard {command} {shlex.quote(str(written))}"
 
 
 def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:
@@ -95,16 +102,19 @@ def of_run(result: "TrainResult") -> str:
         *(f"{label:8} {text}" for label, text in scored_on(result._folder)),
         f"Trained  {result.env_steps:,} steps at {result.steps_per_second:,.0f} steps/s; "
         f"the best policy was at step {result.policy_env_steps:,}",
-        f"Policy   {result.policy_dir}",
-        next_steps(result._folder),
     ]
-    return "\n".join(lines)
+    if result.stopped_by is not None:
+        lines.append(f"Stopped  early: {wording.STOPS[result.stopped_by]}")
+    lines.append(_lines([("Policy", result.policy_dir), ("Report", result.report)]))
+    return "\n".join([*lines, next_steps(result._folder)])
 
 
 def next_steps(run: RunFolder) -> str:
     folder, links = shlex.quote(str(run.located(run.path))), links_to(run).splitlines()
     lines = ["", "Next", f"  rollyard evaluate {folder}"]
-    if (provenance_of(run) or Provenance()).can_render:
+    if not run.policy_dir.is_dir():
+        del lines[-1]
+    elif (provenance_of(run) or Provenance()).can_render:
         lines[-1] += " --video episode.mp4"
     opening = "  open"
     if not is_server(run.manifest()["tracking_uri"]):
@@ -137,8 +147,16 @@ def run_as_json(result: "TrainResult") -> dict[str, Any]:
         "baseline_return_mean": result.score.baseline_return_mean,
         "lead_over_baseline_ci95": result.score.lead_over_baseline_ci95,
         "sampled": result.score.sampled,
+        "objective": result.score.objective and asdict(result.score.objective),
+        "scenarios": scenarios_as_json(result.scenarios),
+        "stopped_by": result.stopped_by,
+        "report": result.report,
         "warnings": result.warnings,
     }
+
+
+def scenarios_as_json(scenarios: dict[str, "Score"]) -> dict[str, Any]:
+    return {name: as_json(score) for name, score in scenarios.items()}
 
 
 def of_sweep(result: "TuneResult") -> str:
@@ -150,11 +168,12 @@ def of_sweep(result: "TuneResult") -> str:
     if result.best_schedule:
         settings += f", then {wording.count_of(len(result.best_schedule), 'change')}"
     facts = [
+        *wording.of_objective(run.experiment().objective),
         *(wording.of_confirmation(result.confirmation) if result.confirmation else []),
         *_about_the_score(result),
         *(("Warning", text) for text in result.warnings),
         ("Trials", counts),
-        ("Best", settings),
+        ("Best", settings or None),
         ("File", result.best_experiment),
         ("Policy", result.policy_dir),
         *_registered_model(result),
@@ -166,6 +185,7 @@ def of_sweep(result: "TuneResult") -> str:
 def of_seeds(result: "SeedsResult") -> str:
     run = result._folder
     facts = [
+        *wording.of_objective(run.experiment().objective),
         ("Score", wording.of_estimate(result.estimate)),
         *_about_the_score(result),
         *(("Warning", text) for text in result.warnings),
@@ -186,8 +206,10 @@ def _about_the_score(result: "TuneResult | SeedsResult") -> list[tuple[str, str]
     run, facts = result._folder, []
     if result.over_baseline is not None:
         facts.append(wording.of_baseline(result.over_baseline))
-    if json.loads((run.policy_dir / "policy.json").read_bytes()).get("sampled"):
-        facts.append(("Actions", SAMPLED))
+    facts += wording.of_scenarios(result.scenarios)
+    description = run.policy_dir / "policy.json"
+    if description.is_file() and json.loads(description.read_bytes()).get("sampled"):
+        facts.append(("Actions", wording.SAMPLED))
     return facts + scored_on(run)
 
 
@@ -203,7 +225,7 @@ def _registered_model(result: "TuneResult") -> list[tuple[str, str]]:
 
 
 def _lines(facts: Iterable[tuple[str, object]]) -> str:
-    return "\n".join(f"{label:8} {text}" for label, text in facts)
+    return "\n".join(f"{label:8} {text}" for label, text in facts if text is not None)
 
 
 def _table(records: list[trials.TrialRecord]) -> str:

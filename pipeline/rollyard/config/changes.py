@@ -82,6 +82,16 @@ def scheduled_settings(experiment: Experiment, env_steps: int) -> Settings:
     return {key: value for step in due for key, value in experiment.schedule[step].items()}
 
 
+def training_settings(experiment: Experiment, env_steps: int, stage: int) -> Settings:
+    """What that stage of the curriculum changes, and on top of it the schedule."""
+    of_stage = {}
+    if experiment.curriculum:
+        of_stage["env_config"] = experiment.with_env_changes(
+            experiment.curriculum[stage].env_config
+        )
+    return of_stage | scheduled_settings(experiment, env_steps)
+
+
 def check_schedule(experiment: Experiment, source: str) -> None:
     bare = experiment.model_copy(update={"schedule": {}})
     for step, settings in experiment.schedule.items():

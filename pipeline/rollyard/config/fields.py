@@ -46,7 +46,8 @@ Text = Annotated[str, Field(min_length=1)]
 AnyCase = BeforeValidator(_lower)
 # A list or a mapping whose lines are all commented out reads as null.
 OrEmpty = BeforeValidator(lambda value: [] if value is None else value)
-Keywords = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+OrNoKeys = BeforeValidator(lambda value: {} if value is None else value)
+Keywords = Annotated[dict[str, Any], OrNoKeys]
 Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
 
 

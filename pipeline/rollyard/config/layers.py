@@ -1,5 +1,6 @@
 """The sources of settings (a preset, a file, overrides), and how they stack."""
 
+import copy
 import math
 import os
 import re
@@ -12,6 +13,14 @@ from rollyard.config import yaml_text
 from rollyard.config.yaml_text import KeyPath
 from rollyard.core.errors import InputError
 from rollyard.core.registry import ALGORITHMS
+
+# No default or preset sets these, so a null for one can only mean "without it".
+_CLEARED_BY_NULL = (
+    ("objective", "subject_to"),
+    ("objective",),
+    ("stop",),
+    ("evaluation", "scenarios"),
+)
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,15 @@ def command_line_layer(overrides: Iterable[str]) -> Layer:
     return _dotted_layer(source, pairs)
 
 
+def without_overrides(arguments: Iterable[str]) -> tuple[list[str], Layer]:
+    """The arguments that name runs, and the layer of the others. A path may hold an equals sign."""
+    names, overrides = list[str](), list[str]()
+    for argument in arguments:
+        is_override = re.match(r"[\w.]+=", argument) and not os.path.exists(argument)  # noqa: PTH110
+        (overrides if is_override else names).append(argument)
+    return names, command_line_layer(overrides)
+
+
 def keyword_layer(settings: Mapping[str, Any]) -> Layer:
     notices: list[str] = []
     pairs = [(key, _plain(value, key, notices)) for key, value in settings.items()]
@@ -109,13 +127,23 @@ def merge(layers: Iterable[Layer]) -> dict[str, Any]:
     """Later layers win, key by key; a list is replaced whole."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        merged = _overlay(merged, layer.values)
+        merged = overlay(merged, copy.deepcopy(layer.values))
+        for *sections, name in _CLEARED_BY_NULL:
+            given, kept = _section(layer.values, sections), _section(merged, sections)
+            if name in given and given[name] is None:
+                del kept[name]
     return merged
 
 
-def _overlay(below: Any, above: Any) -> Any:
+def _section(values: Any, path: list[str]) -> dict[str, Any]:
+    for name in path:
+        values = values.get(name) if isinstance(values, dict) else None
+    return values if isinstance(values, dict) else {}
+
+
+def overlay(below: Any, above: Any) -> Any:
     if isinstance(below, dict) and isinstance(above, dict):
-        return below | {key: _overlay(below.get(key), value) for key, value in above.items()}
+        return below | {key: overlay(below.get(key), value) for key, value in above.items()}
     # A section whose lines are all commented out reads as null, and changes nothing.
     return below if above is None and isinstance(below, dict) else above
 

@@ -27,7 +27,12 @@ from rollyard.core.errors import InputError
 # What a stored experiment of release 0.1.0, which had no such keys, was run with.
 FORMAT_1_DEFAULTS = {"keep_normalizers": True}
 
-_MAPPINGS = ("env_config", "params", "schedule", "policy", "evaluation", "resources", "runtime_env")
+_MAPPINGS = (
+    *("tags", "env_config", "stop", "objective", "params", "schedule", "policy", "evaluation"),
+    *("resources", "runtime_env"),
+)
+# The keys that hold one reference to code of the user's.
+REFERENCES = ("policy.custom", "evaluation.baseline", "objective.maximize", "objective.minimize")
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,20 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     if "env" in values:
         values["env"] = anchor(values["env"])
     for key in ("dataset", "init_from"):
-        if isinstance(path := values.get(key), str) and path and not re.match(r"\w{2,}:/", path):
+        if (
+            isinstance(path := values.get(key), str)
+            and path
+            and not re.match(r"\w{2,}:/|minari:", path)
+        ):
             values[key] = anchored_path(path, folder)
-    for section, key in (("policy", "custom"), ("evaluation", "baseline")):
+    if isinstance(values.get("callbacks"), list):
+        values["callbacks"] = list(map(anchor, values["callbacks"]))
+    if isinstance(goal := values.get("objective"), dict) and isinstance(
+        goal.get("subject_to"), dict
+    ):
+        bounds = {anchor(name): bound for name, bound in goal["subject_to"].items()}
+        values["objective"] = goal | {"subject_to": bounds}
+    for section, key in (place.split(".") for place in REFERENCES):
         if isinstance(given := values.get(section), dict) and key in given:
             values[section] = given | {key: anchor(given[key])}
     if isinstance(params := values.get("params"), dict) and isinstance(params.get("rllib"), dict):

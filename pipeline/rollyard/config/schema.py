@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. docs/settings.md explains them."""
 
 import math
+import re
 from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
@@ -19,9 +20,11 @@ from rollyard.config.fields import (
     ConflictError,
     Convolution,
     Count,
+    Keywords,
     MissingEnvError,
     Number,
     OrEmpty,
+    OrNoKeys,
     Positive,
     Section,
     Share,
@@ -30,8 +33,11 @@ from rollyard.config.fields import (
     Whole,
     Width,
 )
+from rollyard.config.goals import Objective, Stage, StopSettings
+from rollyard.config.layers import overlay
 from rollyard.config.params import EnvParams, Params
 from rollyard.config.secrets import secrets_in
+from rollyard.config.tags import Tags
 from rollyard.core.interfaces import AlgorithmSpec, Task
 from rollyard.core.registry import ALGORITHMS, algorithms_using
 
@@ -94,6 +100,16 @@ def _changes(value: Any) -> Any:
     return dotted(value, ("params", "env_config")) if isinstance(value, dict) else value
 
 
+def _scenario_name(name: Any) -> str:
+    """It becomes part of a metric's name. A year is a good one, and YAML reads that as a number."""
+    if not re.fullmatch(r"\w[\w -]{0,59}", str(name)):
+        raise ValueError("expected a name of up to 60 letters, digits, spaces and dashes")
+    return str(name)
+
+
+Scenarios = dict[Annotated[str, BeforeValidator(_scenario_name)], Keywords]
+
+
 class PolicySettings(Section):
     hidden: Annotated[list[Width], Field(max_length=16)] = [64, 64]
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
@@ -118,6 +134,7 @@ class EvaluationSettings(Section):
     baseline: Text | None = None
     env_config: dict[str, Any] | None = None
     actions: Annotated[Literal["auto", "greedy", "sampled"], AnyCase] = "auto"
+    scenarios: Annotated[Scenarios, Field(max_length=50), OrNoKeys] = {}
 
 
 class Resources(Section):
@@ -155,12 +172,13 @@ class Search(Section):
 
 # An algorithm reads only those of these that its spec `uses`.
 ENV_SETTINGS = frozenset(
-    {"env", "env_config", "max_episode_steps", "wrappers", "action_masks", "evaluation.baseline"}
+    {"env", "env_config", "max_episode_steps", "wrappers", "action_masks", "objective"}
+    | {"evaluation.baseline", "evaluation.scenarios"}
 )
 POLICY_SETTINGS = frozenset(f"policy.{key}" for key in PolicySettings.model_fields)
 OPTIONAL_SETTINGS = (
     *sorted(ENV_SETTINGS | POLICY_SETTINGS),
-    *("dataset", "init_from", "info_metrics"),
+    *("dataset", "init_from", "info_metrics", "curriculum"),
     *("resources.env_runners", "resources.learners", "resources.gpus"),
 )
 
@@ -180,15 +198,21 @@ class Experiment(Section):
     preset: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     steps: Count = 1_000_000
     target_return: Number | None = None
+    stop: StopSettings = StopSettings()
+    objective: Objective = Objective()
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     params: SerializeAsAny[Params] = Field({}, validate_default=True)
     schedule: dict[Count, Annotated[dict[str, Any], BeforeValidator(_changes)]] = {}
+    curriculum: Annotated[list[Stage], Field(max_length=100), OrEmpty] = []
+    callbacks: Annotated[list[Text], Field(max_length=100), OrEmpty] = []
     policy: PolicySettings = PolicySettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     resources: Resources = Resources()
     runtime_env: RuntimeEnv = RuntimeEnv()
     storage: Text = "runs"
     tracking_uri: Text | None = None
+    tags: Tags = {}
+    tensorboard: Switch = False
     search: dict[str, Any] | None = None  # a `Search`, which only a sweep reads
 
     @property
@@ -198,9 +222,20 @@ class Experiment(Section):
 
     @property
     def scored_env_config(self) -> dict[str, Any]:
-        """The `env_config` of every evaluation."""
-        chosen = self.evaluation.env_config
-        return self.env_config if chosen is None else chosen
+        """The `env_config` that chooses the policy and gives the score."""
+        if self.evaluation.env_config is not None:
+            return self.evaluation.env_config
+        return self.with_env_changes(self.curriculum[-1].env_config if self.curriculum else {})
+
+    def with_env_changes(self, changes: dict[str, Any]) -> dict[str, Any]:
+        config: dict[str, Any] = overlay(self.env_config, changes)
+        return config
+
+    @property
+    def own_code(self) -> list[str]:
+        """The references to code of the user's, apart from the env and its wrappers."""
+        named = [self.policy.custom, self.evaluation.baseline, *self.callbacks]
+        return [*filter(None, named), *self.objective.functions]
 
     @property
     def point_spacing(self) -> int:
@@ -274,6 +309,10 @@ class Experiment(Section):
             raise ConflictError(
                 ["resources.gpus", "resources.learners"],
                 "each of several learners needs a card of its own. Set gpus to 1 or 0.",
+            )
+        if any(stage.until_return is None for stage in self.curriculum[:-1]):
+            raise ConflictError(
+                ["curriculum"], "each stage but the last needs an until_return, or it never ends."
             )
         if self.policy.custom_config and not self.policy.custom:
             raise ConflictError(["policy.custom_config"], "this is for a policy.custom; name one.")

@@ -66,7 +66,7 @@ def with_search(resolved: Resolved) -> Resolved:
     evaluation = experiment.evaluation
     if evaluation.env_config is None and any(key.startswith("env_config.") for key in entries):
         completed["evaluation"] = evaluation.model_copy(
-            update={"env_config": experiment.env_config}
+            update={"env_config": experiment.scored_env_config}
         )
     return replace(resolved, experiment=experiment.model_copy(update=completed), notices=notices)
 
@@ -102,6 +102,11 @@ def _problem(experiment: Experiment, search: Search, space: Space) -> str | None
     replaces_all = search.is_population or "algorithm" in search.space
     if scheduled & search.space.keys() or (scheduled and replaces_all):
         return "schedule: it would undo what the search sets. Take it out of the file."
+    staged = {f"env_config.{key}" for stage in experiment.curriculum for key in stage.env_config}
+    if both := staged & search.space.keys():
+        return f"search.space.{min(both)}: the curriculum would undo it. Take it out of one."
+    if search.method == "pb2" and experiment.objective.subject_to:
+        return "search.method: pb2 cannot model a score under constraints. Use pbt or optuna."
     if search.method == "grid":
         for dimension in space.axes.values():
             if dimension.size is None:

@@ -32,6 +32,10 @@ class StoreError(RunError):
     """The run's disk failed. That says nothing about a trial, so the run stops and can resume."""
 
 
+class Stop(Exception):
+    """A callback raises this to end training. The best policy so far is then scored as usual."""
+
+
 def require_supported_platform(platform: str = sys.platform) -> None:
     """A run depends on file locks, sessions and signals that Windows does not have."""
     if platform == "win32":

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from rollyard.core.errors import InputError
-from rollyard.core.records import Checked, Evaluation, Plan, Progress, Score
+from rollyard.core.records import Checked, Evaluation, Plan, Progress
+from rollyard.core.scores import Score
 
 if TYPE_CHECKING:
     from rollyard.config.params import Params
@@ -113,15 +114,15 @@ class Task(abc.ABC):
         return best.policy
 
     def close(self) -> None:
-        """Release what `open` took. It may be called more than once."""
+        """Release what is open. It may be called more than once, and `evaluate` opens it again."""
 
     @abc.abstractmethod
     def score(self, policy: Policy) -> Score:
         """The reported score, on held-out cases, with the task's baselines for comparison."""
 
-    def quick_score(self, policy: Policy) -> float:
+    def quick_score(self, policy: Policy) -> Evaluation:
         """A score that only ranks the trials of a search."""
-        return self.score(policy).return_mean
+        return Evaluation(policy, self.score(policy).return_mean)
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
         """`score` outside a run, where nothing has been checked or set up."""

@@ -18,7 +18,7 @@ MOVED = {
     "experiment.algorithms": "core.registry",
     "experiment.explanations": "config.explanations",
     "policy.mlp": "policy.numpy_networks",
-    "policy.score": "core.records",
+    "policy.score": "core.scores",
     "policy.table": "policy.numpy_networks",
     "policy.world_model": "policy.numpy_networks",
     "rllib.algorithm": "algorithms.ppo.trainer",

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from rollyard.config.schema import Experiment
     from rollyard.core.interfaces import Policy
+    from rollyard.core.scores import Score
     from rollyard.storage.journal import Event
     from rollyard.storage.provenance import Provenance
+
+StoppedBy = Literal[
+    "target_return", "stop.patience", "stop.minutes", "curriculum", "callback", "optimum"
+]
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Plan:
     if_spaces_differ: str = ""
     idle_cores: int = 1  # the cores that this run may use without being asked to
     is_thorough: bool = False  # whether to take the time that `rollyard check` has
+    is_debugged: bool = False  # whether the user's code has to run in this process
 
 
 @dataclass
@@ -54,54 +60,24 @@ class Evaluation:
     return_mean: float
     metrics: dict[str, float] = field(default_factory=dict)  # any others, under eval/
     cost: int = 0  # in steps
-
-
-@dataclass(frozen=True)
-class Score:
-    """`return_ci95` covers the variance between episodes, not between training seeds.
-
-    `episodes_cut` counts the policy's episodes that had not ended at the step bound.
-    `lead_over_baseline_ci95` is for the mean of the differences on each seed.
-    `sampled` says whether the policy's actions were sampled, and not the most likely ones.
-    """
-
-    episodes: int
-    return_mean: float
-    return_ci95: tuple[float, float]
-    random_return_mean: float
-    episode_length_mean: float
-    episodes_cut: int
-    baseline_return_mean: float | None = None
-    lead_over_baseline_ci95: tuple[float, float] | None = None
-    sampled: bool = False
+    objective: float | None = None  # the experiment's own, with the sign that makes higher better
+    violation: float = 0.0  # of the objective's constraints
 
     @property
-    def warnings(self) -> list[str]:
-        found = []
-        if self.return_ci95[0] <= self.random_return_mean:
-            found.append("This policy is not clearly better than acting at random.")
-        if (lead := self.lead_over_baseline_ci95) is not None and lead[0] <= 0:
-            verdict = "worse than" if lead[1] < 0 else "not clearly better than"
-            found.append(f"This policy is {verdict} the baseline.")
-        if self.episodes_cut:
-            found.append(
-                f"{self.episodes_cut} episodes had not ended and were cut short. "
-                "Set max_episode_steps to give the env a time limit."
-            )
-        return found
+    def score(self) -> float:
+        return self.return_mean if self.objective is None else self.objective
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Score:
-        plain: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()
-        }
-        return cls(**plain)
+    @property
+    def merit(self) -> float:
+        return merit(self.score, self.violation)
 
 
-def is_poor(score: Score) -> bool:
-    """Whether the policy fails to beat a random one clearly, or loses to the baseline."""
-    lead = score.lead_over_baseline_ci95
-    return score.return_ci95[0] <= score.random_return_mean or (lead is not None and lead[1] < 0)
+def merit(score: float, violation: float) -> float:
+    """One number to rank by. What breaks a constraint lies below all else, by how far it does.
+
+    Only its order has a meaning, which is all that pruning, Optuna and PBT use.
+    """
+    return -1e100 * (1 + violation) if violation else score
 
 
 @dataclass(frozen=True)
@@ -116,7 +92,7 @@ class TrialRole:
 
 
 class Standing(NamedTuple):
-    """A trial's periodic evaluations, up to one of the steps of `TrialRole.compared_at`."""
+    """The `merit` of a trial's periodic evaluations, up to a step of `TrialRole.compared_at`."""
 
     step: int
     best_return: float
@@ -132,6 +108,8 @@ class Summary:
     policy_env_steps: int
     return_mean: float
     score: Score | None  # None where the return only ranks the trial
+    stopped_by: StoppedBy | None = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -146,6 +124,7 @@ class TrialReport:
     is_best_checkpoint: bool = False
     is_milestone: bool = False
     score: float | None = None  # the best periodic evaluation, and in the end the final score
+    violation: float = 0.0  # of the constraints, on the same episodes
     curve_mean: float | None = None  # of the periodic evaluations
     standing: Standing | None = None
     # As in a `TrialRecord`, and the trial that saved the checkpoint that this one started from.

@@ -36,18 +36,24 @@ def may_hold_arrays(name: str) -> bool:
 
 
 def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Columns:
-    """Envs overstep the bounds of a Box, so only discrete fields have any here."""
+    """Images have none. Envs overstep the bounds of a Box, so only discrete fields have any."""
     parts = [
         (*bounds_of(field.space), np.ones(size_of(field.space), bool))
         if field.one_hot
         else tuple(np.full(size_of(field.space), each) for each in (-np.inf, np.inf, False))
-        for field in encoder.fields
+        for field in encoder.others
     ]
-    return Columns(_names(root, encoder.fields), *map(np.concatenate, zip(*parts, strict=True)))
+    return Columns(_names(root, encoder.others), *map(np.concatenate, zip(*parts, strict=True)))
 
 
 def action_columns(decoder: ActionDecoder) -> Columns:
     return Columns(_names("action", decoder.fields), *decoder.scaling[2:])
+
+
+def named(wanted: Columns, values: np.ndarray) -> dict[str, np.ndarray]:
+    """[rows, numbers] as a column for each name."""
+    each = zip(wanted.names, wanted.whole, values.T, strict=True)
+    return {name: column.astype(np.int64 if whole else np.float32) for name, whole, column in each}
 
 
 def to_features(encoder: ObservationEncoder, values: np.ndarray) -> np.ndarray:
@@ -61,7 +67,7 @@ def to_features(encoder: ObservationEncoder, values: np.ndarray) -> np.ndarray:
 
 def from_features(encoder: ObservationEncoder, features: np.ndarray) -> np.ndarray:
     parts = []
-    for field in encoder.fields:
+    for field in encoder.others:
         if not field.one_hot:
             parts.append(features[:, field.columns])
             continue

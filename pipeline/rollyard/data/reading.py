@@ -13,6 +13,7 @@ from rollyard.core.errors import InputError
 from rollyard.data import columns
 from rollyard.data.columns import REQUIRED, Columns, loosely
 from rollyard.data.formats import SUFFIXES, read_sheet
+from rollyard.data.minari_datasets import minari_folder, read_minari
 from rollyard.data.sheet import Sheet
 from rollyard.environment.report import Episode
 from rollyard.environment.spaces.actions import ActionDecoder
@@ -86,8 +87,9 @@ def read_dataset(
 ) -> Dataset:
     parts, room = [], most_steps(encoder)
     try:
-        for file in files_of(path)[0]:
-            if (sheet := read_sheet(file, room)) is None:
+        minari = minari_folder(path, local_path(path))
+        for file in [minari] if minari else files_of(path)[0]:
+            if (sheet := read_minari(file, room) if minari else read_sheet(file, room)) is None:
                 raise InputError(
                     f"{path} is past the limit of {most_steps(encoder):,} steps for this env. "
                     "Leave some episodes out."
@@ -108,6 +110,8 @@ def files_of(path: str) -> tuple[list[Path], list[Path]]:
     """The files that are read, and those that are not. Hidden and marker files are in neither."""
     if is_address(path):
         raise InputError(f"{path} is an address. Copy it to a folder, and name that.")
+    if (minari := minari_folder(path, local_path(path))) is not None:
+        return sorted(filter(Path.is_file, minari.rglob("*"))), []
     if (root := local_path(path)).is_file():
         return [root], []
     if not root.is_dir():

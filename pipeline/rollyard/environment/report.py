@@ -12,6 +12,7 @@ import numpy as np
 from rollyard.core.records import Progress
 
 _WINDOW = 100
+_LONGEST_ARRAY = 64
 
 # A return and a length.
 Episode = tuple[float, int]
@@ -57,6 +58,29 @@ class EnvReport:
     def _count(self, name: str, total: float, count: int) -> None:
         old_total, old_count = self.tallies.get(name, (0.0, 0))
         self.tallies[name] = old_total + total, old_count + count
+
+
+def flat_info(info: Any, keys: Sequence[str] | None) -> dict[str, Any]:
+    """A copy of those keys of one step's `info`, or of all, where they hold a number or text.
+
+    A nested key has dots in its name, and a short array is a list.
+    """
+    found = _all_in(info) if keys is None else {key: _look_up(info, key) for key in keys}
+    flat = {}
+    for key, value in found.items():
+        if isinstance(value, np.ndarray | np.generic) and 0 < value.size <= _LONGEST_ARRAY:
+            flat[key] = value.item() if value.size == 1 else value.tolist()
+        elif isinstance(value, bool | int | float | str):
+            flat[key] = value
+    return flat
+
+
+def _all_in(info: Any, prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        name = f"{prefix}{key}"
+        found |= _all_in(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return found
 
 
 def never_counted(key: str) -> str:

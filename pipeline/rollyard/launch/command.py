@@ -21,6 +21,7 @@ from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY
 from rollyard.launch.child import Child
+from rollyard.launch.debugging import for_debugging, train_here
 from rollyard.policy.loading import StartingPolicy
 from rollyard.storage import journal
 from rollyard.storage.bucket import Bucket, address_under
@@ -48,6 +49,7 @@ def launch(
     factory: Any,
     initial: StartingPolicy | None,
     listen: Listener,
+    is_debugged: bool = False,
     **facts: Any,
 ) -> RunFolder:
     """Returns the finished run. `facts` go into its manifest, and give a sweep its `kind`."""
@@ -55,6 +57,8 @@ def launch(
     if is_address(storage):
         Bucket(storage).require()
     plan = Plan(facts.get("kind", "train"), initial.spaces if initial else [], "init_from:")
+    if is_debugged:
+        experiment, plan = for_debugging(experiment), replace(plan, is_debugged=True)
     found, processes = check_before_start(experiment, factory, plan, listen)
     experiment = experiment if found is None else found.experiment
     run = RunFolder.create(experiment, uri, factory, env_processes=processes, **facts)
@@ -68,7 +72,7 @@ def launch(
     if is_address(storage):
         mirror = Mirror(run, Bucket(address_under(storage, *run.path.parts[-2:])))
     with owned(run.path) as lock, mirrored(mirror, listen):
-        Supervisor(run, uri, lock, mirror, listen).run_to_end()
+        Supervisor(run, uri, lock, mirror, listen, is_debugged).run_to_end()
     return run
 
 
@@ -90,7 +94,8 @@ def check_before_start(
         local_cpus(resources, is_sweep)
     elif experiment.runtime_env.pip:
         return None, resources.env_processes or 1  # it is checked on a node that has the packages
-    if not (is_sweep or cluster_address() or resources.env_runners or resources.env_processes):
+    has_its_processes = resources.env_runners or resources.env_processes or plan.is_debugged
+    if not (is_sweep or cluster_address() or has_its_processes):
         plan = replace(plan, idle_cores=cores())
     found = experiment.task(factory).check(plan)
     for subject, text in found.notices.items():
@@ -111,6 +116,7 @@ class Supervisor:
     lock: int
     mirror: Mirror | None
     listen: Listener
+    is_debugged: bool = False
 
     def run_to_end(self, is_resumed: bool = False) -> None:
         run = self.run
@@ -169,10 +175,15 @@ class Supervisor:
             while not (is_ours or is_resumed or run.mlflow_ids()):
                 check()
                 time.sleep(_POLL_SECONDS)
-            driver = Child("rollyard.launch.driver", run, driver_variables(), self.lock)
-            end = self._follow(reader, driver, check)
+            if self.is_debugged:
+                train_here(run, lambda: self._pass_on(reader))
+                end = run.end() or {}
+            else:
+                driver = Child("rollyard.launch.driver", run, driver_variables(), self.lock)
+                end = self._follow(reader, driver, check)
             self.listen({"kind": "phase", "text": "saving"})
-            driver.wait(_DRIVER_EXIT_SECONDS)
+            if driver is not None:
+                driver.wait(_DRIVER_EXIT_SECONDS)
             if reason := tracker.wait(_WRITER_EXIT_SECONDS):
                 self.listen(journal.notice(self._behind(reason)))
         except BaseException as error:
@@ -209,10 +220,8 @@ class Supervisor:
     ) -> journal.Event:
         while True:
             was_running = driver.running
-            for event in reader.read():
-                if event["kind"] == "end":
-                    return event
-                self.listen(event)
+            if (end := self._pass_on(reader)) is not None:
+                return end
             if not was_running:
                 text = f"Ray's driver died ({driver.wait(0)})."
                 if shutil.disk_usage(self.run.path).free < _RESERVED_BYTES:
@@ -222,6 +231,14 @@ class Supervisor:
                 )
             check()
             time.sleep(_POLL_SECONDS)
+
+    def _pass_on(self, reader: journal.JournalReader) -> journal.Event | None:
+        """Tell the listener of the new events. Returns the end, if that is among them."""
+        for event in reader.read():
+            if event["kind"] == "end":
+                return event
+            self.listen(event)
+        return None
 
     def _close_journal(self, status: str, **details: str) -> None:
         self.run.reserve_file.unlink(missing_ok=True)

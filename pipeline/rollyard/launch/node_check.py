@@ -49,12 +49,13 @@ def check_from_nodes(run: RunFolder, experiment: Experiment) -> Experiment:
 
 def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
     """Whether this node sees the run's folder, and the files of the experiment that it lacks."""
-    references = [experiment.env, experiment.policy.custom, experiment.evaluation.baseline]
+    references = [experiment.env, *experiment.own_code]
     references += [wrapper_parts(wrapper)[0] for wrapper in experiment.wrappers]
     files = {each: split_file_reference(each) for each in references if each}
     missing = [each for each, parts in files.items() if parts and not parts[0].is_file()]
-    if experiment.dataset is not None and not local_path(experiment.dataset).exists():
-        missing.append(experiment.dataset)
+    dataset = experiment.dataset
+    if dataset is not None and not (dataset.startswith("minari:") or local_path(dataset).exists()):
+        missing.append(dataset)
     try:
         return RunFolder(folder).manifest_file.is_file(), missing
     except OSError:

@@ -4,7 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from rollyard.config import changes
+from rollyard.config.goals import EXTENDABLE
+from rollyard.config.layers import Layer
 from rollyard.config.places import is_address, starting_from
+from rollyard.config.schema import Experiment, dotted
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
 from rollyard.core.records import Checked, Plan
@@ -57,22 +61,74 @@ def taken_up(location: str | Path, listen: Listener) -> Iterator[Supervisor]:
             yield Supervisor(run, store_of(run), lock, mirror, listen)
 
 
-def resume(supervisor: Supervisor) -> None:
+def extended(run: RunFolder, overrides: Layer) -> Experiment:
+    """The run's settings with the limits that `overrides` give it, which must let it train on."""
+    settings, before = dotted(overrides.values, ["stop"]), run.experiment()
+    anew = "start a new run."
+    if "init_from" in before.spec.uses and run.policy_dir.is_dir():
+        anew = f"start a new run, if you like with init_from={run.located(run.path)}."
+    if others := [key for key in settings if key not in EXTENDABLE]:
+        raise InputError(
+            f"{others[0]} cannot change in a resume; these can: {', '.join(EXTENDABLE)}. For other "
+            f"settings, {anew}"
+        )
+    if run.kind != "train":
+        raise InputError(
+            "Only a single run can be trained longer, since those of a sweep or of --seeds were "
+            f"scored together at their length. For more steps, {anew}"
+        )
+    experiment = changes.changed(before, settings, overrides.source)
+    done = journal.Frontier(run.events()).env_steps
+    if experiment.steps <= done and not _was_cut_short_in_training_longer(run):
+        raise InputError(f"steps: this run has taken {done:,}. Give the new total, above that.")
+    if done and not run.checkpoints.files:
+        raise InputError(f"{run.path} has no checkpoint, so {anew}")
+    stopped_by = (run.end() or {}).get("result", {}).get("stopped_by")
+    if stopped_by == "optimum":
+        raise InputError("This run's policy is optimal, so more steps would change nothing.")
+    is_limit = stopped_by in ("target_return", "stop.minutes")
+    if is_limit and changes.setting_of(before, stopped_by) == changes.setting_of(
+        experiment, stopped_by
+    ):
+        raise InputError(
+            f"This run was ended by {stopped_by}, which would end it again. Raise that too, or "
+            f"give {stopped_by}=null."
+        )
+    return experiment
+
+
+def _was_cut_short_in_training_longer(run: RunFolder) -> bool:
+    """Its earlier `steps` then end it again, with a score for its best policy."""
+    has_finished = any(event.get("status") == journal.FINISHED for event in run.events())
+    return has_finished and (run.end() or {}).get("status") != journal.FINISHED
+
+
+def resume(supervisor: Supervisor, longer: Experiment | None = None) -> None:
+    """`longer` is what `extended` gave."""
     run = supervisor.run
     if "id" not in run.manifest():
         raise InputError(f"{run.path} was made by a Rollyard that could not resume. Train it anew.")
-    if (run.end() or {}).get("status") == journal.FINISHED:
+    experiment = longer or run.experiment()
+    if experiment == run.experiment() and (run.end() or {}).get("status") == journal.FINISHED:
         supervisor.catch_up()
         return
+    if experiment.steps != run.experiment().steps:
+        text = "What is scheduled over the budget, such as a falling lr, now follows the new one."
+        supervisor.listen(journal.notice(text))
+    if (run.end() or {}).get("result", {}).get("stopped_by") == "callback":
+        text = "A callback stopped this run, and will do so again unless you have changed its file."
+        supervisor.listen(journal.notice(text))
     # Relative paths, the env's own among them, start where they did before.
     with starting_from(run.project):
         with variables_set(_code_to_resume_with(run, supervisor.listen)):
             plan = plan_for_stored(run)
-            found, processes = check_before_start(run.experiment(), None, plan, supervisor.listen)
+            found, processes = check_before_start(experiment, None, plan, supervisor.listen)
         if found is not None:
             for text in _other_versions(run, found):
                 supervisor.listen(journal.notice(text))
             store_findings(run, found)
+        elif longer is not None:
+            run.store_experiment(longer)
         run.record(env_processes=processes)
         supervisor.run_to_end(is_resumed=True)
 

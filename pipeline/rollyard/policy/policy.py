@@ -128,6 +128,10 @@ class SingleAgentPolicy(interfaces.Policy):
                 f"sample: {self.algorithm} learns action values, so it has no distribution to "
                 "sample. Leave this out."
             )
+        return self._copy(sampled)
+
+    def _copy(self, sampled: bool) -> Self:
+        """It shares the weights, and has an episode's memory of its own."""
         both = self.observation_space, self.action_space
         return type(self)(
             *both, self._network, self.masked, self.algorithm, self.env_steps, sampled

@@ -33,7 +33,7 @@ def draw_learning_curve(events: list[Event], title: str, file: Path) -> None:
         ("final/return_mean", "exported policy, on fresh episodes", "tab:green"),
         ("final/random_return_mean", "random policy", "tab:gray"),
     ):
-        for _, value in series(events, name):
+        for _, value in series(events, name)[-1:]:  # a run that trained longer has several
             axes.axhline(value, color=color, linestyle="--", label=f"{label}: {value:.4g}")
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="environment steps", ylabel="episode return", xlim=(0, None))

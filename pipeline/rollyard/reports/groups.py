@@ -1,14 +1,17 @@
 """Runs on disk, gathered by their settings so that those differing only in seed are one group."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from rollyard.config.goals import Objective
+from rollyard.config.objects import without_folders
 from rollyard.config.schema import Experiment, dotted
 from rollyard.config.secrets import redact_dotted
 from rollyard.core.errors import InputError
+from rollyard.core.scores import Score, value_of
 from rollyard.environment.source import EnvSource
 from rollyard.storage import trials
 from rollyard.storage.provenance import Provenance, listed, provenance_of, short_name
@@ -16,14 +19,24 @@ from rollyard.storage.run_folder import RunFolder, runs_under
 from rollyard.storage.trials import value_text
 
 # These decide where a run is kept, not what it learns.
-_INCIDENTAL = {"name", "seed", "storage", "tracking_uri", "search", "preset", "info_metrics"}
-_TASK = ("env", "runtime_env.env_vars", "wrappers", "max_episode_steps", "evaluation.max_steps")
+_INCIDENTAL = {
+    *("name", "seed", "storage", "tracking_uri", "search", "preset", "info_metrics", "tags"),
+    "tensorboard",
+}
+_TASK = (
+    *("env", "runtime_env.env_vars", "wrappers", "max_episode_steps", "evaluation.max_steps"),
+    *("objective.maximize", "objective.minimize", "objective.subject_to"),
+)
+
+# Scores a run's policy again, and also returns the settings that it was then scored on.
+Rescore = Callable[[RunFolder], tuple[Score, Experiment]]
 
 
 @dataclass
 class Group:
     settings: dict[str, Any]  # dotted
     task: list[Any]  # what it is scored on
+    objective: Objective
     runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
     scores: dict[int, float | None] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # digests of code and data, by path
@@ -44,7 +57,9 @@ class Group:
         }
 
 
-def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
+def gather(
+    folders: Sequence[Path], rescore: Rescore | None = None
+) -> tuple[list[Group], list[str]]:
     """The groups in the order that they were first named, and warnings."""
     groups: list[Group] = []
     warnings, seen = [], set()
@@ -60,6 +75,25 @@ def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
             continue
         kept = provenance_of(run)
         alone = _empty_group(run, experiment, kept)
+        value = end.get("value", end.get("result", {}).get("score", {}).get("return_mean"))
+        if rescore is not None and has_failed:
+            warnings.append(
+                f"{run.path} has failed, so it cannot be scored again, and is left out."
+            )
+            continue
+        score = None if has_failed or experiment.objective.is_the_return else run.score()
+        if rescore is not None:
+            score, scored_on = rescore(run)
+            value = None if score.objective and score.objective.broken else value_of(score)
+            # Every policy plays the env's files as they are now.
+            task = _empty_group(run, scored_on, kept).task
+            alone = replace(alone, task=task, objective=scored_on.objective, env_files=set())
+            alone.settings["evaluation.episodes"] = scored_on.evaluation.episodes
+        if score is not None and score.objective is not None and score.objective.broken:
+            warnings.append(
+                f"{run.path} scores {value_of(score):.4g} but counts as failed, since it breaks a "
+                f"constraint: {'; '.join(score.objective.broken)}."
+            )
         group = next((each for each in groups if each.is_like(alone)), alone)
         if group is alone:
             groups.append(group)
@@ -81,18 +115,18 @@ def gather(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
             warnings.append(f"{run.path} has the settings and seed of {earlier}, and is left out.")
             continue
         group.runs[experiment.seed] = run
-        group.scores[experiment.seed] = (
-            None if has_failed else end["result"]["score"]["return_mean"]
-        )
+        group.scores[experiment.seed] = value
     if mixed := [f"{name} {' and '.join(sorted(v))}" for name, v in versions.items() if len(v) > 1]:
         warnings.append(f"These runs had different versions: {'; '.join(mixed)}.")
     return groups, warnings
 
 
 def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None) -> Group:
-    values = experiment.model_dump(exclude=_INCIDENTAL)
+    values = without_folders(experiment.model_dump(exclude=_INCIDENTAL))
     settings = dotted(values, values.keys() - {"schedule"})
-    del settings["evaluation.env_config"]
+    del settings["evaluation.env_config"], settings["evaluation.scenarios"]
+    if settings["resources.env_copies"] == "any":  # as it is where the probe finds no limit
+        settings["resources.env_copies"] = None
     if kept is None:  # release 0.1.0 had no such setting
         settings["keep_normalizers"] = False
     if (pickled := Path(experiment.env or "")).suffix == ".pkl" and pickled.is_file():
@@ -103,7 +137,9 @@ def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None
     if experiment.env is None:
         task.append(experiment.dataset)
     kept = kept or Provenance()
-    return Group(settings, task, files=kept.digests, env_files=set(kept.env_files))
+    return Group(
+        settings, task, experiment.objective, files=kept.digests, env_files=set(kept.env_files)
+    )
 
 
 def differences(groups: Sequence[Group]) -> dict[str, list[Any]]:

@@ -8,8 +8,10 @@ from typing import Any
 
 import jinja2
 
+from rollyard.core.scores import Score, ScoreOverSeeds, details_of
 from rollyard.reports import figures, wording
 from rollyard.reports.comparison import Estimate
+from rollyard.reports.episode_plots import Plotted, plotted
 from rollyard.reports.trial_table import Importance
 from rollyard.storage.run_folder import RunFolder
 from rollyard.storage.trials import value_text
@@ -29,6 +31,9 @@ class Report:
     groups: Mapping[str, Sequence[RunFolder]] = field(default_factory=dict)
     changes: list[dict[str, Any]] = field(default_factory=list)
     seeds: list[dict[str, Any]] = field(default_factory=list)
+    scenarios: list[dict[str, Any]] = field(default_factory=list)
+    episodes: dict[str, list[Plotted]] = field(default_factory=dict)  # by scenario
+    curve: bytes | None = None  # PNG, of a single run
     trials: list[dict[str, Any]] = field(default_factory=list)
     trial_runs: Sequence[RunFolder] = ()  # in the order of `trials`
     importance: Importance | str | None = None  # or why there is none
@@ -43,6 +48,16 @@ class Report:
                 f"{label} score": "failed" if at is None else at for label, at in found.items()
             }
             self.seeds.append({"seed": seed} | cells)
+
+    def show_scenarios(self, score: Score) -> None:
+        if score.scenarios:
+            named = {"(not held out)": score} | score.scenarios
+            self.scenarios = [{"scenario": name} | _row_of(each) for name, each in named.items()]
+
+    def show_episodes(self, score: Score) -> None:
+        for name, each in ({"": score} | score.scenarios).items():
+            if examples := details_of(each).get("examples"):
+                self.episodes[name] = plotted(examples)
 
     def as_html(self) -> str:
         templates = jinja2.Environment(
@@ -59,6 +74,33 @@ class Report:
             trial_curves=runs and figures.trial_curves(runs),
             curves_shown=len(runs),
         )
+
+
+def report_of_run(run: RunFolder, score: Score, warnings: list[str]) -> Report:
+    (_, text), *facts = wording.of_score(score)
+    report = Report(str(run.experiment().name), [f"Score {text}"], facts=facts, warnings=warnings)
+    report.curve = run.curve_file.read_bytes()
+    report.show_scenarios(score)
+    report.show_episodes(score)
+    return report
+
+
+def _row_of(score: Score) -> dict[str, str]:
+    objective = score.objective
+    if objective is None:
+        name, mean, interval = "return", score.return_mean, score.return_ci95
+        baseline, lead = score.baseline_return_mean, score.lead_over_baseline_ci95
+        others = {"random": score.random_return_mean}
+    else:
+        name, mean, interval = objective.name, objective.mean, objective.ci95
+        baseline, lead = objective.baseline_mean, objective.lead_over_baseline_ci95
+        others = objective.constraints
+    row = {name: wording.number(mean), "95% interval": wording.of_range(interval)}
+    if baseline is not None and lead is not None:
+        row |= {"baseline": wording.number(baseline), "lead over it": wording.of_range(lead)}
+    if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:
+        row["lead over the start"] = wording.of_range(score.lead_over_start_ci95)
+    return row | {key: wording.number(value) for key, value in others.items()}
 
 
 def _cell(value: Any, column: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollyard.config.space import is_number
+from rollyard.core.records import merit
 from rollyard.storage.trials import TrialRecord, ranked, value_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -17,6 +18,8 @@ _MIN_TRIALS = 10
 
 def trial_rows(records: Iterable[TrialRecord], keys: Sequence[str]) -> list[dict[str, Any]]:
     """`keys` are the searched ones."""
+    best_first = ranked(records)
+    has_violations = any(record.violation for record in best_first)
     return [
         {
             "rank": rank,
@@ -24,13 +27,14 @@ def trial_rows(records: Iterable[TrialRecord], keys: Sequence[str]) -> list[dict
             "status": record.status,
             "rerun_score": record.rerun_score,
             "search_score": record.score,
+            **({"meets_constraints": not record.violation} if has_violations else {}),
             **{key: record.settings.get(key) for key in keys},
             "env_steps": record.env_steps,
             "seconds": round(record.seconds, 2),
             "device": record.device,
             "error": record.cause,
         }
-        for rank, record in enumerate(ranked(records), 1)
+        for rank, record in enumerate(best_first, 1)
     ]
 
 
@@ -62,7 +66,7 @@ def importance(records: Sequence[TrialRecord], keys: Sequence[str]) -> Importanc
     from scipy.stats import rankdata
     from sklearn.ensemble import ExtraTreesRegressor  # both are slow to import
 
-    ranks = rankdata([-np.inf if record.score is None else record.score for record in records])
+    ranks = rankdata([-np.inf if r.score is None else merit(r.score, r.violation) for r in records])
     if ranks.min() == ranks.max():
         return "All trials had the same score."
 

@@ -2,8 +2,21 @@
 
 from typing import TYPE_CHECKING
 
+from rollyard.config.goals import Objective, label_of
+from rollyard.core.scores import Score, ScoreOverSeeds
+
 if TYPE_CHECKING:
     from rollyard.reports.comparison import Comparison, Estimate
+
+SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
+STOPS = {
+    "target_return": "target_return was reached",
+    "stop.patience": "the evaluations had stopped improving (stop.patience)",
+    "stop.minutes": "its time was up (stop.minutes)",
+    "curriculum": "the last stage of the curriculum was passed",
+    "callback": "a callback stopped it",
+    "optimum": "the policy is optimal",
+}
 
 
 def number(value: float) -> str:
@@ -17,8 +30,70 @@ def count_of(count: int, thing: str) -> str:
     return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
+def of_range(ends: tuple[float, float]) -> str:
+    return f"{number(ends[0])} to {number(ends[1])}"
+
+
 def of_interval(ends: tuple[float, float] | None) -> str:
-    return f"95% interval {number(ends[0])} to {number(ends[1])}" if ends else "no interval"
+    return f"95% interval {of_range(ends)}" if ends else "no interval"
+
+
+def of_score(score: Score) -> list[tuple[str, str]]:
+    """Lines of a label and a text."""
+    interval = of_interval(score.return_ci95)
+    lines = [
+        ("Score", f"{number(score.return_mean)}  ({interval}, over {score.episodes} episodes)"),
+        ("Random", f"{number(score.random_return_mean)}  (on the same seeds)"),
+    ]
+    if score.baseline_return_mean is not None and (lead := score.lead_over_baseline_ci95):
+        aside = f"on the same seeds; the policy's lead is {of_range(lead)}"
+        lines.append(("Baseline", f"{number(score.baseline_return_mean)}  ({aside})"))
+    if score.objective is not None:
+        lines.append(("Goal", _beside_rivals(score)))
+    if score.sampled:
+        lines.append(("Actions", SAMPLED))
+    return lines
+
+
+def of_scenarios(scenarios: dict[str, Score]) -> list[tuple[str, str]]:
+    return [("Scenario", f"{name}: {_beside_rivals(each)}") for name, each in scenarios.items()]
+
+
+def of_objective(objective: Objective) -> list[tuple[str, str]]:
+    """What the scores of a sweep are, where they are not returns."""
+    if objective.is_the_return:
+        return []
+    text = f"scores are {'minus ' if objective.minimize else ''}{label_of(objective.measure)}"
+    if bounds := [f"{label_of(name)} {bound}" for name, bound in objective.subject_to.items()]:
+        text += f"; a run counts as failed unless {' and '.join(bounds)}"
+    return [("Goal", text)]
+
+
+def _beside_rivals(score: Score) -> str:
+    """The objective, or else the return, with all that it can be compared to."""
+    objective, bounded = score.objective, ""
+    if objective is None:
+        head, parts = number(score.return_mean), [of_interval(score.return_ci95)]
+        baseline, lead = score.baseline_return_mean, score.lead_over_baseline_ci95
+    else:
+        head, parts = f"{objective.name} {number(objective.mean)}", [of_interval(objective.ci95)]
+        bounded = "".join(
+            f", with {name} {number(mean)}"
+            for name, mean in objective.constraints.items()
+            if name != objective.name
+        )
+        baseline, lead = objective.baseline_mean, objective.lead_over_baseline_ci95
+    if isinstance(score, ScoreOverSeeds):
+        parts.insert(0, f"IQM of {count_of(len(score.scores), 'seed')}")
+    if baseline is not None and lead is not None:
+        is_over_limit = objective is not None and objective.baseline_broken
+        aside = ", which breaks a constraint" if is_over_limit else ""
+        parts.append(f"baseline {number(baseline)}{aside}; lead {of_range(lead)}")
+    elif objective is None:
+        parts.append(f"random {number(score.random_return_mean)}")
+    if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:
+        parts.append(f"lead over the starting settings {of_range(score.lead_over_start_ci95)}")
+    return f"{head}  ({'; '.join(parts)}){bounded}"
 
 
 def of_estimate(estimate: "Estimate") -> str:
@@ -30,13 +105,19 @@ def of_estimate(estimate: "Estimate") -> str:
     return f"{number(estimate.iqm)}  (IQM of {seeds}; {of_interval(estimate.ci95)}{aside})"
 
 
-def of_lead(comparison: "Comparison") -> str | None:
+def of_lead(comparison: "Comparison", name: str, other: str) -> list[tuple[str, str]]:
+    """The lead can be certain while single runs overlap, so each figure says what it compares."""
     if comparison.lead is None:
-        return None
-    return (
-        f"{number(comparison.lead)}  ({of_interval(comparison.lead_ci95)}; probability of "
-        f"improvement {comparison.probability_of_improvement:.0%})"
+        return []
+    lead = (
+        f"{number(comparison.lead)}  ({of_interval(comparison.lead_ci95)}; the {name} IQM less the "
+        f"{other} one, which decides the verdict)"
     )
+    wins = (
+        f"{comparison.probability_of_improvement:.0%}  (the probability of improvement: that one "
+        f"{name} run beats one {other} run, each on any of its seeds)"
+    )
+    return [("Lead", lead), ("Wins", wins)]
 
 
 def of_confirmation(confirmation: "Comparison") -> list[tuple[str, str]]:
@@ -44,8 +125,7 @@ def of_confirmation(confirmation: "Comparison") -> list[tuple[str, str]]:
     lines = [("Starting", of_estimate(confirmation.baseline))]
     if confirmation.verdict != "unchanged":
         lines.append(("Chosen", of_estimate(confirmation.best)))
-        if lead := of_lead(confirmation):
-            lines.append(("Lead", lead))
+        lines += of_lead(confirmation, "chosen", "starting")
     return lines
 
 
@@ -67,14 +147,16 @@ def of_losing_to_baseline(over_baseline: "Comparison") -> str | None:
     return None
 
 
-def of_sweep(confirmation: "Comparison | None") -> str:
+def of_sweep(confirmation: "Comparison | None", has_constraints: bool = False) -> str:
     if confirmation is None:
         return "No verdict: search.confirm_seeds is 0, so the best trial may only have been lucky."
     best, baseline = confirmation.best, confirmation.baseline
     if confirmation.verdict == "unchanged":
         return "Tuning did not help: the starting settings were the best that it found."
+    failed = "failed or broke a constraint" if has_constraints else "failed"
     failures = "".join(
-        f" The {name} settings failed on {side.seeds_failed} of {count_of(side.seeds, 'new seed')}."
+        f" The {name} settings {failed} on {side.seeds_failed} of "
+        f"{count_of(side.seeds, 'new seed')}."
         for name, side in (("chosen", best), ("starting", baseline))
         if side.seeds_failed
     )
@@ -82,6 +164,9 @@ def of_sweep(confirmation: "Comparison | None") -> str:
         worse = "" if best.iqm is None else " On new seeds the chosen ones are worse."
         return f"Tuning did not help, so the starting settings are kept.{worse}{failures}"
     if confirmation.lead is None:
+        if has_constraints and best.iqm is not None and best.seeds >= 5:
+            helped = "Tuning helped: on new seeds only the chosen settings meet the constraints."
+            return helped + failures
         return f"No verdict.{failures}"
     return {
         "better": "Tuning helped: on new seeds the chosen settings beat the starting ones.",

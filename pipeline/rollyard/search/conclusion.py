@@ -1,5 +1,6 @@
 """What a sweep leaves in its folder: the best settings and policy, the table and the report."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -7,8 +8,16 @@ from rollyard.config.changes import Settings
 from rollyard.config.loading import to_yaml
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
+from rollyard.core.scores import (
+    Score,
+    baseline_value_of,
+    scenario_metrics,
+    scenario_warnings,
+    value_of,
+)
 from rollyard.reports import wording
 from rollyard.reports.comparison import Comparison, Estimate, compare_scores
+from rollyard.reports.over_seeds import over_seeds
 from rollyard.reports.trial_table import as_csv, importance, trial_rows
 from rollyard.search.executor import Executor
 from rollyard.storage import journal, trials
@@ -31,6 +40,7 @@ class Winner:
     baseline_runs: list[str]
     confirmation: Comparison | None
     warnings: list[str]
+    why_there_is_none: str | None = None
 
 
 def export(sweep: RunFolder, name: str, experiment: Experiment) -> None:
@@ -56,11 +66,12 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
     keys, confirmation = sweep.searched_keys(), winner.confirmation
     searched = trials.ranked(sweep.trial_records())
     keeps_start = confirmation is not None and confirmation.favors_baseline
-    over_baseline = _over_the_baseline(sweep, winner.baseline_runs if keeps_start else winner.runs)
+    names = winner.baseline_runs if keeps_start else winner.runs
+    verdict = wording.of_sweep(confirmation, bool(experiment.objective.subject_to))
     warnings = [*winner.warnings, *warnings_about_files(sweep)]
     report = Report(
         title=f"Tuning {experiment.name}",
-        verdicts=[wording.of_sweep(confirmation)],
+        verdicts=[winner.why_there_is_none or verdict],
         warnings=warnings,
         changes=[
             {"setting": key, "starting": winner.start.get(key), "chosen": winner.settings.get(key)}
@@ -69,7 +80,7 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
         ],
         trials=trial_rows(searched, keys),
         trial_runs=[sweep.trial(record.name) for record in searched],
-        video=executor.record_video(),
+        video=executor.record_video() if names else None,
     )
     if search_of(experiment)[0].is_population:
         report.importance = "Not estimated: a population's trials copy each other's weights."
@@ -91,10 +102,8 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
             "confirm/probability_of_improvement": confirmation.probability_of_improvement,
         }
         _log(sweep, experiment, values)
-    _show_baseline(sweep, experiment, report, over_baseline)
-    write_whole(sweep.report_file, report.as_html().encode())
-    result = asdict(winner) | {"verdict": report.verdicts[0], "warnings": report.warnings}
-    result["over_baseline"] = over_baseline and asdict(over_baseline)
+    start_names = [] if names == winner.baseline_runs else winner.baseline_runs
+    result = asdict(winner) | _finish_report(sweep, experiment, report, names, start_names)
     if keeps_start:
         result |= {"settings": winner.start, "schedule": {}, "runs": winner.baseline_runs}
     return result
@@ -113,41 +122,76 @@ def conclude_seeds(
         str(experiment.name), [verdict], warnings=warnings, video=executor.record_video()
     )
     report.show({"all seeds": result}, {"all seeds": _runs(sweep, names)})
-    over_baseline = _over_the_baseline(sweep, names)
-    _show_baseline(sweep, experiment, report, over_baseline)
-    write_whole(sweep.report_file, report.as_html().encode())
+    found = _finish_report(sweep, experiment, report, names, [])
     low, high = result.ci95 or (None, None)
     _log(
         sweep, experiment, {"seeds/iqm": result.iqm, "seeds/ci95_low": low, "seeds/ci95_high": high}
     )
+    return found | {"estimate": asdict(result), "runs": names}
+
+
+def _finish_report(
+    sweep: RunFolder, experiment: Experiment, report: "Report", names: list[str], start: list[str]
+) -> dict[str, Any]:
+    """Add what the runs `names` scored beside the baseline and in the scenarios, and write it.
+
+    `start` names the runs of the starting settings. Returns this part of the sweep's result.
+    """
+    scores, scenarios, return_mean = _scores(sweep, names), {}, None
+    report.facts = wording.of_objective(experiment.objective) + report.facts
+    over_baseline = _over_the_baseline(scores)
+    if scores:
+        together = over_seeds(scores, experiment.objective, _scores(sweep, start))
+        if over_baseline is not None:
+            _show_baseline(sweep, experiment, report, over_baseline, together)
+        scenarios, return_mean = together.scenarios, together.return_mean
+        found = scenario_warnings(together, "Over its seeds, this setup")
+        report.warnings += [text for text in found if text not in report.warnings]
+        report.show_scenarios(together)
+        _log(sweep, experiment, scenario_metrics(scenarios))
+        ranked = trials.ranked(
+            sweep.trial_records(), trials.CONFIRM if sweep.kind == "tune" else trials.SEEDS
+        )
+        report.show_episodes(scores[next(each.seed for each in ranked if each.name in names)])
+    write_whole(sweep.report_file, report.as_html().encode())
     return {
-        "estimate": asdict(result),
-        "runs": names,
+        "return_mean": return_mean,
+        "verdict": report.verdicts[0],
         "warnings": report.warnings,
-        "verdict": verdict,
         "over_baseline": over_baseline and asdict(over_baseline),
+        "scenarios": {name: asdict(each) for name, each in scenarios.items()},
     }
 
 
-def _over_the_baseline(sweep: RunFolder, names: list[str]) -> Comparison | None:
-    """These runs' policies beside `evaluation.baseline`, which played the same episodes."""
+def _scores(sweep: RunFolder, names: list[str]) -> dict[int, Score]:
+    """By seed, for those of the runs that have a reported score."""
     seeds = {record.name: record.seed for record in sweep.trial_records()}
-    policy, baseline = {}, {}
-    for name in names:
-        score = (sweep.trial(name).end() or {}).get("result", {}).get("score", {})
-        if score.get("baseline_return_mean") is not None:
-            policy[seeds[name]] = score["return_mean"]
-            baseline[seeds[name]] = score["baseline_return_mean"]
-    return compare_scores(policy, baseline) if policy else None
+    found = {
+        seeds[name]: sweep.trial(name).score() for name in sorted(names, key=seeds.__getitem__)
+    }
+    return {seed: score for seed, score in found.items() if score is not None}
+
+
+def _over_the_baseline(scores: dict[int, Score]) -> Comparison | None:
+    """The policies beside `evaluation.baseline`, which played the same episodes."""
+    baseline = {seed: baseline_value_of(score) for seed, score in scores.items()}
+    if not baseline or None in baseline.values():
+        return None
+    return compare_scores({seed: value_of(score) for seed, score in scores.items()}, baseline)
 
 
 def _show_baseline(
-    sweep: RunFolder, experiment: Experiment, report: "Report", over_baseline: Comparison | None
+    sweep: RunFolder,
+    experiment: Experiment,
+    report: "Report",
+    over_baseline: Comparison,
+    together: Score,
 ) -> None:
-    if over_baseline is None:
-        return
     report.facts.append(wording.of_baseline(over_baseline))
-    if warning := wording.of_losing_to_baseline(over_baseline):
+    if together.objective is not None and together.objective.baseline_broken:
+        broken = "; ".join(together.objective.baseline_broken)
+        report.warnings.append(f"The baseline is no rival, since its {broken}.")
+    elif warning := wording.of_losing_to_baseline(over_baseline):
         report.warnings.append(warning)
     values = {"baseline/iqm": over_baseline.baseline.iqm, "baseline/lead": over_baseline.lead}
     _log(sweep, experiment, values)
@@ -157,7 +201,7 @@ def _runs(sweep: RunFolder, names: list[str]) -> list[RunFolder]:
     return [sweep.trial(name) for name in names]
 
 
-def _log(sweep: RunFolder, experiment: Experiment, values: dict[str, float | None]) -> None:
+def _log(sweep: RunFolder, experiment: Experiment, values: Mapping[str, float | None]) -> None:
     known = {name: value for name, value in values.items() if value is not None}
     event = {"kind": "metrics", "step": experiment.steps, "values": known}
     journal.append(sweep.journal_file, *journal.Frontier(sweep.events()).beyond([event]))

@@ -75,6 +75,7 @@ class Ledger:
         if report.env_steps is not None:
             record.env_steps = report.env_steps
         record.score, record.curve_mean = report.score, report.curve_mean
+        record.violation = report.violation
         record.seconds += seconds
         if report.summary is not None:
             record.status, record.warnings = trials.FINISHED, recorder.warnings

@@ -54,9 +54,15 @@ def train_seeds(executor: Executor, count: int) -> dict[str, Any]:
     (runs,) = rerun(executor, trials.SEEDS, [Candidate("", experiment)], seeds)
     require_a_score(runs, "There is no policy")
     export_best(executor, experiment, runs)
-    warnings = failure_among(runs) + runs[0].warnings
+    warnings = failure_among(runs) + violations_among(runs) + runs[0].warnings
     names = [run.name for run in sorted(runs, key=lambda run: run.seed)]
     return conclude_seeds(executor, estimate(scores_of(runs)), names, warnings)
+
+
+def violations_among(runs: Sequence[TrialRecord]) -> list[str]:
+    if not (count := sum(run.score is not None and run.violation > 0 for run in runs)):
+        return []
+    return [f"{count} of {count_of(len(runs), 'run')} broke a constraint, which counts as failing."]
 
 
 def best_first(runs: Sequence[TrialRecord]) -> list[TrialRecord]:
@@ -64,7 +70,7 @@ def best_first(runs: Sequence[TrialRecord]) -> list[TrialRecord]:
 
 
 def scores_of(runs: Sequence[TrialRecord]) -> dict[int, float | None]:
-    return dict(sorted((run.seed, run.score) for run in runs))
+    return dict(sorted((run.seed, run.feasible_score) for run in runs))
 
 
 def failure_among(runs: Sequence[TrialRecord]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rollyard.config.schema import Search
 from rollyard.config.space import Point, Space
+from rollyard.core.records import merit
 from rollyard.search.ledger import Ledger
 from rollyard.seeds import Draws, generator
 from rollyard.storage import trials
@@ -58,7 +59,9 @@ class Points:
 
 
 def _score_of(record: TrialRecord) -> float | None:
-    return None if record.status == trials.FAILED else record.score
+    if record.status == trials.FAILED or record.score is None:
+        return None
+    return merit(record.score, record.violation)
 
 
 def name_of(number: int) -> str:

@@ -1,6 +1,7 @@
 """A sweep: search, choose among the best few on new seeds, and confirm the choice on others."""
 
 import math
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from rollyard.search.reruns import (
     require_a_score,
     rerun,
     scores_of,
+    violations_among,
 )
 from rollyard.search.searchers import Points
 from rollyard.search.stopping import Deadline, Pruning
@@ -53,6 +55,8 @@ class Sweep:
         )
         seeds = [(first + n) % 2**31 for n in range(search.finalist_seeds + search.confirm_seeds)]
         finalists = self._finalists(self._explore())
+        if not finalists:
+            return self._no_winner("No trial met the constraints")
         chosen = self._choose(finalists, seeds[: search.finalist_seeds])
         return self._confirm(chosen, seeds[search.finalist_seeds :])
 
@@ -152,7 +156,7 @@ class Sweep:
 
     def _keep_if_leading(self, record: TrialRecord) -> None:
         """Export the leader, so that a sweep that is cut short leaves its best so far."""
-        if record.score is None:
+        if record.feasible_score is None:
             if self._leader is not None and self._leader.name == record.name:  # it has failed
                 self._leader = None
                 self._run.best_file.unlink(missing_ok=True)
@@ -175,7 +179,9 @@ class Sweep:
     def _finalists(self, records: list[TrialRecord]) -> list[Candidate]:
         """The best few that differ, and the starting settings unless they failed."""
         require_a_score(records, "There is no best trial")
-        scored = [record for record in best_first(records) if record.score is not None]
+        scored = [record for record in best_first(records) if record.feasible_score is not None]
+        if not scored:
+            return []
         start, finalists = self._start, list[Candidate]()
         for record in [each for each in scored if each.status == trials.FINISHED] or scored:
             if len(finalists) == self._search.finalists and record.trial != 0:
@@ -220,9 +226,11 @@ class Sweep:
             schedule,
         )
         if not seeds:
-            warnings = []
-            if experiment.evaluation.baseline is not None:
-                warnings.append("evaluation.baseline was not played: search.confirm_seeds is 0.")
+            warnings = [
+                f"evaluation.{key} was not played: search.confirm_seeds is 0."
+                for key in ("baseline", "scenarios")
+                if getattr(experiment.evaluation, key)
+            ]
             return Winner(*settings, [chosen.run], [], None, warnings)
         candidates = [chosen] if is_start else [chosen, self._start]
         sides = rerun(self._executor, trials.CONFIRM, candidates, seeds)
@@ -231,13 +239,25 @@ class Sweep:
         if is_start and len(seeds) >= MIN_SEEDS:
             comparison = replace(comparison, verdict="unchanged")
         winner, its_runs = (self._start, baseline) if comparison.favors_baseline else (chosen, best)
+        both = best if is_start else best + baseline
+        has_failed_everywhere = comparison.best.iqm is None and comparison.baseline.iqm is None
+        if has_failed_everywhere and violations_among(both):
+            reason = "On new seeds the best settings did not meet the constraints"
+            return replace(self._no_winner(reason), warnings=violations_among(both))
         if its_runs[0].score is not None:
             export_best(self._executor, winner.experiment, its_runs)
         runs, baseline_runs = ([run.name for run in side] for side in (best, baseline))
-        warnings = failure_among(best if is_start else best + baseline) + its_runs[0].warnings
+        warnings = failure_among(both) + violations_among(both) + its_runs[0].warnings
         if is_start and comparison.verdict is None:
             warnings.append("The starting settings were chosen, so both sides are the same runs.")
         return Winner(*settings, runs, baseline_runs, comparison, warnings)
+
+    def _no_winner(self, reason: str) -> Winner:
+        """Each trial keeps its own policy, but none is offered as the sweep's."""
+        self._run.best_file.unlink(missing_ok=True)
+        shutil.rmtree(self._run.policy_dir, ignore_errors=True)
+        start = self._searched_in(self._start.experiment)
+        return Winner(start, {}, {}, [], [], None, [], f"{reason}, so there is no winner.")
 
     def _searched_in(self, experiment: Experiment) -> Settings:
         values = {key: setting_of(experiment, key) for key in self._search.space}

@@ -81,6 +81,9 @@ class Bucket:
         with contextlib.suppress(FileNotFoundError):
             self._files.delete_file(f"{self._root}/{name}")
 
+    def delete_all(self) -> None:
+        self._files.delete_dir(self._root)
+
     def upload(self, name: str, source: IO[bytes], size: int, has_checksums: bool) -> None:
         """The next `size` bytes of `source`, a part at a time.
 

@@ -9,7 +9,17 @@ from rollyard.config.places import default_storage, is_address, lasting_path
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
 from rollyard.storage.bucket import Bucket, address_under, names_in
-from rollyard.storage.run_folder import MANIFEST_FILE, RunFolder, runs_under
+from rollyard.storage.provenance import PROVENANCE_FILE
+from rollyard.storage.run_folder import (
+    EXPERIMENT_FILE,
+    JOURNAL_FILE,
+    MANIFEST_FILE,
+    RunFolder,
+    runs_under,
+)
+
+_PLAYED = "policy/", "objects/"
+_RECORDS = MANIFEST_FILE, EXPERIMENT_FILE, JOURNAL_FILE, PROVENANCE_FILE, "env.pkl"
 
 
 def find_run(location: str | None) -> Path | str:
@@ -36,9 +46,34 @@ def fetched(address: str) -> Iterator[Path]:
                 raise InputError(f"{bucket.address} is neither a run's folder nor a policy's.")
             names = bucket.names()
             if MANIFEST_FILE in top:
-                names = [name for name in names if "/" not in name or name.startswith("policy/")]
+                names = [name for name in names if "/" not in name or name.startswith(_PLAYED)]
             bucket.download(names, Path(scratch))
         yield Path(scratch)
+
+
+@contextlib.contextmanager
+def fetched_records(address: str, with_policies: bool = False) -> Iterator[Path]:
+    """A temporary copy of the settings and the curves of every run and trial under an address."""
+    bucket = Bucket(address)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, *names_in(address)[-2:])
+        with bucket.explained("read"):
+            names = [
+                name
+                for name in bucket.names()
+                if Path(name).name in _RECORDS
+                or (with_policies and any(f"/{each}" in f"/{name}" for each in _PLAYED))
+            ]
+            if not names:
+                raise InputError(f"There is no run in {bucket.address}.")
+            bucket.download(names, folder)
+        yield folder
+
+
+def folders_in_bucket(bucket: Bucket) -> list[str]:
+    """Those that may be runs, in a storage or in one experiment's folder."""
+    above = bucket.names(is_deep=False)
+    return [*above, *(name for each in above[:1000] for name in _folders_in(bucket, each))]
 
 
 def _in_folder(folder: Path) -> Path | None:
@@ -57,8 +92,7 @@ def _in_bucket(address: str) -> str | None:
             if names_in(address)[-2:-1] == ["trials"]:
                 raise InputError(f"{bucket.address} is one trial. Give its sweep's address.")
             return address
-        above = bucket.names(is_deep=False)
-        folders = [*above, *(name for each in above[:1000] for name in _folders_in(bucket, each))]
+        folders = folders_in_bucket(bucket)
         for name in sorted(folders, key=lambda name: name.rpartition("/")[2], reverse=True):
             if bucket.read(f"{name}/{MANIFEST_FILE}") is not None:
                 return address_under(address, name)

@@ -41,7 +41,7 @@ class Mirror:
             was_mine = not lease or (mine.is_file() and mine.read_text() == lease["owner"])
             if not was_mine and lease["beat"] is not None:
                 say("Waiting to be sure that no other machine is still at work on this run.")
-                self._require_silence(lease)
+                require_idle(bucket)
             names = [name for name in bucket.names() if name != _LEASE]
             if not (was_mine and self._run.manifest_file.is_file()):
                 if MANIFEST_FILE not in names:
@@ -51,14 +51,6 @@ class Mirror:
             bucket.download(sorted(missing), folder)
         self._sent = dict.fromkeys(names)
         self._sent |= {name: stamp for name, stamp in self._files() if name in missing}
-
-    def _require_silence(self, lease: dict[str, object]) -> None:
-        """It goes by whether the lease changes and not by its age, since two clocks may differ."""
-        deadline = time.monotonic() + _SILENT_SECONDS
-        while (now := self._lease()) == lease and time.monotonic() < deadline:
-            time.sleep(1)
-        if now != lease and now.get("beat") is not None:
-            raise still_running(self._bucket.address)
 
     def _set_aside(self, say: Callable[[str], None]) -> None:
         """An earlier copy here may hold work that the store never got."""
@@ -191,10 +183,31 @@ class Mirror:
         return not self.is_superseded
 
     def _lease(self) -> dict[str, object]:
-        return dict(json.loads(self._bucket.read(_LEASE) or b"{}"))
+        return _lease_in(self._bucket)
 
     def _write_lease(self, beat: int | None) -> None:
         self._bucket.write(_LEASE, json.dumps({"owner": self._owner, "beat": beat}).encode())
+
+
+def require_idle(bucket: Bucket) -> None:
+    """It goes by whether the lease changes and not by its age, since two clocks may differ."""
+    with bucket.explained("read"):
+        deadline, lease = time.monotonic() + _SILENT_SECONDS, _lease_in(bucket)
+        if lease.get("beat") is None:
+            return
+        while (now := _lease_in(bucket)) == lease and time.monotonic() < deadline:
+            time.sleep(1)
+    if now != lease and now.get("beat") is not None:
+        raise still_running(bucket.address)
+
+
+def is_leased(bucket: Bucket, folder: str) -> bool:
+    """Whether a machine is at work on that run, or died while it was."""
+    return _lease_in(bucket, f"{folder}/{_LEASE}").get("beat") is not None
+
+
+def _lease_in(bucket: Bucket, name: str = _LEASE) -> dict[str, object]:
+    return dict(json.loads(bucket.read(name) or b"{}"))
 
 
 def _is_checkpoint(name: str) -> bool:

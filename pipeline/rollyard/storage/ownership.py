@@ -44,13 +44,22 @@ def owned(folder: Path, on_waiting: Callable[[], None] = lambda: None) -> Iterat
                     fcntl.flock(file, fcntl.LOCK_UN)
 
 
+def is_in_use(folder: Path) -> bool:
+    """Looking does not keep a command from starting, since `owned` waits for this lock."""
+    try:
+        with (folder / ".helpers.lock").open("rb") as helpers:
+            return not _locked(helpers, fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
 def still_running(location: object) -> InputError:
     return InputError(f"{location} is still running. Wait for it to end, or stop it first.")
 
 
-def _locked(file: IO[bytes]) -> bool:
+def _locked(file: IO[bytes], kind: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:  # this file system has no locks, which is no reason not to train

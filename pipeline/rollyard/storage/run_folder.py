@@ -12,6 +12,7 @@ import cloudpickle
 
 from rollyard.config import yaml_text
 from rollyard.config.loading import from_yaml, to_yaml
+from rollyard.config.objects import with_objects_in
 from rollyard.config.places import (
     Moves,
     is_address,
@@ -25,6 +26,7 @@ from rollyard.config.places import (
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact, scrub
 from rollyard.core.errors import InputError
+from rollyard.core.scores import Score, details_of
 from rollyard.storage import journal
 from rollyard.storage.bucket import address_under, names_in
 from rollyard.storage.checkpoints import Checkpoints
@@ -35,7 +37,7 @@ from rollyard.storage.trials import TrialRecord
 
 FORMAT_VERSION = 2
 EXPERIMENT_FILE, JOURNAL_FILE, MANIFEST_FILE = "experiment.yaml", "journal.jsonl", "run.json"
-_PICKLED_ENV = "env.pkl"
+TAGS_FILE, _PICKLED_ENV = "tags.json", "env.pkl"
 # So that `ray job submit --working-dir .` leaves results at home.
 _NOT_FOR_JOBS, _STORE_FILES = ".rayignore", "/mlflow.db*\n/mlartifacts/\n"
 
@@ -56,6 +58,9 @@ class RunFolder:
         self.best_file = path / "best.yaml"
         self.table_file = path / "trials.csv"
         self.report_file = path / "report.html"
+        self.episodes_file = path / "episodes.json"
+        self.objects_dir = path / "objects"  # what was defined in a script or a notebook
+        self.tags_file = path / TAGS_FILE
 
     @property
     def kind(self) -> str:
@@ -167,7 +172,8 @@ class RunFolder:
             if pickled:
                 (run.path / _PICKLED_ENV).write_bytes(pickled)
                 settings["env"] = str(run.path / _PICKLED_ENV)
-            run._begin(settings, manifest | facts | origin())
+            write_whole(run.tags_file, tags_as_json(experiment.tags))
+            run._begin(with_objects_in(run.objects_dir, settings), manifest | facts | origin())
         except OSError as error:
             fix = "Free some space, or choose" if is_full_disk(error) else "Choose"
             raise InputError(
@@ -213,7 +219,11 @@ class RunFolder:
         values = moves.settings(stored.model_dump()) if moves.pairs else stored.model_dump()
         if (pickled := self.path / _PICKLED_ENV).is_file():
             values["env"] = str(pickled.resolve())
-        return Experiment.model_validate(values)
+        return Experiment.model_validate(self.with_own_objects(values))
+
+    def with_own_objects(self, settings: dict[str, Any]) -> dict[str, Any]:
+        folder = (self.sweep or self).objects_dir.resolve()
+        return dict(with_objects_in(folder, settings)) if folder.is_dir() else settings
 
     def store_experiment(self, experiment: Experiment) -> None:
         write_whole(self.experiment_file, to_yaml(experiment).encode())
@@ -243,6 +253,24 @@ class RunFolder:
     def end(self) -> Event | None:
         return journal.end_among(self.events())
 
+    def score(self) -> Score | None:
+        """The reported score of a run that has one, with its episodes."""
+        fields = (self.end() or {}).get("result", {}).get("score", {})
+        if "episodes" not in fields:
+            return None
+        stored = json.loads(self.episodes_file.read_bytes()) if self.episodes_file.is_file() else {}
+        for name, each in fields.get("scenarios", {}).items():
+            each["_details"] = stored.get("scenarios", {}).get(name)
+        return Score.from_json(fields | {"_details": stored.get("score")})
+
+    def store_episodes(self, score: Score) -> None:
+        scenarios = {name: details_of(each) for name, each in score.scenarios.items()}
+        stored = {"format_version": 1, "score": details_of(score), "scenarios": scenarios}
+        write_whole(self.episodes_file, json.dumps(stored).encode())
+
+    def tags(self) -> dict[str, str]:
+        return tags_from_json(self.tags_file.read_bytes() if self.tags_file.is_file() else None)
+
     def trial_records(self) -> list[TrialRecord]:
         """The latest of each of a sweep's trials."""
         latest = {event["name"]: event for event in self.events() if event["kind"] == "trial"}
@@ -261,6 +289,15 @@ def _is_left_behind(before: Path, now: Path, env_names: list[Path], storage: Pat
     others = [now / path.name for path in before.iterdir()]
     others = [path for path in others if not storage.is_relative_to(path)]
     return bool(others) and not any(path.exists() for path in others)
+
+
+def tags_as_json(tags: dict[str, str]) -> bytes:
+    """They are not in the manifest, which a run rewrites while it is going."""
+    return json.dumps({"format_version": 1, "tags": redact(tags)}, indent=2).encode()
+
+
+def tags_from_json(content: bytes | None) -> dict[str, str]:
+    return {} if content is None else dict(json.loads(content)["tags"])
 
 
 def resume_command(location: Path | str) -> str:

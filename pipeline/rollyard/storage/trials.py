@@ -25,6 +25,7 @@ class TrialRecord:
     status: str = RUNNING
     env_steps: int = 0
     score: float | None = None  # by periodic evaluation until it has finished
+    violation: float = 0.0  # of the objective's constraints, on the episodes of `score`
     curve_mean: float | None = None  # of the periodic evaluations: how soon it learned
     is_finalist: bool = False
     rerun_score: float | None = None  # the IQM on new seeds, of a finalist or of the start
@@ -40,6 +41,11 @@ class TrialRecord:
     def has_ended(self) -> bool:
         """Whether it has ended for good. One that was stopped goes on when its sweep resumes."""
         return self.status not in (RUNNING, STOPPED)
+
+    @property
+    def feasible_score(self) -> float | None:
+        """None for a run that failed or broke a constraint."""
+        return None if self.violation else self.score
 
     def as_event(self) -> Event:
         return {"kind": "trial"} | asdict(self)
@@ -67,6 +73,7 @@ def standing(record: TrialRecord) -> tuple[float, ...]:
         not (record.is_finalist and record.rerun_score is not None),
         record.reruns_failed if record.is_finalist else 0,
         _downwards(record.rerun_score if record.is_finalist else None),
+        record.violation,
         _TIERS[record.status],
         -record.env_steps if record.status == PRUNED else 0,
         _downwards(record.score),

@@ -15,7 +15,7 @@ from rollyard.environment.loading.own_code import is_own_file, own_files
 from rollyard.storage.provenance import Provenance, digest_of
 
 _CODE_SUFFIXES = (".py", ".pyc", ".nbi", ".nbc")
-_HOLDING_PATHS = {"env_config", "wrappers", "schedule", "search"}
+_HOLDING_PATHS = {"env_config", "wrappers", "schedule", "search", "curriculum"}
 
 
 class UsedFiles:
@@ -49,6 +49,7 @@ class UsedFiles:
         settings: list[Any] = [
             experiment.model_dump(include=_HOLDING_PATHS),
             experiment.evaluation.env_config,
+            experiment.evaluation.scenarios,
         ]
         settings.append(experiment.policy.custom_config)
         folders = {self._project, *(file.parent for file in code)}
@@ -69,10 +70,15 @@ class UsedFiles:
             env_files=sorted({*digests, *sources} & set(map(self._name, self._of_env))),
             versions=self._packages,
         )
+        self._is_watching = False  # an audit hook cannot be removed
         return found, sources
 
     def _note_opening(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
+        if (
+            event == "open"
+            and self._is_watching
+            and isinstance(arguments[0], str | bytes | os.PathLike)
+        ):
             is_writing = arguments[2] & (os.O_WRONLY | os.O_RDWR)
             file = Path(os.path.realpath(os.fsdecode(arguments[0])))
             (self._written if is_writing else self._read).add(file)

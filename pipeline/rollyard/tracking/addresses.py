@@ -63,7 +63,10 @@ def is_server(uri: str) -> bool:
 
 
 def dashboard_link(uri: str, ids: dict[str, str] | None, port: int = DEFAULT_PORT) -> str:
-    """The page of a run's charts."""
+    """The page of a run's charts. A run of release 0.1.0 has no saved view of them."""
+    if ids and "view" in ids:
+        options = {"viewStateShareKey": ids["view"], "compareRunsMode": "CHART"}
+        return _link(uri, port, f"/{ids['experiment_id']}/runs", **options)
     page = f"/{ids['experiment_id']}/runs/{ids['run_id']}/model-metrics" if ids else ""
     return _link(uri, port, page)
 

@@ -9,6 +9,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
+from rollyard.config.goals import EXTENDABLE
 from rollyard.storage.journal import Event, end_among
 
 # One request's worth, so that a long backlog is not taken for one call that hangs.
@@ -46,8 +47,14 @@ def latest_steps(run: Run) -> dict[str, int]:
 def log_params(client: MlflowClient, run_id: str, settings: dict[str, Any], is_new: bool) -> None:
     """A parameter cannot change, and those of a run that is found again may have: its paths."""
     known = {} if is_new else client.get_run(run_id).data.params
-    params = [Param(key, value) for key, value in as_params(settings).items() if key not in known]
-    client.log_batch(run_id, params=params, synchronous=True)
+    untagged = {key: value for key, value in settings.items() if key != "tags"}  # they can change
+    params = [Param(key, value) for key, value in as_params(untagged).items() if key not in known]
+    extended = [
+        RunTag(f"resumed.{key}", value)
+        for key, value in as_params(untagged).items()
+        if key in EXTENDABLE and known.get(key, value) != value
+    ]
+    client.log_batch(run_id, params=params, tags=extended, synchronous=True)
 
 
 def _tags_in(events: list[Event]) -> dict[str, str]:
@@ -55,6 +62,8 @@ def _tags_in(events: list[Event]) -> dict[str, str]:
     end = end_among(events) or {}
     if warnings := end.get("result", {}).get("warnings"):
         tags["warnings"] = "\n".join(warnings)[:5000]
+    if "stopped_by" in end.get("result", {}):
+        tags["stopped_by"] = end["result"]["stopped_by"] or "steps"
     if "error" in end:
         tags["error"] = end["error"][-5000:]
     return tags

@@ -11,6 +11,7 @@ from mlflow.entities import LoggedModelOutput, Run
 from rollyard.config import yaml_text
 from rollyard.config.loading import from_yaml
 from rollyard.config.secrets import scrub, secrets_in
+from rollyard.storage.files import write_whole
 from rollyard.storage.journal import FAILED, FINISHED, KILLED, Event
 from rollyard.storage.provenance import PROVENANCE_FILE, provenance_of, short_name
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder, safe_name, shareable
@@ -24,6 +25,7 @@ from rollyard.tracking.mlflow_store import (
     unless_it_is,
 )
 from rollyard.tracking.mlflow_trials import MlflowTrials
+from rollyard.tracking.saved_views import view_of_run, view_tag
 from rollyard.tracking.shown_source import without_secrets
 
 WINNER_ALIAS, _ID_TAG = "winner", "run_key"
@@ -57,7 +59,7 @@ class MlflowRun:
             self._client.set_tag(self.id, "run_dir", run.located(run.path), synchronous=True)
         if found and "error" in found.data.tags:
             self._client.delete_tag(self.id, "error")
-        ids = {"experiment_id": self._experiment_id, "run_id": self.id}
+        ids = {"experiment_id": self._experiment_id, "run_id": self.id, "view": self.id}
         run.record(mlflow=ids, tracking_uri=scrub(uri))
 
     def send(self, events: list[Event]) -> None:
@@ -77,9 +79,13 @@ class MlflowRun:
         if self._kind == "train":
             # Slow to import, and the run may be waiting for the check at launch.
             from rollyard.reports.figures import draw_learning_curve
+            from rollyard.reports.report import report_of_run
 
             events = run.events()
             draw_learning_curve(events, str(self._experiment.name), run.curve_file)
+            if (score := run.score()) is not None:
+                report = report_of_run(run, score, end["result"]["warnings"])
+                write_whole(run.report_file, report.as_html().encode())
         for file in (run.curve_file, run.report_file, run.table_file):
             if file.is_file():
                 client.log_artifact(self.id, str(file))
@@ -123,10 +129,11 @@ class MlflowRun:
         )
 
     def _describe(self, is_new: bool) -> None:
-        if self._kind != "train":
-            self._trials.save_view()
+        view = view_of_run(self.id) if self._kind == "train" else self._trials.view()
+        self._client.set_experiment_tag(self._experiment_id, view_tag(self.id), view)
         settings = shareable(self._experiment, with_search=self._kind == "tune")
         log_params(self._client, self.id, settings, is_new)
+        log_events(self._client, self.id, [], self._run.tags())
         self._client.log_text(self.id, yaml_text.dump(settings), EXPERIMENT_FILE)
         self._log_provenance()
 

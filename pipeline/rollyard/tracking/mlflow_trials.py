@@ -1,7 +1,6 @@
 """A sweep's trials in MLflow: a run each under the sweep's, and re-runs under their trial's."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,13 +11,14 @@ from rollyard.storage import journal, trials
 from rollyard.storage.journal import Event, JournalReader
 from rollyard.storage.run_folder import RunFolder, shareable
 from rollyard.storage.trials import TrialRecord
-from rollyard.tracking.mlflow_events import clean_key, latest_steps, log_events, log_params
+from rollyard.tracking.mlflow_events import latest_steps, log_events, log_params
 from rollyard.tracking.mlflow_store import runs_tagged, unless_it_is
+from rollyard.tracking.saved_views import view_of_trials
 
-_LONGEST_NAME, _MOST_COLUMNS = 200, 15
+_LONGEST_NAME = 200
 _SWEEP_TAG, _RANK_METRIC = "sweep", "search/rank"
 # By these a resumed sweep finds its runs again, and how many bytes of their journals they hold.
-_ROOT_TAG, _NAME_TAG, _SENT_TAG = "root_run", "trial_name", "journal_bytes"
+ROOT_TAG, _NAME_TAG, _SENT_TAG = "root_run", "trial_name", "journal_bytes"
 _MARKED = (trials.PRUNED, trials.STOPPED, trials.FAILED)
 
 
@@ -46,22 +46,12 @@ class MlflowTrials:
         self._with_error: set[str] = set()
         self._may_be_unaware = True
 
-    def save_view(self) -> None:
-        """The dashboard's list of these trials, the best first. A link alone cannot add columns."""
+    def view(self) -> str:
+        """The dashboard's list of these trials, the best first."""
         scores = ["search/rerun_score", "search/score"]
         metrics = [_RANK_METRIC, *(scores if self._sweep.kind == "tune" else ["final/return_mean"])]
-        keys = self._sweep.searched_keys()[:_MOST_COLUMNS]
-        view = {
-            "searchFilter": f"tags.{_SWEEP_TAG} = '{self._sweep_id}'",
-            "orderByKey": f"metrics.`{_RANK_METRIC}`",
-            "orderByAsc": True,
-            "selectedColumns": [
-                *(f"metrics.`{name}`" for name in metrics),
-                *(f"params.`{clean_key(key)}`" for key in keys),
-            ],
-        }
-        name = f"mlflow.sharedViewState.{self._sweep_id}"
-        self._client.set_experiment_tag(self._experiment_id, name, json.dumps(view))
+        search_filter = f"tags.{_SWEEP_TAG} = '{self._sweep_id}'"
+        return view_of_trials(search_filter, metrics, self._sweep.searched_keys())
 
     def send(self, events: list[Event]) -> None:
         """`events` are the sweep's, and say which trials there are."""
@@ -106,7 +96,7 @@ class MlflowTrials:
             self._open.pop(name, None)
 
     def _look_up_runs(self) -> None:
-        for run in runs_tagged(self._client, self._experiment_id, _ROOT_TAG, self._sweep_id):
+        for run in runs_tagged(self._client, self._experiment_id, ROOT_TAG, self._sweep_id):
             name = run.data.tags[_NAME_TAG]
             self._ids[name] = run.info.run_id
             self._sent[name] = int(run.data.tags.get(_SENT_TAG, -1))
@@ -162,7 +152,7 @@ class MlflowTrials:
         is_rerun = record.stage in (trials.CHOOSE, trials.CONFIRM)
         if is_rerun and record.trial is not None:
             parent = self._ids[f"{record.trial:03}"]
-        tags = {"mlflow.parentRunId": parent, _ROOT_TAG: self._sweep_id, _NAME_TAG: record.name}
+        tags = {"mlflow.parentRunId": parent, ROOT_TAG: self._sweep_id, _NAME_TAG: record.name}
         tags |= {"stage": record.stage, "run_dir": str(self._sweep.located(run.path))}
         if not is_rerun:
             tags[_SWEEP_TAG] = self._sweep_id

@@ -146,7 +146,7 @@ def follow(
             if view is None:
                 view = MlflowRun(run, uri, outage.timed)
                 outage.is_checked = True
-                for module in ("reports.figures", "tracking.mlflow_model"):
+                for module in ("reports.report", "tracking.mlflow_model"):
                     importlib.import_module(f"rollyard.{module}")  # while there is time to spare
             if terminated.is_set() and end is None:  # SIGKILL may follow within seconds
                 terminated.clear()

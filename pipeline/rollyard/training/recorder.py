@@ -7,7 +7,8 @@ from typing import Any
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import StoreError
-from rollyard.core.records import Summary, TrialReport, is_poor
+from rollyard.core.records import Summary, TrialReport
+from rollyard.core.scores import is_poor
 from rollyard.storage import journal, trials
 from rollyard.storage.files import sync, written_together
 from rollyard.storage.provenance import warnings_about_files
@@ -21,6 +22,11 @@ class Recorder:
         self._frontier = journal.Frontier(run.events())
         self._waiting_policy: str | None = None
         self._has_ended = self._has_policy = False
+        self._tensorboard = None
+        if experiment.tensorboard:
+            from rollyard.tracking.tensorboard import TensorBoard  # slow to import
+
+            self._tensorboard = TensorBoard(run.path / "tensorboard")
         run.checkpoints.open_for_drafts(is_on_cluster=bool(cluster_address()))
 
     def record(self, report: TrialReport) -> None:
@@ -29,12 +35,15 @@ class Recorder:
         if report.has_store_failed:
             raise StoreError(f"{report.error}\nFix that, and resume the run.")
         self._keep_policy(report)
-        journal.append(self.run.journal_file, *self._frontier.beyond(list(report.events)))
+        events = self._frontier.beyond(list(report.events))
+        journal.append(self.run.journal_file, *events)
+        if self._tensorboard is not None:
+            self._tensorboard.write(events)
         if report.checkpoint is not None:
             sync(self.run.journal_file)  # a run restored from it does not repeat that curve
             self.run.checkpoints.commit(report.checkpoint, report.is_best_checkpoint)
         if report.summary is not None:
-            self._finish(report.summary)
+            self._finish(report.summary, None if report.violation else report.score)
         elif report.error is not None:
             self.fail(report.error)
 
@@ -43,14 +52,18 @@ class Recorder:
 
     def end(self, status: str, **details: Any) -> None:
         if not self._has_ended:
+            if self._tensorboard is not None:
+                self._tensorboard.close()
             self.run.checkpoints.discard_all_drafts()
             journal.append(self.run.journal_file, {"kind": "end", "status": status, **details})
             self._has_ended = True
 
-    def _finish(self, summary: Summary) -> None:
+    def _finish(self, summary: Summary, value: float | None) -> None:
+        """`value` is what it is compared by, or None if it broke a constraint."""
         experiment, events, score = self.experiment, self.run.events(), summary.score
-        warnings = experiment.task().warnings(events)
+        warnings = [*summary.warnings, *experiment.task().warnings(events)]
         if score is not None:
+            self.run.store_episodes(score)
             warnings = score.warnings + warnings
             if is_poor(score):
                 warnings += experiment.spec.diagnose(events, experiment)
@@ -60,10 +73,11 @@ class Recorder:
             "steps_per_second": summary.steps_per_second,
             "policy_env_steps": summary.policy_env_steps,
             "score": {"return_mean": summary.return_mean} if score is None else asdict(score),
+            "stopped_by": summary.stopped_by,
             "warnings": self.warnings,
         }
         self.run.checkpoints.keep(latest=1)
-        self.end(journal.FINISHED, outcome=trials.FINISHED, result=result)
+        self.end(journal.FINISHED, outcome=trials.FINISHED, result=result, value=value)
 
     def _keep_policy(self, report: TrialReport) -> None:
         """From the first evaluation on, policy/ holds the best so far, however the run ends.

@@ -1,44 +1,25 @@
 """One trial from start to end: train, evaluate, checkpoint, and at last score."""
 
 import contextlib
-import json
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollyard.config.changes import changed, scheduled_settings
+from rollyard.config.changes import changed, training_settings
 from rollyard.config.schema import Experiment
 from rollyard.config.space import Point
-from rollyard.core.errors import InputError
 from rollyard.core.interfaces import CheckpointStore, Policy, Trainer
-from rollyard.core.records import Evaluation, Standing, Summary, TrialReport, TrialRole
-from rollyard.policy.loading import read_policy
+from rollyard.core.records import Evaluation, Progress, Standing, Summary, TrialReport, TrialRole
+from rollyard.core.scores import final_metrics, value_of
 from rollyard.seeds import Draws, generator
 from rollyard.storage.journal import Event
+from rollyard.training.callbacks import Callbacks
+from rollyard.training.state import STATE_FILE, TrialState
 
-_FORMAT_VERSION = 2
-# In a checkpoint, beside the trainer's own files.
-_STATE_FILE, _SELECTION_FILE, _BEST_POLICY = "progress.json", "selection.json", "policy"
 _SINGLE_RUN = TrialRole()
-
-
-@dataclass
-class _State:
-    """The names of its fields are part of the checkpoint's format."""
-
-    format_version: int = _FORMAT_VERSION
-    env_steps: int = 0
-    seconds: float = 0.0  # from the first rollout to the latest update
-    trained: bool = False
-    judged: list[Any] | None = None  # the latest `Standing`
-    evaluations: list[float] = field(default_factory=list)
-    lineage: list[list[Any]] = field(default_factory=list)  # as in a `TrialRecord`
-    saved_by: str | None = None
-    attempt: int = 0  # of the command that saved it: 1, and one more for each resume
-    training_return: float | None = None  # the latest mean
 
 
 class Trial:
@@ -61,11 +42,10 @@ class Trial:
 
         self._experiment, self._store, self._role = experiment, store, role
         self._name, self._attempt, self._tune_storage = name, attempt, tune_storage
-        self._state = _State(lineage=[[0, point]])
-        self._best: Evaluation | None = None
+        self._state = TrialState(lineage=[[0, point]])
         self._reported_policy: Policy | None = None
-        self._evaluation_cost = 0
-        self._scheduled: dict[str, Any] = {}  # what the experiment's `schedule` has changed
+        # What the curriculum and the schedule have changed.
+        self._changes = training_settings(experiment, env_steps=0, stage=0)
         self._events: list[Event] = []
         self._noticed: set[str] = set()
         self._clock_zero: float | None = None
@@ -74,6 +54,7 @@ class Trial:
         self._trainer: Trainer | None = None
         try:
             self._task_facts = self._task.open()
+            self._callbacks = Callbacks(experiment, lambda text: self._notice(text, text))
             # Seed torch for the user's code, or it would inherit the previous trial's RNG state.
             torch.manual_seed(
                 int(generator(experiment.seed, Draws.TORCH_GENERATOR).integers(2**63))
@@ -91,13 +72,13 @@ class Trial:
 
     @property
     def best(self) -> Policy | None:
-        return None if self._best is None else self._best.policy
+        return None if self._state.best is None else self._state.best.policy
 
     def start_from(self, policy: Policy) -> None:
         """Load `policy` and evaluate it untrained, so that the run never exports a worse one."""
         self.trainer.start_from(policy)
-        first = self.trainer.export_policy().with_sampling(policy.sampled)
-        self._log(self._evaluate(first))
+        found = self._evaluate(self.trainer.export_policy().with_sampling(policy.sampled))
+        self._log({"eval/return_mean": found.return_mean} | found.metrics)
 
     def advance(self) -> TrialReport:
         """Work until there is something to report: a milestone, the final score, or time passed."""
@@ -112,10 +93,10 @@ class Trial:
             with tempfile.TemporaryDirectory() as scratch:
                 self.best.save(scratch)
                 report = replace(report, policy=self._store.put(Path(scratch)))
-        if state.evaluations and self._best is not None:
-            score = (report.summary or self._best).return_mean
-            curve_mean = sum(state.evaluations) / len(state.evaluations)
-            report = replace(report, score=score, curve_mean=curve_mean)
+        if state.evaluations and state.best is not None:
+            report = replace(report, curve_mean=sum(state.evaluations) / len(state.evaluations))
+            if report.summary is None:
+                report = replace(report, score=state.best.score, violation=state.best.violation)
         return replace(
             report,
             events=self.take_events(),
@@ -146,104 +127,156 @@ class Trial:
         milestone = min((state.env_steps // spacing + 1) * spacing, experiment.steps)
         report_at = time.perf_counter() + self._role.report_seconds
         while True:
-            if (due := scheduled_settings(experiment, state.env_steps)) != self._scheduled:
+            due = training_settings(experiment, state.env_steps, state.stage)
+            if due != self._changes:
                 # Through a checkpoint, as in a population, so that a replay of one is the same.
                 with self._trainer_closed():
-                    self._scheduled = due
+                    self._changes = due
             next_point = min(state.env_steps + experiment.point_spacing, experiment.steps)
             progress = self.trainer.train_until(next_point)
-            state.env_steps, state.seconds = (
-                progress.env_steps,
-                time.perf_counter() - self._clock_zero,
-            )
-            state.training_return = progress.metrics.get("train/return_mean")
-            for subject, text in (progress.notices | self._task.notices(progress)).items():
-                self._notice(subject, text)
-            self._log(
-                progress.metrics | {"speed/steps_per_second": state.env_steps / state.seconds}
-            )
-            if state.env_steps >= milestone or progress.is_optimal:
-                return self._at_milestone(progress.is_optimal)
+            state.seconds = time.perf_counter() - self._clock_zero
+            self._note(progress)
+            if state.env_steps >= milestone or state.stopped_by is not None:
+                return self._at_milestone()
             if time.perf_counter() >= report_at:
                 return TrialReport(checkpoint=self._checkpoint(is_due=False))
 
-    def _at_milestone(self, is_optimal: bool) -> TrialReport:
+    def _note(self, progress: Progress) -> None:
+        """Record one point of the curve, and see whether training is to stop there."""
+        experiment, state, steps = self._experiment, self._state, progress.env_steps
+        state.env_steps, state.training_return = steps, progress.metrics.get("train/return_mean")
+        for subject, text in (progress.notices | self._task.notices(progress)).items():
+            self._notice(subject, text)
+        metrics = progress.metrics | {"speed/steps_per_second": steps / state.seconds}
+        if experiment.curriculum:
+            metrics["curriculum/stage"] = state.stage + 1
+        metrics |= self._callbacks.call("on_report", steps, metrics | {"env_steps": steps})
+        self._log(metrics)
+        minutes = experiment.stop.minutes
+        if progress.is_optimal:
+            state.stopped_by = "optimum"
+        elif self._callbacks.has_stopped:
+            state.stopped_by = "callback"
+        elif minutes is not None and state.seconds >= 60 * minutes and steps < experiment.steps:
+            state.stopped_by = "stop.minutes"
+
+    def _at_milestone(self) -> TrialReport:
         experiment, state = self._experiment, self._state
-        state.trained = state.env_steps >= experiment.steps or is_optimal
+        point, policy = self._events[-1]["values"], self.trainer.export_policy()
+        point |= self._advance_curriculum(policy)
+        is_last = state.env_steps >= experiment.steps or state.stopped_by is not None
         # One comparison at a time, even if a batch passes several, keeps a population in sync.
         passed = state.judged[0] if state.judged else 0
         due = next((at for at in self._role.compared_at if at > passed), None)
         is_compared = due is not None and due <= state.env_steps
-        is_asked = experiment.evaluation.every is not None
-        is_affordable = self._evaluation_cost < self._task.evaluation_budget(state.env_steps)
-        policy = self.trainer.export_policy()
-        if state.trained or is_compared or is_asked or is_affordable:
-            metrics = self._evaluate(policy, is_optimal)
-            self._events[-1]["values"] |= metrics
-            state.evaluations.append(metrics["eval/return_mean"])
-            target = experiment.target_return
-            state.trained |= target is not None and state.evaluations[-1] >= target
+        is_asked = experiment.evaluation.every is not None or experiment.stop.patience is not None
+        is_affordable = state.evaluation_cost < self._task.evaluation_budget(state.env_steps)
+        if is_last or is_compared or is_asked or is_affordable:
+            found, steps = self._evaluate(policy), state.env_steps
+            state.evaluations.append(found.score)
+            point |= {"eval/return_mean": found.return_mean} | found.metrics
+            point |= self._callbacks.call("on_evaluation", steps, found.policy, steps)
+            if not is_last and self._callbacks.has_stopped:
+                state.stopped_by = "callback"
+            elif not is_last:
+                state.stopped_by = state.reason_to_stop(experiment, found)
+        state.trained = is_last or state.stopped_by is not None
         if state.trained:
             self._events.append({"kind": "phase", "text": "scoring"})
-        elif is_compared and self._best is not None:
-            state.judged = [due, self._best.return_mean, state.evaluations[-1]]
+        elif is_compared and state.best is not None:
+            state.judged = [due, state.best.merit, found.merit]
         return TrialReport(
             checkpoint=self._checkpoint(state.trained or is_asked or self._role.saves_milestones),
             is_best_checkpoint=self.best is not None and self.best.env_steps == policy.env_steps,
             is_milestone=True,
         )
 
-    def _evaluate(self, policy: Policy, is_optimal: bool = False) -> dict[str, float]:
-        """Evaluate `policy`, and keep it if it is the best so far or known to be optimal."""
+    def _evaluate(self, policy: Policy) -> Evaluation:
         with self._room_to_evaluate():
             found = self._task.evaluate(policy, self._state.training_return)
-        self._evaluation_cost += found.cost
-        if is_optimal or self._best is None or found.return_mean >= self._best.return_mean:
-            self._best = found
-        return {"eval/return_mean": found.return_mean} | found.metrics
+        # An optimal policy has the best return, which need not be the best objective.
+        is_optimal = self._state.stopped_by == "optimum" and found.objective is None
+        self._state.consider(found, is_optimal)
+        return found
+
+    def _advance_curriculum(self, policy: Policy) -> dict[str, float]:
+        """Evaluate on the stage's own env, and end the stage if that reaches its goal."""
+        experiment, state = self._experiment, self._state
+        stages = experiment.curriculum
+        goal = stages[state.stage].until_return if stages else None
+        if goal is None or state.has_passed_last_stage:
+            return {}
+        settings = {
+            "evaluation.env_config": experiment.with_env_changes(stages[state.stage].env_config)
+        }
+        self._task.close()  # an env may allow only so many copies
+        task = changed(experiment, settings, "curriculum").task()
+        with self._room_to_evaluate(), contextlib.closing(task):
+            task.open()
+            reached = task.evaluate(policy, state.training_return).return_mean
+        if reached >= goal and state.stage == len(stages) - 1:
+            state.stopped_by, state.has_passed_last_stage = state.stopped_by or "curriculum", True
+        elif reached >= goal:
+            # The evaluation that follows is still of the old stage, and uses up no patience.
+            state.stage, state.evaluations_without_gain = state.stage + 1, -1
+        return {"curriculum/return_mean": reached}
 
     def _score(self) -> TrialReport:
         """Compute the final score, in a separate step so that a failure loses no checkpoint."""
         state = self._state
-        assert self._best is not None
+        assert state.best is not None
         self._close_trainer()  # close the training envs before the scoring envs open
-        policy = self._task.final_policy(self._best, state.training_return)
-        self._best = replace(self._best, policy=policy)
+        policy = self._task.final_policy(state.best, state.training_return)
+        state.best = replace(state.best, policy=policy)
         self._task.close()
         if self._role.is_reported:
             score = self._task.score(policy)
-            mean, (low, high) = score.return_mean, score.return_ci95
-            metrics = {
-                "final/return_mean": mean,
-                "final/return_ci95_low": low,
-                "final/return_ci95_high": high,
-                "final/random_return_mean": score.random_return_mean,
-            }
-            if score.baseline_return_mean is not None:
-                metrics["final/baseline_return_mean"] = score.baseline_return_mean
+            violation = self._experiment.objective.violation(
+                score.objective.constraints if score.objective else {}
+            )
+            found = Evaluation(policy, score.return_mean, {}, 0, value_of(score), violation)
+            self._log(final_metrics(score))
         else:
-            score, mean = None, self._task.quick_score(policy)
-            metrics = {"search/score": mean}
-        self._log(metrics)
-        speed = state.env_steps / state.seconds
-        return TrialReport(summary=Summary(state.env_steps, speed, policy.env_steps, mean, score))
+            score, found = None, self._task.quick_score(policy)
+            self._log({"search/score": found.score} | found.metrics)
+        summary = Summary(
+            state.env_steps,
+            state.env_steps / state.seconds,
+            policy.env_steps,
+            found.return_mean,
+            score,
+            state.stopped_by,
+            self._warnings(),
+        )
+        return TrialReport(summary=summary, score=found.score, violation=found.violation)
+
+    def _warnings(self) -> tuple[str, ...]:
+        state, stages, warnings = self._state, self._experiment.curriculum, []
+        if state.best is not None and state.best.violation:
+            warnings.append(
+                "No checkpoint met the constraints, so there is no winner. The exported policy is "
+                "the one that came closest."
+            )
+        if state.stage < len(stages) - 1:
+            warnings.append(
+                f"Training ended in stage {state.stage + 1} of the curriculum's {len(stages)}, "
+                f"whose until_return of {stages[state.stage].until_return:g} was not reached."
+            )
+        if state.stopped_by == "stop.minutes":
+            warnings.append(
+                "Training was ended by stop.minutes, so this result depends on the clock and the "
+                "same seed may give another."
+            )
+        return tuple(warnings)
 
     def _checkpoint(self, is_due: bool) -> str | None:
         seconds = self._role.checkpoint_seconds
         if not (is_due or (seconds is not None and time.monotonic() - self._saved_at >= seconds)):
             return None
-        state = replace(
-            self._state, format_version=_FORMAT_VERSION, saved_by=self._name, attempt=self._attempt
-        )
         with tempfile.TemporaryDirectory() as scratch:
             self.trainer.save(folder := Path(scratch))
-            best_return = None
-            if self._best is not None:
-                self._best.policy.save(folder / _BEST_POLICY)
-                best_return = self._best.return_mean
-            selection = {"best_return": best_return, "steps_spent": self._evaluation_cost}
-            (folder / _SELECTION_FILE).write_text(json.dumps(selection))
-            (folder / _STATE_FILE).write_text(json.dumps(asdict(state)))
+            self._state.save(folder, self._experiment, self._name, self._attempt)
+            self._callbacks.save(folder)
             draft = self._store.put(folder)
         self._saved_at = time.monotonic()
         return draft
@@ -253,7 +286,7 @@ class Trial:
         point = self._state.lineage[-1][1]
         with tempfile.TemporaryDirectory() as scratch:
             damaged = self._store.get(folder := Path(scratch))
-            is_there = (folder / _STATE_FILE).is_file()
+            is_there = (folder / STATE_FILE).is_file()
             if damaged:
                 instead = "the one before" if is_there else "the beginning"
                 text = (
@@ -262,21 +295,14 @@ class Trial:
                 self._notice(text, text)
             if not is_there:
                 return False
-            saved = json.loads((folder / _STATE_FILE).read_bytes())
-            if saved["format_version"] > _FORMAT_VERSION:
-                raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
-            self._state = state = _State(**saved)
+            self._state = state = TrialState.load(folder)
             self.trainer.load(folder)
-            selection = json.loads((folder / _SELECTION_FILE).read_bytes())
-            self._evaluation_cost = selection["steps_spent"]
-            if (folder / _BEST_POLICY).is_dir():
-                self._best = Evaluation(
-                    read_policy(folder / _BEST_POLICY), selection["best_return"]
-                )
-        if self._best is not None and state.attempt != self._attempt:
+            self._callbacks.load(folder)
+        state.go_on_if_extended(self._experiment)
+        if state.best is not None and state.attempt != self._attempt:
             # The env may have changed since, and the old score would then never be beaten.
             with self._room_to_evaluate():
-                self._best = self._task.evaluate(self._best.policy)
+                state.best = self._task.evaluate(state.best.policy)
         if state.lineage[-1][1] != point:
             state.lineage.append([state.env_steps, point])
         return True
@@ -297,7 +323,7 @@ class Trial:
             self.trainer.load(Path(folder))
 
     def _build_trainer(self) -> None:
-        experiment = changed(self._experiment, self._scheduled, "schedule")
+        experiment = changed(self._experiment, self._changes, "schedule")
         self._trainer = experiment.spec.build_trainer(experiment, self._tune_storage)
 
     def _close_trainer(self) -> None:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch
 
 _MLP = frozenset({"policy.hidden", "policy.activation"})
-_ONLINE = ENV_SETTINGS | {"info_metrics", "resources.env_runners", "resources.gpus"}
+_ONLINE = ENV_SETTINGS | {"info_metrics", "curriculum", "resources.env_runners", "resources.gpus"}
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 

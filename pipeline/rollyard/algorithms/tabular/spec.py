@@ -33,7 +33,7 @@ class PlanningParams(EnvParams):
 @dataclass(frozen=True, kw_only=True)
 class LearningSpec(EnvAlgorithmSpec):
     params: type[Params] = TabularParams
-    uses: frozenset[str] = ENV_SETTINGS | {"info_metrics"}
+    uses: frozenset[str] = ENV_SETTINGS | {"info_metrics", "curriculum"}
     live_params: tuple[str, ...] = ("lr", "gamma", "epsilon")
     can_sample: bool = False
     actions: tuple[str, ...] = (ONE_CHOICE,)

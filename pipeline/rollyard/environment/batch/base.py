@@ -165,6 +165,10 @@ class EnvBatch(abc.ABC):
     def raw(self, env: int) -> Raw:
         raise TypeError(f"a {type(self).__name__} keeps no observations in their own form")
 
+    def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
+        """Each env's `flat_info` of the latest step, also where that step ended an episode."""
+        return [{} for _ in range(self.size)]
+
     def get_state(self) -> dict[str, Any] | None:
         """What it takes to continue the episodes in flight, where that can be known."""
         return None

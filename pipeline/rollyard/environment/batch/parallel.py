@@ -58,6 +58,9 @@ class ParallelBatch(EnvBatch):
             report.absorb(found)
         return report
 
+    def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
+        return [info for share in self._ask("step_infos", lambda envs: (keys,)) for info in share]
+
     def close(self) -> None:
         for share in self._shares:
             share.request("close", ())  # so that they wind down side by side

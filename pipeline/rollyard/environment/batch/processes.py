@@ -76,6 +76,9 @@ class BatchShare:
     def report(self) -> EnvReport:
         return self.batch.take_report()
 
+    def step_infos(self, keys: list[str] | None) -> list[dict[str, Any]]:
+        return self.batch.step_infos(keys)
+
     def mask_source(self) -> str | None:
         return self.batch.mask_source
 

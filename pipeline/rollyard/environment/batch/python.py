@@ -1,5 +1,6 @@
 """A batch of ordinary Gymnasium envs, stepped one after another."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.loading.old_api import NOTICE, is_adapted
-from rollyard.environment.report import EnvReport
+from rollyard.environment.report import EnvReport, flat_info
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
 
@@ -27,11 +28,19 @@ class PythonBatch(EnvBatch):
         self._rows = [self.inputs.at(index) for index in range(self.size)]
         self._writers = [[field.writer(row) for field in self.encoder.fields] for row in self._rows]
         self._latest: list[tuple[Any, Any]] = [(None, {})] * self.size
+        self._final_infos: list[Any] = [{}] * self.size
         if self._reads_masks and self.mask_source is None and has_mask_method(first):
             self.mask_source = BY_METHOD
 
     def raw(self, env: int) -> Raw:
         return Raw(*self._latest[env], self.envs[env])
+
+    def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
+        ended = (self.terminated | self.truncated).tolist()
+        each = zip(ended, self._final_infos, self._latest, strict=True)
+        return [
+            flat_info(final if has_ended else info, keys) for has_ended, final, (_, info) in each
+        ]
 
     def take_report(self) -> EnvReport:
         if is_adapted(self.envs[0]):
@@ -62,6 +71,7 @@ class PythonBatch(EnvBatch):
             if terminated or truncated:
                 (self.terminated if terminated else self.truncated)[index] = True
                 self._keep_final(index, observation)
+                self._final_infos[index] = copy.copy(info)  # `reset` may empty that very dict
                 observation, info = env.reset()
             self._observe(index, observation, info)
 

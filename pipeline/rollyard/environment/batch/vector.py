@@ -14,6 +14,7 @@ from gymnasium.vector.utils import iterate
 
 from rollyard.core.errors import RunError
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
+from rollyard.environment.report import flat_info
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
 
@@ -45,10 +46,14 @@ class VectorBatch(EnvBatch):
             self.mask_source = BY_METHOD
         self._observations: Any = None
         self._infos: list[dict[str, Any]] = [{}] * self.size  # the batch that has each env's own
+        self._step_infos: dict[str, Any] = {}
 
     def raw(self, env: int) -> Raw:
         each = iterate(self.env.observation_space, self._observations)
         return Raw(next(itertools.islice(each, env, None)), _row(self._infos[env], env), self.env)
+
+    def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
+        return [flat_info(self._step_info_of(env), keys) for env in range(self.size)]
 
     def close(self) -> None:
         close_env(self.env)
@@ -110,10 +115,14 @@ class VectorBatch(EnvBatch):
             last = infos["final_obs"] if same_step else self._observations
             for env in ended.nonzero()[0].tolist():
                 self._keep_final(env, _row(last, env))
+        self._step_infos = infos
         if self._info_keys:
             for env in self.real.nonzero()[0].tolist():
-                own = infos.get("final_info", infos) if ended[env] else infos
-                self.report.count_info(self._info_keys, _row(own, env), ended[env])
+                self.report.count_info(self._info_keys, self._step_info_of(env), ended[env])
+
+    def _step_info_of(self, env: int) -> Any:
+        infos, has_ended = self._step_infos, self.terminated[env] or self.truncated[env]
+        return _row(infos.get("final_info", infos) if has_ended else infos, env)
 
     def _observe(self, observations: Any, acting: np.ndarray) -> None:
         """Envs that are not `acting` are about to be reset, and their actions are ignored."""

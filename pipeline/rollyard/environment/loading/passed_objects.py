@@ -1,5 +1,7 @@
 """A class or function that is passed from Python, whose file may no longer say what it is."""
 
+import copy
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import cloudpickle
 from gymnasium.envs.registration import EnvSpec
 
+from rollyard.config.objects import reference_for
 from rollyard.core.errors import InputError
 from rollyard.environment.loading.constructors import Factory
 from rollyard.environment.loading.own_code import fingerprint, is_own
@@ -56,8 +59,13 @@ def as_passed(env: str | Factory) -> tuple[Any, list[str]]:
     return Pickled(content), [f"env: {changed}. It is trained as it was passed, and stored so."]
 
 
-def as_named(function: Factory, key: str) -> tuple[str, list[str]]:
-    """The reference to a wrapper, a network or a baseline, with notices."""
+def as_named(function: Any, key: str) -> tuple[str, list[str]]:
+    """The reference to a wrapper, a network, a rule, a measure or a callback, with notices."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if key == "callbacks" and not isinstance(function, type):
+        function = functools.partial(copy.copy, function)  # each trial makes its callbacks
+    if reference_to(function) is None and key != "policy.custom":
+        return reference_for(_pickled(function, key), name), []
     reference = importable_name(function, key)
     if changed := _changed_since_import(function, key):
         return reference, [_from_the_file(key, changed, "it is stored by its name")]
@@ -86,12 +94,12 @@ def _fresh_fingerprint(sent: str | bytes, key: str) -> dict[str, str]:
     return fingerprint(find_callable(str(sent), key) if is_named else cloudpickle.loads(sent))
 
 
-def _pickled(thing: Any) -> bytes:
+def _pickled(thing: Any, key: str = "env") -> bytes:
     try:
         content: bytes = cloudpickle.dumps(thing)
     except Exception as error:
         raise InputError(
-            f"env: it cannot be sent to another process ({error}). Define it in a file, and "
+            f"{key}: it cannot be sent to another process ({error}). Define it in a file, and "
             "open files and connections inside it."
         ) from error
     return content

@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import cast
 
 import cloudpickle
 import gymnasium
@@ -17,6 +18,8 @@ from rollyard.core.errors import InputError, did_you_mean, is_users_failure, use
 from rollyard.environment.loading import kept_code
 from rollyard.environment.loading.constructors import Factory
 from rollyard.environment.loading.registry import is_known_everywhere, registered
+
+_HOOKS = "on_report", "on_evaluation"
 
 
 def find_factory(reference: str) -> Factory | EnvSpec | None:
@@ -33,7 +36,31 @@ def find_factory(reference: str) -> Factory | EnvSpec | None:
 
 def find_callable(reference: str, key: str) -> Factory:
     """The class or function behind `file.py:Name` or `module:Name`, the value of setting `key`."""
+    file, _ = split_file_reference(reference) or (None, "")
+    if file is not None and file.suffix == ".pkl" and file.is_file():
+        return cast(Factory, _unpickled(file.read_bytes()))
     return _member(*find_module(reference, key), reference, key)
+
+
+def make_callback(reference: str) -> object:
+    expected = "A callback is a class that takes no arguments, with on_report or on_evaluation."
+    make = find_callable(reference, "callbacks")
+    try:
+        callback = make()
+    except Exception as error:
+        raise InputError(
+            f"callbacks: cannot make {reference}:\n{user_traceback(error)}\n{expected}"
+        ) from error
+    hooks = [
+        name
+        for name in dir(callback)
+        if name.startswith("on_") and callable(getattr(callback, name))
+    ]
+    if unknown := [name for name in hooks if name not in _HOOKS]:
+        raise InputError(f"callbacks: nothing would call {unknown[0]} of {reference}. {expected}")
+    if not hooks:
+        raise InputError(f"callbacks: {reference} has no hook. {expected}")
+    return callback
 
 
 def find_module(reference: str, key: str) -> tuple[ModuleType, str]:

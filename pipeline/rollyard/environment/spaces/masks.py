@@ -76,9 +76,11 @@ def _write_flags(mask: Any, row: np.ndarray, source: str) -> None:
         raise ObservationError(f"{source} has the keys {list(mask)}, and the action space others")
     flags = _flat(mask)
     if flags.dtype.kind not in "fiub" or flags.size != row.size:
+        is_an_argument = source == MASK_KEY  # and not something found in the env
+        fix = "" if is_an_argument else ". If it is no mask, set action_masks: false"
         raise ObservationError(
             f"{source} must hold {row.size} flags, one for each option of each discrete action, "
-            f"but is {mask!r:.200}. If it is no mask, set action_masks: false"
+            f"but is {mask!r:.200}{fix}"
         )
     row[:] = flags
     if flags.dtype.kind != "b" and (row != flags).any():

@@ -19,7 +19,12 @@ DEFAULT_MAX_STEPS = 10_000
 # Maps (whether this is the first step, which envs are still running) to the envs' actions.
 Decide = Callable[[bool, np.ndarray], np.ndarray]
 
-_KEY = "evaluation.baseline"
+
+class Rule(NamedTuple):
+    """A rule of the user's that is played in place of a policy, or a reference to one."""
+
+    given: str | Callable[..., Any]
+    sampled: bool = False
 
 
 class Played(NamedTuple):
@@ -85,9 +90,11 @@ class Baseline:
     It is also given `action_mask`, `info` and `env` if it has arguments of those names.
     """
 
-    def __init__(self, reference: str, envs: EnvBatch) -> None:
-        self._reference, self._envs = reference, envs
-        self._given = given = find_callable(reference, _KEY)
+    def __init__(
+        self, rule: str | Callable[..., Any], envs: EnvBatch, key: str = "evaluation.baseline"
+    ) -> None:
+        self._name, self._envs = f"{key}: {getattr(rule, '__name__', rule)}", envs
+        self._given = given = find_callable(rule, key) if isinstance(rule, str) else rule
         self._is_class = inspect.isclass(given)
         called = given.__call__ if self._is_class else given  # type: ignore[operator]
         self._takes = inspect.signature(called).parameters.keys()
@@ -105,14 +112,12 @@ class Baseline:
                 self._functions = [self._given() if self._is_class else self._given for _ in rows]
             actions = {env: self._ask(env) for env in running.nonzero()[0].tolist()}
         except Exception as error:
-            raise InputError(
-                f"{_KEY}: {self._reference} failed:\n{user_traceback(error)}"
-            ) from error
+            raise InputError(f"{self._name} failed:\n{user_traceback(error)}") from error
         try:
             for env, action in actions.items():
                 values[env] = envs.decoder.values_of(action)
         except ValueError as error:
-            raise InputError(f"{_KEY}: {self._reference} must return an action: {error}.") from None
+            raise InputError(f"{self._name} must return an action: {error}.") from None
         return values
 
     def _ask(self, env: int) -> Any:

@@ -16,6 +16,7 @@ from rollyard.config.changes import (
     with_fitted_params,
     with_values,
 )
+from rollyard.config.layers import overlay
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
@@ -36,11 +37,13 @@ from rollyard.environment.loading.normalizing_wrappers import (
     has_normalizer,
     without_normalizers,
 )
+from rollyard.environment.loading.references import make_callback
 from rollyard.environment.loading.separate_process import CrashError, call_in_new_process
 from rollyard.environment.source import EnvSource, users_code
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.single_agent.episodes import Baseline, play
 from rollyard.tasks.single_agent.fit import env_spec_of, require_fit, require_memory
+from rollyard.tasks.single_agent.measures import check_objective
 from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces, spaces_of
 from rollyard.tasks.single_agent.video import can_record
 from rollyard.tasks.used_files import UsedFiles
@@ -62,11 +65,11 @@ _COPIES_NOTICES = {
 
 def check(experiment: Experiment, factory: EnvFactory, plan: Plan) -> Checked:
     """Any code of the user's is tried in a process of its own, as training will run it."""
-    has_own_code = (
-        experiment.policy.custom or experiment.evaluation.baseline or experiment.params.names_code
-    )
+    has_own_code = experiment.own_code or experiment.params.names_code
     if EnvSource.of(experiment, factory).is_standard and not has_own_code:
         return check_here(experiment, factory, plan)
+    if plan.is_debugged:
+        return check_here(experiment, factory, plan, True)
     name = str(experiment.env)
     try:
         return call_in_new_process(name, check_here, experiment, factory, plan, True)
@@ -166,7 +169,7 @@ def _unused_on(envs: EnvBatch, experiment: Experiment) -> dict[str, str]:
 
 
 def _check_learning(plan: Plan, found: Checked, envs: EnvBatch) -> None:
-    """Try the algorithm, any others that a search tries, the network and the baseline."""
+    """Try the algorithm, any others that a search tries, and the rest of the user's code."""
     experiment = found.experiment
     if plan.spaces:
         spaces = rebuild(plan.spaces[0]), rebuild(plan.spaces[1])
@@ -185,6 +188,10 @@ def _check_learning(plan: Plan, found: Checked, envs: EnvBatch) -> None:
             play(envs, Baseline(baseline, envs), [0], _BASELINE_STEPS)
         except RunError as error:
             raise InputError(f"evaluation.baseline: with its actions: {error}") from None
+    if not experiment.objective.is_the_return:
+        check_objective(envs, experiment.objective, experiment.evaluation.max_steps)
+    for reference in experiment.callbacks:
+        make_callback(reference)
 
 
 def _take_size_of_vector_env(found: Checked, envs: EnvBatch) -> None:
@@ -222,8 +229,16 @@ def _decide_copies(plan: Plan, found: Checked, factory: EnvFactory) -> None:
 
 
 def _check_other_configs(experiment: Experiment, source: EnvSource, envs: EnvBatch) -> None:
-    """Try each other `env_config` that evaluation and the schedule make the env with."""
-    others = {"evaluation.env_config": source.beside_training(experiment)}
+    """Try each other `env_config` that the run makes the env with."""
+    others = {
+        f"curriculum.{index}": replace(source, config=experiment.with_env_changes(stage.env_config))
+        for index, stage in enumerate(experiment.curriculum)
+    }
+    scored = others["evaluation.env_config"] = source.beside_training(experiment)
+    for name, changes in experiment.evaluation.scenarios.items():
+        others[f"evaluation.scenarios.{name}"] = replace(
+            scored, config=overlay(scored.config, changes)
+        )
     for step in experiment.schedule:
         later = changed(experiment, scheduled_settings(experiment, step), "schedule")
         others[f"schedule.{step}"] = replace(source, config=later.env_config)

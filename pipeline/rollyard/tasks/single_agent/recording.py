@@ -97,19 +97,16 @@ def _wave(envs: EnvBatch, decide: Decide, experiment: Experiment, episodes: rang
     table = {
         "episode": episodes.start + places,
         "step": steps,
-        **_named(columns.observation_columns(encoder), columns.from_features(encoder, features)),
-        **_named(columns.action_columns(envs.decoder), actions),
+        **columns.named(
+            columns.observation_columns(encoder), columns.from_features(encoder, features)
+        ),
+        **columns.named(columns.action_columns(envs.decoder), actions),
         "reward": rewards,
         "terminated": terminated,
         "truncated": (steps == played.lengths[places] - 1) & ~terminated,
-        **_named(
+        **columns.named(
             columns.observation_columns(encoder, "next_obs"),
             columns.from_features(encoder, reached),
         ),
     }
     return pa.table(table, metadata={columns.VERSION_KEY: str(columns.FORMAT_VERSION)})
-
-
-def _named(wanted: columns.Columns, values: np.ndarray) -> dict[str, np.ndarray]:
-    each = zip(wanted.names, wanted.whole, values.T, strict=True)
-    return {name: column.astype(np.int64 if whole else np.float32) for name, whole, column in each}

@@ -2,15 +2,19 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from scipy.special import stdtrit
 
+from rollyard.config.goals import INFO, Objective, label_of
+from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError
-from rollyard.core.records import Score
+from rollyard.config.secrets import scrub, secrets_in
+from rollyard.core.errors import InputError, ProcessLostError, RollyardError
+from rollyard.core.scores import ObjectiveScore, Score
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.observations import image_layout
@@ -20,14 +24,16 @@ from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.tasks.single_agent.episodes import (
     Baseline,
     Decide,
-    Played,
+    Rule,
     acting_as_deployed,
     at_random,
-    play,
 )
+from rollyard.tasks.single_agent.examples import Examples, best_median_worst
+from rollyard.tasks.single_agent.measures import CUT, Measured, check_objective, measure
 
 MAX_PARALLEL_ENVS = 16
 _MAX_COMPILED_ENVS = 256
+_THE_RETURN = Objective()
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 
@@ -40,59 +46,147 @@ def mean_interval(samples: np.ndarray) -> tuple[float, float]:
 
 
 def score(
-    policy: SingleAgentPolicy,
+    policy: SingleAgentPolicy | Rule,
     source: EnvSource,
     episodes: int,
     seed: int,
     max_steps: int | None = None,
     num_envs: int = MAX_PARALLEL_ENVS,
     baseline: str | None = None,
+    objective: Objective = _THE_RETURN,
+    with_all_info: bool = False,
 ) -> Score:
+    """Its table has the sums of `info` that are plotted, or `with_all_info` of every key."""
     seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
-    size = min(episodes, num_envs, MAX_PARALLEL_ENVS)
-    with global_generators_seeded(seed, Episodes.REPORT):
-        # A baseline may look at the envs themselves, so they must be in this process.
-        envs = source.plain_batch(size) if baseline else source.array_batch(size)
+    plotted = [*objective.info_keys, *source.reading.info_keys]
+    examples = {name: Examples(plotted) for name in ("policy", "baseline")[: 2 if baseline else 1]}
+    envs = scoring_envs(policy, source, seed, min(episodes, num_envs), baseline)
 
-    def play_with(decide: Decide) -> Played:
+    def play_with(decide: Decide, name: str) -> Measured:
+        keys = None if with_all_info else plotted
         with global_generators_seeded(seed, Episodes.REPORT):
-            return play(envs, decide, seeds, max_steps)
+            return measure(envs, decide, seeds, max_steps, objective, keys, examples[name].add)
 
     with contextlib.closing(envs):
-        require_same_spaces(policy, envs, source)
-        played = play_with(acting_as_deployed(policy, envs, seed))
-        random = play_with(at_random(envs, seed))
-        rival = None if baseline is None else play_with(Baseline(baseline, envs)).returns
+        played = play_with(deciding(policy, envs, source, seed), "policy")
+        with global_generators_seeded(seed, Episodes.REPORT):
+            random = measure(envs, at_random(envs, seed), seeds, max_steps, _THE_RETURN).returns
+        rival = None if baseline is None else play_with(Baseline(baseline, envs), "baseline")
+        # An override has had no check, and a key that the env never gives also sums to zero.
+        if with_all_info and not all(played.columns[INFO + k].any() for k in objective.info_keys):
+            check_objective(envs, objective, max_steps)
+    table = {"episode": np.arange(episodes), "seed": np.array(seeds)} | played.columns
+    table["random_return"] = random
+    if rival is not None:
+        table |= {f"baseline_{name}": column for name, column in rival.columns.items()}
     return Score(
         episodes=episodes,
         return_mean=float(played.returns.mean()),
         return_ci95=mean_interval(played.returns),
-        random_return_mean=float(random.returns.mean()),
+        random_return_mean=float(random.mean()),
         episode_length_mean=float(played.lengths.mean()),
-        episodes_cut=int(played.cut.sum()),
-        baseline_return_mean=None if rival is None else float(rival.mean()),
-        lead_over_baseline_ci95=None if rival is None else mean_interval(played.returns - rival),
+        episodes_cut=int(played.columns[CUT].sum()),
+        baseline_return_mean=None if rival is None else float(rival.returns.mean()),
+        lead_over_baseline_ci95=(
+            None if rival is None else mean_interval(played.returns - rival.returns)
+        ),
         sampled=policy.sampled,
+        objective=None if objective.is_the_return else _objective_score(played, rival),
+        _details={
+            "table": {name: column.tolist() for name, column in table.items()},
+            "examples": best_median_worst(played.values, seeds, examples),
+        },
     )
 
 
-def score_as_set(policy: SingleAgentPolicy, source: EnvSource, experiment: Experiment) -> Score:
-    """Score it in no more envs at once than it trained in, since a simulator may allow no more."""
-    settings, num_envs = experiment.evaluation, experiment.num_envs
-    limits = settings.max_steps, num_envs
-    return score(policy, source, settings.episodes, experiment.seed, *limits, settings.baseline)
+def scoring_envs(
+    policy: SingleAgentPolicy | Rule, source: EnvSource, seed: int, size: int, baseline: str | None
+) -> EnvBatch:
+    size = min(size, MAX_PARALLEL_ENVS)
+    with global_generators_seeded(seed, Episodes.REPORT):
+        # A rule may look at the envs themselves, so they must be in this process.
+        if baseline or isinstance(policy, Rule):
+            return source.plain_batch(size)
+        return source.array_batch(size)
 
 
-def quick_score(policy: SingleAgentPolicy, source: EnvSource, experiment: Experiment) -> float:
+def deciding(
+    policy: SingleAgentPolicy | Rule, envs: EnvBatch, source: EnvSource, seed: int
+) -> Decide:
+    if isinstance(policy, Rule):
+        return Baseline(policy.given, envs, "the rule")
+    require_same_spaces(policy, envs, source)
+    return acting_as_deployed(policy, envs, seed)
+
+
+def score_as_set(
+    policy: SingleAgentPolicy | Rule,
+    source: EnvSource,
+    experiment: Experiment,
+    with_all_info: bool = False,
+) -> Score:
+    """The score on `source` and in each scenario, all on the same seeds.
+
+    It takes no more envs at once than training did, since a simulator may allow no more.
+    """
+    settings = experiment.evaluation
+
+    def score_on(source: EnvSource) -> Score:
+        limits = settings.max_steps, experiment.num_envs
+        goals = settings.baseline, experiment.objective
+        return score(
+            policy, source, settings.episodes, experiment.seed, *limits, *goals, with_all_info
+        )
+
+    main, scenarios, failed = score_on(source), {}, {}
+    for name, changes in settings.scenarios.items():
+        try:
+            scenarios[name] = score_on(replace(source, config=overlay(source.config, changes)))
+        except ProcessLostError:
+            raise
+        except RollyardError as error:  # a failed run would rank last, and so change a choice
+            failed[name] = scrub(str(error), secrets_in(experiment.model_dump()))[-1000:]
+    return replace(main, scenarios=scenarios, failed_scenarios=failed)
+
+
+def quick_score(policy: SingleAgentPolicy, source: EnvSource, experiment: Experiment) -> Measured:
     """The policy alone, on the env's fastest version. It ranks trials, and is never reported."""
     settings, seed = experiment.evaluation, experiment.seed
     seeds = episode_seeds(seed, Episodes.REPORT, range(settings.episodes))
-    in_python = min(experiment.num_envs, MAX_PARALLEL_ENVS)
     with global_generators_seeded(seed, Episodes.REPORT):
         size = min(len(seeds), _MAX_COMPILED_ENVS)
-        with contextlib.closing(source.fastest_batch(size, in_python)) as envs:
+        with contextlib.closing(choosing_envs(source, experiment, size)) as envs:
             decide = acting_as_deployed(policy, envs, seed)
-            return float(play(envs, decide, seeds, settings.max_steps).returns.mean())
+            return measure(envs, decide, seeds, settings.max_steps, experiment.objective)
+
+
+def choosing_envs(source: EnvSource, experiment: Experiment, size: int) -> EnvBatch:
+    """The env's fastest version that gives what the objective reads."""
+    in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
+    if experiment.objective.info_keys or experiment.objective.functions:
+        return source.array_batch(in_python)
+    return source.fastest_batch(size, in_python)
+
+
+def _objective_score(played: Measured, rival: Measured | None) -> ObjectiveScore:
+    objective, means = played.objective, played.means
+    label = label_of(objective.measure)
+    found = ObjectiveScore(
+        name=label,
+        is_minimized=objective.sign < 0,
+        mean=means[label],
+        ci95=mean_interval(played.columns[label]),
+        constraints={name: means[name] for name in map(label_of, objective.subject_to)},
+        broken=objective.broken(means),
+    )
+    if rival is None:
+        return found
+    return replace(
+        found,
+        baseline_mean=rival.means[label],
+        lead_over_baseline_ci95=mean_interval(played.values - rival.values),
+        baseline_broken=objective.broken(rival.means),
+    )
 
 
 def require_same_spaces(

@@ -2,16 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rollyard.config.changes import changed, scheduled_settings
+from rollyard.config.goals import label_of
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact
 from rollyard.core.interfaces import Policy, Task
-from rollyard.core.records import Checked, Evaluation, Plan, Progress, Score
+from rollyard.core.records import Checked, Evaluation, Plan, Progress
+from rollyard.core.scores import Score
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.checks.copies import find_copies
 from rollyard.environment.checks.survey import Survey, survey
@@ -24,15 +27,23 @@ from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, Frontier, series
 from rollyard.storage.trials import value_text
 from rollyard.tasks.single_agent import preflight
-from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, Played, acting_as_deployed, play
+from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, Rule, acting_as_deployed
+from rollyard.tasks.single_agent.measures import Measured, measure
 from rollyard.tasks.single_agent.score import (
     MAX_PARALLEL_ENVS,
+    choosing_envs,
+    deciding,
     mean_interval,
     quick_score,
     require_same_spaces,
     score_as_set,
+    scoring_envs,
 )
+from rollyard.tasks.single_agent.steps import play_with_steps
 from rollyard.tasks.single_agent.video import record_video
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
 _BUDGET, _COMPILED_BUDGET = 0.1, 0.5
@@ -83,13 +94,14 @@ class SingleAgentTask(Task):
             if is_promising and self._may_choose_sampling:
                 sampling = policy.with_sampling(True)
                 with_sampling = self._play(sampling, envs)
-                if _is_clear(with_sampling.returns - played.returns):
+                if _is_clearly_better(with_sampling, played):
                     policy, played = sampling, with_sampling
         metrics = {
             "eval/return_std": float(played.returns.std()),
             "eval/episode_length_mean": float(played.lengths.mean()),
         }
-        return Evaluation(policy, float(played.returns.mean()), metrics, cost)
+        found = _as_evaluation(policy, played, "eval")
+        return replace(found, metrics=metrics | found.metrics, cost=cost)
 
     def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
         """It samples its actions only if that is clearly better than being greedy."""
@@ -99,16 +111,17 @@ class SingleAgentTask(Task):
             return policy
         trained_elsewhere = experiment.env_config != self._source.config or experiment.schedule
         is_ruled_out = training_return is not None and training_return <= best.return_mean
-        if is_ruled_out and not (policy.sampled or trained_elsewhere):
+        is_ruled_out &= experiment.objective.is_the_return
+        if is_ruled_out and not (policy.sampled or trained_elsewhere or experiment.curriculum):
             return policy
         with self._opened() as envs:
             for times in (1, _MORE_EPISODES):
                 sampled = self._play(policy.with_sampling(True), envs, times)
                 greedy = self._play(policy.with_sampling(False), envs, times)
-                lead = sampled.returns - greedy.returns
-                if lead.mean() <= 0 or _is_clear(lead):
+                is_better = _is_clearly_better(sampled, greedy)
+                if is_better or sampled.values.mean() <= greedy.values.mean():
                     break
-        return policy.with_sampling(_is_clear(lead))
+        return policy.with_sampling(is_better)
 
     def close(self) -> None:
         if self._envs is not None:
@@ -119,16 +132,44 @@ class SingleAgentTask(Task):
         assert isinstance(policy, SingleAgentPolicy)
         return score_as_set(policy, self._scored_source(), self.experiment)
 
-    def quick_score(self, policy: Policy) -> float:
+    def quick_score(self, policy: Policy) -> Evaluation:
         assert isinstance(policy, SingleAgentPolicy)
-        return quick_score(policy, self._scored_source(), self.experiment)
+        played = quick_score(policy, self._scored_source(), self.experiment)
+        return _as_evaluation(policy, played, "search")
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
         policy = require_single_agent(policy, "An env")
         with self.outside_a_run() as source:
             if video is not None:
                 record_video(policy, source, video, self.experiment.seed)
-            return score_as_set(policy, source, self.experiment)
+            return score_as_set(policy, source, self.experiment, with_all_info=True)
+
+    def score_rule(self, rule: Rule) -> Score:
+        experiment = self.experiment
+        if rule.given == self._settings.baseline:  # a rule is not its own rival
+            experiment = changed(experiment, {"evaluation.baseline": None}, "the rule")
+        with self.outside_a_run() as source:
+            return score_as_set(rule, source, experiment, with_all_info=True)
+
+    def steps_of(self, player: SingleAgentPolicy | Rule, episodes: int) -> "pd.DataFrame":
+        """A row for each step of the first episodes of the score."""
+        import pandas as pd
+
+        seed, max_steps = self.experiment.seed, self._settings.max_steps
+        seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
+        size = min(episodes, self.experiment.num_envs)
+        with (
+            self.outside_a_run() as source,
+            contextlib.closing(scoring_envs(player, source, seed, size, None)) as envs,
+            global_generators_seeded(seed, Episodes.REPORT),
+        ):
+            decide = deciding(player, envs, source, seed)
+            played = play_with_steps(envs, decide, seeds, max_steps, None, with_observations=True)
+            tables = [
+                pd.DataFrame({"episode": number, "seed": episode.seed} | episode.steps)
+                for number, episode in enumerate(played)
+            ]
+        return pd.concat(tables, ignore_index=True)
 
     def record_video(self, policy: Policy, file: Path) -> None:
         assert isinstance(policy, SingleAgentPolicy)
@@ -177,17 +218,37 @@ class SingleAgentTask(Task):
         if self._envs is None:
             with global_generators_seeded(self.experiment.seed, Episodes.SELECTION):
                 size = min(self._settings.periodic_episodes, MAX_PARALLEL_ENVS)
-                self._envs = self._source.fastest_batch(size, self.experiment.num_envs)
+                self._envs = choosing_envs(self._source, self.experiment, size)
         yield self._envs
         if self._source.copies == "one_at_a_time":
             self.close()
 
-    def _play(self, policy: SingleAgentPolicy, envs: EnvBatch, times: int = 1) -> Played:
+    def _play(self, policy: SingleAgentPolicy, envs: EnvBatch, times: int = 1) -> Measured:
         seed, count = self.experiment.seed, times * self._settings.periodic_episodes
         seeds = episode_seeds(seed, Episodes.SELECTION, range(count))
         with global_generators_seeded(seed, Episodes.SELECTION):
             decide = acting_as_deployed(policy, envs, seeds[0])
-            return play(envs, decide, seeds, self._settings.max_steps)
+            return measure(envs, decide, seeds, self._settings.max_steps, self.experiment.objective)
+
+
+def _as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
+    found, objective = Evaluation(policy, float(played.returns.mean())), played.objective
+    if objective.is_the_return:
+        return found
+    means = played.means
+    metrics = {f"{prefix}/objective": means[label_of(objective.measure)]}
+    metrics |= {
+        f"{prefix}/constraint/{key}": means[key] for key in map(label_of, objective.subject_to)
+    }
+    value = float(played.values.mean())
+    return replace(found, metrics=metrics, objective=value, violation=played.violation)
+
+
+def _is_clearly_better(played: Measured, other: Measured) -> bool:
+    """The constraints come first."""
+    if played.violation != other.violation:
+        return played.violation < other.violation
+    return _is_clear(played.values - other.values)
 
 
 def _is_clear(lead: np.ndarray) -> bool:

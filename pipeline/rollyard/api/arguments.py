@@ -1,0 +1,35 @@
+"""Settings that are given from Python, where classes and functions may stand for references."""
+
+from dataclasses import replace
+from typing import Any
+
+from rollyard.config.layers import Layer, keyword_layer
+from rollyard.config.loading import REFERENCES
+
+
+def settings_layer(settings: dict[str, Any]) -> Layer:
+    notices: list[str] = []
+    layer = keyword_layer(_named(settings, notices))
+    return replace(layer, notices=notices + layer.notices)
+
+
+def _named(value: Any, notices: list[str], key: str = "") -> Any:
+    """Replace each class and function by the reference that a file would hold."""
+    if key in ("", "policy", "evaluation", "objective") and isinstance(value, dict):
+        return {
+            name: _named(item, notices, f"{key}.{name}".lstrip(".")) for name, item in value.items()
+        }
+    if key in ("wrappers", "callbacks") and isinstance(value, list | tuple):
+        return [_named(item, notices, key) for item in value]
+    if key in ("wrappers", "objective.subject_to") and isinstance(value, dict):
+        return {_named(name, notices, key): settings for name, settings in value.items()}
+    is_callback = key == "callbacks" and not isinstance(value, str | None)
+    if is_callback or (
+        key in ("wrappers", "objective.subject_to", *REFERENCES) and callable(value)
+    ):
+        from rollyard.environment.loading.passed_objects import as_named
+
+        reference, found = as_named(value, key)
+        notices += found
+        return reference
+    return value

@@ -1,0 +1,141 @@
+"""The commands that use a trained policy."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rollyard.cli.arguments import (
+    AsJson,
+    RunName,
+    Sample,
+    ScoredOverrides,
+    answer,
+    as_keywords,
+    stdout_to_stderr,
+)
+
+
+def evaluate(
+    run: RunName,
+    overrides: ScoredOverrides = None,
+    episodes: Annotated[int | None, typer.Option(min=2, help="[default: the run's]")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
+    video: Annotated[
+        Path | None, typer.Option(help="Record one episode: .mp4, .webm, .gif.")
+    ] = None,
+    env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    sample: Sample = None,
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a row for each episode, as CSV.")
+    ] = None,
+    steps: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a row for each step, as CSV.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a policy, or with --env a rule, beside a random policy. It starts no Ray."""
+    from rollyard.api import policies
+    from rollyard.cli import summary, tables
+    from rollyard.config.layers import command_line_layer
+    from rollyard.core import scores
+
+    tables.require_csv(table, steps)
+    given: dict[str, Any] = {"seed": seed, "env": env, "sample": sample}
+    given |= as_keywords(command_line_layer(overrides or []))
+    with stdout_to_stderr():
+        score = policies.evaluate(run, episodes=episodes, video=video, **given)
+        if table is not None:
+            tables.write_episodes(score, table)
+        if steps is not None:
+            tables.write_csv(policies.trajectories(run, episodes=score.episodes, **given), steps)
+    text = summary.of_score(score, score.warnings) + (f"\nVideo    {video}" if video else "")
+    answer(text, scores.as_json(score) if as_json else None)
+
+
+def record(
+    run: RunName,
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The dataset's folder.")],
+    overrides: ScoredOverrides = None,
+    episodes: Annotated[int, typer.Option(min=1, metavar="N")] = 100,
+    sample: Sample = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
+    env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a policy's episodes as Parquet, for bc, marwil, cql and iql to learn from."""
+    from rollyard.api import policies
+    from rollyard.cli import summary
+    from rollyard.config.layers import command_line_layer
+
+    given: dict[str, Any] = {"seed": seed, "env": env, "sample": sample}
+    given |= as_keywords(command_line_layer(overrides or []))
+    with stdout_to_stderr():
+        made = policies.record(run, output=output, episodes=episodes, **given)
+    answer(summary.of_recording(made), asdict(made) if as_json else None)
+
+
+def export(
+    run: RunName,
+    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    sample: Sample = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a policy for use without Python, and check that it acts the same."""
+    from rollyard.api.policies import load_policy
+    from rollyard.cli import summary
+
+    with stdout_to_stderr():
+        policy = load_policy(run).with_sampling(sample)
+        from rollyard.policy.onnx_export import export_onnx
+        from rollyard.policy.policy import require_single_agent
+
+        inputs, outputs = export_onnx(require_single_agent(policy, "export"), onnx)
+    fields = {"file": str(onnx.resolve()), "inputs": inputs, "outputs": outputs}
+    answer(summary.of_export(onnx, inputs, outputs), fields if as_json else None)
+
+
+def serve(
+    run: RunName,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="[default: 8000, or any free one]")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    sample: Sample = None,
+) -> None:
+    """Answer POST /act with a policy's actions."""
+    from rollyard.api import policies, serving
+    from rollyard.policy.policy import require_single_agent
+
+    policy = require_single_agent(policies.load_policy(run), "serve").with_sampling(sample)
+    if host != serving.LOOPBACK:
+        print(f"Note: whoever can reach {host} can use this. It has no login.", file=sys.stderr)
+    with serving.listen_on(host, port) as listening:
+        application = serving.application(policy, host)
+        print(f"http://{host}:{listening.getsockname()[1]}/act", flush=True)
+        serving.serve(application, listening)
+
+
+def import_file(
+    file: Annotated[
+        Path, typer.Argument(help="A Stable-Baselines3 .zip, or a settings .yml of RL Zoo's.")
+    ],
+    env: Annotated[str, typer.Option(help="The env that it is for.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    vec_normalize: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="[default: the one beside the model]")
+    ] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(help="That the settings are for. [default: the file's name]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a policy of a Stable-Baselines3 model, or an experiment of RL Zoo settings."""
+    from rollyard.api import importing
+    from rollyard.cli import summary
+
+    with stdout_to_stderr():
+        made = importing.import_file(file, env, output, vec_normalize, algorithm)
+    answer(summary.of_import(made), asdict(made) if as_json else None)

@@ -1,0 +1,224 @@
+"""A reported score, and what a reader should be warned of beside it."""
+
+from __future__ import annotations
+
+from dataclasses import InitVar, asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from rollyard.core.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class ObjectiveScore:
+    """An experiment's own objective, on the episodes of a `Score`.
+
+    A positive lead is a better one, also where the objective is minimised. `constraints` has the
+    mean of each bounded measure, and `broken` a sentence for each bound that is not met.
+    """
+
+    name: str
+    is_minimized: bool
+    mean: float
+    ci95: Interval
+    constraints: dict[str, float]
+    broken: list[str]
+    baseline_mean: float | None = None
+    lead_over_baseline_ci95: Interval | None = None
+    baseline_broken: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Score:
+    """`return_ci95` covers the variance between episodes, not between training seeds.
+
+    `episodes_cut` counts the policy's episodes that had not ended at the step bound.
+    `lead_over_baseline_ci95` is for the mean of the differences on each seed.
+    `sampled` says whether the policy's actions were sampled, and not the most likely ones.
+    `scenarios` has a score for each of `evaluation.scenarios`, apart from any `failed_scenarios`.
+    """
+
+    episodes: int
+    return_mean: float
+    return_ci95: Interval
+    random_return_mean: float
+    episode_length_mean: float
+    episodes_cut: int
+    baseline_return_mean: float | None = None
+    lead_over_baseline_ci95: Interval | None = None
+    sampled: bool = False
+    objective: ObjectiveScore | None = field(default=None, hash=False)
+    scenarios: dict[str, Score] = field(default_factory=dict, hash=False)
+    failed_scenarios: dict[str, str] = field(default_factory=dict, hash=False)
+    # The "table" of episodes and the report's "examples". It is too large for the JSON and for
+    # `repr`, so it is no field.
+    _details: InitVar[dict[str, Any] | None] = None
+
+    def __post_init__(self, _details: dict[str, Any] | None) -> None:
+        object.__setattr__(self, "_details", _details)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each episode: its seed, return and length, and the sums of `info`."""
+        import pandas as pd
+
+        if "table" not in details_of(self):
+            raise InputError("This score has no episodes with it. `rollyard.evaluate` gives them.")
+        return pd.DataFrame(details_of(self)["table"])
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if _is_judged_by_return(self) and self.return_ci95[0] <= self.random_return_mean:
+            found.append("This policy is not clearly better than acting at random.")
+        if shortfall := _short_of_baseline(self):
+            found.append(f"This policy is {shortfall} the baseline.")
+        if self.objective is not None and self.objective.broken:
+            found.append(f"This policy breaks a constraint: {'; '.join(self.objective.broken)}.")
+        if self.episodes_cut:
+            found.append(
+                f"{self.episodes_cut} episodes had not ended and were cut short. "
+                "Set max_episode_steps to give the env a time limit."
+            )
+        return found + scenario_warnings(self, "This policy")
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Score:
+        plain = _with_intervals(fields)
+        if plain.get("objective") is not None:
+            plain["objective"] = ObjectiveScore(**_with_intervals(plain["objective"]))
+        scenarios = {name: cls.from_json(each) for name, each in plain.pop("scenarios", {}).items()}
+        return cls(**plain, scenarios=scenarios)
+
+
+@dataclass(frozen=True)
+class ScoreOverSeeds(Score):
+    """Each mean is an IQM over training seeds, and each interval covers the variance between them.
+
+    `scores` are by seed. In a sweep, `lead_over_start_ci95` is over the starting settings.
+    """
+
+    scores: dict[int, float] = field(default_factory=dict, hash=False)
+    lead_over_start_ci95: Interval | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Score:
+        scores = {int(seed): score for seed, score in fields["scores"].items()}
+        return super().from_json(fields | {"scores": scores})
+
+
+def details_of(score: Score) -> dict[str, Any]:
+    return vars(score).get("_details") or {}
+
+
+def as_json(score: Score) -> dict[str, Any]:
+    scenarios = {name: as_json(each) for name, each in score.scenarios.items()}
+    return asdict(score) | {"scenarios": scenarios, "warnings": score.warnings}
+
+
+def value_of(score: Score) -> float:
+    """The number that ranks it, where higher is better: the objective, or else the return."""
+    if score.objective is None:
+        return score.return_mean
+    return -score.objective.mean if score.objective.is_minimized else score.objective.mean
+
+
+def baseline_value_of(score: Score) -> float | None:
+    if score.objective is None or (mean := score.objective.baseline_mean) is None:
+        return score.baseline_return_mean
+    return -mean if score.objective.is_minimized else mean
+
+
+def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
+    low, high = score.return_ci95
+    values = {
+        "return_mean": score.return_mean,
+        "return_ci95_low": low,
+        "return_ci95_high": high,
+        "random_return_mean": score.random_return_mean,
+        "baseline_return_mean": score.baseline_return_mean,
+    }
+    lead = score.lead_over_baseline_ci95
+    if (objective := score.objective) is not None:
+        values |= {"objective": objective.mean, "baseline_objective": objective.baseline_mean}
+        values |= {f"constraint/{name}": mean for name, mean in objective.constraints.items()}
+        lead = objective.lead_over_baseline_ci95
+    if lead is not None:
+        values |= {"lead_ci95_low": lead[0], "lead_ci95_high": lead[1]}
+    metrics = {f"{prefix}/{name}": value for name, value in values.items() if value is not None}
+    return metrics | scenario_metrics(score.scenarios)
+
+
+def scenario_metrics(scenarios: dict[str, Score]) -> dict[str, float]:
+    each = (final_metrics(there, f"scenario/{name}") for name, there in scenarios.items())
+    return {key: value for metrics in each for key, value in metrics.items()}
+
+
+def is_poor(score: Score) -> bool:
+    """Whether the policy fails to beat a random one clearly, or loses to the baseline."""
+    is_like_random = _is_judged_by_return(score) and _short_of_random(score) is not None
+    return is_like_random or _short_of_baseline(score) == "worse than"
+
+
+def scenario_warnings(score: Score, subject: str) -> list[str]:
+    """Each scenario is compared with the baseline, or if there is none with random actions."""
+    rival, short_of = "the baseline", _short_of_baseline
+    if score.baseline_return_mean is None:
+        rival, short_of = "acting at random", _short_of_random
+    found = []
+    for name, there in score.scenarios.items():
+        shortfall = short_of(there)
+        if (
+            shortfall
+            and short_of(score) is None
+            and not (score.objective and score.objective.baseline_broken)
+        ):
+            found.append(
+                f"{subject} beats {rival} on the env that it was trained for, but is {shortfall} "
+                f"that in the scenario {name}."
+            )
+        elif shortfall:
+            found.append(f"{subject} is {shortfall} {rival} in the scenario {name}.")
+        if there.objective is not None and there.objective.broken:
+            broken = "; ".join(there.objective.broken)
+            found.append(f"{subject} breaks a constraint in the scenario {name}: {broken}.")
+        if there.episodes_cut:
+            found.append(f"{there.episodes_cut} episodes of the scenario {name} were cut short.")
+    for name, error in score.failed_scenarios.items():
+        found.append(f"The scenario {name} has no score: {error}")
+    return found
+
+
+def _is_judged_by_return(score: Score) -> bool:
+    objective = score.objective
+    return objective is None or (objective.name == "return" and not objective.is_minimized)
+
+
+def _short_of_random(score: Score) -> str | None:
+    if not _is_judged_by_return(score):
+        return None
+    low, high = score.return_ci95
+    return _shortfall((low - score.random_return_mean, high - score.random_return_mean))
+
+
+def _short_of_baseline(score: Score) -> str | None:
+    if score.objective is None:
+        return _shortfall(score.lead_over_baseline_ci95)
+    if score.objective.baseline_broken:  # it is then no rival
+        return None
+    return _shortfall(score.objective.lead_over_baseline_ci95)
+
+
+def _shortfall(lead: Interval | None) -> str | None:
+    if lead is None or lead[0] > 0:
+        return None
+    return "worse than" if lead[1] < 0 else "not clearly better than"
+
+
+def _with_intervals(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON holds an interval as a list."""
+    return {k: tuple(v) if k.endswith("ci95") and v else v for k, v in fields.items()}

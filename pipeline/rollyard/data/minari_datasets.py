@@ -1,0 +1,71 @@
+"""A Minari dataset as a sheet, so that it passes the same checks as a file of logs."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollyard.core.errors import InputError
+from rollyard.data.sheet import Sheet
+
+_PREFIX, _METADATA = "minari:", "metadata.json"
+
+
+def minari_folder(path: str, local: Path) -> Path | None:
+    """The folder with the data, if `path` is `minari:ID` or leads to a Minari dataset."""
+    if path.startswith(_PREFIX):
+        name = path.removeprefix(_PREFIX)
+        root = os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets"
+        if not Path(root, name, "data", _METADATA).is_file():
+            raise InputError(f"{name} is not in {root}. Fetch it with `minari download {name}`.")
+        return Path(root, name, "data")
+    for folder in (local / "data", local, *([local.parent] if local.suffix == ".hdf5" else [])):
+        if (folder / _METADATA).is_file() and b'"total_episodes"' in (
+            folder / _METADATA
+        ).read_bytes():
+            return folder
+    return None
+
+
+def read_minari(folder: Path, most_rows: int) -> Sheet | None:
+    """Returns None if it has more than `most_rows` steps."""
+    try:
+        import minari
+
+        dataset = minari.MinariDataset(folder)
+        if dataset.total_steps > most_rows:
+            return None
+        tables = [pa.table(dict(_columns_of(each))) for each in dataset.iterate_episodes()]
+        table = pa.concat_tables(tables, promote_options="permissive")
+    except ImportError:
+        raise InputError(
+            "a Minari dataset needs an extra: pip install 'rollyard[minari]'"
+        ) from None
+    except Exception as error:  # each of its formats raises its own
+        raise InputError(f"{folder} cannot be read ({error!r:.300}). Copy it again.") from None
+    return Sheet(folder, table, range(1, table.num_rows + 1), "step")
+
+
+def _columns_of(episode: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """An episode has one observation more than it has steps."""
+    steps = len(episode.rewards)
+    yield "episode", np.full(steps, episode.id)
+    yield from _flat("obs", episode.observations, slice(steps))
+    yield from _flat("next_obs", episode.observations, slice(1, steps + 1))
+    yield from _flat("action", episode.actions, slice(steps))
+    yield "reward", np.asarray(episode.rewards)
+    yield "terminated", np.asarray(episode.terminations)
+    yield "truncated", np.asarray(episode.truncations)
+
+
+def _flat(name: str, value: Any, rows: slice) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(value, dict | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flat(f"{name}.{key}", part, rows)
+    elif (array := np.asarray(value)[rows]).dtype.kind in "fiub":  # a policy sees no text
+        columns = array.reshape(len(array), -1).T
+        for index, column in enumerate(columns):
+            yield name if len(columns) == 1 else f"{name}_{index}", column

@@ -1,0 +1,75 @@
+"""Running a single trial in the command's own process, where a debugger can reach it."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rollyard.cluster.variables import driver_variables, worker_variables
+from rollyard.config.changes import changed
+from rollyard.config.places import cluster_address, start_folder, starting_from
+from rollyard.config.schema import Experiment
+from rollyard.config.secrets import scrub, secrets_in
+from rollyard.core.errors import InputError
+from rollyard.core.variables import variables_set
+from rollyard.storage.run_folder import RunFolder
+
+
+class _Storage(NamedTuple):
+    """All that RLlib uses of Tune's storage. Without it, it leaves folders in the user's home."""
+
+    trial_fs_path: str
+    trial_working_directory: str
+
+    def persist_artifacts(self) -> None:
+        """There are none."""
+
+
+def for_debugging(experiment: Experiment) -> Experiment:
+    """Nothing probes the env's copies, since that would run them in other processes."""
+    resources = experiment.resources
+    elsewhere = {
+        "RAY_ADDRESS": cluster_address(),
+        "resources.env_runners": resources.env_runners,
+        "resources.learners": resources.learners,
+        "resources.env_processes": (resources.env_processes or 1) > 1,
+        "resources.env_copies": resources.env_copies in ("one_per_process", "one_at_a_time"),
+    }
+    if keys := [key for key, is_set in elsewhere.items() if is_set]:
+        raise InputError(
+            f"--debug keeps all in this process, and {keys[0]} asks for others. Leave one out."
+        )
+    return changed(experiment, {"resources.env_copies": resources.env_copies or "any"}, "--debug")
+
+
+def train_here(run: RunFolder, after_report: Callable[[], object]) -> None:
+    """An error is recorded and then raised as it is, so that a debugger can look into it."""
+    experiment = run.experiment()
+    variables = driver_variables() | worker_variables(experiment.resources, is_sweep=False)
+    with variables_set(variables | experiment.runtime_env.env_vars), starting_from(start_folder()):
+        from rollyard.cluster.local import local_ray
+        from rollyard.policy.loading import read_policy
+        from rollyard.training.recorder import Recorder
+        from rollyard.training.trial import Trial
+
+        recorder = Recorder(run, experiment)
+        try:
+            # RLlib would otherwise start a Ray of its own, with telemetry.
+            with (
+                local_ray(1, {}),
+                tempfile.TemporaryDirectory() as scratch,
+                contextlib.closing(
+                    Trial(experiment, run.checkpoints, tune_storage=_Storage(scratch, scratch))
+                ) as trial,
+            ):
+                if experiment.init_from is not None:
+                    trial.start_from(read_policy(run.initial_policy_dir))
+                is_over = False
+                while not is_over:
+                    recorder.record(report := trial.advance())
+                    after_report()
+                    is_over = report.is_last
+        except Exception as error:
+            secrets = secrets_in(experiment.model_dump())
+            recorder.fail(scrub(f"{type(error).__name__}: {error}", secrets))
+            raise

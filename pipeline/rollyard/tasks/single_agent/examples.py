@@ -1,0 +1,57 @@
+"""The best, the median and the worst episode of a score, thinned so that a report can plot them."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollyard.config.goals import INFO
+from rollyard.tasks.single_agent.steps import Episode
+
+_MOST_EPISODES, _MOST_POINTS, _MOST_ACTIONS, _MOST_INFO_KEYS = 1000, 500, 4, 6
+
+
+class Examples:
+    """It is told of one player's episodes, in the order of their seeds."""
+
+    def __init__(self, info_keys: Sequence[str]) -> None:
+        self._info = [INFO + key for key in dict.fromkeys(info_keys)][:_MOST_INFO_KEYS]
+        self.episodes: list[dict[str, np.ndarray]] = []
+
+    def add(self, episode: Episode) -> None:
+        if len(self.episodes) == _MOST_EPISODES:
+            return
+        steps = episode.steps
+        actions = [name for name in steps if name.startswith("action")][:_MOST_ACTIONS]
+        kept = {name: steps[name] for name in ("step", *actions, "reward")}
+        kept["return so far"] = steps["reward"].cumsum()
+        kept |= {
+            name: np.array(list(map(_number, steps[name]))) for name in self._info if name in steps
+        }
+        at = np.unique(np.linspace(0, episode.length - 1, _MOST_POINTS).round().astype(int))
+        self.episodes.append({name: column[at] for name, column in kept.items()})
+
+
+def best_median_worst(
+    values: np.ndarray, seeds: Sequence[int], players: dict[str, Examples]
+) -> list[dict[str, Any]]:
+    """`values` rank the episodes. Each example has every player's steps on that seed."""
+    order = np.argsort(values[:_MOST_EPISODES], kind="stable").tolist()
+    places = {"best": order[-1], "median": order[len(order) // 2], "worst": order[0]}
+    return [
+        {
+            "label": label,
+            "seed": seeds[place],
+            "steps": {
+                player: {name: column.tolist() for name, column in each.episodes[place].items()}
+                for player, each in players.items()
+            },
+        }
+        for label, place in places.items()
+    ]
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, numbers.Real) else math.nan

@@ -1,0 +1,103 @@
+"""How far a trial has come, as its checkpoints hold it, and the rules for when it stops."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.records import Evaluation, StoppedBy
+from rollyard.policy.loading import read_policy
+
+FORMAT_VERSION = 2
+# In a checkpoint, beside the trainer's own files.
+STATE_FILE, _SELECTION_FILE, _BEST_POLICY = "progress.json", "selection.json", "policy"
+
+
+@dataclass
+class TrialState:
+    """The names of its fields are part of the checkpoint's format."""
+
+    format_version: int = FORMAT_VERSION
+    env_steps: int = 0
+    seconds: float = 0.0  # from the first rollout to the latest update
+    trained: bool = False
+    judged: list[Any] | None = None  # the latest `Standing`
+    evaluations: list[float] = field(default_factory=list)
+    lineage: list[list[Any]] = field(default_factory=list)  # as in a `TrialRecord`
+    saved_by: str | None = None
+    attempt: int = 0  # of the command that saved it: 1, and one more for each resume
+    training_return: float | None = None  # the latest mean
+    stage: int = 0  # of the curriculum
+    has_passed_last_stage: bool = False
+    evaluations_without_gain: int = 0
+    stopped_by: StoppedBy | None = None  # None where it is `steps` that ends training
+    limits: list[Any] | None = None  # those under which it was saved
+    # These two are saved apart.
+    best: Evaluation | None = None
+    evaluation_cost: int = 0
+
+    def consider(self, found: Evaluation, is_optimal: bool = False) -> None:
+        """Keep the evaluated policy if it is the best so far, or is known to be optimal."""
+        self.evaluation_cost += found.cost
+        is_gain = self.best is None or found.merit > self.best.merit
+        self.evaluations_without_gain = 0 if is_gain else self.evaluations_without_gain + 1
+        if is_optimal or self.best is None or found.merit >= self.best.merit:
+            self.best = found
+
+    def reason_to_stop(self, experiment: Experiment, latest: Evaluation) -> StoppedBy | None:
+        target, patience = experiment.target_return, experiment.stop.patience
+        if target is not None and latest.return_mean >= target and not latest.violation:
+            return "target_return"
+        if self.stage < len(experiment.curriculum) - 1:  # a plateau counts only in the last stage
+            self.evaluations_without_gain = 0
+        if patience is not None and self.evaluations_without_gain >= patience:
+            return "stop.patience"
+        return None
+
+    def go_on_if_extended(self, experiment: Experiment) -> None:
+        """A trial whose limits have changed since its checkpoint trains up to the new ones."""
+        if self.limits is None:  # release 0.1.0 did not save them
+            target, best = experiment.target_return, self.best
+            has_target = target is not None and best is not None and best.return_mean >= target
+            is_extended = not has_target
+        else:
+            is_extended = self.limits != _limits_of(experiment)
+        if is_extended and self.trained and self.env_steps < experiment.steps:
+            self.trained, self.stopped_by, self.evaluations_without_gain = False, None, 0
+        elif self.env_steps >= experiment.steps and self.best is not None:
+            self.trained = True
+
+    def save(self, folder: Path, experiment: Experiment, name: str | None, attempt: int) -> None:
+        selection: dict[str, Any] = {"best_return": None, "steps_spent": self.evaluation_cost}
+        if (best := self.best) is not None:
+            best.policy.save(folder / _BEST_POLICY)
+            selection["best_return"] = best.return_mean
+            selection |= {"objective": best.objective, "violation": best.violation}
+        (folder / _SELECTION_FILE).write_text(json.dumps(selection))
+        fields = asdict(replace(self, best=None, limits=_limits_of(experiment)))
+        del fields["best"], fields["evaluation_cost"]
+        fields |= {"format_version": FORMAT_VERSION, "saved_by": name, "attempt": attempt}
+        (folder / STATE_FILE).write_text(json.dumps(fields))
+
+    @classmethod
+    def load(cls, folder: Path) -> "TrialState":
+        fields = json.loads((folder / STATE_FILE).read_bytes())
+        if fields["format_version"] > FORMAT_VERSION:
+            raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
+        selection = json.loads((folder / _SELECTION_FILE).read_bytes())
+        state = cls(**fields, evaluation_cost=selection["steps_spent"])
+        if (folder / _BEST_POLICY).is_dir():
+            state.best = Evaluation(
+                read_policy(folder / _BEST_POLICY),
+                selection["best_return"],
+                objective=selection.get("objective"),
+                violation=selection.get("violation", 0.0),
+            )
+        return state
+
+
+def _limits_of(experiment: Experiment) -> list[Any]:
+    stop = experiment.stop
+    return [experiment.steps, experiment.target_return, stop.patience, stop.minutes]
