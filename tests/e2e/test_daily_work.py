@@ -42,7 +42,9 @@ def test_the_guide_works_as_written(tmp_path):
     assert "trained for, but is worse than that in the scenario next_year" in plain
     episodes, steps = (pd.read_csv(tmp_path / name) for name in ("episodes.csv", "steps.csv"))
     assert list(steps.groupby("episode")["info.wear"].sum()) == list(episodes["info.wear"][:10])
-    assert 3 < plain_run.score().table["info.wear"].mean() < 5
+    assert 4 < episodes["info.wear"][:10].mean() < 5
+    summer = pd.read_csv(tmp_path / "summer.csv")
+    assert (summer["info.price"][:10] != episodes["info.price"][:10]).all()
 
     assert "Best     wear_cost=50" in tuned
     assert "Scenario next_year: info.profit" in tuned
@@ -97,18 +99,19 @@ class Stopping(Market):
 def test_with_debug_a_breakpoint_in_the_env_stops_in_the_commands_own_process(tmp_path):
     (tmp_path / "stopping.py").write_text(STOPPING)
     settings = "steps=256", "params.num_envs=1", "evaluation={episodes: 2, every: 256}"
-    with subprocess.Popen(
+    done = subprocess.run(
         [ROLLYARD, "train", "stopping.py:Stopping", *settings, "--debug", "--json"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(ROOT), "HOME": str(tmp_path)},
+        input="p ('seen', self.total, __import__('os').getppid())\nc\n",
+        capture_output=True,
         text=True,
-        **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
-    ) as process:
-        typed = "p ('seen', self.total, __import__('os').getpid())\nc\n"
-        answer, terminal = process.communicate(typed, PATIENCE)
-    assert process.returncode == 0, terminal
-    assert f"('seen', 200, {process.pid})" in terminal
-    result = json.loads(answer)
+        timeout=PATIENCE,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert f"('seen', 200, {os.getpid()})" in done.stderr
+    result = json.loads(done.stdout)
     stored = mlflow.MlflowClient(result["tracking_uri"]).get_run(result["mlflow_run_id"])
     assert (result["env_steps"], stored.info.status) == (256, "FINISHED")
     assert not list(tmp_path.glob("*ray*"))

@@ -106,7 +106,11 @@ def test_the_printed_command_and_link_show_the_run_from_another_folder(
         )
         charts = wait_for(lambda: browser.find_elements(By.CLASS_NAME, "js-plotly-plot"), "a chart")
         first = min(charts, key=lambda chart: chart.rect["y"])
-        wait_for(lambda: len(first.find_elements(By.CSS_SELECTOR, "path.js-line")) == 2, "returns")
+        wait_for(lambda: first.find_elements(By.CSS_SELECTOR, "path.js-line"), "the returns")
+        drawn = browser.execute_script("return arguments[0].data.map(line => line.y)", first)
+        curves = set(map(tuple, drawn))  # MLflow draws each twice
+        assert len(curves) == 2
+        assert all(max(curve) > 450 for curve in curves)
         assert first.rect["width"] > 750  # all that MLflow's two side panels leave
         run_id = cart_pole.json()["mlflow_run_id"]
         browser.get(f"{link.partition('?')[0]}/{run_id}/artifacts?workflowType=machine_learning")

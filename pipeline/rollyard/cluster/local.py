@@ -58,9 +58,15 @@ def local_ray(
             **worker_variables,
         }
         patient = {name: value for name, value in _PATIENCE.items() if name not in os.environ}
+        while_starting = {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            # Ray points this at its remote debugger. Naming it here restores it afterwards.
+            "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),
+        }
         with variables_set(lasting | patient):
             try:
-                with variables_set({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                with variables_set(while_starting):
                     runtime_env = {
                         "env_vars": for_workers,
                         "worker_process_setup_hook": worker_hook,
