@@ -61,8 +61,9 @@ def run(tmp_path):
 
 
 def assert_no_process_held_a_checkpoint(command):
-    (driver,) = {peak for (_, line), peak in command.peaks.items() if "launch.driver" in line}
-    assert driver < GIB / 2
+    # Between fork and exec, a child of the driver has the driver's command line too.
+    drivers = [peak for (_, line), peak in command.peaks.items() if "launch.driver" in line]
+    assert max(drivers) < GIB / 2
     assert max(command.peaks.values()) < GIB
 
 
