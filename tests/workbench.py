@@ -2,7 +2,8 @@
 
 from rollyard.algorithms.ppo.collector import Collector
 from rollyard.algorithms.ppo.params import PPOParams
-from rollyard.algorithms.ppo.update import Updater, coefficients_at
+from rollyard.algorithms.ppo.trainer import choose_engine, coefficients_at
+from rollyard.algorithms.ppo.update import Updater
 from rollyard.config.schema import PolicySettings
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
@@ -23,7 +24,8 @@ class Workbench:
             seed,
             self.params.normalize_observations,
         )
-        self.updater = Updater(self.network, self.params, seed)
+        engine = choose_engine(self.params, self.network)
+        self.updater = Updater(self.network, self.params, engine, seed)
         self.collector = Collector(envs, self.network, self.updater.engine_name, seed)
         self.env_steps = 0
 
@@ -41,7 +43,8 @@ class Workbench:
 
     def values(self, features):
         inputs = self.envs.encoder.blank(len(features), 0)._replace(features=features)
-        return self.updater.engine.values(inputs) * self.updater.reward_scale
+        engine = self.updater.engine
+        return engine.values(engine.hold(inputs)) * self.updater.reward_scale
 
     def policy(self):
         return export_actor(self.network, self.env_steps, self.envs.mask_source is not None)

@@ -19,7 +19,7 @@ from rollyard.storage.trials import TrialRecord, short_keys, value_text
 _PLAIN_LINES = 10
 _PLAIN_SILENCE_SECONDS = 60
 _PHASES = {
-    "starting": "starting Ray (a first run also compiles)",
+    "starting": "starting (a first run also compiles)",
     "scoring": "scoring the best policy on fresh episodes",
     "reporting": "writing the report",
     "stopping": "stopping",

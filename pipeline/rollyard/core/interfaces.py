@@ -59,6 +59,10 @@ class AlgorithmSpec(abc.ABC):
     def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
         """An RLlib Algorithm needs `tune_storage`, or it makes a folder under the user's home."""
 
+    def needs_ray(self, experiment: Experiment) -> bool:
+        """Whether its trainer uses Ray. A single local run that does not starts none."""
+        return False
+
     def check_settings(self, experiment: Experiment) -> None:
         """Raise a `ConflictError` for settings that this algorithm cannot run together."""
 

@@ -21,7 +21,7 @@ MOVED = {
     "policy.score": "core.scores",
     "policy.table": "policy.numpy_networks",
     "policy.world_model": "policy.numpy_networks",
-    "rllib.algorithm": "algorithms.ppo.trainer",
+    "rllib.algorithm": "algorithms.ppo.rllib.algorithm",
     "rllib.config": "algorithms.ppo.rllib.config",
     "rllib.env_runner": "algorithms.ppo.rllib.env_runner",
     "rllib.learner": "algorithms.ppo.rllib.learner",

@@ -111,19 +111,21 @@ class EpisodeSums:
 
 
 class RecentEpisodes:
-    def __init__(self, count: int = 0, latest: Iterable[Episode] = ()) -> None:
-        self.count, self._latest = count, deque(latest, _WINDOW)
+    def __init__(
+        self, count: int = 0, latest: Iterable[Episode] = (), window: int = _WINDOW
+    ) -> None:
+        self.count, self.latest = count, deque(latest, window)
 
     def extend(self, episodes: list[Episode]) -> None:
         self.count += len(episodes)
-        self._latest.extend(episodes)
+        self.latest.extend(episodes)
 
     def metrics(self) -> dict[str, float]:
-        return episode_metrics(list(self._latest)) | {"train/episodes": self.count}
+        return episode_metrics(list(self.latest)) | {"train/episodes": self.count}
 
     def arguments(self) -> dict[str, Any]:
         """The arguments that make this object again, in a form that JSON can hold."""
-        return {"count": self.count, "latest": list(self._latest)}
+        return {"count": self.count, "latest": list(self.latest)}
 
 
 def episode_metrics(episodes: list[Episode]) -> dict[str, float]:

@@ -168,6 +168,17 @@ class EnvSource:
             return CompiledBatch(env, core, size)
         return self.parallel_batch_of(env, python_size)
 
+    def training_batch(self, size: int) -> EnvBatch:
+        """`fastest_batch`, of exactly that size."""
+        envs = self.fastest_batch(size)
+        if envs.size != size:
+            envs.close()
+            raise InputError(
+                f"num_envs: {size} copies are needed here, but the vector env has {envs.size}. "
+                "Give its constructor an argument named num_envs."
+            )
+        return envs
+
     def array_batch(self, size: int) -> EnvBatch:
         """`plain_batch`, for a caller that needs only the arrays and not the envs themselves."""
         if not self.is_isolated:

@@ -38,10 +38,12 @@ class Child:
         self._has_been_reaped = False
         # The same import path, so that an env that imports here imports there.
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
+        if "PYTHONPATH" in variables:  # an experiment's own
+            path = os.pathsep.join([variables["PYTHONPATH"], path])
         with run.log_file.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _ENTRY, module, str(run.path)],
-                env={**os.environ, "PYTHONPATH": path, **variables},
+                env={**os.environ, **variables, "PYTHONPATH": path},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if replies else log,
                 stderr=log,

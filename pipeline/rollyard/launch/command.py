@@ -1,7 +1,7 @@
 """Starting a run, and seeing it to its end.
 
-Ray and MLflow each get a process of their own. They start side by side, their settings and their
-output stay out of the caller's process, and the journal is all that connects them.
+Training and MLflow each get a process of their own. They start side by side, their settings and
+their output stay out of the caller's process, and the journal is all that connects them.
 """
 
 import contextlib
@@ -20,8 +20,10 @@ from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY
+from rollyard.launch import local_trial, worker
 from rollyard.launch.child import Child
 from rollyard.launch.debugging import for_debugging, train_here
+from rollyard.launch.endings import death_text, full_disk_text, restart_text
 from rollyard.policy.loading import StartingPolicy
 from rollyard.storage import journal
 from rollyard.storage.bucket import Bucket, address_under
@@ -34,7 +36,7 @@ from rollyard.storage.run_folder import RunFolder
 from rollyard.tracking import writer
 from rollyard.tracking.addresses import sqlite_file, store_under, tracking_address
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.05
 _DRIVER_EXIT_SECONDS = 30
 # The wait for a slow MLflow store. The writer itself gives up on a store that is down or hangs.
 _WRITER_EXIT_SECONDS = 300
@@ -83,6 +85,7 @@ def keep_provenance(run: RunFolder, found: Checked) -> None:
         replace(used, versions=used.versions | here["versions"], git=here["git"]),
         found.sources,
     )
+    run.record(env_imports_ray="ray" in used.versions)
 
 
 def check_before_start(
@@ -117,6 +120,7 @@ class Supervisor:
     mirror: Mirror | None
     listen: Listener
     is_debugged: bool = False
+    _driver: Child | None = None  # Ray's driver, or else the trial's own process
 
     def run_to_end(self, is_resumed: bool = False) -> None:
         run = self.run
@@ -157,7 +161,7 @@ class Supervisor:
             tracker.wait(0)
 
     def _supervise(self, reader: journal.JournalReader, is_resumed: bool) -> journal.Event:
-        run, tracker, driver = self.run, self._start_writer(), None
+        run, tracker = self.run, self._start_writer()
 
         def check() -> None:
             if not (is_resumed or tracker.running or run.mlflow_ids() or run.end()):
@@ -170,7 +174,7 @@ class Supervisor:
                 raise RunError("Another machine has resumed this run, so it is stopped here.")
 
         try:
-            # A store of the user's is checked before Ray starts; ours is beside the run.
+            # A store of the user's is checked before training starts; ours is beside the run.
             is_ours = self.tracking_uri == store_under(run.storage)
             while not (is_ours or is_resumed or run.mlflow_ids()):
                 check()
@@ -179,18 +183,17 @@ class Supervisor:
                 train_here(run, lambda: self._pass_on(reader))
                 end = run.end() or {}
             else:
-                driver = Child("rollyard.launch.driver", run, driver_variables(), self.lock)
-                end = self._follow(reader, driver, check)
+                end = self._follow(reader, check)
             self.listen({"kind": "phase", "text": "saving"})
-            if driver is not None:
-                driver.wait(_DRIVER_EXIT_SECONDS)
+            if self._driver is not None:
+                self._driver.wait(_DRIVER_EXIT_SECONDS)
             if reason := tracker.wait(_WRITER_EXIT_SECONDS):
                 self.listen(journal.notice(self._behind(reason)))
         except BaseException as error:
-            self._stop(driver, tracker, is_interrupted=not isinstance(error, Exception))
+            self._stop(self._driver, tracker, is_interrupted=not isinstance(error, Exception))
             raise
         finally:  # at once, after a second Ctrl-C
-            for child in filter(None, (driver, tracker)):
+            for child in filter(None, (self._driver, tracker)):
                 child.wait(0)
         return end
 
@@ -215,20 +218,37 @@ class Supervisor:
         )
         return Child("rollyard.tracking.writer", self.run, variables, self.lock, replies=True)
 
-    def _follow(
-        self, reader: journal.JournalReader, driver: Child, check: Callable[[], None]
-    ) -> journal.Event:
+    def _follow(self, reader: journal.JournalReader, check: Callable[[], None]) -> journal.Event:
+        run, experiment = self.run, self.run.experiment()
+        is_local = local_trial.runs_without_ray(run, experiment)
+        limit = restarts_left = experiment.resources.restarts
+
+        def start() -> Child:
+            if not is_local:
+                return Child("rollyard.launch.driver", run, driver_variables(), self.lock)
+            variables = driver_variables() | worker.variables_for(run, experiment)
+            variables[local_trial.RESTARTS_VARIABLE] = str(restarts_left)
+            return Child(local_trial.__name__, run, variables, self.lock)
+
+        self._driver = driver = start()
         while True:
             was_running = driver.running
             if (end := self._pass_on(reader)) is not None:
                 return end
             if not was_running:
-                text = f"Ray's driver died ({driver.wait(0)})."
-                if shutil.disk_usage(self.run.path).free < _RESERVED_BYTES:
-                    text = full_disk_text(self.run)
-                self._close_journal(
-                    journal.KILLED if driver.was_killed else journal.FAILED, error=text
-                )
+                reason = driver.wait(0)
+                if shutil.disk_usage(run.path).free < _RESERVED_BYTES:
+                    self._close_journal(journal.FAILED, error=full_disk_text(run))
+                elif not is_local:
+                    status = journal.KILLED if driver.was_killed else journal.FAILED
+                    self._close_journal(status, error=f"Ray's driver died ({reason}).")
+                elif restarts_left:
+                    restarts_left -= 1
+                    text = restart_text("The trial", limit - restarts_left, limit)
+                    journal.append(run.journal_file, journal.notice(text))
+                    self._driver = driver = start()
+                else:
+                    self._close_journal(journal.FAILED, error=death_text(limit))
             check()
             time.sleep(_POLL_SECONDS)
 
@@ -259,10 +279,3 @@ class Supervisor:
             f"MLflow does not have all of this run ({reason}). The run's folder is complete."
             f"{login} To catch up once the store is back: {self.run.resume_command}"
         )
-
-
-def full_disk_text(run: RunFolder) -> str:
-    return (
-        f"The disk is full: that of {run.path}, or else the one for temporary files. Free some "
-        "space; the run can then be resumed from its last checkpoint."
-    )

@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 
+from threadpoolctl import threadpool_limits
+
 from rollyard.cluster.variables import driver_variables, worker_variables
 from rollyard.config.changes import changed
 from rollyard.config.places import cluster_address, start_folder, starting_from
@@ -12,6 +14,7 @@ from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub, secrets_in
 from rollyard.core.errors import InputError
 from rollyard.core.variables import variables_set
+from rollyard.launch.local_trial import reports_of
 from rollyard.storage.run_folder import RunFolder
 
 
@@ -47,28 +50,24 @@ def train_here(run: RunFolder, after_report: Callable[[], object]) -> None:
     experiment = run.experiment()
     variables = driver_variables() | worker_variables(experiment.resources, is_sweep=False)
     with variables_set(variables | experiment.runtime_env.env_vars), starting_from(start_folder()):
-        from rollyard.cluster.local import local_ray
-        from rollyard.policy.loading import read_policy
         from rollyard.training.recorder import Recorder
-        from rollyard.training.trial import Trial
 
         recorder = Recorder(run, experiment)
         try:
-            # RLlib would otherwise start a Ray of its own, with telemetry.
-            with (
-                local_ray(1, {}),
-                tempfile.TemporaryDirectory() as scratch,
-                contextlib.closing(
-                    Trial(experiment, run.checkpoints, tune_storage=_Storage(scratch, scratch))
-                ) as trial,
-            ):
-                if experiment.init_from is not None:
-                    trial.start_from(read_policy(run.initial_policy_dir))
-                is_over = False
-                while not is_over:
-                    recorder.record(report := trial.advance())
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(threadpool_limits(experiment.resources.cpus))
+                storage = None
+                if experiment.spec.needs_ray(experiment):
+                    from rollyard.cluster.local import local_ray
+
+                    # RLlib would otherwise start a Ray of its own, with telemetry.
+                    stack.enter_context(local_ray(1, {}))
+                    scratch = stack.enter_context(tempfile.TemporaryDirectory())
+                    storage = _Storage(scratch, scratch)
+                reports = reports_of(run, experiment, storage)
+                for report in stack.enter_context(contextlib.closing(reports)):
+                    recorder.record(report)
                     after_report()
-                    is_over = report.is_last
         except Exception as error:
             secrets = secrets_in(experiment.model_dump())
             recorder.fail(scrub(f"{type(error).__name__}: {error}", secrets))

@@ -2,32 +2,23 @@
 
 import contextlib
 import logging
-import os
-import signal
 import threading
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 from rollyard.cluster.joined import has_autoscaler, joined_ray, room_for_trials, room_on_a_node
 from rollyard.cluster.local import local_ray
 from rollyard.cluster.resources import local_cpus
-from rollyard.cluster.variables import worker_variables
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import scrub, secrets_in
-from rollyard.core.errors import InputError, RollyardError
-from rollyard.environment.loading import kept_code
 from rollyard.launch import worker
-from rollyard.launch.command import full_disk_text
+from rollyard.launch.endings import recording_its_end
 from rollyard.launch.executor import TuneExecutor
 from rollyard.launch.node_check import check_from_nodes
 from rollyard.search.conclusion import conclude_search, write_table
 from rollyard.search.reruns import train_seeds
 from rollyard.search.stages import Sweep
 from rollyard.storage import journal
-from rollyard.storage.files import is_full_disk
-from rollyard.storage.provenance import index_of_copies
 from rollyard.storage.run_folder import RunFolder
 from rollyard.training.recorder import Recorder
 
@@ -36,42 +27,23 @@ def main(run_path: str, launcher_gone: threading.Event) -> int:
     run = RunFolder(Path(run_path))
     experiment = run.experiment()
     recorder = Recorder(run, experiment)
-
-    def interrupt() -> None:
-        launcher_gone.wait()
-        os.kill(os.getpid(), signal.SIGINT)
-
     # It would warn for each trial that Tune's own result files are missing.
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-    threading.Thread(target=interrupt, daemon=True).start()
-    try:
-        with _executor(run, experiment, launcher_gone) as executor:
-            if run.kind == "tune":
-                try:
-                    winner = Sweep(executor).run()
-                finally:
-                    write_table(run)
-                recorder.end(journal.FINISHED, result=conclude_search(executor, winner))
-            elif run.kind == "seeds":
-                recorder.end(
-                    journal.FINISHED, result=train_seeds(executor, run.manifest()["seeds"])
-                )
-            else:
-                executor.train(recorder)
-            recorder.end(journal.KILLED)
-    except (KeyboardInterrupt, SystemExit):
-        recorder.end(journal.KILLED)
-    except Exception as error:
-        run.reserve_file.unlink(missing_ok=True)
-        if is_full_disk(error):
-            text = full_disk_text(run)
-        elif isinstance(error, RollyardError):
-            text = str(error)
+    with (
+        recording_its_end(recorder, launcher_gone),
+        _executor(run, experiment, launcher_gone) as executor,
+    ):
+        if run.kind == "tune":
+            try:
+                winner = Sweep(executor).run()
+            finally:
+                write_table(run)
+            recorder.end(journal.FINISHED, result=conclude_search(executor, winner))
+        elif run.kind == "seeds":
+            recorder.end(journal.FINISHED, result=train_seeds(executor, run.manifest()["seeds"]))
         else:
-            traceback.print_exc()
-            text = scrub(f"{type(error).__name__}: {error}", secrets_in(experiment.model_dump()))
-        recorder.end(journal.FAILED, error=text, bad_input=isinstance(error, InputError))
+            executor.train(recorder)
+        recorder.end(journal.KILLED)
     return 0
 
 
@@ -83,10 +55,7 @@ def _executor(
         journal.append(run.journal_file, journal.notice(text))
 
     is_sweep, address, resources = run.kind != "train", cluster_address(), experiment.resources
-    variables = worker_variables(resources, is_sweep) | experiment.runtime_env.env_vars
-    variables[worker.JOURNAL_VARIABLE] = str(run.journal_file)
-    variables[worker.TIMEOUT_VARIABLE] = str(resources.step_timeout or 0)
-    variables[kept_code.INDEX_VARIABLE] = str(index_of_copies(run))
+    variables = worker.variables_for(run, experiment)
     with (
         joined_ray(address, variables, worker.HOOK, experiment.runtime_env.pip, run.storage)
         if address

@@ -5,7 +5,6 @@ import gc
 import math
 import tempfile
 import threading
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +22,7 @@ from rollyard.config.loading import from_yaml, to_yaml
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.config.secrets import scrub, secrets_in
-from rollyard.core.errors import ProcessLostError, RollyardError, StoreError
+from rollyard.core.errors import ProcessLostError, RollyardError
 from rollyard.core.interfaces import Policy
 from rollyard.core.records import TrialReport, TrialRole
 from rollyard.launch import tune_adapters
@@ -34,9 +33,8 @@ from rollyard.search.searchers import Points
 from rollyard.search.stopping import Deadline, Pruning
 from rollyard.storage import journal
 from rollyard.storage.checkpoints import Checkpoints
-from rollyard.storage.files import is_full_disk
 from rollyard.storage.run_folder import RunFolder
-from rollyard.training.recorder import Recorder
+from rollyard.training.recorder import Recorder, failure_report
 from rollyard.training.trial import Trial
 
 # An autoscaler adds nodes only for pending trials, so ask for at least this many nodes and trials.
@@ -48,7 +46,7 @@ _LARGEST_VIDEO = 20 * 2**20
 
 @dataclass(frozen=True)
 class TuneExecutor:
-    """It is the `Executor` of a sweep, and also runs a single trial."""
+    """It is the `Executor` of a sweep, and also runs a single trial that needs Ray."""
 
     run: RunFolder
     experiment: Experiment
@@ -189,6 +187,7 @@ class TrialActor(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         experiment = from_yaml(config["experiment"], "the trial's config")
         self._secrets = secrets_in(experiment.model_dump())
+        self._has_gpu = bool(experiment.resources.gpus)
         self.trial: Trial | None = None
         self._failure: TrialReport | None = None
         with self._failure_kept():
@@ -198,7 +197,8 @@ class TrialActor(tune.Trainable):
             run = RunFolder(Path(config["folder"]))
             store = Checkpoints((run.trial(name) if name else run).checkpoints.folder, disk)
             role, attempt = config.get("role", TrialRole()), config.get("attempt", 1)
-            self.trial = Trial(experiment, store, role, name, point, attempt, self._first_storage)
+            place = self._first_storage, ray.util.get_node_ip_address()
+            self.trial = Trial(experiment, store, role, name, point, attempt, *place)
             if experiment.init_from is not None and not self.trial.is_restored:
                 self.trial.start_from(_fetch_policy(run.initial_policy_dir))
 
@@ -221,6 +221,12 @@ class TrialActor(tune.Trainable):
         if self.trial is not None:
             with self._failure_kept():
                 self.trial.close()
+        if self._has_gpu:
+            from rollyard.nn.devices import release_gpu  # the driver needs no torch
+
+            self.trial = None
+            gc.collect()
+            release_gpu()  # if it raises, Tune ends this actor and starts the trial in a new one
 
     @contextlib.contextmanager
     def _failure_kept(self) -> Iterator[None]:
@@ -230,12 +236,7 @@ class TrialActor(tune.Trainable):
             is_lost_actor = isinstance(error, RayError) and not isinstance(error, RayTaskError)
             if is_lost_actor or isinstance(error, ProcessLostError):
                 raise
-            text = str(error) if isinstance(error, RollyardError) else traceback.format_exc()
-            self._failure = self._failure or TrialReport(
-                error=scrub(text, self._secrets),
-                is_disk_full=is_full_disk(error),
-                has_store_failed=isinstance(error, StoreError),
-            )
+            self._failure = self._failure or failure_report(error, self._secrets)
 
 
 def video_for_report(policy_dir: Path, experiment: Experiment) -> bytes | str:

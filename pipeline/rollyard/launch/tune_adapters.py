@@ -10,6 +10,7 @@ from ray.tune.search import Searcher
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub, secrets_in
 from rollyard.core.records import Standing, TrialReport
+from rollyard.launch.endings import death_text, restart_text
 from rollyard.search.ledger import Ledger
 from rollyard.search.population import Population
 from rollyard.search.searchers import Points
@@ -203,16 +204,9 @@ class DeadlineStopper(tune.Stopper):
 
 def _cause_of_death(trial: Trial, experiment: Experiment) -> str:
     if (error := getattr(trial.get_pickled_error(), "cause", None)) is None:
-        return (
-            "The trial's process died. The env or a library may have crashed or hung, or its node "
-            f"may have run out of memory or gone. It was restarted {trial.max_failures} times, "
-            "which is resources.restarts."
-        )
+        return death_text(trial.max_failures)
     return scrub(f"{type(error).__name__}: {error}", secrets_in(experiment.model_dump()))
 
 
 def _restart_text(who: str, trial: Trial) -> str:
-    return (
-        f"{who} lost a process, and restarts from its last checkpoint (restart "
-        f"{trial.num_failures} of {trial.max_failures})."
-    )
+    return restart_text(who, trial.num_failures, trial.max_failures)

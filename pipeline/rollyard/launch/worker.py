@@ -1,4 +1,4 @@
-"""What Ray runs first in each worker process, and the watchdog that it starts there.
+"""What runs first in each process that steps envs, and the watchdog that it starts there.
 
 The watchdog tells an env that hangs from one that is slow. It looks at the main thread's stack
 once a second, so stepping pays nothing for it.
@@ -14,9 +14,14 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
-from rollyard.cluster.variables import users_part
+from rollyard.cluster.variables import users_part, worker_variables
 from rollyard.config.places import START_FOLDER_VARIABLE
+from rollyard.config.schema import Experiment
 from rollyard.environment.loading import kept_code
+from rollyard.storage import journal
+from rollyard.storage.files import Disk
+from rollyard.storage.provenance import index_of_copies
+from rollyard.storage.run_folder import RunFolder
 
 HOOK = f"{__name__}.enter"
 
@@ -31,6 +36,20 @@ _STARVED_SECONDS = 600
 _REPORTED_SHARE = 0.25
 # The functions of `rollyard.environment` beneath which the user's env runs.
 _GUARDS = ("_guarded", "close_env", "make", "run_steps")
+
+
+def variables_for(run: RunFolder, experiment: Experiment) -> dict[str, str]:
+    """Those that such a process must start with."""
+    resources = experiment.resources
+    return (
+        worker_variables(resources, is_sweep=run.kind != "train")
+        | experiment.runtime_env.env_vars
+        | {
+            JOURNAL_VARIABLE: str(run.journal_file),
+            TIMEOUT_VARIABLE: str(resources.step_timeout or 0),
+            kept_code.INDEX_VARIABLE: str(index_of_copies(run)),
+        }
+    )
 
 
 def enter() -> None:
@@ -106,8 +125,10 @@ def _stack_from(call: FrameType | None, thread: int) -> str:
 
 
 def _say(text: str) -> None:
-    from rollyard.cluster.driver_disk import driver_disk
-    from rollyard.storage import journal
-
     with contextlib.suppress(Exception):  # the driver may have gone
-        driver_disk().call(journal.append, Path(os.environ[JOURNAL_VARIABLE]), journal.notice(text))
+        disk = Disk()
+        if (ray := sys.modules.get("ray")) and ray.is_initialized():
+            from rollyard.cluster.driver_disk import driver_disk
+
+            disk = driver_disk()
+        disk.call(journal.append, Path(os.environ[JOURNAL_VARIABLE]), journal.notice(text))

@@ -1,20 +1,25 @@
 """The built-in network: an actor and a critic, on a shared trunk where one is needed."""
 
+from __future__ import annotations
+
 import math
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollyard.config.schema import PolicySettings
-from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.nn.custom import embedding_width, structured
 from rollyard.nn.network import InputTensors, Network
 from rollyard.nn.trunks import Memory, Vision
+
+if TYPE_CHECKING:
+    from rollyard.config.schema import PolicySettings
+    from rollyard.environment.spaces.actions import ActionDecoder
+    from rollyard.environment.spaces.observations import ObservationEncoder
 
 
 class ActorCritic(Network):

@@ -3,18 +3,22 @@
 An RLModule is called by its methods alone, without Ray.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from rollyard.config.schema import PolicySettings
 from rollyard.core.errors import InputError
-from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.inputs import History, Inputs
-from rollyard.environment.spaces.observations import ObservationEncoder
-from rollyard.environment.spaces.structure import FieldPath, nest
 from rollyard.nn.network import InputTensors, Network
+
+if TYPE_CHECKING:
+    from rollyard.config.schema import PolicySettings
+    from rollyard.environment.spaces.actions import ActionDecoder
+    from rollyard.environment.spaces.observations import ObservationEncoder
+    from rollyard.environment.spaces.structure import FieldPath
 
 # A stray `squeeze` shows only with one row.
 TRIAL_ROWS = (3, 1)
@@ -43,7 +47,7 @@ def structured(network: Network, inputs: InputTensors) -> Any:
     given = {
         path: (part[:, 0] if frames == 1 else part).contiguous() for path, part in fields.items()
     }
-    return nest(encoder.space, given)
+    return encoder.nest(given)
 
 
 def example_inputs(network: Network, rows: int) -> InputTensors:
@@ -71,6 +75,8 @@ def is_rl_module(thing: Any) -> bool:
 
 class RLModuleNetwork(Network):
     value_shift: Tensor
+    _output_columns: Tensor
+    _log_std_columns: Tensor
 
     def __init__(
         self,
@@ -92,7 +98,9 @@ class RLModuleNetwork(Network):
             )
         self.custom = module.eval()
         self.register_buffer("value_shift", torch.zeros(1))
-        self._output_columns, self._log_std_columns = _columns(decoder)
+        # As lists, they would be sent to a GPU at each use.
+        for name, columns in zip(("_output", "_log_std"), _columns(decoder), strict=True):
+            self.register_buffer(f"{name}_columns", torch.tensor(columns).long(), persistent=False)
         for rows in TRIAL_ROWS:
             self._try_out(rows)
         self.flatten()

@@ -1,6 +1,7 @@
 """Where learning runs: on a GPU, and on several learners that share each update."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +13,47 @@ from torch import Tensor
 from rollyard.core.errors import InputError, ProcessLostError
 
 
-def require_gpu(is_asked: bool) -> None:
-    """Raise if a requested GPU is unavailable. RLlib would silently fall back to the CPU."""
-    if is_asked and not torch.cuda.is_available():
+def training_device(is_gpu_asked: bool) -> torch.device:
+    """Raises if a requested GPU cannot be used, where RLlib would fall back to the CPU."""
+    if not is_gpu_asked:
+        return torch.device("cpu")
+    if not (torch.version.cuda or torch.version.hip):
         raise InputError(
-            f"A GPU is asked for, but torch {torch.__version__} cannot use one here. "
+            f"A GPU is asked for, but torch {torch.__version__} is built for CPUs only. "
             "Install a CUDA build of torch, or ask for no GPU."
         )
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise InputError(
+            f"A GPU is asked for, but torch {torch.__version__} cannot use one here: {error}\n"
+            f"It needs a driver for CUDA {torch.version.cuda}, and `nvidia-smi` shows the newest "
+            "that this driver has. Update the driver, or install a CUDA build of torch for that."
+        ) from None
+    # By default cuDNN may pick algorithms whose sums differ from run to run.
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    return torch.device("cuda", 0)
+
+
+def facts_of(device: torch.device) -> dict[str, str]:
+    facts = {"device": str(device)}
+    if device.type == "cuda":  # to every trial, its own card is cuda:0
+        card = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        facts["gpu"] = f"{torch.cuda.get_device_name(device)}, card {card}"
+    return facts
+
+
+def release_gpu() -> None:
+    """Hand cached memory back to the trials that share the card.
+
+    After a fault on the device, every later call of this process fails, so it counts as lost.
+    """
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        except RuntimeError as error:
+            raise ProcessLostError(f"This process can no longer use its GPU: {error}") from error
 
 
 class Learners:
@@ -39,11 +74,9 @@ class Learners:
                 torch.distributed.all_gather_object(values, value)
         return values
 
-    def joined(self, *arrays: np.ndarray, axis: int = 0) -> list[np.ndarray]:
-        """Concatenate each of `arrays` across all the learners."""
-        if self.size == 1:
-            return list(arrays)
-        return [np.concatenate(parts, axis) for parts in zip(*self.gather(arrays), strict=True)]
+    def total(self, sums: np.ndarray) -> np.ndarray:
+        """Add up each learner's `sums`. Only such summaries travel, never a batch's rows."""
+        return sums if self.size == 1 else np.sum(self.gather(sums), axis=0)
 
     def average(self, tensor: Tensor, weight: int) -> Tensor:
         """The weighted mean, since the learners' parts of a minibatch may differ in size."""

@@ -1,19 +1,23 @@
 """What an actor-critic algorithm asks of any network, and the normaliser that is part of each."""
 
+from __future__ import annotations
+
 import abc
 import math
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollyard.config.schema import PolicySettings
-from rollyard.environment.spaces.actions import ActionDecoder
-from rollyard.environment.spaces.inputs import Inputs
-from rollyard.environment.spaces.observations import OBSERVATION_CLIP, ObservationEncoder
+from rollyard.environment.spaces.inputs import OBSERVATION_CLIP, Inputs
 from rollyard.nn.distribution import ActionDistribution
-from rollyard.nn.sources import Sources
+
+if TYPE_CHECKING:
+    from rollyard.config.schema import PolicySettings
+    from rollyard.environment.spaces.actions import ActionDecoder
+    from rollyard.environment.spaces.observations import ObservationEncoder
+    from rollyard.nn.sources import Sources
 
 
 class InputTensors(NamedTuple):
@@ -25,10 +29,10 @@ class InputTensors(NamedTuple):
     memory: Tensor
 
     @classmethod
-    def of(cls, inputs: Inputs, device: torch.device | str = "cpu") -> "InputTensors":
+    def of(cls, inputs: Inputs, device: torch.device | str = "cpu") -> InputTensors:
         return cls._make([as_tensor(part, device) for part in inputs])
 
-    def at(self, rows: Tensor) -> "InputTensors":
+    def at(self, rows: Tensor) -> InputTensors:
         return InputTensors._make([part.index_select(0, rows) for part in self])
 
 
@@ -134,13 +138,37 @@ class Network(nn.Module, abc.ABC):
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def flatten(self) -> None:
-        """Point the parameters into one tensor. Needed again after a move to another device."""
+        """Point the parameters into one tensor."""
         parameters = self.trained_parameters()
         self.weights = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
         nn.utils.vector_to_parameters(self.weights, parameters)
         frozen = (parameter.data for parameter in self.parameters() if not parameter.requires_grad)
         self._constants = [*self.buffers(), *frozen]
+        recurrent = (module for module in self.modules() if isinstance(module, nn.RNNBase))
+        self._recurrent = [(each, each.data) for rnn in recurrent for each in rnn.parameters()]
         self.eval()
+
+    def move_to(self, device: torch.device) -> Self:
+        self.to(device).flatten()
+        return self
+
+    def rejoin_recurrent_weights(self) -> None:
+        """Call this before the weights change.
+
+        On a GPU, an RNN's `flatten_parameters` copies them into a block of cuDNN's, where they
+        would miss every step that the optimiser takes on `weights`.
+        """
+        for parameter, place in self._recurrent:
+            parameter.data = place
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """A copy of all its tensors, by name."""
+        return {name: each.numpy(force=True).copy() for name, each in self.state_dict().items()}
+
+    def load_arrays(self, arrays: dict[str, np.ndarray]) -> None:
+        """Tensors that `arrays` does not name keep their values."""
+        self.rejoin_recurrent_weights()
+        self.load_state_dict({name: torch.tensor(each) for name, each in arrays.items()}, False)
 
     def train(self, mode: bool = True) -> Self:
         """Dropout stays off, since it would add noise to PPO's probability ratio."""
@@ -157,7 +185,7 @@ class Network(nn.Module, abc.ABC):
         return Snapshot(weights, constants)
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
-        """The network must be on the CPU, as those that act are."""
+        """The network must be on the CPU, as those that are sent weights are."""
         self.weights.numpy()[:] = snapshot.weights
         for tensor, array in zip(self._constants, snapshot.constants, strict=True):
             tensor.numpy()[...] = array

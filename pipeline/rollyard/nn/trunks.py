@@ -1,16 +1,21 @@
 """What the actor and the critic may share: a CNN for each image, and an LSTM or a GRU."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollyard.config.schema import PolicySettings
 from rollyard.core.errors import InputError
-from rollyard.environment.spaces.observations import Field, ImageLayout
 from rollyard.nn.network import Image
+
+if TYPE_CHECKING:
+    from rollyard.config.schema import PolicySettings
+    from rollyard.environment.spaces.observations import Field, ImageLayout
 
 # Saved policies are rebuilt by the rules in this file, so they are part of that format.
 _LARGE_SIDE = 64

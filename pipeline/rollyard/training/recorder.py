@@ -1,18 +1,31 @@
-"""Copying what one trial reports into its run's folder, as it arrives. It runs in the driver."""
+"""Copying what one trial reports into its run's folder, as it arrives."""
 
 import errno
+import traceback
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import StoreError
+from rollyard.config.secrets import scrub
+from rollyard.core.errors import RollyardError, StoreError
 from rollyard.core.records import Summary, TrialReport
 from rollyard.core.scores import is_poor
 from rollyard.storage import journal, trials
-from rollyard.storage.files import sync, written_together
+from rollyard.storage.files import is_full_disk, sync, written_together
 from rollyard.storage.provenance import warnings_about_files
 from rollyard.storage.run_folder import RunFolder, write_shareable
+
+
+def failure_report(error: BaseException, secrets: Collection[str]) -> TrialReport:
+    """The last report of a trial that has raised this."""
+    text = "".join(traceback.format_exception(error))
+    return TrialReport(
+        error=scrub(str(error) if isinstance(error, RollyardError) else text, secrets),
+        is_disk_full=is_full_disk(error),
+        has_store_failed=isinstance(error, StoreError),
+    )
 
 
 class Recorder:

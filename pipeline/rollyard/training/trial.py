@@ -37,11 +37,13 @@ class Trial:
         point: Point | None = None,
         attempt: int = 1,
         tune_storage: Any = None,
+        node: str = "127.0.0.1",
     ) -> None:
         import torch  # only here, since the driver names this class but needs no torch
 
         self._experiment, self._store, self._role = experiment, store, role
         self._name, self._attempt, self._tune_storage = name, attempt, tune_storage
+        self._node = node
         self._state = TrialState(lineage=[[0, point]])
         self._reported_policy: Policy | None = None
         # What the curriculum and the schedule have changed.
@@ -120,7 +122,7 @@ class Trial:
         """Train up to the next milestone, or until it is time to report."""
         experiment, state = self._experiment, self._state
         if self._clock_zero is None:
-            facts = self.trainer.facts() | self._task_facts
+            facts = {"node": self._node} | self.trainer.facts() | self._task_facts
             self._events.append({"kind": "phase", "text": "training", "facts": facts})
             self._clock_zero = time.perf_counter() - state.seconds
         spacing = experiment.milestone_spacing

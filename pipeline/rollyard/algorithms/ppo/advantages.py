@@ -1,8 +1,13 @@
 """Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438)."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from rollyard.kernels import kernel
+
+# Adds up an array of sums over the learners that share a batch.
+Total = Callable[[np.ndarray], np.ndarray]
 
 
 @kernel
@@ -42,20 +47,22 @@ def rewards_to_go(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> np.nd
     return returns
 
 
-def mean_over_envs(returns: np.ndarray, real: np.ndarray) -> np.ndarray:
+def mean_over_envs(returns: np.ndarray, real: np.ndarray, total: Total) -> np.ndarray:
     """REINFORCE's baseline, [time, 1]. It also cancels the bias of returns cut off by a rollout."""
-    means: np.ndarray = (returns * real).sum(1) / np.maximum(real.sum(1), 1)
+    sums, counts = total(np.stack([(returns * real).sum(1), real.sum(1)]))
+    means: np.ndarray = sums / np.maximum(counts, 1)
     return means[:, None].astype(np.float32)
 
 
-def is_dense(rewards: np.ndarray, real: np.ndarray) -> bool:
+def is_dense(rewards: np.ndarray, real: np.ndarray, total: Total) -> bool:
     """Whether the reward changes from one step to the next at least one time in twenty.
 
     With sparse rewards, such as -1 per step until a goal, an optimistic initial critic drives
     exploration of unseen states, and correcting its level would stop that exploration.
     """
     changes = (rewards[1:] != rewards[:-1]) & real[1:] & real[:-1]
-    return bool(np.count_nonzero(changes) > 0.05 * np.count_nonzero(real))
+    changed, steps = total(np.array([np.count_nonzero(changes), np.count_nonzero(real)]))
+    return bool(changed > 0.05 * steps)
 
 
 def level_error(
@@ -64,6 +71,7 @@ def level_error(
     next_values: np.ndarray,
     terminated: np.ndarray,
     gamma: float,
+    total: Total,
 ) -> float:
     """The constant to add to every value so that the mean TD error is zero.
 
@@ -73,16 +81,10 @@ def level_error(
     """
     discounts = gamma * ~terminated
     errors = rewards + discounts * next_values - values
-    return float(errors.mean() / max(1 - discounts.mean(), 0.01))
+    error, discount, steps = total(np.array([errors.sum(), discounts.sum(), len(errors)]))
+    return float(error / steps / max(1 - discount / steps, 0.01))
 
 
-def standardize(advantages: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Standardize by the mean and standard deviation of `among`, all learners' advantages."""
-    standardized: np.ndarray = (advantages - among.mean()) / (among.std() + 1e-8)
-    return standardized
-
-
-def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
+def explained_variance(of_errors: float, of_targets: float) -> float:
     """1 for a perfect critic, 0 for one no better than a constant; NaN if nothing varies."""
-    variance = float(targets.var())
-    return 1 - float((targets - values).var()) / variance if variance > 0 else float("nan")
+    return 1 - of_errors / of_targets if of_targets > 0 else float("nan")

@@ -14,7 +14,7 @@ from rollyard.environment.batch.compiled import CompiledBatch
 from rollyard.environment.spaces.inputs import History, Inputs
 from rollyard.kernels import kernel, specialize
 from rollyard.nn.compiled.sampling import draw_noise
-from rollyard.nn.network import Network
+from rollyard.nn.network import InputTensors, Network
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
 
 
@@ -62,6 +62,12 @@ class Collector:
         truncations = self._play(rollout, draw_noise(rng, envs.decoder, steps, envs.size))
         self._tally(rollout, self._sums, params.gamma, params.clip_rewards or math.inf)
         return rollout._replace(final_inputs=rollout.final_inputs.at(slice(truncations)))
+
+    def take_inputs_on_gpu(self) -> InputTensors | None:
+        """Those of the latest rollout, if the network acts on a GPU."""
+        if isinstance(self._actor, TorchActor):
+            return self._actor.take_inputs_on_gpu(self._history.inputs)
+        return None
 
     def get_state(self) -> dict[str, Any]:
         if not self._started or (envs := self.envs.get_state()) is None:

@@ -8,7 +8,7 @@ from rollyard.algorithms.ppo.spec import SPECS
 from rollyard.config.schema import PolicySettings
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy
-from rollyard.environment.spaces.observations import OBSERVATION_CLIP
+from rollyard.environment.spaces.inputs import OBSERVATION_CLIP
 from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
 

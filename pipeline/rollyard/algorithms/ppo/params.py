@@ -30,6 +30,7 @@ class GradientParams(RolloutParams):
     normalize_rewards: Switch = True
     clip_rewards: Positive | None = None
     normalize_advantages: Switch = True
+    overlap_sampling: Switch = False
     engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
 
     def as_ppo(self) -> "PPOParams":

@@ -4,7 +4,6 @@ Row t * envs + e of a flattened rollout is env e's step t.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -66,30 +65,26 @@ class Rollout(NamedTuple):
             ]
         )
 
-    def split(self, count: int) -> list["Rollout"]:
-        """Split the envs as evenly as possible. This is the reverse of `side_by_side`."""
-        if count == 1:
-            return [self]
-        envs, owners = self.real.shape[1], self.truncated.nonzero()[1]
-        return [
-            Rollout._make(
-                [
-                    Inputs._make(part[:, start:stop].copy() for part in self.inputs),
-                    *(array[:, start:stop].copy() for array in self[1:-1]),
-                    self.final_inputs.at((start <= owners) & (owners < stop)),
-                ]
-            )
-            for start, stop in pairwise(index * envs // count for index in range(count + 1))
-        ]
+    def of_envs(self, envs: range) -> "Rollout":
+        if len(envs) == self.real.shape[1]:
+            return self
+        columns, owners = slice(envs.start, envs.stop), self.truncated.nonzero()[1]
+        return Rollout._make(
+            [
+                Inputs._make(part[:, columns].copy() for part in self.inputs),
+                *(array[:, columns].copy() for array in self[1:-1]),
+                self.final_inputs.at((envs.start <= owners) & (owners < envs.stop)),
+            ]
+        )
 
     @property
     def env_steps(self) -> int:
         return int(np.count_nonzero(self.real))
 
-    def finished_episodes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The returns and the lengths of the episodes, in the order that they ended."""
+    def finished_episodes(self) -> list[tuple[float, int]]:
+        """The return and the length of each, in the order that they ended."""
         ended = self.terminated | self.truncated
-        return self.returns[ended], self.lengths[ended]
+        return list(zip(self.returns[ended].tolist(), self.lengths[ended].tolist(), strict=True))
 
 
 def _joined(parts: Sequence[Inputs], axis: int) -> Inputs:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from rollyard.storage.journal import Event
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
+_GPU_IS_SLOWER = (
+    "resources.gpus: with an MLP and minibatches this small, a GPU is probably several times "
+    "slower than the compiled engine on one CPU core. Set resources.gpus to 0."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +40,26 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
     )
     takes_images: bool = True
 
-    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        from rollyard.algorithms.ppo.trainer import PPOTrainer
+    def needs_ray(self, experiment: Experiment) -> bool:
+        return bool(experiment.resources.env_runners or experiment.resources.learners)
 
-        return PPOTrainer(experiment, tune_storage)
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        if self.needs_ray(experiment):
+            from rollyard.algorithms.ppo.rllib.algorithm import RLlibTrainer
+
+            return RLlibTrainer(experiment, tune_storage)
+        from rollyard.algorithms.ppo.trainer import PPOTrainer
+        from rollyard.nn.devices import training_device
+
+        return PPOTrainer(experiment, training_device(bool(experiment.resources.gpus)))
 
     def check_settings(self, experiment: Experiment) -> None:
+        assert isinstance(experiment.params, GradientParams)
+        if experiment.params.overlap_sampling and not experiment.resources.env_runners:
+            raise ConflictError(
+                ["params.overlap_sampling", "resources.env_runners"],
+                "only env runners can sample during an update. Add some, or leave this out.",
+            )
         if not _needs_compiled_engine(experiment):
             return
         if experiment.resources.learners > 1:
@@ -58,6 +76,8 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
         if envs.encoder.images and _needs_compiled_engine(experiment):
             raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
+        if experiment.resources.gpus and _is_faster_on_a_cpu(experiment, envs):
+            return [_GPU_IS_SLOWER]
         return []
 
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
@@ -78,6 +98,14 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
         from rollyard.algorithms.ppo.diagnosis import diagnose
 
         return diagnose(events, experiment.steps)
+
+
+def _is_faster_on_a_cpu(experiment: Experiment, envs: "EnvBatch") -> bool:
+    from rollyard.algorithms.ppo.engine import is_faster_on_a_cpu
+
+    assert isinstance(experiment.params, GradientParams)
+    minibatch_size = experiment.params.as_ppo().minibatch_size
+    return is_faster_on_a_cpu(experiment.policy, envs.encoder, minibatch_size)
 
 
 def _needs_compiled_engine(experiment: Experiment) -> bool:

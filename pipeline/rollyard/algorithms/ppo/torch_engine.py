@@ -60,25 +60,38 @@ class TorchActor:
         table = np.zeros((1, 1), np.float32)
         examples = table, table, table > 0, table, table, table[0]
         self._sample = specialize(sample, self._sampler, 0, *examples)
+        self._device = network.weights.device
         self._inputs: Inputs | None = None
+        self._shown: list[InputTensors] = []  # on a GPU, each step's inputs since `take_weights`
 
     def take_weights(self) -> None:
-        """There is nothing to do, since it reads the network's own weights."""
+        """It reads the network's own weights, so this only starts a new rollout."""
+        self._shown = []
 
     def act(
         self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        if inputs is not self._inputs:  # a collector writes each step into the same arrays
-            self._inputs, self._tensors = inputs, InputTensors._make(map(torch.from_numpy, inputs))
+        if self._device.type != "cpu":
+            self._tensors = InputTensors.of(inputs, self._device)
+            self._shown.append(self._tensors)
+        elif inputs is not self._inputs:  # a collector writes each step into the same arrays
+            self._inputs, self._tensors = inputs, InputTensors.of(inputs)
         with torch.set_grad_enabled(False):
             embedding, memory = self.network.embed(self._tensors)
             scores, log_deviations = self.network.outputs(embedding)
-            outputs = np.array(scores.numpy(), np.float32, order="C")
-            log_std = np.array(log_deviations.numpy(), np.float32, order="C", ndmin=2)
+            outputs = np.array(scores.numpy(force=True), np.float32, order="C")
+            log_std = np.array(log_deviations.numpy(force=True), np.float32, order="C", ndmin=2)
         self._sample(self._sampler, 0, outputs, log_std, inputs.masks, noise, decisions, log_probs)
         if inputs.memory.size:
-            inputs.memory[:] = memory.numpy()
+            inputs.memory[:] = memory.numpy(force=True)
         return self._sampler.values
+
+    def take_inputs_on_gpu(self, last: Inputs) -> InputTensors | None:
+        """The rows of a rollout that ends in `last`, so that they are not sent again."""
+        if not self._shown:
+            return None
+        steps, self._shown = [*self._shown, InputTensors.of(last, self._device)], []
+        return InputTensors._make(map(torch.cat, zip(*steps, strict=True)))
 
 
 class TorchEngine:
@@ -87,21 +100,20 @@ class TorchEngine:
         self.device = network.weights.device
         self._parameters = network.trained_parameters()
 
+    def hold(self, inputs: Inputs) -> InputTensors:
+        """Images stay bytes here too, and become floats one minibatch at a time."""
+        return InputTensors.of(inputs, self.device)
+
     @torch.no_grad()
-    def values(self, inputs: Inputs) -> np.ndarray:
-        values = np.empty(len(inputs.features), np.float32)
-        block = max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256))
-        for start in range(0, len(values), block):
-            rows = slice(start, start + block)
-            embedding, _ = self.network.embed(InputTensors.of(inputs.at(rows), self.device))
-            values[rows] = self.network.value(embedding).cpu().numpy()
-        return values
+    def values(self, inputs: InputTensors) -> np.ndarray:
+        rows = max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256))
+        blocks = map(InputTensors._make, zip(*(part.split(rows) for part in inputs), strict=True))
+        values = [self.network.value(self.network.embed(block)[0]) for block in blocks]
+        return torch.cat(values).numpy(force=True)
 
     def update(
         self, batch: Batch, order: np.ndarray, bounds: np.ndarray, coefficients: Coefficients
     ) -> Diagnostics:
-        # Images stay bytes here too, and become floats one minibatch at a time.
-        inputs = InputTensors.of(batch.inputs, self.device)
         columns = [as_tensor(column, self.device) for column in batch[2:]]
         # A learner with no rows in a minibatch contributes these zeros, with a weight of zero.
         diagnostics = self.adam.gradient.new_zeros(Diagnostics._fields.index("grad_norm"))
@@ -120,7 +132,7 @@ class TorchEngine:
                     )
                     loss, diagnostics = ppo_loss(
                         self.network,
-                        inputs.at(rows),
+                        batch.inputs.at(rows),
                         starts,
                         decisions,
                         log_probs,
@@ -143,6 +155,7 @@ class TorchEngine:
     def _differentiate(self, loss: torch.Tensor) -> None:
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.adam.gradient)
+        self.network.rejoin_recurrent_weights()
 
     def _average(self, diagnostics: torch.Tensor, rows: int) -> torch.Tensor:
         """The gradient and the diagnostics of the whole minibatch, in one exchange."""

@@ -6,7 +6,7 @@ arXiv:2205.09123). REINFORCE is that with the rewards to go in place of a critic
 
 import copy
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,11 +18,9 @@ from rollyard.algorithms.ppo.advantages import (
     level_error,
     mean_over_envs,
     rewards_to_go,
-    standardize,
 )
 from rollyard.algorithms.ppo.compiled.engine import CompiledEngine
 from rollyard.algorithms.ppo.engine import Batch, Coefficients, Engine
-from rollyard.algorithms.ppo.params import COMPILED_ENGINE_LIMIT, PPOParams
 from rollyard.algorithms.ppo.rollout import (
     Rollout,
     minibatch_bounds,
@@ -30,46 +28,25 @@ from rollyard.algorithms.ppo.rollout import (
     shuffled_rows,
 )
 from rollyard.algorithms.ppo.torch_engine import TorchEngine
-from rollyard.config.params import scheduled
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import RunError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import specialize
 from rollyard.nn.adam import AdamState
 from rollyard.nn.devices import ONE_LEARNER, Learners
-from rollyard.nn.network import Network, Snapshot
+from rollyard.nn.network import InputTensors, Network, Snapshot
 from rollyard.nn.normalizers import InputStatistics, RunningMoments
 from rollyard.seeds import Draws, generator
 
-# A wider layer does not fit in a core's cache, and torch's BLAS is then the faster.
-_WIDEST_COMPILED = 512
-
-
-def choose_engine(params: PPOParams, network: Network, learners: int = 1) -> str:
-    can_compile = network.is_plain_mlp and network.weights.is_cpu and learners == 1
-    if params.engine == "compiled" and not can_compile:
-        raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
-    if params.engine != "auto":
-        return params.engine
-    is_small = max(network.settings.hidden, default=0) <= _WIDEST_COMPILED
-    return "compiled" if can_compile and is_small else "torch"
-
-
-def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
-    return Coefficients(
-        lr=scheduled(params.lr, params.lr_schedule, progress),
-        clip=scheduled(params.clip, params.clip_schedule, progress),
-        entropy_coef=scheduled(params.entropy_coef, params.entropy_schedule, progress),
-        value_coef=params.value_coef,
-        max_grad_norm=params.max_grad_norm or math.inf,
-        target_kl=params.target_kl or math.inf,
-    )
+if TYPE_CHECKING:
+    from rollyard.algorithms.ppo.params import PPOParams
 
 
 class Updater:
     def __init__(
         self,
         network: Network,
-        params: PPOParams,
+        params: "PPOParams",
+        engine: str,
         seed: int,
         learners: Learners = ONE_LEARNER,
         algorithm: str = "ppo",
@@ -77,10 +54,10 @@ class Updater:
         self.network, self.params, self.seed, self.learners = network, params, seed, learners
         self._is_clipped, self._has_critic = algorithm == "ppo", algorithm != "reinforce"
         self.adam = AdamState.fresh(network.weights)
-        self.engine_name = choose_engine(params, network, learners.size)
+        self.engine_name = engine
         self.engine: Engine = (
             CompiledEngine(network, self.adam)
-            if self.engine_name == "compiled"
+            if engine == "compiled"
             else TorchEngine(network, self.adam, learners)
         )
         self.input_statistics = InputStatistics(network)
@@ -96,18 +73,26 @@ class Updater:
         return float(self.return_moments.root_mean_square()[0])
 
     def update(
-        self, rollout: Rollout, coefficients: Coefficients, env_steps: int
+        self,
+        rollout: Rollout,
+        coefficients: Coefficients,
+        env_steps: int,
+        on_gpu: InputTensors | None = None,
     ) -> dict[str, float]:
+        """`on_gpu` holds the rows of the rollout's inputs, where acting has left them there."""
         params, real = self.params, rollout.real
         if not self._is_clipped:
             coefficients = coefficients._replace(clip=math.inf)
-        inputs = rollout.inputs.at(slice(-1)).map(_rows)
-        self._update_normalizers(rollout, inputs)
-        values, advantages = self._estimate(rollout)
+        rows = rollout.inputs.map(_rows)
+        self._update_normalizers(rollout, rows.at(slice(real.size)))
+        inputs = self.engine.hold(rows) if on_gpu is None else on_gpu
+        values, advantages = self._estimate(rollout, inputs)
         targets = values + advantages
-        all_values, all_advantages = self.learners.joined(values[real], advantages[real])
+        moments = RunningMoments.empty(2)  # over the batch of all the learners
+        moments.add(np.stack([advantages[real], targets[real]]).T, self.learners)
         if params.normalize_advantages:
-            advantages[real] = standardize(advantages[real], all_advantages)
+            mean, variance = float(moments.mean[0]), float(moments.variance[0])
+            advantages = (advantages - mean) / (math.sqrt(variance) + 1e-8)
         starts = np.ones_like(real)
         if self.network.memory_width:
             starts = sequence_starts(rollout.lengths, params.sequence_steps)
@@ -121,7 +106,7 @@ class Updater:
         )
         rng = generator(self.seed, Draws.MINIBATCHES, env_steps)
         order = np.stack([shuffled_rows(rng, real, starts) for _ in range(params.epochs)])
-        bounds = minibatch_bounds(rollout.env_steps, params.minibatch_size, len(all_values))
+        bounds = minibatch_bounds(rollout.env_steps, params.minibatch_size, moments.count)
         diagnostics = self.engine.update(batch, order, bounds, coefficients)
         if not all(map(math.isfinite, diagnostics)):
             raise RunError(
@@ -129,14 +114,14 @@ class Updater:
                 "params.lr, and keep normalisation and params.max_grad_norm on."
             )
         report = diagnostics._asdict() | {
-            "explained_variance": explained_variance(all_values, all_values + all_advantages),
+            "explained_variance": explained_variance(*moments.variance.tolist()),
             "reward_scale": self.reward_scale,
             "lr": coefficients.lr,
             "clip": coefficients.clip,
             "entropy_coef": coefficients.entropy_coef,
         }
         if self.network.decoder.num_continuous:
-            report["action_std"] = self.network.action_std(batch.inputs)
+            report["action_std"] = self.network.action_std(rows.at(slice(real.size)))
         if not self._is_clipped:
             del report["clip"], report["clip_fraction"], report["approx_kl"], report["epochs"]
         if not self._has_critic:
@@ -145,9 +130,7 @@ class Updater:
 
     def start_from(self, tensors: dict[str, np.ndarray]) -> Snapshot:
         """Load another policy's weights and normaliser. The normaliser then adapts only slowly."""
-        self.network.load_state_dict(
-            {name: torch.tensor(each) for name, each in tensors.items()}, False
-        )
+        self.network.load_arrays(tensors)
         self.input_statistics.trust_network()
         return self.network.snapshot()
 
@@ -168,7 +151,7 @@ class Updater:
         self.input_statistics.moments = [RunningMoments(**each) for each in state["input_moments"]]
         self.return_moments = RunningMoments(**state["return_moments"])
 
-    def _estimate(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, rollout: Rollout, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
         """Values and advantages, [time, env], in units of `reward_scale`."""
         params, rewards = self.params, rollout.rewards
         if params.clip_rewards is not None:
@@ -176,11 +159,13 @@ class Updater:
         rewards = rewards / self.reward_scale
         if not self._has_critic:
             returns = rewards_to_go(rewards, rollout.terminated | rollout.truncated, params.gamma)
-            baseline = mean_over_envs(*self.learners.joined(returns, rollout.real, axis=1))
+            baseline = mean_over_envs(returns, rollout.real, self.learners.total)
             return np.broadcast_to(baseline, returns.shape), returns - baseline
-        along = self.engine.values(rollout.inputs.map(_rows)).reshape(-1, rewards.shape[1])
+        along = self.engine.values(inputs).reshape(-1, rewards.shape[1])
         values, next_values = along[:-1], along[1:].copy()
-        next_values[rollout.truncated] = self.engine.values(rollout.final_inputs)
+        if len(rollout.final_inputs.features):
+            final_inputs = self.engine.hold(rollout.final_inputs)
+            next_values[rollout.truncated] = self.engine.values(final_inputs)
         if params.level_critic and (
             shift := self._level_error(rollout, rewards, values, next_values)
         ):
@@ -195,14 +180,11 @@ class Updater:
     def _level_error(
         self, rollout: Rollout, rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray
     ) -> float:
-        real, rewards, values, next_values, terminated = self.learners.joined(
-            rollout.real, rewards, values, next_values, rollout.terminated, axis=1
-        )
-        if not is_dense(rewards, real):
+        real, total = rollout.real, self.learners.total
+        if not is_dense(rewards, real, total):
             return 0.0
-        return level_error(
-            rewards[real], values[real], next_values[real], terminated[real], self.params.gamma
-        )
+        steps = rewards[real], values[real], next_values[real], rollout.terminated[real]
+        return level_error(*steps, self.params.gamma, total)
 
     def _update_normalizers(self, rollout: Rollout, inputs: Inputs) -> None:
         """Run before the update, so that weights are trained with the statistics they ship with.

@@ -26,7 +26,7 @@ from rollyard.core.records import Progress
 from rollyard.data.reading import read_dataset
 from rollyard.environment.report import EnvReport, episode_metrics
 from rollyard.environment.source import EnvSource
-from rollyard.nn.devices import require_gpu
+from rollyard.nn.devices import training_device
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, generator
 
@@ -41,7 +41,7 @@ class OfflineTrainer(Trainer):
     def __init__(self, experiment: Experiment, has_q_network: bool) -> None:
         params = experiment.params
         assert isinstance(params, BCParams)
-        require_gpu(bool(experiment.resources.gpus))
+        training_device(bool(experiment.resources.gpus))
         self._experiment, self._params = experiment, params
         self._steps, self.found = 0, EnvReport()
         with contextlib.closing(EnvSource.of(experiment).plain_batch(1)) as envs:

@@ -41,7 +41,7 @@ from rollyard.core.interfaces import Trainer
 from rollyard.core.records import Progress
 from rollyard.environment.report import EnvReport, RecentEpisodes
 from rollyard.environment.source import EnvSource
-from rollyard.nn.devices import require_gpu
+from rollyard.nn.devices import training_device
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Episodes, seed_global_generators
 
@@ -55,7 +55,7 @@ class OnlineTrainer(Trainer):
     def __init__(self, experiment: Experiment, tune_storage: Any) -> None:
         params = experiment.params
         assert isinstance(params, RewardedParams)
-        require_gpu(bool(experiment.resources.gpus))
+        training_device(bool(experiment.resources.gpus))
         self._experiment, self._tune_storage = experiment, tune_storage
         self._source, self.found = EnvSource.of(experiment), EnvReport()
         self._steps, self._episodes = 0, RecentEpisodes()

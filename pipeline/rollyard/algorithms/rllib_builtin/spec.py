@@ -47,6 +47,9 @@ class RllibSpec(EnvAlgorithmSpec):
     )
     networks: int = 2  # the fewest MLPs that it trains: an actor and a critic
 
+    def needs_ray(self, experiment: Experiment) -> bool:
+        return True
+
     def check_settings(self, experiment: Experiment) -> None:
         if not experiment.policy.hidden:
             raise ConflictError(

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# A running normaliser clips each feature at this many standard deviations.
+OBSERVATION_CLIP = 10.0
+
 
 class Inputs(NamedTuple):
     """Arrays that share their leading axes. A part that is not in use is zero wide."""

@@ -15,6 +15,7 @@ from rollyard.environment.spaces.structure import (
     bounds_of,
     field_name,
     leaves,
+    nest,
     size_of,
 )
 
@@ -24,8 +25,6 @@ MIN_SIDE = 16
 MAX_FEATURES = 2**20
 MAX_PIXELS = 2**22
 MASK_KEY = "action_mask"
-# A running normaliser clips each feature at this many standard deviations.
-OBSERVATION_CLIP = 10.0
 _WHOLE_TYPES = (int, np.int64)
 _NUMERIC_DTYPES = f"{np.typecodes['Float']}{np.typecodes['AllInteger']}?"
 
@@ -208,6 +207,10 @@ class ObservationEncoder:
         for field in self.fields:
             values = field.read(observations, (size,)).reshape(size, -1)
             field.write_rows(values[rows], inputs, rows)
+
+    def nest(self, values: dict[FieldPath, Any]) -> Any:
+        """One value for each field, in the dicts and tuples of the space."""
+        return nest(self.space, values)
 
     def measured(self) -> np.ndarray:
         """Which features are quantities, to be normalised, rather than 0-or-1 indicators."""

@@ -1,13 +1,17 @@
 """Sampling actions from the policy's distribution, for either engine."""
 
+from __future__ import annotations
+
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rollyard.environment.spaces.actions import ActionDecoder, Scaling
 from rollyard.kernels import kernel
 from rollyard.nn.distribution import HALF_LOG_TAU, MASKED_LOGIT
+
+if TYPE_CHECKING:
+    from rollyard.environment.spaces.actions import ActionDecoder, Scaling
 
 
 class Sampler(NamedTuple):
@@ -18,7 +22,7 @@ class Sampler(NamedTuple):
     values: np.ndarray  # [envs, actions]: what the envs are given
 
     @classmethod
-    def of(cls, decoder: ActionDecoder, envs: int) -> "Sampler":
+    def of(cls, decoder: ActionDecoder, envs: int) -> Sampler:
         scratch = np.zeros((envs, decoder.num_options), np.float32)
         values = np.zeros((envs, decoder.size))
         return cls(decoder.choices, decoder.scaling, np.arange(envs), scratch, values)

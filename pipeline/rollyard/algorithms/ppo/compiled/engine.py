@@ -72,6 +72,9 @@ class CompiledEngine:
             np.zeros(1),
         )
 
+    def hold(self, inputs: Inputs) -> Inputs:
+        return inputs.map(np.ascontiguousarray)
+
     def values(self, inputs: Inputs) -> np.ndarray:
         model, features = self._model, _floats(inputs.features)
         values = np.empty(len(features), np.float32)
@@ -81,8 +84,7 @@ class CompiledEngine:
     def update(
         self, batch: Batch, order: np.ndarray, bounds: np.ndarray, coefficients: Coefficients
     ) -> Diagnostics:
-        inputs = batch.inputs.map(np.ascontiguousarray)
-        batch = Batch(inputs, batch.sequence_starts, *map(_floats, batch[2:]))
+        batch = Batch(batch.inputs, batch.sequence_starts, *map(_floats, batch[2:]))
         diagnostics = np.zeros(len(Diagnostics._fields))
         self.adam.steps = self._update(
             self._model, batch, order, bounds, coefficients, self.adam.steps, diagnostics

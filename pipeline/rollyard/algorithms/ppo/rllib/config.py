@@ -14,7 +14,8 @@ from rollyard.algorithms.ppo.rllib.env_runner import ArrayEnvRunner
 from rollyard.algorithms.ppo.rllib.learner import PPOLearner
 from rollyard.algorithms.ppo.rllib.module import MODEL_KEYS, PPOModule, policy_settings_in
 from rollyard.algorithms.ppo.rllib.unsupported import RLLIB_PPO_SWITCHES, refuse_unsupported
-from rollyard.algorithms.ppo.update import coefficients_at
+from rollyard.algorithms.ppo.trainer import coefficients_at
+from rollyard.config.loading import from_yaml
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.environment.loading.references import portable
@@ -40,8 +41,11 @@ _PIECEWISE = ("lr", "entropy_coef")
 class PPOConfig(AlgorithmConfig):
     """Configures `rollyard.rllib.PPO`. docs/rllib.md lists what it takes."""
 
+    overlap_sampling = False  # for a config that release 0.1.0 pickled
+
     def __init__(self, algo_class: type | None = None) -> None:
-        from rollyard.algorithms.ppo.trainer import PPO  # each of the two classes names the other
+        # Each of the two classes names the other.
+        from rollyard.algorithms.ppo.rllib.algorithm import PPO
 
         super().__init__(algo_class=algo_class or PPO)
         defaults = PPOParams()
@@ -111,6 +115,8 @@ class PPOConfig(AlgorithmConfig):
             raise InputError("A decay needs an end: set `training(total_steps=...)`.")
         if params.num_envs < max(self.num_env_runners, self.num_learners):
             raise InputError("num_envs: give each env runner and each learner at least one env.")
+        if params.overlap_sampling and not (self.num_env_runners or self.in_evaluation):
+            raise InputError("overlap_sampling: this needs `env_runners(num_env_runners=...)`.")
         if params.engine == "compiled" and (self.num_gpus_per_learner or self.num_learners > 1):
             raise InputError("engine: the compiled engine has one learner, on a CPU. Use 'auto'.")
 
@@ -161,6 +167,11 @@ def coefficients_of(config: PPOConfig, params: PPOParams, env_steps: int) -> Coe
         if isinstance(points := getattr(config, _ATTRIBUTES[name]), list | tuple)
     }
     return coefficients_at(params, progress)._replace(**piecewise)
+
+
+def config_from_yaml(text: str) -> PPOConfig:
+    """Checkpoints name this function."""
+    return config_for(from_yaml(text, "the checkpoint's experiment"))
 
 
 def config_for(experiment: Experiment) -> PPOConfig:

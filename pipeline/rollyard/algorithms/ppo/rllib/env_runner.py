@@ -18,12 +18,11 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from threadpoolctl import threadpool_limits
 
 from rollyard.algorithms.ppo.collector import Collector
-from rollyard.algorithms.ppo.rollout import Rollout
-from rollyard.algorithms.ppo.update import choose_engine
+from rollyard.algorithms.ppo.rllib.shares import Sampled
+from rollyard.algorithms.ppo.trainer import choose_engine
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.loading.constructors import EnvConfig
-from rollyard.environment.report import EnvReport
 from rollyard.environment.source import EnvSource
 from rollyard.nn.network import Snapshot
 from rollyard.policy.torch_network import export_actor
@@ -60,6 +59,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         self._source = self._env_source(env_creator)
         self._params = config._params
         self.collector: Collector | None = None
+        self.state_before_rollout: dict[str, Any] = {"envs": None}
         self._evaluation_envs: EnvBatch | None = None
         self._episodes_played = 0
 
@@ -76,18 +76,13 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         self.failure: RollyardError | None = None
         if share:
             try:
-                envs = self._source.fastest_batch(len(share))
+                envs = self._source.training_batch(len(share))
             except RollyardError as error:
                 if not self.worker_index or _is_a_restart():
                     raise
                 # Raised here, RLlib would only log it, and go on without this runner.
                 self.failure = error
                 return
-            if envs.size != len(share):
-                raise InputError(
-                    f"num_envs: this env runner's share is {len(share)}, but the vector env has "
-                    f"{envs.size} copies. Give its constructor an argument named num_envs."
-                )
             self._spaces = (envs.encoder.space, envs.decoder.space)
         elif spaces is not None:
             self._spaces = spaces[DEFAULT_MODULE_ID]
@@ -100,14 +95,16 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             engine = choose_engine(self._params, self.module.network)
             self.collector = Collector(envs, self.module.network, engine, self._seed, share.start)
 
-    def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> tuple[Rollout, EnvReport]:
-        """A training rollout. The weights come with the request, so they are never stale."""
+    def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> Sampled:
+        """A training rollout of `steps` steps, in a run that has taken `env_steps` so far."""
         if self.failure is not None:
             raise self.failure
         assert self.collector is not None
         self.module.network.load_snapshot(snapshot)
+        if self._params.overlap_sampling:  # a checkpoint may be saved before this one is used
+            self.state_before_rollout = self.collector.get_state()
         rollout = self.collector.collect(steps, self._params, env_steps)
-        return rollout, self.collector.envs.take_report()
+        return Sampled.of(rollout, self.collector.envs.take_report())
 
     def sample(
         self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **kwargs: Any

@@ -1,29 +1,32 @@
-"""The RLlib Learner around `Updater`."""
+"""The RLlib Learner around `Updater`, and calling several of them."""
 
 from typing import Any
 
 import ray
 import torch
+from ray.exceptions import RayActorError
 from ray.rllib.core import COMPONENT_OPTIMIZER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from rollyard.algorithms.ppo.engine import Coefficients
+from rollyard.algorithms.ppo.rllib.shares import Share
+from rollyard.algorithms.ppo.trainer import choose_engine
 from rollyard.algorithms.ppo.update import Updater
-from rollyard.core.errors import RunError
-from rollyard.nn.devices import Learners, require_gpu
+from rollyard.core.errors import ProcessLostError, RunError
+from rollyard.nn.devices import Learners, facts_of, training_device
 from rollyard.nn.network import Snapshot
 
 
 class PPOLearner(TorchLearner):
     def build(self) -> None:
-        require_gpu(bool(self.config.num_gpus_per_learner))
+        training_device(bool(self.config.num_gpus_per_learner))
         super().build()
-        network = self.module[DEFAULT_MODULE_ID].network.to(self.device)
-        network.flatten()
+        network = self.module[DEFAULT_MODULE_ID].network.move_to(self.device)
         learners = Learners(max(1, self.config.num_learners))
-        config = self.config
+        config, params = self.config, self.config._params
+        engine = choose_engine(params, network, learners.size)
         self.updater = Updater(
-            network, config._params, config._run_seed, learners, config._algorithm
+            network, params, engine, config._run_seed, learners, config._algorithm
         )
 
     def _make_modules_ddp_if_necessary(self) -> None:
@@ -33,13 +36,11 @@ class PPOLearner(TorchLearner):
         """No optimizer is needed: the updater keeps Adam's state in a form both engines share."""
 
     def update(
-        self, *, training_data: Any, coefficients: Coefficients, env_steps: int, **kwargs: Any
+        self, share: Share, coefficients: Coefficients, env_steps: int
     ) -> tuple[dict[str, float], Snapshot] | RunError | None:
         """The diagnostics and the new weights, in one reply. Only the first learner answers."""
-        # The list of one is unpacked on the way to a remote learner, and not to a local one.
-        (rollout,) = training_data.batches or [training_data.batch]
         try:
-            report = self.updater.update(rollout, coefficients, env_steps)
+            report = self.updater.update(share.fetch(), coefficients, env_steps)
         except RunError as error:
             return error  # raised, it would be buried in a remote learner's log
         if self.updater.learners.size > 1 and torch.distributed.get_rank():
@@ -48,14 +49,8 @@ class PPOLearner(TorchLearner):
 
     def facts(self) -> dict[str, str]:
         """The engine, device and node that are actually in use."""
-        facts = {
-            "engine": self.updater.engine_name,
-            "device": str(self.updater.network.weights.device),
-            "node": ray.util.get_node_ip_address(),
-        }
-        if self.updater.network.weights.is_cuda:  # to every trial, its own card is cuda:0
-            facts["gpu"] = f"{torch.cuda.get_device_name()}, card {ray.get_gpu_ids()}"
-        return facts
+        facts = {"engine": self.updater.engine_name, "node": ray.util.get_node_ip_address()}
+        return facts | facts_of(self.updater.network.weights.device)
 
     def compute_loss_for_module(self, **kwargs: Any) -> None:
         raise TypeError("PPOLearner.update takes whole rollouts; its loss is in torch_engine.py.")
@@ -74,3 +69,54 @@ class PPOLearner(TorchLearner):
         super().set_state(state)
         if "trainer" in state:
             self.updater.set_state(state["trainer"])
+
+
+class LearnerCalls:
+    """Updates through the learners of RLlib's group, without waiting for one that is stuck.
+
+    The group waits for every answer. When a learner dies, the others would give theirs only after
+    NCCL's timeout of 30 minutes.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._actors = group, []
+        if group.is_remote:
+            replies = group.foreach_learner(lambda _: ray.get_runtime_context().current_actor)
+            self._actors = [reply.get() for reply in replies]
+
+    def update(
+        self, shares: list[Share], coefficients: Coefficients, env_steps: int
+    ) -> tuple[dict[str, float], Snapshot]:
+        """The first learner's diagnostics and new weights."""
+        if self._actors:
+            reply = self._first_answer(
+                [
+                    actor.apply.remote(PPOLearner.update, share, coefficients, env_steps)
+                    for actor, share in zip(self._actors, shares, strict=True)
+                ]
+            )
+        else:
+            (result,) = self._group.foreach_learner(
+                lambda learner: learner.update(shares[0], coefficients, env_steps)
+            )
+            reply = result.get()
+        if isinstance(reply, RunError):
+            raise reply
+        report, snapshot = reply
+        return report, snapshot
+
+    def _first_answer(self, calls: list[Any]) -> Any:
+        """Or the error of whichever learner fails first. The others are then ended."""
+        waiting = calls
+        try:
+            while waiting:
+                (done,), waiting = ray.wait(waiting)
+                if isinstance(answer := ray.get(done), RunError):
+                    raise answer
+        except Exception as error:
+            for actor in self._actors:
+                ray.kill(actor)
+            if isinstance(error, RayActorError):
+                raise ProcessLostError(f"A learner's process died: {error}") from error
+            raise
+        return ray.get(calls[0])

@@ -2,20 +2,26 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from rollyard.algorithms.ppo.rllib.env_runner import ArrayEnvRunner
-from rollyard.algorithms.ppo.rollout import Rollout
+from rollyard.algorithms.ppo.rllib.shares import Sampled
 from rollyard.core.errors import ProcessLostError, RollyardError, RunError
-from rollyard.environment.report import EnvReport
 from rollyard.nn.network import Snapshot
 
 # How long to wait for runners to come back, when too few are left to go on with.
 _RECOVERY_SECONDS = 300
+_TAG = "rollout"
 
-Reply = tuple[Rollout, EnvReport]
+
+class Request(NamedTuple):
+    """The arguments of `ArrayEnvRunner.collect`. The weights come with it, so none are stale."""
+
+    snapshot: Snapshot
+    steps: int
+    env_steps: int
 
 
 class RemoteRunners:
@@ -25,60 +31,74 @@ class RemoteRunners:
         self._algorithm, self._group = algorithm, algorithm.env_runner_group
         self._processes: dict[int, str] = {}  # the worker id of each runner that last answered
         self._losses: dict[int, int] = {}
+        self._asked: list[int] = []
+        self.pending: Request | None = None  # what the runners are working on
         for failure in self._group.foreach_env_runner(lambda runner: runner.failure):
             if failure is not None:
                 algorithm.cleanup()
                 raise failure
 
-    def collect(self, snapshot: Snapshot, steps: int, env_steps: int) -> list[Reply]:
-        """One rollout from each runner that is alive, however long it takes."""
-        snapshot_ref = ray.put(snapshot)
+    def start(self, request: Request) -> None:
+        """Have each runner that is alive begin a rollout."""
+        self.pending, self._asked = request, self._group.healthy_env_runner_ids()
+        self._group.foreach_env_runner_async(_collect, _TAG, kwargs={"request": ray.put(request)})
 
-        def collect(runner: ArrayEnvRunner) -> tuple[int, str, Reply | RollyardError]:
-            who = runner.worker_index, ray.get_runtime_context().get_worker_id()
-            try:
-                return *who, runner.collect(ray.get(snapshot_ref), steps, env_steps)
-            except RollyardError as error:
-                return *who, error  # if raised, RLlib would restart the runner and fail again
-
+    def finish(self) -> list[Sampled]:
+        """Wait for those rollouts, however long they take. They stay in the object store."""
         deadline, least = math.inf, max(1, self._algorithm.config.num_learners)
         notices: dict[str, str] = {}
         while True:
-            asked = self._group.healthy_env_runner_ids()
-            answers = self._group.foreach_env_runner(collect, local_env_runner=False)
-            notices |= self._count_losses(asked, {index: id for index, id, _ in answers})
-            replies: list[Reply] = [unless_error(reply) for _, _, reply in answers]
-            if sum(rollout.real.shape[1] for rollout, _ in replies) >= least:
-                replies[0][1].notices |= notices
+            request, answers = self.pending, self._answers()
+            notices |= self._count_losses({index: id for index, (id, _) in answers})
+            replies: list[Sampled] = [unless_error(reply) for _, (_, reply) in answers]
+            if sum(reply.envs for reply in replies) >= least:
+                replies[0].report.notices |= notices
                 return replies
             deadline = min(deadline, time.monotonic() + _RECOVERY_SECONDS)
             if time.monotonic() > deadline:
                 raise ProcessLostError(f"The env runners did not return in {_RECOVERY_SECONDS} s.")
             time.sleep(0.5)
             self._algorithm.restore_env_runners(self._group)
+            assert request is not None
+            self.start(request)
 
-    def get_state(self) -> dict[int, Any]:
-        """The episodes in flight, by runner."""
-        return dict(
-            self._group.foreach_env_runner(
-                lambda runner: (runner.worker_index, runner.collector.get_state()),
-                local_env_runner=False,
-            )
-        )
-
-    def set_state(self, states: dict[int, Any]) -> None:
-        self._group.foreach_env_runner(
-            lambda runner: runner.collector.set_state(
-                states.get(runner.worker_index, {"envs": None})
+    def get_state(self) -> dict[str, Any]:
+        """A pending rollout is saved as its request and the episodes that it started from."""
+        is_pending = self.pending is not None
+        collectors = self._group.foreach_env_runner(
+            lambda runner: (
+                runner.worker_index,
+                runner.state_before_rollout if is_pending else runner.collector.get_state(),
             ),
             local_env_runner=False,
         )
+        pending = self.pending and (tuple(self.pending.snapshot), *self.pending[1:])
+        return {"remote_collectors": dict(collectors), "pending_request": pending}
 
-    def _count_losses(self, asked: list[int], processes: dict[int, str]) -> dict[str, str]:
+    def set_state(self, state: dict[str, Any]) -> None:
+        if self.pending is not None:
+            self._answers()
+        collectors = state.get("remote_collectors", {})
+        self._group.foreach_env_runner(
+            lambda runner: runner.collector.set_state(
+                collectors.get(runner.worker_index, {"envs": None})
+            ),
+            local_env_runner=False,
+        )
+        if state.get("pending_request") and self._algorithm.config.overlap_sampling:
+            snapshot, steps, env_steps = state["pending_request"]
+            self.start(Request(Snapshot._make(snapshot), steps, env_steps))
+
+    def _answers(self) -> list[tuple[int, tuple[str, Sampled | RollyardError]]]:
+        self.pending = None
+        answers = self._group.fetch_ready_async_reqs(tags=_TAG, timeout_seconds=None)
+        return sorted(answers, key=lambda answer: answer[0])
+
+    def _count_losses(self, processes: dict[int, str]) -> dict[str, str]:
         """A runner was lost if it did not answer, or did so from a new process."""
         before, self._processes, notices = self._processes, processes, {}
         limit = self._algorithm.config.max_num_env_runner_restarts
-        for index in {*asked, *before}:
+        for index in {*self._asked, *before}:
             if index in processes and before.get(index, processes[index]) == processes[index]:
                 continue
             losses = self._losses[index] = self._losses.get(index, 0) + 1
@@ -91,6 +111,15 @@ class RemoteRunners:
                 f"Env runner {index} was lost and is being replaced (restart {losses} of {limit})."
             )
         return notices
+
+
+def _collect(runner: ArrayEnvRunner, request: Request) -> tuple[str, Sampled | RollyardError]:
+    """This runs in the runner's process."""
+    process = ray.get_runtime_context().get_worker_id()
+    try:
+        return process, runner.collect(*request).in_object_store()
+    except RollyardError as error:
+        return process, error  # if raised, RLlib would restart the runner and fail again
 
 
 def unless_error(reply: Any) -> Any:
