@@ -4,6 +4,7 @@ Each command imports what it needs when it runs, so that `--help` answers at onc
 """
 
 import faulthandler
+import gc
 import json
 import signal
 import sys
@@ -199,6 +200,8 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        gc.freeze()  # or Python spends a while collecting its modules on the way out
 
 
 def _conclude(result: Any, as_json: bool) -> None:

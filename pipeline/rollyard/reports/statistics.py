@@ -7,7 +7,7 @@ runs, so the intervals are those of Tukey and McLaughlin (1963) and Yuen (1974) 
 import math
 
 import numpy as np
-from scipy.special import bdtr, stdtrit
+import scipy  # it imports `special` on first use, which most commands never make
 
 Interval = tuple[float, float]
 
@@ -32,7 +32,7 @@ def iqm_interval(scores: np.ndarray) -> Interval:
         _margin(_squared_error(_winsorized(scores)), _kept(count) - 1),
         _margin(scores.var(ddof=1) / count, count - 1),
     )
-    skipped = int((bdtr(np.arange(1, count), count, 0.5) <= _TAIL).sum())
+    skipped = int((scipy.special.bdtr(np.arange(1, count), count, 0.5) <= _TAIL).sum())
     ordered = np.sort(scores).tolist()
     return min(centre - margin, ordered[skipped]), max(centre + margin, ordered[-1 - skipped])
 
@@ -76,4 +76,4 @@ def _squared_error(winsorized: np.ndarray) -> float:
 
 
 def _margin(variance: float, freedom: float) -> float:
-    return float(stdtrit(freedom, 1 - _TAIL)) * math.sqrt(variance)
+    return float(scipy.special.stdtrit(freedom, 1 - _TAIL)) * math.sqrt(variance)

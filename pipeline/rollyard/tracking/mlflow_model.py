@@ -1,8 +1,8 @@
 """The exported policy as an MLflow model that needs no Rollyard. It is also a policy folder."""
 
 import json
+import platform
 import shutil
-import tempfile
 import zipfile
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import Any
 
 import mlflow.pyfunc
 import numpy as np
-from mlflow.models import ModelSignature
+from mlflow.models import Model, ModelSignature
 from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 
+from rollyard.config import yaml_text
 from rollyard.environment.loading.own_code import names_imported
 from rollyard.environment.spaces.structure import Leaf, rebuild
 from rollyard.policy.loading import DESCRIPTION_FILE, stored_spaces
@@ -22,30 +23,50 @@ from rollyard.tracking import model_loader
 # The models of release 0.1.0 name this module as their loader.
 _load_pyfunc = model_loader._load_pyfunc
 
-_LOADER = "rollyard_model"
+_LOADER, _CODE_DIR = "rollyard_model", "code"
 _PACKAGE = Path(__file__).parents[1]
 # What `rollyard.load_policy` imports.
 _REQUIRED = ("cloudpickle", "gymnasium", "numpy", "pydantic", "ruamel.yaml", "safetensors", "scipy")
 
 
 def save_model(policy_dir: Path, folder: Path) -> None:
+    """MLflow's own `save_model` would first spend a second on reading every installed package."""
     description = json.loads((policy_dir / DESCRIPTION_FILE).read_bytes())
     spaces = list(map(rebuild, stored_spaces(policy_dir)))
-    with tempfile.TemporaryDirectory() as scratch:
-        loader = shutil.copy(model_loader.__file__, Path(scratch, f"{_LOADER}.py"))
-        bundle = Path(scratch, model_loader.BUNDLE)
-        with zipfile.ZipFile(bundle, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            for file in sorted(_PACKAGE.rglob("*.py")):
-                archive.write(file, "rollyard" / file.relative_to(_PACKAGE))
-        mlflow.pyfunc.save_model(
-            str(folder),
-            loader_module=_LOADER,
-            code_paths=[str(loader), str(bundle)],
-            pip_requirements=_requirements(policy_dir, description),
-            signature=_signature(description, spaces[1]) if spaces else None,
-            metadata={"observation_space": f"{spaces[0]!s:.2000}"} if spaces else None,
-        )
+    (code := folder / _CODE_DIR).mkdir(parents=True)
+    shutil.copy(model_loader.__file__, code / f"{_LOADER}.py")
+    bundle = code / model_loader.BUNDLE
+    with zipfile.ZipFile(bundle, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for file in sorted(_PACKAGE.rglob("*.py")):
+            archive.write(file, "rollyard" / file.relative_to(_PACKAGE))
+    model = Model(
+        signature=_signature(description, spaces[1]) if spaces else None,
+        metadata={"observation_space": f"{spaces[0]!s:.2000}"} if spaces else None,
+    )
+    mlflow.pyfunc.add_to_model(
+        model, _LOADER, code=_CODE_DIR, conda_env="conda.yaml", python_env="python_env.yaml"
+    )
+    model.save(str(folder / "MLmodel"))
+    _write_environments(folder, _requirements(policy_dir, description))
     shutil.copytree(policy_dir, folder, dirs_exist_ok=True)
+
+
+def _write_environments(folder: Path, requirements: list[str]) -> None:
+    """The three files from which MLflow builds an environment to serve the model in."""
+    python = platform.python_version()
+    conda = {
+        "name": "mlflow-env",
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={python}", "pip", {"pip": requirements}],
+    }
+    virtual = {
+        "python": python,
+        "build_dependencies": ["pip", "setuptools", "wheel"],
+        "dependencies": ["-r requirements.txt"],
+    }
+    (folder / "requirements.txt").write_text("\n".join(requirements))
+    (folder / "conda.yaml").write_text(yaml_text.dump(conda))
+    (folder / "python_env.yaml").write_text(yaml_text.dump(virtual))
 
 
 def _signature(description: dict[str, Any], actions: object) -> ModelSignature:
@@ -75,7 +96,7 @@ def _requirements(policy_dir: Path, description: dict[str, Any]) -> list[str]:
         names |= {name for module in modules for name in offered.get(module.partition(".")[0], ())}
         if any(module.startswith("rollyard") for module in modules):
             names.add("numba")
-    return [
+    return [f"mlflow=={mlflow.__version__}"] + [
         f"{'ray[rllib]' if name == 'ray' else name}=={version(name).partition('+')[0]}"
         for name in sorted(names - {"rollyard"})
     ]

@@ -14,8 +14,10 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from rollyard.config.secrets import scrub
+from rollyard.core.cache import cache_folder
 from rollyard.core.errors import InputError
 from rollyard.core.variables import variables_set
+from rollyard.storage.files import write_whole
 from rollyard.tracking.addresses import is_server, sqlite_file
 from rollyard.tracking.relocation import ARTIFACTS_DIR, follow_artifacts
 
@@ -29,10 +31,36 @@ def open_client(uri: str) -> MlflowClient:
     file.parent.mkdir(parents=True, exist_ok=True)
     # MLflow creates its tables without a lock, and runs are often started several at a time.
     with FileLock(f"{file}.lock"):
+        is_new = not file.exists()
+        with contextlib.suppress(OSError):  # without a copy, MLflow runs its migrations
+            if is_new:
+                write_whole(file, _empty_store().read_bytes())
         client = MlflowClient(uri)
+        if is_new and not _empty_store().exists():
+            _keep_as_empty_store(file)
         client.search_experiments(max_results=1)
         follow_artifacts(file)
     return client
+
+
+def _empty_store() -> Path:
+    """A database that has been through all of MLflow's migrations, which take a second."""
+    return cache_folder() / f"mlflow-{mlflow.__version__}-sqlite-{sqlite3.sqlite_version}.db"
+
+
+def _keep_as_empty_store(new: Path) -> None:
+    with (
+        contextlib.suppress(OSError, sqlite3.Error),
+        contextlib.closing(sqlite3.connect(new)) as source,
+        contextlib.closing(sqlite3.connect(":memory:")) as copy,
+    ):
+        source.backup(copy)
+        with copy:  # MLflow's default experiment holds a path, and is made again where missing
+            copy.execute("DELETE FROM experiments")
+        copy.execute("VACUUM")
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{_empty_store()}.lock"):
+            write_whole(_empty_store(), copy.serialize())
 
 
 class TimedClient:

@@ -170,7 +170,7 @@ def _next_batch(
     """The events of the next few seconds, or up to the end of the run."""
     orphaned, until = launcher_gone.is_set(), time.monotonic() + BATCH_SECONDS
     events = reader.read()
-    while not (journal.end_among(events) or time.monotonic() > until or terminated.wait(0.2)):
+    while not (journal.end_among(events) or time.monotonic() > until or terminated.wait(0.05)):
         events += reader.read()
     if orphaned and not journal.end_among(events):  # the driver has not closed the journal either
         events.append({"kind": "end", "time": time.time(), "status": journal.KILLED})

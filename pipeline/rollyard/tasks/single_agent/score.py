@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy
 from gymnasium import Space, spaces
-from scipy.special import stdtrit
 
 from rollyard.config.goals import INFO, Objective, label_of
 from rollyard.config.layers import overlay
@@ -41,7 +41,7 @@ Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 def mean_interval(samples: np.ndarray) -> tuple[float, float]:
     """Student's 95% interval for the mean of two or more samples."""
     count, mean = len(samples), float(samples.mean())
-    margin = float(stdtrit(count - 1, 0.975) * samples.std(ddof=1)) / math.sqrt(count)
+    margin = float(scipy.special.stdtrit(count - 1, 0.975) * samples.std(ddof=1)) / math.sqrt(count)
     return mean - margin, mean + margin
 
 

@@ -66,6 +66,8 @@ class SingleAgentTask(Task):
         return preflight.check(self.experiment, self.factory, plan)
 
     def survey(self) -> Survey:
+        if EnvSource.of(self.experiment).is_standard:
+            return _survey(self.experiment)
         return call_in_new_process(str(self.experiment.env), _survey, self.experiment)
 
     def open(self) -> dict[str, str]:
