@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,15 +49,28 @@ class Vision(nn.Module):
             channels = outputs
         dense = _orthogonal(nn.Linear(channels * math.prod(sides), self.width))
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+        self.convolutions = [layer for layer in layers if isinstance(layer, nn.Conv2d)]
+        # A faster `convolve` that training may put here. It gives None where it would not help.
+        self.shortcut: Callable[[Vision, Image], Tensor | None] | None = None
 
     def forward(self, image: Image) -> Tensor:
-        """[rows, width]. Frames become channels."""
+        """[rows, width]."""
+        planes = self.shortcut(self, image) if self.shortcut else None
+        if planes is None:
+            planes = self.convolve(image)
+        seen: Tensor = self.layers[-2](planes.flatten(1))
+        return seen.relu()
+
+    def convolve(self, image: Image) -> Tensor:
+        """[rows, channels, height, width]. Frames become channels."""
         _, height, width, after = self.layout
         planes = image.pixels.flatten(1).unflatten(1, (-1, height, width, after))
         # Channels last in memory, which is the order that convolutions are fastest in.
         pixels = image._replace(pixels=torch.cat(planes.unbind(1), dim=3)).standardized()
-        seen: Tensor = self.layers(pixels.permute(0, 3, 1, 2))
-        return seen
+        outputs = pixels.permute(0, 3, 1, 2)
+        for convolution in self.convolutions:
+            outputs = convolution(outputs).relu_()
+        return outputs
 
 
 def _sides(layout: ImageLayout, convolutions: list[list[int]]) -> list[int]:

@@ -15,6 +15,7 @@ from rollyard.algorithms.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients, D
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import specialize
 from rollyard.nn.adam import AdamState, adam_step
+from rollyard.nn.compiled.patches import use_distinct_patches
 from rollyard.nn.compiled.sampling import Sampler, sample
 from rollyard.nn.devices import ONE_LEARNER, Learners
 from rollyard.nn.network import InputTensors, Network, as_tensor
@@ -61,6 +62,8 @@ class TorchActor:
         examples = table, table, table > 0, table, table, table[0]
         self._sample = specialize(sample, self._sampler, 0, *examples)
         self._device = network.weights.device
+        if self._device.type == "cpu":
+            use_distinct_patches(network)
         self._inputs: Inputs | None = None
         self._shown: list[InputTensors] = []  # on a GPU, each step's inputs since `take_weights`
 
@@ -98,6 +101,8 @@ class TorchEngine:
     def __init__(self, network: Network, adam: AdamState, learners: Learners = ONE_LEARNER) -> None:
         self.network, self.adam, self.learners = network, adam, learners
         self.device = network.weights.device
+        if self.device.type == "cpu":
+            use_distinct_patches(network)
         self._parameters = network.trained_parameters()
 
     def hold(self, inputs: Inputs) -> InputTensors:
