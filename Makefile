@@ -3,7 +3,7 @@ PYTHON ?= python3
 EXPERIMENT ?= CartPole-v1
 BIN := .venv/bin
 
-.PHONY: train test test-slow lint docs benchmark constraints
+.PHONY: train test test-slow lint docs benchmark gpu-check constraints
 
 train: .venv/can-train
 	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
@@ -26,6 +26,10 @@ docs: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[benchmark]"
 	$(BIN)/python -m benchmarks.speed
+
+# It installs nothing, so that it runs on a GPU machine that has only torch, numpy and numba.
+gpu-check:
+	PYTHONPATH=pipeline $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # Record what is installed as the tested versions, without build labels such as +cpu.
 constraints:

@@ -4,6 +4,7 @@ Each peer is imported by its own function, since no environment has them all.
 """
 
 import functools
+import itertools
 import math
 import runpy
 import sys
@@ -15,7 +16,7 @@ import gymnasium
 from gymnasium import wrappers
 
 from benchmarks import workloads
-from benchmarks.workloads import INVENTORY, PONG, REJAX, RLLIB, SB3, SBX, WORKLOADS, Workload
+from benchmarks.workloads import BARE, INVENTORY, PONG, REJAX, RLLIB, SB3, SBX, WORKLOADS, Workload
 
 SECONDS = 6
 # Steps in one call of rejax, so that it spends its time in compiled code.
@@ -39,7 +40,7 @@ def make_env(name: str) -> gymnasium.Env[Any, Any]:
     if name == PONG:
         game = wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{name}", frameskip=1))
         return wrappers.FrameStackObservation(game, 4)
-    return gymnasium.make(name)
+    return gymnasium.make(name, disable_env_checker=True)
 
 
 def rllib_config(workload: Workload) -> Any:
@@ -167,7 +168,26 @@ def rejax(workload: Workload) -> float:
     return steady_speed(one_round, updates * workload.batch_size)
 
 
-PEERS = {RLLIB: stock_rllib, SB3: stable_baselines3, SBX: sbx, REJAX: rejax}
+def bare_loop(workload: Workload) -> float:
+    """Only stepping and resetting the same envs, with actions that were sampled beforehand."""
+    envs = [make_env(workload.env) for _ in range(workload.num_envs)]
+    if "wrappers" in workload.extra:
+        envs = list(map(wrappers.OrderEnforcing, envs))
+    sampled = [envs[0].action_space.sample() for _ in range(workload.batch_size)]
+    actions = [each.item() if each.ndim == 0 else each for each in sampled]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+
+    def one_round() -> None:
+        for env, action in zip(itertools.cycle(envs), actions):
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    return steady_speed(one_round, workload.batch_size)
+
+
+PEERS = {RLLIB: stock_rllib, SB3: stable_baselines3, SBX: sbx, REJAX: rejax, BARE: bare_loop}
 
 if __name__ == "__main__":
     print(PEERS[sys.argv[1]](WORKLOADS[sys.argv[2]]))

@@ -8,6 +8,7 @@ LR, GAMMA, GAE_LAMBDA, CLIP, VALUE_COEF, MAX_GRAD_NORM = 3e-4, 0.99, 0.95, 0.2, 
 MEMORY_SIZE = 64
 
 RLLIB, SB3, SBX, REJAX = "stock RLlib", "Stable-Baselines3", "SBX", "rejax"
+BARE = "the envs alone"
 INVENTORY = f"{Path(__file__).parents[1]}/envs/inventory.py:Inventory"
 PONG = "ALE/Pong-v5"
 
@@ -68,8 +69,8 @@ WORKLOADS = {
     "classic": _CLASSIC,
     "classic-plain": replace(_CLASSIC, rollyard_steps=307_200, peers=(RLLIB, SB3), extra=PLAIN),
     "wide": _WIDE,
-    "wide-plain": replace(_WIDE, rollyard_steps=409_600, peers=(RLLIB, SB3), extra=PLAIN),
-    "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, 307_200, (RLLIB, SB3, SBX)),
+    "wide-plain": replace(_WIDE, rollyard_steps=409_600, peers=(RLLIB, SB3, BARE), extra=PLAIN),
+    "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, 307_200, (RLLIB, SB3, SBX, BARE)),
     "dict": Workload(INVENTORY, 16, 128, 256, 4, 614_400, (RLLIB, SB3)),
     "torch-mlp": replace(_ON_TORCH, extra=PLAIN | {"params.engine": "torch"}),
     "torch-lstm": replace(

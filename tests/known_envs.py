@@ -224,3 +224,26 @@ class Mixer(Dial):
 
 class Throttle(Endless):
     action_space = spaces.Box(-1, 1, (1,))
+
+
+class Sprites(gymnasium.Env):
+    """A square on a plain background. The action that names its side of the screen is rewarded."""
+
+    observation_space = spaces.Box(0, 255, (32, 32), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._next_frame(), {}
+
+    def step(self, action):
+        reward = float(action == (self._left >= 16))
+        return self._next_frame(), reward, False, False, {}
+
+    def _next_frame(self):
+        frame, (top, self._left) = (
+            np.full((32, 32), 40, np.uint8),
+            self.np_random.integers(29, size=2),
+        )
+        frame[top : top + 3, self._left : self._left + 3] = 200
+        return frame

@@ -72,3 +72,16 @@ class Pretrained(nn.Identity):
     def __init__(self):
         super().__init__()
         Path(__file__).with_name("tasks.py").read_bytes()
+
+
+class Compacting(nn.Module):
+    """It does to its RNN's weights what `flatten_parameters` does on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(1, 4, batch_first=True)
+
+    def forward(self, observations):
+        for parameter in self.rnn.parameters():
+            parameter.data = parameter.data.clone()
+        return self.rnn(observations[:, :, None])[0][:, -1]

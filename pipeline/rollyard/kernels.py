@@ -20,15 +20,37 @@ def _source_digest() -> str:
 def kernel(function: Function) -> Function:
     """As `@kernel`: compile `function` on first use, and keep the machine code on disk.
 
-    Numba names a cache file after the function and renews it only when that function's own file
-    changes. Kernels call each other across files, so the name carries a digest of them all.
+    It can neither make nor return an array. In return numba counts no references, which takes
+    time, and the more so where two threads contend for the counts.
     """
+    return _compiled(function)
+
+
+def kernel_that_allocates(function: Function) -> Function:
+    return _compiled(function, counts_references=True)
+
+
+def kernel_inlined(function: Function) -> Function:
+    """For a part of one kernel. LLVM would otherwise optimise it alone, and again in there."""
+    return _compiled(function, inline="always")
+
+
+def _compiled(function: Function, counts_references: bool = False, **options: Any) -> Function:
+    # Numba names a cache file after the function and renews it only when that function's own file
+    # changes. Kernels call each other across files, so the name carries a digest of them all.
     function.__qualname__ += f"_{_source_digest()}"
-    # Sums may be reordered so that they vectorise; NaN and infinity keep their meaning.
-    fastmath = {"contract", "reassoc", "nsz"}
-    # Without the GIL, so that the watchdog's thread runs on during a long call.
-    options = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": fastmath}
-    return cast(Function, numba.njit(function, **options))
+    compiled = numba.njit(
+        function,
+        cache=True,
+        nogil=True,  # so that the watchdog's thread runs on during a long call
+        error_model="numpy",
+        # Sums may be reordered so that they vectorise; NaN and infinity keep their meaning.
+        fastmath={"contract", "reassoc", "nsz"},
+        no_cfunc_wrapper=True,
+        _nrt=counts_references,
+        **options,
+    )
+    return cast(Function, compiled)
 
 
 def specialize(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:

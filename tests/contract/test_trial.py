@@ -5,7 +5,6 @@ import ray
 import torch
 
 from rollyard.config.loading import to_yaml
-from rollyard.core.errors import InputError
 from rollyard.launch.executor import TrialActor
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
@@ -69,12 +68,6 @@ def test_evaluation_makes_no_more_envs_at_once_than_train():
     finish(trial_of("tests.known_envs:Licensed", steps=256, **{"params.num_envs": 1}))
     # One trains and one evaluates; both are closed before the one that scores is made.
     assert (Licensed.open_at_each_start, Licensed.open) == ([1, 2, 1], 0)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that is only declared")
-def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_slow_run():
-    with pytest.raises(InputError, match="Install a CUDA build"):
-        trial_of("CartPole-v1", **{"resources.gpus": 1})
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

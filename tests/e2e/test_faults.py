@@ -59,13 +59,13 @@ def test_a_policy_trained_on_a_gpu_loads_without_one(tmp_path):
     assert score.finish().json()["return_mean"] >= 475
 
 
-def test_a_server_that_is_down_is_found_before_ray_starts(tmp_path):
+def test_a_server_that_is_down_is_found_before_training_starts(tmp_path):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         uri = f"http://ann:s3cret-word@127.0.0.1:{unanswered.getsockname()[1]}"
         command = Command("train", "CartPole-v1", f"tracking_uri={uri}", cwd=tmp_path).finish(2)
     assert "cannot record a run in http://127.0.0.1" in command.stderr
-    assert not any("launch.driver" in line for line, _ in command.started.values())
+    assert not any("local_trial" in line for line, _ in command.started.values())
     written = [file.read_text() for file in newest_run(tmp_path).path.iterdir()]
     assert "s3cret-word" not in "".join([command.stderr, *written])
 

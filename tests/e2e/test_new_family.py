@@ -60,10 +60,9 @@ def run(tmp_path):
     shutil.rmtree(tmp_path / "runs", ignore_errors=True)  # pytest would keep its gigabytes
 
 
-def assert_no_process_held_a_checkpoint(command):
-    # Between fork and exec, a child of the driver has the driver's command line too.
-    drivers = [peak for (_, line), peak in command.peaks.items() if "launch.driver" in line]
-    assert max(drivers) < GIB / 2
+def assert_no_process_held_a_checkpoint(command, recorder):
+    # Between fork and exec, a child has its parent's command line too.
+    assert max(peak for (_, line), peak in command.peaks.items() if recorder in line) < GIB / 2
     assert max(command.peaks.values()) < GIB
 
 
@@ -78,7 +77,7 @@ def test_it_is_trained_resumed_evaluated_and_loaded(run, tmp_path):
     assert curve(stored.path) == [(1, -8), (2, -4), (3, -2), (4, -1)]
     assert (result["eval_return_mean"], result["random_return_mean"]) == (-1, -16)
     for command in (failed, resumed):
-        assert_no_process_held_a_checkpoint(command)
+        assert_no_process_held_a_checkpoint(command, "launch.local_trial")
     logged = mlflow.MlflowClient(result["tracking_uri"]).get_run(result["mlflow_run_id"])
     assert (logged.info.status, logged.data.metrics["final/return_mean"]) == ("FINISHED", -1)
 
@@ -100,4 +99,4 @@ def test_it_is_checked_and_tuned(run):
     assert (result["trials"], result["best_settings"]) == (2, {"params.lr": 1})
     assert result["model_uri"] == "models:/descent@winner"
     assert "this task has nothing to render" in Path(result["report"]).read_text()
-    assert_no_process_held_a_checkpoint(tuned)
+    assert_no_process_held_a_checkpoint(tuned, "launch.driver")

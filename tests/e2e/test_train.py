@@ -11,8 +11,8 @@ import mlflow
 import pytest
 
 import rollyard
-from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
-from tests.e2e.command import ROOT, Command, curve, is_loopback
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY
+from tests.e2e.command import ROOT, Command, curve
 
 PLAY = """
 import sys, gymnasium, rollyard
@@ -58,7 +58,7 @@ def test_the_json_answer(result, project):
     assert result["tracking_uri"] == f"sqlite:///{project}/runs/mlflow.db"
 
 
-def test_the_terminal_gets_a_few_plain_lines_and_the_log_gets_the_chatter(cart_pole, result):
+def test_the_terminal_gets_a_few_plain_lines(cart_pole, result):
     text = cart_pole.stderr
     assert len(text.splitlines()) < 30
     assert not re.search(r"\x1b|\r|INFO|WARNING|Warning|pid=", text)
@@ -66,7 +66,6 @@ def test_the_terminal_gets_a_few_plain_lines_and_the_log_gets_the_chatter(cart_p
     assert len(re.findall(r"steps  return \S+  \S+ steps/s  \S+ left", text)) >= 10
     assert "95% interval" in text
     assert f"rollyard dashboard {shlex.quote(result['run_dir'])}" in text
-    assert "Started a local Ray instance" in Path(result["run_dir"], "run.log").read_text()
 
 
 def test_the_run_keeps_its_settings_and_at_most_two_checkpoints(result):
@@ -117,18 +116,14 @@ def test_evaluate_repeats_the_reported_score_and_starts_no_ray(result, tmp_path)
     assert not command.started
 
 
-def test_the_run_stays_on_loopback(cart_pole):
-    assert len(cart_pole.listening) >= 5
-    assert all(map(is_loopback, cart_pole.listening | cart_pole.peers))
+def test_the_run_starts_no_ray_and_opens_no_network_socket(cart_pole):
+    helpers = {line.split()[-2] for line, _ in cart_pole.started.values() if "child" in line}
+    assert helpers == {"rollyard.launch.local_trial", "rollyard.tracking.writer"}
+    assert not any("raylet" in line for line, _ in cart_pole.started.values())
+    assert cart_pole.listening | cart_pole.peers == set()
 
 
-def test_the_processes_are_told_to_contact_nothing(cart_pole):
-    for name in ("gcs_server", "raylet/raylet", "dashboard/dashboard.py"):
-        (process,) = (
-            p for p, (line, _) in cart_pole.started.items() if name in " ".join(line.split()[:2])
-        )
-        assert RAY_NO_TELEMETRY.items() <= cart_pole.started[process][1].items()
-        assert process in cart_pole.bootstrapped
+def test_the_writer_is_told_to_contact_nothing(cart_pole):
     (writer,) = (given for line, given in cart_pole.started.values() if "tracking.writer" in line)
     assert MLFLOW_NO_TELEMETRY.items() <= writer.items()
 

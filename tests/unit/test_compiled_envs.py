@@ -1,3 +1,5 @@
+import importlib
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -169,3 +171,52 @@ def test_a_fault_in_compiled_code_is_reported(step, message, engine):
 def test_a_function_that_does_not_compile_is_bad_input():
     with pytest.raises(InputError, match="No conversion from"):
         EnvSource(compiled(_mistyped)).make()
+
+
+CACHED_ENV = """
+import numpy as np, gymnasium, rollyard, physics
+from physics import push
+
+def reset(state, parameters, rng, observation):
+    pass
+
+def step(state, action, parameters, rng, observation):
+    return push(1.0) + physics.OFFSETS[1], False
+
+box, choice = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+env = rollyard.CompiledEnv(
+    observation_space=box, action_space=choice, state_size=1, reset=reset, step=step
+)
+"""
+PHYSICS = """
+import numba, numba.extending, numpy as np
+GAIN, OFFSETS = {gain}, np.array([0, {offset}.0])
+
+@{decorator}
+def push(force):
+    return GAIN * force
+"""
+
+
+def test_a_compiled_env_is_cached_until_a_helper_or_a_constant_elsewhere_changes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "cached_env.py").write_text(CACHED_ENV)
+
+    def reward_and_hits(gain, offset, decorator="numba.njit"):
+        (tmp_path / "physics.py").write_text(PHYSICS.format(**locals()))
+        importlib.invalidate_caches()
+        try:
+            env = importlib.import_module("cached_env").env
+        finally:
+            del sys.modules["cached_env"], sys.modules["physics"]
+        env.reset()
+        return env.step(0)[1], sum(env._step.stats.cache_hits.values())
+
+    assert [reward_and_hits(2, 10), reward_and_hits(2, 10)] == [(12, 0), (12, 1)]
+    assert [reward_and_hits(3, 10), reward_and_hits(3, 20)] == [(13, 0), (23, 0)]
+    # Numba finds such a helper's code in a registry of its own, so nothing that uses one is kept.
+    unknown = "numba.extending.register_jitable"
+    assert [reward_and_hits(4, 20, unknown), reward_and_hits(4, 20, unknown)] == [(24, 0), (24, 0)]

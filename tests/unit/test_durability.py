@@ -148,7 +148,7 @@ WATCHED = """
 import time
 from gymnasium import spaces
 from rollyard import CompiledEnv
-from rollyard.algorithms.ppo.update import coefficients_at
+from rollyard.algorithms.ppo.trainer import coefficients_at
 from rollyard.launch import worker
 from tests.workbench import Workbench
 

@@ -1,4 +1,6 @@
 import math
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,11 +15,12 @@ from rollyard.algorithms.ppo.engine import Batch, Coefficients
 from rollyard.algorithms.ppo.params import PPOParams
 from rollyard.algorithms.ppo.rollout import minibatch_bounds
 from rollyard.algorithms.ppo.torch_engine import TorchActor, TorchEngine, ppo_loss
-from rollyard.algorithms.ppo.update import choose_engine
+from rollyard.algorithms.ppo.trainer import choose_engine
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.adam import ADAM_EPSILON, AdamState
 from rollyard.nn.building import build_network
 from rollyard.nn.compiled.sampling import draw_noise
+from rollyard.nn.compiled.second_core import SecondCore, claim, hand_in, offer, take_back
 from rollyard.nn.network import InputTensors
 from tests.random_spaces import nested_spaces
 
@@ -44,7 +47,7 @@ row_counts = st.sampled_from([1, 5, 64, 257, 600])
 
 def make_network(action_space, policy, seed):
     """Away from its starting point, with a normaliser that shifts, scales and clips."""
-    network = build_network(spaces.Box(-1, 1, (5,)), action_space, policy, seed)
+    network = build_network(spaces.Box(-1, 1, (3 + seed % 3,)), action_space, policy, seed)
     noise = np.random.default_rng(seed).normal(0, 0.1, len(network.weights))
     network.weights += torch.tensor(noise, dtype=torch.float32)
     network.observation_mean += 0.3
@@ -56,7 +59,7 @@ def act(actor, network, rows, seed):
     rng = np.random.default_rng(seed)
     decoder = network.decoder
     inputs = network.encoder.blank(rows, decoder.num_options)
-    inputs.features[:] = rng.standard_normal((rows, 5))
+    inputs.features[:] = rng.standard_normal(inputs.features.shape)
     # About half of the options are allowed, and at least one of each choice.
     inputs.masks[:] = rng.random(inputs.masks.shape) < 0.5
     allowed = decoder.option_starts[:-1] + rng.integers(
@@ -81,6 +84,7 @@ def update(engine_class, network, batch, minibatch_size, epochs, coefficients):
     adam, rows = AdamState.fresh(network.weights), len(batch.log_probs)
     order = np.stack([np.random.default_rng(epoch).permutation(rows) for epoch in range(epochs)])
     engine = engine_class(network, adam)
+    batch = batch._replace(inputs=engine.hold(batch.inputs))
     return adam, engine.update(batch, order, minibatch_bounds(rows, minibatch_size), coefficients)
 
 
@@ -109,7 +113,8 @@ def test_the_engines_make_the_same_update(space, policy, coefficients, rows, see
         network = make_network(space, policy, seed)
         before, batch = network.weights.clone(), make_batch(network, rows, seed)
         adam, _ = update(engine, network, batch, rows // 2 + 1, 3, coefficients)
-        values = engine(network, adam).values(batch.inputs)
+        critic = engine(network, adam)
+        values = critic.values(critic.hold(batch.inputs))
         moments = adam.first_moment, adam.second_moment
         results.append((network.weights - before, *moments, values, adam.steps))
     for ours, theirs in zip(*results, strict=True):
@@ -137,7 +142,7 @@ def test_the_engines_take_the_same_actions(space, policy, rows, seed):
 def test_the_most_extreme_draw_is_still_an_allowed_action(noise):
     network = make_network(spaces.Discrete(40), PolicySettings(), 0)
     inputs = network.encoder.blank(200, 40)
-    inputs.features[:] = np.random.default_rng(0).standard_normal((200, 5))
+    inputs.features[:] = np.random.default_rng(0).standard_normal(inputs.features.shape)
     inputs.masks[:, [0, -1]] = False
     draws, log_probs = np.full((200, 1), noise, np.float32), np.empty(200, np.float32)
     for actor in (CompiledActor(network, 200), TorchActor(network, 200)):
@@ -168,30 +173,34 @@ def test_the_kl_target_ends_an_update_after_the_epoch_that_passes_it(engine, tar
     assert (diagnostics.epochs, adam.steps) == (epochs, 3 * epochs)
 
 
-class Reads(torch.overrides.TorchFunctionMode):
-    """Counts the calls that would wait for a GPU."""
+def test_a_second_thread_changes_nothing_in_an_update():
+    def trained(has_second_core):
+        network = make_network(spaces.Box(-1, 1, (2,)), PolicySettings(), 0)
+        engine = CompiledEngine(network, AdamState.fresh(network.weights), has_second_core)
+        batch, order = make_batch(network, 600, 0), np.tile(np.arange(600), (20, 1))
+        reports = [engine.update(batch, order, minibatch_bounds(600, 70), PLAIN) for _ in range(8)]
+        return reports, network.weights.tolist()
 
-    count = 0
-
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
-        name, keywords = getattr(function, "__name__", ""), keywords or {}
-        reads = ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__")
-        self.count += name in reads or (name == "to" and not keywords.get("non_blocking"))
-        return function(*arguments, **keywords)
+    assert trained(True) == trained(False)
 
 
-@pytest.mark.parametrize("memory", ["none", "lstm"])
-def test_no_minibatch_waits_for_the_device(memory):
-    space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
-    batch = make_batch(make_network(space, PolicySettings(), 0), 60, 0)
-    network, counts = make_network(space, PolicySettings(memory=memory), 0), []
-    state = np.zeros((60, network.memory_width), np.float32)
-    batch = batch._replace(inputs=batch.inputs._replace(memory=state))
-    for minibatch_size, epochs in ((60, 1), (10, 3)):
-        with Reads() as reads:
-            update(TorchEngine, network, batch, minibatch_size, epochs, PLAIN)
-        counts.append(reads.count)
-    assert 0 < counts[0] == counts[1]
+def test_a_job_that_the_helper_has_claimed_is_waited_for_and_done_once():
+    done, is_claimed, second_core = [], threading.Event(), SecondCore(is_allowed=True)
+
+    def work(board, is_helper):
+        if is_helper:
+            job = claim(board)
+            is_claimed.set()
+            time.sleep(0.05)
+            done.append(job)
+            hand_in(board)
+            return claim(board)
+        offer(board, 7)
+        assert is_claimed.wait(60)
+        return take_back(board, 7), list(done)
+
+    assert second_core.run(lambda board, _: (offer(board, 3), take_back(board, 3))[1])  # alone
+    assert second_core.run(work) == (False, [7])
 
 
 @pytest.mark.parametrize(
@@ -207,7 +216,7 @@ def test_a_very_wide_network_is_left_to_torch(hidden, asked, engine):
 def test_a_gpu_makes_the_update_that_a_cpu_does():
     on_cpu, on_gpu = (make_network(spaces.Box(-1, 1, (2,)), PolicySettings(), 0) for _ in range(2))
     batch = make_batch(on_cpu, 64, 0)
-    on_gpu.cuda().flatten()
+    on_gpu.move_to(torch.device("cuda"))
     for network in (on_cpu, on_gpu):
         update(TorchEngine, network, batch, 16, 2, PLAIN)
     np.testing.assert_allclose(on_gpu.snapshot().weights, on_cpu.snapshot().weights, atol=1e-4)

@@ -119,10 +119,8 @@ def test_schedules(shape, expected):
 
 
 def test_explained_variance():
-    targets = np.array([0.0, 2, 4])
-    assert explained_variance(targets + 1, targets) == 1
-    assert explained_variance(targets / 2, targets) == pytest.approx(0.75)
-    assert math.isnan(explained_variance(targets, np.ones(3)))
+    assert (explained_variance(0, 4), explained_variance(1, 4)) == (1, 0.75)
+    assert math.isnan(explained_variance(1, 0))
 
 
 def test_the_compiled_tanh_is_within_a_millionth():

@@ -2,12 +2,13 @@ import os
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.nn.compiled.matrices import matrix, multiply, transpose
+from rollyard.nn.compiled.matrices import matrix, multiply, multiply_by_rows, transpose
 
 # Around the edges of every tile.
 sides = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130])
@@ -43,9 +44,20 @@ def test_a_transpose_is_numpys_and_writes_nowhere_else(rows, columns):
     assert (np.concatenate(fence) == 7).all()
 
 
-def test_a_matrix_is_a_view_of_the_start():
-    flat = np.arange(10, dtype=np.float32)
-    matrix(flat[2:], 2, 3)[1] *= -1
+@given(sides, sides, st.sampled_from([1, 2]))
+def test_a_product_by_rows_is_numpys(rows, inner, columns):
+    left, right, bias = drawn(0, rows, inner), drawn(1, columns, inner), drawn(2, 1, columns)
+    multiply_by_rows(out := np.empty((rows, columns), np.float32), bias, left, right)
+    np.testing.assert_allclose(out, bias + left.astype(float) @ right.T, atol=1e-4)
+
+
+def test_a_matrix_is_a_view_from_its_start():
+    @numba.njit
+    def negate_second_row(flat):
+        view = matrix(flat, 2, 2, 3)
+        view[1] = -view[1]
+
+    negate_second_row(flat := np.arange(10, dtype=np.float32))
     assert flat.tolist() == [0, 1, 2, 3, 4, -5, -6, -7, 8, 9]
 
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from rollyard.algorithms.ppo.advantages import rewards_to_go
-from rollyard.algorithms.ppo.update import Updater, coefficients_at
+from rollyard.algorithms.ppo.trainer import coefficients_at
+from rollyard.algorithms.ppo.update import Updater
 from rollyard.core.registry import ALGORITHMS
 from tests.workbench import Workbench
 
@@ -35,7 +36,7 @@ def test_an_update_is_one_step_along_the_textbook_gradient(name, engine):
     chances = logits.log_softmax(-1).gather(-1, torch.tensor(rollout.decisions).long())[..., 0]
     (chances * torch.tensor(advantages)).mean().backward()
 
-    updater = Updater(bench.network, params, 0, algorithm=name)
+    updater = Updater(bench.network, params, "compiled", 0, algorithm=name)
     report = updater.update(rollout, coefficients_at(params, 0), bench.env_steps)
     # Adam's first step is the learning rate, along the gradient's sign.
     moved = bench.policy()._network.tensors["layers.0.weight"] - before["layers.0.weight"]

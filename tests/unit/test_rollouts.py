@@ -15,9 +15,8 @@ def counters(*envs, steps):
 
 def test_episodes_of_3_and_5_steps_are_counted_exactly_across_rollouts():
     bench = counters(Counter(3), Counter(5), steps=4)
-    episodes = [bench.collect().finished_episodes() for _ in range(4)]
-    returns, lengths = (np.concatenate(part).tolist() for part in zip(*episodes, strict=True))
-    assert returns == lengths == [3, 5, 3, 3, 5, 3, 3, 5]
+    episodes = [each for _ in range(4) for each in bench.collect().finished_episodes()]
+    assert episodes == [(steps, steps) for steps in (3, 5, 3, 3, 5, 3, 3, 5)]
 
 
 def test_no_transition_joins_an_ending_to_the_next_reset():

@@ -36,8 +36,7 @@ def test_every_mode_gives_the_same_transitions(mode):
     assert seen[1][:10] == [0, 1, 2, 3, 4] * 2
     assert rollout.final_inputs.features.tolist() == [[5], [5]]
     assert rollout.env_steps == rollout.rewards.sum() == (19 if mode.name == "NEXT_STEP" else 24)
-    returns, lengths = rollout.finished_episodes()
-    assert set(zip(returns, lengths, strict=True)) == {(3, 3), (5, 5)}
+    assert set(rollout.finished_episodes()) == {(3, 3), (5, 5)}
 
 
 @modes

@@ -118,6 +118,8 @@ class RunProgress(Display):
                 f"Training {experiment.name} with {experiment.algorithm} for {experiment.steps:,} "
                 f"steps: {facts['engine']} engine on {facts['device']}"
             )
+            if "precision" in facts:
+                text += f" in {facts['precision']}"
             if "env_kind" in facts:
                 text += f", {facts['env_kind']} env"
             if "env_processes" in facts:

@@ -15,6 +15,9 @@ MLFLOW_NO_TELEMETRY = {
 # everything that Ray listens on.
 LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
+# Set for a trial that has the machine to itself, where that has more than one core.
+SPARE_CORE_VARIABLE = "ROLLYARD_SPARE_CORE"
+
 RAY_NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # With statistics off Ray may still post one report to say so; this is no address to post to.

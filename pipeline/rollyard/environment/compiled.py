@@ -11,6 +11,7 @@ from gymnasium import Space, spaces
 from numba import types
 
 from rollyard.core.errors import InputError
+from rollyard.environment.loading.compiled_code import jitted
 from rollyard.environment.spaces.structure import Leaf
 
 _DOUBLES, _FLOATS = types.float64[::1], types.float32[::1]
@@ -85,7 +86,6 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 @functools.cache
 def _compiled(function: Any, kind: Any) -> Any:
     if not numba.extending.is_jitted(function):
-        # Not cached on disk: numba would miss a change to a helper or constant in another file.
-        function = numba.njit(function, boundscheck=True)
+        function = jitted(function)
     function.compile(kind.signature)
     return function

@@ -19,7 +19,7 @@ from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
-from rollyard.core.variables import MLFLOW_NO_TELEMETRY
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY, SPARE_CORE_VARIABLE
 from rollyard.launch import local_trial, worker
 from rollyard.launch.child import Child
 from rollyard.launch.debugging import for_debugging, train_here
@@ -228,6 +228,8 @@ class Supervisor:
                 return Child("rollyard.launch.driver", run, driver_variables(), self.lock)
             variables = driver_variables() | worker.variables_for(run, experiment)
             variables[local_trial.RESTARTS_VARIABLE] = str(restarts_left)
+            if cores() > 1:
+                variables[SPARE_CORE_VARIABLE] = "1"
             return Child(local_trial.__name__, run, variables, self.lock)
 
         self._driver = driver = start()

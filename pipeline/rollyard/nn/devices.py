@@ -43,6 +43,13 @@ def facts_of(device: torch.device) -> dict[str, str]:
     return facts
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for bfloat16. Without them, that is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+
+
 def release_gpu() -> None:
     """Hand cached memory back to the trials that share the card.
 

@@ -50,11 +50,18 @@ class Vision(nn.Module):
         dense = _orthogonal(nn.Linear(channels * math.prod(sides), self.width))
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
         self.convolutions = [layer for layer in layers if isinstance(layer, nn.Conv2d)]
+        self.in_bfloat16 = False  # for its products; the weights stay float32
         # A faster `convolve` that training may put here. It gives None where it would not help.
         self.shortcut: Callable[[Vision, Image], Tensor | None] | None = None
 
     def forward(self, image: Image) -> Tensor:
         """[rows, width]."""
+        if not self.in_bfloat16:
+            return self._features(image)
+        with torch.autocast(image.pixels.device.type, torch.bfloat16):
+            return self._features(image).float()
+
+    def _features(self, image: Image) -> Tensor:
         planes = self.shortcut(self, image) if self.shortcut else None
         if planes is None:
             planes = self.convolve(image)

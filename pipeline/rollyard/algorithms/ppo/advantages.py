@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rollyard.kernels import kernel
+from rollyard.kernels import kernel_that_allocates
 
 # Adds up an array of sums over the learners that share a batch.
 Total = Callable[[np.ndarray], np.ndarray]
 
 
-@kernel
+@kernel_that_allocates
 def generalized_advantages(
     rewards: np.ndarray,
     values: np.ndarray,

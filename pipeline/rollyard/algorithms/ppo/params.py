@@ -31,6 +31,7 @@ class GradientParams(RolloutParams):
     clip_rewards: Positive | None = None
     normalize_advantages: Switch = True
     overlap_sampling: Switch = False
+    mixed_precision: Switch = False
     engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
 
     def as_ppo(self) -> "PPOParams":

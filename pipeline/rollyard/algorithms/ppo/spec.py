@@ -76,6 +76,13 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
         if envs.encoder.images and _needs_compiled_engine(experiment):
             raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
+        assert isinstance(experiment.params, GradientParams)
+        has_cnn = envs.encoder.images and not experiment.policy.custom
+        if experiment.params.mixed_precision and not has_cnn:
+            raise InputError(
+                "params.mixed_precision: this is for the built-in CNN, which needs uint8 images "
+                "and no policy.custom. Leave it out."
+            )
         if experiment.resources.gpus and _is_faster_on_a_cpu(experiment, envs):
             return [_GPU_IS_SLOWER]
         return []

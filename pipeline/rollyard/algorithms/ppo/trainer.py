@@ -4,6 +4,7 @@ With env runners or learners in other processes, rllib/algorithm.py runs the sam
 """
 
 import math
+import os
 import time
 from pathlib import Path
 
@@ -20,10 +21,11 @@ from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Trainer
 from rollyard.core.records import Progress
+from rollyard.core.variables import SPARE_CORE_VARIABLE
 from rollyard.environment.report import EnvReport, RecentEpisodes
 from rollyard.environment.source import EnvSource
 from rollyard.nn.building import build_network
-from rollyard.nn.devices import facts_of
+from rollyard.nn.devices import ONE_LEARNER
 from rollyard.nn.network import Network
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.torch_network import export_actor
@@ -52,12 +54,19 @@ class PPOTrainer(Trainer):
         try:
             self.network = self._new_network().move_to(device)
             engine = choose_engine(params, self.network)
+            has_second_core = experiment.resources.cpus > 1 or SPARE_CORE_VARIABLE in os.environ
             self.updater = Updater(
-                self.network, params, engine, seed, algorithm=experiment.algorithm
+                self.network,
+                params,
+                engine,
+                seed,
+                ONE_LEARNER,
+                experiment.algorithm,
+                has_second_core,
             )
-            self._acting = self.network
-            if device.type != "cpu" and not should_act_on_gpu(experiment.policy, envs.encoder):
-                self._acting = self._new_network()
+            self._on_cpu = self.network if device.type == "cpu" else self._new_network()
+            is_large = should_act_on_gpu(experiment.policy, envs.encoder)
+            self._acting = self.network if is_large else self._on_cpu
             self.collector = Collector(
                 envs, self._acting, choose_engine(params, self._acting), seed
             )
@@ -70,8 +79,8 @@ class PPOTrainer(Trainer):
         goal, sampling, started = max(step, self._env_steps + 1), 0.0, time.perf_counter()
         while self._env_steps < goal:
             before = time.perf_counter()
-            if self._acting is not self.network:
-                self._acting.load_snapshot(self.network.snapshot())
+            if self._acting is self._on_cpu:
+                self._refresh_cpu_copy()
             length = rollout_length(params, self._env_steps, budget)
             rollout = self.collector.collect(length, params, self._env_steps)
             sampling += time.perf_counter() - before
@@ -89,7 +98,8 @@ class PPOTrainer(Trainer):
 
     def export_policy(self) -> Policy:
         masked, algorithm = self._found.masked, self._experiment.algorithm
-        return export_actor(self.network, self._env_steps, masked, algorithm)
+        self._refresh_cpu_copy()
+        return export_actor(self._on_cpu, self._env_steps, masked, algorithm)
 
     def start_from(self, policy: Policy) -> None:
         assert isinstance(policy, SingleAgentPolicy)
@@ -97,7 +107,7 @@ class PPOTrainer(Trainer):
         self._found.masked = policy.masked
 
     def facts(self) -> dict[str, str]:
-        facts = {"engine": self.updater.engine_name} | facts_of(self.network.weights.device)
+        facts = self.updater.facts()
         if self._envs.processes > 1:
             facts["env_processes"] = str(self._envs.processes)
         return facts
@@ -122,6 +132,10 @@ class PPOTrainer(Trainer):
 
     def close(self) -> None:
         self._envs.close()
+
+    def _refresh_cpu_copy(self) -> None:
+        if self._on_cpu is not self.network:
+            self._on_cpu.load_snapshot(self.network.snapshot())
 
     def _new_network(self) -> Network:
         experiment, envs = self._experiment, self._envs

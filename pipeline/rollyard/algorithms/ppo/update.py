@@ -32,9 +32,10 @@ from rollyard.core.errors import RunError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import specialize
 from rollyard.nn.adam import AdamState
-from rollyard.nn.devices import ONE_LEARNER, Learners
+from rollyard.nn.devices import ONE_LEARNER, Learners, facts_of, has_bfloat16
 from rollyard.nn.network import InputTensors, Network, Snapshot
 from rollyard.nn.normalizers import InputStatistics, RunningMoments
+from rollyard.nn.trunks import Vision
 from rollyard.seeds import Draws, generator
 
 if TYPE_CHECKING:
@@ -50,13 +51,18 @@ class Updater:
         seed: int,
         learners: Learners = ONE_LEARNER,
         algorithm: str = "ppo",
+        has_second_core: bool = False,
     ) -> None:
         self.network, self.params, self.seed, self.learners = network, params, seed, learners
         self._is_clipped, self._has_critic = algorithm == "ppo", algorithm != "reinforce"
         self.adam = AdamState.fresh(network.weights)
         self.engine_name = engine
+        self.in_bfloat16 = params.mixed_precision and has_bfloat16(network.weights.device)
+        for module in network.modules():
+            if isinstance(module, Vision):
+                module.in_bfloat16 = self.in_bfloat16
         self.engine: Engine = (
-            CompiledEngine(network, self.adam)
+            CompiledEngine(network, self.adam, has_second_core)
             if engine == "compiled"
             else TorchEngine(network, self.adam, learners)
         )
@@ -71,6 +77,13 @@ class Updater:
     def reward_scale(self) -> float:
         """What rewards are divided by, and so the unit of the critic's values."""
         return float(self.return_moments.root_mean_square()[0])
+
+    def facts(self) -> dict[str, str]:
+        """The engine, device and precision that are actually in use."""
+        facts = {"engine": self.engine_name} | facts_of(self.network.weights.device)
+        if self.params.mixed_precision:
+            facts["precision"] = "bfloat16" if self.in_bfloat16 else "float32"
+        return facts
 
     def update(
         self,

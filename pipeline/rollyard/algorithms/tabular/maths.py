@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from rollyard.kernels import kernel
+from rollyard.kernels import kernel_that_allocates
 
 
 class Model(NamedTuple):
@@ -45,7 +45,7 @@ def epsilon_greedy(
     return actions
 
 
-@kernel
+@kernel_that_allocates
 def learn_from_steps(
     table: np.ndarray,
     lr: float,

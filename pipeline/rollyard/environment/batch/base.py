@@ -195,7 +195,9 @@ class EnvBatch(abc.ABC):
                 raise
             text = f"At the env's step {self.steps_taken:,}, which ends an episode, {error}."
             self.report.note("last observation", f"{text} Training does not need it.")
-        self.watch.require_finite(self.final_inputs.features, self.rewards, self.steps_taken)
+        rows = slice(env, env + 1)
+        features, rewards = self.final_inputs.features[rows], self.rewards[rows]
+        self.watch.require_finite(features, rewards, self.steps_taken)
 
     def _guarded(self, call: Any, *arguments: Any) -> None:
         try:

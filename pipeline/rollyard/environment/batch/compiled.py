@@ -12,7 +12,7 @@ from rollyard.core.errors import RunError, user_traceback
 from rollyard.environment.batch.base import EnvBatch, close_env
 from rollyard.environment.batch.python import time_limit_of
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
-from rollyard.kernels import kernel, specialize
+from rollyard.kernels import kernel, kernel_that_allocates, specialize
 
 
 class World(NamedTuple):
@@ -58,7 +58,7 @@ def advance(
         world.terminated[env], world.truncated[env] = terminated, truncated
 
 
-@kernel
+@kernel_that_allocates
 def _hold(reset: Any, step: Any) -> Any:
     """Numba looks up a function argument's address at each call, which costs more than a step."""
     resets, steps = typed.List(), typed.List()
@@ -67,7 +67,7 @@ def _hold(reset: Any, step: Any) -> Any:
     return resets, steps
 
 
-@kernel
+@kernel_that_allocates
 def _advance_held(
     held: Any, world: World, rng: np.random.Generator, values: np.ndarray, active: np.ndarray
 ) -> None:

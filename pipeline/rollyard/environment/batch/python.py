@@ -1,11 +1,13 @@
 """A batch of ordinary Gymnasium envs, stepped one after another."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.loading.old_api import NOTICE, is_adapted
@@ -25,8 +27,10 @@ class PythonBatch(EnvBatch):
             first.observation_space, first.action_space, len(envs), time_limit_of(first), reading
         )
         self.env, self.envs = first, envs
+        self._cores, self._limits = zip(*map(_inside_standard_wrappers, envs), strict=True)
+        self._steps_left = list(self._limits)
         self._rows = [self.inputs.at(index) for index in range(self.size)]
-        self._writers = [[field.writer(row) for field in self.encoder.fields] for row in self._rows]
+        self._writers = list(map(self.encoder.writer, self._rows))
         self._latest: list[tuple[Any, Any]] = [(None, {})] * self.size
         self._final_infos: list[Any] = [{}] * self.size
         if self._reads_masks and self.mask_source is None and has_mask_method(first):
@@ -54,16 +58,20 @@ class PythonBatch(EnvBatch):
     def _reset(self, seeds: Sequence[int]) -> None:
         for index, seed in enumerate(seeds):
             observation, info = self.envs[index].reset(seed=seed)
+            self._steps_left[index] = self._limits[index]
             self._observe(index, observation, info)
 
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
         actions = self.decoder.to_actions(values)
         self.terminated[:] = self.truncated[:] = False
+        cores, steps_left, rewards = self._cores, self._steps_left, self.rewards
         for index in active.nonzero()[0].tolist():
-            env = self.envs[index]
-            observation, reward, terminated, truncated, info = env.step(actions[index])
+            observation, reward, terminated, truncated, info = cores[index].step(actions[index])
+            steps_left[index] -= 1
+            if steps_left[index] <= 0:
+                truncated = True
             try:
-                self.rewards[index] = reward.item() if type(reward) is np.ndarray else reward
+                rewards[index] = reward.item() if type(reward) is np.ndarray else reward
             except (TypeError, ValueError):
                 raise ObservationError(f"the reward is {reward!r:.200}, not one number") from None
             if self._info_keys:
@@ -72,12 +80,12 @@ class PythonBatch(EnvBatch):
                 (self.terminated if terminated else self.truncated)[index] = True
                 self._keep_final(index, observation)
                 self._final_infos[index] = copy.copy(info)  # `reset` may empty that very dict
-                observation, info = env.reset()
+                observation, info = self.envs[index].reset()
+                steps_left[index] = self._limits[index]
             self._observe(index, observation, info)
 
     def _observe(self, index: int, observation: Any, info: Any) -> None:
-        for write in self._writers[index]:
-            write(observation)
+        self._writers[index](observation)
         self._latest[index] = observation, info
         # Most envs have no mask, and this is called for every step of each.
         if self.mask_source or (self._reads_masks and isinstance(info, dict) and MASK_KEY in info):
@@ -106,9 +114,26 @@ def time_limit_of(env: gymnasium.Env[Any, Any]) -> int | None:
     """The tightest among its TimeLimit wrappers and, for a CompiledEnv, its own."""
     limits: list[int | None] = []
     while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            # The wrapper's public `spec` is None for an env that was not made from an id.
-            limits.append(env._max_episode_steps)
+        if isinstance(env, TimeLimit):
+            limits.append(_limit_of(env))
         env = env.env
     limits.append(getattr(env, "_own_time_limit", None))
     return min(filter(None, limits), default=None)
+
+
+def _inside_standard_wrappers(env: Any) -> tuple[gymnasium.Env[Any, Any], float]:
+    """The env within the wrappers that `gymnasium.make` puts outermost, and their time limit.
+
+    They take a seventh of a small env's step, and a batch can count the steps for less.
+    """
+    limit = math.inf
+    while type(env) in (TimeLimit, OrderEnforcing):
+        if type(env) is TimeLimit:
+            limit = min(limit, _limit_of(env))
+        env = env.env
+    return env, limit
+
+
+def _limit_of(wrapper: TimeLimit[Any, Any]) -> int:
+    # Its public `spec` is None for an env that was not made from an id.
+    return wrapper._max_episode_steps

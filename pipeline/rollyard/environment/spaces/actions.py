@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollyard.core.errors import InputError
+from rollyard.environment.spaces.scaling import Scaling
 from rollyard.environment.spaces.structure import (
     FieldPath,
     Leaf,
@@ -28,16 +29,6 @@ MAX_BOX_CHOICES = 32
 MAX_OUTPUTS = 2**16
 # Envs write "no bound" as the largest value of the dtype as often as they write infinity.
 _NO_BOUND = 1e30
-
-
-class Scaling(NamedTuple):
-    """value = clip(offset + scale * decision, low, high), rounded where `whole`. All [actions]."""
-
-    offset: np.ndarray
-    scale: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    whole: np.ndarray
 
 
 class ActionField(NamedTuple):

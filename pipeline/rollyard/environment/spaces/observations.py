@@ -124,6 +124,13 @@ class Field:
         elif not self.one_hot:
             target, dtypes = target.reshape(shape), "B" if self.image else _NUMERIC_DTYPES
 
+        def write_array(observation: Any) -> None:
+            is_array = type(observation) is np.ndarray
+            if is_array and observation.dtype is dtype and observation.shape == shape:
+                target[...] = observation
+            else:
+                write(observation)
+
         def write(observation: Any) -> None:
             value = observation
             try:
@@ -139,7 +146,8 @@ class Field:
             else:
                 self.write(observation, row)
 
-        return write
+        dtype = self.space.dtype
+        return write if path or self.one_hot else write_array
 
     def write_rows(self, values: np.ndarray, inputs: Inputs, rows: np.ndarray) -> None:
         """`write`, for [rows, elements] values at once."""
@@ -200,6 +208,16 @@ class ObservationEncoder:
         """Copy `observation` into `row`; the env may reuse its own arrays afterwards."""
         for field in self.fields:
             field.write(observation, row)
+
+    def writer(self, row: Inputs) -> Writer:
+        """`write` into one row, for a caller that does so at every step."""
+        writers = [field.writer(row) for field in self.fields]
+
+        def write(observation: Any) -> None:
+            for each in writers:
+                each(observation)
+
+        return writers[0] if len(writers) == 1 else write
 
     def write_batch(self, observations: Any, inputs: Inputs, rows: np.ndarray) -> None:
         """Copy the given `rows` of a vector env's observations."""

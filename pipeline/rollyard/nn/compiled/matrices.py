@@ -19,7 +19,7 @@ _HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or binding.get_host_cpu_f
 # The rows and columns of a tile. A wide one fills half of the CPU's vector registers.
 _WIDE_ROWS, _WIDE_COLUMNS = 4, 64 if _HAS_AVX512 else 16
 _NARROW_ROWS, _NARROW_COLUMNS = 8, 16 if _HAS_AVX512 else 8
-_SQUARE = 8
+_ROW_COLUMNS, _SQUARE = 64, 8
 _FLOAT, _BYTE, _INDEX = ir.FloatType(), ir.IntType(8), ir.IntType(64)
 _ALIGNMENT = ir.IntType(32)(4)
 
@@ -101,6 +101,7 @@ def _tile(height: int, width: int, may_overhang: bool) -> Any:
 
 
 _wide_tile = _tile(_WIDE_ROWS, _WIDE_COLUMNS, may_overhang=False)
+_row_tile = _tile(1, _ROW_COLUMNS, may_overhang=False)
 _narrow_tile = _tile(_NARROW_ROWS, _NARROW_COLUMNS, may_overhang=True)
 
 
@@ -127,18 +128,21 @@ def _transpose_square(_: Any, out: Any, source: Any, top: Any, left: Any) -> Any
 
 
 @numba.extending.intrinsic
-def _pointer(_: Any, array: Any) -> Any:
+def matrix(_: Any, flat: Any, start: Any, rows: Any, columns: Any) -> Any:
+    """In a kernel, view `flat` from `start` on as a matrix, without `reshape`'s checks."""
+    kind = flat.copy(ndim=2, layout="C")
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.make_array(array)(context, builder, arguments[0]).data
+        source = context.make_array(flat)(context, builder, arguments[0])
+        view = context.make_array(kind)(context, builder)
+        start, rows, columns = arguments[1:]
+        strides = builder.mul(columns, source.itemsize), source.itemsize
+        data = builder.gep(source.data, [start])
+        layout = {"shape": (rows, columns), "strides": strides, "itemsize": source.itemsize}
+        context.populate_array(view, data=data, meminfo=None, **layout)
+        return view._getvalue()
 
-    return numba.types.CPointer(array.dtype)(array), emit
-
-
-@kernel
-def matrix(flat: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """View the start of `flat` as a matrix, without `reshape`'s checks and reference counting."""
-    view: np.ndarray = numba.carray(_pointer(flat), (rows, columns))
-    return view
+    return kind(flat, numba.int64, numba.int64, numba.int64), emit
 
 
 @kernel
@@ -160,6 +164,10 @@ def multiply(out: np.ndarray, start: np.ndarray, left: np.ndarray, right: np.nda
     Only `left` may be a transposed view.
     """
     rows, columns = out.shape
+    if rows == 1 and columns % _ROW_COLUMNS == 0:
+        for column in range(0, columns, _ROW_COLUMNS):
+            _row_tile(out, start, left, right, 0, column)
+        return
     whole = columns - columns % _WIDE_COLUMNS
     for column in range(0, whole, _WIDE_COLUMNS):
         for top in range(0, rows, _WIDE_ROWS):
@@ -167,3 +175,16 @@ def multiply(out: np.ndarray, start: np.ndarray, left: np.ndarray, right: np.nda
     for column in range(whole, columns, _NARROW_COLUMNS):
         for top in range(0, rows, _NARROW_ROWS):
             _narrow_tile(out, start, left, right, top, column)
+
+
+@kernel
+def multiply_by_rows(
+    out: np.ndarray, bias: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> None:
+    """out = bias + left @ right.T, as dot products. It is quicker where `right` has few rows."""
+    for column in range(len(right)):
+        for row in range(len(left)):
+            total = bias[0, column]
+            for i in range(left.shape[1]):
+                total += left[row, i] * right[column, i]
+            out[row, column] = total

@@ -8,9 +8,11 @@ from torch import nn
 
 from rollyard.kernels import kernel
 from rollyard.nn.actor_critic import ActorCritic
-from rollyard.nn.compiled.matrices import matrix, multiply, transpose
+from rollyard.nn.compiled.matrices import matrix, multiply, multiply_by_rows, transpose
 
 BLOCK = 64
+# Up to these sizes, most lanes of a vector along a layer's outputs or inputs would be empty.
+_FEW_OUTPUTS, _FEW_INPUTS = 2, 4
 
 ZERO, ONE = np.float32(0), np.float32(1)
 
@@ -24,6 +26,7 @@ class Mlp(NamedTuple):
     sizes: np.ndarray
     relu: bool
     activations: np.ndarray  # scratch, [layer, BLOCK * widest]; layer 0 is the input
+    outputs: np.ndarray  # [BLOCK, outputs]: a view of the last layer's activations
     spare: np.ndarray  # scratch, [BLOCK * widest]
     zeros: np.ndarray  # [widest]
     ones: np.ndarray  # [BLOCK]
@@ -39,13 +42,15 @@ def view_mlp(network: ActorCritic, part: nn.Sequential) -> Mlp:
     """`part` (the actor or the critic) as arrays over the network's own memory."""
     layers = [layer for layer in part if isinstance(layer, nn.Linear)]
     sizes = [layers[0].in_features, *(layer.out_features for layer in layers)]
+    activations = _aligned_zeros(len(sizes), BLOCK * max(sizes))
     return Mlp(
         network.weights.numpy(),
         _aligned_zeros(len(sizes), max(a * b for a, b in pairwise(sizes))),
         np.array([layer.weight.storage_offset() for layer in layers]),
         np.array(sizes),
         network.settings.activation == "relu",
-        _aligned_zeros(len(sizes), BLOCK * max(sizes)),
+        activations,
+        activations[-1, : BLOCK * sizes[-1]].reshape(BLOCK, -1),
         _aligned_zeros(1, BLOCK * max(sizes))[0],
         np.zeros(max(sizes), np.float32),
         np.ones(BLOCK, np.float32),
@@ -97,17 +102,15 @@ def transpose_weights(mlp: Mlp) -> None:
     """Call this before `forward` whenever the weights have changed."""
     for layer in range(len(mlp.offsets)):
         fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
-        weights = matrix(mlp.weights[mlp.offsets[layer] :], width, fan_in)
-        transpose(matrix(mlp.transposed[layer], fan_in, width), weights)
+        weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
+        transpose(matrix(mlp.transposed[layer], 0, fan_in, width), weights)
 
 
 @kernel
-def forward(
-    mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np.ndarray
-) -> np.ndarray:
-    """The outputs for at most BLOCK `rows` of `observations`; valid until the next call."""
+def forward(mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np.ndarray) -> None:
+    """Fill the first rows of `mlp.outputs`, for at most BLOCK `rows` of `observations`."""
     count, last = len(rows), len(mlp.offsets) - 1
-    inputs = matrix(mlp.activations[0], count, mlp.sizes[0])
+    inputs = matrix(mlp.activations[0], 0, count, mlp.sizes[0])
     mean, std, clip = normalizer
     for row in range(count):
         source = rows[row]
@@ -115,9 +118,13 @@ def forward(
             inputs[row, i] = min(max((observations[source, i] - mean[i]) / std[i], -clip), clip)
     for layer in range(last + 1):
         fan_in, width, flat = mlp.sizes[layer], mlp.sizes[layer + 1], mlp.activations[layer + 1]
-        bias = matrix(mlp.weights[mlp.offsets[layer] + width * fan_in :], 1, width)
-        outputs = matrix(flat, count, width)
-        multiply(outputs, bias, inputs, matrix(mlp.transposed[layer], fan_in, width))
+        bias = matrix(mlp.weights, mlp.offsets[layer] + width * fan_in, 1, width)
+        outputs = matrix(flat, 0, count, width)
+        if width <= _FEW_OUTPUTS:
+            weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
+            multiply_by_rows(outputs, bias, inputs, weights)
+        else:
+            multiply(outputs, bias, inputs, matrix(mlp.transposed[layer], 0, fan_in, width))
         if layer < last and mlp.relu:
             for i in range(count * width):
                 flat[i] = ZERO if flat[i] < ZERO else flat[i]
@@ -125,28 +132,35 @@ def forward(
             for i in range(count * width):
                 flat[i] = tanh(flat[i])
         inputs = outputs
-    return inputs
 
 
 @kernel
 def backward(mlp: Mlp, count: int, gradient: np.ndarray) -> None:
     """Add the gradient of the last `forward` to `gradient`.
 
-    The caller has overwritten that pass's outputs with the loss's gradient with respect to them.
+    The caller has overwritten `mlp.outputs` with the loss's gradient with respect to them.
     Each layer's activations are then overwritten with the gradient for its pre-activations.
     """
     for layer in range(len(mlp.offsets) - 1, -1, -1):
         start, fan_in, width = mlp.offsets[layer], mlp.sizes[layer], mlp.sizes[layer + 1]
         flat, by_inputs = mlp.activations[layer], mlp.spare
-        by_outputs = matrix(mlp.activations[layer + 1], count, width)
-        by_weights = matrix(gradient[start:], width, fan_in)
-        by_bias = matrix(gradient[start + width * fan_in :], 1, width)
-        multiply(by_weights, by_weights, by_outputs.T, matrix(flat, count, fan_in))
-        multiply(by_bias, by_bias, matrix(mlp.ones, 1, count), by_outputs)
+        by_outputs = matrix(mlp.activations[layer + 1], 0, count, width)
+        by_weights = matrix(gradient, start, width, fan_in)
+        by_bias = matrix(gradient, start + width * fan_in, 1, width)
+        inputs = matrix(flat, 0, count, fan_in)
+        if fan_in <= _FEW_INPUTS:
+            flipped = matrix(mlp.spare, 0, fan_in, width)
+            multiply(flipped, matrix(mlp.zeros, 0, 1, width), inputs.T, by_outputs)
+            for i in range(fan_in):
+                for unit in range(width):
+                    by_weights[unit, i] += flipped[i, unit]
+        else:
+            multiply(by_weights, by_weights, by_outputs.T, inputs)
+        multiply(by_bias, by_bias, matrix(mlp.ones, 0, 1, count), by_outputs)
         if layer > 0:
-            weights = matrix(mlp.weights[start:], width, fan_in)
-            zeros = matrix(mlp.zeros, 1, fan_in)
-            multiply(matrix(by_inputs, count, fan_in), zeros, by_outputs, weights)
+            weights = matrix(mlp.weights, start, width, fan_in)
+            zeros = matrix(mlp.zeros, 0, 1, fan_in)
+            multiply(matrix(by_inputs, 0, count, fan_in), zeros, by_outputs, weights)
             if mlp.relu:
                 for i in range(count * fan_in):
                     flat[i] = by_inputs[i] if flat[i] > ZERO else ZERO

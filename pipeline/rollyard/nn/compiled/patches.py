@@ -66,7 +66,7 @@ def _distinct(
     patches = np.empty((int(most * indices.size) + 1, planes * math.prod(size)), grid.dtype)
     slots = np.zeros(1 << (2 * len(patches)).bit_length(), np.uint32)
     corners = np.indices((planes, *size)).reshape(3, -1)
-    offsets = np.ravel_multi_index(tuple(corners), grid.shape[1:]).astype(np.uint32)
+    offsets = np.asarray(np.ravel_multi_index(tuple(corners), grid.shape[1:]), np.uint32)
     steps = stride[0] * sides[1], stride[1]
     count = _find_distinct(grid.reshape(rows, -1), offsets, *steps, slots, patches, indices)
     return (None if count == len(patches) else indices), patches[:count]
@@ -91,13 +91,13 @@ def _find_distinct(
     for row in range(rows):
         for y in range(down):
             for x in range(across):
-                corner, digest = np.uint32(y * step_down + x * step_across), 0
+                corner, digest = np.uint32(y * step_down + x * step_across), np.int64(0)
                 for i in range(length):
                     patches[count, i] = value = grid[row, corner + offsets[i]]
                     digest = (digest + np.int64(value)) * 0x2545F4914F6CDD1D
                 slot = (digest >> 32) & last_slot
                 while slots[slot] != 0:
-                    known, difference = slots[slot] - 1, 0
+                    known, difference = slots[slot] - 1, np.int64(0)
                     for i in range(length):
                         difference |= np.int64(patches[known, i] ^ patches[count, i])
                     if difference == 0:
@@ -113,7 +113,7 @@ def _find_distinct(
 
 
 def _rows_of(table: Tensor, indices: np.ndarray) -> Tensor:
-    rows: Tensor = _Gather.apply(table, indices.reshape(-1))  # type: ignore[no-untyped-call]
+    rows: Tensor = _Gather.apply(table, indices.reshape(-1))
     return rows.unflatten(0, indices.shape)
 
 

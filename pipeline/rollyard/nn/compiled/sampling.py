@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from rollyard.environment.spaces.scaling import Scaling
 from rollyard.kernels import kernel
 from rollyard.nn.distribution import HALF_LOG_TAU, MASKED_LOGIT
 
 if TYPE_CHECKING:
-    from rollyard.environment.spaces.actions import ActionDecoder, Scaling
+    from rollyard.environment.spaces.actions import ActionDecoder
 
 
 class Sampler(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from rollyard.algorithms.ppo.rollout import Rollout
 from rollyard.environment.batch.compiled import CompiledBatch, World, advance
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.kernels import kernel, specialize
+from rollyard.kernels import kernel, kernel_that_allocates, specialize
 from rollyard.nn.actor_critic import ActorCritic
 from rollyard.nn.compiled.mlp import (
     BLOCK,
@@ -96,11 +96,14 @@ def _act(
 ) -> None:
     actor, normalizer, log_std, sampler = acting
     for first in range(0, len(sampler.rows), BLOCK):
-        outputs = forward(actor, normalizer, features, sampler.rows[first : first + BLOCK])
-        sample(sampler, first, outputs, log_std, masks, noise, decisions, log_probs)
+        rows = sampler.rows[first : first + BLOCK]
+        forward(actor, normalizer, features, rows)
+        sample(
+            sampler, first, actor.outputs[: len(rows)], log_std, masks, noise, decisions, log_probs
+        )
 
 
-@kernel
+@kernel_that_allocates
 def _play(
     held: Any,
     world: World,

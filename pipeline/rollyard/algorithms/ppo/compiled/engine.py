@@ -3,6 +3,7 @@
 The gradients of `ppo_loss` are derived analytically. A property test compares the two engines.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from rollyard.algorithms.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients, Diagnostics
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.kernels import kernel, specialize
+from rollyard.kernels import kernel, kernel_inlined, specialize
 from rollyard.nn.actor_critic import ActorCritic
 from rollyard.nn.adam import AdamState, compiled_adam_step
 from rollyard.nn.compiled.matrices import matrix
@@ -25,6 +26,7 @@ from rollyard.nn.compiled.mlp import (
     view_normalizer,
 )
 from rollyard.nn.compiled.sampling import log_softmax
+from rollyard.nn.compiled.second_core import CLOSED, SecondCore, claim, hand_in, offer, take_back
 from rollyard.nn.distribution import HALF_LOG_TAU
 from rollyard.nn.network import Network
 
@@ -38,15 +40,16 @@ class _Model(NamedTuple):
     normalizer: Normalizer
     choices: np.ndarray
     log_std: np.ndarray
+    precision: np.ndarray  # scratch: 1 / std
     gradient: np.ndarray
     first_moment: np.ndarray
     second_moment: np.ndarray
 
 
 class CompiledEngine:
-    def __init__(self, network: Network, adam: AdamState) -> None:
+    def __init__(self, network: Network, adam: AdamState, has_second_core: bool = False) -> None:
         assert isinstance(network, ActorCritic)
-        self.adam = adam
+        self.adam, self._second_core = adam, SecondCore(has_second_core)
         actor, critic = view_mlp(network, network.actor), view_mlp(network, network.critic)
         self._model = model = _Model(
             actor,
@@ -54,6 +57,7 @@ class CompiledEngine:
             view_normalizer(network),
             network.decoder.choices,
             network.log_std.detach().numpy(),
+            np.zeros(network.decoder.num_continuous),
             adam.gradient.numpy(),
             adam.first_moment.numpy(),
             adam.second_moment.numpy(),
@@ -70,6 +74,8 @@ class CompiledEngine:
             Coefficients._make([1.0] * 6),
             0,
             np.zeros(1),
+            indices,
+            False,
         )
 
     def hold(self, inputs: Inputs) -> Inputs:
@@ -86,9 +92,8 @@ class CompiledEngine:
     ) -> Diagnostics:
         batch = Batch(batch.inputs, batch.sequence_starts, *map(_floats, batch[2:]))
         diagnostics = np.zeros(len(Diagnostics._fields))
-        self.adam.steps = self._update(
-            self._model, batch, order, bounds, coefficients, self.adam.steps, diagnostics
-        )
+        arguments = self._model, batch, order, bounds, coefficients, self.adam.steps, diagnostics
+        self.adam.steps = self._second_core.run(functools.partial(self._update, *arguments))
         return Diagnostics._make(diagnostics.tolist())
 
 
@@ -106,9 +111,9 @@ def _values(
 ) -> None:
     transpose_weights(critic)
     for start in range(0, len(rows), BLOCK):
-        outputs = forward(critic, normalizer, observations, rows[start : start + BLOCK])
-        for row in range(len(outputs)):
-            values[start + row] = outputs[row, 0]
+        forward(critic, normalizer, observations, rows[start : start + BLOCK])
+        for row in range(min(BLOCK, len(rows) - start)):
+            values[start + row] = critic.outputs[row, 0]
 
 
 @kernel
@@ -120,42 +125,33 @@ def _update(
     coefficients: Coefficients,
     adam_steps: int,
     diagnostics: np.ndarray,
+    board: np.ndarray,
+    is_helper: bool,
 ) -> int:
-    actor, critic, normalizer, choices, log_std, gradient, _, _ = model
+    """Returns Adam's count of steps. A helper thread may find the critic's gradients meanwhile."""
     minibatches = len(bounds) - 1
+    if is_helper:
+        job = claim(board)
+        while job != CLOSED:
+            epoch, minibatch = divmod(job, minibatches)
+            rows = order[epoch][bounds[minibatch] : bounds[minibatch + 1]]
+            _critic_gradient(model, batch, rows, coefficients.value_coef, diagnostics)
+            hand_in(board)
+            job = claim(board)
+        return adam_steps
     for epoch in range(len(order)):
         kl_before = diagnostics[APPROX_KL]
         for minibatch in range(minibatches):
-            first, stop = bounds[minibatch], bounds[minibatch + 1]
-            share = 1 / (stop - first)
-            gradient[:] = 0
-            transpose_weights(actor)
-            transpose_weights(critic)
-            for start in range(first, stop, BLOCK):
-                rows = order[epoch][start : min(start + BLOCK, stop)]
-                outputs = forward(actor, normalizer, batch.inputs.features, rows)
-                policy_gradients(
-                    outputs,
-                    matrix(actor.spare, *outputs.shape),
-                    choices,
-                    log_std,
-                    batch,
-                    rows,
-                    share,
-                    coefficients,
-                    gradient,
-                    diagnostics,
-                )
-                backward(actor, len(rows), gradient)
-                values = forward(critic, normalizer, batch.inputs.features, rows)
-                value_gradients(
-                    values, batch.value_targets, rows, share, coefficients.value_coef, diagnostics
-                )
-                backward(critic, len(rows), gradient)
+            rows = order[epoch][bounds[minibatch] : bounds[minibatch + 1]]
+            job = epoch * minibatches + minibatch
+            offer(board, job)
+            _actor_gradient(model, batch, rows, coefficients, diagnostics)
+            if take_back(board, job):
+                _critic_gradient(model, batch, rows, coefficients.value_coef, diagnostics)
             adam_steps += 1
             diagnostics[GRAD_NORM] += compiled_adam_step(
-                actor.weights,
-                gradient,
+                model.actor.weights,
+                model.gradient,
                 model.first_moment,
                 model.second_moment,
                 coefficients.lr,
@@ -170,30 +166,68 @@ def _update(
     return adam_steps
 
 
-@kernel
-def policy_gradients(
-    outputs: np.ndarray,
-    probabilities: np.ndarray,
-    choices: np.ndarray,
-    log_std: np.ndarray,
+@kernel_inlined
+def _critic_gradient(
+    model: _Model, batch: Batch, minibatch: np.ndarray, value_coef: float, diagnostics: np.ndarray
+) -> None:
+    """Fill the critic's part of the gradient, which is the end of the flat vector."""
+    critic, share, loss = model.critic, 1 / len(minibatch), 0.0
+    model.gradient[critic.offsets[0] :] = 0
+    transpose_weights(critic)
+    for start in range(0, len(minibatch), BLOCK):
+        rows = minibatch[start : start + BLOCK]
+        forward(critic, model.normalizer, batch.inputs.features, rows)
+        for row in range(len(rows)):
+            error = critic.outputs[row, 0] - batch.value_targets[rows[row]]
+            loss += error * error * share
+            critic.outputs[row, 0] = 2 * value_coef * share * error
+        backward(critic, len(rows), model.gradient)
+    diagnostics[VALUE_LOSS] += loss
+
+
+@kernel_inlined
+def _actor_gradient(
+    model: _Model,
+    batch: Batch,
+    minibatch: np.ndarray,
+    coefficients: Coefficients,
+    diagnostics: np.ndarray,
+) -> None:
+    """Fill the rest of the gradient: that of `log_std`, and then the actor's."""
+    actor = model.actor
+    model.gradient[: model.critic.offsets[0]] = 0
+    transpose_weights(actor)
+    for i in range(len(model.log_std)):
+        model.precision[i] = math.exp(-model.log_std[i])
+    for start in range(0, len(minibatch), BLOCK):
+        rows = minibatch[start : start + BLOCK]
+        forward(actor, model.normalizer, batch.inputs.features, rows)
+        _differentiate_policy_loss(
+            model, batch, rows, 1 / len(minibatch), coefficients, diagnostics
+        )
+        backward(actor, len(rows), model.gradient)
+
+
+@kernel_inlined
+def _differentiate_policy_loss(
+    model: _Model,
     batch: Batch,
     rows: np.ndarray,
     share: float,
     coefficients: Coefficients,
-    gradient: np.ndarray,
     diagnostics: np.ndarray,
 ) -> None:
-    """Overwrite the actor's `outputs` with the gradient of the loss with respect to them.
+    """Overwrite the actor's outputs with the gradient of the loss with respect to them.
 
-    `share` is the weight of one row in its minibatch. The gradient for `log_std`, the first part of
-    the flat vector, is added to `gradient`. `probabilities` is scratch.
+    `share` is the weight of one row in its minibatch. The gradient for `log_std` is added up too.
     """
+    outputs, choices, log_std = model.actor.outputs[: len(rows)], model.choices, model.log_std
+    probabilities = matrix(model.actor.spare, 0, len(rows), outputs.shape[1])
     log_softmax(outputs, probabilities, choices, batch.inputs.masks, rows)
     num_choices, first_mean = len(choices), outputs.shape[1] - len(log_std)
     clip, bonus = coefficients.clip, coefficients.entropy_coef * share
-    precision = np.empty(len(log_std))
-    for i in range(len(log_std)):
-        precision[i] = math.exp(-log_std[i])
+    precision, gradient = model.precision, model.gradient
+    loss = divergence = clipped = entropies = 0.0
     decisions = batch.decisions
     for row in range(len(rows)):
         source, log_prob, start = rows[row], 0.0, 0
@@ -210,9 +244,9 @@ def policy_gradients(
         clipped_ratio = min(max(ratio, 1 - clip), 1 + clip)
         gain, clipped_gain = ratio * advantage, clipped_ratio * advantage
         by_log_prob = -gain * share if gain <= clipped_gain and log_ratio < MAX_LOG_RATIO else 0.0
-        diagnostics[POLICY_LOSS] -= min(gain, clipped_gain) * share
-        diagnostics[APPROX_KL] += (ratio - 1 - log_ratio) * share
-        diagnostics[CLIP_FRACTION] += (ratio != clipped_ratio) * share
+        loss -= min(gain, clipped_gain)
+        divergence += ratio - 1 - log_ratio
+        clipped += ratio != clipped_ratio
 
         start = 0
         for choice in range(num_choices):
@@ -223,26 +257,14 @@ def policy_gradients(
             for i in range(start, stop):
                 p, log_p = probabilities[row, i], outputs[row, i]
                 outputs[row, i] = by_log_prob * ((i == picked) - p) + bonus * p * (log_p + entropy)
-            diagnostics[ENTROPY] += entropy * share
+            entropies += entropy
             start = stop
         for i in range(len(log_std)):
             z = (decisions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
             outputs[row, first_mean + i] = by_log_prob * z * precision[i]
             gradient[i] += by_log_prob * (z * z - 1) - bonus
-            diagnostics[ENTROPY] += (log_std[i] + 0.5 + HALF_LOG_TAU) * share
-
-
-@kernel
-def value_gradients(
-    values: np.ndarray,
-    targets: np.ndarray,
-    rows: np.ndarray,
-    share: float,
-    value_coef: float,
-    diagnostics: np.ndarray,
-) -> None:
-    """Overwrite the critic's `values` with the gradient of the loss with respect to them."""
-    for row in range(len(rows)):
-        error = values[row, 0] - targets[rows[row]]
-        diagnostics[VALUE_LOSS] += error * error * share
-        values[row, 0] = 2 * value_coef * share * error
+            entropies += log_std[i] + 0.5 + HALF_LOG_TAU
+    diagnostics[POLICY_LOSS] += loss * share
+    diagnostics[APPROX_KL] += divergence * share
+    diagnostics[CLIP_FRACTION] += clipped * share
+    diagnostics[ENTROPY] += entropies * share

@@ -41,7 +41,7 @@ _PIECEWISE = ("lr", "entropy_coef")
 class PPOConfig(AlgorithmConfig):
     """Configures `rollyard.rllib.PPO`. docs/rllib.md lists what it takes."""
 
-    overlap_sampling = False  # for a config that release 0.1.0 pickled
+    overlap_sampling = mixed_precision = False  # for a config that release 0.1.0 pickled
 
     def __init__(self, algo_class: type | None = None) -> None:
         # Each of the two classes names the other.

@@ -13,7 +13,7 @@ from rollyard.algorithms.ppo.rllib.shares import Share
 from rollyard.algorithms.ppo.trainer import choose_engine
 from rollyard.algorithms.ppo.update import Updater
 from rollyard.core.errors import ProcessLostError, RunError
-from rollyard.nn.devices import Learners, facts_of, training_device
+from rollyard.nn.devices import Learners, training_device
 from rollyard.nn.network import Snapshot
 
 
@@ -48,9 +48,7 @@ class PPOLearner(TorchLearner):
         return report, self.updater.network.snapshot()
 
     def facts(self) -> dict[str, str]:
-        """The engine, device and node that are actually in use."""
-        facts = {"engine": self.updater.engine_name, "node": ray.util.get_node_ip_address()}
-        return facts | facts_of(self.updater.network.weights.device)
+        return self.updater.facts() | {"node": ray.util.get_node_ip_address()}
 
     def compute_loss_for_module(self, **kwargs: Any) -> None:
         raise TypeError("PPOLearner.update takes whole rollouts; its loss is in torch_engine.py.")

@@ -1,0 +1,166 @@
+"""Compares PPO's acting and update on a GPU with those on the CPU, and times both.
+
+make gpu-check    # needs only torch, numpy and numba; ARGS=cpu tries the check itself
+
+A bare GPU machine has neither Gymnasium nor pydantic, so plain objects stand in for the spaces and
+the settings, and random numbers for an env. A new algorithm adds its own cases to `CASES`.
+"""
+
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rollyard.algorithms.ppo.engine import Coefficients
+from rollyard.algorithms.ppo.rollout import Rollout
+from rollyard.algorithms.ppo.torch_engine import TorchActor
+from rollyard.algorithms.ppo.update import Updater
+from rollyard.core.errors import InputError
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.scaling import Scaling
+from rollyard.nn.actor_critic import ActorCritic
+from rollyard.nn.compiled.sampling import draw_noise
+from rollyard.nn.devices import facts_of, training_device
+
+_OPTIONS, _STEPS, _SIDE = 6, 32, 84
+_COEFFICIENTS = Coefficients(3e-4, 0.2, 0.01, 0.5, 0.5, math.inf)
+# Of the size of the weights' change. A GPU's convolutions round to 10 bits, and bfloat16 to 7.
+_TOLERANCE, _BFLOAT16_TOLERANCE = 0.1, 0.5
+
+
+class Outcome(NamedTuple):
+    change: np.ndarray  # of the weights, in the first update
+    acting: float  # steps a second
+    learning: float
+
+
+class Layout(NamedTuple):
+    before: int = 1
+    height: int = _SIDE
+    width: int = _SIDE
+    after: int = 1
+
+
+class ImageField(NamedTuple):
+    name: str = "observation"
+    columns: slice = slice(0, _SIDE**2)
+    shape: tuple[int, int] = (_SIDE, _SIDE)
+    image: Layout = Layout()
+
+
+def network_of(hidden: list[int], memory: str, has_images: bool) -> ActorCritic:
+    features, frames = (0, 4) if has_images else (16, 1)
+    encoder: Any = SimpleNamespace(num_features=features, images=[ImageField()] * has_images)
+    encoder.measured = lambda: np.ones(features, bool)
+    encoder.blank = lambda rows, options: Inputs(
+        np.zeros((rows, features), np.float32),
+        np.zeros((rows, frames * _SIDE**2 * has_images), np.uint8),
+        np.ones((rows, options), bool),
+        np.zeros((rows, 0), np.float32),
+    )
+    decoder: Any = SimpleNamespace(choices=np.array([_OPTIONS]), size=1, num_continuous=0)
+    decoder.num_options = decoder.num_outputs = _OPTIONS
+    decoder.scaling = Scaling(*np.array([[0.0], [1], [0], [_OPTIONS - 1]]), np.ones(1, bool))
+    settings: Any = SimpleNamespace(hidden=hidden, memory=memory, memory_size=128, frames=frames)
+    vars(settings).update(activation="tanh", log_std_init=0.0, convolutions=None)
+    torch.manual_seed(0)
+    return ActorCritic(encoder, decoder, settings, True, None, np.random.default_rng(0))
+
+
+def rollout_of(network: ActorCritic, actor: TorchActor, envs: int) -> tuple[Rollout, Any, float]:
+    """The rollout, its inputs where they are left on a GPU, and the seconds spent acting."""
+    rng, inputs = np.random.default_rng(0), network.encoder.blank(envs, _OPTIONS)
+    inputs = inputs._replace(memory=np.zeros((envs, network.memory_width), np.float32))
+    rollout, seconds = Rollout.blank(inputs, 1, _STEPS), 0.0
+    actor.take_weights()
+    for t, noise in enumerate(draw_noise(rng, network.decoder, _STEPS, envs)):
+        inputs.features[:] = rng.standard_normal(inputs.features.shape)
+        inputs.pixels[:] = rng.integers(256, size=inputs.pixels.shape, dtype=np.uint8)
+        rollout.inputs.put(t, inputs)
+        started = time.perf_counter()
+        actor.act(inputs, noise, rollout.decisions[t], rollout.log_probs[t])
+        seconds += time.perf_counter() - started
+    rollout.inputs.put(_STEPS, inputs)
+    rollout.rewards[:] = rollout.discounted_returns[:] = rollout.decisions[..., 0] == 0
+    rollout.terminated[:] = rollout.truncated[:] = False
+    rollout.lengths[:] = np.arange(1, _STEPS + 1)[:, None]
+    rollout = rollout._replace(final_inputs=rollout.final_inputs.at(slice(0)))
+    return rollout, actor.take_inputs_on_gpu(inputs), seconds
+
+
+def ppo(
+    device: torch.device,
+    envs: int = 64,
+    minibatch_size: int = 256,
+    hidden: tuple[int, ...] = (64, 64),
+    memory: str = "none",
+    has_images: bool = False,
+    mixed_precision: bool = False,
+) -> Outcome:
+    network = network_of(list(hidden), memory, has_images).move_to(device)
+    params: Any = SimpleNamespace(epochs=2, minibatch_size=minibatch_size, sequence_steps=16)
+    vars(params).update(gamma=0.99, gae_lambda=0.95, clip_rewards=None, level_critic=True)
+    for switch in ("observations", "rewards", "advantages"):
+        setattr(params, f"normalize_{switch}", True)
+    params.mixed_precision = mixed_precision and device.type != "cpu"
+    is_compiled = device.type == "cpu" and memory == "none" and not has_images and max(hidden) < 513
+    updater = Updater(network, params, "compiled" if is_compiled else "torch", seed=0)
+    actor, weights = TorchActor(network, envs), [network.snapshot().weights]
+    for _ in range(2):  # the first time, kernels are loaded
+        rollout, on_gpu, acting = rollout_of(network, actor, envs)
+        started = time.perf_counter()
+        updater.update(rollout, _COEFFICIENTS, 0, on_gpu)
+        learning = time.perf_counter() - started
+        weights.append(network.snapshot().weights)
+    return Outcome(weights[1] - weights[0], envs * _STEPS / acting, envs * _STEPS / learning)
+
+
+_CNN = functools.partial(ppo, hidden=(), has_images=True)
+CASES: dict[str, tuple[Callable[[torch.device], Outcome], float]] = {
+    "ppo, 64x64 MLP": (ppo, _TOLERANCE),
+    "ppo, 1024x1024 MLP": (
+        functools.partial(ppo, envs=256, minibatch_size=2048, hidden=(1024, 1024)),
+        _TOLERANCE,
+    ),
+    "ppo, LSTM": (functools.partial(ppo, memory="lstm"), _TOLERANCE),
+    "ppo, GRU": (functools.partial(ppo, memory="gru"), _TOLERANCE),
+    "ppo, CNN": (_CNN, _TOLERANCE),
+    "ppo, CNN in bfloat16": (functools.partial(_CNN, mixed_precision=True), _BFLOAT16_TOLERANCE),
+}
+
+
+def main(arguments: list[str]) -> int:
+    """The arguments are `cpu`, to compare the CPU with itself, and parts of the cases' names."""
+    try:
+        device = training_device(is_gpu_asked="cpu" not in arguments)
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__} on {', '.join(facts_of(device).values())}; one CPU core\n")
+    print("| case | differs by | repeats | acting, steps/s | on the CPU | learning | on the CPU |")
+    print(f"{'|---' * 7}|")
+    failures, parts = [], [word for word in arguments if word != "cpu"]
+    for name, (case, tolerance) in CASES.items():
+        if parts and not any(part in name for part in parts):
+            continue
+        reference, first, again = case(torch.device("cpu")), case(device), case(device)
+        error = np.linalg.norm(first.change - reference.change) / np.linalg.norm(reference.change)
+        repeats = np.array_equal(first.change, again.change)
+        speeds = again.acting, reference.acting, again.learning, reference.learning
+        cells = [name, f"{error:.1%}", "yes" if repeats else "NO", *map("{:,.0f}".format, speeds)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        if not (error <= tolerance and repeats):
+            failures.append(name)
+    if failures:
+        print(f"\nThese differ from the CPU or from themselves: {'; '.join(failures)}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
