@@ -22,7 +22,7 @@ from rollyard.storage.run_folder import RunFolder, runs_under
 STEPS = 400_000
 SETTINGS = {"steps": STEPS, "evaluation.every": 10_000}
 # Who is killed, by a word of their command line. Without one it is everybody, as in a power cut.
-VICTIMS = {"the driver": "launch.driver", "the command": "--json", "everything": ""}
+VICTIMS = {"the trial": "local_trial", "the command": "--json", "everything": ""}
 
 
 def main() -> None:
@@ -74,7 +74,7 @@ def steps_in(storage: str) -> int:
 
 
 def has_reached(storage: str, step: float, process: Any) -> bool:
-    return bool(family(process, VICTIMS["the driver"])) and steps_in(storage) >= step
+    return bool(family(process, VICTIMS["the trial"])) and steps_in(storage) >= step
 
 
 def family(process: Any, word: str) -> list[psutil.Process]:

@@ -1,12 +1,16 @@
 """Several learners, over Gloo."""
 
 import os
+import pickle
+from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
-from ray.exceptions import RayActorError
+import ray
 
+from rollyard.algorithms.ppo.rllib.shares import share_out
+from rollyard.algorithms.ppo.rollout import Rollout
 from rollyard.core.errors import ProcessLostError
 from rollyard.rllib import PPOConfig
 from tests.trials import trial_of
@@ -37,19 +41,41 @@ def test_replicas_stay_identical_and_make_the_update_of_one_learner():
         config = PPOConfig().environment("Pendulum-v1").training(**settings).debugging(seed=0)
         return config.env_runners(rollout_fragment_length=120).learners(num_learners=learners)
 
-    alone, team = config(0).build_algo(), config(2).build_algo()
+    alone, team = config(0).build_algo(), config(3).build_algo()
     try:
         before = states(alone)[0]
         for _ in range(3):  # past the first time limit
             one, two = (each.train()["learners"]["default_policy"] for each in (alone, team))
-        first, second = states(team)
-        np.testing.assert_array_equal(first, second)
+        first, *others = states(team)
+        np.testing.assert_array_equal(others, [first, first])
         np.testing.assert_allclose(first, states(alone)[0], rtol=1e-3, atol=2e-5)
         assert np.abs(first - before).max() > 0.1
         assert two == pytest.approx(one, rel=1e-3, abs=1e-5)
     finally:
         alone.stop()
         team.stop()
+
+
+def test_rollouts_reach_their_learners_without_passing_through_the_trial():
+    config = PPOConfig().environment("tests.known_envs:Sprites").learners(num_learners=2)
+    config.env_runners(num_env_runners=3, rollout_fragment_length=64).training(num_envs=5)
+    algorithm = config.build_algo()
+    try:
+        replies = algorithm._sample()
+        assert all(isinstance(reply.rollout, ray.ObjectRef) for reply in replies)
+        assert len(pickle.dumps([replace(reply, rollout=None) for reply in replies])) < 2000
+        shares = share_out(replies, 2)
+        assert [(len(each.rollouts), each.envs) for each in shares] == [
+            (2, range(2)),
+            (2, range(1, 4)),
+        ]
+        whole = Rollout.side_by_side(ray.get([reply.rollout for reply in replies]))
+        parts = Rollout.side_by_side([share.fetch() for share in shares])
+        np.testing.assert_array_equal(parts.inputs.pixels, whole.inputs.pixels)
+        algorithm._learn(replies)
+        np.testing.assert_array_equal(*states(algorithm))
+    finally:
+        algorithm.stop()
 
 
 def test_uneven_parts_stay_in_step_and_a_lost_learner_is_for_tune_to_restart():
@@ -71,8 +97,12 @@ def test_uneven_parts_stay_in_step_and_a_lost_learner_is_for_tune_to_restart():
         pids = [
             each.get() for each in algorithm.learner_group.foreach_learner(lambda _: os.getpid())
         ]
+        # Frozen, the first is as deaf to the other's death as one that waits inside NCCL.
+        frozen = psutil.Process(pids[0])
+        frozen.suspend()
         psutil.Process(pids[1]).kill()
-        with pytest.raises((RayActorError, ProcessLostError)):
+        with pytest.raises(ProcessLostError, match="A learner's process died"):
             trial.advance()
+        frozen.resume()
     finally:
         trial.close()

@@ -168,6 +168,21 @@ def test_two_runners_repeat_with_a_seed_and_no_two_envs_start_alike(build, tmp_p
 
 
 @pytest.mark.slow
+def test_overlapped_sampling_acts_with_the_weights_of_exactly_one_update_before(build):
+    config = cart_pole().env_runners(num_env_runners=1)
+    algorithm = build(config.training(overlap_sampling=True, total_steps=4096))
+    learned = [weights(algorithm)]
+    for update in range(1, 5):
+        assert algorithm.train()["num_env_steps_sampled_lifetime"] == 1024 * update
+        learned.append(weights(algorithm))
+        (acting,) = algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: runner.module.network.snapshot().weights, local_env_runner=False
+        )
+        # No rollout is begun beyond the budget.
+        np.testing.assert_array_equal(acting, learned[min(update, 3) - 1])
+
+
+@pytest.mark.slow
 def test_a_remote_evaluation_runner_plays_the_current_policy(build):
     algorithm = build(cart_pole().evaluation(evaluation_num_env_runners=1, evaluation_duration=5))
     for _ in range(12):
@@ -262,6 +277,7 @@ class EpisodeWatcher(RLlibCallback):
         (lambda c: c.learners(num_learners=2).training(engine="compiled"), "has one learner"),
         (lambda c: c.update_from_dict({"clip_parm": 0.1}), "Did you mean clip_param"),
         (lambda c: c.training(lambda_=2), "lambda_"),
+        (lambda c: c.training(overlap_sampling=True), "needs `env_runners"),
         (lambda c: c.training(lr_decay="linear"), "total_steps"),
     ],
 )

@@ -1,9 +1,16 @@
 """One trial, driven by hand: in this process, and as Tune's actor."""
 
+import contextlib
+import tempfile
+from pathlib import Path
+
 import pytest
 import ray
 import torch
+from ray.rllib.algorithms.algorithm import Algorithm
 
+from rollyard.algorithms.ppo.rllib.algorithm import RLlibTrainer
+from rollyard.algorithms.ppo.trainer import PPOTrainer
 from rollyard.config.loading import to_yaml
 from rollyard.launch.executor import TrialActor
 from rollyard.storage.journal import series
@@ -24,9 +31,13 @@ def next_report(actor):
     return ray.get(actor.train.remote())["report"]
 
 
-@pytest.mark.parametrize("runners", [0, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_trial_restored_from_a_checkpoint_continues_exactly(tmp_path, runners):
-    experiment = experiment_of("CartPole-v1", steps=20_000, **{"resources.env_runners": runners})
+@pytest.mark.parametrize(
+    ("runners", "overlaps"),
+    [(0, False), *(pytest.param(2, each, marks=pytest.mark.slow) for each in (False, True))],
+)
+def test_a_trial_restored_from_a_checkpoint_continues_exactly(tmp_path, runners, overlaps):
+    settings = {"resources.env_runners": runners, "params.overlap_sampling": overlaps}
+    experiment = experiment_of("CartPole-v1", steps=20_000, **settings)
     store = RunFolder(tmp_path).checkpoints
     original = Trial(experiment, store)
     while not ((report := original.advance()).checkpoint and report.env_steps > 8000):
@@ -38,6 +49,41 @@ def test_a_trial_restored_from_a_checkpoint_continues_exactly(tmp_path, runners)
         assert series(events, name) == series(restored_events, name) != []
     assert summary.score == restored_summary.score
     assert restored_summary.env_steps == 20_000
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("CartPole-v1", {}),
+        ("tests.sweep_envs:Moody", {"algorithm": "a2c"}),
+        ("tests.known_envs:Sprites", {"max_episode_steps": 7, "policy.memory": "gru"}),
+    ],
+)
+def test_rllib_gives_the_curve_of_one_process_and_each_opens_the_others_checkpoint(
+    env, settings, tmp_path
+):
+    settings = settings | {"params.num_envs": 4, "params.rollout_steps": 16}
+    experiment = experiment_of(env, steps=1000, **settings)
+
+    def curve(trainer, *steps):
+        with contextlib.closing(trainer):
+            points = [trainer.train_until(step).metrics for step in steps]
+            trainer.save(folder := Path(tempfile.mkdtemp(dir=tmp_path)))
+        return [point | {"speed/sampling_share": 0} for point in points], folder
+
+    ours, our_folder = curve(PPOTrainer(experiment, torch.device("cpu")), 128, 256)
+    theirs, their_folder = curve(RLlibTrainer(experiment, None), 128, 256)
+    assert ours == theirs
+
+    restored = PPOTrainer(experiment, torch.device("cpu"))
+    restored.load(their_folder)
+    (point,), _ = curve(restored, 320)
+    algorithm = Algorithm.from_checkpoint(str(our_folder))
+    result = algorithm.train()
+    algorithm.stop()
+    assert result["num_env_steps_sampled_lifetime"] == 320
+    assert result["env_runners"]["num_episodes_lifetime"] == point["train/episodes"] > 0
+    assert result["learners"]["default_policy"]["policy_loss"] == point["update/policy_loss"]
 
 
 @pytest.mark.parametrize(("steps", "taken"), [(1, 16), (5001, 5008), (4096, 4096)])

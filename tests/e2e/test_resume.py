@@ -54,7 +54,12 @@ def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchang
 
     with pytest.raises(rollyard.InputError, match="is still running"):
         rollyard.resume(run.path)
-    cut_short(command, signal.SIGINT, has_saved(2))
+    wait_for(has_saved(1), "a checkpoint")
+    command.observe()
+    (trial,) = (each for each, (line, _) in command.started.items() if "local_trial" in line)
+    trial.kill()
+    cut_short(command, signal.SIGINT, has_saved(run.checkpoints.next_number + 1))
+    assert "restarts from its last checkpoint (restart 1 of 3)" in command.stderr
     assert status_of(run) == "KILLED"
     assert rollyard.evaluate(run.path, episodes=3).return_mean > 100
 

@@ -11,6 +11,7 @@ import pytest
 
 import rollyard
 from rollyard.config.loading import resolve
+from rollyard.core.variables import RAY_NO_TELEMETRY
 from rollyard.storage.run_folder import RunFolder
 from tests.e2e.command import ROLLYARD, Command, curve, is_loopback, newest_run
 from tests.e2e.conftest import HOSTILE
@@ -76,6 +77,16 @@ def test_actors_are_reused_within_their_threads_and_nothing_is_left(tuned, run):
     assert tuned.survivors() == []
     assert all(map(is_loopback, tuned.listening | tuned.peers))
     assert not run.checkpoints.folder.exists()
+
+
+def test_rays_processes_are_told_to_contact_nothing(tuned):
+    assert len(tuned.listening) >= 5
+    assert "Started a local Ray instance" in Path(tuned.json()["run_dir"], "run.log").read_text()
+    for name in ("gcs_server", "raylet/raylet", "dashboard/dashboard.py"):
+        lines = {process: line.split()[:2] for process, (line, _) in tuned.started.items()}
+        (process,) = (process for process, line in lines.items() if name in " ".join(line))
+        assert RAY_NO_TELEMETRY.items() <= tuned.started[process][1].items()
+        assert process in tuned.bootstrapped
 
 
 def test_mlflow_has_a_run_for_each_trial_and_the_winner_in_its_registry(tuned, run, monkeypatch):

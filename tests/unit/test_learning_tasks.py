@@ -128,5 +128,6 @@ def test_clipped_rewards_are_learned_from_and_true_ones_reported():
     rollout = bench.collect()
     assert (rollout.returns.max(), rollout.discounted_returns.max()) == (1, 0.25)
     bench.updater.update(rollout, coefficients_at(bench.params, 0), 0)
-    values = bench.updater.engine.values(rollout.inputs.at(0)) * bench.updater.reward_scale
+    engine = bench.updater.engine
+    values = engine.values(engine.hold(rollout.inputs.at(0))) * bench.updater.reward_scale
     assert values.mean() == pytest.approx(0.25 / 4, abs=0.04)

@@ -44,6 +44,9 @@ def test_the_rollouts_of_several_runners_join_as_if_one_had_made_them():
     joined, whole = Rollout.side_by_side([collect(4, 3), collect(2)]), collect(4, 3, 2)
     for name in ("inputs", "truncated", "returns", "final_inputs"):
         np.testing.assert_equal(getattr(joined, name), getattr(whole, name))
+        np.testing.assert_equal(
+            getattr(whole.of_envs(range(1, 3)), name), getattr(collect(3, 2), name)
+        )
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "LunarLander-v3"])

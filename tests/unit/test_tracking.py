@@ -1,5 +1,7 @@
+import contextlib
 import json
 import shutil
+import sqlite3
 import threading
 from urllib.parse import quote_plus
 
@@ -13,6 +15,7 @@ from rollyard import InputError
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
 from rollyard.config.secrets import redact, scrub, secrets_in
+from rollyard.core.cache import cache_folder
 from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
 from rollyard.storage.trials import TrialRecord
@@ -49,6 +52,29 @@ def new_run(storage):
 
 def row(step, values):
     return {"kind": "metrics", "time": 1e9, "step": step, "values": values}
+
+
+def test_a_store_that_is_copied_from_the_kept_one_is_empty_and_as_migrations_make_it(
+    client, tmp_path
+):
+    def layout(name):
+        with contextlib.closing(sqlite3.connect(tmp_path / name / "mlflow.db")) as connection:
+            columns = (
+                "SELECT t.name, c.name, c.type FROM sqlite_master t, pragma_table_info(t.name) c"
+            )
+            queries = (
+                "SELECT * FROM alembic_version",
+                "SELECT type, name FROM sqlite_master",
+                columns,
+            )
+            return [sorted(connection.execute(query)) for query in queries]
+
+    copied = open_client(store_under(tmp_path / "copied"))
+    mlflow.MlflowClient(store_under(tmp_path / "migrated")).search_experiments()
+    assert layout("copied") == layout("migrated")
+    assert [each.name for each in copied.search_experiments()] == ["Default"]
+    assert copied.create_experiment("first") == "1"
+    assert list(cache_folder().glob(f"mlflow-{mlflow.__version__}-*.db"))
 
 
 def test_awkward_names_and_values_cost_nothing_else(client, new_run):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,9 @@ import torch.distributed
 from torch import Tensor
 
 from rollyard.core.errors import InputError, ProcessLostError
+
+# For more numbers than this, bandwidth counts for more than rounds, and a ring uses less of it.
+_MOST_FOR_DOUBLING = 2**16
 
 
 def training_device(is_gpu_asked: bool) -> torch.device:
@@ -70,27 +72,53 @@ class Learners:
     learner does not need. Every learner must make the same calls in the same order.
     """
 
-    def __init__(self, size: int = 1) -> None:
-        self.size = size
-
-    def gather(self, value: Any) -> list[Any]:
-        """Each learner's value, in the same order for all."""
-        values = [value] * self.size
-        if self.size > 1:
-            with _partner_may_be_lost():
-                torch.distributed.all_gather_object(values, value)
-        return values
+    def __init__(self, size: int = 1, device: torch.device | str = "cpu") -> None:
+        self.size, self._device = size, device
 
     def total(self, sums: np.ndarray) -> np.ndarray:
         """Add up each learner's `sums`. Only such summaries travel, never a batch's rows."""
-        return sums if self.size == 1 else np.sum(self.gather(sums), axis=0)
+        if self.size == 1:
+            return sums
+        tensor = torch.tensor(sums, dtype=torch.float64, device=self._device)
+        return self._add_up(tensor).numpy(force=True)
 
     def average(self, tensor: Tensor, weight: int) -> Tensor:
         """The weighted mean, since the learners' parts of a minibatch may differ in size."""
-        total = torch.cat([tensor * weight, tensor.new_full((1,), weight)])
-        with _partner_may_be_lost():
-            torch.distributed.all_reduce(total)
+        total = self._add_up(torch.cat([tensor * weight, tensor.new_full((1,), weight)]))
         return total[:-1] / total[-1].clamp(min=1)
+
+    def _add_up(self, tensor: Tensor) -> Tensor:
+        """In place. Every learner gets the very same bits."""
+        with _partner_may_be_lost():
+            if tensor.is_cpu and tensor.numel() <= _MOST_FOR_DOUBLING:
+                _add_by_doubling(tensor, torch.distributed.get_rank(), self.size)
+            else:
+                torch.distributed.all_reduce(tensor)
+        return tensor
+
+
+def _add_by_doubling(tensor: Tensor, rank: int, size: int) -> None:
+    """Recursive doubling: log2(size) rounds, where Gloo's ring takes two for each learner.
+
+    In each round a learner adds the sum so far of the one whose rank differs in that bit. Learners
+    beyond the largest power of two hand their part to a partner, and get the result from it.
+    """
+    paired, received = 1 << (size.bit_length() - 1), torch.empty_like(tensor)
+    if rank >= paired:
+        torch.distributed.send(tensor, rank - paired)
+        torch.distributed.recv(tensor, rank - paired)
+        return
+    if has_extra := rank + paired < size:
+        torch.distributed.recv(received, rank + paired)
+        tensor += received
+    for bit in range(paired.bit_length() - 1):
+        sending = torch.distributed.isend(tensor, partner := rank ^ (1 << bit))
+        torch.distributed.recv(received, partner)
+        assert sending is not None
+        sending.wait()
+        tensor += received
+    if has_extra:
+        torch.distributed.send(tensor, rank + paired)
 
 
 ONE_LEARNER = Learners()

@@ -39,12 +39,18 @@ class RunningMoments:
 
     def add(self, rows: np.ndarray, learners: Learners = ONE_LEARNER) -> None:
         """Add these rows, and those that the other learners add in the same call."""
-        for part in learners.gather(self.of(rows)):
-            self.count += part.count
-            share = part.count / max(self.count, 1)
-            shift = part.mean - self.mean
-            self.mean = self.mean + share * shift
-            self.variance = (1 - share) * (self.variance + share * shift**2) + share * part.variance
+        part = self.of(rows)
+        if learners.size > 1:
+            sums = learners.total(np.append(part.count * part.mean, part.count))
+            count = int(sums[-1])
+            mean = sums[:-1] / max(count, 1)
+            squares = learners.total(part.count * (part.variance + (part.mean - mean) ** 2))
+            part = RunningMoments(mean, squares / max(count, 1), count)
+        self.count += part.count
+        share = part.count / max(self.count, 1)
+        shift = part.mean - self.mean
+        self.mean = self.mean + share * shift
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * part.variance
 
     def std(self) -> np.ndarray:
         """The std, or 1 for a constant column. An epsilon would flatten small-scale features."""

@@ -56,7 +56,21 @@ ppo:
     evaluation: {episodes: 10_000, periodic_episodes: 1000}  # one hand says little
   (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?:
     steps: 1e5
-    params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.01}
+    params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.03}
+  # A smaller network and larger steps than for other games, so that it learns on two cores.
+  (ale_py:)?(ALE/Pong(-v5)?|PongNoFrameskip-v[04]):
+    steps: 2e6
+    env_config: {frameskip: 1}
+    wrappers: [AtariPreprocessing]
+    params:
+      epochs: 4
+      lr: 8e-4
+      entropy_coef: 0.01
+      clip_rewards: 1
+      normalize_rewards: false
+      level_critic: false
+    policy: {frames: 4, hidden: [], convolutions: [[16, 8, 4], [32, 4, 2], [32, 3, 2]]}
+    evaluation: {episodes: 20, periodic_episodes: 4, max_steps: 27_000}
   # The network and settings of Schulman et al. (2017), on the preprocessing of Mnih et al. (2015).
   (ale_py:)?(ALE/\w+(-v5)?|\w+NoFrameskip-v[04]):
     steps: 1e7

@@ -22,7 +22,7 @@ class PPOLearner(TorchLearner):
         training_device(bool(self.config.num_gpus_per_learner))
         super().build()
         network = self.module[DEFAULT_MODULE_ID].network.move_to(self.device)
-        learners = Learners(max(1, self.config.num_learners))
+        learners = Learners(max(1, self.config.num_learners), self.device)
         config, params = self.config, self.config._params
         engine = choose_engine(params, network, learners.size)
         self.updater = Updater(
