@@ -1,6 +1,8 @@
 """Running a contender in a process of its own, in a scratch folder, with no network use."""
 
+import compileall
 import contextlib
+import functools
 import json
 import os
 import statistics
@@ -17,11 +19,18 @@ import psutil
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 
 
+@functools.cache
+def compile_package() -> None:
+    """As pip does for the peers. Where Python may write no bytecode, each process would again."""
+    compileall.compile_dir(Path(__file__).parents[1] / "pipeline", quiet=2)
+
+
 @contextlib.contextmanager
 def started(
     arguments: list[str], core: int | None = None, python: str = sys.executable
 ) -> Iterator[tuple[Any, Path]]:
     """`python ARGUMENTS` and its folder, where its output goes to the files `out` and `err`."""
+    compile_package()
     pin = [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
     variables = os.environ | RAY_NO_TELEMETRY | MLFLOW_NO_TELEMETRY
     for name in ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS"):
@@ -74,11 +83,19 @@ def rollyard_train(env: str, settings: dict[str, Any], one_core: bool = False) -
     return json.loads(last_line_of(rollyard("train", env, settings), one_core))
 
 
-def medians(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
-    """In turns, so that a slow spell of the machine falls on all of them."""
+def in_turns(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
+    """Each one's figures. They take turns, so that a slow spell of the machine falls on all."""
     figures: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, measure in contenders.items():
             figures[name].append(measure())
             print(f"{name}: {figures[name][-1]:,.1f}", file=sys.stderr)
-    return {name: statistics.median(runs) for name, runs in figures.items()}
+    return figures
+
+
+def ratio_with_spread(ours: list[float], theirs: list[float]) -> str:
+    """The median of the turns' ratios, and the lowest and the highest of them."""
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    digits = 1 if min(ratios) >= 3 else 2
+    low, middle, high = (f"{each(ratios):.{digits}f}" for each in (min, statistics.median, max))
+    return f"{middle}x ({low} to {high})"

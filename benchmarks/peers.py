@@ -16,7 +16,7 @@ import gymnasium
 from gymnasium import wrappers
 
 from benchmarks import workloads
-from benchmarks.workloads import BARE, INVENTORY, PONG, REJAX, RLLIB, SB3, SBX, WORKLOADS, Workload
+from benchmarks.workloads import BARE, INVENTORY, REJAX, RLLIB, SB3, SBX, WORKLOADS, Workload
 
 SECONDS = 6
 # Steps in one call of rejax, so that it spends its time in compiled code.
@@ -37,7 +37,7 @@ def make_env(name: str) -> gymnasium.Env[Any, Any]:
     if name == INVENTORY:
         file, _, member = name.rpartition(":")
         return runpy.run_path(file)[member]()
-    if name == PONG:
+    if name.startswith("ALE/"):
         game = wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{name}", frameskip=1))
         return wrappers.FrameStackObservation(game, 4)
     return gymnasium.make(name, disable_env_checker=True)
@@ -123,7 +123,9 @@ def stable_baselines3(workload: Workload) -> float:
         network = one_lstm | {"lstm_hidden_size": workloads.MEMORY_SIZE}
         model = baselines_model(RecurrentPPO, "MlpLstmPolicy", workload, policy_kwargs=network)
     else:
-        policy = {INVENTORY: "MultiInputPolicy", PONG: "CnnPolicy"}.get(workload.env, "MlpPolicy")
+        policy = "CnnPolicy" if workload.env.startswith("ALE/") else "MlpPolicy"
+        if workload.env == INVENTORY:
+            policy = "MultiInputPolicy"
         model = baselines_model(PPO, policy, workload)
     return learning_speed(model, workload)
 

@@ -84,7 +84,8 @@ def report() -> None:
         powers = (2**bit for bit in range(runners.bit_length()))
         seconds, learners = min((update(runners, count), count) for count in powers)
         serial = asking * runners + sampling + seconds
-        overlapped = asking * runners + max(sampling, seconds)
+        calls = calling * learners
+        overlapped = calls + max(asking * runners + sampling, seconds - calls)
         speeds = (f"{runners * _ENVS * _STEPS / each:,.0f}" for each in (serial, overlapped))
         print(f"| {runners:,} | {learners} | {serial:.2f} | {' | '.join(speeds)} |")
 

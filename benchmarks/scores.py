@@ -7,12 +7,16 @@ import argparse
 import functools
 import json
 import math
+import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from benchmarks.commands import last_line_of, medians, rollyard, rollyard_train
+from benchmarks.commands import in_turns, last_line_of, ratio_with_spread, rollyard, rollyard_train
 from benchmarks.racers import RACES
 from benchmarks.workloads import RLLIB, SB3
+from rollyard.core.cache import cache_folder
+from rollyard.core.variables import variables_set
 
 # From RL Baselines3 Zoo's benchmark and, for Hopper and Walker2d, Tianshou's; some are rounded.
 GOALS = {
@@ -50,6 +54,14 @@ def our_whole_run(env: str, seed: int) -> bool:
     return rollyard_train(env, {"seed": seed})["eval_return_mean"] >= GOALS[env]
 
 
+def our_first_race(env: str, seed: int) -> bool:
+    """As after installing: no kernel is compiled, and no MLflow store has been made."""
+    for store in cache_folder().glob("mlflow-*.db"):
+        store.unlink()
+    with tempfile.TemporaryDirectory() as empty, variables_set({"NUMBA_CACHE_DIR": empty}):
+        return our_race(env, seed)
+
+
 def peers_race(peer: str, env: str, seed: int) -> bool:
     command = ["-m", "benchmarks.racers", peer, env, str(GOALS[env]), str(seed)]
     return last_line_of(command, one_core=False) == "True"
@@ -62,17 +74,24 @@ def seconds_of(reaches: Callable[[str, int], bool], env: str, seeds: Iterator[in
     return time.perf_counter() - started if has_reached else math.inf
 
 
-def race_row(env: str, repeats: int) -> str:
-    contenders = {"to the goal": our_race, SB3: functools.partial(peers_race, SB3)}
+def race_rows(env: str, repeats: int) -> Iterator[str]:
+    contenders = {"Rollyard": our_race, SB3: functools.partial(peers_race, SB3)}
     if env == "CartPole-v1":
-        contenders |= {"whole run": our_whole_run, RLLIB: functools.partial(peers_race, RLLIB)}
+        contenders |= {
+            "Rollyard, its whole budget": our_whole_run,
+            "Rollyard, first after installing": our_first_race,
+            RLLIB: functools.partial(peers_race, RLLIB),
+        }
+    our_race(env, 0)  # so that its kernels are compiled
     seeds = range(FIRST_SEED, FIRST_SEED + repeats)
     timers = {
         name: functools.partial(seconds_of, reaches, env, iter(seeds))
         for name, reaches in contenders.items()
     }
-    cells = [f"{seconds:.1f}" for seconds in medians(timers, repeats).values()]
-    return f"| {env} | {' | '.join([*cells, '', ''][:4])} |"
+    seconds = in_turns(timers, repeats)
+    for name, each in seconds.items():
+        ratio = "" if name == "Rollyard" else ratio_with_spread(seconds["Rollyard"], each)
+        yield f"| {env} | {name} | {statistics.median(each):.1f} | {ratio} |"
 
 
 def main() -> None:
@@ -89,9 +108,10 @@ def main() -> None:
         for env in arguments.envs:
             print(score_row(env, arguments.first_seed, arguments.seeds), flush=True)
     if arguments.repeats:
-        print(f"\n| env | Rollyard | {SB3} | Rollyard's whole budget | {RLLIB} |\n{'|---' * 5}|")
+        print(f"\n| env | contender | seconds | Rollyard's share of that |\n{'|---' * 4}|")
         for env in filter(RACES.__contains__, arguments.envs):
-            print(race_row(env, arguments.repeats), flush=True)
+            for row in race_rows(env, arguments.repeats):
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

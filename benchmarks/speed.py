@@ -8,14 +8,24 @@ import contextlib
 import functools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import venv
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.commands import last_line, last_line_of, medians, rollyard, rollyard_train, started
+from benchmarks.commands import (
+    in_turns,
+    last_line,
+    last_line_of,
+    ratio_with_spread,
+    rollyard,
+    rollyard_train,
+    started,
+)
 from benchmarks.peers import PEERS
-from benchmarks.workloads import REJAX, SBX, SIMULATOR, WORKLOADS, Workload
+from benchmarks.workloads import ON_TWO_CORES, REJAX, SBX, WORKLOADS, Workload
 
 TWO_CORES = "two-cores"
 
@@ -52,12 +62,23 @@ def peer_speed(peer: str, name: str) -> float:
 def row(name: str, repeats: int) -> str:
     workload = WORKLOADS[name]
     peers = {peer: functools.partial(peer_speed, peer, name) for peer in workload.peers}
-    speeds = medians({name: functools.partial(our_speed, workload)} | peers, repeats)
+    speeds = in_turns({name: functools.partial(our_speed, workload)} | peers, repeats)
     cells = [
-        f"{speeds[peer]:,.0f} ({speeds[name] / speeds[peer]:.1f}x)" if peer in peers else ""
-        for peer in PEERS
+        ratio_with_spread(speeds[name], speeds[peer]) if peer in peers else "" for peer in PEERS
     ]
-    return f"| {name} | {speeds[name]:,.0f} | {' | '.join(cells)} |"
+    return f"| {name} | {statistics.median(speeds[name]):,.0f} | {' | '.join(cells)} |"
+
+
+def two_cores_row(name: str, repeats: int) -> str:
+    workload = ON_TWO_CORES[name]
+    contenders = {
+        "one core": functools.partial(our_speed, workload),
+        "all cores": functools.partial(our_speed, workload, one_core=False),
+        "a run on each core": functools.partial(speed_of_a_run_on_each_core, workload),
+    }
+    one, *others = in_turns(contenders, repeats).values()
+    cells = [ratio_with_spread(speeds, one) for speeds in others]
+    return f"| {name} | {statistics.median(one):,.0f} | {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -68,21 +89,16 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(names):
         parser.error(f"no workload {unknown.pop()}; there are {', '.join(names)}")
+    our_speed(replace(WORKLOADS["classic"], rollyard_steps=512))  # so that the kernels are compiled
     print(f"| workload | Rollyard | {' | '.join(PEERS)} |")
     print("|---" * (2 + len(PEERS)) + "|")
     for name in arguments.workloads:
         if name in WORKLOADS:
             print(row(name, arguments.repeats), flush=True)
     if TWO_CORES in arguments.workloads:
-        contenders = {
-            "one core": functools.partial(our_speed, SIMULATOR),
-            "all cores": functools.partial(our_speed, SIMULATOR, one_core=False),
-            "a run on each core": functools.partial(speed_of_a_run_on_each_core, SIMULATOR),
-        }
-        speeds = medians(contenders, arguments.repeats)
-        print(f"\n| {SIMULATOR.env} | steps a second |\n|---|---|")
-        for name, speed in speeds.items():
-            print(f"| {name} | {speed:,.0f} ({speed / speeds['one core']:.2f}x) |")
+        print(f"\n| workload | one core | all cores | a run on each core |\n{'|---' * 4}|")
+        for name in ON_TWO_CORES:
+            print(two_cores_row(name, arguments.repeats), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ MEMORY_SIZE = 64
 RLLIB, SB3, SBX, REJAX = "stock RLlib", "Stable-Baselines3", "SBX", "rejax"
 BARE = "the envs alone"
 INVENTORY = f"{Path(__file__).parents[1]}/envs/inventory.py:Inventory"
-PONG = "ALE/Pong-v5"
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ class Workload:
 
 # With any wrapper, Rollyard steps Gymnasium's own env and not its compiled twin.
 PLAIN = {"wrappers": "[OrderEnforcing]"}
-_CLASSIC = Workload("CartPole-v1", 4, 128, 128, 4, 2_048_000, (RLLIB, SB3, SBX, REJAX))
-_WIDE = Workload("CartPole-v1", 256, 32, 2048, 4, 2_048_000, (RLLIB, SB3, SBX, REJAX))
+_CLASSIC = Workload("CartPole-v1", 4, 128, 128, 4, 4_096_000, (RLLIB, SB3, SBX, REJAX))
+_WIDE = Workload("CartPole-v1", 256, 32, 2048, 4, 5_120_000, (RLLIB, SB3, SBX, REJAX))
 _ON_TORCH = replace(_CLASSIC, rollyard_steps=153_600, peers=(SB3,))
 _ATARI = {
     "env_config.frameskip": 1,
@@ -67,19 +66,20 @@ _ATARI = {
 
 WORKLOADS = {
     "classic": _CLASSIC,
-    "classic-plain": replace(_CLASSIC, rollyard_steps=307_200, peers=(RLLIB, SB3), extra=PLAIN),
+    "classic-plain": replace(_CLASSIC, rollyard_steps=819_200, peers=(RLLIB, SB3), extra=PLAIN),
     "wide": _WIDE,
-    "wide-plain": replace(_WIDE, rollyard_steps=409_600, peers=(RLLIB, SB3, BARE), extra=PLAIN),
+    "wide-plain": replace(_WIDE, rollyard_steps=1_638_400, peers=(RLLIB, SB3, BARE), extra=PLAIN),
     "mujoco": Workload("HalfCheetah-v5", 8, 256, 64, 10, 307_200, (RLLIB, SB3, SBX, BARE)),
     "dict": Workload(INVENTORY, 16, 128, 256, 4, 614_400, (RLLIB, SB3)),
     "torch-mlp": replace(_ON_TORCH, extra=PLAIN | {"params.engine": "torch"}),
     "torch-lstm": replace(
         _ON_TORCH, extra=PLAIN | {"policy.memory": "lstm", "policy.memory_size": MEMORY_SIZE}
     ),
-    "torch-atari": Workload(PONG, 8, 128, 256, 4, 5120, (SB3,), _ATARI),
+    "torch-atari": Workload("ALE/Pong-v5", 8, 128, 256, 4, 10_240, (SB3,), _ATARI),
+    # Its background scrolls, so far fewer of its patches are alike.
+    "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),
 }
-# Run on one core and on two.
-SIMULATOR = Workload("Humanoid-v5", 16, 128, 256, 4, 61_440)
+ON_TWO_CORES = {"Humanoid-v5": Workload("Humanoid-v5", 16, 128, 256, 4, 61_440), "wide": _WIDE}
 
 # Each trial of the timed sweep. None of the searched settings changes a trial's cost.
 SWEEP_STEPS = 100_000

@@ -59,6 +59,7 @@ def test_replicas_stay_identical_and_make_the_update_of_one_learner():
 def test_rollouts_reach_their_learners_without_passing_through_the_trial():
     config = PPOConfig().environment("tests.known_envs:Sprites").learners(num_learners=2)
     config.env_runners(num_env_runners=3, rollout_fragment_length=64).training(num_envs=5)
+    config.training(overlap_sampling=True)
     algorithm = config.build_algo()
     try:
         replies = algorithm._sample()
@@ -73,6 +74,7 @@ def test_rollouts_reach_their_learners_without_passing_through_the_trial():
         parts = Rollout.side_by_side([share.fetch() for share in shares])
         np.testing.assert_array_equal(parts.inputs.pixels, whole.inputs.pixels)
         algorithm._learn(replies)
+        assert algorithm.train()["num_env_steps_sampled_lifetime"] == 5 * 64  # of this iteration
         np.testing.assert_array_equal(*states(algorithm))
     finally:
         algorithm.stop()

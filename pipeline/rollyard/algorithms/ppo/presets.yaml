@@ -31,8 +31,8 @@ ppo:
     params: {rollout_steps: 256, epochs: 6, gamma: 0.999, gae_lambda: 0.98, entropy_coef: 0.01}
   Hopper-v5:
     steps: 1e6
-    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 9e-4}
-    policy: {log_std_init: -1.33}
+    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 6e-4}
+    policy: {log_std_init: -0.5}  # with less noise, some seeds settle for a short dive
   Walker2d-v5:
     steps: 1e6
     params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 7.1e-4}

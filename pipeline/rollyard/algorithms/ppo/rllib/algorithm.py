@@ -211,10 +211,6 @@ class PPO(Algorithm):
             if runners.pending is None:
                 runners.start(self._request_at(self._env_steps))
             replies = runners.finish()
-            env_steps = self._env_steps + sum(reply.env_steps for reply in replies)
-            if config.overlap_sampling and env_steps < (config.total_steps or math.inf):
-                # Always with the weights from before this batch's update, so that it repeats.
-                runners.start(self._request_at(env_steps))
         for reply in replies:
             for subject in reply.report.notices.keys() - self._found.notices.keys():
                 logger.warning("%s", reply.report.notices[subject])
@@ -227,13 +223,20 @@ class PPO(Algorithm):
 
     def _learn(self, replies: list[Sampled]) -> dict[str, float]:
         """Each learner calls `Updater.update` of update.py on its share of the batch."""
-        report, snapshot = self._learners.update(
-            share_out(replies, max(1, self.config.num_learners)),
-            coefficients_of(self.config, self._params, self._env_steps),
+        config, env_steps = self.config, self._env_steps + sum(each.env_steps for each in replies)
+        self._learners.start(
+            share_out(replies, max(1, config.num_learners)),
+            coefficients_of(config, self._params, self._env_steps),
             self._env_steps,
         )
+        if config.overlap_sampling and env_steps < (config.total_steps or math.inf):
+            # Always with the weights from before this update, so that it repeats.
+            self._remote_runners.start(self._request_at(env_steps))
+            if config.num_learners:  # this process is free while they learn
+                self._remote_runners.receive()
+        report, snapshot = self._learners.finish()
         self._network.load_snapshot(snapshot)
-        self._env_steps += sum(reply.env_steps for reply in replies)
+        self._env_steps = env_steps
         self._episodes.extend(episodes_in_order(replies))
         return report
 

@@ -82,21 +82,22 @@ class LearnerCalls:
             replies = group.foreach_learner(lambda _: ray.get_runtime_context().current_actor)
             self._actors = [reply.get() for reply in replies]
 
-    def update(
-        self, shares: list[Share], coefficients: Coefficients, env_steps: int
-    ) -> tuple[dict[str, float], Snapshot]:
+    def start(self, shares: list[Share], coefficients: Coefficients, env_steps: int) -> None:
+        """Remote learners begin now. One in this process does all its work in `finish`."""
+        self._arguments = shares[0], coefficients, env_steps
+        self._calls = [
+            actor.apply.remote(PPOLearner.update, share, coefficients, env_steps)
+            for actor, share in zip(self._actors, shares, strict=False)
+        ]
+
+    def finish(self) -> tuple[dict[str, float], Snapshot]:
         """The first learner's diagnostics and new weights."""
-        if self._actors:
-            reply = self._first_answer(
-                [
-                    actor.apply.remote(PPOLearner.update, share, coefficients, env_steps)
-                    for actor, share in zip(self._actors, shares, strict=True)
-                ]
-            )
+        arguments, calls = self._arguments, self._calls
+        del self._arguments, self._calls  # they would keep the rollouts alive
+        if calls:
+            reply = self._first_answer(calls)
         else:
-            (result,) = self._group.foreach_learner(
-                lambda learner: learner.update(shares[0], coefficients, env_steps)
-            )
+            (result,) = self._group.foreach_learner(lambda learner: learner.update(*arguments))
             reply = result.get()
         if isinstance(reply, RunError):
             raise reply

@@ -15,6 +15,8 @@ from rollyard.nn.network import Snapshot
 _RECOVERY_SECONDS = 300
 _TAG = "rollout"
 
+_Answer = tuple[str, Sampled | RollyardError]  # with the id of the process that gave it
+
 
 class Request(NamedTuple):
     """The arguments of `ArrayEnvRunner.collect`. The weights come with it, so none are stale."""
@@ -32,6 +34,7 @@ class RemoteRunners:
         self._processes: dict[int, str] = {}  # the worker id of each runner that last answered
         self._losses: dict[int, int] = {}
         self._asked: list[int] = []
+        self._received: list[tuple[int, _Answer]] = []
         self.pending: Request | None = None  # what the runners are working on
         for failure in self._group.foreach_env_runner(lambda runner: runner.failure):
             if failure is not None:
@@ -42,6 +45,10 @@ class RemoteRunners:
         """Have each runner that is alive begin a rollout."""
         self.pending, self._asked = request, self._group.healthy_env_runner_ids()
         self._group.foreach_env_runner_async(_collect, _TAG, kwargs={"request": ray.put(request)})
+
+    def receive(self) -> None:
+        """Wait for their answers now, and keep them for `finish`."""
+        self._received += self._group.fetch_ready_async_reqs(tags=_TAG, timeout_seconds=None)
 
     def finish(self) -> list[Sampled]:
         """Wait for those rollouts, however long they take. They stay in the object store."""
@@ -89,9 +96,9 @@ class RemoteRunners:
             snapshot, steps, env_steps = state["pending_request"]
             self.start(Request(Snapshot._make(snapshot), steps, env_steps))
 
-    def _answers(self) -> list[tuple[int, tuple[str, Sampled | RollyardError]]]:
-        self.pending = None
-        answers = self._group.fetch_ready_async_reqs(tags=_TAG, timeout_seconds=None)
+    def _answers(self) -> list[tuple[int, _Answer]]:
+        self.receive()
+        answers, self._received, self.pending = self._received, [], None
         return sorted(answers, key=lambda answer: answer[0])
 
     def _count_losses(self, processes: dict[int, str]) -> dict[str, str]:
@@ -113,7 +120,7 @@ class RemoteRunners:
         return notices
 
 
-def _collect(runner: ArrayEnvRunner, request: Request) -> tuple[str, Sampled | RollyardError]:
+def _collect(runner: ArrayEnvRunner, request: Request) -> _Answer:
     """This runs in the runner's process."""
     process = ray.get_runtime_context().get_worker_id()
     try:
