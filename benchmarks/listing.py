@@ -5,11 +5,12 @@ python -m benchmarks.listing
 
 import json
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.commands import last_line, medians, rollyard_train, started
+from benchmarks.commands import in_turns, last_line, rollyard_train, started
 
 RUNS = 1000
 
@@ -29,7 +30,8 @@ def main() -> None:
         run = Path(rollyard_train("CartPole-v1", {"storage": storage})["run_dir"])
         for number in range(1, RUNS):
             shutil.copytree(run, run.with_name(f"{run.name}-{number}"))
-        median = medians({"seconds": lambda: seconds_to_list(storage)}, repeats=5)["seconds"]
+        times = in_turns({"seconds": lambda: seconds_to_list(storage)}, repeats=5)["seconds"]
+        median = statistics.median(times)
     print(f"Listing {RUNS:,} runs takes {median:.2f} seconds.")
 
 
