@@ -18,7 +18,9 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rollyard
 from rollyard import InputError, RunError
+from rollyard.algorithms.ppo.rllib.shares import share_out
 from rollyard.rllib import PPO, PPOConfig
+from tests.e2e.command import wait_for
 from tests.known_envs import Counter, Endless, Faulty, Witness
 
 
@@ -219,6 +221,21 @@ def test_a_killed_runner_comes_back_and_a_bug_in_the_env_does_not(build):
     assert [algorithm.train()["num_env_steps_sampled_lifetime"] for _ in range(2)] == [320, 480]
     with pytest.raises(RunError, match="ZeroDivisionError: boom"):
         algorithm.train()
+
+
+@pytest.mark.slow
+def test_a_batch_is_sampled_again_if_a_runner_dies_after_it_has_answered(build):
+    algorithm = build(cart_pole().env_runners(num_env_runners=1))
+    before, replies = weights(algorithm), algorithm._sample()
+    (pid,) = algorithm.env_runner_group.foreach_env_runner(
+        lambda runner: os.getpid(), local_env_runner=False
+    )
+    psutil.Process(pid).kill()
+    # Ray frees the rollout once it has noticed, and until then a learner can still have it.
+    wait_for(lambda: share_out(replies, 1)[0].fetch() is None, "the loss")
+    assert algorithm._learn(replies) == {}
+    np.testing.assert_array_equal(weights(algorithm), before)
+    assert algorithm.train()["num_env_steps_sampled_lifetime"] == 1024
 
 
 def test_a_name_registered_with_tune_wins_even_over_a_compiled_twin(build):

@@ -164,3 +164,33 @@ def test_a_slow_env_is_waited_for_and_a_hung_one_is_shown_and_restarted_only_so_
     assert stored(run).info.status == "FAILED"
     simulators = [line for line, _ in command.started.values() if line == "sleep 1000"]
     assert (len(simulators), command.survivors()) == (2, [])
+
+
+LINGERING = """
+import os, threading, time
+from pathlib import Path
+from tests.known_envs import Counter
+
+class Lingering(Counter):
+    def __init__(self):
+        super().__init__(3)
+        assert os.environ["SIMULATORS"] == "/opt/sim:" + os.environ["PATH"]
+        if os.getsid(0) == os.getpid():  # in the trial's process
+            threading.Thread(target=time.sleep, args=(1000,)).start()
+
+    def step(self, action):
+        if os.getsid(0) == os.getppid() and Path("crash once").exists():  # in an env process
+            Path("crash once").unlink()
+            os._exit(1)
+        return super().step(action)
+"""
+
+
+def test_a_lost_env_process_restarts_a_trial_whose_env_has_left_a_thread_running(tmp_path):
+    (tmp_path / "lingering.py").write_text(LINGERING)
+    (tmp_path / "crash once").touch()
+    settings = ["steps=512", "resources={env_processes: 2, env_copies: any}", "--json"]
+    settings.append("runtime_env.env_vars={SIMULATORS: '/opt/sim:${PATH}'}")
+    command = Command("train", "lingering.py:Lingering", *settings, cwd=tmp_path).finish()
+    assert "restarts from its last checkpoint (restart 1 of 3)" in command.stderr
+    assert (command.json()["eval_return_mean"], command.survivors()) == (3, [])

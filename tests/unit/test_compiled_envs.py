@@ -217,6 +217,6 @@ def test_a_compiled_env_is_cached_until_a_helper_or_a_constant_elsewhere_changes
 
     assert [reward_and_hits(2, 10), reward_and_hits(2, 10)] == [(12, 0), (12, 1)]
     assert [reward_and_hits(3, 10), reward_and_hits(3, 20)] == [(13, 0), (23, 0)]
-    # Numba finds such a helper's code in a registry of its own, so nothing that uses one is kept.
-    unknown = "numba.extending.register_jitable"
-    assert [reward_and_hits(4, 20, unknown), reward_and_hits(4, 20, unknown)] == [(24, 0), (24, 0)]
+    # The code of these helpers is not what their globals show, so nothing that uses one is kept.
+    for unknown in ("extending.register_jitable", "njit('f8(f8)')", "njit(cache=True)"):
+        assert [reward_and_hits(4, 20, f"numba.{unknown}") for _ in range(2)] == [(24, 0)] * 2

@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 
@@ -94,3 +95,15 @@ def test_compiled_envs_start_apart_from_each_other_and_from_the_next_seed():
 def test_a_fault_stops_sampling_at_its_step(fault, at, message):
     with pytest.raises(RunError, match=message):
         Workbench(Faulty, {"fault": fault, "at": at}, num_envs=2).collect()
+
+
+def test_a_batch_keeps_gymnasiums_time_limit_and_a_step_that_was_put_on_its_wrapper():
+    plain, shaped = (
+        gymnasium.make("CartPole-v1", max_episode_steps=3, disable_env_checker=True)
+        for _ in range(2)
+    )
+    step = shaped.step
+    shaped.step = lambda action: (lambda first, _, *rest: (first, -7.0, *rest))(*step(action))
+    rollout = counters(plain, shaped, steps=7).collect()
+    assert rollout.finished_episodes() == [(3, 3), (-21, 3)] * 2
+    assert rollout.truncated.sum() == 4

@@ -26,7 +26,7 @@ from rollyard.config.secrets import HIDDEN
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Task
 from rollyard.core.scores import Score
-from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY, expanded, variables_set
 from rollyard.environment.source import EnvSource
 from rollyard.policy.loading import DESCRIPTION_FILE, StartingPolicy, read_policy, stored_spaces
 from rollyard.policy.policy import require_single_agent
@@ -153,7 +153,7 @@ def make_env(run: Location, **env_config: Any) -> Any:
     with _policy_folder(run) as folder:
         experiment, project = _stored_with(folder, run, keyword_layer({}))
     _require_secrets(experiment)
-    with starting_from(project), variables_set(experiment.runtime_env.env_vars):
+    with starting_from(project), variables_set(expanded(experiment.runtime_env.env_vars)):
         return EnvSource.of(experiment).with_settings(**env_config).make()
 
 

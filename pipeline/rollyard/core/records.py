@@ -38,6 +38,7 @@ class Checked:
     experiment: Experiment  # with any settings that the check had to adjust
     notices: dict[str, str] = field(default_factory=dict)  # by subject
     env_processes: int = 1  # how many are worth starting on `Plan.idle_cores`
+    imports_ray: bool = False  # whether the user's code does, and so may call it
     provenance: Provenance | None = None
     sources: dict[str, bytes] = field(default_factory=dict)  # the text of `provenance.code`
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 
 # Ray and MLflow read these at import, so they must be set before it.
@@ -24,6 +25,14 @@ RAY_NO_TELEMETRY = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     LOOPBACK_VARIABLE: "0",
 }
+
+
+def expanded(values: Mapping[str, str]) -> dict[str, str]:
+    """As Ray does for its workers: `${NAME}` is its value, or nothing if it is unset."""
+    return {
+        name: re.sub(r"\$\{[A-Z0-9_]+\}", "", os.path.expandvars(value))
+        for name, value in values.items()
+    }
 
 
 @contextlib.contextmanager

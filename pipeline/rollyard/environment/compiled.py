@@ -55,8 +55,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         self.parameters = np.array(parameters, np.float64).ravel()
         self._own_time_limit = max_episode_steps
         self.state = np.zeros(state_size)
-        self._reset = _compiled(reset, RESET)
-        self._step = _compiled(step, STEP)
+        self._reset, self._step = _compiled(reset, step)
         self._observation = np.zeros(observation_space.low.size, np.float32)
         self._elapsed = 0
 
@@ -84,8 +83,9 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 
 
 @functools.cache
-def _compiled(function: Any, kind: Any) -> Any:
-    if not numba.extending.is_jitted(function):
-        function = jitted(function)
-    function.compile(kind.signature)
-    return function
+def _compiled(*functions: Any) -> tuple[Any, Any]:
+    # Both are looked into before either is compiled, which would also compile a shared helper.
+    reset, step = (each if numba.extending.is_jitted(each) else jitted(each) for each in functions)
+    reset.compile(RESET.signature)
+    step.compile(STEP.signature)
+    return reset, step

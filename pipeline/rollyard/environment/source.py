@@ -18,7 +18,7 @@ from rollyard.config.places import start_folder
 from rollyard.config.schema import Copies, Experiment, Wrapper, wrapper_parts
 from rollyard.config.secrets import scrub, secrets_in
 from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
-from rollyard.core.variables import variables_set
+from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.batch.base import EnvBatch, Reading, close_env
 from rollyard.environment.batch.parallel import IsolatedBatch, ParallelBatch
 from rollyard.environment.batch.python import PythonBatch, has_mask_method
@@ -282,7 +282,7 @@ def _bare(env: Any) -> Any:
 def users_code(experiment: Experiment) -> Iterator[None]:
     """Inside the block the experiment's variables are set, and its secrets kept out of errors."""
     try:
-        with variables_set(experiment.runtime_env.env_vars):
+        with variables_set(expanded(experiment.runtime_env.env_vars)):
             yield
     except (InputError, RunError) as error:
         raise type(error)(scrub(str(error), secrets_in(experiment.model_dump()))) from None

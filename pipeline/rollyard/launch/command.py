@@ -19,8 +19,8 @@ from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
-from rollyard.core.variables import MLFLOW_NO_TELEMETRY, SPARE_CORE_VARIABLE
-from rollyard.launch import local_trial, worker
+from rollyard.core.variables import MLFLOW_NO_TELEMETRY
+from rollyard.launch import local_trial
 from rollyard.launch.child import Child
 from rollyard.launch.debugging import for_debugging, train_here
 from rollyard.launch.endings import death_text, full_disk_text, restart_text
@@ -85,7 +85,7 @@ def keep_provenance(run: RunFolder, found: Checked) -> None:
         replace(used, versions=used.versions | here["versions"], git=here["git"]),
         found.sources,
     )
-    run.record(env_imports_ray="ray" in used.versions)
+    run.record(code_imports_ray=found.imports_ray)
 
 
 def check_before_start(
@@ -226,10 +226,7 @@ class Supervisor:
         def start() -> Child:
             if not is_local:
                 return Child("rollyard.launch.driver", run, driver_variables(), self.lock)
-            variables = driver_variables() | worker.variables_for(run, experiment)
-            variables[local_trial.RESTARTS_VARIABLE] = str(restarts_left)
-            if cores() > 1:
-                variables[SPARE_CORE_VARIABLE] = "1"
+            variables = local_trial.variables_for(run, experiment, restarts_left)
             return Child(local_trial.__name__, run, variables, self.lock)
 
         self._driver = driver = start()

@@ -13,7 +13,7 @@ from rollyard.config.places import cluster_address, start_folder, starting_from
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub, secrets_in
 from rollyard.core.errors import InputError
-from rollyard.core.variables import variables_set
+from rollyard.core.variables import expanded, variables_set
 from rollyard.launch.local_trial import reports_of
 from rollyard.storage.run_folder import RunFolder
 
@@ -49,7 +49,8 @@ def train_here(run: RunFolder, after_report: Callable[[], object]) -> None:
     """An error is recorded and then raised as it is, so that a debugger can look into it."""
     experiment = run.experiment()
     variables = driver_variables() | worker_variables(experiment.resources, is_sweep=False)
-    with variables_set(variables | experiment.runtime_env.env_vars), starting_from(start_folder()):
+    variables |= expanded(experiment.runtime_env.env_vars)
+    with variables_set(variables), starting_from(start_folder()):
         from rollyard.training.recorder import Recorder
 
         recorder = Recorder(run, experiment)

@@ -204,6 +204,12 @@ class TrialActor(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
+        if self._has_gpu:
+            from rollyard.nn.devices import release_gpu  # the driver needs no torch
+
+            self.trial = None
+            gc.collect()
+            release_gpu()  # if it raises, Tune ends this actor and starts the trial in a new one
         self.setup(new_config)
         return True
 
@@ -221,12 +227,6 @@ class TrialActor(tune.Trainable):
         if self.trial is not None:
             with self._failure_kept():
                 self.trial.close()
-        if self._has_gpu:
-            from rollyard.nn.devices import release_gpu  # the driver needs no torch
-
-            self.trial = None
-            gc.collect()
-            release_gpu()  # if it raises, Tune ends this actor and starts the trial in a new one
 
     @contextlib.contextmanager
     def _failure_kept(self) -> Iterator[None]:

@@ -12,12 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rollyard.cluster.resources import cores
+from rollyard.cluster.variables import driver_variables
 from rollyard.config.changes import changed
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import secrets_in
 from rollyard.core.errors import ProcessLostError
 from rollyard.core.records import TrialReport
+from rollyard.core.variables import SPARE_CORE_VARIABLE, expanded
 from rollyard.launch import worker
 from rollyard.launch.endings import recording_its_end
 from rollyard.policy.loading import read_policy
@@ -26,7 +29,8 @@ from rollyard.storage.run_folder import RunFolder
 from rollyard.training.recorder import Recorder, failure_report
 from rollyard.training.trial import Trial
 
-RESTARTS_VARIABLE = "ROLLYARD_RESTARTS_LEFT"
+_RESTARTS_VARIABLE = "ROLLYARD_RESTARTS_LEFT"
+_EXIT_SECONDS = 3
 _USUAL_THRESHOLD = 700  # Python's own, for collecting garbage
 
 
@@ -34,7 +38,18 @@ def runs_without_ray(run: RunFolder, experiment: Experiment) -> bool:
     """Ray is kept for sweeps and clusters, to assign GPUs, and for code that calls it."""
     if run.kind != "train" or cluster_address() or experiment.resources.gpus:
         return False
-    return not (experiment.spec.needs_ray(experiment) or run.manifest().get("env_imports_ray"))
+    return not (experiment.spec.needs_ray(experiment) or run.manifest().get("code_imports_ray"))
+
+
+def variables_for(run: RunFolder, experiment: Experiment, restarts_left: int) -> dict[str, str]:
+    variables = driver_variables() | worker.variables_for(run, experiment)
+    variables |= expanded(experiment.runtime_env.env_vars)
+    variables[_RESTARTS_VARIABLE] = str(restarts_left)
+    # Or a call to Ray would start one that asks cloud metadata services where it runs.
+    variables["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    if cores() > 1:
+        variables[SPARE_CORE_VARIABLE] = "1"
+    return variables
 
 
 def main(run_path: str, launcher_gone: threading.Event) -> int:
@@ -53,7 +68,12 @@ def main(run_path: str, launcher_gone: threading.Event) -> int:
                 gc.set_threshold(_USUAL_THRESHOLD)
             if launcher_gone.is_set():  # the env may have swallowed the interruption
                 raise KeyboardInterrupt
-    return 0 if run.end() else 1
+    status = 0 if run.end() else 1
+    # Python would wait for ever for a thread that the env has left running.
+    ending = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    ending.daemon = True
+    ending.start()
+    return status
 
 
 def reports_of(
@@ -73,7 +93,7 @@ def reports_of(
     except (Exception, SystemExit) as error:
         if not reports_failure:
             raise
-        if isinstance(error, ProcessLostError) and int(os.environ[RESTARTS_VARIABLE]):
+        if isinstance(error, ProcessLostError) and int(os.environ[_RESTARTS_VARIABLE]):
             return
         failure = failure_report(error, secrets_in(experiment.model_dump()))
         report = replace(failure, events=trial.take_events() if trial else ())

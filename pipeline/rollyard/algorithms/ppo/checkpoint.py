@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from rollyard.config.loading import to_yaml
-from rollyard.config.schema import Experiment
+from rollyard.config.schema import Experiment, RuntimeEnv
 from rollyard.core.errors import InputError
 from rollyard.environment.report import RecentEpisodes
 
@@ -38,6 +38,10 @@ class Checkpoint:
     collector: dict[str, Any]
 
     def save(self, folder: Path, experiment: Experiment) -> None:
+        # These two may hold secrets, and RLlib's config has no use for them.
+        experiment = experiment.model_copy(
+            update={"runtime_env": RuntimeEnv(), "tracking_uri": None}
+        )
         config = _Call("rollyard.algorithms.ppo.rllib.config:config_from_yaml", to_yaml(experiment))
         files: dict[str, Any] = {name: {} for name in _EMPTY} | {
             _ALGORITHM: progress_state(self.env_steps, self.episodes, self.masked),

@@ -127,7 +127,7 @@ def _inside_standard_wrappers(env: Any) -> tuple[gymnasium.Env[Any, Any], float]
     They take a seventh of a small env's step, and a batch can count the steps for less.
     """
     limit = math.inf
-    while type(env) in (TimeLimit, OrderEnforcing):
+    while type(env) in (TimeLimit, OrderEnforcing) and "step" not in vars(env):
         if type(env) is TimeLimit:
             limit = min(limit, _limit_of(env))
         env = env.env

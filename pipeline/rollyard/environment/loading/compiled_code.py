@@ -73,6 +73,9 @@ def _of_code(code: CodeType, names: list[str]) -> Iterator[str]:
 def _of_value(value: Any, names: list[str], seen: set[Any]) -> Iterator[str]:
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     if is_jitted(value):
+        # Code that it has already, or may load, can hold other values than its globals do now.
+        if value.signatures or value.stats.cache_path is not None:
+            raise _UnknownValueError
         yield repr((value.targetoptions, value.locals))
         yield from _of_function(value.py_func, seen)
     elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY and value.flags.forc:
@@ -85,7 +88,7 @@ def _of_value(value: Any, names: list[str], seen: set[Any]) -> Iterator[str]:
         yield repr(value)
     elif str(home).partition(".")[0] in _LIBRARIES and hasattr(value, "__name__"):
         yield f"{home} {value.__name__}"
-    elif isinstance(value, ModuleType):
+    elif isinstance(value, ModuleType) and "__getattr__" not in vars(value):
         if (value, *names) not in seen:
             seen.add((value, *names))
             for name in filter(vars(value).__contains__, names):

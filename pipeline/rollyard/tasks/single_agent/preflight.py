@@ -1,6 +1,7 @@
 """Trying what training will do with the user's own code, before anything slow is started."""
 
 import contextlib
+import sys
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -108,6 +109,7 @@ def check_here(
                 _open_every_copy(found.experiment, source)
             seconds = envs.env.quickest_step
             found.env_processes = env_processes(found.experiment, source, seconds, plan.idle_cores)
+    found.imports_ray = is_alone_in_process and "ray" in sys.modules
     spaces = list(map(describe, spaces_of(envs)))
     found.provenance = replace(used, spaces=spaces, can_render=can_render)
     return found

@@ -234,7 +234,9 @@ class PPO(Algorithm):
             self._remote_runners.start(self._request_at(env_steps))
             if config.num_learners:  # this process is free while they learn
                 self._remote_runners.receive()
-        report, snapshot = self._learners.finish()
+        if (answer := self._learners.finish()) is None:
+            return {}  # the loss of the runner is counted with the next batch
+        report, snapshot = answer
         self._network.load_snapshot(snapshot)
         self._env_steps = env_steps
         self._episodes.extend(episodes_in_order(replies))

@@ -1,7 +1,8 @@
 """The RLlib Learner around `Updater`, and calling several of them."""
 
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import ray
 import torch
 from ray.exceptions import RayActorError
@@ -38,9 +39,16 @@ class PPOLearner(TorchLearner):
     def update(
         self, share: Share, coefficients: Coefficients, env_steps: int
     ) -> tuple[dict[str, float], Snapshot] | RunError | None:
-        """The diagnostics and the new weights, in one reply. Only the first learner answers."""
+        """The diagnostics and the new weights, in one reply. Only the first learner answers.
+
+        If any learner's share was lost, all leave the batch out, and none answers.
+        """
         try:
-            report = self.updater.update(share.fetch(), coefficients, env_steps)
+            rollout = share.fetch()
+            lost = self.updater.learners.total(np.array([rollout is None]))
+            if rollout is None or lost.any():
+                return None
+            report = self.updater.update(rollout, coefficients, env_steps)
         except RunError as error:
             return error  # raised, it would be buried in a remote learner's log
         if self.updater.learners.size > 1 and torch.distributed.get_rank():
@@ -90,8 +98,8 @@ class LearnerCalls:
             for actor, share in zip(self._actors, shares, strict=False)
         ]
 
-    def finish(self) -> tuple[dict[str, float], Snapshot]:
-        """The first learner's diagnostics and new weights."""
+    def finish(self) -> tuple[dict[str, float], Snapshot] | None:
+        """The first learner's diagnostics and new weights, unless a rollout was lost."""
         arguments, calls = self._arguments, self._calls
         del self._arguments, self._calls  # they would keep the rollouts alive
         if calls:
@@ -101,8 +109,7 @@ class LearnerCalls:
             reply = result.get()
         if isinstance(reply, RunError):
             raise reply
-        report, snapshot = reply
-        return report, snapshot
+        return cast(tuple[dict[str, float], Snapshot] | None, reply)
 
     def _first_answer(self, calls: list[Any]) -> Any:
         """Or the error of whichever learner fails first. The others are then ended."""

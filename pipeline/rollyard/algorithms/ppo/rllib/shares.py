@@ -14,7 +14,6 @@ import ray
 from ray.exceptions import ObjectLostError
 
 from rollyard.algorithms.ppo.rollout import Rollout
-from rollyard.core.errors import ProcessLostError
 from rollyard.environment.report import EnvReport, Episode
 
 
@@ -52,13 +51,14 @@ class Share:
     rollouts: list[Any]
     envs: range
 
-    def fetch(self) -> Rollout:
+    def fetch(self) -> Rollout | None:
+        """None if a runner has died since it answered, and taken its rollout with it."""
         rollouts = self.rollouts
         if isinstance(rollouts[0], ray.ObjectRef):
             try:
                 rollouts = ray.get(rollouts)
-            except ObjectLostError as error:
-                raise ProcessLostError("An env runner was lost with its rollout.") from error
+            except ObjectLostError:
+                return None
         return Rollout.side_by_side(rollouts).of_envs(self.envs)
 
 
