@@ -33,6 +33,8 @@ class Workload:
         return {
             "preset": "none",
             "steps": self.rollyard_steps,
+            # Training waits for a store that is named, so MLflow's start-up is not timed.
+            "tracking_uri": "sqlite:///named.db",
             "evaluation.episodes": 2,  # the final score, which comes after the timed span
             "params.num_envs": self.num_envs,
             "params.rollout_steps": self.rollout_steps,

@@ -66,6 +66,7 @@ def test_rllib_gives_the_curve_of_one_process_and_each_opens_the_others_checkpoi
     experiment = experiment_of(env, steps=1000, **settings)
 
     def curve(trainer, *steps):
+        torch.manual_seed(0)  # as a trial does
         with contextlib.closing(trainer):
             points = [trainer.train_until(step).metrics for step in steps]
             trainer.save(folder := Path(tempfile.mkdtemp(dir=tmp_path)))
@@ -79,6 +80,7 @@ def test_rllib_gives_the_curve_of_one_process_and_each_opens_the_others_checkpoi
     restored.load(their_folder)
     (point,), _ = curve(restored, 320)
     algorithm = Algorithm.from_checkpoint(str(our_folder))
+    torch.manual_seed(0)
     result = algorithm.train()
     algorithm.stop()
     assert result["num_env_steps_sampled_lifetime"] == 320

@@ -71,6 +71,7 @@ class CompiledPlay:
             self._play, envs.held, envs.world, envs.rng, envs.everyone, self.acting, rollout, noise
         )
         self.inputs.features[:] = features[-1]
+        rollout.final_inputs.masks[:truncations] = True
         newest = slice(-envs.encoder.num_features, None)
         finals = rollout.final_inputs.features[:truncations, newest]
         if not (
