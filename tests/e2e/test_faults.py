@@ -131,7 +131,7 @@ def test_a_full_disk_is_named_and_the_run_can_be_resumed(tmp_path):
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", disk]).returncode:
         pytest.skip("needs the right to mount a small disk")
     try:
-        command = Command("train", "CartPole-v1", "steps=204800", cwd=tmp_path)
+        command = Command("train", "CartPole-v1", "steps=2048000", cwd=tmp_path)
         run = newest_run(tmp_path)
         wait_for(lambda: run.checkpoints.files and run.mlflow_ids(), "a checkpoint")
         with contextlib.suppress(OSError), (disk / "filler").open("wb", buffering=0) as filler:
@@ -142,9 +142,9 @@ def test_a_full_disk_is_named_and_the_run_can_be_resumed(tmp_path):
         assert "Traceback" not in command.stderr
         assert (run.end()["status"], command.survivors()) == ("FAILED", [])
         (disk / "filler").unlink()
-        assert rollyard.resume(run.path, progress=False).env_steps == 204_800
+        assert rollyard.resume(run.path, progress=False).env_steps == 2_048_000
         client = mlflow.MlflowClient(run.manifest()["tracking_uri"])
-        assert_one_curve(client, run.mlflow_ids()["run_id"], run, range(2048, 204_801, 2048))
+        assert_one_curve(client, run.mlflow_ids()["run_id"], run, range(20_480, 2_048_001, 20_480))
         assert (stored(run).info.status, "error" in stored(run).data.tags) == ("FINISHED", False)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)

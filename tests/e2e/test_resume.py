@@ -42,10 +42,11 @@ def kill_everything(command, condition):
 
 
 def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchanged(tmp_path):
-    settings = {"steps": 409_600, "evaluation": {"every": 20_480}, "storage": tmp_path / "whole"}
+    # Long enough to be still going when MLflow has started, which training does not wait for.
+    settings = {"steps": 2_048_000, "evaluation": {"every": 40_960}, "storage": tmp_path / "whole"}
     whole = rollyard.train("CartPole-v1", **settings, progress=False)
     command = Command(
-        "train", "CartPole-v1", "steps=409600", "evaluation.every=20480", cwd=tmp_path
+        "train", "CartPole-v1", "steps=2048000", "evaluation.every=40960", cwd=tmp_path
     )
     run = newest_run(tmp_path)
 
@@ -55,8 +56,7 @@ def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchang
     with pytest.raises(rollyard.InputError, match="is still running"):
         rollyard.resume(run.path)
     wait_for(has_saved(1), "a checkpoint")
-    command.observe()
-    (trial,) = (each for each, (line, _) in command.started.items() if "local_trial" in line)
+    (trial,) = (each for each in command.process.children() if "local_trial" in str(each.cmdline()))
     trial.kill()
     cut_short(command, signal.SIGINT, has_saved(run.checkpoints.next_number + 1))
     assert "restarts from its last checkpoint (restart 1 of 3)" in command.stderr
@@ -75,7 +75,7 @@ def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchang
     newest.write_bytes(newest.read_bytes()[:-500])
     resumed = Command("resume", "--json", cwd=tmp_path).finish()
     assert f"goes on from the one before: {newest.name} is damaged" in resumed.stderr
-    assert resumed.json()["env_steps"] == 409_600
+    assert resumed.json()["env_steps"] == 2_048_000
     for name in (
         "train/return_mean",
         "update/policy_loss",
@@ -89,7 +89,7 @@ def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchang
     client, ids = client_of(run), run.mlflow_ids()
     (stored,) = client.search_runs([ids["experiment_id"]])
     assert (stored.info.status, stored.info.run_id) == ("FINISHED", resumed.json()["mlflow_run_id"])
-    assert_one_curve(client, ids["run_id"], run, range(4096, 409_601, 4096))
+    assert_one_curve(client, ids["run_id"], run, range(20_480, 2_048_001, 20_480))
     (model,) = client.search_logged_models([ids["experiment_id"]])
     logged = Path(model.artifact_location.removeprefix("file://"), "weights.safetensors")
     assert logged.read_bytes() == (run.path / weights).read_bytes()
