@@ -53,9 +53,9 @@ def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchang
     def has_saved(count):
         return lambda: run.checkpoints.next_number > count and run.mlflow_ids()
 
+    wait_for(has_saved(1), "a checkpoint")
     with pytest.raises(rollyard.InputError, match="is still running"):
         rollyard.resume(run.path)
-    wait_for(has_saved(1), "a checkpoint")
     (trial,) = (each for each in command.process.children() if "local_trial" in str(each.cmdline()))
     trial.kill()
     cut_short(command, signal.SIGINT, has_saved(run.checkpoints.next_number + 1))
