@@ -3,6 +3,7 @@
 python -m benchmarks.algorithms [--seeds 3] [--first-seed 200] [--more] [ALGORITHM ...]
 
 It exits 1 if a median misses its goal. `--more` runs RLlib's on the other classic-control envs.
+The off-policy algorithms and TRPO are in off_policy.py.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from benchmarks.scores import FIRST_SEED
 from rollyard.core.registry import ALGORITHMS
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
+from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
 
 CART_POLE, ACROBOT, PENDULUM, TAXI = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Taxi-v3"
 CAR, CONTINUOUS_CAR = "MountainCar-v0", "MountainCarContinuous-v0"
@@ -28,8 +30,7 @@ ABOVE_RANDOM, RISING, OPTIMUM, TEACHER = "above random", "rising", "the optimum"
 CASES: list[tuple[str, str, float | str]] = [
     ("dreamerv3", CART_POLE, RISING),
     *((name, CART_POLE, 475) for name in ("ppo", "a2c", "reinforce")),
-    *((name, CART_POLE, 400) for name in ("rllib_ppo", "appo", "impala", "dqn")),
-    ("sac", PENDULUM, -200),
+    *((name, CART_POLE, 400) for name in ("rllib_ppo", "appo", "impala")),
     ("bc", ACROBOT, TEACHER),
     ("marwil", ACROBOT, ABOVE_RANDOM),
     *((name, PENDULUM, ABOVE_RANDOM) for name in ("cql", "iql")),
@@ -37,12 +38,16 @@ CASES: list[tuple[str, str, float | str]] = [
     ("value_iteration", TAXI, ABOVE_RANDOM),
 ]
 MORE: list[tuple[str, str, float | str]] = [
-    *((name, ACROBOT, -100) for name in ("rllib_ppo", "appo", "impala", "dqn")),
+    *((name, ACROBOT, -100) for name in ("rllib_ppo", "appo", "impala")),
     *((name, PENDULUM, ABOVE_RANDOM) for name in ("rllib_ppo", "appo", "impala")),
-    *((name, CAR, ABOVE_RANDOM) for name in ("rllib_ppo", "appo", "impala", "dqn")),
-    *((name, CONTINUOUS_CAR, 80) for name in ("rllib_ppo", "appo", "impala", "sac")),
-    ("sac", CART_POLE, 400),
+    *((name, CAR, ABOVE_RANDOM) for name in ("rllib_ppo", "appo", "impala")),
+    *((name, CONTINUOUS_CAR, 80) for name in ("rllib_ppo", "appo", "impala")),
 ]
+
+
+def needs_dataset(name: str) -> bool:
+    spec = ALGORITHMS[name]
+    return isinstance(spec, EnvAlgorithmSpec) and spec.needs_dataset
 
 
 @functools.cache
@@ -78,7 +83,7 @@ def goal_of(goal: float | str, env: str, result: dict[str, Any], seed: int, fold
 def measure(case: tuple[str, str, float | str], seed: int, folder: Path) -> tuple[float, ...]:
     name, env, goal = case
     settings = {"algorithm": name, "seed": seed, "storage": tempfile.mkdtemp(dir=folder)}
-    if "dataset" in ALGORITHMS[name].uses:
+    if needs_dataset(name):
         settings["dataset"] = dataset_of(env, folder)
     started = time.perf_counter()
     result = rollyard_train(env, settings)
@@ -105,7 +110,7 @@ def main() -> None:
     print(f"| algorithm | env | median | goal | random | seconds | each seed |\n{'|---' * 7}|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.parallel) as pool:
         for name, env, _ in cases:  # before the threads, which would each make it
-            if "dataset" in ALGORITHMS[name].uses:
+            if needs_dataset(name):
                 dataset_of(env, Path(scratch))
         runs = [[pool.submit(measure, case, s, Path(scratch)) for s in seeds] for case in cases]
         for (name, env, _), each in zip(cases, runs, strict=True):

@@ -1,4 +1,4 @@
-"""Compares PPO's acting and update on a GPU with those on the CPU, and times both.
+"""Compares acting and updates on a GPU with those on the CPU, and times both.
 
 make gpu-check    # needs only torch, numpy and numba; ARGS=cpu tries the check itself
 
@@ -17,18 +17,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rollyard.algorithms.off_policy import update as replay
+from rollyard.algorithms.off_policy.network import ReplayNetwork
+from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, GAUSSIAN, Variant
 from rollyard.algorithms.ppo.engine import Coefficients
-from rollyard.algorithms.ppo.rollout import Rollout
 from rollyard.algorithms.ppo.torch_engine import TorchActor
 from rollyard.algorithms.ppo.update import Updater
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.scaling import Scaling
 from rollyard.nn.actor_critic import ActorCritic
-from rollyard.nn.compiled.sampling import draw_noise
 from rollyard.nn.devices import facts_of, training_device
+from rollyard.sampling.noise import draw_noise
+from rollyard.sampling.rollout import Rollout
 
-_OPTIONS, _STEPS, _SIDE = 6, 32, 84
+_OPTIONS, _STEPS, _SIDE, _UPDATES = 6, 32, 84, 8
 _COEFFICIENTS = Coefficients(3e-4, 0.2, 0.01, 0.5, 0.5, math.inf)
 # Of the size of the weights' change. A GPU's convolutions round to 10 bits, and bfloat16 to 7.
 _TOLERANCE, _BFLOAT16_TOLERANCE = 0.1, 0.5
@@ -54,7 +57,10 @@ class ImageField(NamedTuple):
     image: Layout = Layout()
 
 
-def network_of(hidden: list[int], memory: str, has_images: bool) -> ActorCritic:
+def parts_of(
+    hidden: tuple[int, ...], memory: str, has_images: bool, is_continuous: bool = False
+) -> tuple[Any, Any, Any, bool, None]:
+    """The arguments of a `TrunkNetwork`. It seeds torch, from which the weights are drawn."""
     features, frames = (0, 4) if has_images else (16, 1)
     encoder: Any = SimpleNamespace(num_features=features, images=[ImageField()] * has_images)
     encoder.measured = lambda: np.ones(features, bool)
@@ -67,10 +73,13 @@ def network_of(hidden: list[int], memory: str, has_images: bool) -> ActorCritic:
     decoder: Any = SimpleNamespace(choices=np.array([_OPTIONS]), size=1, num_continuous=0)
     decoder.num_options = decoder.num_outputs = _OPTIONS
     decoder.scaling = Scaling(*np.array([[0.0], [1], [0], [_OPTIONS - 1]]), np.ones(1, bool))
+    if is_continuous:
+        vars(decoder).update(size=_OPTIONS, num_continuous=_OPTIONS, num_options=0)
     settings: Any = SimpleNamespace(hidden=hidden, memory=memory, memory_size=128, frames=frames)
-    vars(settings).update(activation="tanh", log_std_init=0.0, convolutions=None)
+    vars(settings).update(activation="tanh", log_std_init=0.0, convolutions=None, memory_steps=16)
+    settings.needs_torch = memory != "none"
     torch.manual_seed(0)
-    return ActorCritic(encoder, decoder, settings, True, None, np.random.default_rng(0))
+    return encoder, decoder, settings, True, None
 
 
 def rollout_of(network: ActorCritic, actor: TorchActor, envs: int) -> tuple[Rollout, Any, float]:
@@ -78,7 +87,7 @@ def rollout_of(network: ActorCritic, actor: TorchActor, envs: int) -> tuple[Roll
     rng, inputs = np.random.default_rng(0), network.encoder.blank(envs, _OPTIONS)
     inputs = inputs._replace(memory=np.zeros((envs, network.memory_width), np.float32))
     rollout, seconds = Rollout.blank(inputs, 1, _STEPS), 0.0
-    actor.take_weights()
+    actor.start_rollout(rng, 0)
     for t, noise in enumerate(draw_noise(rng, network.decoder, _STEPS, envs)):
         inputs.features[:] = rng.standard_normal(inputs.features.shape)
         inputs.pixels[:] = rng.integers(256, size=inputs.pixels.shape, dtype=np.uint8)
@@ -102,25 +111,64 @@ def ppo(
     memory: str = "none",
     has_images: bool = False,
     mixed_precision: bool = False,
+    conjugate_gradient: tuple[int, float] | None = None,
 ) -> Outcome:
-    network = network_of(list(hidden), memory, has_images).move_to(device)
+    parts = parts_of(hidden, memory, has_images)
+    network = ActorCritic(*parts, np.random.default_rng(0)).move_to(device)
     params: Any = SimpleNamespace(epochs=2, minibatch_size=minibatch_size, sequence_steps=16)
     vars(params).update(gamma=0.99, gae_lambda=0.95, clip_rewards=None, level_critic=True)
     for switch in ("observations", "rewards", "advantages"):
         setattr(params, f"normalize_{switch}", True)
+    params.exploration = "none"
     params.mixed_precision = mixed_precision and device.type != "cpu"
     is_compiled = device.type == "cpu" and memory == "none" and not has_images and max(hidden) < 513
-    updater = Updater(network, params, "compiled" if is_compiled else "torch", seed=0)
+    engine = "compiled" if is_compiled else "torch"
+    updater = Updater(network, params, engine, seed=0, conjugate_gradient=conjugate_gradient)
+    target_kl = 0.01 if conjugate_gradient else math.inf
     actor, weights = TorchActor(network, envs), [network.snapshot().weights]
     for _ in range(2):  # the first time, kernels are loaded
         rollout, on_gpu, acting = rollout_of(network, actor, envs)
         started = time.perf_counter()
-        updater.update(rollout, _COEFFICIENTS, 0, on_gpu)
+        updater.update(rollout, _COEFFICIENTS._replace(target_kl=target_kl), 0, on_gpu)
         learning = time.perf_counter() - started
         weights.append(network.snapshot().weights)
     return Outcome(weights[1] - weights[0], envs * _STEPS / acting, envs * _STEPS / learning)
 
 
+def off_policy(device: torch.device, variant: Variant, has_images: bool = False) -> Outcome:
+    """Its learning is in rows of a minibatch a second. It does not act."""
+    is_continuous = variant.kind in (DETERMINISTIC, GAUSSIAN)
+
+    def new_network() -> ReplayNetwork:
+        parts = parts_of(() if has_images else (256, 256), "none", has_images, is_continuous)
+        return ReplayNetwork(*parts, variant=variant).move_to(device)
+
+    params = SimpleNamespace(buffer_size=1024, num_envs=8, minibatch_size=256, learning_starts=1)
+    vars(params).update(n_step=3, gamma=0.99, tau=0.005, target_update_steps=100, engine="auto")
+    vars(params).update(normalize_observations=True, normalize_rewards=True, clip_rewards=None)
+    vars(params).update(exploration="none", prioritized=False, max_grad_norm=10, updates_per_step=1)
+    updater, rng = replay.Updater(new_network, params, seed=0), np.random.default_rng(0)
+    network, decoder = updater.network, updater.network.decoder
+    rollout = Rollout.blank(network.encoder.blank(8, decoder.num_options), decoder.size, _STEPS)
+    features, pixels, masks, _ = rollout.inputs
+    features[:], masks[:] = rng.standard_normal(features.shape), True
+    pixels[:] = rng.integers(256, size=pixels.shape, dtype=np.uint8)
+    rollout.decisions[:] = rng.integers(2, size=rollout.decisions.shape)
+    rollout.rewards[:] = rollout.discounted_returns[:] = rollout.decisions[..., 0]
+    rollout.terminated[:] = rollout.truncated[:] = False
+    rollout.lengths[:] = np.arange(1, _STEPS + 1)[:, None]
+    updater.store(rollout._replace(final_inputs=rollout.final_inputs.at(slice(0))))
+    weights = [network.snapshot().weights]
+    for _ in range(2):  # the first time, kernels are loaded
+        started = time.perf_counter()
+        updater.update(0, _UPDATES, _COEFFICIENTS.lr, progress=0.0)
+        learning = time.perf_counter() - started
+        weights.append(network.snapshot().weights)
+    return Outcome(weights[1] - weights[0], math.nan, _UPDATES * params.minibatch_size / learning)
+
+
+_RAINBOW = Variant(ACTION_VALUES, double_q=True, dueling=True, noisy=True, atoms=51)
+_TD3 = Variant(DETERMINISTIC, 2, target_noise=0.2, target_noise_clip=0.5, policy_delay=2)
 _CNN = functools.partial(ppo, hidden=(), has_images=True)
 CASES: dict[str, tuple[Callable[[torch.device], Outcome], float]] = {
     "ppo, 64x64 MLP": (ppo, _TOLERANCE),
@@ -132,6 +180,11 @@ CASES: dict[str, tuple[Callable[[torch.device], Outcome], float]] = {
     "ppo, GRU": (functools.partial(ppo, memory="gru"), _TOLERANCE),
     "ppo, CNN": (_CNN, _TOLERANCE),
     "ppo, CNN in bfloat16": (functools.partial(_CNN, mixed_precision=True), _BFLOAT16_TOLERANCE),
+    "ppo, transformer": (functools.partial(ppo, memory="transformer"), _TOLERANCE),
+    "trpo": (functools.partial(ppo, conjugate_gradient=(15, 0.1)), _TOLERANCE),
+    "sac": (functools.partial(off_policy, variant=Variant(GAUSSIAN, 2)), _TOLERANCE),
+    "td3": (functools.partial(off_policy, variant=_TD3), _TOLERANCE),
+    "rainbow, CNN": (functools.partial(off_policy, variant=_RAINBOW, has_images=True), _TOLERANCE),
 }
 
 
@@ -153,7 +206,8 @@ def main(arguments: list[str]) -> int:
         error = np.linalg.norm(first.change - reference.change) / np.linalg.norm(reference.change)
         repeats = np.array_equal(first.change, again.change)
         speeds = again.acting, reference.acting, again.learning, reference.learning
-        cells = [name, f"{error:.1%}", "yes" if repeats else "NO", *map("{:,.0f}".format, speeds)]
+        cells = [name, f"{error:.1%}", "yes" if repeats else "NO"]
+        cells += ["" if math.isnan(speed) else f"{speed:,.0f}" for speed in speeds]
         print(f"| {' | '.join(cells)} |", flush=True)
         if not (error <= tolerance and repeats):
             failures.append(name)

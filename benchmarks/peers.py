@@ -4,6 +4,7 @@ Each peer is imported by its own function, since no environment has them all.
 """
 
 import functools
+import importlib
 import itertools
 import math
 import runpy
@@ -16,11 +17,23 @@ import gymnasium
 from gymnasium import wrappers
 
 from benchmarks import workloads
-from benchmarks.workloads import BARE, INVENTORY, REJAX, RLLIB, SB3, SBX, WORKLOADS, Workload
+from benchmarks.workloads import (
+    BARE,
+    INVENTORY,
+    REJAX,
+    RLLIB,
+    SB3,
+    SBX,
+    WORKLOADS,
+    ReplayWorkload,
+    Workload,
+)
 
 SECONDS = 6
 # Steps in one call of rejax, so that it spends its time in compiled code.
 _REJAX_STEPS = 32_768
+# Steps in one call of `learn`, so that its own start counts for little.
+_REPLAY_STEPS = {"dqn": 2048, "sac": 128}
 
 
 def steady_speed(one_round: Callable[[], object], steps: int) -> float:
@@ -114,10 +127,33 @@ def learning_speed(model: Any, workload: Workload) -> float:
     return steady_speed(lambda: model.learn(steps, reset_num_timesteps=False), steps)
 
 
+def replay_speed(library: str, workload: ReplayWorkload) -> float:
+    from stable_baselines3.common.env_util import make_vec_env
+
+    network = {"net_arch": workload.hidden}
+    model = getattr(importlib.import_module(library), workload.algorithm.upper())(
+        "MlpPolicy",
+        make_vec_env(functools.partial(make_env, workload.env), workload.num_envs),
+        train_freq=workload.rollout_steps,
+        gradient_steps=round(workload.updates_per_step * workload.batch_size),
+        batch_size=workload.minibatch_size,
+        buffer_size=workloads.BUFFER_SIZE,
+        learning_starts=workloads.LEARNING_STARTS,
+        learning_rate=workloads.LR,
+        gamma=workloads.GAMMA,
+        policy_kwargs=network,
+        device="cpu",
+    )
+    steps = _REPLAY_STEPS[workload.algorithm]
+    return steady_speed(lambda: model.learn(steps, reset_num_timesteps=False), steps)
+
+
 def stable_baselines3(workload: Workload) -> float:
     from sb3_contrib import RecurrentPPO
     from stable_baselines3 import PPO
 
+    if isinstance(workload, ReplayWorkload):
+        return replay_speed("stable_baselines3", workload)
     if "policy.memory" in workload.extra:
         one_lstm = {"shared_lstm": True, "enable_critic_lstm": False}
         network = one_lstm | {"lstm_hidden_size": workloads.MEMORY_SIZE}
@@ -133,6 +169,8 @@ def stable_baselines3(workload: Workload) -> float:
 def sbx(workload: Workload) -> float:
     from sbx import PPO
 
+    if isinstance(workload, ReplayWorkload):
+        return replay_speed("sbx", workload)
     return learning_speed(baselines_model(PPO, "MlpPolicy", workload), workload)
 
 

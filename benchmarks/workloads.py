@@ -1,4 +1,4 @@
-"""The settings that every contender is given: PPO with a separate 64x64 tanh actor and critic."""
+"""The settings that every contender is given. PPO has a separate 64x64 tanh actor and critic."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -6,6 +6,9 @@ from typing import Any
 
 LR, GAMMA, GAE_LAMBDA, CLIP, VALUE_COEF, MAX_GRAD_NORM = 3e-4, 0.99, 0.95, 0.2, 0.5, 0.5
 MEMORY_SIZE = 64
+# Learning starts at once, so that hardly a step is timed without its update.
+BUFFER_SIZE, LEARNING_STARTS = 100_000, 1
+_OF_PPO = "epochs", "gae_lambda", "clip", "value_coef", "max_grad_norm"
 
 RLLIB, SB3, SBX, REJAX = "stock RLlib", "Stable-Baselines3", "SBX", "rejax"
 BARE = "the envs alone"
@@ -50,6 +53,34 @@ class Workload:
         } | self.extra
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReplayWorkload(Workload):
+    """Stable-Baselines3's defaults, apart from these. Its `epochs` are unused."""
+
+    algorithm: str
+    updates_per_step: float
+    hidden: list[int]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        shared = {
+            key: value
+            for key, value in super().settings.items()
+            if key.removeprefix("params.") not in _OF_PPO
+        }
+        own = {
+            "algorithm": self.algorithm,
+            "policy.hidden": self.hidden,
+            "params.updates_per_step": self.updates_per_step,
+            "params.buffer_size": BUFFER_SIZE,
+            "params.learning_starts": LEARNING_STARTS,
+            "params.n_step": 1,
+        }
+        if self.algorithm == "dqn":
+            return shared | own | {"params.double_q": False, "params.dueling": False}
+        return shared | own | {"params.tau": 0.005}
+
+
 # With any wrapper, Rollyard steps Gymnasium's own env and not its compiled twin.
 PLAIN = {"wrappers": "[OrderEnforcing]"}
 _CLASSIC = Workload("CartPole-v1", 4, 128, 128, 4, 4_096_000, (RLLIB, SB3, SBX, REJAX))
@@ -66,6 +97,13 @@ _ATARI = {
     "evaluation.max_steps": 100,
 }
 
+_DQN = ReplayWorkload(
+    *("CartPole-v1", 8, 8, 64, 1, 800_000, (SB3, SBX)),
+    algorithm="dqn",
+    updates_per_step=0.25,
+    hidden=[64, 64],
+)
+
 WORKLOADS = {
     "classic": _CLASSIC,
     "classic-plain": replace(_CLASSIC, rollyard_steps=819_200, peers=(RLLIB, SB3), extra=PLAIN),
@@ -80,6 +118,14 @@ WORKLOADS = {
     "torch-atari": Workload("ALE/Pong-v5", 8, 128, 256, 4, 10_240, (SB3,), _ATARI),
     # Its background scrolls, so far fewer of its patches are alike.
     "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),
+    "dqn": _DQN,
+    "dqn-one-env": replace(_DQN, num_envs=1, rollout_steps=4, rollyard_steps=300_000),
+    "sac": ReplayWorkload(
+        *("Pendulum-v1", 1, 1, 256, 1, 2500, (SB3, SBX)),
+        algorithm="sac",
+        updates_per_step=1,
+        hidden=[256, 256],
+    ),
 }
 ON_TWO_CORES = {"Humanoid-v5": Workload("Humanoid-v5", 16, 128, 256, 4, 61_440), "wide": _WIDE}
 

@@ -142,3 +142,46 @@ class Remembers:
 
 def many_shelves(num_envs):
     return gymnasium.vector.SyncVectorEnv([lambda: Shelves("info")] * num_envs)
+
+
+class Lock(gymnasium.Env):
+    """Each of 30 places has one action that leads on, and one that leads back. Only the end pays.
+
+    Random actions get there less than once in a thousand episodes.
+    """
+
+    observation_space, action_space = spaces.Discrete(31), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        is_right = action == self.place * 7 // 3 % 2
+        self.place, self.time = max(self.place + (1 if is_right else -1), 0), self.time + 1
+        return self.place, float(self.place == 30), self.place == 30, self.time == 40, {}
+
+
+class Bits(gymnasium.Env):
+    """A goal env: flip bits to match a pattern. Its `compute_reward` takes one goal at a time."""
+
+    def __init__(self, size=10):
+        bits = spaces.MultiBinary(size)
+        self.observation_space = spaces.Dict(achieved_goal=bits, desired_goal=bits)
+        self.action_space, self.size = spaces.Discrete(size), size
+
+    def compute_reward(self, achieved, desired, info):
+        return 0.0 if np.array_equal(achieved, desired) else -1.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bits, self.goal = self.np_random.integers(2, size=(2, self.size), dtype=np.int8)
+        self.time = 0
+        return {"achieved_goal": self.bits, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.bits[action] ^= 1
+        self.time += 1
+        reward = self.compute_reward(self.bits, self.goal, {})
+        observation = {"achieved_goal": self.bits, "desired_goal": self.goal}
+        return observation, reward, reward == 0, self.time == self.size, {}

@@ -83,3 +83,14 @@ def go_on(run, longer=None):
         while run.end() is None:
             recorder.record(trial.advance())
     return train_result(run)
+
+
+def trainer_of(env, algorithm, **settings):
+    experiment = experiment_of(env, algorithm=algorithm, **settings)
+    return contextlib.closing(experiment.spec.build_trainer(experiment, None))
+
+
+def trained(env, algorithm, steps, **settings):
+    """A trainer that has spent its budget, and its last metrics."""
+    with trainer_of(env, algorithm, steps=steps, **settings) as trainer:
+        return trainer, trainer.train_until(steps).metrics

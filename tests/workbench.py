@@ -1,14 +1,15 @@
 """PPO without Ray, for tests of the maths."""
 
-from rollyard.algorithms.ppo.collector import Collector
 from rollyard.algorithms.ppo.params import PPOParams
-from rollyard.algorithms.ppo.trainer import choose_engine, coefficients_at
+from rollyard.algorithms.ppo.trainer import actor_for, coefficients_at
 from rollyard.algorithms.ppo.update import Updater
 from rollyard.config.schema import PolicySettings
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
 from rollyard.nn.building import build_network
+from rollyard.nn.placement import choose_engine
 from rollyard.policy.torch_network import export_actor
+from rollyard.sampling.collector import Collector
 
 
 class Workbench:
@@ -24,9 +25,9 @@ class Workbench:
             seed,
             self.params.normalize_observations,
         )
-        engine = choose_engine(self.params, self.network)
+        engine = choose_engine(self.params.engine, self.network)
         self.updater = Updater(self.network, self.params, engine, seed)
-        self.collector = Collector(envs, self.network, self.updater.engine_name, seed)
+        self.collector = Collector(envs, actor_for(self.params, self.network, envs.size), seed)
         self.env_steps = 0
 
     def collect(self):

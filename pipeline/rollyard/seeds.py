@@ -32,6 +32,7 @@ class Draws(enum.IntEnum):
     TORCH_GENERATOR = 17
     SCALES = 18
     SCORED_ACTIONS = 19
+    BONUS = 20
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:

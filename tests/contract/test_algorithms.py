@@ -1,7 +1,10 @@
 """Every algorithm as a trial: trained, saved, resumed and exported."""
 
+import contextlib
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +12,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from ray.rllib.algorithms.algorithm import Algorithm
 
 from rollyard import load_policy
 from rollyard.core.registry import ALGORITHMS
@@ -20,13 +24,16 @@ from tests.trials import experiment_of, finish, scratch_run
 
 ROLLOUTS = {"num_envs": 4, "rollout_steps": 16}
 REPLAY = ROLLOUTS | {"learning_starts": 64, "minibatch_size": 32}
+RLLIB_REPLAY = REPLAY | {"engine": "rllib"}
 DREAMS = {"model_size": "mini", "training_ratio": 2, "sequences": 4, "sequence_steps": 8}
 # An env, a budget and params that take a second or two.
 QUICK = {
-    **dict.fromkeys(("ppo", "a2c", "reinforce"), ("CartPole-v1", 1024, ROLLOUTS)),
+    **dict.fromkeys(("ppo", "a2c", "reinforce", "trpo"), ("CartPole-v1", 1024, ROLLOUTS)),
     **dict.fromkeys(("rllib_ppo", "appo", "impala"), ("CartPole-v1", 1024, ROLLOUTS)),
-    "dqn": ("CartPole-v1", 1024, REPLAY),
-    "sac": ("Pendulum-v1", 1024, REPLAY | {"num_envs": 2, "updates_per_step": 0.05}),
+    **dict.fromkeys(("dqn", "rainbow"), ("CartPole-v1", 1024, REPLAY)),
+    **dict.fromkeys(("ddpg", "td3", "sac"), ("Pendulum-v1", 1024, REPLAY | {"num_envs": 2})),
+    "rllib's dqn": ("CartPole-v1", 1024, RLLIB_REPLAY),
+    "rllib's sac": ("Pendulum-v1", 1024, RLLIB_REPLAY | {"num_envs": 2, "updates_per_step": 0.05}),
     "dreamerv3": ("CartPole-v1", 256, DREAMS | {"horizon": 3}),
     **dict.fromkeys(("bc", "marwil"), ("CartPole-v1", 2048, {"minibatch_size": 64})),
     **dict.fromkeys(("cql", "iql"), ("Pendulum-v1", 2048, {"minibatch_size": 64})),
@@ -39,8 +46,8 @@ SHARED_METRICS = {
     *("final/return_mean", "final/random_return_mean", "speed/steps_per_second"),
 }
 OWN_METRICS = {
-    **dict.fromkeys(("dqn", "q_learning", "sarsa"), "update/epsilon"),
-    **dict.fromkeys(("sac", "cql"), "value/q_mean"),
+    **dict.fromkeys(("dqn", "rllib's dqn", "rainbow", "q_learning", "sarsa"), "update/epsilon"),
+    **dict.fromkeys(("ddpg", "td3", "sac", "rllib's sac", "cql"), "value/q_mean"),
     **dict.fromkeys(("value_iteration", "policy_iteration"), "value/residual"),
     "dreamerv3": "update/model_loss",
 }
@@ -60,7 +67,8 @@ for line in sys.stdin:
 def quick_experiment(name, folder, share=1, **settings):
     env, steps, params = QUICK[name]
     steps //= share
-    if "dataset" in ALGORITHMS[name].uses:
+    name = name.removeprefix("rllib's ")
+    if ALGORITHMS[name].needs_dataset:
         logged(gymnasium.make(env), 5).to_parquet(folder / "log.parquet")
         settings["dataset"] = str(folder / "log.parquet")
     evaluation = {"every": steps // 4, "periodic_episodes": 2}
@@ -115,17 +123,17 @@ def test_it_trains_saves_resumes_and_exports(name, act_alone, tmp_path):
 
     resumed.best.save(tmp_path / "policy")
     policy = load_policy(tmp_path / "policy")
-    assert policy.algorithm == name
+    assert policy.algorithm == experiment.algorithm
     policy.reset(seed=0)
     first_action = policy.act(gymnasium.make(env).reset(seed=0)[0])
     assert np.array_equal(act_alone(tmp_path / "policy", env), first_action)
 
 
 def test_every_algorithm_is_tried_here():
-    assert QUICK.keys() == ALGORITHMS.keys()
+    assert QUICK.keys() >= ALGORITHMS.keys()
 
 
-@pytest.mark.parametrize("name", ["dqn", "impala", "marwil", "sarsa"])
+@pytest.mark.parametrize("name", ["sac", "rllib's dqn", "impala", "marwil", "sarsa"])
 def test_a_seed_repeats_its_run(name, tmp_path):
     def weights(seed):
         trial = Trial(
@@ -138,7 +146,7 @@ def test_a_seed_repeats_its_run(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["reinforce", "impala", "dqn"])
+@pytest.mark.parametrize("name", ["reinforce", "trpo", "impala", "rainbow", "rllib's dqn"])
 def test_remote_runners_share_the_budget(name, tmp_path):
     experiment = quick_experiment(name, tmp_path, **{"resources.env_runners": 2})
     events, summary = finish(Trial(experiment, scratch_run().checkpoints))
@@ -148,3 +156,24 @@ def test_remote_runners_share_the_budget(name, tmp_path):
     )
     assert 0.7 * summary.env_steps < episodes * length <= summary.env_steps
     assert series(events, "update/lr")
+
+
+@pytest.mark.slow
+def test_off_policy_runners_resume_exactly_and_survive_the_loss_of_one(tmp_path):
+    experiment = quick_experiment("sac", tmp_path, **{"resources.env_runners": 2})
+    with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as trainer:
+        assert isinstance(trainer.algorithm, Algorithm)
+        trainer.train_until(256)
+        trainer.save(tmp_path)
+        trainer.train_until(512)
+        expected = trainer.export_policy()._files()
+    with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as trainer:
+        trainer.load(tmp_path)
+        trainer.train_until(512)
+        assert trainer.export_policy()._files() == expected
+        runners = trainer.algorithm.env_runner_group
+        pids = runners.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False)
+        os.kill(pids[0], signal.SIGKILL)
+        progress = trainer.train_until(1024)
+    assert progress.env_steps >= 1024
+    assert any("Env runner 1 was lost" in text for text in progress.notices.values())

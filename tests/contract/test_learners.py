@@ -10,9 +10,9 @@ import pytest
 import ray
 
 from rollyard.algorithms.ppo.rllib.shares import share_out
-from rollyard.algorithms.ppo.rollout import Rollout
 from rollyard.core.errors import ProcessLostError
 from rollyard.rllib import PPOConfig
+from rollyard.sampling.rollout import Rollout
 from tests.trials import trial_of
 
 pytestmark = [

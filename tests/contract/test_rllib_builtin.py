@@ -30,6 +30,8 @@ def trainer_of():
 
         def trainer_of(env, name, steps=256, **settings):
             settings |= {"algorithm": name, "steps": steps}
+            if name in ("dqn", "sac"):
+                settings["params"] = settings.get("params", {}) | {"engine": "rllib"}
             experiment = resolve(env, keyword_layer(settings)).experiment
             trainer = experiment.spec.build_trainer(experiment, None)
             trainers.callback(trainer.close)

@@ -19,7 +19,7 @@ def resolved(line):
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("method", ["optuna", "grid"])
 def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(name, method):
-    dataset = "dataset=logs" if "dataset" in ALGORITHMS[name].uses else ""
+    dataset = "dataset=logs" if ALGORITHMS[name].needs_dataset else ""
     line = f"A algorithm={name.upper()} search.method={method} {dataset}"
     experiment = with_search(resolved(line)).experiment
     assert from_yaml(to_yaml(experiment), "") == experiment
@@ -33,14 +33,20 @@ def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("A algorithm=td3", "algorithm"),
+        ("A algorithm=td4", "algorithm"),
         ("A algorithm=dqn params.clip=0.1", r"params\.clip.*ppo, rllib_ppo, appo"),
         ("A algorithm=reinforce params.value_coef=1", r"params\.value_coef"),
         ("A algorithm=bc", "dataset=DIR"),
-        ("A dataset=logs", "ppo has no use for dataset.*bc, marwil, cql, iql"),
+        ("A dataset=logs", "ppo has no use for dataset.*sac, bc, marwil, cql, iql"),
         ("A algorithm=sac policy.memory=gru", r"no use for policy\.memory.*ppo, a2c, reinforce"),
-        ("A algorithm=sac policy.hidden=[]", "needs a hidden layer"),
-        ("A algorithm=dqn init_from=run", "no use for init_from"),
+        ("A algorithm=sac params.engine=rllib policy.hidden=[]", "needs a hidden layer"),
+        ("A algorithm=dqn params.engine=rllib init_from=run", "RLlib's dqn has no use for init_"),
+        ("A algorithm=dqn params.engine=rllib params.her=true", "RLlib's dqn lacks it"),
+        ("A algorithm=dqn params.engine=torch params.rllib.a=1", "expected rllib, since"),
+        ("A algorithm=td3 params.engine=rllib", "must be 'auto', 'torch' or 'compiled'"),
+        ("A algorithm=trpo resources.learners=2", r"no use for resources\.learners"),
+        ("A params.exploration=rnd resources.learners=2", "needs a single learner"),
+        ("A policy.memory=lstm policy.memory_steps=8", "only a transformer"),
         ("A algorithm=sarsa resources.gpus=1", r"no use for resources\.gpus"),
     ],
 )
@@ -55,13 +61,18 @@ def test_a_setting_that_the_algorithm_would_ignore_is_refused(line, message):
         (
             "Pendulum-v1 algorithm=dqn",
             "dqn takes one discrete action, and this env has continuous actions",
-            "ppo, a2c, reinforce, rllib_ppo, appo, impala, sac, dreamerv3; and with a dataset, bc, "
-            "marwil, cql, iql.",
+            "ppo, a2c, reinforce, trpo, ddpg, td3, sac, rllib_ppo, appo, impala, dreamerv3; and "
+            "with a dataset, bc, marwil, cql, iql.",
         ),
         ("CartPole-v1 algorithm=sarsa", "needs whole-numbered observations", "ppo, a2c"),
         ("Blackjack-v1 algorithm=value_iteration", "transition table", ".*q_learning, sarsa;"),
-        ("Taxi-v3 algorithm=dqn", "action_masks=false", "ppo, a2c, reinforce, q_learning"),
-        ("tests.tasks:Spot algorithm=dqn", "takes no images", "ppo, a2c, reinforce.$"),
+        ("Taxi-v3 algorithm=appo", "action_masks=false", ".*trpo, dqn, rainbow, sac, q_learning"),
+        ("tests.tasks:Spot algorithm=appo", "takes no images", "ppo, .*trpo, dqn, rainbow, sac.$"),
+        (
+            "CartPole-v1 algorithm=td3",
+            "td3 takes continuous actions",
+            ".*trpo, dqn, rainbow, sac, ",
+        ),
         ("Pendulum-v1 search.space.algorithm.choice=[ppo,dqn]", "dqn takes one", "ppo"),
     ],
 )
@@ -85,6 +96,6 @@ def test_a_searched_algorithm_starts_from_its_own_defaults_and_takes_the_keys_th
         searched(experiment, {"algorithm": name, "params.n_step": 5, "params.clip": 0.3}, "")
         for name in ("ppo", "dqn", "a2c")
     )
-    assert [each.params.lr for each in (ppo, dqn, a2c)] == [0.5, 1e-3, 0.25]
+    assert [each.params.lr for each in (ppo, dqn, a2c)] == [0.5, 3e-3, 0.25]
     assert (ppo.params.clip, dqn.params.n_step, dqn.policy.activation) == (0.3, 5, "relu")
     assert {(each.steps, each.params.num_envs) for each in (ppo, dqn, a2c)} == {(100_000, 4)}

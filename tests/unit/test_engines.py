@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from rollyard.algorithms.ppo.compiled.actor import CompiledActor
 from rollyard.algorithms.ppo.compiled.engine import CompiledEngine
 from rollyard.algorithms.ppo.engine import Batch, Coefficients
+from rollyard.algorithms.ppo.minibatches import minibatch_bounds
 from rollyard.algorithms.ppo.params import PPOParams
-from rollyard.algorithms.ppo.rollout import minibatch_bounds
 from rollyard.algorithms.ppo.torch_engine import TorchActor, TorchEngine, ppo_loss
 from rollyard.algorithms.ppo.trainer import choose_engine
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.adam import ADAM_EPSILON, AdamState
 from rollyard.nn.building import build_network
-from rollyard.nn.compiled.sampling import draw_noise
 from rollyard.nn.compiled.second_core import SecondCore, claim, hand_in, offer, take_back
 from rollyard.nn.network import InputTensors
+from rollyard.sampling.noise import draw_noise
 from tests.random_spaces import nested_spaces
 
 PLAIN = Coefficients(1e-3, 0.2, 0.01, 0.5, 0.5, math.inf)

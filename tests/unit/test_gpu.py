@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from rollyard.algorithms.off_policy.trainer import LocalTrainer
 from rollyard.algorithms.ppo.trainer import PPOTrainer, coefficients_at
 from rollyard.core.errors import InputError
 from rollyard.nn.devices import training_device
@@ -21,12 +22,13 @@ NETWORKS = {
     "continuous": ("Pendulum-v1", {"frames": 2}),
     "large": ("CartPole-v1", {"hidden": [720, 720]}),
     "lstm": ("CartPole-v1", {"memory": "lstm"}),
+    "transformer": ("CartPole-v1", {"memory": "transformer", "memory_steps": 3}),
     "images": ("tests.known_envs:Sprites", {"frames": 2}),
     "images and gru": ("tests.known_envs:Sprites", {"memory": "gru"}),
     "custom": ("FrozenLake-v1", {"custom": "tests.networks:Lookup"}),
     "own rnn": ("CartPole-v1", {"custom": "tests.networks:Compacting"}),
 }
-ACTING_ON_THE_CPU = ("small", "continuous", "lstm")
+ACTING_ON_THE_CPU = ("small", "continuous", "lstm", "transformer")
 
 
 def trainer_on(device, name, **params):
@@ -75,7 +77,10 @@ def counts_of_an_update(name, **params):
         collect, update = trainer.collector.collect, trainer.updater.update
         counts.clear()
         rollout = collect(STEPS, trainer.updater.params, 0)
-        on_gpu, acting = trainer.collector.take_inputs_on_gpu(), counts.copy()
+        on_gpu = None
+        if name not in ACTING_ON_THE_CPU:
+            on_gpu = trainer.actor.take_inputs_on_gpu(trainer.collector.inputs)
+        acting = counts.copy()
         counts.clear()
         update(rollout, coefficients_at(trainer.updater.params, 0), 0, on_gpu)
         return acting, counts.copy(), sum(part.nbytes for part in rollout.inputs), rollout
@@ -99,6 +104,56 @@ def test_the_inputs_of_a_rollout_cross_the_bus_once(name):
     assert inputs <= acting["bytes up"] + update["bytes up"] <= inputs + finals + others
     assert acting["bytes up"] == (0 if name in ACTING_ON_THE_CPU else inputs)
     assert acting["downloads"] <= 3 * STEPS
+
+
+OTHERS = {
+    "trpo": ("trpo", "lstm", {"rollout_steps": 16, "minibatch_size": 16, "cg_iterations": 2}),
+    "dqn": ("dqn", "custom", {"prioritized": True}),
+    "rainbow": ("rainbow", "images", {"prioritized": False}),
+    "td3": ("td3", "continuous", {}),
+    "sac": ("sac", "continuous", {}),
+    "discrete sac": ("sac", "own rnn", {}),
+}
+
+
+def other_trainer_on(device, name, **changes):
+    algorithm, network, params = OTHERS[name]
+    (env, policy), kind = NETWORKS[network], PPOTrainer
+    if algorithm != "trpo":
+        kind, params = (
+            LocalTrainer,
+            params | {"learning_starts": 1, "minibatch_size": 8, "lr": 1e-4},
+        )
+        params |= {"rollout_steps": STEPS, "updates_per_step": 0.1}
+    params = params | {"num_envs": ENVS, "engine": "torch"} | changes
+    experiment = experiment_of(env, algorithm=algorithm, policy=policy, params=params, steps=1000)
+    return contextlib.closing(kind(experiment, device))
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_algorithms_also_do_on_a_gpu_what_they_do_on_a_cpu(name, tmp_path):
+    with other_trainer_on(CPU, name) as on_cpu:
+        on_cpu.train_until(64)
+    with simulated_gpu():
+        with other_trainer_on(GPU, name) as first:
+            first.train_until(64)
+            first.save(tmp_path)
+        with other_trainer_on(GPU, name) as restored:
+            restored.load(tmp_path)
+            tensors = restored.export_policy()._network.tensors
+            assert restored.updater.network.weights.device == GPU
+            assert restored.train_until(128).env_steps == 128
+    for key, expected in on_cpu.export_policy()._network.tensors.items():
+        np.testing.assert_allclose(tensors[key], expected, atol=1e-3, err_msg=key)
+
+
+@pytest.mark.parametrize("name", ["rainbow", "td3", "sac", "discrete sac"])
+def test_without_priorities_no_off_policy_minibatch_waits(name):
+    with simulated_gpu() as counts, other_trainer_on(GPU, name, updates_per_step=1) as trainer:
+        trainer.updater.store(trainer.collector.collect(STEPS, trainer.params, 0))
+        counts.clear()
+        trainer.updater.update(0, 6, 1e-4, 0)
+    assert (counts["waits"], counts["downloads"]) == (1, 0)
 
 
 def test_an_rnn_that_moves_its_weights_is_still_trained():
@@ -136,7 +191,7 @@ BARE_MACHINE = """
 import runpy, sys
 for name in ("gymnasium", "pydantic", "ray", "mlflow", "ruamel", "psutil", "safetensors", "scipy"):
     sys.modules[name] = None
-sys.argv[1:] = ["cpu", "64x64", "GRU"]
+sys.argv[1:] = ["cpu", "64x64", "GRU", "sac"]
 runpy.run_module("benchmarks.gpu_check", run_name="__main__")
 """
 
@@ -144,4 +199,4 @@ runpy.run_module("benchmarks.gpu_check", run_name="__main__")
 def test_the_check_for_a_real_gpu_needs_only_torch_numpy_and_numba():
     root = Path(__file__).parents[2]
     printed = subprocess.check_output([sys.executable, "-c", BARE_MACHINE], cwd=root, text=True)
-    assert printed.count("| 0.0% | yes |") == 2
+    assert printed.count("| 0.0% | yes |") == 3

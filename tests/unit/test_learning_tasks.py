@@ -11,6 +11,7 @@ from tests.tasks import Echo, Recall, Shelves, Spot
 from tests.workbench import Workbench
 
 QUICK = {"num_envs": 8, "rollout_steps": 32, "minibatch_size": 128, "epochs": 4, "lr": 5e-3}
+MEMORIES = "lstm", "gru", "transformer"
 
 ANSWERS = {
     "Discrete from -1": (spaces.Discrete(3, start=-1), [-1, 1]),
@@ -72,7 +73,9 @@ def test_the_best_legal_action_is_learned_under_each_kind_of_mask(convention, en
     assert result.random_return_mean == pytest.approx(1 / 3, abs=0.06)
 
 
-@pytest.mark.parametrize("policy", [{"memory": "lstm"}, {"memory": "gru"}, {"frames": 6}], ids=str)
+@pytest.mark.parametrize(
+    "policy", [*({"memory": kind} for kind in MEMORIES), {"frames": 6}], ids=str
+)
 def test_a_cue_is_recalled_and_forgotten_between_episodes(policy, tmp_path):
     bench = Workbench(Recall, policy=policy, **QUICK)
     bench.train(8000)
@@ -80,7 +83,10 @@ def test_a_cue_is_recalled_and_forgotten_between_episodes(policy, tmp_path):
     assert score(bench.policy(), bench.source, 50, seed=0).return_mean == 1
 
 
-@pytest.mark.parametrize("policy", [{}, {"frames": 5}], ids=str)
+# Each of the transformer's two layers looks that many steps back.
+@pytest.mark.parametrize(
+    "policy", [{}, {"frames": 5}, {"memory": "transformer", "memory_steps": 2}], ids=str
+)
 def test_without_enough_memory_the_cue_is_a_guess(policy):
     bench = Workbench(Recall, policy=policy, **QUICK)
     bench.train(8000)
@@ -89,7 +95,7 @@ def test_without_enough_memory_the_cue_is_a_guess(policy):
     )
 
 
-@pytest.mark.parametrize("memory", ["lstm", "gru"])
+@pytest.mark.parametrize("memory", MEMORIES)
 def test_sequences_in_the_update_give_the_probabilities_of_the_steps_taken(memory):
     settings = QUICK | {"lr": 1e-12, "minibatch_size": 37, "normalize_observations": False}
     bench = Workbench(Recall, limit=4, policy={"memory": memory}, sequence_steps=3, **settings)

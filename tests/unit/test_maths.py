@@ -9,15 +9,16 @@ from hypothesis import strategies as st
 
 from rollyard.algorithms.ppo.advantages import explained_variance, generalized_advantages
 from rollyard.algorithms.ppo.engine import Coefficients
-from rollyard.algorithms.ppo.rollout import minibatch_bounds, sequence_starts, shuffled_rows
+from rollyard.algorithms.ppo.minibatches import minibatch_bounds, sequence_starts, shuffled_rows
 from rollyard.algorithms.ppo.torch_engine import ppo_loss
 from rollyard.config.params import scheduled
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.nn.compiled.mlp import tanh
-from rollyard.nn.compiled.sampling import Sampler, draw_noise, sample
+from rollyard.nn.compiled.sampling import Sampler, sample
 from rollyard.nn.distribution import ActionDistribution
 from rollyard.nn.network import InputTensors
 from rollyard.nn.normalizers import RunningMoments
+from rollyard.sampling.noise import draw_noise
 from tests.known_envs import Endless
 from tests.workbench import Workbench
 

@@ -41,7 +41,11 @@ def test_normalisation_scaling_and_clipping_are_in_the_graph_for_any_batch(tmp_p
     assert b"rollyard/policy" not in (tmp_path / "new/policy.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("policy", [{"memory": "lstm"}, {"frames": 6}], ids=str)
+@pytest.mark.parametrize(
+    "policy",
+    [{"memory": "lstm"}, {"memory": "transformer", "memory_steps": 5}, {"frames": 6}],
+    ids=str,
+)
 def test_the_graph_recalls_through_its_state(policy, tmp_path):
     bench = Workbench(Recall, policy=policy, **QUICK)
     bench.train(8000)

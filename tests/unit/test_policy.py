@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
-from rollyard.algorithms.ppo.fine_tuning import starting_tensors
+from rollyard.algorithms.ppo.trainer import tensors_to_start_from
 from rollyard.api.training import with_initial_policy
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
@@ -201,7 +201,7 @@ def test_a_run_from_a_policy_acts_at_first_exactly_as_that_policy(is_normalized,
     experiment = resolved.experiment
     assert f"params.normalize_observations is {is_normalized}" in resolved.notices[0]
     pupil = Workbench(Dial, seed=1, policy=dict(experiment.policy), **dict(experiment.params))
-    pupil.updater.start_from(starting_tensors(initial.policy, experiment.policy))
+    pupil.updater.start_from(tensors_to_start_from(initial.policy, experiment.policy))
     for observation in np.float32([[3], [40], [-100]]):
         assert pupil.policy().act(observation) == initial.policy.act(observation)
 

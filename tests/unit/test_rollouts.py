@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from rollyard import RunError
-from rollyard.algorithms.ppo.rollout import Rollout
 from rollyard.environment.batch.python import PythonBatch
+from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Episodes, episode_seeds
 from tests.known_envs import Counter, Faulty
 from tests.workbench import Workbench

@@ -104,9 +104,12 @@ def test_exploring_keeps_to_the_mask_and_ties_are_broken_evenly():
         np.tile([9.0, 1, 1, 0], (6000, 1)),
         np.tile([False, True, True, True], (6000, 1)),
     )
-    actions = epsilon_greedy(values, masks, 0.3, np.random.default_rng(0))
+    uniforms = np.random.default_rng(0).random(len(values))
+    actions = [
+        epsilon_greedy(*row, 0.3, u) for *row, u in zip(values, masks, uniforms, strict=True)
+    ]
     assert np.bincount(actions) / 6000 == pytest.approx([0, 0.45, 0.45, 0.1], abs=0.02)
-    assert actions.min() == 1
+    assert min(actions) == 1
 
 
 def test_every_observation_has_a_state_of_its_own():

@@ -27,6 +27,9 @@ _OTHER_NAMES = {
     "params.gamma": ["discount"],
     "params.buffer_size": ["capacity", "replay_size"],
     "params.atoms": ["num_atoms"],
+    "params.her": ["replay_buffer_class", "hindsight"],
+    "params.policy_delay": ["policy_frequency"],
+    "params.target_noise": ["target_policy_noise", "policy_noise"],
     "dataset": ["input", "data"],
     "params.clip": ["clip_range", "clip_param", "clip_coef"],
     "params.entropy_coef": ["ent_coef"],
@@ -109,6 +112,8 @@ def place_of(path: tuple[str, ...], layers: Sequence[Layer]) -> str | None:
 
 def suggestion(path: tuple[str, ...], algorithm: str) -> str:
     keys = list(setting_keys(algorithm))
+    if ".".join(path) in keys and len(path) > 1 and path[0] == "params":
+        return f"RLlib's {algorithm} lacks it. Set params.engine to auto, without params.rllib."
     if ".".join(path) in keys:
         section, _, name = ".".join(path).partition(".")
         return f"In a file, write `{name}:` on an indented line under `{section}:`."

@@ -47,6 +47,7 @@ AnyCase = BeforeValidator(_lower)
 # A list or a mapping whose lines are all commented out reads as null.
 OrEmpty = BeforeValidator(lambda value: [] if value is None else value)
 OrNoKeys = BeforeValidator(lambda value: {} if value is None else value)
+OrNone = BeforeValidator(lambda value: "none" if value is None or value is False else value)
 Keywords = Annotated[dict[str, Any], OrNoKeys]
 Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
 

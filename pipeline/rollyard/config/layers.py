@@ -12,7 +12,7 @@ from typing import Any
 from rollyard.config import yaml_text
 from rollyard.config.yaml_text import KeyPath
 from rollyard.core.errors import InputError
-from rollyard.core.registry import ALGORITHMS
+from rollyard.core.registry import ALGORITHMS, rllib_version, spec_for
 
 # No default or preset sets these, so a null for one can only mean "without it".
 _CLEARED_BY_NULL = (
@@ -71,16 +71,25 @@ def algorithm_in(asked: Mapping[str, Any]) -> str:
 
 def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
     """What lies under the `asked` settings: their algorithm's defaults, and any preset."""
-    layers = [Layer("defaults", ALGORITHMS[algorithm_in(asked)].defaults)]
+    name, layers = algorithm_in(asked), []
+    if rllib_version(name) and _searches_rllib(asked):
+        layers.append(Layer("search.space", {"params": {"engine": "rllib"}}))
+    spec = spec_for(name, merge([*layers, Layer("", dict(asked))]).get("params"))
+    layers.append(Layer("defaults", spec.defaults))
     if str(asked.get("preset", "auto")).lower() == "auto":
-        layers.append(_preset_layer(asked))
+        layers.append(_preset_layer(asked, spec.presets))
     return layers
 
 
-def _preset_layer(asked: Mapping[str, Any]) -> Layer:
+def _searches_rllib(asked: Mapping[str, Any]) -> bool:
+    space = _section(asked, ["search", "space"])
+    keys = [*map(str, space), *(f"params.{key}" for key in _section(space, ["params"]))]
+    return any(key.startswith("params.rllib") for key in keys)
+
+
+def _preset_layer(asked: Mapping[str, Any], path: Path | None) -> Layer:
     """The first preset whose pattern fits the env of the `asked` settings."""
-    env, algorithm = str(asked.get("env")), algorithm_in(asked)
-    path, config = ALGORITHMS[algorithm].presets, asked.get("env_config")
+    env, algorithm, config = str(asked.get("env")), algorithm_in(asked), asked.get("env_config")
     is_atari_without_screen = isinstance(config, dict) and config.get("obs_type") == "ram"
     if path is None or is_atari_without_screen:
         return Layer("no preset", {})

@@ -1,15 +1,26 @@
 """What the `params` of several algorithms have in common. Each family's spec.py has its own."""
 
 import math
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollyard.config.fields import ConflictError, Count, Section
+from rollyard.config.fields import (
+    AnyCase,
+    ConflictError,
+    Count,
+    NotNegative,
+    OrNone,
+    Positive,
+    Section,
+    Share,
+    Switch,
+)
 
 MAX_BATCH = 2**24
 
 EnvCount = Annotated[Count, Field(le=65_536)]
+ActionNoise = Annotated[Literal["white", "pink"], AnyCase]
 Epochs = Annotated[Count, Field(le=1000)]
 # The usual values of the params that many algorithms have, for `AlgorithmSpec.search`.
 GAMMAS = {"gamma": (0.9, 0.95, 0.98, 0.99, 0.995, 0.999)}
@@ -17,11 +28,12 @@ GAE_LAMBDAS = {"gae_lambda": (0.7, 0.8, 0.9, 0.95, 0.98)}
 ENTROPY_COEFS = {"entropy_coef": (0.0, 0.001, 0.003, 0.01, 0.03)}
 CLIPS = {"clip": (0.1, 0.2, 0.3)}
 EPOCH_COUNTS = {"epochs": (2, 4, 10)}
+# Each is a setting, the one that it depends on, and the value of that under which it does nothing.
+Dependencies = tuple[tuple[str, str, Any], ...]
 
 
 class Params(Section):
-    # A setting, the one that it depends on, and the value of that one under which it does nothing.
-    dependencies: ClassVar[tuple[tuple[str, str, Any], ...]] = ()
+    dependencies: ClassVar[Dependencies] = ()
 
     @property
     def names_code(self) -> bool:
@@ -77,6 +89,22 @@ class RolloutParams(EnvParams):
                 keys, "a batch of one step has no advantages to normalise. Raise one of them."
             )
         return self
+
+
+class SamplingParams(RolloutParams):
+    """The params of an algorithm that gathers its experience with a `Collector`."""
+
+    dependencies: ClassVar[Dependencies] = (
+        ("params.exploration_coef", "params.exploration", "none"),
+    )
+
+    gamma: Share = 0.99
+    normalize_observations: Switch = True
+    normalize_rewards: Switch = True
+    clip_rewards: Positive | None = None
+    exploration: Annotated[Literal["none", "rnd", "count", "icm"], AnyCase, OrNone] = "none"
+    exploration_coef: NotNegative = 1.0
+    action_noise: ActionNoise = "white"
 
 
 def scheduled(start: float, shape: str, progress: float) -> float:

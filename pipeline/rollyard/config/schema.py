@@ -25,6 +25,7 @@ from rollyard.config.fields import (
     Number,
     OrEmpty,
     OrNoKeys,
+    OrNone,
     Positive,
     Section,
     Share,
@@ -39,7 +40,7 @@ from rollyard.config.params import EnvParams, Params
 from rollyard.config.secrets import secrets_in
 from rollyard.config.tags import Tags
 from rollyard.core.interfaces import AlgorithmSpec, Task
-from rollyard.core.registry import ALGORITHMS, algorithms_using
+from rollyard.core.registry import ALGORITHMS, algorithms_using, spec_for
 
 MAX_TRIALS, MAX_SEEDS = 10_000, 1000
 
@@ -54,10 +55,6 @@ def _algorithm(name: Any) -> str:
 
 
 AlgorithmName = Annotated[str, BeforeValidator(_algorithm)]
-
-
-def _or_none(value: Any) -> Any:
-    return "none" if value is None or value is False else value
 
 
 # "Name", or {"Name": its keyword arguments}.
@@ -115,8 +112,9 @@ class PolicySettings(Section):
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
     log_std_init: Annotated[Number, Field(ge=-10, le=5)] = 0.0
     frames: Annotated[Count, Field(le=64)] = 1
-    memory: Annotated[Literal["none", "lstm", "gru"], AnyCase, BeforeValidator(_or_none)] = "none"
+    memory: Annotated[Literal["none", "lstm", "gru", "transformer"], AnyCase, OrNone] = "none"
     memory_size: Width = 64
+    memory_steps: Annotated[Count, Field(le=1024)] = 32
     convolutions: Annotated[list[Convolution], Field(max_length=16)] | None = None
     custom: Text | None = None
     custom_config: dict[str, Any] = {}
@@ -244,7 +242,7 @@ class Experiment(Section):
 
     @property
     def spec(self) -> AlgorithmSpec:
-        return ALGORITHMS[self.algorithm]
+        return spec_for(self.algorithm, vars(self.params))
 
     @property
     def num_envs(self) -> int:
@@ -260,7 +258,8 @@ class Experiment(Section):
     def _params_of_the_algorithm(cls, given: Any, info: ValidationInfo) -> Params:
         if "algorithm" not in info.data:  # that is then the one thing to report
             return Params()
-        return ALGORITHMS[info.data["algorithm"]].params.model_validate(given)
+        values = vars(given) if isinstance(given, Params) else given
+        return spec_for(info.data["algorithm"], values).params.model_validate(given)
 
     @model_validator(mode="after")
     def _algorithm_can_use_it(self) -> Self:
@@ -271,13 +270,19 @@ class Experiment(Section):
         if self.evaluation.actions == "sampled" and not spec.can_sample:
             raise ConflictError(
                 ["algorithm", "evaluation.actions"],
-                f"{name} learns action values, so it has no distribution to sample. Use auto.",
+                f"{name} learns no distribution to sample. Use auto.",
             )
         for key in OPTIONAL_SETTINGS:
             section, _, setting = key.rpartition(".")
             holder = getattr(self, section) if section else self
             is_set = getattr(holder, setting) != type(holder).model_fields[setting].default
             if is_set and key not in spec.uses:
+                if key in ALGORITHMS[name].uses:
+                    raise ConflictError(
+                        ["params.engine", key],
+                        f"RLlib's {name} has no use for {key}. Leave it out, or set params.engine "
+                        "to auto and leave params.rllib out.",
+                    )
                 raise ConflictError(
                     ["algorithm", key],
                     f"{name} has no use for {key}. Leave it out, or choose from "
@@ -313,6 +318,12 @@ class Experiment(Section):
         if any(stage.until_return is None for stage in self.curriculum[:-1]):
             raise ConflictError(
                 ["curriculum"], "each stage but the last needs an until_return, or it never ends."
+            )
+        has_window = self.policy.memory_steps != PolicySettings().memory_steps
+        if has_window and self.policy.memory != "transformer":
+            raise ConflictError(
+                ["policy.memory_steps", "policy.memory"],
+                "only a transformer attends to a number of steps. Leave the first out.",
             )
         if self.policy.custom_config and not self.policy.custom:
             raise ConflictError(["policy.custom_config"], "this is for a policy.custom; name one.")

@@ -89,7 +89,8 @@ def _other_algorithms(resolved: Resolved, search: Search) -> dict[str, dict[str,
     starts = {}
     for name in [name for name in names if name != experiment.algorithm]:
         own = Layer("", {str(k): v for k, v in search.per_algorithm.get(name, {}).items()})
-        values = merge([*starting_layers(asked | {"algorithm": name}), shared, own])
+        its_own = {"algorithm": name, "params": own.values.get("params")}
+        values = merge([*starting_layers(asked | its_own), shared, own])
         settings = {"algorithm": name, "params": values["params"], "policy": values["policy"]}
         where = place_of(("search", "space", "algorithm"), layers)
         start = changed(experiment, settings, f"{where}: search.space.algorithm")

@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 
 from rollyard.core.interfaces import AlgorithmSpec, Policy
 
-_FAMILIES = ("ppo", "rllib_builtin", "tabular")
+_FAMILIES = ("ppo", "off_policy", "rllib_builtin", "tabular")
 _POLICY_KINDS = {"single_agent": "rollyard.policy.policy:SingleAgentPolicy"}
 
 
@@ -33,6 +33,24 @@ class _Algorithms(Mapping[str, AlgorithmSpec]):
 
 
 ALGORITHMS = _Algorithms()
+
+
+def rllib_version(name: str) -> AlgorithmSpec | None:
+    """RLlib's version of an algorithm that Rollyard also has."""
+    specs = pkgutil.resolve_name("rollyard.algorithms.rllib_builtin.spec:OTHER_VERSIONS")
+    return next((spec for spec in specs if spec.name == name), None)
+
+
+def spec_for(name: str, params: object) -> AlgorithmSpec:
+    """The spec that runs these `params`, which need not have been checked.
+
+    What release 0.1.0 stored has the key `rllib` and no `engine`, and so stays with RLlib.
+    """
+    given = params if isinstance(params, Mapping) else {}
+    engine = given.get("engine", "rllib" if "rllib" in given else "auto")
+    if str(engine).lower() == "rllib" or given.get("rllib"):
+        return rllib_version(name) or ALGORITHMS[name]
+    return ALGORITHMS[name]
 
 
 def algorithms_using(setting: str) -> list[str]:

@@ -66,14 +66,7 @@ def to_features(encoder: ObservationEncoder, values: np.ndarray) -> np.ndarray:
 
 
 def from_features(encoder: ObservationEncoder, features: np.ndarray) -> np.ndarray:
-    parts = []
-    for field in encoder.others:
-        if not field.one_hot:
-            parts.append(features[:, field.columns])
-            continue
-        for start, count, low in zip(field.zeros + field.low, field.counts, field.low, strict=True):
-            parts.append(features[:, start : start + count].argmax(axis=1)[:, None] + low)
-    return np.hstack(parts)
+    return np.hstack([field.values_in(features) for field in encoder.others])
 
 
 def _names(root: str, fields: Iterable[Field | ActionField]) -> list[str]:

@@ -106,6 +106,16 @@ def read_dataset(
     return Dataset(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def read_dataset_with_notices(
+    path: str, encoder: ObservationEncoder, decoder: ActionDecoder
+) -> tuple[Dataset, list[str]]:
+    notices: list[str] = []
+    dataset = read_dataset(path, encoder, decoder, notices.append)
+    if others := ", ".join(file.name for file in files_of(path)[1]):
+        notices.append(f"dataset: only Parquet and CSV are read, so not {others:.200}.")
+    return dataset, notices
+
+
 def files_of(path: str) -> tuple[list[Path], list[Path]]:
     """The files that are read, and those that are not. Hidden and marker files are in neither."""
     if is_address(path):

@@ -13,6 +13,7 @@ from rollyard.core.records import Progress
 
 _WINDOW = 100
 _LONGEST_ARRAY = 64
+_NO_RANGE = math.inf, -math.inf
 
 # A return and a length.
 Episode = tuple[float, int]
@@ -25,6 +26,7 @@ class EnvReport:
     notices: dict[str, str] = field(default_factory=dict)
     # The sum and the count of each `info` metric.
     tallies: dict[str, tuple[float, int]] = field(default_factory=dict)
+    reward_range: tuple[float, float] = _NO_RANGE
 
     def note(self, subject: str, text: str) -> None:
         self.notices.setdefault(subject, text)
@@ -43,16 +45,23 @@ class EnvReport:
                 if ends_episode:
                     self._count(f"{key}/at_end", float(value), 1)
 
+    def count_rewards(self, lowest: float, highest: float) -> None:
+        self.reward_range = min(self.reward_range[0], lowest), max(self.reward_range[1], highest)
+
     def absorb(self, other: "EnvReport") -> None:
+        self.count_rewards(*other.reward_range)
         self.masked |= other.masked
         self.notices = other.notices | self.notices
         for name, (total, count) in other.tallies.items():
             self._count(name, total, count)
 
     def progress(self, env_steps: int, metrics: dict[str, float]) -> Progress:
-        """A point of the curve, with the notices and the `info` means since the last point."""
+        """A point of the curve, with what has been found since the last one."""
         tallies, self.tallies = self.tallies, {}
         means = {f"info/{name}": total / count for name, (total, count) in tallies.items()}
+        (lowest, highest), self.reward_range = self.reward_range, _NO_RANGE
+        if lowest <= highest:
+            metrics = metrics | {"train/reward_min": lowest, "train/reward_max": highest}
         return Progress(env_steps, metrics | means, dict(self.notices))
 
     def _count(self, name: str, total: float, count: int) -> None:

@@ -143,6 +143,10 @@ class EnvSource:
         """Whether it may train on a compiled version."""
         return isinstance(self.env, str) and self.env in _COMPILED_TWINS and not self.wrappers
 
+    def with_final_masks(self) -> "EnvSource":
+        """For action values, which at a time limit bootstrap from the best allowed action."""
+        return replace(self, reading=replace(self.reading, final_masks=True))
+
     def with_settings(self, **settings: Any) -> "EnvSource":
         return replace(self, config=self.config | settings)
 

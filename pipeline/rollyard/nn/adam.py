@@ -1,7 +1,9 @@
 """Adam (Kingma and Ba, 2015) with gradient clipping, on a flat vector of weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +32,23 @@ class AdamState:
     def fresh(cls, weights: Tensor) -> "AdamState":
         gradient, first_moment, second_moment = weights.new_zeros(3, len(weights))
         return cls(gradient, first_moment, second_moment)
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "first_moment": self.first_moment.numpy(force=True).copy(),
+            "second_moment": self.second_moment.numpy(force=True).copy(),
+            "adam_steps": self.steps,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.first_moment.copy_(torch.tensor(state["first_moment"]))
+        self.second_moment.copy_(torch.tensor(state["second_moment"]))
+        self.steps = state["adam_steps"]
+
+    def differentiate(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
+        """Fill `gradient`. The weights are those of `parameters`, in that order."""
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
 
 
 def adam_step(weights: Tensor, adam: AdamState, lr: float, max_grad_norm: float) -> Tensor:

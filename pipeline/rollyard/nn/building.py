@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from gymnasium import Space
@@ -15,11 +16,13 @@ from rollyard.environment.loading.references import find_callable
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.masks import observes_mask
 from rollyard.environment.spaces.observations import ObservationEncoder
-from rollyard.nn.actor_critic import ActorCritic
+from rollyard.nn.actor_critic import ActorCritic, AnyActorCritic
 from rollyard.nn.custom import RLModuleNetwork, is_rl_module
 from rollyard.nn.network import Network
 from rollyard.nn.sources import read_sources
 from rollyard.seeds import Draws, Episodes, generator, global_generators_seeded
+
+AnyNetwork = TypeVar("AnyNetwork", bound=Network)
 
 
 def build_network(
@@ -28,23 +31,39 @@ def build_network(
     settings: PolicySettings,
     seed: int,
     normalized: bool = True,
-) -> Network:
-    """The same seed gives the same weights, and torch's global generator is left as it was."""
+) -> AnyActorCritic:
+    def actor_critic(*parts: Any) -> AnyActorCritic:
+        if is_rl_module(parts[-1]):
+            return RLModuleNetwork(*parts)
+        encoder, decoder, *_, custom = parts
+        rng = generator(seed, Draws.WEIGHTS)
+        return ActorCritic(encoder, decoder, settings, normalized, custom, rng)
+
+    return build_as(actor_critic, observation_space, action_space, settings, seed, normalized)
+
+
+def build_as(
+    kind: Callable[..., AnyNetwork],
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    settings: PolicySettings,
+    seed: int,
+    normalized: bool,
+) -> AnyNetwork:
+    """`kind` takes the arguments of a `TrunkNetwork`.
+
+    The same seed gives the same weights, and torch's global generator is left as it was.
+    """
     parts = ObservationEncoder(observation_space), ActionDecoder(action_space), settings, normalized
-    rng = generator(seed, Draws.WEIGHTS)
     with torch.random.fork_rng(devices=[]), global_generators_seeded(seed, Episodes.TRAINING):
         torch.default_generator.manual_seed(int(generator(seed, Draws.TRUNK).integers(2**63)))
         if settings.custom is None:
-            return ActorCritic(*parts, None, rng)
+            return kind(*parts, None)
         factory = find_callable(settings.custom, "policy.custom")
         try:
             module = _construct(factory, observation_space, action_space, settings.custom_config)
             _keep_every_tensor(module)
-            network: Network = (
-                RLModuleNetwork(*parts, module)
-                if is_rl_module(module)
-                else ActorCritic(*parts, module, rng)
-            )
+            network = kind(*parts, module)
         except InputError:
             raise
         except Exception as error:

@@ -105,16 +105,16 @@ class RLModuleNetwork(Network):
             self._try_out(rows)
         self.flatten()
 
-    def embed(self, inputs: InputTensors, starts: Any = None) -> tuple[dict[str, Any], Tensor]:
+    def embed(self, inputs: InputTensors, starts: Any = None) -> tuple[Any, Tensor]:
         batch = {OBS: structured(self, inputs)}
         # The hook that an RLModule implements. `forward_train` would also switch dropout on.
         return batch | self.custom._forward_train(batch), inputs.memory
 
-    def outputs(self, embedding: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def outputs(self, embedding: Any) -> tuple[Tensor, Tensor]:
         given = embedding[ACTION_DIST_INPUTS]
         return given[:, self._output_columns], given[:, self._log_std_columns]
 
-    def value(self, embedding: dict[str, Any]) -> Tensor:
+    def value(self, embedding: Any) -> Tensor:
         known = {"embeddings": embedding[EMBEDDINGS]} if EMBEDDINGS in embedding else {}
         values: Tensor = self.custom.compute_values({OBS: embedding[OBS]}, **known)
         return values.reshape(-1) + self.value_shift

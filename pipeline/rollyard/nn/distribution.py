@@ -39,6 +39,18 @@ class ActionDistribution:
             terms.append((-0.5 * z.square() - (self.log_std + HALF_LOG_TAU)).sum(-1))
         return sum(terms[1:], terms[0])
 
+    def kl_to(self, other: "ActionDistribution") -> Tensor:
+        """KL(self || other) for each row."""
+        pairs = zip(self.log_probabilities, other.log_probabilities, strict=True)
+        terms = [(log_p.exp() * (log_p - log_q)).sum(-1) for log_p, log_q in pairs]
+        if self._is_continuous:
+            log_ratio, z = (
+                self.log_std - other.log_std,
+                (self.mean - other.mean) / other.log_std.exp(),
+            )
+            terms.append((0.5 * ((2 * log_ratio).expm1() + z.square()) - log_ratio).sum(-1))
+        return sum(terms[1:], terms[0])
+
     def mean_entropy(self) -> Tensor:
         terms = [-(log_p.exp() * log_p).sum(-1).mean() for log_p in self.log_probabilities]
         if self._is_continuous:

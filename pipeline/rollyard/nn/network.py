@@ -1,4 +1,4 @@
-"""What an actor-critic algorithm asks of any network, and the normaliser that is part of each."""
+"""What every network has: one flat vector of weights, and the normaliser of its inputs."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from rollyard.nn.sources import Sources
 
 
+CRITIC = "critic."
+
+
 class InputTensors(NamedTuple):
     """`Inputs` in torch, one row per step."""
 
@@ -39,6 +42,13 @@ class InputTensors(NamedTuple):
 def as_tensor(array: np.ndarray, device: torch.device | str) -> Tensor:
     # Arrays from Ray's object store are read-only, which torch does not take.
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+
+
+def flattened(parameters: list[nn.Parameter]) -> Tensor:
+    """One flat tensor, of which the parameters become views."""
+    weights = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+    nn.utils.vector_to_parameters(weights, parameters)
+    return weights
 
 
 class Image(NamedTuple):
@@ -66,6 +76,7 @@ class Network(nn.Module, abc.ABC):
     observation_std: Tensor
     pixel_mean: Tensor
     pixel_std: Tensor
+    head = "distribution"  # as in `ExportedNetwork`
     memory_width = 0
     seed = 0  # the seed that the network was built with
     sources: Sources | None = None  # of a custom network
@@ -102,16 +113,6 @@ class Network(nn.Module, abc.ABC):
     def outputs(self, embedding: Any) -> tuple[Tensor, Tensor]:
         """[rows, each choice's logits, then means], and the log standard deviations."""
 
-    @abc.abstractmethod
-    def value(self, embedding: Any) -> Tensor: ...
-
-    @abc.abstractmethod
-    def action_std(self, inputs: Inputs) -> float:
-        """The mean standard deviation of the continuous actions."""
-
-    @abc.abstractmethod
-    def shift_values(self, shift: float) -> None: ...
-
     @property
     def is_plain_mlp(self) -> bool:
         return not (self.settings.needs_torch or self.encoder.images)
@@ -138,10 +139,7 @@ class Network(nn.Module, abc.ABC):
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def flatten(self) -> None:
-        """Point the parameters into one tensor."""
-        parameters = self.trained_parameters()
-        self.weights = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
-        nn.utils.vector_to_parameters(self.weights, parameters)
+        self.weights = flattened(self.trained_parameters())
         frozen = (parameter.data for parameter in self.parameters() if not parameter.requires_grad)
         self._constants = [*self.buffers(), *frozen]
         recurrent = (module for module in self.modules() if isinstance(module, nn.RNNBase))
@@ -165,6 +163,10 @@ class Network(nn.Module, abc.ABC):
         """A copy of all its tensors, by name."""
         return {name: each.numpy(force=True).copy() for name, each in self.state_dict().items()}
 
+    def exported_arrays(self) -> dict[str, np.ndarray]:
+        """Those that acting needs."""
+        return {name: each for name, each in self.arrays().items() if not name.startswith(CRITIC)}
+
     def load_arrays(self, arrays: dict[str, np.ndarray]) -> None:
         """Tensors that `arrays` does not name keep their values."""
         self.rejoin_recurrent_weights()
@@ -177,6 +179,10 @@ class Network(nn.Module, abc.ABC):
             if isinstance(module, nn.RNNBase) and not module.dropout:
                 module.train()  # cuDNN backpropagates through an RNN only in training mode
         return self
+
+    def copy_constants(self, other: Network) -> None:
+        for mine, theirs in zip(self._constants, other._constants, strict=True):
+            mine.copy_(theirs)
 
     def snapshot(self) -> Snapshot:
         weights, *constants = (

@@ -1,6 +1,8 @@
 """Running statistics that bring observations and rewards to a scale of about one."""
 
+import copy
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,6 +72,12 @@ class InputStatistics:
         # Of each feature, and then of all the pixels of each image.
         widths = [network.num_features] + [1] * len(encoder.images)
         self.moments = [RunningMoments.empty(width) for width in widths]
+
+    def get_state(self) -> list[dict[str, Any]]:
+        return copy.deepcopy([vars(each) for each in self.moments])
+
+    def set_state(self, state: list[dict[str, Any]]) -> None:
+        self.moments = [RunningMoments(**each) for each in state]
 
     def trust_network(self) -> None:
         """Treat the network's present statistics as if they came from many rows."""

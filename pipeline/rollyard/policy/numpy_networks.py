@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.scaling import LOG_STD_RANGE
 from rollyard.environment.spaces.states import States
-
-LOG_STD_RANGE = -20, 20
 
 _LAYER_NORM_EPSILON = 1e-3
 _UNIFORM_SHARE, _LEAST_STD = 0.01, 0.1

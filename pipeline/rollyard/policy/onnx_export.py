@@ -40,11 +40,11 @@ def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signa
     except ImportError:
         raise InputError("export: this needs: pip install onnx onnxscript onnxruntime") from None
     both, network = (policy.observation_space, policy.action_space), policy._network
-    if isinstance(network, MlpNetwork) and "atoms" not in network.tensors:
+    if isinstance(network, MlpNetwork):
         network = TorchNetwork.like(both, network)
     if not isinstance(network, TorchNetwork):
         raise InputError(
-            "export: a table, DreamerV3 and DQN with atoms cannot be written as ONNX. Use "
+            "export: a table and DreamerV3 cannot be written as ONNX. Use "
             "`load_policy`, or `rollyard record` this policy and clone it with algorithm=bc."
         )
     graph = PolicyGraph(network.module, policy).eval()

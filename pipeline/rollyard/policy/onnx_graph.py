@@ -12,8 +12,8 @@ from rollyard.environment.spaces.masks import mask_parts, observes_mask
 from rollyard.environment.spaces.observations import MASK_KEY, Field
 from rollyard.environment.spaces.structure import FieldPath
 from rollyard.nn.network import InputTensors, Network
-from rollyard.policy.numpy_networks import LOG_STD_RANGE
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.torch_network import varying_log_std
 
 
 class PolicyGraph(nn.Module):
@@ -92,9 +92,7 @@ class PolicyGraph(nn.Module):
             parts.append(logits - (-uniform.log()).log())
         if self.network.decoder.num_continuous:
             if self._log_std_weight is not None:  # the deviations depend on the last hidden layer
-                for layer in list(self.network.get_submodule("actor").children())[:-1]:
-                    embedding = layer(embedding)
-                log_std = (embedding @ self._log_std_weight.T + log_std).clamp(*LOG_STD_RANGE)
+                log_std = varying_log_std(self.network, embedding, self._log_std_weight, log_std)
             means = scores[:, options:]
             parts.append(means + log_std.exp() * torch.randn_like(means))
         return torch.cat(parts, dim=1)

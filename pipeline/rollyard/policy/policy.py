@@ -29,8 +29,9 @@ from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork, WorldModelNetwork
 from rollyard.policy.player import ExportedNetwork, Player
 
-# Version 2 added `sampled`. A greedy policy is still written as 1, which every release reads.
-FORMAT_VERSION = 2
+# Version 2 added `sampled`, and 3 a torch network's `head` and the transformer. A policy is written
+# as the lowest version that has all that it needs.
+FORMAT_VERSION = 3
 WEIGHTS_FILE = "weights.safetensors"
 SOURCE_DIR = "source"
 _PAIR_KEY = "pair"
@@ -140,7 +141,7 @@ class SingleAgentPolicy(interfaces.Policy):
     def _files(self) -> dict[str, bytes]:
         network = self._network
         description: dict[str, Any] = {
-            "format_version": FORMAT_VERSION if self.sampled else 1,
+            "format_version": _lowest_version(network.describe(), self.sampled),
             "kind": self.kind,
             "algorithm": self.algorithm,
             "env_steps": self.env_steps,
@@ -186,6 +187,12 @@ class SingleAgentPolicy(interfaces.Policy):
 
 
 Policy = SingleAgentPolicy  # the name that release 0.1.0 pickles
+
+
+def _lowest_version(network: dict[str, Any], sampled: bool) -> int:
+    if network["kind"] == "torch" and ("head" in network or "memory_steps" in network["settings"]):
+        return 3
+    return 2 if sampled else 1
 
 
 def _read_pair(folder: Path) -> tuple[dict[str, Any], bytes]:

@@ -20,6 +20,8 @@ from rollyard.training.callbacks import Callbacks
 from rollyard.training.state import STATE_FILE, TrialState
 
 _SINGLE_RUN = TrialRole()
+# Between two checkpoints that the clock asks for, it trains this many times as long as one takes.
+_TRAINING_PER_SAVING = 9
 
 
 class Trial:
@@ -51,7 +53,7 @@ class Trial:
         self._events: list[Event] = []
         self._noticed: set[str] = set()
         self._clock_zero: float | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at, self._pause = time.monotonic(), 0.0
         self._task = experiment.task()
         self._trainer: Trainer | None = None
         try:
@@ -273,7 +275,11 @@ class Trial:
 
     def _checkpoint(self, is_due: bool) -> str | None:
         seconds = self._role.checkpoint_seconds
-        if not (is_due or (seconds is not None and time.monotonic() - self._saved_at >= seconds)):
+        started = time.monotonic()
+        if not (
+            is_due
+            or (seconds is not None and started - self._saved_at >= max(seconds, self._pause))
+        ):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             self.trainer.save(folder := Path(scratch))
@@ -281,6 +287,8 @@ class Trial:
             self._callbacks.save(folder)
             draft = self._store.put(folder)
         self._saved_at = time.monotonic()
+        if (spent := self._saved_at - started) > 1:  # as with a large replay buffer
+            self._pause = _TRAINING_PER_SAVING * spent
         return draft
 
     def _restore(self) -> bool:

@@ -55,10 +55,10 @@ ppo:
     params: {epochs: 4}
     evaluation: {episodes: 10_000, periodic_episodes: 1000}  # one hand says little
   (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?:
-    steps: 1e5
+    steps: 2e5
     params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.03}
   # A smaller network and larger steps than for other games, so that it learns on two cores.
-  (ale_py:)?(ALE/Pong(-v5)?|PongNoFrameskip-v[04]):
+  (ale_py:)?(ALE/Pong(-v5)?|PongNoFrameskip-v0): &pong
     steps: 2e6
     env_config: {frameskip: 1}
     wrappers: [AtariPreprocessing]
@@ -71,6 +71,9 @@ ppo:
       level_critic: false
     policy: {frames: 4, hidden: [], convolutions: [[16, 8, 4], [32, 4, 2], [32, 3, 2]]}
     evaluation: {episodes: 20, periodic_episodes: 4, max_steps: 27_000}
+  (ale_py:)?PongNoFrameskip-v4:  # without sticky actions it is learned sooner
+    <<: *pong
+    steps: 1e6
   # The network and settings of Schulman et al. (2017), on the preprocessing of Mnih et al. (2015).
   (ale_py:)?(ALE/\w+(-v5)?|\w+NoFrameskip-v[04]):
     steps: 1e7
@@ -87,3 +90,9 @@ ppo:
       level_critic: false
     policy: {frames: 4, hidden: []}
     evaluation: {episodes: 10, periodic_episodes: 4, max_steps: 27_000}
+trpo:
+  CartPole-v1: {steps: 1e5}
+  Hopper-v5:
+    steps: 1e6
+    params: {num_envs: 8, rollout_steps: 256, gamma: 0.995, gae_lambda: 0.97, cg_iterations: 10}
+    policy: {log_std_init: -0.5}

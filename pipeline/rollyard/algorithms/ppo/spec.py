@@ -1,4 +1,4 @@
-"""The params, defaults and capabilities of PPO, A2C and REINFORCE."""
+"""The params, defaults and capabilities of PPO, A2C, REINFORCE and TRPO."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,42 +6,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.algorithms.ppo.params import (
-    COMPILED_ENGINE_LIMIT,
     A2CParams,
     GradientParams,
     PPOParams,
     ReinforceParams,
+    TRPOParams,
 )
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import CLIPS, ENTROPY_COEFS, EPOCH_COUNTS, GAE_LAMBDAS, GAMMAS, Params
 from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Trainer
-from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec, network_memory, rollout_memory
+from rollyard.tasks.single_agent.sampling_spec import SamplingSpec, require_plain_module
+from rollyard.tasks.single_agent.spec import network_memory, rollout_memory
 
 if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch
     from rollyard.storage.journal import Event
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
-_GPU_IS_SLOWER = (
-    "resources.gpus: with an MLP and minibatches this small, a GPU is probably several times "
-    "slower than the compiled engine on one CPU core. Set resources.gpus to 0."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyGradientSpec(EnvAlgorithmSpec):
+class PolicyGradientSpec(SamplingSpec):
     uses: frozenset[str] = frozenset(OPTIONAL_SETTINGS) - {"dataset"}
     presets: Path | None = _PRESETS
     live_params: tuple[str, ...] = (
         *("lr", "clip", "entropy_coef", "value_coef", "gamma", "gae_lambda", "epochs"),
-        *("minibatch_size", "max_grad_norm", "target_kl"),
+        *("minibatch_size", "max_grad_norm", "target_kl", "exploration_coef"),
     )
-    takes_images: bool = True
-
-    def needs_ray(self, experiment: Experiment) -> bool:
-        return bool(experiment.resources.env_runners or experiment.resources.learners)
 
     def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
         if self.needs_ray(experiment):
@@ -60,22 +53,9 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
                 ["params.overlap_sampling", "resources.env_runners"],
                 "only env runners can sample during an update. Add some, or leave this out.",
             )
-        if not _needs_compiled_engine(experiment):
-            return
-        if experiment.resources.learners > 1:
-            raise ConflictError(["params.engine", "resources.learners"], COMPILED_ENGINE_LIMIT)
-        if experiment.resources.gpus:
-            raise ConflictError(
-                ["params.engine", "resources.gpus"],
-                "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
-            )
-        if experiment.policy.needs_torch:
-            other = "policy.custom" if experiment.policy.custom else "policy.memory"
-            raise ConflictError(["params.engine", other], COMPILED_ENGINE_LIMIT)
+        super().check_settings(experiment)
 
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
-        if envs.encoder.images and _needs_compiled_engine(experiment):
-            raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
         assert isinstance(experiment.params, GradientParams)
         has_cnn = envs.encoder.images and not experiment.policy.custom
         if experiment.params.mixed_precision and not has_cnn:
@@ -83,9 +63,7 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
                 "params.mixed_precision: this is for the built-in CNN, which needs uint8 images "
                 "and no policy.custom. Leave it out."
             )
-        if experiment.resources.gpus and _is_faster_on_a_cpu(experiment, envs):
-            return [_GPU_IS_SLOWER]
-        return []
+        return super().check_on(experiment, envs)
 
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
         assert isinstance(experiment.params, GradientParams)
@@ -97,9 +75,9 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
         return {**self.search, **params.rollout_lengths()}
 
     def settings_to_start_from(self, policy: Policy, experiment: Experiment) -> dict[str, Any]:
-        from rollyard.algorithms.ppo.fine_tuning import settings_to_start_from
+        from rollyard.policy.starting import settings_to_start_from
 
-        return settings_to_start_from(policy, experiment.policy)
+        return settings_to_start_from(policy, experiment.policy, heads=["distribution"])
 
     def diagnose(self, events: list["Event"], experiment: Experiment) -> list[str]:
         from rollyard.algorithms.ppo.diagnosis import diagnose
@@ -107,17 +85,21 @@ class PolicyGradientSpec(EnvAlgorithmSpec):
         return diagnose(events, experiment.steps)
 
 
-def _is_faster_on_a_cpu(experiment: Experiment, envs: "EnvBatch") -> bool:
-    from rollyard.algorithms.ppo.engine import is_faster_on_a_cpu
+@dataclass(frozen=True, kw_only=True)
+class TrustRegionSpec(PolicyGradientSpec):
+    uses: frozenset[str] = PolicyGradientSpec.uses - {"resources.learners"}
 
-    assert isinstance(experiment.params, GradientParams)
-    minibatch_size = experiment.params.as_ppo().minibatch_size
-    return is_faster_on_a_cpu(experiment.policy, envs.encoder, minibatch_size)
+    def check_settings(self, experiment: Experiment) -> None:
+        if dict(experiment.params)["mixed_precision"]:
+            raise ConflictError(
+                ["algorithm", "params.mixed_precision"],
+                "bfloat16 is too coarse for a natural gradient. Leave this out.",
+            )
+        super().check_settings(experiment)
 
-
-def _needs_compiled_engine(experiment: Experiment) -> bool:
-    assert isinstance(experiment.params, GradientParams)
-    return experiment.params.engine == "compiled"
+    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
+        require_plain_module(experiment)
+        return super().check_on(experiment, envs)
 
 
 SPECS = [
@@ -131,5 +113,10 @@ SPECS = [
     ),
     PolicyGradientSpec(
         name="reinforce", params=ReinforceParams, search={**ENTROPY_COEFS, **GAMMAS}
+    ),
+    TrustRegionSpec(
+        name="trpo",
+        params=TRPOParams,
+        search={**GAE_LAMBDAS, **GAMMAS, "target_kl": (0.003, 0.01, 0.03)},
     ),
 ]

@@ -14,6 +14,7 @@ from torch.nn.functional import mse_loss
 from rollyard.algorithms.ppo.engine import MAX_LOG_RATIO, Batch, Coefficients, Diagnostics
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import specialize
+from rollyard.nn.actor_critic import AnyActorCritic
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.compiled.patches import use_distinct_patches
 from rollyard.nn.compiled.sampling import Sampler, sample
@@ -21,12 +22,16 @@ from rollyard.nn.devices import ONE_LEARNER, Learners
 from rollyard.nn.network import InputTensors, Network, as_tensor
 
 _KL = Diagnostics._fields.index("approx_kl")
-# Bounds the memory that the critic's pass over a whole rollout takes.
 _NUMBERS_AT_ONCE = 2**22
 
 
+def rows_at_once(inputs: InputTensors) -> int:
+    """It bounds the memory that a pass over a whole rollout takes."""
+    return max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256))
+
+
 def ppo_loss(
-    network: Network,
+    network: AnyActorCritic,
     inputs: InputTensors,
     sequence_starts: np.ndarray,
     decisions: Tensor,
@@ -56,6 +61,8 @@ def ppo_loss(
 
 
 class TorchActor:
+    compiled_play = None
+
     def __init__(self, network: Network, num_envs: int) -> None:
         self.network, self._sampler = network, Sampler.of(network.decoder, num_envs)
         table = np.zeros((1, 1), np.float32)
@@ -65,10 +72,9 @@ class TorchActor:
         if self._device.type == "cpu":
             use_distinct_patches(network)
         self._inputs: Inputs | None = None
-        self._shown: list[InputTensors] = []  # on a GPU, each step's inputs since `take_weights`
+        self._shown: list[InputTensors] = []  # on a GPU, each step's inputs in this rollout
 
-    def take_weights(self) -> None:
-        """It reads the network's own weights, so this only starts a new rollout."""
+    def start_rollout(self, rng: np.random.Generator, env_steps: int) -> None:
         self._shown = []
 
     def act(
@@ -98,7 +104,9 @@ class TorchActor:
 
 
 class TorchEngine:
-    def __init__(self, network: Network, adam: AdamState, learners: Learners = ONE_LEARNER) -> None:
+    def __init__(
+        self, network: AnyActorCritic, adam: AdamState, learners: Learners = ONE_LEARNER
+    ) -> None:
         self.network, self.adam, self.learners = network, adam, learners
         self.device = network.weights.device
         if self.device.type == "cpu":
@@ -111,7 +119,7 @@ class TorchEngine:
 
     @torch.no_grad()
     def values(self, inputs: InputTensors) -> np.ndarray:
-        rows = max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256))
+        rows = rows_at_once(inputs)
         blocks = map(InputTensors._make, zip(*(part.split(rows) for part in inputs), strict=True))
         values = [self.network.value(self.network.embed(block)[0]) for block in blocks]
         return torch.cat(values).numpy(force=True)
@@ -158,8 +166,7 @@ class TorchEngine:
         return Diagnostics._make([*torch.stack(epochs).mean(0).tolist(), len(epochs)])
 
     def _differentiate(self, loss: torch.Tensor) -> None:
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.adam.gradient)
+        self.adam.differentiate(loss, self._parameters)
         self.network.rejoin_recurrent_weights()
 
     def _average(self, diagnostics: torch.Tensor, rows: int) -> torch.Tensor:

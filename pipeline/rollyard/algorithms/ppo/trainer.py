@@ -8,41 +8,47 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from rollyard.algorithms.ppo.checkpoint import Checkpoint
-from rollyard.algorithms.ppo.collector import Collector
-from rollyard.algorithms.ppo.engine import Coefficients, should_act_on_gpu
-from rollyard.algorithms.ppo.fine_tuning import starting_tensors
-from rollyard.algorithms.ppo.params import COMPILED_ENGINE_LIMIT, GradientParams, PPOParams
+from rollyard.algorithms.ppo.compiled.actor import CompiledActor
+from rollyard.algorithms.ppo.engine import Coefficients
+from rollyard.algorithms.ppo.params import GradientParams, PPOParams
+from rollyard.algorithms.ppo.spec import SPECS
+from rollyard.algorithms.ppo.torch_engine import TorchActor
 from rollyard.algorithms.ppo.update import Updater
 from rollyard.config.params import scheduled
-from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError
+from rollyard.config.schema import Experiment, PolicySettings
 from rollyard.core.interfaces import Policy, Trainer
 from rollyard.core.records import Progress
 from rollyard.core.variables import SPARE_CORE_VARIABLE
 from rollyard.environment.report import EnvReport, RecentEpisodes
 from rollyard.environment.source import EnvSource
+from rollyard.nn.actor_critic import AnyActorCritic
 from rollyard.nn.building import build_network
 from rollyard.nn.devices import ONE_LEARNER
 from rollyard.nn.network import Network
+from rollyard.nn.placement import choose_engine, should_act_on_gpu
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.starting import starting_tensors
 from rollyard.policy.torch_network import export_actor
+from rollyard.sampling.collector import Collector, rollout_length
 from rollyard.seeds import Episodes, seed_global_generators
 
-# A wider layer does not fit in a core's cache, and torch's BLAS is then the faster.
-_WIDEST_COMPILED = 512
+# A clone of a deterministic expert has almost no action noise, so PPO could not explore from it.
+_LEAST_CLONED_LOG_STD = -2.0
 # MLflow shows the groups in alphabetical order, and these names put the returns first.
 _METRIC_NAMES = {
     "value_loss": "value/loss",
     "explained_variance": "value/explained_variance",
     "reward_scale": "value/reward_scale",
+    "novelty": "train/novelty",
 }
 
 
 class PPOTrainer(Trainer):
-    """PPO, A2C or REINFORCE, as a trial drives it."""
+    """PPO, A2C, REINFORCE or TRPO, as a trial drives it."""
 
     def __init__(self, experiment: Experiment, device: torch.device) -> None:
         assert isinstance(experiment.params, GradientParams)
@@ -53,7 +59,7 @@ class PPOTrainer(Trainer):
         self._envs = envs = EnvSource.of(experiment).training_batch(params.num_envs)
         try:
             self.network = self._new_network().move_to(device)
-            engine = choose_engine(params, self.network)
+            engine = choose_engine(params.engine, self.network)
             has_second_core = experiment.resources.cpus > 1 or SPARE_CORE_VARIABLE in os.environ
             self.updater = Updater(
                 self.network,
@@ -63,13 +69,13 @@ class PPOTrainer(Trainer):
                 ONE_LEARNER,
                 experiment.algorithm,
                 has_second_core,
+                experiment.params.conjugate_gradient,
             )
             self._on_cpu = self.network if device.type == "cpu" else self._new_network()
             is_large = should_act_on_gpu(experiment.policy, envs.encoder)
             self._acting = self.network if is_large else self._on_cpu
-            self.collector = Collector(
-                envs, self._acting, choose_engine(params, self._acting), seed
-            )
+            self.actor = actor_for(params, self._acting, envs.size)
+            self.collector = Collector(envs, self.actor, seed)
         except BaseException:
             envs.close()
             raise
@@ -87,9 +93,10 @@ class PPOTrainer(Trainer):
             if rollout.env_steps == 0:  # a vector env spent the whole rollout on resets
                 continue
             coefficients = coefficients_at(params, self._env_steps / budget)
-            report = self.updater.update(
-                rollout, coefficients, self._env_steps, self.collector.take_inputs_on_gpu()
-            )
+            on_gpu = None
+            if isinstance(self.actor, TorchActor):
+                on_gpu = self.actor.take_inputs_on_gpu(self.collector.inputs)
+            report = self.updater.update(rollout, coefficients, self._env_steps, on_gpu)
             self._env_steps += rollout.env_steps
             self._episodes.extend(rollout.finished_episodes())
         self._found.absorb(self._envs.take_report())
@@ -103,7 +110,7 @@ class PPOTrainer(Trainer):
 
     def start_from(self, policy: Policy) -> None:
         assert isinstance(policy, SingleAgentPolicy)
-        self.updater.start_from(starting_tensors(policy, self._experiment.policy))
+        self.updater.start_from(tensors_to_start_from(policy, self._experiment.policy))
         self._found.masked = policy.masked
 
     def facts(self) -> dict[str, str]:
@@ -137,7 +144,7 @@ class PPOTrainer(Trainer):
         if self._on_cpu is not self.network:
             self._on_cpu.load_snapshot(self.network.snapshot())
 
-    def _new_network(self) -> Network:
+    def _new_network(self) -> AnyActorCritic:
         experiment, envs = self._experiment, self._envs
         return build_network(
             envs.encoder.space,
@@ -148,14 +155,19 @@ class PPOTrainer(Trainer):
         )
 
 
-def choose_engine(params: PPOParams, network: Network, learners: int = 1) -> str:
-    can_compile = network.is_plain_mlp and network.weights.is_cpu and learners == 1
-    if params.engine == "compiled" and not can_compile:
-        raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
-    if params.engine != "auto":
-        return params.engine
-    is_small = max(network.settings.hidden, default=0) <= _WIDEST_COMPILED
-    return "compiled" if can_compile and is_small else "torch"
+def tensors_to_start_from(
+    policy: SingleAgentPolicy, settings: PolicySettings
+) -> dict[str, np.ndarray]:
+    tensors = starting_tensors(policy, settings)
+    tensors.pop("log_std_weight", None)
+    if policy.algorithm not in [spec.name for spec in SPECS]:
+        tensors["log_std"] = np.maximum(tensors["log_std"], _LEAST_CLONED_LOG_STD)
+    return tensors
+
+
+def actor_for(params: PPOParams, network: Network, num_envs: int) -> CompiledActor | TorchActor:
+    kind = CompiledActor if choose_engine(params.engine, network) == "compiled" else TorchActor
+    return kind(network, num_envs)
 
 
 def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
@@ -167,13 +179,6 @@ def coefficients_at(params: PPOParams, progress: float) -> Coefficients:
         max_grad_norm=params.max_grad_norm or math.inf,
         target_kl=params.target_kl or math.inf,
     )
-
-
-def rollout_length(params: PPOParams, env_steps: int, budget: int | None) -> int:
-    """The steps of each env in the next rollout. The last one ends where the budget does."""
-    if budget is None or env_steps >= budget:
-        return params.rollout_steps
-    return min(params.rollout_steps, math.ceil((budget - env_steps) / params.num_envs))
 
 
 def metrics_of(

@@ -9,7 +9,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from rollyard.algorithms.ppo.advantages import (
     explained_variance,
@@ -21,21 +20,24 @@ from rollyard.algorithms.ppo.advantages import (
 )
 from rollyard.algorithms.ppo.compiled.engine import CompiledEngine
 from rollyard.algorithms.ppo.engine import Batch, Coefficients, Engine
-from rollyard.algorithms.ppo.rollout import (
-    Rollout,
+from rollyard.algorithms.ppo.minibatches import (
     minibatch_bounds,
     sequence_starts,
     shuffled_rows,
 )
 from rollyard.algorithms.ppo.torch_engine import TorchEngine
+from rollyard.algorithms.ppo.trust_region import TrustRegionEngine
 from rollyard.core.errors import RunError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import specialize
+from rollyard.nn.actor_critic import AnyActorCritic
 from rollyard.nn.adam import AdamState
 from rollyard.nn.devices import ONE_LEARNER, Learners, facts_of, has_bfloat16
-from rollyard.nn.network import InputTensors, Network, Snapshot
+from rollyard.nn.network import InputTensors, Snapshot
 from rollyard.nn.normalizers import InputStatistics, RunningMoments
-from rollyard.nn.trunks import Vision
+from rollyard.nn.vision import Vision
+from rollyard.sampling.bonuses import bonus_named
+from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
 
 if TYPE_CHECKING:
@@ -45,14 +47,16 @@ if TYPE_CHECKING:
 class Updater:
     def __init__(
         self,
-        network: Network,
+        network: AnyActorCritic,
         params: "PPOParams",
         engine: str,
         seed: int,
         learners: Learners = ONE_LEARNER,
         algorithm: str = "ppo",
         has_second_core: bool = False,
+        conjugate_gradient: tuple[int, float] | None = None,
     ) -> None:
+        """With the iterations and the damping of a `conjugate_gradient`, the update is TRPO's."""
         self.network, self.params, self.seed, self.learners = network, params, seed, learners
         self._is_clipped, self._has_critic = algorithm == "ppo", algorithm != "reinforce"
         self.adam = AdamState.fresh(network.weights)
@@ -61,11 +65,15 @@ class Updater:
         for module in network.modules():
             if isinstance(module, Vision):
                 module.in_bfloat16 = self.in_bfloat16
-        self.engine: Engine = (
-            CompiledEngine(network, self.adam, has_second_core)
-            if engine == "compiled"
-            else TorchEngine(network, self.adam, learners)
-        )
+        self.engine: Engine
+        if conjugate_gradient is not None:
+            self.engine = TrustRegionEngine(network, self.adam, *conjugate_gradient)
+            self.engine_name = "torch"
+        elif engine == "compiled":
+            self.engine = CompiledEngine(network, self.adam, has_second_core)
+        else:
+            self.engine = TorchEngine(network, self.adam, learners)
+        self.bonus = bonus_named(params.exploration, network, seed)
         self.input_statistics = InputStatistics(network)
         self.return_moments = RunningMoments.empty(1)
         doubles, floats, flags = (np.zeros((1, 1), dtype) for dtype in (float, np.float32, bool))
@@ -99,7 +107,8 @@ class Updater:
         rows = rollout.inputs.map(_rows)
         self._update_normalizers(rollout, rows.at(slice(real.size)))
         inputs = self.engine.hold(rows) if on_gpu is None else on_gpu
-        values, advantages = self._estimate(rollout, inputs)
+        bonuses = None if self.bonus is None else self.bonus.rewards(rollout, params.gamma)
+        values, advantages = self._estimate(rollout, inputs, bonuses)
         targets = values + advantages
         moments = RunningMoments.empty(2)  # over the batch of all the learners
         moments.add(np.stack([advantages[real], targets[real]]).T, self.learners)
@@ -136,7 +145,11 @@ class Updater:
         if self.network.decoder.num_continuous:
             report["action_std"] = self.network.action_std(rows.at(slice(real.size)))
         if not self._is_clipped:
-            del report["clip"], report["clip_fraction"], report["approx_kl"], report["epochs"]
+            del report["clip"], report["clip_fraction"], report["epochs"]
+            if not isinstance(self.engine, TrustRegionEngine):
+                del report["approx_kl"]
+        if self.bonus is not None:
+            report["novelty"] = self.bonus.recent_novelty
         if not self._has_critic:
             del report["value_loss"], report["explained_variance"]
         return report
@@ -149,27 +162,29 @@ class Updater:
 
     def get_state(self) -> dict[str, Any]:
         """Everything but the network, which is saved as a module."""
-        return {
-            "first_moment": self.adam.first_moment.numpy(force=True).copy(),
-            "second_moment": self.adam.second_moment.numpy(force=True).copy(),
-            "adam_steps": self.adam.steps,
-            "input_moments": copy.deepcopy([vars(each) for each in self.input_statistics.moments]),
+        return self.adam.get_state() | {
+            "input_moments": self.input_statistics.get_state(),
             "return_moments": copy.deepcopy(vars(self.return_moments)),
+            "bonus": self.bonus and self.bonus.get_state(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.adam.first_moment.copy_(torch.tensor(state["first_moment"]))
-        self.adam.second_moment.copy_(torch.tensor(state["second_moment"]))
-        self.adam.steps = state["adam_steps"]
-        self.input_statistics.moments = [RunningMoments(**each) for each in state["input_moments"]]
+        self.adam.set_state(state)
+        self.input_statistics.set_state(state["input_moments"])
         self.return_moments = RunningMoments(**state["return_moments"])
+        if self.bonus is not None and state.get("bonus"):
+            self.bonus.set_state(state["bonus"])
 
-    def _estimate(self, rollout: Rollout, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(
+        self, rollout: Rollout, inputs: Any, bonuses: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Values and advantages, [time, env], in units of `reward_scale`."""
         params, rewards = self.params, rollout.rewards
         if params.clip_rewards is not None:
             rewards = rewards.clip(-params.clip_rewards, params.clip_rewards)
         rewards = rewards / self.reward_scale
+        if bonuses is not None:
+            rewards += params.exploration_coef * bonuses
         if not self._has_critic:
             returns = rewards_to_go(rewards, rollout.terminated | rollout.truncated, params.gamma)
             baseline = mean_over_envs(returns, rollout.real, self.learners.total)

@@ -139,6 +139,8 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
         self._ended = ended = terminated | truncated
         self._steps += int(real.sum())
         self._finished += self._sums.add(envs.rewards, real, ended)
+        if len(rewards := envs.rewards[real]):
+            envs.report.count_rewards(float(rewards.min()), float(rewards.max()))
         features = np.where(ended[:, None], envs.final_inputs.features, envs.inputs.features)
         rewards = envs.rewards * real / self._scales.reward
         return self._scales.standardize(features), rewards, terminated, truncated, {}

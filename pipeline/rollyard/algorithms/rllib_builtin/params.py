@@ -1,8 +1,8 @@
 """The params of RLlib's algorithms, with their defaults."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rollyard.config.fields import AnyCase, Count, Keywords, NotNegative, Positive, Share, Switch
 from rollyard.config.params import EnvCount, EnvParams, Epochs, RolloutParams
@@ -50,6 +50,12 @@ class RllibPPOParams(AppoParams):
     gae_lambda: Share = 0.95
 
 
+def _rllib_if_auto(engine: Any) -> str:
+    if str(engine).lower() not in ("auto", "rllib"):
+        raise ValueError("expected rllib, since params.rllib is for that engine alone")
+    return "rllib"
+
+
 class ReplayParams(RewardedParams, RolloutParams):
     num_envs: EnvCount = 8
     rollout_steps: Count = 16
@@ -59,6 +65,7 @@ class ReplayParams(RewardedParams, RolloutParams):
     learning_starts: Count = 1000
     n_step: Annotated[Count, Field(le=100)] = 3
     prioritized: Switch = False
+    engine: Annotated[Literal["rllib"], BeforeValidator(_rllib_if_auto)] = "rllib"
 
 
 class DQNParams(ReplayParams):

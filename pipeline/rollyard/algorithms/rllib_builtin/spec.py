@@ -145,18 +145,16 @@ class OfflineSpec(RllibSpec):
         super().check_settings(experiment)
 
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
-        from rollyard.data.reading import files_of, read_dataset  # pyarrow is slow to import
+        from rollyard.data.reading import read_dataset_with_notices  # pyarrow is slow to import
 
         notices, path = super().check_on(experiment, envs), str(experiment.dataset)
-        dataset = read_dataset(path, envs.encoder, envs.decoder, notices.append)
+        dataset, of_dataset = read_dataset_with_notices(path, envs.encoder, envs.decoder)
         if self.has_q_network and not len(dataset.with_next()):
             raise InputError(
                 f"dataset: {self.name} needs to know where steps lead, and every episode here is "
                 "one step that is cut short. Add the next_obs columns."
             )
-        if others := ", ".join(file.name for file in files_of(path)[1]):
-            notices.append(f"dataset: only Parquet and CSV are read, so not {others:.200}.")
-        return notices
+        return notices + of_dataset
 
 
 def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
@@ -184,22 +182,6 @@ SPECS = [
         params=models.ImpalaParams,
         defaults={"steps": 400_000},
         search={**ENTROPY_COEFS, **GAMMAS},
-    ),
-    OnlineSpec(
-        name="dqn",
-        params=models.DQNParams,
-        defaults=_with_relu(100_000, 128, 128),
-        search=_REPLAY,
-        actions=(ONE_CHOICE,),
-        can_sample=False,
-        networks=1,
-    ),
-    OnlineSpec(
-        name="sac",
-        params=models.SACParams,
-        defaults=_with_relu(30_000, 64, 64),
-        search={**_REPLAY, **_TAUS},
-        actions=(ONE_CHOICE, CONTINUOUS),
     ),
     OnlineSpec(
         name="dreamerv3",
@@ -230,5 +212,24 @@ SPECS = [
         search={**GAMMAS, "beta": (3.0, 30.0, 100.0), "expectile": (0.7, 0.8, 0.9)},
         actions=(CONTINUOUS,),
         has_q_network=True,
+    ),
+]
+# Rollyard has its own under these names, and `params.engine: rllib` chooses these.
+OTHER_VERSIONS = [
+    OnlineSpec(
+        name="dqn",
+        params=models.DQNParams,
+        defaults=_with_relu(100_000, 128, 128),
+        search=_REPLAY,
+        actions=(ONE_CHOICE,),
+        can_sample=False,
+        networks=1,
+    ),
+    OnlineSpec(
+        name="sac",
+        params=models.SACParams,
+        defaults=_with_relu(30_000, 64, 64),
+        search={**_REPLAY, **_TAUS},
+        actions=(ONE_CHOICE, CONTINUOUS),
     ),
 ]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from rollyard.kernels import kernel_that_allocates
+from rollyard.kernels import kernel
 
 
 class Model(NamedTuple):
@@ -34,36 +34,73 @@ def policy_values(model: Model, actions: np.ndarray, gamma: float) -> np.ndarray
     return np.atleast_1d(spsolve(system.tocsc(), model.rewards.ravel()[rows]))
 
 
-def epsilon_greedy(
-    values: np.ndarray, masks: np.ndarray, epsilon: float, rng: np.random.Generator
-) -> np.ndarray:
-    """One allowed action for each row of `values`. Ties are broken at random."""
-    allowed = np.where(masks, values, -np.inf)
-    explores = rng.random((len(values), 1)) < epsilon
-    candidates = np.where(explores, masks, allowed == allowed.max(axis=1, keepdims=True))
-    actions: np.ndarray = (candidates * (1 + rng.random(values.shape))).argmax(axis=1)
-    return actions
+class Step(NamedTuple):
+    """The latest step of each env. The last two are read only where it was truncated."""
+
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    real: np.ndarray
+    states: np.ndarray  # after any reset
+    masks: np.ndarray
+    final_states: np.ndarray
+    final_masks: np.ndarray
 
 
-@kernel_that_allocates
-def learn_from_steps(
+@kernel
+def epsilon_greedy(values: np.ndarray, mask: np.ndarray, epsilon: float, uniform: float) -> int:
+    """One allowed action, for a number between 0 and 1. Ties are broken at random."""
+    best = highest(values, mask)
+    allowed = ties = choice = 0
+    for action in range(len(values)):
+        allowed += mask[action]
+        ties += mask[action] and values[action] == best
+    below = 0.0
+    for action in range(len(values)):
+        if mask[action] and below <= uniform:
+            choice = action
+            below += epsilon / allowed + ((1 - epsilon) / ties if values[action] == best else 0.0)
+    return choice
+
+
+@kernel
+def highest(values: np.ndarray, mask: np.ndarray) -> float:
+    best = -np.inf
+    for action in range(len(values)):
+        if mask[action]:
+            best = max(best, values[action])
+    return best
+
+
+@kernel
+def learn_and_choose(
     table: np.ndarray,
-    lr: float,
     states: np.ndarray,
     actions: np.ndarray,
-    rewards: np.ndarray,
-    discounts: np.ndarray,
-    next_states: np.ndarray,
-    next_actions: np.ndarray,
+    step: Step,
+    uniforms: np.ndarray,
+    lr: float,
+    gamma: float,
+    epsilon: float,
+    is_sarsa: bool,
 ) -> float:
-    """Update one step at a time, since two envs may share a state. Returns the squared TD error.
+    """Learn from what `actions` did in `states`, and replace both with the next ones.
 
-    SARSA's `next_actions` are those that will be taken, and Q-learning's the best ones.
+    SARSA bootstraps from the action that it takes next, and Q-learning from the best one.
+    `uniforms` is [envs, 2]. Returns the sum of the squared TD errors.
     """
     squares = 0.0
-    for step in range(len(states)):
-        target = rewards[step] + discounts[step] * table[next_states[step], next_actions[step]]
-        error = target - table[states[step], actions[step]]
-        table[states[step], actions[step]] += lr * error
-        squares += error * error
+    for env in range(len(states)):
+        values, mask = table[step.states[env]], step.masks[env]
+        following = chosen = epsilon_greedy(values, mask, epsilon, uniforms[env, 0])
+        if step.truncated[env]:  # a time limit is no termination, so the final state has its value
+            values, mask = table[step.final_states[env]], step.final_masks[env]
+            following = epsilon_greedy(values, mask, epsilon, uniforms[env, 1])
+        if step.real[env]:
+            later = values[following] if is_sarsa else highest(values, mask)
+            target = step.rewards[env] + (0.0 if step.terminated[env] else gamma * later)
+            error = target - table[states[env], actions[env]]
+            table[states[env], actions[env]] += lr * error
+            squares += error * error
+        states[env], actions[env] = step.states[env], chosen
     return squares

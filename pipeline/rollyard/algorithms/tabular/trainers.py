@@ -3,14 +3,14 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rollyard.algorithms.tabular.maths import (
+    Step,
     action_values,
     epsilon_greedy,
-    learn_from_steps,
+    learn_and_choose,
     policy_values,
 )
 from rollyard.algorithms.tabular.spec import PlanningParams, TabularParams
@@ -22,7 +22,6 @@ from rollyard.core.records import Progress
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.report import EnvReport, EpisodeSums, RecentEpisodes, episode_metrics
 from rollyard.environment.source import EnvSource
-from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.states import states_of
 from rollyard.policy.numpy_networks import TableNetwork
 from rollyard.policy.policy import SingleAgentPolicy
@@ -69,53 +68,47 @@ class LearningTrainer(TableTrainer):
         assert isinstance(experiment.params, TabularParams)
         self._params = experiment.params
         seed_global_generators(experiment.seed, Episodes.TRAINING)
-        super().__init__(experiment, EnvSource.of(experiment).fastest_batch(self._params.num_envs))
+        source = EnvSource.of(experiment).with_final_masks()
+        super().__init__(experiment, source.fastest_batch(self._params.num_envs))
         self._sums = EpisodeSums(self._envs.size)
-        self._actions: np.ndarray | None = None  # for the coming step
+        # Each env's state, and the action for its coming step.
+        self._pending: tuple[np.ndarray, np.ndarray] | None = None
 
     def train_until(self, step: int) -> Progress:
         experiment, params, envs, first = self._experiment, self._params, self._envs, self._steps
         rng, progress = generator(experiment.seed, Draws.ACTIONS, first), first / experiment.steps
         lr = scheduled(params.lr, params.lr_schedule, progress)
         epsilon = float(np.interp(progress, [0, params.exploration_share], [1, params.epsilon]))
-        if self._actions is None:
+        if self._pending is None:
             envs.reset(episode_seeds(experiment.seed, Episodes.TRAINING, range(envs.size), first))
-            self._actions = self._choose(envs.inputs, epsilon, rng)
-        squares = 0.0
+            states = self._states.numbers(envs.inputs.features)
+            each = zip(self._table[states], envs.inputs.masks, strict=True)
+            chosen = [epsilon_greedy(values, mask, epsilon, rng.random()) for values, mask in each]
+            self._pending = states, np.array(chosen)
+        squares, (states, actions) = 0.0, self._pending
+        settings = lr, params.gamma, epsilon, experiment.algorithm == "sarsa"
         while self._steps < step:
-            squares += self._step(self._actions, lr, epsilon, rng)
+            taken, uniforms = self._step(actions), rng.random((envs.size, 2))
+            squares += learn_and_choose(self._table, states, actions, taken, uniforms, *settings)
         self.found.absorb(envs.take_report())
         loss = squares / (self._steps - first)
         metrics = {"value/loss": loss, "update/lr": lr, "update/epsilon": epsilon}
         return self.found.progress(self._steps, self._episodes.metrics() | metrics)
 
-    def _step(
-        self, actions: np.ndarray, lr: float, epsilon: float, rng: np.random.Generator
-    ) -> float:
+    def _step(self, actions: np.ndarray) -> Step:
         envs = self._envs
-        states = self._states.numbers(envs.inputs.features)
         envs.step(envs.decoder.to_values(actions[:, None]))
-        self._actions = self._choose(envs.inputs, epsilon, rng)
-        # Truncation is not termination, so the target bootstraps from the final state.
-        reached = envs.inputs.map(np.copy)
-        reached.put(envs.truncated, envs.final_inputs.at(envs.truncated))
-        if self._experiment.algorithm == "q_learning":
-            next_actions = self._choose(reached, 0, rng)
-        else:
-            next_actions = np.where(
-                envs.truncated, self._choose(reached, epsilon, rng), self._actions
-            )
-        discounts = self._params.gamma * ~envs.terminated
-        next_states = self._states.numbers(reached.features)
-        columns: Any = states, actions, envs.rewards, discounts, next_states, next_actions
-        self._steps += int(envs.real.sum())
+        if rewards := envs.rewards[envs.real].tolist():
+            self.found.count_rewards(min(rewards), max(rewards))
+        self._steps += len(rewards)
         ended = envs.terminated | envs.truncated
         self._episodes.extend(self._sums.add(envs.rewards, envs.real, ended))
-        return float(learn_from_steps(self._table, lr, *(each[envs.real] for each in columns)))
-
-    def _choose(self, inputs: Inputs, epsilon: float, rng: np.random.Generator) -> np.ndarray:
-        values = self._table[self._states.numbers(inputs.features)]
-        return epsilon_greedy(values, inputs.masks, epsilon, rng)
+        final_states = states = self._states.numbers(envs.inputs.features)
+        if np.count_nonzero(envs.truncated):
+            final_states = self._states.numbers(envs.final_inputs.features)
+        flags = envs.terminated, envs.truncated, envs.real
+        masks, final_masks = envs.inputs.masks, envs.final_inputs.masks
+        return Step(envs.rewards, *flags, states, masks, final_states, final_masks)
 
 
 class PlanningTrainer(TableTrainer):

@@ -18,7 +18,12 @@ from rollyard.core.errors import (
 )
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.actions import ActionDecoder
-from rollyard.environment.spaces.masks import IN_OBSERVATION, observes_mask, require_an_option
+from rollyard.environment.spaces.masks import (
+    IN_OBSERVATION,
+    observes_mask,
+    require_an_option,
+    write_mask,
+)
 from rollyard.environment.spaces.observations import Field, ObservationEncoder, ObservationError
 from rollyard.environment.spaces.structure import bounds_of
 
@@ -90,6 +95,7 @@ class Reading:
 
     masks: bool = True
     info_keys: Sequence[str] = ()
+    final_masks: bool = False  # also the mask that a truncated episode ends with
 
 
 class Raw(NamedTuple):
@@ -137,6 +143,7 @@ class EnvBatch(abc.ABC):
         reading = reading or Reading()
         self._info_keys = reading.info_keys
         self._reads_masks = reading.masks and self.decoder.num_options > 0
+        self._reads_final_masks = reading.final_masks
         # Where the masks come from, once that is known.
         self.mask_source: str | None = None
         if self._reads_masks and observes_mask(observation_space):
@@ -198,6 +205,14 @@ class EnvBatch(abc.ABC):
         rows = slice(env, env + 1)
         features, rewards = self.final_inputs.features[rows], self.rewards[rows]
         self.watch.require_finite(features, rewards, self.steps_taken)
+
+    def _keep_final_mask(self, env: int, mask: Any) -> None:
+        """An env may well allow nothing at its time limit, which says nothing of what follows."""
+        row = self.final_inputs.masks[env]
+        if mask is not None:
+            write_mask(self.decoder, mask, row, str(self.mask_source))
+        if mask is None or not row.any():
+            row[:] = True
 
     def _guarded(self, call: Any, *arguments: Any) -> None:
         try:

@@ -79,6 +79,8 @@ class PythonBatch(EnvBatch):
             if terminated or truncated:
                 (self.terminated if terminated else self.truncated)[index] = True
                 self._keep_final(index, observation)
+                if self._reads_final_masks and self.mask_source and not terminated:
+                    self._keep_final_mask(index, self._mask_of(index, observation, info))
                 self._final_infos[index] = copy.copy(info)  # `reset` may empty that very dict
                 observation, info = self.envs[index].reset()
                 steps_left[index] = self._limits[index]
@@ -92,18 +94,20 @@ class PythonBatch(EnvBatch):
             self._read_mask(index, observation, info)
 
     def _read_mask(self, index: int, observation: Any, info: Any) -> None:
-        row, source = self._rows[index], self.mask_source
-        if source == IN_OBSERVATION:
-            write_mask(self.decoder, observation[MASK_KEY], row.masks, source)
-        elif source == BY_METHOD:
+        mask, row = self._mask_of(index, observation, info), self._rows[index].masks
+        if mask is None and self.mask_source in (None, IN_INFO):
+            row[:] = True
+        else:
+            self.mask_source = self.mask_source or IN_INFO
+            write_mask(self.decoder, mask, row, self.mask_source)
+
+    def _mask_of(self, index: int, observation: Any, info: Any) -> Any:
+        if self.mask_source == IN_OBSERVATION:
+            return observation[MASK_KEY]
+        if self.mask_source == BY_METHOD:
             # Looked up each time, since a wrapper may change its env between episodes.
-            mask = self.envs[index].get_wrapper_attr("action_masks")()
-            write_mask(self.decoder, mask, row.masks, source)
-        elif isinstance(info, dict) and info.get(MASK_KEY) is not None:
-            self.mask_source = IN_INFO
-            write_mask(self.decoder, info[MASK_KEY], row.masks, IN_INFO)
-        elif source == IN_INFO:
-            row.masks[:] = True
+            return self.envs[index].get_wrapper_attr("action_masks")()
+        return info.get(MASK_KEY) if isinstance(info, dict) else None
 
 
 def has_mask_method(env: gymnasium.Env[Any, Any]) -> bool:

@@ -104,7 +104,7 @@ class VectorBatch(EnvBatch):
         self._observe(observations, ~ended if next_step else self.everyone)
 
     def _record_step(self, infos: dict[str, Any], ended: np.ndarray) -> None:
-        same_step = self.mode is AutoresetMode.SAME_STEP
+        same_step, self._step_infos = self.mode is AutoresetMode.SAME_STEP, infos
         if ended.any():
             if same_step != ("final_obs" in infos) or "final_observation" in infos:
                 raise RunError(
@@ -115,10 +115,19 @@ class VectorBatch(EnvBatch):
             last = infos["final_obs"] if same_step else self._observations
             for env in ended.nonzero()[0].tolist():
                 self._keep_final(env, _row(last, env))
-        self._step_infos = infos
+                if self._reads_final_masks and self.mask_source and self.truncated[env]:
+                    self._keep_final_mask(env, self._final_mask(env, last))
         if self._info_keys:
             for env in self.real.nonzero()[0].tolist():
                 self.report.count_info(self._info_keys, self._step_info_of(env), ended[env])
+
+    def _final_mask(self, env: int, observations: Any) -> Any:
+        if self.mask_source == IN_OBSERVATION:
+            return _row(observations, env)[MASK_KEY]
+        if self.mask_source == IN_INFO:
+            return self._step_info_of(env).get(MASK_KEY)
+        # After a reset within the step, the method would describe the next episode.
+        return None if self.mode is AutoresetMode.SAME_STEP else _row(self._masks_by_method(), env)
 
     def _step_info_of(self, env: int) -> Any:
         infos, has_ended = self._step_infos, self.terminated[env] or self.truncated[env]

@@ -21,9 +21,10 @@ def observes_mask(space: object) -> bool:
 
 def write_mask(decoder: ActionDecoder, mask: Any, row: np.ndarray, source: str) -> None:
     """`mask` is flat, or nested like the action space, as Gymnasium's `sample` takes it."""
-    if type(mask) is np.ndarray and mask.dtype.char == "?" and mask.shape == row.shape:
+    if type(mask) is np.ndarray and mask.dtype.char in "?bB" and mask.shape == row.shape:
         row[:] = mask
-        return
+        if row.tobytes() == mask.tobytes():  # it held only zeros and ones
+            return
     if not isinstance(mask, Mapping | tuple | list):
         _write_flags(mask, row, source)
         return

@@ -158,6 +158,14 @@ class Field:
         inputs.features[rows, self.columns] = 0
         inputs.features[rows[:, None], self.zeros + values.astype(np.int64)] = 1
 
+    def values_in(self, features: np.ndarray) -> np.ndarray:
+        """The inverse of `write_rows`, for a field that is no image."""
+        if not self.one_hot:
+            return features[:, self.columns]
+        parts = np.split(features[:, self.columns], self.counts.cumsum()[:-1], axis=1)
+        values: np.ndarray = np.stack([part.argmax(axis=1) for part in parts], axis=1) + self.low
+        return values
+
     def element_name(self, element: int) -> str:
         index = np.unravel_index(element % size_of(self.space), self.shape)
         return self.name + (str([int(i) for i in index]) if index else "")

@@ -18,6 +18,7 @@ from rollyard.kernels import kernel
 _HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
 # The rows and columns of a tile. A wide one fills half of the CPU's vector registers.
 _WIDE_ROWS, _WIDE_COLUMNS = 4, 64 if _HAS_AVX512 else 16
+_TALL_ROWS = 6  # and a tall one three quarters of them
 _NARROW_ROWS, _NARROW_COLUMNS = 8, 16 if _HAS_AVX512 else 8
 _ROW_COLUMNS, _SQUARE = 64, 8
 _FLOAT, _BYTE, _INDEX = ir.FloatType(), ir.IntType(8), ir.IntType(64)
@@ -101,6 +102,7 @@ def _tile(height: int, width: int, may_overhang: bool) -> Any:
 
 
 _wide_tile = _tile(_WIDE_ROWS, _WIDE_COLUMNS, may_overhang=False)
+_tall_tile = _tile(_TALL_ROWS, _WIDE_COLUMNS, may_overhang=False)
 _row_tile = _tile(1, _ROW_COLUMNS, may_overhang=False)
 _narrow_tile = _tile(_NARROW_ROWS, _NARROW_COLUMNS, may_overhang=True)
 
@@ -169,8 +171,12 @@ def multiply(out: np.ndarray, start: np.ndarray, left: np.ndarray, right: np.nda
             _row_tile(out, start, left, right, 0, column)
         return
     whole = columns - columns % _WIDE_COLUMNS
+    # Tall tiles read `right` less often. An even number of them leaves whole wide ones.
+    tall = rows - rows % (2 * _TALL_ROWS)
     for column in range(0, whole, _WIDE_COLUMNS):
-        for top in range(0, rows, _WIDE_ROWS):
+        for top in range(0, tall, _TALL_ROWS):
+            _tall_tile(out, start, left, right, top, column)
+        for top in range(tall, rows, _WIDE_ROWS):
             _wide_tile(out, start, left, right, top, column)
     for column in range(whole, columns, _NARROW_COLUMNS):
         for top in range(0, rows, _NARROW_ROWS):

@@ -1,18 +1,20 @@
 """The forward and backward pass of one MLP, over a block of rows that stays in cache."""
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from torch import nn
 
-from rollyard.kernels import kernel
-from rollyard.nn.actor_critic import ActorCritic
+from rollyard.kernels import kernel, kernel_inlined
+from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.compiled.matrices import matrix, multiply, multiply_by_rows, transpose
+from rollyard.nn.network import Network
 
 BLOCK = 64
 # Up to these sizes, most lanes of a vector along a layer's outputs or inputs would be empty.
 _FEW_OUTPUTS, _FEW_INPUTS = 2, 4
+_LONG_ROW, _PADDING = 128, 16  # floats
 
 ZERO, ONE = np.float32(0), np.float32(1)
 
@@ -38,20 +40,20 @@ class Normalizer(NamedTuple):
     clip: np.float32
 
 
-def view_mlp(network: ActorCritic, part: nn.Sequential) -> Mlp:
+def view_mlp(network: Network, part: DenseLayers) -> Mlp:
     """`part` (the actor or the critic) as arrays over the network's own memory."""
-    layers = [layer for layer in part if isinstance(layer, nn.Linear)]
+    layers = part.linears
     sizes = [layers[0].in_features, *(layer.out_features for layer in layers)]
     activations = _aligned_zeros(len(sizes), BLOCK * max(sizes))
     return Mlp(
         network.weights.numpy(),
-        _aligned_zeros(len(sizes), max(a * b for a, b in pairwise(sizes))),
+        _aligned_zeros(len(sizes), max(a * (b + _PADDING) for a, b in pairwise(sizes))),
         np.array([layer.weight.storage_offset() for layer in layers]),
         np.array(sizes),
         network.settings.activation == "relu",
         activations,
         activations[-1, : BLOCK * sizes[-1]].reshape(BLOCK, -1),
-        _aligned_zeros(1, BLOCK * max(sizes))[0],
+        _aligned_zeros(1, BLOCK * (max(sizes) + _PADDING))[0],
         np.zeros(max(sizes), np.float32),
         np.ones(BLOCK, np.float32),
     )
@@ -64,7 +66,7 @@ def _aligned_zeros(rows: int, least_columns: int) -> np.ndarray:
     return room[-room.ctypes.data % 64 // 4 :][: rows * columns].reshape(rows, columns)
 
 
-def view_normalizer(network: ActorCritic) -> Normalizer:
+def view_normalizer(network: Network) -> Normalizer:
     return Normalizer(
         network.observation_mean.numpy(),
         network.observation_std.numpy(),
@@ -97,18 +99,56 @@ def tanh(x: np.float32) -> np.float32:
     return x * p / q
 
 
+_LOWEST_EXPONENT, _SQUARINGS = np.float32(-32), 5
+_TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in reversed(range(10)))
+
+
+@kernel
+def exp(x: np.float32) -> np.float32:
+    """For x <= 0, within 3e-6 of the true exp. Unlike the C library's it vectorises."""
+    x = _LOWEST_EXPONENT if x < _LOWEST_EXPONENT else x
+    small, result = x * np.float32(0.5**_SQUARINGS), ZERO
+    for coefficient in _TAYLOR:
+        result = result * small + coefficient
+    for _ in range(_SQUARINGS):
+        result *= result
+    return result
+
+
+@kernel_inlined
+def _padded(width: int) -> int:
+    """Long rows that lie a power of two apart would compete for a few lines of the cache."""
+    return width + _PADDING if width % _LONG_ROW == 0 else width
+
+
+@kernel_inlined
+def _transposed(mlp: Mlp, layer: int) -> np.ndarray:
+    fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
+    weights: np.ndarray = matrix(mlp.transposed[layer], 0, fan_in, _padded(width))
+    return weights
+
+
 @kernel
 def transpose_weights(mlp: Mlp) -> None:
     """Call this before `forward` whenever the weights have changed."""
     for layer in range(len(mlp.offsets)):
         fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
         weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
-        transpose(matrix(mlp.transposed[layer], 0, fan_in, width), weights)
+        transpose(_transposed(mlp, layer), weights)
+
+
+@kernel_inlined
+def inputs_of(mlp: Mlp) -> np.ndarray:
+    inputs: np.ndarray = matrix(mlp.activations[0], 0, BLOCK, mlp.sizes[0])
+    return inputs
 
 
 @kernel
 def forward(mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np.ndarray) -> None:
-    """Fill the first rows of `mlp.outputs`, for at most BLOCK `rows` of `observations`."""
+    """Fill the first rows of `mlp.outputs`, for at most BLOCK `rows` of `observations`.
+
+    Any inputs after the observation's are the caller's to fill, through `inputs_of`.
+    """
     count, last = len(rows), len(mlp.offsets) - 1
     inputs = matrix(mlp.activations[0], 0, count, mlp.sizes[0])
     mean, std, clip = normalizer
@@ -124,7 +164,7 @@ def forward(mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np
             weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
             multiply_by_rows(outputs, bias, inputs, weights)
         else:
-            multiply(outputs, bias, inputs, matrix(mlp.transposed[layer], 0, fan_in, width))
+            multiply(outputs, bias, inputs, _transposed(mlp, layer))
         if layer < last and mlp.relu:
             for i in range(count * width):
                 flat[i] = ZERO if flat[i] < ZERO else flat[i]
@@ -143,11 +183,10 @@ def backward(mlp: Mlp, count: int, gradient: np.ndarray) -> None:
     """
     for layer in range(len(mlp.offsets) - 1, -1, -1):
         start, fan_in, width = mlp.offsets[layer], mlp.sizes[layer], mlp.sizes[layer + 1]
-        flat, by_inputs = mlp.activations[layer], mlp.spare
         by_outputs = matrix(mlp.activations[layer + 1], 0, count, width)
         by_weights = matrix(gradient, start, width, fan_in)
         by_bias = matrix(gradient, start + width * fan_in, 1, width)
-        inputs = matrix(flat, 0, count, fan_in)
+        inputs = matrix(mlp.activations[layer], 0, count, fan_in)
         if fan_in <= _FEW_INPUTS:
             flipped = matrix(mlp.spare, 0, fan_in, width)
             multiply(flipped, matrix(mlp.zeros, 0, 1, width), inputs.T, by_outputs)
@@ -155,15 +194,50 @@ def backward(mlp: Mlp, count: int, gradient: np.ndarray) -> None:
                 for unit in range(width):
                     by_weights[unit, i] += flipped[i, unit]
         else:
+            if width >= _LONG_ROW and _padded(fan_in) > fan_in:
+                packed, inputs = inputs, matrix(mlp.spare, 0, count, _padded(fan_in))
+                for row in range(count):
+                    for i in range(fan_in):
+                        inputs[row, i] = packed[row, i]
             multiply(by_weights, by_weights, by_outputs.T, inputs)
         multiply(by_bias, by_bias, matrix(mlp.ones, 0, 1, count), by_outputs)
         if layer > 0:
-            weights = matrix(mlp.weights, start, width, fan_in)
-            zeros = matrix(mlp.zeros, 0, 1, fan_in)
-            multiply(matrix(by_inputs, 0, count, fan_in), zeros, by_outputs, weights)
-            if mlp.relu:
-                for i in range(count * fan_in):
-                    flat[i] = by_inputs[i] if flat[i] > ZERO else ZERO
-            else:
-                for i in range(count * fan_in):
-                    flat[i] = by_inputs[i] * (ONE - flat[i] * flat[i])
+            _pass_back(mlp, layer, count)
+
+
+@kernel
+def backward_to_inputs(mlp: Mlp, rows: np.ndarray, by_inputs: np.ndarray) -> None:
+    """For some `rows` of the last `forward`, in rising order, and an MLP with one output.
+
+    It fills the first rows of `by_inputs` with that output's gradient for the last of the inputs.
+    """
+    count = len(rows)
+    for layer in range(1, len(mlp.offsets)):
+        flat, width = mlp.activations[layer], mlp.sizes[layer]
+        for place in range(count):
+            if rows[place] != place:
+                target, source = flat[place * width :], flat[rows[place] * width :]
+                for i in range(width):
+                    target[i] = source[i]
+    mlp.outputs[:count] = 1
+    for layer in range(len(mlp.offsets) - 1, 0, -1):
+        _pass_back(mlp, layer, count)
+    fan_in, width, last = mlp.sizes[0], mlp.sizes[1], by_inputs.shape[1]
+    weights = _transposed(mlp, 0)[fan_in - last :]
+    by_outputs = matrix(mlp.activations[1], 0, count, width)
+    multiply_by_rows(by_inputs[:count], matrix(mlp.zeros, 0, 1, last), by_outputs, weights)
+
+
+@kernel_inlined
+def _pass_back(mlp: Mlp, layer: int, count: int) -> None:
+    fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
+    flat, by_inputs = mlp.activations[layer], mlp.spare
+    by_outputs = matrix(mlp.activations[layer + 1], 0, count, width)
+    weights, zeros = matrix(mlp.weights, mlp.offsets[layer], width, fan_in), mlp.zeros
+    multiply(matrix(by_inputs, 0, count, fan_in), matrix(zeros, 0, 1, fan_in), by_outputs, weights)
+    if mlp.relu:
+        for i in range(count * fan_in):
+            flat[i] = by_inputs[i] if flat[i] > ZERO else ZERO
+    else:
+        for i in range(count * fan_in):
+            flat[i] = by_inputs[i] * (ONE - flat[i] * flat[i])

@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 
 from rollyard.kernels import kernel
 from rollyard.nn.network import Image
-from rollyard.nn.trunks import Vision
+from rollyard.nn.vision import Vision
 
 # Where more of the first layer's patches than this are distinct, an ordinary convolution is faster.
 _MOST_DISTINCT = 0.25

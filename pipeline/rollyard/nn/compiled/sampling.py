@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rollyard.environment.spaces.scaling import Scaling
-from rollyard.kernels import kernel
+from rollyard.kernels import kernel, kernel_inlined
 from rollyard.nn.distribution import HALF_LOG_TAU, MASKED_LOGIT
 
 if TYPE_CHECKING:
@@ -29,16 +29,6 @@ class Sampler(NamedTuple):
         return cls(decoder.choices, decoder.scaling, np.arange(envs), scratch, values)
 
 
-def draw_noise(rng: np.random.Generator, decoder: ActionDecoder, *shape: int) -> np.ndarray:
-    """[*shape, actions]: uniform for each choice, standard normal for each continuous dimension.
-
-    The noise is sampled outside the network, so both engines turn one seed into the same actions.
-    """
-    uniform = rng.random((*shape, len(decoder.choices)), np.float32)
-    normal = rng.standard_normal((*shape, decoder.num_continuous), np.float32)
-    return np.concatenate([uniform, normal], axis=-1)
-
-
 @kernel
 def sample(
     sampler: Sampler,
@@ -54,7 +44,7 @@ def sample(
 
     `log_std` is one row or one for each.
     """
-    choices, (offset, scale, low, high, whole), rows, probabilities, values = sampler
+    choices, _, rows, probabilities, _ = sampler
     log_softmax(outputs, probabilities, choices, masks, rows[first_env:])
     for row in range(len(outputs)):
         env, log_prob, start = first_env + row, 0.0, 0
@@ -72,9 +62,16 @@ def sample(
             decisions[env, len(choices) + i] = outputs[row, start + i] + math.exp(log_deviation) * z
             log_prob -= 0.5 * z * z + log_deviation + HALF_LOG_TAU
         log_probs[env] = log_prob
-        for i in range(len(offset)):  # equals `ActionDecoder.to_values`
-            value = min(max(offset[i] + scale[i] * decisions[env, i], low[i]), high[i])
-            values[env, i] = np.rint(value) if whole[i] else value
+        fill_values(sampler, decisions, env)
+
+
+@kernel_inlined
+def fill_values(sampler: Sampler, decisions: np.ndarray, env: int) -> None:
+    """Equals `ActionDecoder.to_values`."""
+    offset, scale, low, high, whole = sampler.scaling
+    for i in range(len(offset)):
+        value = min(max(offset[i] + scale[i] * decisions[env, i], low[i]), high[i])
+        sampler.values[env, i] = np.rint(value) if whole[i] else value
 
 
 @kernel

@@ -23,8 +23,8 @@ def require_fit(experiment: Experiment, envs: EnvBatch) -> list[str]:
             if isinstance(other, EnvAlgorithmSpec)
             and not other.why_it_cannot_learn(experiment, envs)
         ]
-        text = ", ".join(other.name for other in fitting if "dataset" not in other.uses)
-        if offline := [other.name for other in fitting if "dataset" in other.uses]:
+        text = ", ".join(other.name for other in fitting if not other.needs_dataset)
+        if offline := [other.name for other in fitting if other.needs_dataset]:
             text += f"; and with a dataset, {', '.join(offline)}"
         raise InputError(f"algorithm: {spec.name} {reason}. These fit this env: {text}.")
     return spec.check_on(experiment, envs)

@@ -32,6 +32,7 @@ from rollyard.environment.checks.copies import (
     worthwhile_processes,
 )
 from rollyard.environment.checks.quick import Stopwatch, first_steps, quick_check
+from rollyard.environment.goals import why_it_is_no_goal_env
 from rollyard.environment.loading.constructors import Factory
 from rollyard.environment.loading.normalizing_wrappers import (
     OBSERVATIONS,
@@ -93,7 +94,7 @@ def check_here(
         files.watch()
     with users_code(experiment):
         with contextlib.closing(_first_batch(found, factory)) as envs:
-            found.notices |= quick_check(envs) | _unused_on(envs, experiment)
+            found.notices |= quick_check(envs) | _notices_on(envs, experiment)
             files.end_of_env()
             _check_learning(plan, found, envs)
             can_render = can_record(EnvSource.of(experiment, factory), envs.env)
@@ -157,11 +158,20 @@ def _share_of_envs(experiment: Experiment) -> int:
     return experiment.num_envs // max(1, experiment.resources.env_runners)
 
 
-def _unused_on(envs: EnvBatch, experiment: Experiment) -> dict[str, str]:
-    """Notices of settings that do nothing on this env."""
+def _notices_on(envs: EnvBatch, experiment: Experiment) -> dict[str, str]:
+    """Notices of settings that do nothing on this env, or that it calls for."""
     notices, asked = {}, experiment.max_episode_steps
     if experiment.policy.log_std_init and not envs.decoder.num_continuous:
         notices["log_std_init"] = "policy.log_std_init does nothing: no action is continuous."
+    is_goal_env = not why_it_is_no_goal_env(envs.env, envs.encoder)
+    if is_goal_env and setting_of(experiment, "params.her") is not True:
+        fix = "params.her=true"
+        if "her" not in dict(experiment.params):
+            fix = f"algorithm={'sac' if envs.decoder.num_continuous else 'dqn'} {fix}"
+        notices["goals"] = (
+            "This is a goal env. If its reward is sparse, hindsight experience replay learns from "
+            f"the goals that it reaches by chance: try {fix}."
+        )
     if asked and envs.time_limit and envs.time_limit < asked:
         notices["max_episode_steps"] = (
             f"max_episode_steps does nothing: the env has a TimeLimit of {envs.time_limit:,} steps "

@@ -31,6 +31,10 @@ class EnvAlgorithmSpec(AlgorithmSpec):
     takes_images: bool = False
     collects_experience: bool = True
 
+    @property
+    def needs_dataset(self) -> bool:
+        return "dataset" in self.uses and not self.collects_experience
+
     def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
         from rollyard.tasks.single_agent.task import SingleAgentTask  # imports Gymnasium
 

@@ -14,6 +14,7 @@ from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact
 from rollyard.core.interfaces import Policy, Task
 from rollyard.core.records import Checked, Evaluation, Plan, Progress
+from rollyard.core.registry import algorithms_with_param
 from rollyard.core.scores import Score
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.checks.copies import find_copies
@@ -208,6 +209,16 @@ class SingleAgentTask(Task):
                 f"ended training on {trained:.300}. To score it there, set evaluation.env_config "
                 "to that."
             )
+        if (reward := _only_reward(events)) is not None:
+            warnings.append(
+                f"Every reward in training was {reward:g}, so there was nothing to learn from. If "
+                "the goal is hard to find, explore more: params.exploration (rnd, count or icm) "
+                "or, for continuous actions, params.action_noise=pink."
+            )
+            if "exploration" not in dict(experiment.params):
+                warnings[-1] += (
+                    f" These have them: {', '.join(algorithms_with_param('exploration'))}."
+                )
         missing = [key for key in experiment.info_metrics if not series(events, f"info/{key}/mean")]
         return warnings + [never_counted(key) for key in missing]
 
@@ -231,6 +242,16 @@ class SingleAgentTask(Task):
         with global_generators_seeded(seed, Episodes.SELECTION):
             decide = acting_as_deployed(policy, envs, seeds[0])
             return measure(envs, decide, seeds, self._settings.max_steps, self.experiment.objective)
+
+
+def _only_reward(events: list[Event]) -> float | None:
+    """The one reward that training saw, unless it led to different returns, as in CartPole."""
+
+    def seen(name: str) -> set[float]:
+        return {value for end in ("min", "max") for _, value in series(events, f"{name}_{end}")}
+
+    rewards = seen("train/reward")
+    return rewards.pop() if len(rewards) == 1 and len(seen("train/return")) <= 1 else None
 
 
 def _as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.algorithms.ppo.rollout import Rollout
-from rollyard.environment.batch.compiled import CompiledBatch, World, advance
+from rollyard.environment.batch.compiled import World, advance
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import kernel, kernel_that_allocates, specialize
 from rollyard.nn.actor_critic import ActorCritic
@@ -20,6 +19,8 @@ from rollyard.nn.compiled.mlp import (
 )
 from rollyard.nn.compiled.sampling import Sampler, sample
 from rollyard.nn.network import Network
+from rollyard.sampling.compiled_play import record_step
+from rollyard.sampling.rollout import Rollout
 
 
 class _Acting(NamedTuple):
@@ -43,9 +44,10 @@ class CompiledActor:
         table = np.zeros((1, 1), np.float32)
         self._act = specialize(_act, self.acting, table, table > 0, table, table, table[0])
         self._transpose = specialize(transpose_weights, self.acting.actor)
-        self.take_weights()
+        self.network, self.compiled_play = network, (_play, self.acting)
+        self._transpose(self.acting.actor)
 
-    def take_weights(self) -> None:
+    def start_rollout(self, rng: np.random.Generator, env_steps: int) -> None:
         self._transpose(self.acting.actor)
 
     def act(
@@ -53,37 +55,6 @@ class CompiledActor:
     ) -> np.ndarray:
         self._act(self.acting, inputs.features, inputs.masks, noise, decisions, log_probs)
         return self.acting.sampler.values
-
-
-class CompiledPlay:
-    """`Collector._play_step_by_step`, compiled. A compiled env has no masks and no images."""
-
-    def __init__(self, actor: CompiledActor, envs: CompiledBatch, inputs: Inputs) -> None:
-        self.acting, self.envs, self.inputs = actor.acting, envs, inputs
-        rollout = Rollout.blank(inputs, envs.decoder.size, 1)
-        examples = (envs.world, envs.rng, envs.everyone, self.acting, rollout, rollout.decisions)
-        self._play = specialize(_play, envs.held, *examples)
-
-    def play(self, rollout: Rollout, noise: np.ndarray) -> int:
-        envs, features = self.envs, rollout.inputs.features
-        rollout.inputs.masks[:] = True
-        truncations: int = envs.run_steps(
-            self._play, envs.held, envs.world, envs.rng, envs.everyone, self.acting, rollout, noise
-        )
-        self.inputs.features[:] = features[-1]
-        rollout.final_inputs.masks[:truncations] = True
-        newest = slice(-envs.encoder.num_features, None)
-        finals = rollout.final_inputs.features[:truncations, newest]
-        if not (
-            envs.watch.is_fine(features[..., newest], rollout.rewards) and np.isfinite(finals).all()
-        ):
-            times = rollout.truncated.nonzero()[0]
-            for t, rewards in enumerate(rollout.rewards):
-                step = envs.steps_taken + t + 1
-                envs.watch.require_finite(finals[times == t], rewards, step)
-                envs.watch.examine(features[t + 1, :, newest], rewards, step, envs.report)
-        envs.steps_taken += len(noise)
-        return truncations
 
 
 @kernel
@@ -114,29 +85,10 @@ def _play(
     rollout: Rollout,
     noise: np.ndarray,
 ) -> int:
-    reset, step = held[0][0], held[1][0]
-    (envs, width), truncations = world.observations.shape, 0
-    stacks, finals = rollout.inputs.features, rollout.final_inputs.features
-    older = stacks.shape[2] - width  # the columns of the frames before the newest
+    reset, step, truncations = held[0][0], held[1][0], 0
     for t in range(len(noise)):
-        masks = rollout.inputs.masks[t]
-        _act(acting, stacks[t], masks, noise[t], rollout.decisions[t], rollout.log_probs[t])
+        features, masks = rollout.inputs.features[t], rollout.inputs.masks[t]
+        _act(acting, features, masks, noise[t], rollout.decisions[t], rollout.log_probs[t])
         advance(reset, step, world, rng, acting.sampler.values, everyone)
-        for env in range(envs):
-            ended = world.terminated[env] or world.truncated[env]
-            for i in range(older):
-                stacks[t + 1, env, i] = (
-                    world.observations[env, i % width] if ended else stacks[t, env, i + width]
-                )
-            for i in range(width):
-                stacks[t + 1, env, older + i] = world.observations[env, i]
-            rollout.rewards[t, env] = world.rewards[env]
-            rollout.terminated[t, env] = world.terminated[env]
-            rollout.truncated[t, env] = world.truncated[env]
-            if world.truncated[env]:
-                for i in range(older):
-                    finals[truncations, i] = stacks[t, env, i + width]
-                for i in range(width):
-                    finals[truncations, older + i] = world.final_observations[env, i]
-                truncations += 1
+        truncations = record_step(world, rollout, t, truncations)
     return truncations

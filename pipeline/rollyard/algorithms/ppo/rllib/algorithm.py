@@ -21,12 +21,10 @@ from rollyard.algorithms.ppo.checkpoint import (
     progress_state,
     read_metadata,
 )
-from rollyard.algorithms.ppo.fine_tuning import starting_tensors
 from rollyard.algorithms.ppo.rllib.config import PPOConfig, coefficients_of, config_for
 from rollyard.algorithms.ppo.rllib.learner import LearnerCalls
-from rollyard.algorithms.ppo.rllib.remote_runners import RemoteRunners, Request
-from rollyard.algorithms.ppo.rllib.shares import Sampled, episodes_in_order, share_out
-from rollyard.algorithms.ppo.trainer import metrics_of, rollout_length
+from rollyard.algorithms.ppo.rllib.shares import share_out
+from rollyard.algorithms.ppo.trainer import metrics_of, tensors_to_start_from
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import ProcessLostError
 from rollyard.core.interfaces import Policy, Trainer
@@ -35,6 +33,9 @@ from rollyard.environment.report import EnvReport, RecentEpisodes
 from rollyard.nn.network import Network
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.torch_network import export_actor
+from rollyard.sampling.collector import rollout_length
+from rollyard.sampling.env_runner import Sampled, episodes_in_order
+from rollyard.sampling.remote_runners import RemoteRunners, Request
 
 SAMPLING_SECONDS = "sampling_seconds"
 LEARNING_SECONDS = "learning_seconds"
@@ -73,7 +74,7 @@ class RLlibTrainer(Trainer):
 
     def start_from(self, policy: Policy) -> None:
         assert isinstance(policy, SingleAgentPolicy)
-        tensors = starting_tensors(policy, self._experiment.policy)
+        tensors = tensors_to_start_from(policy, self._experiment.policy)
         snapshots = self._on_each_learner(lambda learner: learner.updater.start_from(tensors))
         self.algorithm._network.load_snapshot(snapshots[0])
         self.algorithm._found.masked = policy.masked

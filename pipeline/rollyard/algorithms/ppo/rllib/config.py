@@ -33,6 +33,7 @@ _ATTRIBUTES = {name: name for name in PPOParams.model_fields} | {
     "entropy_schedule": "entropy_decay",
     "value_coef": "vf_loss_coeff",
     "max_grad_norm": "grad_clip",
+    "exploration": "exploration_bonus",
 }
 # These may also be RLlib's kind of schedule: [[env steps, value], ...].
 _PIECEWISE = ("lr", "entropy_coef")
@@ -41,7 +42,10 @@ _PIECEWISE = ("lr", "entropy_coef")
 class PPOConfig(AlgorithmConfig):
     """Configures `rollyard.rllib.PPO`. docs/rllib.md lists what it takes."""
 
-    overlap_sampling = mixed_precision = False  # for a config that release 0.1.0 pickled
+    # For a config that release 0.1.0 pickled.
+    overlap_sampling = mixed_precision = False
+    exploration_bonus, exploration_coef, action_noise = "none", 1.0, "white"
+    _conjugate_gradient: tuple[int, float] | None = None
 
     def __init__(self, algo_class: type | None = None) -> None:
         # Each of the two classes names the other.
@@ -117,6 +121,8 @@ class PPOConfig(AlgorithmConfig):
             raise InputError("num_envs: give each env runner and each learner at least one env.")
         if params.overlap_sampling and not (self.num_env_runners or self.in_evaluation):
             raise InputError("overlap_sampling: this needs `env_runners(num_env_runners=...)`.")
+        if params.exploration != "none" and self.num_learners > 1:
+            raise InputError("exploration_bonus: this needs a single learner.")
         if params.engine == "compiled" and (self.num_gpus_per_learner or self.num_learners > 1):
             raise InputError("engine: the compiled engine has one learner, on a CPU. Use 'auto'.")
 
@@ -200,6 +206,7 @@ def config_for(experiment: Experiment) -> PPOConfig:
         )
     )
     config._algorithm = experiment.algorithm
+    config._conjugate_gradient = experiment.params.conjugate_gradient
     config._env_source = EnvSource.of(experiment)
     # Not RLlib's `seed`, which would put all of torch into its slower deterministic mode.
     config._experiment_seed = experiment.seed

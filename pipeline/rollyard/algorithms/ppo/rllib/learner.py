@@ -11,11 +11,11 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from rollyard.algorithms.ppo.engine import Coefficients
 from rollyard.algorithms.ppo.rllib.shares import Share
-from rollyard.algorithms.ppo.trainer import choose_engine
 from rollyard.algorithms.ppo.update import Updater
 from rollyard.core.errors import ProcessLostError, RunError
 from rollyard.nn.devices import Learners, training_device
 from rollyard.nn.network import Snapshot
+from rollyard.nn.placement import choose_engine
 
 
 class PPOLearner(TorchLearner):
@@ -25,9 +25,15 @@ class PPOLearner(TorchLearner):
         network = self.module[DEFAULT_MODULE_ID].network.move_to(self.device)
         learners = Learners(max(1, self.config.num_learners), self.device)
         config, params = self.config, self.config._params
-        engine = choose_engine(params, network, learners.size)
+        engine = choose_engine(params.engine, network, learners.size)
         self.updater = Updater(
-            network, params, engine, config._run_seed, learners, config._algorithm
+            network,
+            params,
+            engine,
+            config._run_seed,
+            learners,
+            config._algorithm,
+            conjugate_gradient=config._conjugate_gradient,
         )
 
     def _make_modules_ddp_if_necessary(self) -> None:
@@ -103,7 +109,7 @@ class LearnerCalls:
         arguments, calls = self._arguments, self._calls
         del self._arguments, self._calls  # they would keep the rollouts alive
         if calls:
-            reply = self._first_answer(calls)
+            reply = self._wait_for_all(calls)
         else:
             (result,) = self._group.foreach_learner(lambda learner: learner.update(*arguments))
             reply = result.get()
@@ -111,8 +117,8 @@ class LearnerCalls:
             raise reply
         return cast(tuple[dict[str, float], Snapshot] | None, reply)
 
-    def _first_answer(self, calls: list[Any]) -> Any:
-        """Or the error of whichever learner fails first. The others are then ended."""
+    def _wait_for_all(self, calls: list[Any]) -> Any:
+        """The first learner's answer. As soon as any fails, the others are ended."""
         waiting = calls
         try:
             while waiting:

@@ -18,7 +18,10 @@ MODEL_KEYS = {
     "activation": "fcnet_activation",
     "convolutions": "conv_filters",
     "memory_size": "lstm_cell_size",
-} | {name: name for name in ("log_std_init", "frames", "memory", "custom", "custom_config")}
+} | {
+    name: name
+    for name in ("log_std_init", "frames", "memory", "memory_steps", "custom", "custom_config")
+}
 
 
 def policy_settings_in(model_config: dict[str, Any]) -> PolicySettings:

@@ -6,42 +6,15 @@ and tells each learner which references to fetch.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
 import ray
 from ray.exceptions import ObjectLostError
 
-from rollyard.algorithms.ppo.rollout import Rollout
-from rollyard.environment.report import EnvReport, Episode
-
-
-@dataclass(frozen=True)
-class Sampled:
-    """One env runner's answer."""
-
-    rollout: Any  # a `Rollout`, or a reference to one
-    envs: int
-    env_steps: int
-    episodes: list[Episode]
-    ending_times: list[int]  # the step of the rollout at which each of them ended
-    report: EnvReport
-
-    @classmethod
-    def of(cls, rollout: Rollout, report: EnvReport) -> "Sampled":
-        times = (rollout.terminated | rollout.truncated).nonzero()[0].tolist()
-        envs, episodes = rollout.real.shape[1], rollout.finished_episodes()
-        return cls(rollout, envs, rollout.env_steps, episodes, times, report)
-
-    def in_object_store(self) -> "Sampled":
-        return replace(self, rollout=ray.put(self.rollout))
-
-
-def episodes_in_order(replies: Sequence[Sampled]) -> list[Episode]:
-    """In the order that one runner with all the envs would have given."""
-    timed = [each for one in replies for each in zip(one.ending_times, one.episodes, strict=True)]
-    return [episode for _, episode in sorted(timed, key=lambda each: each[0])]
+from rollyard.sampling.env_runner import Sampled
+from rollyard.sampling.rollout import Rollout
 
 
 @dataclass(frozen=True)

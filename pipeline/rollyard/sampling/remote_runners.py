@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import ray
 
-from rollyard.algorithms.ppo.rllib.env_runner import ArrayEnvRunner
-from rollyard.algorithms.ppo.rllib.shares import Sampled
 from rollyard.core.errors import ProcessLostError, RollyardError, RunError
 from rollyard.nn.network import Snapshot
+from rollyard.sampling.env_runner import CollectingRunner, Sampled
 
 # How long to wait for runners to come back, when too few are left to go on with.
 _RECOVERY_SECONDS = 300
@@ -19,7 +18,7 @@ _Answer = tuple[str, Sampled | RollyardError]  # with the id of the process that
 
 
 class Request(NamedTuple):
-    """The arguments of `ArrayEnvRunner.collect`. The weights come with it, so none are stale."""
+    """The arguments of `CollectingRunner.collect`. The weights come with it, so none are stale."""
 
     snapshot: Snapshot
     steps: int
@@ -120,7 +119,7 @@ class RemoteRunners:
         return notices
 
 
-def _collect(runner: ArrayEnvRunner, request: Request) -> _Answer:
+def _collect(runner: CollectingRunner, request: Request) -> _Answer:
     """This runs in the runner's process."""
     process = ray.get_runtime_context().get_worker_id()
     try:

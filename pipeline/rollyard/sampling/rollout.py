@@ -1,7 +1,4 @@
-"""The experience of one round of sampling, and how it is cut into minibatches.
-
-Row t * envs + e of a flattened rollout is env e's step t.
-"""
+"""The experience of one round of sampling."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +22,8 @@ class Rollout(NamedTuple):
     returns: np.ndarray
     discounted_returns: np.ndarray  # of the rewards after any clipping
     lengths: np.ndarray
-    final_inputs: Inputs  # [truncations, ...], in the order of `truncated`
+    # [truncations, ...], in the order of `truncated`. A `Collector` can add those of terminations.
+    final_inputs: Inputs
 
     @classmethod
     def blank(cls, inputs: Inputs, actions: int, steps: int) -> "Rollout":
@@ -81,6 +79,14 @@ class Rollout(NamedTuple):
     def env_steps(self) -> int:
         return int(np.count_nonzero(self.real))
 
+    @property
+    def has_final(self) -> np.ndarray:
+        """[time, env]: the steps that have a row in `final_inputs`."""
+        if len(self.final_inputs.features) == np.count_nonzero(self.truncated):
+            return self.truncated
+        ended: np.ndarray = self.truncated | self.terminated
+        return ended
+
     def finished_episodes(self) -> list[tuple[float, int]]:
         """The return and the length of each, in the order that they ended."""
         ended = self.terminated | self.truncated
@@ -89,30 +95,3 @@ class Rollout(NamedTuple):
 
 def _joined(parts: Sequence[Inputs], axis: int) -> Inputs:
     return Inputs._make(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True))
-
-
-def minibatch_bounds(rows: int, minibatch_size: int, rows_in_all: int | None = None) -> np.ndarray:
-    """The bounds of near-equal minibatches of at most `minibatch_size`, with no small remainder.
-
-    With several learners, each has its `rows` and takes a part of every minibatch.
-    """
-    count = -(-(rows_in_all or rows) // minibatch_size)
-    return np.arange(count + 1) * rows // count
-
-
-def sequence_starts(lengths: np.ndarray, longest: int) -> np.ndarray:
-    """[time, env]: true at the rollout's first step and every `longest` steps of an episode."""
-    starts: np.ndarray = (lengths - 1) % longest == 0
-    starts[0] = True
-    return starts
-
-
-def shuffled_rows(rng: np.random.Generator, real: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The `real` rows of [time, env] in a random order that keeps each sequence together."""
-    if starts.all() or not real.any():
-        return rng.permutation(np.flatnonzero(real))
-    env, time = real.T.nonzero()
-    sequence = starts[time, env].cumsum()
-    ranks = rng.permutation(sequence[-1] + 1)[sequence]
-    rows: np.ndarray = (time * real.shape[1] + env)[np.argsort(ranks, kind="stable")]
-    return rows

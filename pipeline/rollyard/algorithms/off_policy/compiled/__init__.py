@@ -1,0 +1,1 @@
+"""The off-policy losses for plain MLPs, with their gradients derived by hand."""

@@ -1,0 +1,204 @@
+"""The gradient of `dqn_loss`."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rollyard.algorithms.off_policy.replay import Minibatch
+from rollyard.algorithms.off_policy.variant import Q_MEAN, VALUE_LOSS, Variant
+from rollyard.kernels import kernel, kernel_inlined
+from rollyard.nn.compiled.mlp import (
+    BLOCK,
+    Mlp,
+    Normalizer,
+    backward,
+    exp,
+    forward,
+    transpose_weights,
+)
+
+
+class QLearning(NamedTuple):
+    """With noisy layers, the two MLPs have weights of their own, made anew for each minibatch."""
+
+    variant: Variant
+    online: Mlp
+    target: Mlp
+    weights: np.ndarray
+    target_weights: np.ndarray
+    normalizer: Normalizer
+    atoms: np.ndarray
+    gradient: np.ndarray
+    diagnostics: np.ndarray
+    best: np.ndarray  # scratch, [BLOCK]
+    probabilities: np.ndarray  # scratch, [atoms]
+    wanted: np.ndarray  # scratch, [atoms]
+
+
+@kernel
+def q_learning_gradient(
+    model: QLearning, batch: Minibatch, noise: np.ndarray, order: np.ndarray, errors: np.ndarray
+) -> None:
+    """`order` is 0, 1, ... for each row of the minibatch."""
+    variant, online, target, gradient = model.variant, model.online, model.target, model.gradient
+    half = len(gradient) // 2  # with noisy layers, where their scales start
+    if variant.noisy:
+        _to_factors(noise)
+        _perturb(
+            target, target.weights, model.target_weights, model.target_weights[half:], noise[0]
+        )
+        _perturb(online, online.weights, model.weights, model.weights[half:], noise[1])
+    transpose_weights(online)
+    transpose_weights(target)
+    gradient[:] = 0
+    model.diagnostics[VALUE_LOSS] = model.diagnostics[Q_MEAN] = 0
+    for start in range(0, len(order), BLOCK):
+        rows, choosing = order[start : start + BLOCK], online if variant.double_q else target
+        _evaluate(model, target, batch.next_inputs.features, rows)
+        if variant.double_q:
+            _evaluate(model, online, batch.next_inputs.features, rows)
+        for i in range(len(rows)):
+            mask = batch.next_inputs.masks[rows[i]]
+            model.best[i] = best_action(choosing.outputs[i], mask, model.atoms, model.probabilities)
+        _evaluate(model, online, batch.inputs.features, rows)
+        _differentiate(model, batch, rows, errors)
+        backward(online, len(rows), gradient)
+    if variant.noisy:
+        _perturb(online, gradient[half:], gradient[half:], gradient, noise[1])
+
+
+@kernel
+def join_streams(outputs: np.ndarray, atoms: int) -> None:
+    """Turn each row's advantages into action values, in place. The state's value comes last."""
+    end = outputs.shape[1] - atoms
+    for row in range(len(outputs)):
+        for atom in range(atoms):
+            total = np.float32(0)
+            for i in range(atom, end, atoms):
+                total += outputs[row, i]
+            shift = outputs[row, end + atom] - total * np.float32(atoms / end)
+            for i in range(atom, end, atoms):
+                outputs[row, i] += shift
+
+
+@kernel_inlined
+def best_action(
+    outputs: np.ndarray, mask: np.ndarray, atoms: np.ndarray, probabilities: np.ndarray
+) -> int:
+    best, highest = -1, np.float32(0)
+    for action in range(len(mask)):
+        if mask[action]:
+            value = outputs[action]
+            if len(atoms) > 1:
+                value = _mean_of(outputs[action * len(atoms) :], atoms, probabilities)
+            if best < 0 or value > highest:
+                best, highest = action, value
+    return max(best, 0)
+
+
+@kernel
+def _mean_of(logits: np.ndarray, atoms: np.ndarray, probabilities: np.ndarray) -> np.float32:
+    """It also fills `probabilities` with the softmax of the first `logits`."""
+    largest, total, mean = logits[0], np.float32(0), np.float32(0)
+    for i in range(len(atoms)):
+        largest = max(largest, logits[i])
+    for i in range(len(atoms)):
+        probabilities[i] = exp(logits[i] - largest)
+        total += probabilities[i]
+    for i in range(len(atoms)):
+        probabilities[i] /= total
+        mean += probabilities[i] * atoms[i]
+    return mean
+
+
+@kernel_inlined
+def _evaluate(model: QLearning, mlp: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
+    forward(mlp, model.normalizer, features, rows)
+    if model.variant.dueling:
+        join_streams(mlp.outputs[: len(rows)], len(model.atoms))
+
+
+@kernel_inlined
+def _differentiate(
+    model: QLearning, batch: Minibatch, rows: np.ndarray, errors: np.ndarray
+) -> None:
+    """Overwrite the online outputs with the gradient of the loss with respect to them."""
+    outputs, later, atoms = model.online.outputs, model.target.outputs, len(model.atoms)
+    by_taken, options, share = model.probabilities, batch.inputs.masks.shape[1], 1 / len(errors)
+    for i in range(len(rows)):
+        row, best = rows[i], model.best[i] * atoms
+        taken, weight = int(batch.decisions[row, 0]) * atoms, batch.weights[row] * share
+        if atoms == 1:
+            value = outputs[i, taken]
+            error = value - (batch.rewards[row] + batch.discounts[row] * later[i, best])
+            loss, errors[row], by_taken[0] = error * error, abs(error), 2 * error
+        else:
+            _project(model, later[i, best:], batch.rewards[row], batch.discounts[row])
+            logits = outputs[i, taken : taken + atoms]
+            value = _mean_of(logits, model.atoms, by_taken)
+            likeliest, loss = 0, 0.0
+            for atom in range(atoms):
+                likeliest = atom if logits[atom] > logits[likeliest] else likeliest
+            log_total = logits[likeliest] - math.log(by_taken[likeliest])
+            for atom in range(atoms):
+                loss -= model.wanted[atom] * (logits[atom] - log_total)
+                by_taken[atom] -= model.wanted[atom]
+            errors[row] = loss
+        model.diagnostics[VALUE_LOSS] += weight * loss
+        model.diagnostics[Q_MEAN] += share * value
+        # Through the mean that dueling subtracts, every advantage has a part in the value.
+        of_each = np.float32(-weight / options if model.variant.dueling else 0.0)
+        for action in range(options):
+            for atom in range(atoms):
+                outputs[i, action * atoms + atom] = of_each * by_taken[atom]
+        for atom in range(atoms):
+            outputs[i, taken + atom] += weight * by_taken[atom]
+            if model.variant.dueling:
+                outputs[i, options * atoms + atom] = weight * by_taken[atom]
+
+
+@kernel_inlined
+def _project(model: QLearning, logits: np.ndarray, reward: float, discount: float) -> None:
+    """Equals `onto_atoms`. It fills `model.wanted`."""
+    atoms, probabilities, wanted = model.atoms, model.probabilities, model.wanted
+    _mean_of(logits, atoms, probabilities)
+    wanted[:] = 0
+    last = len(atoms) - 1
+    for atom in range(len(atoms)):
+        place = (reward + discount * atoms[atom] - atoms[0]) * (last / (atoms[last] - atoms[0]))
+        place = min(place, last) if place > 0 else 0.0
+        below = min(int(place), last - 1)
+        wanted[below] += probabilities[atom] * (below + 1 - place)
+        wanted[below + 1] += probabilities[atom] * (place - below)
+
+
+@kernel_inlined
+def _to_factors(noise: np.ndarray) -> None:
+    for row in range(len(noise)):
+        for i in range(noise.shape[1]):
+            noise[row, i] = math.copysign(math.sqrt(abs(noise[row, i])), noise[row, i])
+
+
+@kernel
+def _perturb(
+    mlp: Mlp, out: np.ndarray, start: np.ndarray, scales: np.ndarray, factors: np.ndarray
+) -> None:
+    """out = start + scales * the noise of each weight. All three are laid out as the MLP is."""
+    first = 0
+    for layer in range(len(mlp.offsets)):
+        fan_in, width, place = mlp.sizes[layer], mlp.sizes[layer + 1], mlp.offsets[layer]
+        down, across = factors[first : first + width], factors[first + width :][:fan_in]
+        for unit in range(width):
+            _add_products(out[place:], start[place:], scales[place:], down[unit], across)
+            place += fan_in
+        _add_products(out[place:], start[place:], scales[place:], np.float32(1), down)
+        first += width + fan_in
+
+
+@kernel_inlined
+def _add_products(
+    out: np.ndarray, start: np.ndarray, scales: np.ndarray, factor: np.float32, factors: np.ndarray
+) -> None:
+    for i in range(len(factors)):
+        out[i] = start[i] + scales[i] * factor * factors[i]

@@ -1,0 +1,141 @@
+"""The MLPs of an off-policy algorithm, on one trunk."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollyard.algorithms.off_policy.variant import (
+    ACTION_VALUES,
+    GAUSSIAN,
+    LOGITS,
+    Variant,
+)
+from rollyard.environment.spaces.scaling import LOG_STD_RANGE
+from rollyard.nn.actor_critic import DenseLayers, TrunkNetwork
+
+_HEADS = {ACTION_VALUES: "values", LOGITS: "distribution"}
+_FIRST_SIGMA = 0.5
+
+
+class ReplayNetwork(TrunkNetwork):
+    """`actor` is the MLP that acts, which for DQN is the Q-network. Others add `critics`.
+
+    `weights` holds the trunk, the critics, the actor, and for noisy layers their scales, which
+    are laid out as the actor is. The losses of the values train the first `num_value_weights`.
+    """
+
+    atoms: Tensor
+
+    def __init__(self, *parts: Any, variant: Variant) -> None:
+        super().__init__(*parts)
+        self.variant, self.head = variant, _HEADS.get(variant.kind, "squashed")
+        options, actions = self.decoder.num_options, self.decoder.num_continuous
+        hidden, activation = self.settings.hidden, self.settings.activation
+        # A critic takes a continuous action beside the observation, or values every discrete one.
+        self.critics = nn.ModuleList(
+            DenseLayers([self.width + actions, *hidden, options or 1], activation)
+            for _ in range(variant.critics)
+        )
+        outputs = {
+            ACTION_VALUES: (options + variant.dueling) * variant.atoms,
+            GAUSSIAN: 2 * actions,
+        }.get(variant.kind, options + actions)
+        self.actor = DenseLayers([self.width, *hidden, outputs], activation)
+        if variant.kind == GAUSSIAN:
+            self.actor.terms[-1][1].data[actions:] = self.settings.log_std_init
+        self.sigmas = nn.ParameterList(
+            torch.full_like(part, _FIRST_SIGMA / math.sqrt(weight.shape[1]))
+            for weight, bias in (self.actor.terms if variant.noisy else ())
+            for part in (weight, bias)
+        )
+        limit = variant.value_limit
+        self.register_buffer("atoms", torch.linspace(-limit, limit, variant.atoms))
+        self.flatten()
+        self.num_value_weights = len(self.weights)
+        if variant.critics:
+            self.num_value_weights -= sum(each.numel() for each in self.actor.parameters())
+        # How many standard normal numbers one draw of the noisy layers takes.
+        self.noise_width = sum(sum(sigma.shape) for sigma in list(self.sigmas)[::2])
+
+    def action_values(self, embedding: Tensor, noise: Tensor | None = None) -> Tensor:
+        """[rows, actions, atoms]: with one atom the values, and otherwise their logits."""
+        outputs = self.actor(embedding, self.noisy_terms(noise))
+        return self._joined(outputs.unflatten(1, (-1, self.variant.atoms)))
+
+    def expected(self, action_values: Tensor) -> Tensor:
+        """[rows, actions]."""
+        if self.variant.atoms == 1:
+            return action_values[..., 0]
+        return action_values.softmax(dim=2) @ self.atoms
+
+    def q_values(self, embedding: Tensor, actions: Tensor | None = None) -> Tensor:
+        """[critics, rows] for continuous `actions`, and otherwise [critics, rows, actions]."""
+        if actions is None:
+            return torch.stack([critic(embedding) for critic in self.critics])
+        both = torch.cat([embedding, actions], dim=1)
+        return torch.stack([critic(both)[:, 0] for critic in self.critics])
+
+    def outputs(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        if self.variant.kind == ACTION_VALUES:
+            return self.expected(self.action_values(embedding)), embedding[:, :0]
+        if self.variant.kind != GAUSSIAN:
+            return self.actor(embedding), embedding[:, :0]
+        means, log_std = self.actor(embedding).chunk(2, dim=1)
+        return means, log_std.clamp(*LOG_STD_RANGE)
+
+    def noisy_terms(self, noise: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+        """The actor's weights under factorised noise (Fortunato et al., 2018, arXiv:1706.10295)."""
+        if noise is None or not self.variant.noisy:
+            return self.actor.terms
+        sizes = [size for weight, _ in self.actor.terms for size in weight.shape]
+        factors, terms = (noise.sign() * noise.abs().sqrt()).split(sizes), []
+        for layer, (weight, bias) in enumerate(self.actor.terms):
+            down, across = factors[2 * layer : 2 * layer + 2]
+            noisy_weight = weight + self.sigmas[2 * layer] * down[:, None] * across
+            terms.append((noisy_weight, bias + self.sigmas[2 * layer + 1] * down))
+        return terms
+
+    def exported_arrays(self) -> dict[str, np.ndarray]:
+        """The actor without its noise, in the form that any exported network has."""
+        variant, actions, arrays = self.variant, self.decoder.num_continuous, self.arrays()
+        kept = {k: v for k, v in arrays.items() if not k.startswith(("critics.", "sigmas."))}
+        if variant.atoms == 1:
+            del kept["atoms"]
+        # Only a sampled action of DDPG or TD3 uses this, and its noise comes before the tanh.
+        kept["log_std"] = np.full(actions, math.log(max(variant.noise_std, 1e-8)), np.float32)
+        for name, log_std_name in zip(self._last_layer, ("log_std_weight", "log_std"), strict=True):
+            if variant.kind == GAUSSIAN:
+                kept[name], kept[log_std_name] = np.split(arrays[name], 2)
+            elif variant.dueling:  # both streams are linear, so they fold into one layer
+                streams = torch.tensor(arrays[name]).unflatten(0, (-1, variant.atoms))
+                kept[name] = self._joined(streams[None])[0].flatten(0, 1).numpy()
+        return kept
+
+    def load_exported(self, tensors: dict[str, np.ndarray]) -> None:
+        """The inverse of `exported_arrays`, also for the policy of another algorithm."""
+        variant, own, tensors = self.variant, self.arrays(), dict(tensors)
+        for name, log_std_name in zip(self._last_layer, ("log_std_weight", "log_std"), strict=True):
+            given = tensors[name]
+            if variant.kind == GAUSSIAN:
+                has_own = "log_std_weight" in tensors
+                log_std = tensors[log_std_name] if has_own else np.split(own[name], 2)[1]
+                tensors[name] = np.concatenate([given, log_std])
+            elif variant.dueling:
+                state_value = given.reshape(-1, variant.atoms, *given.shape[1:]).mean(axis=0)
+                tensors[name] = np.concatenate([given, state_value])
+        self.load_arrays(tensors)
+
+    @property
+    def _last_layer(self) -> tuple[str, str]:
+        index = len(self.actor) - 1
+        return f"actor.{index}.weight", f"actor.{index}.bias"
+
+    def _joined(self, streams: Tensor) -> Tensor:
+        """Dueling (Wang et al., 2016): along axis 1, the advantages and then the state's value."""
+        if not self.variant.dueling:
+            return streams
+        advantages, value = streams[:, :-1], streams[:, -1:]
+        return value + advantages - advantages.mean(dim=1, keepdim=True)

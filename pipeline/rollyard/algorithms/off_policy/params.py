@@ -1,0 +1,127 @@
+"""The params of DQN, Rainbow, DDPG, TD3 and SAC, with their defaults."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from rollyard.algorithms.off_policy.variant import (
+    ACTION_VALUES,
+    DETERMINISTIC,
+    GAUSSIAN,
+    LOGITS,
+    Variant,
+)
+from rollyard.config.fields import (
+    AnyCase,
+    Count,
+    Keywords,
+    NotNegative,
+    Number,
+    Positive,
+    Schedule,
+    Share,
+    Switch,
+    Whole,
+)
+from rollyard.config.params import ActionNoise, EnvCount, SamplingParams
+
+if TYPE_CHECKING:
+    from rollyard.environment.spaces.actions import ActionDecoder
+
+MinibatchSize = Annotated[Count, Field(le=2**20)]
+UpdatesPerStep = Annotated[Positive, Field(le=100)]
+Atoms = Annotated[Count, Field(le=1001)]
+SomeShare = Annotated[Share, Field(gt=0)]
+# With `rllib`, or with any `params.rllib`, the registry gives RLlib's version and its params.
+EngineOrRllib = Annotated[Literal["auto", "torch", "compiled", "rllib"], AnyCase]
+
+
+class ReplayParams(SamplingParams):
+    num_envs: EnvCount = 4
+    rollout_steps: Count = 16
+    minibatch_size: MinibatchSize = 128
+    updates_per_step: UpdatesPerStep = 0.5
+    lr: Positive = 1e-3
+    lr_schedule: Schedule = "linear"
+    max_grad_norm: Positive | None = 10.0
+    buffer_size: Annotated[Count, Field(le=10**8)] = 100_000
+    learning_starts: Count = 1000
+    n_step: Annotated[Count, Field(le=100)] = 3
+    prioritized: Switch = False
+    her: Switch = False
+    engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        raise NotImplementedError
+
+
+class ValueParams(ReplayParams):
+    dependencies = (*SamplingParams.dependencies, ("params.value_limit", "params.atoms", 1))
+
+    minibatch_size: MinibatchSize = 64
+    updates_per_step: UpdatesPerStep = 0.25
+    lr: Positive = 3e-3
+    target_update_steps: Count = 100
+    epsilon: Share = 0.05
+    exploration_share: SomeShare = 0.2
+    double_q: Switch = True
+    dueling: Switch = True
+    noisy: Switch = False
+    atoms: Atoms = 1
+    value_limit: Positive = 10.0
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        parts = self.model_dump(include={"double_q", "dueling", "noisy", "atoms", "value_limit"})
+        return Variant(ACTION_VALUES, **parts)
+
+
+class DQNParams(ValueParams):
+    engine: EngineOrRllib = "auto"  # type: ignore[assignment]
+    rllib: Keywords = {}
+
+
+class RainbowParams(ValueParams):
+    prioritized: Switch = True
+    epsilon: Share = 0.0
+    noisy: Switch = True
+    atoms: Atoms = 51
+    value_limit: Positive = 5.0
+
+
+class ActorCriticParams(ReplayParams):
+    action_noise: ActionNoise = "pink"
+    random_steps: Annotated[Whole, Field(ge=0, le=10**15)] | None = None
+    tau: SomeShare = 0.01
+
+
+class DDPGParams(ActorCriticParams):
+    noise_std: Annotated[NotNegative, Field(le=10)] = 0.1
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        return Variant(DETERMINISTIC, critics=1, noise_std=self.noise_std)
+
+
+class TD3Params(DDPGParams):
+    target_noise: Annotated[NotNegative, Field(le=10)] = 0.2
+    target_noise_clip: NotNegative = 0.5
+    policy_delay: Annotated[Count, Field(le=1000)] = 2
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        parts = self.model_dump(include={"target_noise", "target_noise_clip", "policy_delay"})
+        return Variant(DETERMINISTIC, critics=2, noise_std=self.noise_std, **parts)
+
+
+class SACParams(ActorCriticParams):
+    initial_alpha: Positive = 0.01
+    target_entropy: Number | None = None
+    engine: EngineOrRllib = "auto"  # type: ignore[assignment]
+    rllib: Keywords = {}
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        target = self.target_entropy
+        if decoder.num_continuous:
+            kind, target = GAUSSIAN, -decoder.num_continuous if target is None else target
+        else:
+            kind, target = LOGITS, 0.5 if target is None else target / math.log(decoder.num_options)
+        return Variant(kind, 2, initial_alpha=self.initial_alpha, target_entropy=float(target))

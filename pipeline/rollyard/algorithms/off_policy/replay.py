@@ -1,0 +1,319 @@
+"""The replay buffer: a ring of steps for each env, and a sum tree to draw from them.
+
+Row `slot * envs + env` holds one observation, and what was done there. The next observation is that
+env's next row, and the older frames of a stack are its earlier rows, so each is stored once. An
+episode's last observation takes a row of its own, unless it terminated and nothing needs it.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.kernels import kernel, kernel_inlined, specialize
+from rollyard.sampling.rollout import Rollout
+
+# What came of a row's observation.
+NO_STEP, WENT_ON, TERMINATED = range(3)
+# Schaul et al. (2016), arXiv:1511.05952. The floor keeps every step within reach.
+_PRIORITY_POWER, _LEAST_ERROR = 0.6, 1e-4
+
+
+class Columns(NamedTuple):
+    """[rows, ...] arrays."""
+
+    features: np.ndarray  # of the newest frame alone, and not normalised
+    pixels: np.ndarray
+    masks: np.ndarray
+    decisions: np.ndarray
+    rewards: np.ndarray
+    bonuses: np.ndarray
+    outcomes: np.ndarray
+    ages: np.ndarray  # how many rows of its episode come before it
+
+
+class Rings(NamedTuple):
+    columns: Columns
+    frames: int
+    written: np.ndarray  # [envs]: rows so far, the overwritten ones included
+    lengths: np.ndarray  # [envs]: of the episode in flight
+    # Node i is the sum of nodes 2i and 2i + 1, and the second half are the rows' priorities. A row
+    # that is no whole transition has none. Node 0 is spare, and holds the highest priority so far.
+    tree: np.ndarray
+
+
+class Minibatch(NamedTuple):
+    """The target of a row is `rewards + discounts * value(next_inputs)`."""
+
+    inputs: Inputs
+    decisions: np.ndarray
+    rewards: np.ndarray
+    discounts: np.ndarray
+    next_inputs: Inputs
+    weights: np.ndarray  # of importance sampling
+    rows: np.ndarray
+    next_rows: np.ndarray
+
+
+class Returns(NamedTuple):
+    """How the steps that follow a row add up."""
+
+    n_step: int
+    gamma: float
+    reward_weight: float
+    bonus_weight: float
+
+
+class ReplayBuffer:
+    """`frame` gives the widths of one observation. Rows that are still empty take no memory."""
+
+    def __init__(self, size: int, envs: int, frame: Inputs, actions: int, frames: int) -> None:
+        # Beside its steps, a ring holds the newest observation and the oldest step's frames.
+        rows = envs * (-(-size // envs) + frames)
+        self._frame, self._actions = frame, actions
+        features, pixels, masks, _ = frame.map(
+            lambda part: np.zeros((rows, part.shape[1]), part.dtype)
+        )
+        numbers = (np.zeros(rows, kind) for kind in (np.float32, np.float32, np.int8, np.int32))
+        columns = Columns(features, pixels, masks, np.zeros((rows, actions), np.float32), *numbers)
+        tree = np.zeros(2 << (rows - 1).bit_length())
+        tree[0] = 1
+        written, lengths = np.zeros((2, envs), np.int64)
+        self.rings = Rings(columns, frames, written, lengths, tree)
+        batch, doubles = self.blank(1), np.zeros(1)
+        rollout = Rollout.blank(batch.inputs, actions, 1)
+        self._add = specialize(_add, self.rings, rollout, rollout.real, doubles[None], 0, 1.0)
+        self._draw = specialize(_draw, self.rings, doubles, Returns(1, 1.0, 1.0, 1.0), 0, batch)
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.rings.tree[1] == 0)
+
+    def blank(self, size: int) -> Minibatch:
+        frames, (features, pixels, masks, _) = self.rings.frames, self._frame
+        inputs, next_inputs = (
+            Inputs(
+                np.zeros((size, frames * features.shape[1]), np.float32),
+                np.zeros((size, frames * pixels.shape[1]), np.uint8),
+                np.ones((size, masks.shape[1]), bool),
+                np.zeros((size, 0), np.float32),
+            )
+            for _ in range(2)
+        )
+        rewards, discounts, weights = np.ones((3, size), np.float32)
+        decisions = np.zeros((size, self._actions), np.float32)
+        rows, next_rows = np.zeros((2, size), np.int64)
+        return Minibatch(
+            inputs, decisions, rewards, discounts, next_inputs, weights, rows, next_rows
+        )
+
+    def add(
+        self, rollout: Rollout, bonuses: np.ndarray, first_env: int, reward_limit: float
+    ) -> None:
+        """The rollout of the envs from `first_env` on. Its steps get the highest priority."""
+        self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit)
+
+    def draw(
+        self, uniforms: np.ndarray, returns: Returns, batch: Minibatch, single_steps: int = 0
+    ) -> None:
+        """Fill `batch` with a step for each of `uniforms`, drawn in proportion to priority.
+
+        The first `single_steps` of them look only one step ahead. It overwrites `uniforms`.
+        """
+        self._draw(self.rings, uniforms, returns, single_steps, batch)
+
+    def weigh(self, batch: Minibatch, power: float) -> None:
+        """Set its weights to undo the priorities: wholly at a `power` of 1. The largest is 1."""
+        tree = self.rings.tree
+        priorities = tree[len(tree) // 2 + batch.rows]
+        batch.weights[:] = (priorities.min() / priorities) ** power
+
+    def prioritize(self, rows: np.ndarray, errors: np.ndarray) -> None:
+        _prioritize(self.rings.tree, rows, errors)
+
+    def later_rows(self, rows: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        """For each of `rows`, one of the later observations of its episode, all equally likely."""
+        later = np.empty_like(rows)
+        _find_later_rows(self.rings, rows, uniforms, later)
+        return later
+
+    def save(self, folder: Path) -> None:
+        columns, _, written, lengths, tree = self.rings
+        used = min(int(written.max()) * len(written), len(columns.rewards))
+        folder.mkdir()
+        for name, column in columns._asdict().items():
+            np.save(folder / name, column[:used])
+        priorities = tree[len(tree) // 2 :][:used]
+        np.savez(folder / "rings", written, lengths, priorities, tree[0])
+
+    def load(self, folder: Path) -> None:
+        """Into an empty buffer of the same shape."""
+        columns, _, written, lengths, tree = self.rings
+        for name, column in columns._asdict().items():
+            saved = np.load(folder / f"{name}.npy", mmap_mode="r")
+            column[: len(saved)] = saved
+        with np.load(folder / "rings.npz") as arrays:
+            written[:], lengths[:], priorities, tree[0] = arrays.values()
+        first, nodes = len(tree) // 2, priorities
+        while first:
+            tree[first : first + len(nodes)] = nodes
+            first, nodes = first // 2, np.add.reduceat(nodes, np.arange(0, len(nodes), 2))
+
+
+@kernel
+def _add(
+    rings: Rings,
+    rollout: Rollout,
+    has_final: np.ndarray,
+    bonuses: np.ndarray,
+    first_env: int,
+    reward_limit: float,
+) -> None:
+    columns, finals = rings.columns, 0
+    features, pixels, masks, _ = rollout.inputs
+    last = rollout.final_inputs
+    for t in range(len(has_final)):
+        for i in range(has_final.shape[1]):
+            if not rollout.real[t, i]:
+                continue
+            env, length = first_env + i, rollout.lengths[t, i]
+            # Otherwise the step follows on from this env's newest row.
+            if length == 1 or length != rings.lengths[env] + 1:
+                _append(rings, env, features[t, i], pixels[t, i], masks[t, i], 0)
+            row = _newest_row(rings, env)
+            _copy(columns.decisions[row], rollout.decisions[t, i])
+            columns.rewards[row] = min(max(rollout.rewards[t, i], -reward_limit), reward_limit)
+            columns.bonuses[row] = bonuses[t, i]
+            columns.outcomes[row] = TERMINATED if rollout.terminated[t, i] else WENT_ON
+            age, rings.lengths[env] = columns.ages[row] + 1, 0
+            # Where the start of an episode is missing, so are the frames of the next few steps.
+            if age >= min(length, rings.frames):
+                _set_priority(rings.tree, row, rings.tree[0])
+            if has_final[t, i]:
+                _append(rings, env, last[0][finals], last[1][finals], last[2][finals], age)
+                finals += 1
+            elif not rollout.terminated[t, i]:
+                _append(rings, env, features[t + 1, i], pixels[t + 1, i], masks[t + 1, i], age)
+                rings.lengths[env] = length
+
+
+@kernel
+def _append(
+    rings: Rings, env: int, features: np.ndarray, pixels: np.ndarray, mask: np.ndarray, age: int
+) -> None:
+    """Write the newest frame of these stacks over the env's oldest row."""
+    columns, envs = rings.columns, len(rings.written)
+    rings.written[env] += 1
+    row = _newest_row(rings, env)
+    _copy(columns.features[row], features[len(features) - columns.features.shape[1] :])
+    _copy(columns.pixels[row], pixels[len(pixels) - columns.pixels.shape[1] :])
+    _copy(columns.masks[row], mask)
+    columns.outcomes[row], columns.ages[row] = NO_STEP, age
+    # The last of the rows whose stacks may have held the old frame. The others went before it.
+    _set_priority(rings.tree, (row + (rings.frames - 1) * envs) % len(columns.ages), 0.0)
+
+
+@kernel_inlined
+def _newest_row(rings: Rings, env: int) -> int:
+    row: int = ((rings.written[env] - 1) * len(rings.written) + env) % len(rings.columns.ages)
+    return row
+
+
+@kernel_inlined
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@kernel
+def _set_priority(tree: np.ndarray, row: int, priority: float) -> None:
+    node = len(tree) // 2 + row
+    if tree[node] != priority:
+        tree[node] = priority
+        while node > 1:
+            node //= 2
+            tree[node] = tree[2 * node] + tree[2 * node + 1]
+
+
+@kernel
+def _prioritize(tree: np.ndarray, rows: np.ndarray, errors: np.ndarray) -> None:
+    for i in range(len(rows)):
+        priority = (abs(errors[i]) + _LEAST_ERROR) ** _PRIORITY_POWER
+        if priority < np.inf:  # training is about to stop for a loss that is not finite
+            _set_priority(tree, rows[i], priority)
+            tree[0] = max(tree[0], priority)
+
+
+@kernel
+def _draw(
+    rings: Rings, uniforms: np.ndarray, returns: Returns, single_steps: int, batch: Minibatch
+) -> None:
+    """Each part is a short loop over all the rows, so the processor waits for many at once."""
+    columns, envs, rows = rings.columns, len(rings.written), batch.rows
+    _find_rows(rings.tree, uniforms, rows)
+    for i in range(len(rows)):
+        row, total, discount = rows[i], 0.0, 1.0
+        for _ in range(1 if i < single_steps else returns.n_step):
+            total += discount * returns.reward_weight * columns.rewards[row]
+            if returns.bonus_weight:
+                total += discount * returns.bonus_weight * columns.bonuses[row]
+            has_terminated = columns.outcomes[row] == TERMINATED
+            discount = 0.0 if has_terminated else discount * returns.gamma
+            row += envs if row + envs < len(columns.ages) else envs - len(columns.ages)
+            # A time limit leaves such a row too, and the return then bootstraps from it.
+            if has_terminated or columns.outcomes[row] == NO_STEP:
+                break
+        batch.rewards[i], batch.discounts[i], batch.next_rows[i] = total, discount, row
+    _gather(rings, columns.decisions, rows, batch.decisions)
+    for at, inputs in ((rows, batch.inputs), (batch.next_rows, batch.next_inputs)):
+        _gather(rings, columns.features, at, inputs.features)
+        _gather(rings, columns.pixels, at, inputs.pixels)
+        _gather(rings, columns.masks, at, inputs.masks)
+
+
+@kernel_inlined
+def _find_rows(tree: np.ndarray, uniforms: np.ndarray, rows: np.ndarray) -> None:
+    """Walk down from the root, to the left or right by where the number lies in the node's sum."""
+    for i in range(len(rows)):
+        rows[i], uniforms[i] = 1, uniforms[i] * tree[1]
+    while rows[0] < len(tree) // 2:
+        for i in range(len(rows)):
+            child = np.uint64(2 * rows[i])
+            left, right = tree[child], tree[child + np.uint64(1)]
+            # A product and no branch, which the processor would guess wrong half of the time.
+            goes_right = (uniforms[i] >= left) & (right > 0)
+            uniforms[i] -= left * goes_right
+            rows[i] = 2 * rows[i] + goes_right
+    for i in range(len(rows)):
+        rows[i] -= len(tree) // 2
+
+
+@kernel_inlined
+def _gather(rings: Rings, column: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """Where `out` has room for several frames, stack them as `History` does."""
+    width, ages, envs = column.shape[1], rings.columns.ages, len(rings.written)
+    for back in range(out.shape[1] // max(width, 1)):
+        first = out.shape[1] - (back + 1) * width
+        for i in range(len(rows)):
+            # An episode's first frame fills the older places. A negative index goes round the ring.
+            source = rows[i] - min(back, ages[rows[i]]) * envs if back else rows[i]
+            _copy(out[i, first:], column[source])
+
+
+@kernel
+def _find_later_rows(
+    rings: Rings, rows: np.ndarray, uniforms: np.ndarray, later: np.ndarray
+) -> None:
+    ages, envs = rings.columns.ages, len(rings.written)
+    for i in range(len(rows)):
+        row = rows[i]
+        # A binary search for the episode's last row, which is from `least` to `most` steps on.
+        least, most = 1, (_newest_row(rings, row % envs) - row) % len(ages) // envs
+        while least < most:
+            steps = (least + most + 1) // 2
+            if ages[(row + steps * envs) % len(ages)] == ages[row] + steps:
+                least = steps
+            else:
+                most = steps - 1
+        later[i] = (row + (1 + int(uniforms[i] * least)) * envs) % len(ages)

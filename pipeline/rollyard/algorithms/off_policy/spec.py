@@ -1,0 +1,234 @@
+"""The defaults and capabilities of DQN, Rainbow, DDPG, TD3 and SAC."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.algorithms.off_policy.params import (
+    DDPGParams,
+    DQNParams,
+    RainbowParams,
+    ReplayParams,
+    SACParams,
+    TD3Params,
+    ValueParams,
+)
+from rollyard.config.fields import ConflictError
+from rollyard.config.params import GAMMAS, Params
+from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
+from rollyard.core.errors import InputError, RunError
+from rollyard.core.interfaces import Policy, Trainer
+from rollyard.tasks.single_agent.sampling_spec import SamplingSpec, require_plain_module
+from rollyard.tasks.single_agent.spec import (
+    CONTINUOUS,
+    ONE_CHOICE,
+    network_memory,
+    observation_bytes,
+    rollout_memory,
+)
+
+if TYPE_CHECKING:
+    from rollyard.environment.batch.base import EnvBatch
+
+_PRESETS = Path(__file__).with_name("presets.yaml")
+_UNUSED = {"policy.memory", "policy.memory_size", "policy.memory_steps", "resources.learners"}
+_USES = frozenset(OPTIONAL_SETTINGS) - _UNUSED
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySpec(SamplingSpec):
+    uses: frozenset[str] = _USES - {"policy.log_std_init"}
+    presets: Path | None = _PRESETS
+    live_params: tuple[str, ...] = (
+        *("lr", "gamma", "minibatch_size", "max_grad_norm", "updates_per_step", "n_step"),
+        *("tau", "epsilon", "noise_std", "exploration_coef"),
+    )
+    can_sample: bool = False
+
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        from rollyard.algorithms.off_policy.trainer import LocalTrainer
+        from rollyard.nn.devices import training_device
+
+        device = training_device(bool(experiment.resources.gpus))
+        if self.needs_ray(experiment):
+            from rollyard.algorithms.off_policy.rllib import RLlibTrainer
+
+            return RLlibTrainer(experiment, device, tune_storage)
+        return LocalTrainer(experiment, device)
+
+    def check_settings(self, experiment: Experiment) -> None:
+        if _params_of(experiment).her and experiment.resources.env_copies == "one_at_a_time":
+            raise ConflictError(
+                ["params.her", "resources.env_copies"],
+                "its rewards are computed by a second copy of the env. Leave one of them out.",
+            )
+        super().check_settings(experiment)
+
+    def notices(self, experiment: Experiment) -> list[str]:
+        starts = _params_of(experiment).learning_starts
+        if starts >= experiment.steps and experiment.dataset is None:
+            return [
+                f"params.learning_starts is {starts:,} and training ends at step "
+                f"{experiment.steps:,}, so next to nothing is learned. Lower it, or raise steps."
+            ]
+        return []
+
+    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
+        require_plain_module(experiment)
+        params, notices = _params_of(experiment), super().check_on(experiment, envs)
+        if isinstance(params, SACParams) and params.target_entropy is not None:
+            _check_target_entropy(params.target_entropy, envs)
+        if params.her:
+            notices += _check_goals(envs)
+        if experiment.dataset is not None:
+            notices += _check_dataset(experiment, envs)
+        if unbounded := ", ".join(envs.decoder.unbounded_fields()):
+            notices.append(
+                f"{self.name} squashes its actions, so {unbounded} never leaves a range of 2. "
+                "Declare the bounds that it needs."
+            )
+        return notices
+
+    def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
+        params, decoder = _params_of(experiment), envs.decoder
+        # Beside these, a row has four numbers of its own and two nodes of the sum tree.
+        row = observation_bytes(envs) + decoder.num_options + 4 * decoder.size + 29
+        stacks = 2 * params.minibatch_size * experiment.policy.frames
+        needs = network_memory(experiment, envs, 1 + params.variant(decoder).critics)
+        return (
+            needs
+            | rollout_memory(experiment, envs, params.batch_size)
+            | {
+                "params.buffer_size": params.buffer_size * row,
+                "params.minibatch_size": stacks * observation_bytes(envs),
+            }
+        )
+
+    def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:
+        assert isinstance(params, ReplayParams)
+        rate = params.updates_per_step
+        return {**self.search, "updates_per_step": (rate / 2, min(2 * rate, 100.0))}
+
+    def settings_to_start_from(self, policy: Policy, experiment: Experiment) -> dict[str, Any]:
+        from rollyard.policy.policy import require_single_agent
+        from rollyard.policy.starting import settings_to_start_from
+
+        heads = ["distribution", "squashed", "values"]
+        settings = settings_to_start_from(policy, experiment.policy, heads)
+        if settings["policy.memory"] != "none":
+            raise InputError(f"init_from: that policy has a memory, which {self.name} cannot have.")
+        atoms = require_single_agent(policy, "init_from")._network.tensors.get("atoms")
+        if not isinstance(experiment.params, ValueParams):
+            if atoms is not None:
+                raise InputError("init_from: that policy has atoms. Go on with dqn or rainbow.")
+        elif atoms is None:
+            settings["params.atoms"] = 1
+        else:
+            settings |= {"params.atoms": len(atoms), "params.value_limit": float(atoms[-1])}
+        return settings
+
+
+def _params_of(experiment: Experiment) -> ReplayParams:
+    assert isinstance(experiment.params, ReplayParams)
+    return experiment.params
+
+
+def _check_target_entropy(target: float, envs: "EnvBatch") -> None:
+    decoder = envs.decoder
+    least, most = -math.inf, decoder.num_continuous * math.log(2)
+    if decoder.num_options:
+        least, most = 0, math.log(decoder.num_options)
+    if not least < target < most:
+        raise InputError(
+            f"params.target_entropy: the entropy of these actions lies between {least:g} and "
+            f"{most:.3g}, so {target:g} cannot be reached. Choose a value between them."
+        )
+
+
+def _check_goals(envs: "EnvBatch") -> list[str]:
+    from rollyard.environment.goals import GoalRewards, why_it_is_no_goal_env
+
+    if reason := why_it_is_no_goal_env(envs.env, envs.encoder):
+        raise InputError(f"params.her: this is for a goal env, and {reason}.")
+    has_ended = envs.terminated[0] or envs.truncated[0]
+    reached = envs.final_inputs if has_ended else envs.inputs
+    try:
+        (computed,) = GoalRewards(envs.env, envs.encoder)(reached.features[:1])
+    except RunError as error:
+        raise InputError(f"params.her: {error}") from None
+    if math.isclose(computed, envs.rewards[0], rel_tol=1e-3, abs_tol=1e-6):
+        return []
+    return [
+        f"params.her: a step's reward was {envs.rewards[0]:g}, where compute_reward gives "
+        f"{computed:g}. Steps with a new goal learn from the second, so make the two agree."
+    ]
+
+
+def _check_dataset(experiment: Experiment, envs: "EnvBatch") -> list[str]:
+    from rollyard.data.reading import read_dataset_with_notices  # pyarrow is slow to import
+
+    if envs.encoder.images:
+        raise InputError("dataset: a dataset holds no images, and this env has some. Leave it out.")
+    dataset, notices = read_dataset_with_notices(
+        str(experiment.dataset), envs.encoder, envs.decoder
+    )
+    rows, size = len(dataset.rewards) + int(dataset.ends.sum()), _params_of(experiment).buffer_size
+    if rows > size:
+        raise InputError(
+            f"dataset: it takes {rows:,} rows of a replay buffer that has {size:,}. Raise "
+            "params.buffer_size, with room for the steps of training too."
+        )
+    return notices
+
+
+def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
+    return {"steps": steps, "policy": {"hidden": list(hidden), "activation": "relu"}}
+
+
+_SEARCH = {**GAMMAS, "n_step": (1, 3, 5), "minibatch_size": (64, 128, 256)}
+_OF_VALUES = {**_SEARCH, "target_update_steps": (100, 500, 2000)}
+_OF_ACTORS = {**_SEARCH, "tau": (0.005, 0.02, 0.05)}
+_DETERMINISTIC = {**_OF_ACTORS, "noise_std": (0.05, 0.1, 0.3)}
+_VALUE_DEFAULTS, _ACTOR_DEFAULTS = _with_relu(120_000, 64, 64), _with_relu(50_000, 64, 64)
+
+SPECS = [
+    ReplaySpec(
+        name="dqn",
+        params=DQNParams,
+        defaults=_VALUE_DEFAULTS,
+        search={**_OF_VALUES, "exploration_share": (0.05, 0.2, 0.5)},
+        actions=(ONE_CHOICE,),
+    ),
+    ReplaySpec(
+        name="rainbow",
+        params=RainbowParams,
+        defaults=_VALUE_DEFAULTS,
+        search=_OF_VALUES,
+        actions=(ONE_CHOICE,),
+    ),
+    ReplaySpec(
+        name="ddpg",
+        params=DDPGParams,
+        defaults=_ACTOR_DEFAULTS,
+        search=_DETERMINISTIC,
+        actions=(CONTINUOUS,),
+    ),
+    ReplaySpec(
+        name="td3",
+        params=TD3Params,
+        defaults=_ACTOR_DEFAULTS,
+        search=_DETERMINISTIC,
+        actions=(CONTINUOUS,),
+    ),
+    ReplaySpec(
+        name="sac",
+        params=SACParams,
+        uses=_USES,
+        defaults=_ACTOR_DEFAULTS,
+        search=_OF_ACTORS,
+        actions=(ONE_CHOICE, CONTINUOUS),
+        can_sample=True,
+    ),
+]

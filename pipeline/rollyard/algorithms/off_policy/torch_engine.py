@@ -1,0 +1,126 @@
+"""The gradients of the losses by autograd, on any device. The compiled engine must equal it."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollyard.algorithms.off_policy import losses
+from rollyard.algorithms.off_policy.losses import Agent, Transitions
+from rollyard.algorithms.off_policy.replay import Minibatch
+from rollyard.algorithms.off_policy.variant import (
+    ACTION_VALUES,
+    DETERMINISTIC,
+    ENTROPY,
+    GAUSSIAN,
+    GRAD_NORM,
+    LOGITS,
+    POLICY_LOSS,
+    Q_MEAN,
+    VALUE_LOSS,
+)
+from rollyard.nn.adam import AdamState, adam_step
+from rollyard.nn.compiled.patches import use_distinct_patches
+from rollyard.nn.network import InputTensors
+
+_VALUE_LOSSES = {
+    ACTION_VALUES: losses.dqn_loss,
+    DETERMINISTIC: losses.td3_value_loss,
+    GAUSSIAN: losses.sac_value_loss,
+    LOGITS: losses.discrete_sac_value_loss,
+}
+_POLICY_LOSSES = {
+    DETERMINISTIC: losses.td3_policy_loss,
+    GAUSSIAN: losses.sac_policy_loss,
+    LOGITS: losses.discrete_sac_policy_loss,
+}
+
+
+class Optimizers(NamedTuple):
+    values: AdamState
+    policy: AdamState
+    alpha: AdamState
+
+    @classmethod
+    def fresh(cls, agent: Agent) -> "Optimizers":
+        return cls._make(map(AdamState.fresh, trained_weights(agent)))
+
+
+def trained_weights(agent: Agent) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of each of the `Optimizers`."""
+    weights, count = agent.network.weights, agent.network.num_value_weights
+    return weights[:count], weights[count:], agent.log_alpha
+
+
+class Engine(Protocol):
+    def improve_values(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
+        """One step of Adam, on a gradient whose norm is clipped to `limit`."""
+
+    def improve_policy(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
+        """The same for the actor and SAC's entropy weight, after `improve_values` on that batch."""
+
+    def errors(self) -> np.ndarray:
+        """Each row's, in the latest `improve_values`."""
+
+    def diagnostics(self) -> list[float]: ...
+
+
+class TorchEngine:
+    """On a GPU, only `errors` and `diagnostics` wait for the device."""
+
+    def __init__(self, agent: Agent, optimizers: Optimizers) -> None:
+        self._agent, self._optimizers, network = agent, optimizers, agent.network
+        self._weights, self._device = trained_weights(agent), network.weights.device
+        if self._device.type == "cpu":
+            use_distinct_patches(network)
+            use_distinct_patches(agent.target)
+        self._of_policy = list(network.actor.parameters()) if network.variant.critics else []
+        trained = network.trained_parameters()
+        self._of_values = trained[: len(trained) - len(self._of_policy)]
+        self._diagnostics = list(network.weights.new_zeros(GRAD_NORM + 1))
+
+    def improve_values(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
+        agent, adam = self._agent, self._optimizers.values
+        self._batch, self._noise = self._held(batch), self._sent(noise)
+        embedding, _ = agent.network.embed(self._batch.inputs)
+        value_loss = _VALUE_LOSSES[agent.network.variant.kind]
+        found = value_loss(agent, self._batch, embedding, self._noise)
+        loss = (self._batch.weights * found.losses).mean()
+        adam.differentiate(loss, self._of_values)
+        agent.network.rejoin_recurrent_weights()
+        agent.target.rejoin_recurrent_weights()
+        self._diagnostics[GRAD_NORM] = adam_step(self._weights[0], adam, lr, limit)
+        self._diagnostics[VALUE_LOSS] = loss.detach()
+        self._diagnostics[Q_MEAN] = found.values.detach().mean()
+        # Only the values train the trunk (Yarats et al., 2021, arXiv:1910.01741).
+        self._errors, self._embedding = found.errors.detach(), embedding.detach()
+
+    def improve_policy(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
+        agent, (_, adam, of_alpha) = self._agent, self._optimizers
+        policy_loss = _POLICY_LOSSES[agent.network.variant.kind]
+        loss, entropy, excess = policy_loss(agent, self._batch, self._embedding, self._noise)
+        adam.differentiate(loss, self._of_policy)
+        adam_step(self._weights[1], adam, lr, limit)
+        if agent.network.variant.kind != DETERMINISTIC:
+            of_alpha.gradient[0] = excess.detach()
+            adam_step(agent.log_alpha, of_alpha, lr, limit)
+        self._diagnostics[POLICY_LOSS], self._diagnostics[ENTROPY] = loss.detach(), entropy.detach()
+
+    def errors(self) -> np.ndarray:
+        return self._errors.numpy(force=True)
+
+    def diagnostics(self) -> list[float]:
+        return torch.stack(self._diagnostics).tolist()
+
+    def _held(self, batch: Minibatch) -> Transitions:
+        inputs, next_inputs = (
+            InputTensors._make(map(self._sent, each)) for each in (batch.inputs, batch.next_inputs)
+        )
+        decisions, rewards, discounts = map(self._sent, batch[1:4])
+        weights = self._sent(batch.weights)
+        return Transitions(inputs, decisions, rewards, discounts, next_inputs, weights)
+
+    def _sent(self, array: np.ndarray) -> Tensor:
+        # CUDA has read memory that is not pinned by the time this returns, so it can be refilled.
+        return torch.from_numpy(array).to(self._device, non_blocking=True)

@@ -1,0 +1,201 @@
+"""Learning from a replay buffer: store a rollout, and take the gradient steps that it earns."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rollyard.algorithms.off_policy.compiled.engine import CompiledEngine
+from rollyard.algorithms.off_policy.losses import Agent
+from rollyard.algorithms.off_policy.network import ReplayNetwork
+from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
+from rollyard.algorithms.off_policy.torch_engine import Engine, Optimizers, TorchEngine
+from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC
+from rollyard.core.errors import RunError
+from rollyard.nn.devices import ONE_LEARNER, facts_of
+from rollyard.nn.normalizers import InputStatistics
+from rollyard.nn.placement import choose_engine
+from rollyard.sampling.bonuses import bonus_named
+from rollyard.sampling.rollout import Rollout
+from rollyard.seeds import Draws, generator
+
+if TYPE_CHECKING:
+    from rollyard.algorithms.off_policy.hindsight import Hindsight
+
+# After `init_from`, the actor waits for this many updates of the critics, which start afresh.
+_CRITICS_HEAD_START = 1000
+# Where rollouts are shorter than this, only one in so many steps updates the normaliser.
+_NORMALIZER_STEPS = 500
+# Importance sampling corrects for the priorities with this power at first, and wholly at the end.
+_FIRST_CORRECTION = 0.4
+_STATE_FILE, _BUFFER_DIR = "updater.pkl", "replay"
+
+
+class Updater:
+    """`params` are `ReplayParams`, and `new_network` gives the same network at each call."""
+
+    def __init__(
+        self,
+        new_network: Callable[[], ReplayNetwork],
+        params: Any,
+        seed: int,
+        hindsight: Hindsight | None = None,
+    ) -> None:
+        self.network = network = new_network()
+        self.params, self._hindsight = params, hindsight
+        log_alpha = network.weights.new_full((1,), math.log(network.variant.initial_alpha))
+        self.agent = Agent(network, new_network(), log_alpha)
+        self.optimizers = Optimizers.fresh(self.agent)
+        frame, decoder = network.encoder.blank(1, network.decoder.num_options), network.decoder
+        self.buffer = ReplayBuffer(
+            params.buffer_size, params.num_envs, frame, decoder.size, network.settings.frames
+        )
+        self._batch = self.buffer.blank(params.minibatch_size)
+        self.engine_name = choose_engine(params.engine, network)
+        self.engine: Engine = (
+            CompiledEngine(self.agent, self.optimizers, self._batch)
+            if self.engine_name == "compiled"
+            else TorchEngine(self.agent, self.optimizers)
+        )
+        width = network.noise_width or params.minibatch_size * decoder.num_continuous
+        self._noise = np.zeros((2, width), np.float32)
+        self._rng = generator(seed, Draws.MINIBATCHES)
+        self._input_statistics = InputStatistics(network)
+        self._bonus = bonus_named(params.exploration, network, seed)
+        self._counts = {"stored": 0, "updates": 0, "target_period": 0, "actor_waits": 0}
+        self._squared_returns = self._largest_return = 0.0
+        self._diagnostics: list[float] = []
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are divided by: the root mean square of the discounted return, as in PPO.
+
+        It is raised where a rare reward would otherwise be worth more than `value_limit`.
+        """
+        if not (self.params.normalize_rewards and self._largest_return):
+            return 1.0
+        typical = math.sqrt(self._squared_returns / self._counts["stored"])
+        return max(typical, self._largest_return / self.network.variant.value_limit)
+
+    def facts(self) -> dict[str, str]:
+        return {"engine": self.engine_name} | facts_of(self.network.weights.device)
+
+    def store(self, rollout: Rollout, first_env: int = 0) -> None:
+        params, counts, real = self.params, self._counts, rollout.real
+        returns, before = rollout.discounted_returns[real], counts["stored"]
+        if not len(returns):  # a vector env spent the whole rollout on resets
+            return
+        counts["stored"] += len(returns)
+        self._squared_returns += float(returns @ returns)
+        self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
+        is_due = before // _NORMALIZER_STEPS < counts["stored"] // _NORMALIZER_STEPS
+        if params.normalize_observations and (is_due or not counts["updates"]):
+            rows = rollout.inputs.map(lambda part: part[:-1].reshape(real.size, part.shape[2]))
+            self._input_statistics.add(rows, real.ravel(), ONE_LEARNER)
+            self.agent.target.copy_constants(self.network)
+        bonuses = np.zeros(real.shape)
+        if self._bonus is not None:
+            bonuses = self._bonus.rewards(rollout, params.gamma)
+        self.buffer.add(rollout, bonuses, first_env, params.clip_rewards or math.inf)
+
+    def update(self, before: int, after: int, lr: float, progress: float) -> None:
+        """Learn as much as is due for going from env step `before` to `after`."""
+        params, buffer, batch, rng = self.params, self.buffer, self._batch, self._rng
+        count = int(after * params.updates_per_step) - int(before * params.updates_per_step)
+        if not count or self._counts["stored"] < params.learning_starts or buffer.is_empty:
+            return
+        weight = 1 / self.reward_scale
+        of_bonus = 0.0 if self._bonus is None else params.exploration_coef
+        returns = Returns(params.n_step, params.gamma, weight, of_bonus)
+        relabelled = self._hindsight.share_of(len(batch.rows)) if self._hindsight else 0
+        for done in range(1, count + 1):
+            buffer.draw(rng.random(len(batch.rows)), returns, batch, relabelled)
+            if self._hindsight is not None:
+                self._hindsight.relabel(batch, buffer, returns, rng)
+            if params.prioritized:
+                buffer.weigh(batch, _FIRST_CORRECTION + (1 - _FIRST_CORRECTION) * progress)
+            if self._noise.size:
+                rng.standard_normal(dtype=np.float32, out=self._noise)
+            self._step(lr, before + (after - before) * done // count)
+            if params.prioritized:
+                buffer.prioritize(batch.rows, self.engine.errors())
+        self._diagnostics = self.engine.diagnostics()
+        if not all(map(math.isfinite, self._diagnostics)):
+            raise RunError(
+                f"Training diverged after {after:,} steps: the loss is not finite. Lower "
+                "params.lr, and keep normalisation and params.max_grad_norm on."
+            )
+
+    def _step(self, lr: float, env_steps: int) -> None:
+        """Learn from the minibatch, and let the target network follow."""
+        params, counts, (network, target, _) = self.params, self._counts, self.agent
+        limit = params.max_grad_norm or math.inf
+        self.engine.improve_values(self._batch, self._noise, lr, limit)
+        counts["updates"] += 1
+        if network.variant.kind == ACTION_VALUES:
+            if (period := env_steps // params.target_update_steps) != counts["target_period"]:
+                counts["target_period"] = period
+                target.weights.copy_(network.weights)
+        elif counts["updates"] % network.variant.policy_delay == 0:
+            if counts["updates"] > counts["actor_waits"]:
+                self.engine.improve_policy(self._batch, self._noise, lr, limit)
+            target.weights.lerp_(network.weights, params.tau)
+
+    def metrics(self) -> dict[str, float]:
+        """Those of the latest minibatch, where this updater has learned from one."""
+        kind, metrics = self.network.variant.kind, {"value/reward_scale": self.reward_scale}
+        if self._bonus is not None:
+            metrics["train/novelty"] = self._bonus.recent_novelty
+        if not self._diagnostics:
+            return metrics
+        value_loss, q_mean, policy_loss, entropy, grad_norm = self._diagnostics
+        metrics |= {"value/loss": value_loss, "value/q_mean": q_mean, "update/grad_norm": grad_norm}
+        if kind != ACTION_VALUES:
+            metrics["update/policy_loss"] = policy_loss
+        if kind not in (ACTION_VALUES, DETERMINISTIC):
+            alpha = float(self.agent.log_alpha.exp())
+            metrics |= {"update/entropy": entropy, "update/entropy_coef": alpha}
+        return metrics
+
+    def start_from(self, tensors: dict[str, np.ndarray]) -> None:
+        """Load another policy's weights and normaliser. The normaliser then adapts only slowly."""
+        self.network.load_exported(tensors)
+        self.agent.target.load_arrays(self.network.arrays())
+        self._input_statistics.trust_network()
+        self._counts["actor_waits"] = _CRITICS_HEAD_START
+
+    def save(self, folder: Path) -> None:
+        network, target, log_alpha = self.agent
+        state = {
+            "networks": [network.arrays(), target.arrays()],
+            "log_alpha": float(log_alpha),
+            "optimizers": [adam.get_state() for adam in self.optimizers],
+            "input_moments": self._input_statistics.get_state(),
+            "returns": (self._squared_returns, self._largest_return),
+            "bonus": self._bonus and self._bonus.get_state(),
+            "counts": self._counts,
+            "diagnostics": self._diagnostics,
+            "rng": self._rng.bit_generator.state,
+        }
+        (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
+        self.buffer.save(folder / _BUFFER_DIR)
+
+    def load(self, folder: Path) -> None:
+        state = pickle.loads((folder / _STATE_FILE).read_bytes())
+        for network, arrays in zip(self.agent[:2], state["networks"], strict=True):
+            network.load_arrays(arrays)
+        self.agent.log_alpha.fill_(state["log_alpha"])
+        for adam, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            adam.set_state(saved)
+        self._input_statistics.set_state(state["input_moments"])
+        self._squared_returns, self._largest_return = state["returns"]
+        if self._bonus is not None:
+            self._bonus.set_state(state["bonus"])
+        self._counts, self._diagnostics = state["counts"], state["diagnostics"]
+        self._rng.bit_generator.state = state["rng"]
+        self.buffer.load(folder / _BUFFER_DIR)

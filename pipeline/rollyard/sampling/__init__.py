@@ -1,0 +1,1 @@
+"""Acting in envs to gather experience, for any family of algorithms."""
