@@ -1,6 +1,6 @@
 """What the off-policy algorithms, TRPO and Q-learning score on seeds that chose no setting.
 
-python -m benchmarks.off_policy [--first-seed 200] [--more] [WORD ...]
+python -m benchmarks.off_policy [--first-seed 300] [--more] [WORD ...]
 
 Each WORD is part of an algorithm's or an env's name, and a row must have them all. Every run is the
 whole command, on one core. `--more` runs the other classic-control envs on one seed. It exits 1 if
@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.commands import rollyard_train
-from benchmarks.scores import FIRST_SEED
 from rollyard.reports.statistics import iqm
 
+FIRST_SEED = 300
 REACH = str(Path(__file__).parents[1] / "tuning/reach.yaml")
 
 

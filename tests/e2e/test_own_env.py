@@ -137,7 +137,7 @@ def test_python_trains_a_class_from_the_script_and_leaves_its_process_as_it_was(
         (["train", "CartPol-v1"], "Did you mean: `CartPole`"),
         (
             ["train", "Pendulum-v1", "algorithm=dqn"],
-            "These fit this env: ppo, a2c, reinforce, rllib",
+            "These fit this env: ppo, a2c, reinforce, trpo, ddpg",
         ),
         (["train", "missing.yaml"], "cannot read this experiment file"),
         (["train", "CartPole-v1", "storage=/dev/null/runs"], "storage: cannot write"),

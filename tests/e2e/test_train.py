@@ -125,8 +125,10 @@ def test_the_run_starts_no_ray_and_opens_no_network_socket(cart_pole):
 
 
 def test_the_writer_is_told_to_contact_nothing(cart_pole):
-    (writer,) = (given for line, given in cart_pole.started.values() if "tracking.writer" in line)
-    assert MLFLOW_NO_TELEMETRY.items() <= writer.items()
+    # A child that it forks has its command line too, for a moment.
+    writers = [given for line, given in cart_pole.started.values() if "tracking.writer" in line]
+    assert writers
+    assert all(MLFLOW_NO_TELEMETRY.items() <= given.items() for given in writers)
 
 
 def test_no_process_and_nothing_of_rays_is_left_behind(cart_pole, home):

@@ -13,14 +13,13 @@ from rollyard.algorithms.ppo.compiled.actor import CompiledActor
 from rollyard.algorithms.ppo.compiled.engine import CompiledEngine
 from rollyard.algorithms.ppo.engine import Batch, Coefficients
 from rollyard.algorithms.ppo.minibatches import minibatch_bounds
-from rollyard.algorithms.ppo.params import PPOParams
 from rollyard.algorithms.ppo.torch_engine import TorchActor, TorchEngine, ppo_loss
-from rollyard.algorithms.ppo.trainer import choose_engine
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.adam import ADAM_EPSILON, AdamState
 from rollyard.nn.building import build_network
 from rollyard.nn.compiled.second_core import SecondCore, claim, hand_in, offer, take_back
 from rollyard.nn.network import InputTensors
+from rollyard.nn.placement import choose_engine
 from rollyard.sampling.noise import draw_noise
 from tests.random_spaces import nested_spaces
 
@@ -209,7 +208,7 @@ def test_a_job_that_the_helper_has_claimed_is_waited_for_and_done_once():
 )
 def test_a_very_wide_network_is_left_to_torch(hidden, asked, engine):
     network = make_network(spaces.Discrete(2), PolicySettings(hidden=hidden), 0)
-    assert choose_engine(PPOParams(engine=asked), network) == engine
+    assert choose_engine(asked, network) == engine
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -203,6 +203,10 @@ def test_zoo_settings_become_an_experiment_and_the_rest_is_named(tmp_path):
         ("ppo", "policy_kwargs: dict(log_std_init=-2)", "policy.log_std_init", -2),
         ("sac", "ent_coef: 0.1", "params.initial_alpha", 0.1),
         ("sac", "ent_coef: auto_0.2", "params.initial_alpha", 0.2),
+        ("sac", "replay_buffer_class: HerReplayBuffer", "params.her", True),
+        ("sac", "learning_starts: 500", "params.random_steps", 500),
+        ("ddpg", "noise_std: 0.3", "params.noise_std", 0.3),
+        ("td3", "noise_type: ornstein-uhlenbeck", "params.action_noise", "pink"),
     ],
 )
 def test_the_zoos_exploration_is_carried_over(algorithm, line, key, value, tmp_path):

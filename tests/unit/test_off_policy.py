@@ -1,9 +1,11 @@
 """The off-policy trainer: what it learns, what it takes, and that a resume is exact."""
 
+import contextlib
 import functools
 import runpy
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError, RunError
+from rollyard.api.training import with_initial_policy
+from rollyard.config.changes import searched
 from rollyard.config.loading import from_yaml, to_yaml
 from rollyard.config.search import with_search
 from rollyard.environment.goals import GoalRewards
@@ -256,10 +260,14 @@ class NeedsInfo(Bits):
         ("CartPole-v1 algorithm=dqn params.her=true", "for a goal env, and its observation must"),
         (f"{__name__}:NeedsInfo algorithm=dqn params.her=true", r"(?s)info is empty.*KeyError"),
         ("CartPole-v1 algorithm=sac params.target_entropy=-1", "between 0 and 0.693"),
+        (
+            "Acrobot-v1 policy.memory=transformer policy.memory_steps=1024 params.num_envs=4096",
+            r"policy\.memory_steps: this takes at least 256\.0 GiB",
+        ),
         (f"{KNOWN}:Sprites algorithm=dqn dataset=logs", "a dataset holds no images"),
         (f"{KNOWN}:Sprites algorithm=dqn params.engine=compiled", "plain MLPs"),
         (
-            f"{TASKS}:Spot algorithm=dqn params.buffer_size=1e8",
+            f"{TASKS}:Spot algorithm=dqn params.buffer_size=1e8 steps=1e8",
             r"params\.buffer_size: this takes at least 137\.\d GiB",
         ),
     ],
@@ -292,3 +300,54 @@ def test_which_version_of_sac_runs(line, is_rllibs):
     for each in (experiment, from_yaml(to_yaml(experiment), "")):
         assert each.spec.needs_ray(each) == (each.params.engine == "rllib") == is_rllibs
     assert experiment.params.tau == (0.02 if is_rllibs else 0.01)
+
+
+class Timetable(gymnasium.Env):
+    """It has a mask for each of its steps, and none for the time limit."""
+
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.time, float(action), False, self.time == 3, {}
+
+    def action_masks(self):
+        return [[True, True], [True, False], [True, True]][self.time]
+
+
+@pytest.mark.parametrize("name", ["dqn", "q_learning"])
+def test_an_env_need_not_have_a_mask_at_its_time_limit(name):
+    _, metrics = trained(f"{__name__}:Timetable", name, 600)
+    assert metrics["train/return_max"] == 2
+
+
+def test_there_is_an_env_for_each_runner_unless_their_number_is_given():
+    assert resolved("A algorithm=dqn resources.env_runners=8").experiment.num_envs == 8
+    assert resolved("A algorithm=dqn resources.env_runners=2").experiment.num_envs == 4
+    with pytest.raises(InputError, match="4 envs cannot be shared among 8"):
+        resolved("A algorithm=dqn resources.env_runners=8 params.num_envs=4")
+
+
+def test_the_normaliser_sees_all_parts_of_an_episode():
+    params = {"num_envs": 1, "learning_starts": 1, "updates_per_step": 0.01}
+    trainer, _ = trained(
+        f"{KNOWN}:Counter", "dqn", 100_000, env_config={"length": 500}, params=params
+    )
+    network = trainer.updater.network
+    found = network.observation_mean.item(), network.observation_std.item()
+    assert found == pytest.approx((250, 144), rel=0.15)
+
+
+def test_each_algorithm_of_a_sweep_starts_from_the_policys_shape(tmp_path):
+    trained("Pendulum-v1", "ppo", 64, policy={"hidden": [8]})[0].export_policy().save(tmp_path)
+    line = f"Pendulum-v1 algorithm=sac init_from={tmp_path} search.space.algorithm.choice=[sac,td3]"
+    fitted, initial = with_initial_policy(with_search(resolved(line)), is_sweep=True)
+    trial = searched(fitted.experiment, {"algorithm": "td3"}, "")
+    with contextlib.closing(trial.spec.build_trainer(trial, None)) as trainer:
+        trainer.start_from(initial.policy)
+        assert "now pass through a tanh" in trainer.train_until(1).notices["init_from"]
+    assert (trial.policy.hidden, trial.policy.activation) == ([8], "tanh")

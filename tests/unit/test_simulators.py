@@ -206,7 +206,7 @@ def test_what_cannot_fit_into_memory_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr("rollyard.tasks.single_agent.fit.memory_limit", lambda: 5 * 2**30)
     with pytest.raises(InputError, match=r"policy\.hidden: .* at least 30\.0 GiB .* 5\.0 GiB"):
         tried("CartPole-v1", policy={"hidden": [8192] * 16})
-    with pytest.raises(InputError, match=r"params\.buffer_size: .* at least 372\.5 GiB"):
+    with pytest.raises(InputError, match=r"params\.buffer_size: .* at least 189\.9 GiB"):
         tried(
             "Taxi-v3",
             algorithm="dqn",

@@ -11,7 +11,7 @@ from rollyard.environment.checks.survey import Survey, beside_breaches
 def check(resolved: Resolved) -> Survey:
     """Survey the env and then, if it can train, run the checks that `train` runs at its start."""
     resolved = resolved if resolved.experiment.search is None else with_search(resolved)
-    resolved, initial = with_initial_policy(resolved)
+    resolved, initial = with_initial_policy(resolved, resolved.experiment.search is not None)
     experiment = resolved.experiment
     found = experiment.task().survey() or Survey("", "")
     if found.can_train:

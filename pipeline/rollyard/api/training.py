@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from rollyard.api.arguments import settings_layer
 from rollyard.api.progress import Display, RunProgress, SweepProgress
-from rollyard.config.changes import changed, setting_of
+from rollyard.config.changes import changed, searched, setting_of
 from rollyard.config.layers import Layer, keyword_layer
 from rollyard.config.loading import Resolved, resolve
 from rollyard.config.places import anchored_reference, local_path
-from rollyard.config.schema import MAX_SEEDS
+from rollyard.config.schema import MAX_SEEDS, Experiment
 from rollyard.config.search import with_search
 from rollyard.core.errors import InputError, require_supported_platform
 
 if TYPE_CHECKING:
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
+    from rollyard.core.interfaces import Policy
     from rollyard.policy.loading import StartingPolicy
     from rollyard.storage.run_folder import RunFolder
 
@@ -171,7 +172,7 @@ def start(
     from rollyard.environment.loading.passed_objects import as_passed
     from rollyard.launch.command import launch
 
-    resolved, initial = with_initial_policy(resolved)
+    resolved, initial = with_initial_policy(resolved, facts.get("kind") == "tune")
     experiment = resolved.experiment
     factory, notices = None, list(resolved.notices)
     if experiment.env is not None:
@@ -187,7 +188,9 @@ def start(
         return launch(experiment, factory, initial, display.listen, **facts)
 
 
-def with_initial_policy(resolved: Resolved) -> tuple[Resolved, "StartingPolicy | None"]:
+def with_initial_policy(
+    resolved: Resolved, is_sweep: bool = False
+) -> tuple[Resolved, "StartingPolicy | None"]:
     """The policy that `init_from` names, and the settings as that policy decides them."""
     from rollyard.api.policies import load_starting_policy
 
@@ -205,4 +208,20 @@ def with_initial_policy(resolved: Resolved) -> tuple[Resolved, "StartingPolicy |
         notices.append(f"init_from: as in that policy, {' and '.join(others)}.")
     fitting["keep_normalizers"] = experiment.keep_normalizers or kept_normalizers
     experiment = changed(experiment, fitting, "init_from")
+    if is_sweep:
+        experiment = _with_search_fitted(experiment, initial.policy)
     return replace(resolved, experiment=experiment, notices=notices), initial
+
+
+def _with_search_fitted(experiment: Experiment, policy: "Policy") -> Experiment:
+    """Each algorithm that a sweep tries must also be able to start from that policy."""
+    search, fitted = experiment.search or {}, {}
+    for name in (experiment.algorithm, *search["per_algorithm"]):
+        trial = searched(experiment, {"algorithm": name}, "search")
+        in_sweep = trial.model_copy(update={"search": search})
+        settings = trial.spec.settings_to_start_from(policy, in_sweep)
+        fitted[name] = changed(trial, settings, "init_from").model_dump(
+            include={"params", "policy"}
+        )
+    del fitted[experiment.algorithm]
+    return experiment.model_copy(update={"search": search | {"per_algorithm": fitted}})

@@ -78,6 +78,11 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
     layers.append(Layer("defaults", spec.defaults))
     if str(asked.get("preset", "auto")).lower() == "auto":
         layers.append(_preset_layer(asked, spec.presets))
+    runners, fields = _section(asked, ["resources"]).get("env_runners"), spec.params.model_fields
+    if type(runners) is int and "num_envs" in fields:
+        usual = _section(merge(layers), ["params"]).get("num_envs", fields["num_envs"].default)
+        if usual < runners:
+            layers.append(Layer("resources.env_runners", {"params": {"num_envs": runners}}))
     return layers
 
 

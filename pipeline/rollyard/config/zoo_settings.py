@@ -11,6 +11,12 @@ from rollyard.core.errors import InputError, did_you_mean
 _SHARED = {"n_envs": 1, "gamma": 0.99, "normalize": False}
 _ON_POLICY = _SHARED | {"ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5}
 _OFF_POLICY = _SHARED | {"buffer_size": 10**6, "learning_starts": 100, "n_steps": 1}
+_DETERMINISTIC = (
+    _OFF_POLICY
+    | {"learning_rate": 1e-3, "batch_size": 256, "train_freq": 1, "gradient_steps": 1}
+    | {"tau": 0.005, "noise_type": "normal", "noise_std": 0.0}
+)
+_THEIR_ACTORS = {"policy.activation": "relu", "params.max_grad_norm": None}
 # What Stable-Baselines3 uses where an entry is silent. An algorithm takes just these keys.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _ON_POLICY
@@ -25,6 +31,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "sac": _OFF_POLICY
     | {"learning_rate": 3e-4, "batch_size": 256, "train_freq": 1, "gradient_steps": 1}
     | {"tau": 0.005},
+    "ddpg": _DETERMINISTIC,
+    "td3": _DETERMINISTIC
+    | {"policy_delay": 2, "target_policy_noise": 0.2, "target_noise_clip": 0.5},
 }
 # What it takes for an algorithm here to do as theirs does.
 _AS_THEIRS: dict[str, dict[str, Any]] = {
@@ -32,8 +41,10 @@ _AS_THEIRS: dict[str, dict[str, Any]] = {
     "a2c": {"policy.hidden": [64, 64], "policy.activation": "tanh"},
     "dqn": {"policy.hidden": [64, 64], "policy.activation": "relu"}
     | {"params.double_q": False, "params.dueling": False},
-    "sac": {"policy.hidden": [256, 256], "policy.activation": "relu"}
-    | {"params.initial_alpha": 1.0, "params.max_grad_norm": None},
+    "sac": _THEIR_ACTORS
+    | {"policy.hidden": [256, 256], "params.initial_alpha": 1.0, "params.action_noise": "white"},
+    "ddpg": _THEIR_ACTORS | {"policy.hidden": [400, 300]},
+    "td3": _THEIR_ACTORS | {"policy.hidden": [400, 300]},
 }
 _PARAMS = {
     "n_envs": "num_envs",
@@ -44,6 +55,7 @@ _PARAMS = {
     "target_update_interval": "target_update_steps",
     "exploration_fraction": "exploration_share",
     "exploration_final_eps": "epsilon",
+    "target_policy_noise": "target_noise",
 }
 # A param that may be written as lin_3e-4, and the param that says so here.
 _SCHEDULED = {
@@ -99,6 +111,8 @@ class _Converter:
             return {}  # the network follows from the observations
         if key == "policy_kwargs":
             return self._network(_literal(value))
+        if (key, value) == ("replay_buffer_class", "HerReplayBuffer") and self._is_off_policy:
+            return {"params.her": True}
         if key == "env_wrapper":
             return {"wrappers": self._wrappers(value if isinstance(value, list) else [value])}
         if (key, value) in (("use_sde", False), ("use_rms_prop", False), ("ent_coef", "auto")):
@@ -136,7 +150,12 @@ class _Converter:
                 return {"updates_per_step": 1.0}
             return {"updates_per_step": value / (self._entry["train_freq"] * self._entry["n_envs"])}
         if key == "learning_starts":
-            return {key: max(value, 1)}
+            random_steps = {} if self._algorithm == "dqn" else {"random_steps": value}
+            return {key: max(value, 1)} | random_steps
+        if key == "noise_type":
+            if value == "ornstein-uhlenbeck":
+                self.left.append("noise_type: the correlated noise here is pink noise.")
+            return {"action_noise": {"normal": "white", "ornstein-uhlenbeck": "pink"}[value]}
         return {_PARAMS.get(key, key): value}
 
     def _network(self, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -114,6 +114,10 @@ class ReplayBuffer:
         """The rollout of the envs from `first_env` on. Its steps get the highest priority."""
         self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit)
 
+    def note_gap(self) -> None:
+        """Rollouts were lost, so the next ones follow on from no row here."""
+        self.rings.lengths[:] = 0
+
     def draw(
         self, uniforms: np.ndarray, returns: Returns, batch: Minibatch, single_steps: int = 0
     ) -> None:

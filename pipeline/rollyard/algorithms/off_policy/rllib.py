@@ -74,6 +74,7 @@ class OffPolicy(Algorithm):
             try:
                 rollouts = ray.get([reply.rollout for reply in replies])
             except ObjectLostError:  # the runner has died since it answered
+                trainer.updater.buffer.note_gap()
                 continue
             sampling += time.perf_counter() - before
             # Ray's arrays are read-only, which to a kernel is another type.

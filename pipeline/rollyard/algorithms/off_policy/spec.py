@@ -92,16 +92,22 @@ class ReplaySpec(SamplingSpec):
         return notices
 
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
+        from rollyard.tasks.single_agent.fit import memory_limit  # imports Gymnasium
+
         params, decoder = _params_of(experiment), envs.decoder
         # Beside these, a row has four numbers of its own and two nodes of the sum tree.
         row = observation_bytes(envs) + decoder.num_options + 4 * decoder.size + 29
+        # Rows that stay empty take no memory, but no one array can be larger than all there is.
+        rows = params.buffer_size
+        if experiment.dataset is None and rows * observation_bytes(envs) < memory_limit():
+            rows = min(rows, experiment.steps)
         stacks = 2 * params.minibatch_size * experiment.policy.frames
         needs = network_memory(experiment, envs, 1 + params.variant(decoder).critics)
         return (
             needs
             | rollout_memory(experiment, envs, params.batch_size)
             | {
-                "params.buffer_size": params.buffer_size * row,
+                "params.buffer_size": rows * row,
                 "params.minibatch_size": stacks * observation_bytes(envs),
             }
         )
@@ -123,6 +129,8 @@ class ReplaySpec(SamplingSpec):
         if not isinstance(experiment.params, ValueParams):
             if atoms is not None:
                 raise InputError("init_from: that policy has atoms. Go on with dqn or rainbow.")
+        elif "params.atoms" in (experiment.search or {}).get("space", ()):
+            raise InputError("search.space.params.atoms: init_from fixes this. Leave it out.")
         elif atoms is None:
             settings["params.atoms"] = 1
         else:
@@ -175,6 +183,11 @@ def _check_dataset(experiment: Experiment, envs: "EnvBatch") -> list[str]:
         str(experiment.dataset), envs.encoder, envs.decoder
     )
     rows, size = len(dataset.rewards) + int(dataset.ends.sum()), _params_of(experiment).buffer_size
+    if _params_of(experiment).her and (dataset.terminated & ~dataset.has_next).any():
+        raise InputError(
+            "dataset: params.her needs the goal that each episode's last step achieved. Add the "
+            "next_obs columns."
+        )
     if rows > size:
         raise InputError(
             f"dataset: it takes {rows:,} rows of a replay buffer that has {size:,}. Raise "

@@ -65,6 +65,8 @@ class Engine(Protocol):
 
     def diagnostics(self) -> list[float]: ...
 
+    def set_diagnostics(self, values: list[float]) -> None: ...
+
 
 class TorchEngine:
     """On a GPU, only `errors` and `diagnostics` wait for the device."""
@@ -112,6 +114,9 @@ class TorchEngine:
 
     def diagnostics(self) -> list[float]:
         return torch.stack(self._diagnostics).tolist()
+
+    def set_diagnostics(self, values: list[float]) -> None:
+        self._diagnostics = list(self._sent(np.array(values, np.float32)))
 
     def _held(self, batch: Minibatch) -> Transitions:
         inputs, next_inputs = (

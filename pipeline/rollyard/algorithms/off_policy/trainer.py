@@ -102,6 +102,12 @@ class ReplayTrainer(Trainer):
         assert isinstance(policy, SingleAgentPolicy)
         self.updater.start_from(starting_tensors(policy, self.experiment.policy))
         self.found.masked = policy.masked
+        if self.on_cpu.head == "squashed" and policy._network.head != "squashed":
+            self.found.note(
+                "init_from",
+                "init_from: that policy's means now pass through a tanh, which shrinks the large "
+                "ones. So this run starts from other actions, and may score less than it did.",
+            )
 
     def facts(self) -> dict[str, str]:
         return self.updater.facts()

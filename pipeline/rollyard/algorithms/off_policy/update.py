@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 # After `init_from`, the actor waits for this many updates of the critics, which start afresh.
 _CRITICS_HEAD_START = 1000
-# Where rollouts are shorter than this, only one in so many steps updates the normaliser.
+# Of rollouts that are shorter than this, only some update the normaliser, to save time. They are
+# picked at random, since a fixed period could fall on the same part of every episode.
 _NORMALIZER_STEPS = 500
 # Importance sampling corrects for the priorities with this power at first, and wholly at the end.
 _FIRST_CORRECTION = 0.4
@@ -87,13 +88,13 @@ class Updater:
 
     def store(self, rollout: Rollout, first_env: int = 0) -> None:
         params, counts, real = self.params, self._counts, rollout.real
-        returns, before = rollout.discounted_returns[real], counts["stored"]
+        returns = rollout.discounted_returns[real]
         if not len(returns):  # a vector env spent the whole rollout on resets
             return
         counts["stored"] += len(returns)
         self._squared_returns += float(returns @ returns)
         self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
-        is_due = before // _NORMALIZER_STEPS < counts["stored"] // _NORMALIZER_STEPS
+        is_due = self._rng.random() < len(returns) / _NORMALIZER_STEPS
         if params.normalize_observations and (is_due or not counts["updates"]):
             rows = rollout.inputs.map(lambda part: part[:-1].reshape(real.size, part.shape[2]))
             self._input_statistics.add(rows, real.ravel(), ONE_LEARNER)
@@ -197,5 +198,7 @@ class Updater:
         if self._bonus is not None:
             self._bonus.set_state(state["bonus"])
         self._counts, self._diagnostics = state["counts"], state["diagnostics"]
+        if self._diagnostics:  # TD3's next minibatch may leave the policy's as they are
+            self.engine.set_diagnostics(self._diagnostics)
         self._rng.bit_generator.state = state["rng"]
         self.buffer.load(folder / _BUFFER_DIR)

@@ -68,6 +68,9 @@ class PolicyGradientSpec(SamplingSpec):
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
         assert isinstance(experiment.params, GradientParams)
         rollout = rollout_memory(experiment, envs, experiment.params.batch_size)
+        if (policy := experiment.policy).memory == "transformer":  # a row holds two layers' floats
+            rows = min(experiment.params.batch_size, experiment.steps)
+            rollout["policy.memory_steps"] = rows * 2 * 4 * policy.memory_steps * policy.memory_size
         return network_memory(experiment, envs, networks=2) | rollout
 
     def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:

@@ -2,7 +2,7 @@
 
 import abc
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -206,12 +206,14 @@ class EnvBatch(abc.ABC):
         features, rewards = self.final_inputs.features[rows], self.rewards[rows]
         self.watch.require_finite(features, rewards, self.steps_taken)
 
-    def _keep_final_mask(self, env: int, mask: Any) -> None:
-        """An env may well allow nothing at its time limit, which says nothing of what follows."""
+    def _keep_final_mask(self, env: int, read_mask: Callable[[], Any]) -> None:
+        """At its time limit an env may allow nothing, or have no mask. Then all is allowed."""
         row = self.final_inputs.masks[env]
-        if mask is not None:
-            write_mask(self.decoder, mask, row, str(self.mask_source))
-        if mask is None or not row.any():
+        try:
+            write_mask(self.decoder, read_mask(), row, str(self.mask_source))
+        except Exception:  # as from a table of masks that ends with the episode
+            row[:] = True
+        if not row.any():
             row[:] = True
 
     def _guarded(self, call: Any, *arguments: Any) -> None:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -80,7 +81,7 @@ class PythonBatch(EnvBatch):
                 (self.terminated if terminated else self.truncated)[index] = True
                 self._keep_final(index, observation)
                 if self._reads_final_masks and self.mask_source and not terminated:
-                    self._keep_final_mask(index, self._mask_of(index, observation, info))
+                    self._keep_final_mask(index, partial(self._mask_of, index, observation, info))
                 self._final_infos[index] = copy.copy(info)  # `reset` may empty that very dict
                 observation, info = self.envs[index].reset()
                 steps_left[index] = self._limits[index]

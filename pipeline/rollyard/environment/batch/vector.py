@@ -5,6 +5,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -116,7 +117,7 @@ class VectorBatch(EnvBatch):
             for env in ended.nonzero()[0].tolist():
                 self._keep_final(env, _row(last, env))
                 if self._reads_final_masks and self.mask_source and self.truncated[env]:
-                    self._keep_final_mask(env, self._final_mask(env, last))
+                    self._keep_final_mask(env, partial(self._final_mask, env, last))
         if self._info_keys:
             for env in self.real.nonzero()[0].tolist():
                 self.report.count_info(self._info_keys, self._step_info_of(env), ended[env])

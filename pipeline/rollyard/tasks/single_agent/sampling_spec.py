@@ -54,8 +54,8 @@ class SamplingSpec(EnvAlgorithmSpec):
         params: Any = experiment.params
         if envs.encoder.images and params.engine == "compiled":
             raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
-        is_noise_set = params.action_noise != type(params).model_fields["action_noise"].default
-        if is_noise_set and not envs.decoder.num_continuous:
+        usual_noise = type(params).model_fields["action_noise"].default
+        if params.action_noise not in ("white", usual_noise) and not envs.decoder.num_continuous:
             raise InputError(
                 "params.action_noise: this is for continuous actions, and the env has none. Leave "
                 "it out, or try params.exploration."

@@ -212,13 +212,8 @@ class SingleAgentTask(Task):
         if (reward := _only_reward(events)) is not None:
             warnings.append(
                 f"Every reward in training was {reward:g}, so there was nothing to learn from. If "
-                "the goal is hard to find, explore more: params.exploration (rnd, count or icm) "
-                "or, for continuous actions, params.action_noise=pink."
+                f"the goal is hard to find, explore more: {_ways_to_explore(experiment)}."
             )
-            if "exploration" not in dict(experiment.params):
-                warnings[-1] += (
-                    f" These have them: {', '.join(algorithms_with_param('exploration'))}."
-                )
         missing = [key for key in experiment.info_metrics if not series(events, f"info/{key}/mean")]
         return warnings + [never_counted(key) for key in missing]
 
@@ -242,6 +237,18 @@ class SingleAgentTask(Task):
         with global_generators_seeded(seed, Episodes.SELECTION):
             decide = acting_as_deployed(policy, envs, seeds[0])
             return measure(envs, decide, seeds, self._settings.max_steps, self.experiment.objective)
+
+
+def _ways_to_explore(experiment: Experiment) -> str:
+    params = dict(experiment.params)
+    ways = "params.exploration (rnd, count or icm)"
+    if params.get("exploration", "none") != "none":
+        ways = f"more steps, a higher params.exploration_coef or another {ways}"
+    if params.get("action_noise") != "pink":
+        ways += " or, for continuous actions, params.action_noise=pink"
+    if "exploration" not in params:
+        ways += f". These have them: {', '.join(algorithms_with_param('exploration'))}"
+    return ways
 
 
 def _only_reward(events: list[Event]) -> float | None:

@@ -69,6 +69,9 @@ class CompiledEngine:
         values: list[float] = self._diagnostics.tolist()
         return values
 
+    def set_diagnostics(self, values: list[float]) -> None:
+        self._diagnostics[:] = values
+
 
 def view_actor(network: ReplayNetwork) -> Mlp:
     """With noisy layers it has weights of its own, which its user fills."""
