@@ -98,7 +98,7 @@ _ATARI = {
 }
 
 _DQN = ReplayWorkload(
-    *("CartPole-v1", 8, 8, 64, 1, 800_000, (SB3, SBX)),
+    *("CartPole-v1", 8, 8, 64, 1, 2_000_000, (SB3, SBX)),
     algorithm="dqn",
     updates_per_step=0.25,
     hidden=[64, 64],
@@ -119,9 +119,9 @@ WORKLOADS = {
     # Its background scrolls, so far fewer of its patches are alike.
     "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),
     "dqn": _DQN,
-    "dqn-one-env": replace(_DQN, num_envs=1, rollout_steps=4, rollyard_steps=300_000),
+    "dqn-one-env": replace(_DQN, num_envs=1, rollout_steps=4, rollyard_steps=400_000),
     "sac": ReplayWorkload(
-        *("Pendulum-v1", 1, 1, 256, 1, 2500, (SB3, SBX)),
+        *("Pendulum-v1", 1, 1, 256, 1, 6000, (SB3, SBX)),
         algorithm="sac",
         updates_per_step=1,
         hidden=[256, 256],

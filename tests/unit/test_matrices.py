@@ -8,7 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.nn.compiled.matrices import matrix, multiply, multiply_by_rows, transpose
+from rollyard.nn.compiled.matrices import (
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    matrix,
+    multiply,
+    multiply_by_rows,
+    multiply_sparse,
+    transpose,
+)
 
 # Around the edges of every tile.
 sides = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130])
@@ -33,6 +41,19 @@ def test_a_product_is_numpys_and_writes_nowhere_else(rows, inner, columns, is_vi
     expected = start + left.astype(float) @ right
     multiply(out, start, left, right)
     np.testing.assert_allclose(out, expected, atol=1e-4)
+    assert (np.concatenate(fence) == 7).all()
+
+
+@given(sides, sides, st.sampled_from([128, 256]), st.booleans(), st.booleans())
+def test_skipping_zeros_changes_no_bit_of_a_product(rows, inner, columns, is_view, adds):
+    left = drawn(0, inner, rows).clip(0).T if is_view else drawn(0, rows, inner).clip(0)
+    right, (out, fence) = drawn(1, inner, columns), fenced(rows, columns)
+    out[:] = expected = drawn(2, rows, columns)
+    bias = drawn(3, 1, columns)
+    multiply(expected, expected if adds else bias, left, right)
+    scratch = drawn(4, PANEL_ROWS, PANEL_COLUMNS), np.full(rows, -1)
+    multiply_sparse(out, out if adds else bias, left, right, *scratch)
+    np.testing.assert_array_equal(out, expected)
     assert (np.concatenate(fence) == 7).all()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rollyard.algorithms.off_policy.acting import CompiledActor, TorchActor
@@ -165,7 +165,7 @@ agents = st.one_of(
 )
 policies = st.fixed_dictionaries(
     {
-        "hidden": st.lists(st.sampled_from([3, 73, 128]), max_size=2),
+        "hidden": st.lists(st.sampled_from([3, 32, 73]), max_size=2),
         "activation": st.sampled_from(["tanh", "relu"]),
     }
 )
@@ -195,6 +195,7 @@ def disturbed(agent, policy, rows, seed, engine):
 
 
 @given(agents, policies, row_counts, st.integers(0, 1000))
+@example(("sac", DIAL, {}), {"hidden": [128, 256], "activation": "relu"}, 150, 0)  # skips zeros
 def test_the_engines_make_the_same_updates(agent, policy, rows, seed):
     results = []
     for engine in ENGINES:

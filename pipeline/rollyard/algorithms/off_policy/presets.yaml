@@ -1,15 +1,18 @@
 # Settings for known environments, by algorithm and a regular expression for the id. They go between
 # the defaults and the experiment file; `preset: none` leaves them out. They come from a few runs on
-# seeds 1 to 7, and dqn's first two also on seeds 200 to 204.
+# seeds 1 to 14.
 dqn:
-  CartPole-v1: &cart_pole
+  CartPole-v1:
     steps: 5e4
+    params: {n_step: 10, gamma: 0.995, buffer_size: 1e4}  # to see a slow drift off the track coming
     evaluation: {periodic_episodes: 100}  # a rare fall decides the mean
   MountainCar-v0:
     params: {exploration: count}  # without it, about one seed in ten never finds the goal
   LunarLander-v3: {steps: 3e5}
 rainbow:
-  CartPole-v1: *cart_pole
+  CartPole-v1:
+    steps: 5e4
+    evaluation: {periodic_episodes: 100}
   LunarLander-v3: {steps: 3e5}
 ddpg:
   Pendulum-v1: {steps: 2e4}

@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 
-from rollyard.kernels import kernel
+from rollyard.kernels import kernel, kernel_inlined
 
 _HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
 # The rows and columns of a tile. A wide one fills half of the CPU's vector registers.
@@ -21,6 +21,8 @@ _WIDE_ROWS, _WIDE_COLUMNS = 4, 64 if _HAS_AVX512 else 16
 _TALL_ROWS = 6  # and a tall one three quarters of them
 _NARROW_ROWS, _NARROW_COLUMNS = 8, 16 if _HAS_AVX512 else 8
 _ROW_COLUMNS, _SQUARE = 64, 8
+# A part of a matrix that fits in the first-level cache. One of its rows fills eight registers.
+PANEL_ROWS, PANEL_COLUMNS = 64, 128 if _HAS_AVX512 else 64
 _FLOAT, _BYTE, _INDEX = ir.FloatType(), ir.IntType(8), ir.IntType(64)
 _ALIGNMENT = ir.IntType(32)(4)
 
@@ -108,6 +110,31 @@ _narrow_tile = _tile(_NARROW_ROWS, _NARROW_COLUMNS, may_overhang=True)
 
 
 @numba.extending.intrinsic
+def _sparse_row(
+    _: Any, out: Any, start: Any, left: Any, panel: Any, row: Any, column: Any, bits: Any
+) -> Any:
+    """`multiply` for one row and a panel's columns. Bit i says whether left[row, i] counts."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        *arrays, row, column, bits = arguments
+        out, start, left, panel = map(partial(_Matrix, context, builder), signature.args, arrays)
+        mask = _first_lanes(builder, _INDEX(PANEL_COLUMNS), PANEL_COLUMNS)
+        total = cgutils.alloca_once_value(builder, start.vector(start.row(row), column, mask))
+        remaining = cgutils.alloca_once_value(builder, bits)
+        with cgutils.for_range(builder, builder.ctpop(bits)):
+            now = builder.load(remaining)
+            index = builder.cttz(now, ir.IntType(1)(1))
+            builder.store(builder.and_(now, builder.sub(now, _INDEX(1))), remaining)
+            across = panel.vector(index, _INDEX(0), mask)
+            factor = _repeated(builder, left.number(row, index), PANEL_COLUMNS)
+            terms, name = (factor, across, builder.load(total)), f"fmuladd.v{PANEL_COLUMNS}f32"
+            builder.store(_call(builder, name, across.type, *terms), total)
+        out.store(builder.load(total), row, column, mask)
+
+    return numba.void(out, start, left, panel, numba.int64, numba.int64, numba.int64), emit
+
+
+@numba.extending.intrinsic
 def _transpose_square(_: Any, out: Any, source: Any, top: Any, left: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         *arrays, top, left = arguments
@@ -181,6 +208,50 @@ def multiply(out: np.ndarray, start: np.ndarray, left: np.ndarray, right: np.nda
     for column in range(whole, columns, _NARROW_COLUMNS):
         for top in range(0, rows, _NARROW_ROWS):
             _narrow_tile(out, start, left, right, top, column)
+
+
+@kernel
+def multiply_sparse(
+    out: np.ndarray,
+    start: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    panel: np.ndarray,
+    bits: np.ndarray,
+) -> None:
+    """`multiply`, skipping the zeros of `left`. After a ReLU those are half of it or more.
+
+    The columns of `out` must be a multiple of PANEL_COLUMNS. `panel` is scratch for one, and `bits`
+    for a number for each row.
+    """
+    for first in range(0, len(right), PANEL_ROWS):
+        part = left[:, first : first + PANEL_ROWS]
+        _mark_nonzeros(left, first, part.shape[1], bits)
+        for column in range(0, out.shape[1], PANEL_COLUMNS):
+            for i in range(part.shape[1]):
+                source = right[first + i, column:]
+                for j in range(PANEL_COLUMNS):
+                    panel[i, j] = source[j]
+            so_far = start if first == 0 else out
+            for row in range(len(out)):
+                _sparse_row(out, so_far, part, panel, row, column, bits[row])
+
+
+@kernel_inlined
+def _mark_nonzeros(left: np.ndarray, first: int, count: int, bits: np.ndarray) -> None:
+    """Each of the two loops runs along memory, so that it vectorises."""
+    if left.strides[1] < left.strides[0]:
+        for row in range(len(left)):
+            numbers, marks = left[row, first:], np.int64(0)
+            for i in range(count):
+                marks |= np.int64(numbers[i] != 0) << i
+            bits[row] = marks
+        return
+    bits[:] = 0
+    for i in range(count):
+        numbers = left[:, first + i]
+        for row in range(len(left)):
+            bits[row] |= np.int64(numbers[row] != 0) << i
 
 
 @kernel

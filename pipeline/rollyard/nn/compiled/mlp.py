@@ -8,13 +8,23 @@ import numpy as np
 
 from rollyard.kernels import kernel, kernel_inlined
 from rollyard.nn.actor_critic import DenseLayers
-from rollyard.nn.compiled.matrices import matrix, multiply, multiply_by_rows, transpose
+from rollyard.nn.compiled.matrices import (
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    matrix,
+    multiply,
+    multiply_by_rows,
+    multiply_sparse,
+    transpose,
+)
 from rollyard.nn.network import Network
 
 BLOCK = 64
 # Up to these sizes, most lanes of a vector along a layer's outputs or inputs would be empty.
 _FEW_OUTPUTS, _FEW_INPUTS = 2, 4
-_LONG_ROW, _PADDING = 128, 16  # floats
+# Between layers whose widths are multiples of this, it pays to skip the zeros that a ReLU leaves.
+_SPARSE_WIDTH = 128
+_FEW_ROWS = 16  # too few to pay for copying a panel
 
 ZERO, ONE = np.float32(0), np.float32(1)
 
@@ -32,6 +42,8 @@ class Mlp(NamedTuple):
     spare: np.ndarray  # scratch, [BLOCK * widest]
     zeros: np.ndarray  # [widest]
     ones: np.ndarray  # [BLOCK]
+    # Scratch for `multiply_sparse`. An MLP that has no use for it has None, and compiles sooner.
+    sparse: tuple[np.ndarray, np.ndarray] | None
 
 
 class Normalizer(NamedTuple):
@@ -45,17 +57,21 @@ def view_mlp(network: Network, part: DenseLayers) -> Mlp:
     layers = part.linears
     sizes = [layers[0].in_features, *(layer.out_features for layer in layers)]
     activations = _aligned_zeros(len(sizes), BLOCK * max(sizes))
+    sparse, is_relu = None, network.settings.activation == "relu"
+    if is_relu and any(a % _SPARSE_WIDTH == b % _SPARSE_WIDTH == 0 for a, b in pairwise(sizes[1:])):
+        sparse = _aligned_zeros(PANEL_ROWS, PANEL_COLUMNS), np.zeros(max(sizes), np.int64)
     return Mlp(
         network.weights.numpy(),
-        _aligned_zeros(len(sizes), max(a * (b + _PADDING) for a, b in pairwise(sizes))),
+        _aligned_zeros(len(sizes), max(a * b for a, b in pairwise(sizes))),
         np.array([layer.weight.storage_offset() for layer in layers]),
         np.array(sizes),
-        network.settings.activation == "relu",
+        is_relu,
         activations,
         activations[-1, : BLOCK * sizes[-1]].reshape(BLOCK, -1),
-        _aligned_zeros(1, BLOCK * (max(sizes) + _PADDING))[0],
+        _aligned_zeros(1, BLOCK * max(sizes))[0],
         np.zeros(max(sizes), np.float32),
         np.ones(BLOCK, np.float32),
+        sparse,
     )
 
 
@@ -116,16 +132,37 @@ def exp(x: np.float32) -> np.float32:
 
 
 @kernel_inlined
-def _padded(width: int) -> int:
-    """Long rows that lie a power of two apart would compete for a few lines of the cache."""
-    return width + _PADDING if width % _LONG_ROW == 0 else width
+def _transposed(mlp: Mlp, layer: int) -> np.ndarray:
+    weights: np.ndarray = matrix(mlp.transposed[layer], 0, mlp.sizes[layer], mlp.sizes[layer + 1])
+    return weights
 
 
 @kernel_inlined
-def _transposed(mlp: Mlp, layer: int) -> np.ndarray:
-    fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
-    weights: np.ndarray = matrix(mlp.transposed[layer], 0, fan_in, _padded(width))
-    return weights
+def _multiply(
+    mlp: Mlp, layer: int, out: np.ndarray, start: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> None:
+    """`multiply` for a product of that layer. Both ways give the same numbers."""
+    fits = mlp.sizes[layer] % _SPARSE_WIDTH == mlp.sizes[layer + 1] % _SPARSE_WIDTH == 0
+    is_hidden = 0 < layer < len(mlp.offsets) - 1
+    if not (fits and is_hidden and _tried_sparse(out, start, left, right, mlp.sparse)):
+        multiply(out, start, left, right)
+
+
+@kernel
+def _tried_sparse(
+    out: np.ndarray,
+    start: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    scratch: tuple[np.ndarray, np.ndarray] | None,
+) -> bool:
+    """Numba compiles only the branch that the type of `scratch` takes."""
+    if scratch is None:
+        return False
+    if len(out) < _FEW_ROWS:
+        return False
+    multiply_sparse(out, start, left, right, scratch[0], scratch[1])
+    return True
 
 
 @kernel
@@ -164,7 +201,7 @@ def forward(mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np
             weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
             multiply_by_rows(outputs, bias, inputs, weights)
         else:
-            multiply(outputs, bias, inputs, _transposed(mlp, layer))
+            _multiply(mlp, layer, outputs, bias, inputs, _transposed(mlp, layer))
         if layer < last and mlp.relu:
             for i in range(count * width):
                 flat[i] = ZERO if flat[i] < ZERO else flat[i]
@@ -194,12 +231,7 @@ def backward(mlp: Mlp, count: int, gradient: np.ndarray) -> None:
                 for unit in range(width):
                     by_weights[unit, i] += flipped[i, unit]
         else:
-            if width >= _LONG_ROW and _padded(fan_in) > fan_in:
-                packed, inputs = inputs, matrix(mlp.spare, 0, count, _padded(fan_in))
-                for row in range(count):
-                    for i in range(fan_in):
-                        inputs[row, i] = packed[row, i]
-            multiply(by_weights, by_weights, by_outputs.T, inputs)
+            _multiply(mlp, layer, by_weights, by_weights, by_outputs.T, inputs)
         multiply(by_bias, by_bias, matrix(mlp.ones, 0, 1, count), by_outputs)
         if layer > 0:
             _pass_back(mlp, layer, count)
@@ -233,8 +265,9 @@ def _pass_back(mlp: Mlp, layer: int, count: int) -> None:
     fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
     flat, by_inputs = mlp.activations[layer], mlp.spare
     by_outputs = matrix(mlp.activations[layer + 1], 0, count, width)
-    weights, zeros = matrix(mlp.weights, mlp.offsets[layer], width, fan_in), mlp.zeros
-    multiply(matrix(by_inputs, 0, count, fan_in), matrix(zeros, 0, 1, fan_in), by_outputs, weights)
+    weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
+    out, start = matrix(by_inputs, 0, count, fan_in), matrix(mlp.zeros, 0, 1, fan_in)
+    _multiply(mlp, layer, out, start, by_outputs, weights)
     if mlp.relu:
         for i in range(count * fan_in):
             flat[i] = by_inputs[i] if flat[i] > ZERO else ZERO
