@@ -3,7 +3,7 @@
 python -m benchmarks.off_policy [--first-seed 300] [--more] [WORD ...]
 
 Each WORD is part of an algorithm's or an env's name, and a row must have them all. Every run is the
-whole command, on one core. `--more` runs the other classic-control envs on one seed. It exits 1 if
+whole command, on one core. `--more` runs the other pairs on one seed. It exits 1 if
 an IQM misses its goal.
 """
 
@@ -46,6 +46,7 @@ MORE = [
     *(Row(name, "Acrobot-v1", -100, 1) for name in ("dqn", "rainbow", "sac")),
     *(Row(name, "MountainCar-v0", -130, 1) for name in ("rainbow", "sac")),
     *(Row(name, "MountainCarContinuous-v0", 90, 1) for name in ("td3", "ddpg")),
+    Row("sarsa", "Taxi-v3", 7, 1),
 ]
 
 

@@ -119,6 +119,7 @@ WORKLOADS = {
     # Its background scrolls, so far fewer of its patches are alike.
     "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),
     "dqn": _DQN,
+    "dqn-wide": replace(_DQN, num_envs=16, rollout_steps=16),
     "dqn-one-env": replace(_DQN, num_envs=1, rollout_steps=4, rollyard_steps=400_000),
     "sac": ReplayWorkload(
         *("Pendulum-v1", 1, 1, 256, 1, 6000, (SB3, SBX)),

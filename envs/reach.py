@@ -1,6 +1,6 @@
 """A gripper that is to reach a point in space, and is told only whether it has: a goal env.
 
-By chance it gets there in about one episode of fifty. tuning/reach.yaml learns it in hindsight.
+By chance it gets there in about one episode of 25. tuning/reach.yaml learns it in hindsight.
 """
 
 from typing import Any

@@ -17,6 +17,7 @@ from rollyard.nn.compiled.matrices import (
     multiply_sparse,
     transpose,
 )
+from rollyard.nn.compiled.mlp import exp
 
 # Around the edges of every tile.
 sides = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130])
@@ -99,3 +100,8 @@ def test_the_same_holds_on_a_cpu_without_wide_vectors(tmp_path):
     subprocess.run(
         [sys.executable, "-c", f"import tests.conftest\n{PLAIN_CPU}"], env=variables, check=True
     )
+
+
+def test_the_compiled_exp_is_within_its_stated_error():
+    points = np.float32([*np.linspace(-40, 0, 4001), -1e9])
+    np.testing.assert_allclose(list(map(exp, points)), np.exp(points), rtol=0, atol=3e-6)

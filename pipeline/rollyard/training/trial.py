@@ -276,10 +276,8 @@ class Trial:
     def _checkpoint(self, is_due: bool) -> str | None:
         seconds = self._role.checkpoint_seconds
         started = time.monotonic()
-        if not (
-            is_due
-            or (seconds is not None and started - self._saved_at >= max(seconds, self._pause))
-        ):
+        is_time = seconds is not None and started - self._saved_at >= max(seconds, self._pause)
+        if not (is_due or is_time):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             self.trainer.save(folder := Path(scratch))
