@@ -13,15 +13,17 @@ if TYPE_CHECKING:
     from rollyard.api.tables import history, runs
     from rollyard.api.training import resume, train, train_seeds, tune
     from rollyard.core.scores import Score
-    from rollyard.environment.compiled import CompiledEnv
+    from rollyard.environment.compiled import CompiledEnv, CompiledParallelEnv
     from rollyard.policy.policy import SingleAgentPolicy as Policy
-    from rollyard.tasks.single_agent.recording import Recording
+    from rollyard.policy.team import Team
+    from rollyard.tasks.recording import Recording
 
 __version__ = "0.2.0"
 
 __all__ = [
     "CompareResult",
     "CompiledEnv",
+    "CompiledParallelEnv",
     "InputError",
     "Policy",
     "Recording",
@@ -30,6 +32,7 @@ __all__ = [
     "Score",
     "SeedsResult",
     "Stop",
+    "Team",
     "TrainResult",
     "TuneResult",
     "compare",
@@ -49,8 +52,10 @@ __all__ = [
 # Imported on first use, so that `--help` and a mistyped key answer at once.
 _HOMES = {
     "CompiledEnv": "environment.compiled:CompiledEnv",
+    "CompiledParallelEnv": "environment.compiled:CompiledParallelEnv",
+    "Team": "policy.team:Team",
     "Policy": "policy.policy:SingleAgentPolicy",
-    "Recording": "tasks.single_agent.recording:Recording",
+    "Recording": "tasks.recording:Recording",
     "Score": "core.scores:Score",
     **{name: f"api.comparing:{name}" for name in ("CompareResult", "compare")},
     **{name: f"api.results:{name}" for name in ("SeedsResult", "TrainResult", "TuneResult")},

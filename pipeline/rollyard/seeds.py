@@ -33,6 +33,7 @@ class Draws(enum.IntEnum):
     SCALES = 18
     SCORED_ACTIONS = 19
     BONUS = 20
+    OPPONENTS = 21
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:
@@ -43,6 +44,11 @@ def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int =
     """
     start = int(np.random.SeedSequence(seed, spawn_key=(purpose, env_steps)).generate_state(1)[0])
     return [purpose << _BITS | (start + index) % 2**_BITS for index in indices]
+
+
+def next_episode_seed(seed: int) -> int:
+    """The seed after this one for the same env and purpose, from a congruential generator."""
+    return seed >> _BITS << _BITS | (1_664_525 * seed + 1_013_904_223) % 2**_BITS
 
 
 def generator(seed: int, purpose: Draws, *position: int) -> np.random.Generator:

@@ -6,6 +6,9 @@ from typing import Any
 from rollyard.config.layers import Layer, keyword_layer
 from rollyard.config.loading import REFERENCES
 
+_SECTIONS = "", "policy", "evaluation", "objective", "agents", "agents.fixed"
+_NAMING_CODE = "wrappers", "objective.subject_to", "evaluation.opponent", *REFERENCES
+
 
 def settings_layer(settings: dict[str, Any]) -> Layer:
     notices: list[str] = []
@@ -15,7 +18,7 @@ def settings_layer(settings: dict[str, Any]) -> Layer:
 
 def _named(value: Any, notices: list[str], key: str = "") -> Any:
     """Replace each class and function by the reference that a file would hold."""
-    if key in ("", "policy", "evaluation", "objective") and isinstance(value, dict):
+    if key in _SECTIONS and isinstance(value, dict):
         return {
             name: _named(item, notices, f"{key}.{name}".lstrip(".")) for name, item in value.items()
         }
@@ -25,7 +28,7 @@ def _named(value: Any, notices: list[str], key: str = "") -> Any:
         return {_named(name, notices, key): settings for name, settings in value.items()}
     is_callback = key == "callbacks" and not isinstance(value, str | None)
     if is_callback or (
-        key in ("wrappers", "objective.subject_to", *REFERENCES) and callable(value)
+        callable(value) and (key in _NAMING_CODE or key.startswith("agents.fixed."))
     ):
         from rollyard.environment.loading.passed_objects import as_named
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rollyard.api.arguments import settings_layer
+from rollyard.config.layers import Layer
 from rollyard.config.places import is_address
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub
@@ -16,10 +19,15 @@ from rollyard.core.scores import Score
 from rollyard.reports import wording
 from rollyard.reports.comparison import Comparison, Estimate, compare_scores, estimate
 from rollyard.reports.groups import Group, differences, gather
+from rollyard.reports.ratings import ratings_with_intervals
 from rollyard.storage.bucket import address_under
 from rollyard.storage.finding import fetched_records
 from rollyard.storage.run_folder import RunFolder
 from rollyard.storage.trials import settings_text
+
+_MOST_RATED, _LEAST_ROUNDS = 40, 10
+# The runs by name, and their results as `MultiAgentTask.tournament` gives them.
+_Tournament = tuple[dict[str, RunFolder], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,28 @@ class RunGroup:
 
 
 @dataclass(frozen=True)
+class Rating:
+    """One run's Elo rating among the compared ones, whose mean is 0.
+
+    `name` is its group and its seed. `results` has its wins, draws and losses against each other.
+    """
+
+    name: str
+    run: Path | str
+    rating: float
+    ci95: tuple[float, float]
+    results: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
 class CompareResult:
+    """It has `ratings` where the runs can play one game against each other."""
+
     groups: list[RunGroup]
     verdicts: list[str]
     warnings: list[str]
     report: Path | None
+    ratings: list[Rating] = field(default_factory=list)
 
 
 def compare(
@@ -75,14 +100,45 @@ def compare(
             else:
                 folders.append(Path(run))
         groups, warnings = gather(folders, rescore if settings else None)
+        tournament = _tournament(groups, overrides, warnings)
         for folder, address in addresses.items():
             warnings = [text.replace(str(folder), address.partition("?")[0]) for text in warnings]
-        return _compared(groups, warnings, addresses, report)
+        return _compared(groups, warnings, tournament, addresses, report)
+
+
+def _tournament(groups: list[Group], overrides: Layer, warnings: list[str]) -> _Tournament | None:
+    """Play each run against each other, if their agents compete in the first one's game."""
+    runs = {
+        f"{_letter(index)} seed {seed}": run
+        for index, group in enumerate(groups)
+        for seed, run in group.runs.items()
+        if group.scores[seed] is not None and group.has_game_of(groups[0])
+    }
+    first = next(iter(runs.values()), None)
+    if first is None or len(runs) < 2 or getattr(first.score(), "wins", None) is None:
+        return None
+    if len(runs) > _MOST_RATED:
+        warnings.append(f"Nobody is rated, since a tournament takes at most {_MOST_RATED} runs.")
+        return None
+    from rollyard.api.policies import load_policy, opened
+    from rollyard.tasks.multi_agent.task import MultiAgentTask
+
+    try:
+        teams = [load_policy(run.path) for run in runs.values()]
+        with opened(first.path, None, overrides) as (_, task):
+            assert isinstance(task, MultiAgentTask)
+            rounds = task.experiment.evaluation.episodes // (len(runs) - 1)
+            results = task.tournament(teams, max(rounds, _LEAST_ROUNDS))
+    except InputError as error:
+        warnings.append(f"Nobody is rated, since these runs cannot play each other. {error}")
+        return None
+    return (runs, results) if results.any() else None
 
 
 def _compared(
     groups: list[Group],
     warnings: list[str],
+    tournament: _Tournament | None,
     addresses: dict[Path, str],
     report: str | os.PathLike[str] | None,
 ) -> CompareResult:
@@ -116,11 +172,20 @@ def _compared(
         verdicts.append("These runs differ only in their seeds.")
     if len(groups) > 2:
         warnings.append("Each interval holds on its own. Among many, one in twenty will miss.")
-    result = CompareResult(
-        found, verdicts, warnings, None if report is None else Path(report).resolve()
-    )
-    if result.report is not None:
-        _write_report(result, groups, result.report)
+    ratings = []
+    if tournament is not None:
+        runs, results = tournament
+        rated = zip(runs, *ratings_with_intervals(results), results.tolist(), strict=True)
+        for name, rating, (low, high), row in rated:
+            others = {
+                other: counts for other, counts in zip(runs, row, strict=True) if other != name
+            }
+            interval = float(low), float(high)
+            ratings.append(Rating(name, location(runs[name].path), float(rating), interval, others))
+    file = None if report is None else Path(report).resolve()
+    result = CompareResult(found, verdicts, warnings, file, ratings)
+    if file is not None:
+        _write_report(result, groups, tournament, file)
     return result
 
 
@@ -134,6 +199,11 @@ def facts_of(result: CompareResult) -> list[tuple[str, str]]:
         if group.comparison is not None:
             lines = wording.of_lead(group.comparison, group.name, "A")
             facts += [(f"  {label.lower()}", text) for label, text in lines]
+    for rated in sorted(result.ratings, key=lambda each: -each.rating):
+        wins, draws, losses = np.sum(list(rated.results.values()), axis=0)
+        interval = "95% interval {:.0f} to {:.0f}".format(*rated.ci95)
+        rounds = f"{wins} rounds won, {draws} drawn and {losses} lost"
+        facts.append(("Rating", f"{rated.name}: {rated.rating:.0f}  ({interval}; {rounds})"))
     return facts
 
 
@@ -141,7 +211,9 @@ def _letter(index: int) -> str:
     return f"{chr(ord('A') + index % 26)}{index // 26 or ''}"
 
 
-def _write_report(result: CompareResult, groups: list[Group], file: Path) -> None:
+def _write_report(
+    result: CompareResult, groups: list[Group], tournament: _Tournament | None, file: Path
+) -> None:
     from rollyard.reports.report import Report
 
     report = Report("Comparison", result.verdicts, facts=facts_of(result), warnings=result.warnings)
@@ -150,6 +222,8 @@ def _write_report(result: CompareResult, groups: list[Group], file: Path) -> Non
         {letter: group.estimate for letter, group in zip(letters, result.groups, strict=True)},
         {letter: list(group.runs.values()) for letter, group in zip(letters, groups, strict=True)},
     )
+    if tournament is not None:
+        report.show_matches(list(tournament[0]), tournament[1])
     report.changes = [
         {"setting": key} | {group.name: group.settings[key] for group in result.groups}
         for key in result.groups[0].settings

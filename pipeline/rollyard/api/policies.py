@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.api.arguments import settings_layer
+from rollyard.config.agents import AgentSettings
 from rollyard.config.changes import changed
 from rollyard.config.layers import Layer, file_layer, keyword_layer, overlay
 from rollyard.config.loading import FORMAT_1_DEFAULTS, resolve
@@ -27,27 +28,28 @@ from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Task
 from rollyard.core.scores import Score
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, expanded, variables_set
+from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
-from rollyard.policy.loading import DESCRIPTION_FILE, StartingPolicy, read_policy, stored_spaces
-from rollyard.policy.policy import require_single_agent
-from rollyard.storage.finding import fetched
+from rollyard.policy.loading import StartingPolicy, read_policy, stored_spaces
+from rollyard.policy.team import Team
+from rollyard.storage.finding import fetched, policy_folder_in
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
-from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder, runs_under
-from rollyard.tasks.single_agent.episodes import Rule
+from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
+from rollyard.tasks.env_task import EnvTask
+from rollyard.tasks.rules import Rule
 from rollyard.tracking.addresses import sqlite_file, tracking_address
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from rollyard.tasks.single_agent.recording import Recording
-    from rollyard.tasks.single_agent.task import SingleAgentTask
+    from rollyard.tasks.recording import Recording
 
 Location = str | os.PathLike[str]
 Env = Location | Callable[..., Any] | None
 
 _SCORED_SETTINGS = (
     *("env_config", "max_episode_steps", "wrappers", "action_masks", "info_metrics", "seed"),
-    *("objective", "evaluation", "resources", "runtime_env"),
+    *("objective", "evaluation", "resources", "runtime_env", "agents"),
 )
 
 
@@ -71,6 +73,7 @@ def evaluate(
     video: Location | None = None,
     env: Env = None,
     sample: bool | None = None,
+    opponent: Env = None,
     **settings: Any,
 ) -> Score:
     """Score a policy on the plain env, beside a random policy on the same seeds.
@@ -81,10 +84,12 @@ def evaluate(
         video: an .mp4, .webm or .gif file to record the first episode in.
         env: an experiment file, or an env's name, class or factory, in place of the run's own.
         sample: whether actions are sampled or the most likely ones; by default as in the run.
+        opponent: where agents compete, who plays the other sides: "random", a rule or a run.
         settings: changes to what is scored, such as `env_config={"wind": 3}`.
     """
     file = None if video is None else Path(video).absolute()
-    given = _if_given({"evaluation.episodes": episodes, "seed": seed}) | settings
+    given = {"evaluation.episodes": episodes, "seed": seed, "evaluation.opponent": opponent}
+    given = _if_given(given) | settings
     with opened(run, env, settings_layer(given)) as (player, task):
         if isinstance(player, Policy):
             return task.score_stored(player.with_sampling(sample), file)
@@ -100,6 +105,7 @@ def trajectories(
     seed: int | None = None,
     env: Env = None,
     sample: bool | None = None,
+    opponent: Env = None,
     **settings: Any,
 ) -> "pd.DataFrame":
     """A row for each step, with the observation, the action, the reward and `info`.
@@ -107,9 +113,10 @@ def trajectories(
     The arguments are those of `evaluate`, and the episodes have the seeds of its first ones.
     """
     _require_count(episodes)
-    with opened(run, env, settings_layer(_if_given({"seed": seed}) | settings)) as (player, task):
+    given = _if_given({"seed": seed, "evaluation.opponent": opponent}) | settings
+    with opened(run, env, settings_layer(given)) as (player, task):
         if isinstance(player, Policy):
-            player = require_single_agent(player, "trajectories").with_sampling(sample)
+            player = player.with_sampling(sample)
         return _in_an_env(task).steps_of(player, int(episodes))
 
 
@@ -128,8 +135,6 @@ def record(
     Args:
         run, seed, env, sample, settings: as for `evaluate`, whose episodes these are not.
     """
-    from rollyard.tasks.single_agent.recording import record_episodes
-
     _require_count(episodes)
     if is_address(output):
         raise InputError(f"output: {output} is an address. Name a folder, and copy that.")
@@ -142,10 +147,7 @@ def record(
             raise InputError(
                 "record takes a run. For a rule's steps, use `rollyard evaluate --steps`."
             )
-        policy = require_single_agent(player, "record")
-        sample = policy.sampled if sample is None else sample
-        with _in_an_env(task).outside_a_run() as source:
-            return record_episodes(policy, source, task.experiment, int(episodes), folder, sample)
+        return _in_an_env(task).record(player, int(episodes), folder, sample)
 
 
 def make_env(run: Location, **env_config: Any) -> Any:
@@ -154,7 +156,8 @@ def make_env(run: Location, **env_config: Any) -> Any:
         experiment, project = _stored_with(folder, run, keyword_layer({}))
     _require_secrets(experiment)
     with starting_from(project), variables_set(expanded(experiment.runtime_env.env_vars)):
-        return EnvSource.of(experiment).with_settings(**env_config).make()
+        source = (EnvSource if experiment.agents is None else GameSource).of(experiment)
+        return source.with_settings(**env_config).make()
 
 
 @contextlib.contextmanager
@@ -183,6 +186,8 @@ def opened(
             if env is None:
                 experiment, project = _stored_with(folder, run, overrides)
                 _say_what_has_changed(RunFolder(folder.resolve().parent), project)
+            elif isinstance(player, Team):
+                experiment = _with_agents_of(folder, run, experiment)
             elif _kept_normalizers(folder):  # it takes observations as it did in training
                 experiment = experiment.model_copy(update={"keep_normalizers": True})
     if changes := overrides.values.get("env_config"):  # also where evaluation has its own
@@ -198,11 +203,20 @@ def _names_a_rule(text: str) -> bool:
     return ":" in text and ":/" not in text and not Path(text).exists()
 
 
-def _in_an_env(task: Task) -> "SingleAgentTask":
-    from rollyard.tasks.single_agent.task import SingleAgentTask
+def _with_agents_of(policy_dir: Path, run: Location, experiment: Experiment) -> Experiment:
+    """On another env a team keeps its fixed agents and its sides, unless that env names its own."""
+    if experiment.agents not in (None, AgentSettings()):
+        return experiment
+    agents: dict[str, Any] = {}
+    if (policy_dir / EXPERIMENT_FILE).is_file():
+        stored = _stored_with(policy_dir, run, keyword_layer({}))[0].agents or AgentSettings()
+        agents = stored.model_dump(include={"fixed", "sides"})
+    return changed(experiment, {"agents": agents}, "--env")
 
-    if not isinstance(task, SingleAgentTask):
-        raise InputError(f"{task.experiment.algorithm} has no env with one agent to play in.")
+
+def _in_an_env(task: Task) -> EnvTask:
+    if not isinstance(task, EnvTask):
+        raise InputError(f"{task.experiment.algorithm} has no env to play in.")
     return task
 
 
@@ -282,7 +296,7 @@ def _policy_folder(run: Location) -> Iterator[Path]:
     if not _is_in_mlflow(run):
         here = contextlib.nullcontext(Path(run).expanduser())
         with fetched(str(run)) if is_address(run) else here as folder:
-            yield _local_policy_folder(folder)
+            yield policy_folder_in(folder)
         return
     uri = tracking_address(None, default_storage())
     if (file := sqlite_file(uri)) and not file.is_file():
@@ -293,20 +307,3 @@ def _policy_folder(run: Location) -> Iterator[Path]:
 
             folder = download(str(run), uri, Path(scratch))
         yield folder
-
-
-def _local_policy_folder(path: Path) -> Path:
-    run = RunFolder(path)
-    if run.manifest_file.is_file():
-        run.manifest()
-        if not run.policy_dir.is_dir():
-            has_ended = "result" in (run.end() or {})
-            reason = "it named no winner" if has_ended else "it has not reached a checkpoint"
-            raise InputError(f"The run {path} has no policy: {reason}.")
-    for folder in (path, run.policy_dir):
-        if (folder / DESCRIPTION_FILE).is_file():
-            return folder
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give the folder that `rollyard train` printed.")
-    newest = "".join(f" The newest run in it is {run.path}" for run in runs_under(path)[-1:])
-    raise InputError(f"{path} is neither a run's folder nor a policy's.{newest}")

@@ -56,6 +56,10 @@ class TrainResult(_Stored):
         return self.score.scenarios
 
     @property
+    def agent_return_means(self) -> dict[str, float] | None:
+        return self.score.agent_return_means
+
+    @property
     def eval_return_mean(self) -> float:
         return self.score.return_mean
 
@@ -73,6 +77,7 @@ class SeedsResult(_Stored):
     report: Path | str
     over_baseline: Comparison | None = None  # these runs against `evaluation.baseline`
     scenarios: dict[str, Score] = field(default_factory=dict)
+    agent_return_means: dict[str, float] | None = None  # IQMs over the seeds
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,7 @@ class TuneResult(_Stored):
     model_uri: str | None
     over_baseline: Comparison | None = None  # the winner against `evaluation.baseline`
     scenarios: dict[str, Score] = field(default_factory=dict)
+    agent_return_means: dict[str, float] | None = None  # IQMs over the seeds
 
     @functools.cached_property
     def trials(self) -> "pd.DataFrame":
@@ -123,6 +129,7 @@ def seeds_result(run: RunFolder) -> SeedsResult:
         report=run.located(run.report_file),
         over_baseline=_comparison(result.get("over_baseline")),
         scenarios=_scenarios(result),
+        agent_return_means=result.get("agent_return_means"),
     )
 
 
@@ -141,6 +148,7 @@ def tune_result(run: RunFolder) -> TuneResult:
         over_baseline=_comparison(result.get("over_baseline")),
         model_uri=run.manifest().get("model_uri"),
         scenarios=_scenarios(result),
+        agent_return_means=result.get("agent_return_means"),
     )
 
 

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from rollyard.core.errors import InputError, did_you_mean
 from rollyard.environment.spaces.masks import observes_mask
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.team import Team
 
 LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8000
 MAX_SESSIONS, IDLE_SECONDS = 1000, 3600
@@ -25,13 +26,17 @@ _LONGEST_SESSION_NAME = 200
 _BYTES_PER_NUMBER, _SPARE_BYTES = 32, 2**20
 
 
+Served = SingleAgentPolicy | Team
+
+
 class Sessions:
     """Each holds one episode's memory. None is dropped while it is in use, to make room."""
 
-    def __init__(self, policy: SingleAgentPolicy, most: int, idle_seconds: float) -> None:
+    def __init__(self, policy: Served, most: int, idle_seconds: float) -> None:
         self._policy, self._most, self._idle_seconds = policy, most, idle_seconds
-        self._has_memory = policy._network.frames > 1 or policy._network.memory_width > 0
-        self._open: OrderedDict[str, tuple[SingleAgentPolicy, float]] = OrderedDict()
+        networks = [each._network for each in _by_agent(policy).values()]
+        self._has_memory = any(each.frames > 1 or each.memory_width > 0 for each in networks)
+        self._open: OrderedDict[str, tuple[Served, float]] = OrderedDict()
 
     def act(self, name: str | None, resets: bool, observation: Any, mask: Any) -> Any:
         if name is None or not self._has_memory:
@@ -61,7 +66,7 @@ class Sessions:
 
 
 def application(
-    policy: SingleAgentPolicy,
+    policy: Served,
     host: str = LOOPBACK,
     most_sessions: int = MAX_SESSIONS,
     idle_seconds: float = IDLE_SECONDS,
@@ -71,32 +76,25 @@ def application(
     if host == LOOPBACK:  # or a web page could reach it through a name that it points here
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])
     sessions = Sessions(policy, most_sessions, idle_seconds)
-    numbers = (
-        policy._encoder.num_features + policy._encoder.num_pixels + policy._decoder.num_options
+    numbers = sum(
+        each._encoder.num_features + each._encoder.num_pixels + each._decoder.num_options
+        for each in _by_agent(policy).values()
     )
     limit = _SPARE_BYTES + _BYTES_PER_NUMBER * numbers
-    needs_mask = policy.masked and not observes_mask(policy.observation_space)
 
     @app.get("/")
     async def about() -> dict[str, Any]:
-        return {
-            "observation_space": str(policy.observation_space),
-            "action_space": str(policy.action_space),
-            "needs_action_mask": needs_mask,
-            "sampled": policy.sampled,
-        }
+        if isinstance(policy, Team):
+            return {"agents": {agent: _about(each) for agent, each in _by_agent(policy).items()}}
+        return _about(policy)
 
     @app.post("/act")
     async def act(request: Request) -> dict[str, Any]:
         fields = _fields_in(await _body_of(request, limit))
         session, mask = fields.get("session"), fields.get("action_mask")
-        if needs_mask and mask is None:
-            raise HTTPException(400, "action_mask is missing. This policy was trained with one.")
-        if mask is not None and not policy._decoder.num_options:
-            raise HTTPException(400, "action_mask is for discrete actions. Leave it out.")
         name = None if session is None else str(session)
-        observation = _with_keys_of(policy.observation_space, fields["observation"])
         try:
+            observation = _observation_for(policy, fields["observation"], mask)
             with np.errstate(over="ignore"):  # a number too large for float32 is refused by name
                 action = sessions.act(name, fields.get("reset", False), observation, mask)
         except InputError as error:
@@ -108,6 +106,45 @@ def application(
         sessions.end(name)
 
     return app
+
+
+def _by_agent(policy: Served) -> dict[str, SingleAgentPolicy]:
+    if isinstance(policy, Team):
+        return {agent: policy.policies[name] for agent, name in policy.agents.items()}
+    return {"": policy}
+
+
+def _about(policy: SingleAgentPolicy) -> dict[str, Any]:
+    return {
+        "observation_space": str(policy.observation_space),
+        "action_space": str(policy.action_space),
+        "needs_action_mask": _needs_mask(policy),
+        "sampled": policy.sampled,
+    }
+
+
+def _needs_mask(policy: SingleAgentPolicy) -> bool:
+    return policy.masked and not observes_mask(policy.observation_space)
+
+
+def _observation_for(policy: Served, given: Any, mask: Any) -> Any:
+    """What `act` takes, from its JSON. A team's observation and mask are objects by agent."""
+    if isinstance(policy, Team):
+        if not (isinstance(given, dict) and isinstance(mask, dict | None)):
+            raise InputError('A team takes {"observation": {AGENT: ...}}, and any masks likewise.')
+        observations = dict(given)
+        for agent in given.keys() & policy.agents.keys():
+            own = policy.policies[policy.agents[agent]]
+            try:
+                observations[agent] = _observation_for(own, given[agent], (mask or {}).get(agent))
+            except InputError as error:
+                raise InputError(f"For {agent}: {error}") from None
+        return observations
+    if _needs_mask(policy) and mask is None:
+        raise InputError("action_mask is missing. This policy was trained with one.")
+    if mask is not None and not policy._decoder.num_options:
+        raise InputError("action_mask is for discrete actions. Leave it out.")
+    return _with_keys_of(policy.observation_space, given)
 
 
 def listen_on(host: str, port: int | None) -> socket.socket:

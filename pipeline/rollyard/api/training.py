@@ -203,6 +203,8 @@ def with_initial_policy(
         )
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
+    if initial.policy.kind == "multi_agent" and experiment.agents is None:
+        experiment = changed(experiment, {"agents": {}}, "init_from")
     fitting = experiment.spec.settings_to_start_from(initial.policy, experiment)
     if others := [f"{k} is {v}" for k, v in fitting.items() if v != setting_of(experiment, k)]:
         notices.append(f"init_from: as in that policy, {' and '.join(others)}.")

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rollyard.environment.checks.survey import Breach, Survey
-from rollyard.reports.wording import number
+from rollyard.reports.wording import count_of, number
 
 _SEEDING = {
     "works": "works: the same seed repeats an episode, and another seed does not",
@@ -18,7 +18,7 @@ _SEEDING = {
     "`super().reset(seed=seed)`, draw from `self.np_random`, and clear all state in `reset`",
     None: "not tried",
 }
-_INDENT = 14
+_INDENT, _MOST_AGENTS = 14, 12
 
 
 def as_text(found: Survey) -> str:
@@ -34,7 +34,9 @@ def as_text(found: Survey) -> str:
         ("Reward", _spread(found.rewards)),
         ("Seeding", _SEEDING[found.seeding]),
     ]
-    if not found.observation_space:  # the task has no env
+    if found.agents:
+        rows[:3] = _about_agents(found)
+    elif not found.observation_space:  # the task has no env
         rows = []
     rows += [
         *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in found.breaches),
@@ -62,7 +64,32 @@ def as_json(found: Survey) -> dict[str, Any]:
         "seeding": found.seeding,
         "breaches": [asdict(breach) | {"text": _told(breach)} for breach in found.breaches],
         "notices": list(found.notices.values()),
-    }
+    } | _agents_as_json(found)
+
+
+def _about_agents(found: Survey) -> list[tuple[str, str]]:
+    state = f"{found.state_size:,} numbers, from state()" if found.state_size else "none"
+    rows = [("API", f"{found.api}, with {count_of(len(found.agents), 'agent')}"), ("State", state)]
+    for name, agent in list(found.agents.items())[:_MOST_AGENTS]:
+        rows += [
+            ("Agent", f"{name}, which acted {count_of(agent.decisions, 'time')}"),
+            ("  sees", textwrap.shorten(agent.observation_space, 400)),
+            ("  does", textwrap.shorten(agent.action_space, 400)),
+            ("  masks", f"from {agent.action_masks}" if agent.action_masks else ""),
+            ("  return", _spread(agent.episode_returns)),
+        ]
+    if len(found.agents) > _MOST_AGENTS:
+        rows.append(("Agents", f"{len(found.agents) - _MOST_AGENTS:,} more, which --json lists"))
+    return rows
+
+
+def _agents_as_json(found: Survey) -> dict[str, Any]:
+    if not found.agents:
+        return {}
+    agents = {name: asdict(agent) for name, agent in found.agents.items()}
+    for agent in agents.values():
+        agent["episode_return"] = _statistics(agent.pop("episode_returns"))
+    return {"api": found.api, "state_size": found.state_size, "agents": agents}
 
 
 def _told(breach: Breach) -> str:

@@ -28,6 +28,9 @@ def evaluate(
     ] = None,
     env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
     sample: Sample = None,
+    opponent: Annotated[
+        str | None, typer.Option(help="Who plays the other sides: random, a rule or a run.")
+    ] = None,
     table: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a row for each episode, as CSV.")
     ] = None,
@@ -43,7 +46,7 @@ def evaluate(
     from rollyard.core import scores
 
     tables.require_csv(table, steps)
-    given: dict[str, Any] = {"seed": seed, "env": env, "sample": sample}
+    given: dict[str, Any] = {"seed": seed, "env": env, "sample": sample, "opponent": opponent}
     given |= as_keywords(command_line_layer(overrides or []))
     with stdout_to_stderr():
         score = policies.evaluate(run, episodes=episodes, video=video, **given)
@@ -80,6 +83,9 @@ def record(
 def export(
     run: RunName,
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    agent: Annotated[
+        str | None, typer.Option(help="Whose policy, if the run's agents have several.")
+    ] = None,
     sample: Sample = None,
     as_json: AsJson = False,
 ) -> None:
@@ -90,9 +96,9 @@ def export(
     with stdout_to_stderr():
         policy = load_policy(run).with_sampling(sample)
         from rollyard.policy.onnx_export import export_onnx
-        from rollyard.policy.policy import require_single_agent
+        from rollyard.policy.team import one_policy_of
 
-        inputs, outputs = export_onnx(require_single_agent(policy, "export"), onnx)
+        inputs, outputs = export_onnx(one_policy_of(policy, agent), onnx)
     fields = {"file": str(onnx.resolve()), "inputs": inputs, "outputs": outputs}
     answer(summary.of_export(onnx, inputs, outputs), fields if as_json else None)
 
@@ -108,8 +114,11 @@ def serve(
     """Answer POST /act with a policy's actions."""
     from rollyard.api import policies, serving
     from rollyard.policy.policy import require_single_agent
+    from rollyard.policy.team import Team
 
-    policy = require_single_agent(policies.load_policy(run), "serve").with_sampling(sample)
+    policy = policies.load_policy(run).with_sampling(sample)
+    if not isinstance(policy, Team):
+        require_single_agent(policy, "serve")
     if host != serving.LOOPBACK:
         print(f"Note: whoever can reach {host} can use this. It has no login.", file=sys.stderr)
     with serving.listen_on(host, port) as listening:

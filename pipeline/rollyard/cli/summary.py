@@ -14,7 +14,7 @@ from rich.console import Console
 from rollyard.api.progress import ranked_table
 from rollyard.config.places import default_storage
 from rollyard.config.secrets import redact, scrub
-from rollyard.core.scores import as_json
+from rollyard.core.scores import about_agents, as_json
 from rollyard.reports import wording
 from rollyard.reports.wording import number
 from rollyard.storage import trials
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
     from rollyard.core.scores import Score
     from rollyard.policy.onnx_export import Signature
-    from rollyard.tasks.single_agent.recording import Recording
+    from rollyard.tasks.recording import Recording
 
 _ROWS = 5
 
@@ -61,12 +61,15 @@ def of_score(score: "Score", warnings: list[str]) -> str:
 
 
 def of_recording(made: "Recording") -> str:
-    return (
+    text = (
         f"Wrote    {made.file}\n"
         f"Episodes {made.episodes:,}, of {made.steps:,} steps in all, with a mean return of "
-        f"{number(made.return_mean)}\n\nNext\n"
-        f"  rollyard train ENV algorithm=bc dataset={shlex.quote(str(made.file.parent))}"
+        f"{number(made.return_mean)}"
     )
+    if made.agents:
+        return f"{text}\nAgents   {', '.join(made.agents):.300}"
+    folder = shlex.quote(str(made.file.parent))
+    return f"{text}\n\nNext\n  rollyard train ENV algorithm=bc dataset={folder}"
 
 
 def of_init(files: list[Path]) -> str:
@@ -152,7 +155,7 @@ def run_as_json(result: "TrainResult") -> dict[str, Any]:
         "stopped_by": result.stopped_by,
         "report": result.report,
         "warnings": result.warnings,
-    }
+    } | about_agents(result.score)
 
 
 def scenarios_as_json(scenarios: dict[str, "Score"]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from rollyard.config.agents import AgentSettings
 from rollyard.config.fields import ConflictError, MissingEnvError
 from rollyard.config.layers import Layer, algorithm_in, merge
 from rollyard.config.schema import Experiment, Search
@@ -41,6 +42,8 @@ _OTHER_NAMES = {
     "policy.memory_size": ["lstm_cell_size", "lstm_hidden_size"],
     "policy.convolutions": ["conv_filters"],
     "params.sequence_steps": ["max_seq_len"],
+    "agents": ["multiagent", "multi_agent"],
+    "agents.policies": ["policy_mapping_fn"],
     "wrappers": ["env_wrapper"],
     "info_metrics": ["info_keywords"],
     "search.trials": ["num_samples", "n_trials"],
@@ -63,7 +66,7 @@ _EXPECTED = {
 
 def setting_keys(algorithm: str = "ppo") -> Iterator[str]:
     """Every dotted key of the experiment file, sections included."""
-    sections = {"params": ALGORITHMS[algorithm].params, "search": Search}
+    sections = {"params": ALGORITHMS[algorithm].params, "search": Search, "agents": AgentSettings}
     for name, field in Experiment.model_fields.items():
         yield name
         section = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.config import yaml_text
+from rollyard.config.agents import packaged_game
 from rollyard.config.yaml_text import KeyPath
 from rollyard.core.errors import InputError
 from rollyard.core.registry import ALGORITHMS, rllib_version, spec_for
@@ -74,7 +75,14 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
     name, layers = algorithm_in(asked), []
     if rllib_version(name) and _searches_rllib(asked):
         layers.append(Layer("search.space", {"params": {"engine": "rllib"}}))
-    spec = spec_for(name, merge([*layers, Layer("", dict(asked))]).get("params"))
+    has_agents = asked.get("agents") is not None or bool(
+        packaged_game(str(asked.get("env")))
+        or _section(asked, ["evaluation"]).get("opponent")
+        or ALGORITHMS[name].takes_agents
+    )
+    if has_agents:
+        layers.append(Layer("defaults", {"agents": {}}))
+    spec = spec_for(name, merge([*layers, Layer("", dict(asked))]).get("params"), has_agents)
     layers.append(Layer("defaults", spec.defaults))
     if str(asked.get("preset", "auto")).lower() == "auto":
         layers.append(_preset_layer(asked, spec.presets))

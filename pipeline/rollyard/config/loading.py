@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.config import yaml_text
+from rollyard.config.agents import anchored_player, packaged_game
 from rollyard.config.changes import check_schedule, setting_of, with_fitted_params
 from rollyard.config.explanations import explain, place_of
 from rollyard.config.fields import SWITCH_WORDS
@@ -107,6 +108,11 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     for section, key in (place.split(".") for place in REFERENCES):
         if isinstance(given := values.get(section), dict) and key in given:
             values[section] = given | {key: anchor(given[key])}
+    if isinstance(given := values.get("evaluation"), dict) and "opponent" in given:
+        values["evaluation"] = given | {"opponent": anchored_player(given["opponent"], folder)}
+    if isinstance(agents := values.get("agents"), dict) and isinstance(agents.get("fixed"), dict):
+        fixed = {name: anchored_player(each, folder) for name, each in agents["fixed"].items()}
+        values["agents"] = agents | {"fixed": fixed}
     if isinstance(params := values.get("params"), dict) and isinstance(params.get("rllib"), dict):
         values["params"] = params | {"rllib": {k: anchor(v) for k, v in params["rllib"].items()}}
     if isinstance(values.get("wrappers"), list):
@@ -149,6 +155,8 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
 
 
 def _name_from(env: str) -> str:
+    if game := packaged_game(env):
+        return game.partition(":")[0].rpartition(".")[2]
     file, name = split_file_reference(env) or (Path(), env.rpartition(":")[2])
     return (name or file.stem or "env")[:200]
 

@@ -15,6 +15,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
+from rollyard.config.agents import AgentSettings, is_rule, is_run
 from rollyard.config.fields import (
     AnyCase,
     ConflictError,
@@ -40,7 +41,7 @@ from rollyard.config.params import EnvParams, Params
 from rollyard.config.secrets import secrets_in
 from rollyard.config.tags import Tags
 from rollyard.core.interfaces import AlgorithmSpec, Task
-from rollyard.core.registry import ALGORITHMS, algorithms_using, spec_for
+from rollyard.core.registry import ALGORITHMS, algorithms_for_agents, algorithms_using, spec_for
 
 MAX_TRIALS, MAX_SEEDS = 10_000, 1000
 
@@ -130,6 +131,7 @@ class EvaluationSettings(Section):
     every: Count | None = None
     max_steps: Count | None = None
     baseline: Text | None = None
+    opponent: Text | None = None
     env_config: dict[str, Any] | None = None
     actions: Annotated[Literal["auto", "greedy", "sampled"], AnyCase] = "auto"
     scenarios: Annotated[Scenarios, Field(max_length=50), OrNoKeys] = {}
@@ -191,6 +193,7 @@ class Experiment(Section):
     action_masks: Switch = True
     info_metrics: Annotated[list[Text], Field(max_length=100), OrEmpty] = []
     algorithm: AlgorithmName = "ppo"
+    agents: AgentSettings | None = None  # None until the env is known to have several
     dataset: Text | None = None
     init_from: Text | None = None
     preset: Annotated[Literal["auto", "none"], AnyCase] = "auto"
@@ -233,7 +236,17 @@ class Experiment(Section):
     def own_code(self) -> list[str]:
         """The references to code of the user's, apart from the env and its wrappers."""
         named = [self.policy.custom, self.evaluation.baseline, *self.callbacks]
-        return [*filter(None, named), *self.objective.functions]
+        return [*filter(None, named), *self.objective.functions, *filter(is_rule, self._players)]
+
+    @property
+    def other_runs(self) -> list[str]:
+        """The folders of the runs and policies that play as fixed agents or as the opponent."""
+        return list(filter(is_run, self._players))
+
+    @property
+    def _players(self) -> list[str]:
+        fixed = self.agents.fixed.values() if self.agents else ()
+        return [*fixed, *filter(None, [self.evaluation.opponent])]
 
     @property
     def point_spacing(self) -> int:
@@ -242,7 +255,7 @@ class Experiment(Section):
 
     @property
     def spec(self) -> AlgorithmSpec:
-        return spec_for(self.algorithm, vars(self.params))
+        return spec_for(self.algorithm, vars(self.params), self.agents is not None)
 
     @property
     def num_envs(self) -> int:
@@ -259,7 +272,8 @@ class Experiment(Section):
         if "algorithm" not in info.data:  # that is then the one thing to report
             return Params()
         values = vars(given) if isinstance(given, Params) else given
-        return spec_for(info.data["algorithm"], values).params.model_validate(given)
+        has_agents = info.data.get("agents") is not None
+        return spec_for(info.data["algorithm"], values, has_agents).params.model_validate(given)
 
     @model_validator(mode="after")
     def _algorithm_can_use_it(self) -> Self:
@@ -267,6 +281,17 @@ class Experiment(Section):
         name, spec = self.algorithm, self.spec
         if self.env is None and "env" in spec.uses:
             raise MissingEnvError
+        if self.agents is not None and not spec.takes_agents:
+            who = f"RLlib's {name}" if name in algorithms_for_agents() else name
+            raise ConflictError(
+                ["algorithm"],
+                f"{who} trains one agent, and this env has several. These take several: "
+                f"{', '.join(algorithms_for_agents())}.",
+            )
+        if self.evaluation.opponent is not None and not spec.takes_agents:
+            raise ConflictError(
+                ["evaluation.opponent"], "this is for an env with several agents. Leave it out."
+            )
         if self.evaluation.actions == "sampled" and not spec.can_sample:
             raise ConflictError(
                 ["algorithm", "evaluation.actions"],
@@ -277,6 +302,10 @@ class Experiment(Section):
             holder = getattr(self, section) if section else self
             is_set = getattr(holder, setting) != type(holder).model_fields[setting].default
             if is_set and key not in spec.uses:
+                if spec.takes_agents:
+                    raise ConflictError(
+                        [key], f"with several agents, {name} has no use for this. Leave it out."
+                    )
                 if key in ALGORITHMS[name].uses:
                     raise ConflictError(
                         ["params.engine", key],

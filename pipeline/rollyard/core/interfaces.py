@@ -50,6 +50,7 @@ class AlgorithmSpec(abc.ABC):
     # What the progress display calls `train/return_mean`.
     return_label: ClassVar[str] = "return"
     largest_lr: ClassVar[float] = float("inf")
+    takes_agents: ClassVar[bool] = False  # whether its env has several agents
 
     @abc.abstractmethod
     def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
@@ -116,6 +117,12 @@ class Task(abc.ABC):
     def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
         """The policy to export, given the best evaluation of a run that has ended."""
         return best.policy
+
+    def save(self, folder: Path) -> None:
+        """Add to a checkpoint whatever it keeps from one evaluation to the next."""
+
+    def load(self, folder: Path) -> None:
+        """Restore what `save` wrote."""
 
     def close(self) -> None:
         """Release what is open. It may be called more than once, and `evaluate` opens it again."""

@@ -11,8 +11,11 @@ from importlib.metadata import entry_points
 
 from rollyard.core.interfaces import AlgorithmSpec, Policy
 
-_FAMILIES = ("ppo", "off_policy", "rllib_builtin", "tabular")
-_POLICY_KINDS = {"single_agent": "rollyard.policy.policy:SingleAgentPolicy"}
+_FAMILIES = ("ppo", "off_policy", "rllib_builtin", "tabular", "multi_agent")
+_POLICY_KINDS = {
+    "single_agent": "rollyard.policy.policy:SingleAgentPolicy",
+    "multi_agent": "rollyard.policy.team:Team",
+}
 
 
 class _Algorithms(Mapping[str, AlgorithmSpec]):
@@ -37,11 +40,15 @@ ALGORITHMS = _Algorithms()
 
 def rllib_version(name: str) -> AlgorithmSpec | None:
     """RLlib's version of an algorithm that Rollyard also has."""
-    specs = pkgutil.resolve_name("rollyard.algorithms.rllib_builtin.spec:OTHER_VERSIONS")
+    return _other_version("rllib_builtin", name)
+
+
+def _other_version(family: str, name: str) -> AlgorithmSpec | None:
+    specs = pkgutil.resolve_name(f"rollyard.algorithms.{family}.spec:OTHER_VERSIONS")
     return next((spec for spec in specs if spec.name == name), None)
 
 
-def spec_for(name: str, params: object) -> AlgorithmSpec:
+def spec_for(name: str, params: object, has_agents: bool = False) -> AlgorithmSpec:
     """The spec that runs these `params`, which need not have been checked.
 
     What release 0.1.0 stored has the key `rllib` and no `engine`, and so stays with RLlib.
@@ -50,7 +57,11 @@ def spec_for(name: str, params: object) -> AlgorithmSpec:
     engine = given.get("engine", "rllib" if "rllib" in given else "auto")
     if str(engine).lower() == "rllib" or given.get("rllib"):
         return rllib_version(name) or ALGORITHMS[name]
-    return ALGORITHMS[name]
+    return (has_agents and _other_version("multi_agent", name)) or ALGORITHMS[name]
+
+
+def algorithms_for_agents() -> list[str]:
+    return [name for name in ALGORITHMS if spec_for(name, {}, has_agents=True).takes_agents]
 
 
 def algorithms_using(setting: str) -> list[str]:

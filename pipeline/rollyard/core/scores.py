@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Interval = tuple[float, float]
+_MOST_AGENT_CURVES = 32
+_OF_AGENTS = "agent_return_means", "opponent", "wins", "draws", "losses"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Score:
     `episodes_cut` counts the policy's episodes that had not ended at the step bound.
     `lead_over_baseline_ci95` is for the mean of the differences on each seed.
     `sampled` says whether the policy's actions were sampled, and not the most likely ones.
+    With several agents, `agent_return_means` has each one's. Where they compete, `opponent` says
+    whom the policy played, and `wins`, `draws` and `losses` add up to `episodes`.
     `scenarios` has a score for each of `evaluation.scenarios`, apart from any `failed_scenarios`.
     """
 
@@ -54,6 +58,11 @@ class Score:
     objective: ObjectiveScore | None = field(default=None, hash=False)
     scenarios: dict[str, Score] = field(default_factory=dict, hash=False)
     failed_scenarios: dict[str, str] = field(default_factory=dict, hash=False)
+    agent_return_means: dict[str, float] | None = field(default=None, hash=False)
+    opponent: str | None = None
+    wins: int | None = None
+    draws: int | None = None
+    losses: int | None = None
     # The "table" of episodes and the report's "examples". It is too large for the JSON and for
     # `repr`, so it is no field.
     _details: InitVar[dict[str, Any] | None] = None
@@ -117,7 +126,13 @@ def details_of(score: Score) -> dict[str, Any]:
 
 def as_json(score: Score) -> dict[str, Any]:
     scenarios = {name: as_json(each) for name, each in score.scenarios.items()}
-    return asdict(score) | {"scenarios": scenarios, "warnings": score.warnings}
+    fields = {name: value for name, value in asdict(score).items() if name not in _OF_AGENTS}
+    return fields | about_agents(score) | {"scenarios": scenarios, "warnings": score.warnings}
+
+
+def about_agents(score: Score) -> dict[str, Any]:
+    """The keys that a result's JSON has only with several agents."""
+    return {name: getattr(score, name) for name in _OF_AGENTS} if score.agent_return_means else {}
 
 
 def value_of(score: Score) -> float:
@@ -142,6 +157,8 @@ def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
         "random_return_mean": score.random_return_mean,
         "baseline_return_mean": score.baseline_return_mean,
     }
+    values |= {"wins": score.wins, "draws": score.draws, "losses": score.losses}
+    values |= agent_metrics(score.agent_return_means or {})
     lead = score.lead_over_baseline_ci95
     if (objective := score.objective) is not None:
         values |= {"objective": objective.mean, "baseline_objective": objective.baseline_mean}
@@ -151,6 +168,12 @@ def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
         values |= {"lead_ci95_low": lead[0], "lead_ci95_high": lead[1]}
     metrics = {f"{prefix}/{name}": value for name, value in values.items() if value is not None}
     return metrics | scenario_metrics(score.scenarios)
+
+
+def agent_metrics(means: dict[str, float], prefix: str = "") -> dict[str, float]:
+    """A metric for each of the first agents' mean returns."""
+    first = list(means.items())[:_MOST_AGENT_CURVES]
+    return {f"{prefix}agent/{agent}/return_mean": mean for agent, mean in first}
 
 
 def scenario_metrics(scenarios: dict[str, Score]) -> dict[str, float]:

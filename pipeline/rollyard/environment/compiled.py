@@ -20,6 +20,11 @@ RESET = types.FunctionType(types.none(_DOUBLES, _DOUBLES, _RNG, _FLOATS))
 STEP = types.FunctionType(
     types.Tuple((types.float64, types.boolean))(_DOUBLES, _DOUBLES, _DOUBLES, _RNG, _FLOATS)
 )
+_DOUBLE_ROWS, _FLOAT_ROWS = types.float64[:, ::1], types.float32[:, ::1]
+RESET_AGENTS = types.FunctionType(types.none(_DOUBLES, _DOUBLES, _RNG, _FLOAT_ROWS))
+STEP_AGENTS = types.FunctionType(
+    types.boolean(_DOUBLES, _DOUBLE_ROWS, _DOUBLES, _RNG, _FLOAT_ROWS, _DOUBLES)
+)
 
 
 class CompiledEnv(gymnasium.Env[Any, Any]):
@@ -45,17 +50,13 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         parameters: Sequence[float] | np.ndarray = (),
         max_episode_steps: int | None = None,
     ) -> None:
-        if not isinstance(observation_space, spaces.Box) or not isinstance(action_space, Leaf):
-            raise InputError(
-                "A CompiledEnv takes a Box observation space, and a Box, Discrete, MultiDiscrete "
-                f"or MultiBinary action space; got {observation_space} and {action_space}."
-            )
+        _require_flat(observation_space, action_space)
         self.observation_space = observation_space
         self.action_space = action_space
         self.parameters = np.array(parameters, np.float64).ravel()
         self._own_time_limit = max_episode_steps
         self.state = np.zeros(state_size)
-        self._reset, self._step = _compiled(reset, step)
+        self._reset, self._step = _compiled(reset, step, RESET, STEP)
         self._observation = np.zeros(observation_space.low.size, np.float32)
         self._elapsed = 0
 
@@ -82,10 +83,103 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return self._observation.astype(space.dtype).reshape(space.shape or ())
 
 
+class CompiledParallelEnv:
+    """A `CompiledEnv` for agents that have the same spaces and all act at every step.
+
+        reset(state, parameters, rng, observations) -> None
+        step(state, actions, parameters, rng, observations, rewards) -> terminated
+
+    `observations` and `actions` have a row for each agent, and `rewards` an entry, which is zero
+    until `step` sets it. From Python it follows PettingZoo's Parallel API.
+    """
+
+    metadata: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        agents: Sequence[str],
+        observation_space: spaces.Box,
+        action_space: Space[Any],
+        state_size: int,
+        reset: Callable[..., None],
+        step: Callable[..., bool],
+        parameters: Sequence[float] | np.ndarray = (),
+        max_episode_steps: int | None = None,
+    ) -> None:
+        _require_flat(observation_space, action_space)
+        self.possible_agents, self.agents = list(agents), list[str]()
+        self.parameters = np.array(parameters, np.float64).ravel()
+        self._observation_space, self._action_space = observation_space, action_space
+        self._own_time_limit = max_episode_steps
+        self._reset, self._step = _compiled(reset, step, RESET_AGENTS, STEP_AGENTS)
+        self._state, self._rng = np.zeros(state_size), np.random.default_rng()
+        self._observations = np.zeros((len(agents), observation_space.low.size), np.float32)
+        self._elapsed = 0
+
+    @property
+    def unwrapped(self) -> "CompiledParallelEnv":
+        return self
+
+    def observation_space(self, agent: str) -> spaces.Box:
+        return self._observation_space
+
+    def action_space(self, agent: str) -> Space[Any]:
+        return self._action_space
+
+    def reset(
+        self, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        self.agents, self._elapsed = list(self.possible_agents), 0
+        self._state[:] = self._observations[:] = 0
+        self._reset(self._state, self.parameters, self._rng, self._observations)
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+        agents, rewards = self.possible_agents, np.zeros(len(self.possible_agents))
+        values = np.array([np.ravel(actions[agent]) for agent in agents], np.float64)
+        terminated = self._step(
+            self._state, values, self.parameters, self._rng, self._observations, rewards
+        )
+        self._elapsed += 1
+        truncated = self._own_time_limit is not None and self._elapsed >= self._own_time_limit
+        if terminated or truncated:
+            self.agents = []
+        return (
+            self._observe(),
+            dict(zip(agents, rewards.tolist(), strict=True)),
+            dict.fromkeys(agents, terminated),
+            dict.fromkeys(agents, truncated),
+            {agent: {} for agent in agents},
+        )
+
+    def state(self) -> np.ndarray:
+        """What a central critic sees: all the agents' observations."""
+        return self._observations.flatten()
+
+    def close(self) -> None:
+        """It holds only arrays, so there is nothing to release."""
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        space = self._observation_space
+        rows = self._observations.astype(space.dtype).reshape(-1, *space.shape)
+        return dict(zip(self.possible_agents, rows, strict=True))
+
+
+def _require_flat(observation_space: Space[Any], action_space: Space[Any]) -> None:
+    if not isinstance(observation_space, spaces.Box) or not isinstance(action_space, Leaf):
+        raise InputError(
+            "A CompiledEnv takes a Box observation space, and a Box, Discrete, MultiDiscrete "
+            f"or MultiBinary action space; got {observation_space} and {action_space}."
+        )
+
+
 @functools.cache
-def _compiled(*functions: Any) -> tuple[Any, Any]:
+def _compiled(reset: Any, step: Any, reset_type: Any, step_type: Any) -> tuple[Any, Any]:
     # Both are looked into before either is compiled, which would also compile a shared helper.
-    reset, step = (each if numba.extending.is_jitted(each) else jitted(each) for each in functions)
-    reset.compile(RESET.signature)
-    step.compile(STEP.signature)
+    reset, step = (f if numba.extending.is_jitted(f) else jitted(f) for f in (reset, step))
+    reset.compile(reset_type.signature)
+    step.compile(step_type.signature)
     return reset, step

@@ -1,5 +1,6 @@
 """How to make an env: one plain copy, or a batch that is as fast as it can be."""
 
+import abc
 import contextlib
 import copy
 import importlib
@@ -7,7 +8,7 @@ import inspect
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -29,6 +30,7 @@ from rollyard.environment.loading.normalizing_wrappers import without_normalizer
 from rollyard.environment.loading.old_api import CurrentApi, looks_like_an_env, with_current_api
 from rollyard.environment.loading.references import find_callable, find_factory
 from rollyard.environment.loading.vector_adapters import Sb3Env, is_sb3_env
+from rollyard.environment.multi_agent.games import game_class
 from rollyard.environment.spaces.observations import image_layout
 
 FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
@@ -52,7 +54,9 @@ _INSTALL = {
 
 
 @dataclass(frozen=True)
-class EnvSource:
+class EnvRecipe(abc.ABC):
+    """What the experiment says about an env, and making one copy of it."""
+
     env: str | Factory | EnvSpec
     config: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
@@ -67,7 +71,7 @@ class EnvSource:
     first_worker: int = 0
 
     @classmethod
-    def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> "EnvSource":
+    def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> Self:
         """`env` stands in for one that the experiment cannot name."""
         if (named := env or experiment.env) is None:
             raise InputError(f"{experiment.algorithm} learns without an env, so there is none.")
@@ -83,26 +87,16 @@ class EnvSource:
             first_worker=int(os.environ.get(FIRST_WORKER_VARIABLE, 0)),
         )
 
-    def for_evaluation(self, experiment: Experiment) -> "EnvSource":
+    def for_evaluation(self, experiment: Experiment) -> Self:
         return replace(self, config=experiment.scored_env_config)
 
-    def beside_training(self, experiment: Experiment) -> "EnvSource":
+    def beside_training(self, experiment: Experiment) -> Self:
         """The source for evaluating while the training copies are open, as one more worker."""
         runners = experiment.resources.env_runners
         return replace(self.for_evaluation(experiment), worker_index=runners + 1)
 
-    @property
-    def is_standard(self) -> bool:
-        """Whether making it runs only code of Gymnasium's and of the packages known here."""
-        names = [wrapper_parts(wrapper)[0] for wrapper in self.wrappers]
-        if not isinstance(self.env, str) or not all(n.startswith("gymnasium.") for n in names):
-            return False
-        return self.env.startswith(vector_adapters.ENVPOOL_PREFIX) or registry.is_standard(self.env)
-
-    @property
-    def is_isolated(self) -> bool:
-        """Whether each copy needs a process of its own."""
-        return self.copies in ("one_per_process", "one_at_a_time")
+    def with_settings(self, **settings: Any) -> Self:
+        return replace(self, config=self.config | settings)
 
     def make(self, index: int = 0, size: int = 1, fast: bool = False) -> Any:
         """The env with its wrappers. Where that is a vector env, `size` is asked of it.
@@ -117,12 +111,13 @@ class EnvSource:
         key, name = "env", getattr(self.env, "id", self.env)
         try:
             env = self._unwrapped(config, size, fast)
-            if self.max_episode_steps and hasattr(env.unwrapped, "_own_time_limit"):
-                env.unwrapped._own_time_limit = None  # a CompiledEnv's, which the setting replaces
+            core = getattr(env, "unwrapped", env)
+            if self.max_episode_steps and hasattr(core, "_own_time_limit"):
+                core._own_time_limit = None  # a CompiledEnv's, which the setting replaces
             key = "wrappers"
             for name, settings in map(wrapper_parts, self.wrappers):
                 env = find_callable(name, key)(env, **copy.deepcopy(settings))
-                if not isinstance(env, gymnasium.Env | VectorEnv):
+                if not self._is_env(env):
                     raise InputError(f"wrappers: {name} must give an env, not {env!r:.80}.")
             if not self.keeps_normalizers:
                 env, _ = without_normalizers(env)
@@ -138,6 +133,34 @@ class EnvSource:
             raise InputError(f"{key}: cannot make {name}:\n{user_traceback(error)}") from error
         return env
 
+    @abc.abstractmethod
+    def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any: ...
+
+    @abc.abstractmethod
+    def _is_env(self, made: Any) -> bool: ...
+
+
+class SeveralAgentsError(InputError):
+    """An env that was taken for one agent's has several."""
+
+
+@dataclass(frozen=True)
+class EnvSource(EnvRecipe):
+    """The env of one agent."""
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether making it runs only code of Gymnasium's and of the packages known here."""
+        names = [wrapper_parts(wrapper)[0] for wrapper in self.wrappers]
+        if not isinstance(self.env, str) or not all(n.startswith("gymnasium.") for n in names):
+            return False
+        return self.env.startswith(vector_adapters.ENVPOOL_PREFIX) or registry.is_standard(self.env)
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether each copy needs a process of its own."""
+        return self.copies in ("one_per_process", "one_at_a_time")
+
     @property
     def has_twin(self) -> bool:
         """Whether it may train on a compiled version."""
@@ -146,9 +169,6 @@ class EnvSource:
     def with_final_masks(self) -> "EnvSource":
         """For action values, which at a time limit bootstrap from the best allowed action."""
         return replace(self, reading=replace(self.reading, final_masks=True))
-
-    def with_settings(self, **settings: Any) -> "EnvSource":
-        return replace(self, config=self.config | settings)
 
     def plain_batch(self, size: int) -> EnvBatch:
         """A batch of the env as its author wrote it. A vector env may insist on its own size."""
@@ -212,6 +232,9 @@ class EnvSource:
             ) from error
         return PythonBatch(made, self.reading)
 
+    def _is_env(self, made: Any) -> bool:
+        return isinstance(made, gymnasium.Env | VectorEnv)
+
     def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any:
         limit, named = self.max_episode_steps, self.env
         if isinstance(named, str) and named.startswith(vector_adapters.ENVPOOL_PREFIX):
@@ -234,6 +257,9 @@ class EnvSource:
             if limit and "max_episode_steps" in takes:
                 config["max_episode_steps"] = limit
         env = construct(named, config)
+        if game_class(env) is not None:
+            close_env(env)
+            raise SeveralAgentsError(f"env: {self.env} has several agents, and one is needed here.")
         if is_sb3_env(env):
             env = Sb3Env(env)
         if isinstance(env, VectorEnv):
@@ -246,7 +272,7 @@ class EnvSource:
         if not (isinstance(env, gymnasium.Env) or looks_like_an_env(env)):
             raise InputError(
                 f"env: {self.env} gave a {type(env).__name__}. It must give a gymnasium.Env or a "
-                "gymnasium.vector.VectorEnv."
+                "gymnasium.vector.VectorEnv, a PettingZoo env or an RLlib MultiAgentEnv."
             )
         for space in ("observation_space", "action_space"):
             if getattr(env, space, None) is None:

@@ -120,6 +120,7 @@ class DenseLayers(nn.Sequential):
         for layer in linears:
             layers += [layer, nn.Tanh() if activation == "tanh" else nn.ReLU()]
         super().__init__(*layers[:-1])
+        self.activation = activation
         self.linears, self._activate = linears, torch.tanh_ if activation == "tanh" else torch.relu_
         self.terms: list[tuple[Tensor, Tensor]] = [(each.weight, each.bias) for each in linears]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
-from rollyard.kernels import kernel
+from rollyard.kernels import kernel, specialize
 
 ADAM_BETA1 = 0.9
 ADAM_BETA2 = 0.999
@@ -105,3 +105,17 @@ def compiled_adam_step(
         second[i] = square = np.float32(0) if square < _NEGLIGIBLE else square
         weights[i] -= step_size * mean / (np.sqrt(square * unbias) + np.float32(ADAM_EPSILON))
     return norm
+
+
+class CompiledAdam:
+    """`compiled_adam_step`, bound to one network."""
+
+    def __init__(self, weights: Tensor, adam: AdamState) -> None:
+        tensors = weights, adam.gradient, adam.first_moment, adam.second_moment
+        self._adam, self._arrays = adam, [tensor.numpy() for tensor in tensors]
+        self._step = specialize(compiled_adam_step, *self._arrays, 1.0, 1.0, 1)
+
+    def step(self, lr: float, limit: float) -> float:
+        self._adam.steps += 1
+        norm: float = self._step(*self._arrays, lr, limit, self._adam.steps)
+        return norm

@@ -92,7 +92,8 @@ class InputStatistics:
 
     def add(self, inputs: Inputs, real: np.ndarray, learners: Learners) -> None:
         network, (features, *images) = self._network, self.moments
-        features.add(inputs.features if real.all() else inputs.features[real], learners)
+        own = inputs.features[:, : network.num_features]  # a central critic has more
+        features.add(own if real.all() else own[real], learners)
         network.observation_mean.copy_(torch.from_numpy(np.where(self._measured, features.mean, 0)))
         network.observation_std.copy_(torch.from_numpy(np.where(self._measured, features.std(), 1)))
         for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):

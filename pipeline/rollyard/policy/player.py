@@ -37,14 +37,37 @@ class Player:
         self._history = History(latest, network.frames, network.memory_width)
         self._rows = len(latest.features)
 
+    @property
+    def shown(self) -> Inputs:
+        """The stacked frames and the memory of each row."""
+        return self._history.inputs
+
     def outputs(self, is_first_step: bool) -> tuple[np.ndarray, np.ndarray]:
         self._history.advance(np.full(self._rows, is_first_step))
         return self._network(self._history.inputs)
 
     def decide(self, is_first_step: bool, rng: np.random.Generator | None = None) -> np.ndarray:
         """[rows, actions] values: the most likely ones, or with `rng` sampled ones."""
-        decoder, (outputs, log_std) = self._decoder, self.outputs(is_first_step)
-        head, inputs = self._network.head, self._history.inputs
+        return self._values(*self.outputs(is_first_step), self._history.inputs, rng)
+
+    def decide_for(
+        self, rows: np.ndarray, starts: np.ndarray, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """`decide` for the `rows` that are true. Each of them that `starts` begins an episode."""
+        self._history.advance(starts & rows, rows)
+        inputs = self._history.inputs.at(rows)
+        values = self._values(*self._network(inputs), inputs, rng)
+        self._history.inputs.memory[rows] = inputs.memory
+        return values
+
+    def _values(
+        self,
+        outputs: np.ndarray,
+        log_std: np.ndarray,
+        inputs: Inputs,
+        rng: np.random.Generator | None,
+    ) -> np.ndarray:
+        decoder, head = self._decoder, self._network.head
         if rng is not None and head != "values":
             scores, means = np.split(outputs, [decoder.num_options], axis=1)
             # The largest of logits plus Gumbel noise is a sample from their softmax.

@@ -86,6 +86,11 @@ class SingleAgentPolicy(interfaces.Policy):
 
         `action_mask` is for an env whose mask is not part of the observation.
         """
+        self._read(observation, action_mask)
+        return self._decide(sample)
+
+    def _read(self, observation: Any, action_mask: Any) -> None:
+        """It changes no memory, so bad input costs an episode nothing."""
         row = self._latest.at(0)
         try:
             self._encoder.write(observation, row)
@@ -97,6 +102,8 @@ class SingleAgentPolicy(interfaces.Policy):
             column = int(is_finite.argmin())
             raise InputError(f"{self._encoder.feature_name(column)} is {row.features[column]}.")
         self._read_mask(observation, action_mask)
+
+    def _decide(self, sample: bool | None) -> Any:
         sample = self.sampled if sample is None else sample
         values = self._player.decide(self._is_first_step, self._rng if sample else None)
         self._is_first_step = False
@@ -182,7 +189,7 @@ class SingleAgentPolicy(interfaces.Policy):
             warnings.warn(
                 "This policy was trained with action masks and is given none, so it chooses among "
                 "all actions, illegal ones too. Call act(observation, action_mask=...).",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

@@ -75,6 +75,24 @@ def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
     return _as_svg(figure)
 
 
+def agent_curves(runs: Sequence[RunFolder]) -> bytes | None:
+    """A line for each of the first agents, as the IQM over the runs. None if they have but one."""
+    journals = [JournalReader(run.journal_file).read() for run in runs]
+    keys = (key for events in journals for event in events for key in event.get("values", ()))
+    names = list(dict.fromkeys(key for key in keys if key.startswith("agent/")))[: len(_COLORS)]
+    if not names:
+        return None
+    figure, panels = _panels()
+    for name, color in zip(names, _COLORS[1:] + _COLORS[:1], strict=False):
+        label = name.removeprefix("agent/").removesuffix("/return_mean")
+        for key, axes in zip((f"eval/{name}", name), panels.values(), strict=True):
+            if curves := [np.transpose(found) for each in journals if (found := series(each, key))]:
+                steps = max((steps for steps, _ in curves), key=len)
+                values = np.array([np.interp(steps, *curve) for curve in curves])
+                axes.plot(steps, [iqm(at) for at in values.T], color=color, label=label)
+    return _as_svg(figure)
+
+
 def trial_curves(runs: Sequence[RunFolder]) -> bytes:
     """A thin line for each run, and the first stands out."""
     figure, panels = _panels()

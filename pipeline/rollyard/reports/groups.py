@@ -45,6 +45,11 @@ class Group:
     def has_task_of(self, other: "Group") -> bool:
         return self.task == other.task and not self._changed(other) & self.env_files
 
+    def has_game_of(self, other: "Group") -> bool:
+        """Whether the env is the same, whoever they were scored against."""
+        count = 1 + len(_TASK)
+        return self.task[:count] == other.task[:count] and not self._changed(other) & self.env_files
+
     def is_like(self, other: "Group") -> bool:
         return (self.settings, self.task) == (other.settings, other.task) and not self._changed(
             other
@@ -134,6 +139,8 @@ def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None
         digest = hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]
         settings["env"] = f"{run.manifest().get('env')} ({digest})"
     task = [experiment.scored_env_config, *(settings[key] for key in _TASK)]
+    if experiment.agents is not None:
+        task += [settings[key] for key in ("evaluation.opponent", "agents.fixed", "agents.sides")]
     if experiment.env is None:
         task.append(experiment.dataset)
     kept = kept or Provenance()

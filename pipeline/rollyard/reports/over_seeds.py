@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -45,9 +46,24 @@ def over_seeds(scores: BySeed, objective: Objective, start: BySeed) -> ScoreOver
         objective=None if first.objective is None else _objective(scores, objective),
         scenarios=scenarios,
         failed_scenarios={name: why for name, why in failed.items() if name not in scenarios},
+        **_about_agents(scores),
         scores={seed: value_of(score) for seed, score in scores.items()},
         lead_over_start_ci95=_lead(chosen, starting),
     )
+
+
+def _about_agents(scores: BySeed) -> dict[str, Any]:
+    """Each agent's IQM, and the games of all the seeds."""
+    first, each = next(iter(scores.values())), [s.agent_return_means or {} for s in scores.values()]
+    means = {
+        agent: statistics.iqm(np.array([one[agent] for one in each if agent in one]))
+        for agent in dict.fromkeys(agent for one in each for agent in one)
+    }
+    found: dict[str, Any] = {"agent_return_means": means or None, "opponent": first.opponent}
+    if first.wins is not None:
+        for name in ("wins", "draws", "losses"):
+            found[name] = sum(getattr(score, name) for score in scores.values())
+    return found
 
 
 def _objective(scores: BySeed, objective: Objective) -> ObjectiveScore:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from rollyard.core.scores import Score, ScoreOverSeeds, details_of
 from rollyard.reports import figures, wording
 from rollyard.reports.comparison import Estimate
 from rollyard.reports.episode_plots import Plotted, plotted
+from rollyard.reports.ratings import ratings_with_intervals
 from rollyard.reports.trial_table import Importance
 from rollyard.storage.run_folder import RunFolder
 from rollyard.storage.trials import value_text
@@ -33,6 +35,8 @@ class Report:
     seeds: list[dict[str, Any]] = field(default_factory=list)
     scenarios: list[dict[str, Any]] = field(default_factory=list)
     episodes: dict[str, list[Plotted]] = field(default_factory=dict)  # by scenario
+    matches: list[dict[str, Any]] = field(default_factory=list)  # between versions, or runs
+    agent_curves: bytes | None = None  # SVG
     curve: bytes | None = None  # PNG, of a single run
     trials: list[dict[str, Any]] = field(default_factory=list)
     trial_runs: Sequence[RunFolder] = ()  # in the order of `trials`
@@ -42,6 +46,7 @@ class Report:
     def show(self, scores: Mapping[str, Estimate], runs: Mapping[str, Sequence[RunFolder]]) -> None:
         """Curves and a table of seeds for groups of runs, by label. The first is the baseline."""
         self.groups = runs
+        self.agent_curves = figures.agent_curves([*runs.values()][-1]) if runs else None
         for seed in sorted({seed for each in scores.values() for seed in each.scores}):
             found = {label: each.scores.get(seed, "") for label, each in scores.items()}
             cells = {
@@ -58,6 +63,22 @@ class Report:
         for name, each in ({"": score} | score.scenarios).items():
             if examples := details_of(each).get("examples"):
                 self.episodes[name] = plotted(examples)
+        if versions := details_of(score).get("versions"):
+            names = [f"step {steps:,}" for steps in versions["env_steps"]]
+            self.show_matches(names, np.array(versions["results"]))
+
+    def show_matches(self, names: Sequence[str], results: np.ndarray) -> None:
+        """`results` is as for `ratings_with_intervals`."""
+        rated = zip(names, *ratings_with_intervals(results), results.tolist(), strict=True)
+        for name, rating, (low, high), row in rated:
+            cells = {
+                "player": name,
+                "rating": f"{rating:.0f}",
+                "95% interval": f"{low:.0f} to {high:.0f}",
+            }
+            for other, counts in zip(names, row, strict=True):
+                cells[other] = "" if other == name else " / ".join(map(str, counts))
+            self.matches.append(cells)
 
     def as_html(self) -> str:
         templates = jinja2.Environment(
@@ -80,6 +101,7 @@ def report_of_run(run: RunFolder, score: Score, warnings: list[str]) -> Report:
     (_, text), *facts = wording.of_score(score)
     report = Report(str(run.experiment().name), [f"Score {text}"], facts=facts, warnings=warnings)
     report.curve = run.curve_file.read_bytes()
+    report.agent_curves = figures.agent_curves([run])
     report.show_scenarios(score)
     report.show_episodes(score)
     return report

@@ -8,6 +8,7 @@ from rollyard.core.scores import Score, ScoreOverSeeds
 if TYPE_CHECKING:
     from rollyard.reports.comparison import Comparison, Estimate
 
+_MOST_AGENTS = 8
 SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
 STOPS = {
     "target_return": "target_return was reached",
@@ -52,6 +53,18 @@ def of_score(score: Score) -> list[tuple[str, str]]:
         lines.append(("Goal", _beside_rivals(score)))
     if score.sampled:
         lines.append(("Actions", SAMPLED))
+    return lines + of_agents(score)
+
+
+def of_agents(score: Score) -> list[tuple[str, str]]:
+    lines = []
+    if score.wins is not None:
+        counts = f"{score.wins:,} won, {score.draws:,} drawn and {score.losses:,} lost"
+        lines.append(("Games", f"{counts}  (against {score.opponent})"))
+    if means := list((score.agent_return_means or {}).items()):
+        text = ", ".join(f"{agent} {number(mean)}" for agent, mean in means[:_MOST_AGENTS])
+        rest = len(means) - _MOST_AGENTS
+        lines.append(("Agents", f"{text} and {rest:,} more" if rest > 0 else text))
     return lines
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rollyard.config.params import SamplingParams
+from rollyard.config.params import RolloutParams, SamplingParams
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.compiled import CompiledBatch
 from rollyard.environment.spaces.inputs import History, Inputs
@@ -32,7 +32,10 @@ class Actor(Protocol):
     def act(
         self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        """Fill `decisions` and any `log_probs`, advance the memory, and return action values."""
+        """Fill `decisions` and any `log_probs`, advance the memory, and return action values.
+
+        `inputs` may have fewer rows than it was made for. The values then start with theirs.
+        """
 
 
 class Collector:
@@ -124,7 +127,7 @@ class Collector:
         return finals
 
 
-def rollout_length(params: SamplingParams, env_steps: int, budget: int | None) -> int:
+def rollout_length(params: RolloutParams, env_steps: int, budget: int | None) -> int:
     """The steps of each env in the next rollout. The last one ends where the budget does."""
     if budget is None or env_steps >= budget:
         return params.rollout_steps
@@ -140,11 +143,12 @@ def tally(
     for t in range(steps):
         for env in range(envs):
             reward = rollout.rewards[t, env]
+            discount = 1.0
             if rollout.real[t, env]:
-                lowest, highest = min(lowest, reward), max(highest, reward)
+                lowest, highest, discount = min(lowest, reward), max(highest, reward), gamma
             clipped = min(max(reward, -reward_limit), reward_limit)
             rollout.returns[t, env] = sums[env, 0] = sums[env, 0] + reward
-            rollout.discounted_returns[t, env] = sums[env, 1] = gamma * sums[env, 1] + clipped
+            rollout.discounted_returns[t, env] = sums[env, 1] = discount * sums[env, 1] + clipped
             rollout.lengths[t, env] = sums[env, 2] = sums[env, 2] + rollout.real[t, env]
             if rollout.terminated[t, env] or rollout.truncated[t, env]:
                 sums[env, 0] = sums[env, 1] = sums[env, 2] = 0

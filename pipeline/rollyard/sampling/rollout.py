@@ -17,7 +17,7 @@ class Rollout(NamedTuple):
     rewards: np.ndarray  # as the env gave them
     terminated: np.ndarray
     truncated: np.ndarray  # never set together with `terminated`
-    real: np.ndarray  # false only where a vector env spent the step on a reset
+    real: np.ndarray  # false where a vector env spent the step on a reset, or an agent had no turn
     # Sums over the episode so far, this step included. They outlast a rollout.
     returns: np.ndarray
     discounted_returns: np.ndarray  # of the rewards after any clipping

@@ -137,7 +137,7 @@ def _finish_report(
 
     `start` names the runs of the starting settings. Returns this part of the sweep's result.
     """
-    scores, scenarios, return_mean = _scores(sweep, names), {}, None
+    scores, scenarios, return_mean, by_agent = _scores(sweep, names), {}, None, None
     report.facts = wording.of_objective(experiment.objective) + report.facts
     over_baseline = _over_the_baseline(scores)
     if scores:
@@ -145,6 +145,8 @@ def _finish_report(
         if over_baseline is not None:
             _show_baseline(sweep, experiment, report, over_baseline, together)
         scenarios, return_mean = together.scenarios, together.return_mean
+        by_agent = together.agent_return_means
+        report.facts += wording.of_agents(together)
         found = scenario_warnings(together, "Over its seeds, this setup")
         report.warnings += [text for text in found if text not in report.warnings]
         report.show_scenarios(together)
@@ -156,6 +158,7 @@ def _finish_report(
     write_whole(sweep.report_file, report.as_html().encode())
     return {
         "return_mean": return_mean,
+        "agent_return_means": by_agent,
         "verdict": report.verdicts[0],
         "warnings": report.warnings,
         "over_baseline": over_baseline and asdict(over_baseline),

@@ -58,9 +58,12 @@ def fetched_records(address: str, with_policies: bool = False) -> Iterator[Path]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, *names_in(address)[-2:])
         with bucket.explained("read"):
+            stored = bucket.names()
+            # Teams are compared by playing each other.
+            with_policies |= any("/policy/policies/" in f"/{name}" for name in stored)
             names = [
                 name
-                for name in bucket.names()
+                for name in stored
                 if Path(name).name in _RECORDS
                 or (with_policies and any(f"/{each}" in f"/{name}" for each in _PLAYED))
             ]
@@ -103,3 +106,21 @@ def _folders_in(bucket: Bucket, name: str) -> list[str]:
     with contextlib.suppress(NotADirectoryError):
         return bucket.names(name, is_deep=False)
     return []
+
+
+def policy_folder_in(path: Path) -> Path:
+    """`path` is a run's folder or a policy's."""
+    run = RunFolder(path)
+    if run.manifest_file.is_file():
+        run.manifest()
+        if not run.policy_dir.is_dir():
+            has_ended = "result" in (run.end() or {})
+            reason = "it named no winner" if has_ended else "it has not reached a checkpoint"
+            raise InputError(f"The run {path} has no policy: {reason}.")
+    for folder in (path, run.policy_dir):
+        if (folder / "policy.json").is_file():
+            return folder
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give the folder that `rollyard train` printed.")
+    newest = "".join(f" The newest run in it is {run.path}" for run in runs_under(path)[-1:])
+    raise InputError(f"{path} is neither a run's folder nor a policy's.{newest}")

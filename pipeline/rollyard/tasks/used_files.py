@@ -8,11 +8,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from rollyard.config.places import anchored_path, local_storage, start_folder
+from rollyard.config.places import anchored_path, local_path, local_storage, start_folder
 from rollyard.config.schema import Experiment
 from rollyard.environment.loading import kept_code
 from rollyard.environment.loading.own_code import is_own_file, own_files
 from rollyard.storage.provenance import Provenance, digest_of
+from rollyard.storage.run_folder import RunFolder
 
 _CODE_SUFFIXES = (".py", ".pyc", ".nbi", ".nbc")
 _HOLDING_PATHS = {"env_config", "wrappers", "schedule", "search", "curriculum"}
@@ -56,6 +57,8 @@ class UsedFiles:
         folders |= {each for each in self._named_in(settings, os.path.isdir) if each != each.parent}
         data = {file for file in list(self._read) if self._is_data(file, folders)}
         data |= self._named_in(settings)
+        for run in experiment.other_runs:
+            data |= {file.resolve() for file in _weights_under(local_path(run))}
         if experiment.dataset is not None:
             from rollyard.data.reading import files_of  # pyarrow is slow to import
 
@@ -101,6 +104,11 @@ class UsedFiles:
 
     def _name(self, file: Path) -> str:
         return anchored_path(file, self._project)
+
+
+def _weights_under(run: Path) -> Iterator[Path]:
+    policy_dir = RunFolder(run).policy_dir
+    return (policy_dir if policy_dir.is_dir() else run).rglob("*.safetensors")
 
 
 def _belongs_to_a_tool(name: str) -> bool:

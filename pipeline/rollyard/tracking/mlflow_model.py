@@ -47,7 +47,7 @@ def save_model(policy_dir: Path, folder: Path) -> None:
         model, _LOADER, code=_CODE_DIR, conda_env="conda.yaml", python_env="python_env.yaml"
     )
     model.save(str(folder / "MLmodel"))
-    _write_environments(folder, _requirements(policy_dir, description))
+    _write_environments(folder, _requirements(policy_dir))
     shutil.copytree(policy_dir, folder, dirs_exist_ok=True)
 
 
@@ -83,15 +83,19 @@ def _signature(description: dict[str, Any], actions: object) -> ModelSignature:
     return ModelSignature(outputs=outputs, params=params)
 
 
-def _requirements(policy_dir: Path, description: dict[str, Any]) -> list[str]:
+def _requirements(policy_dir: Path) -> list[str]:
     """They are pinned to the versions installed here. A custom network adds what it imports."""
-    names, network = set(_REQUIRED), description.get("network", {})
-    if network.get("kind") == "torch":
-        names.add("torch")
-    if custom := network.get("settings", {}).get("custom"):
+    names = set(_REQUIRED)
+    # A team has a folder for each of its policies.
+    for file in policy_dir.rglob(DESCRIPTION_FILE):
+        network = json.loads(file.read_bytes()).get("network", {})
+        if network.get("kind") == "torch":
+            names.add("torch")
+        if not (custom := network.get("settings", {}).get("custom")):
+            continue
         modules = {custom.partition(":")[0]}
-        for file in (policy_dir / SOURCE_DIR).rglob("*.py"):
-            modules.update(names_imported(file.read_bytes(), None))
+        for source in (file.parent / SOURCE_DIR).rglob("*.py"):
+            modules.update(names_imported(source.read_bytes(), None))
         offered = packages_distributions()
         names |= {name for module in modules for name in offered.get(module.partition(".")[0], ())}
         if any(module.startswith("rollyard") for module in modules):

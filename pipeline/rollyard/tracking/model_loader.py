@@ -29,6 +29,8 @@ class PolicyModel:
         params = params or {}
         seed = params.get("seed", -1)
         self.policy.reset(seed if seed >= 0 else None)
+        if self.policy.kind == "multi_agent":
+            return self._actions_of_team(model_input, params.get("sample"))
         space = self.policy.observation_space
         if isinstance(model_input, pd.DataFrame):
             model_input = (
@@ -47,6 +49,14 @@ class PolicyModel:
             raise InputError(f"`predict` takes a batch of observations. In one: {error}") from None
         is_nested = isinstance(self.policy.action_space, spaces.Dict | spaces.Tuple)
         return actions if is_nested else np.array(actions)
+
+    def _actions_of_team(self, steps: Any, sample: bool | None) -> Any:
+        """Each step is a dict of observations by agent. In a DataFrame, an absent one is empty."""
+        if isinstance(steps, dict):
+            return self.policy.act(steps, sample=sample)
+        if isinstance(steps, pd.DataFrame):
+            steps = [row.dropna().to_dict() for _, row in steps.iterrows()]
+        return [self.policy.act(observations, sample=sample) for observations in steps]
 
 
 def _load_pyfunc(path: str) -> PolicyModel:

@@ -43,7 +43,7 @@ class TrialState:
         self.evaluation_cost += found.cost
         is_gain = self.best is None or found.merit > self.best.merit
         self.evaluations_without_gain = 0 if is_gain else self.evaluations_without_gain + 1
-        if is_optimal or self.best is None or found.merit >= self.best.merit:
+        if is_optimal or self.best is None or found.merit + found.margin >= self.best.merit:
             self.best = found
 
     def reason_to_stop(self, experiment: Experiment, latest: Evaluation) -> StoppedBy | None:

@@ -282,6 +282,7 @@ class Trial:
         with tempfile.TemporaryDirectory() as scratch:
             self.trainer.save(folder := Path(scratch))
             self._state.save(folder, self._experiment, self._name, self._attempt)
+            self._task.save(folder)
             self._callbacks.save(folder)
             draft = self._store.put(folder)
         self._saved_at = time.monotonic()
@@ -305,6 +306,7 @@ class Trial:
                 return False
             self._state = state = TrialState.load(folder)
             self.trainer.load(folder)
+            self._task.load(folder)
             self._callbacks.load(folder)
         state.go_on_if_extended(self._experiment)
         if state.best is not None and state.attempt != self._attempt:

@@ -174,7 +174,7 @@ def _act(
 ) -> None:
     actor, normalizer, explorer = acting
     for first in range(0, len(features), BLOCK):
-        rows = explorer.sampler.rows[first : first + BLOCK]
+        rows = explorer.sampler.rows[first : min(first + BLOCK, len(features))]
         forward(actor, normalizer, features, rows)
         _explore(explorer, first, actor.outputs[: len(rows)], masks, noise, decisions)
 

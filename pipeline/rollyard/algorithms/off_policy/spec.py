@@ -67,7 +67,7 @@ class ReplaySpec(SamplingSpec):
         super().check_settings(experiment)
 
     def notices(self, experiment: Experiment) -> list[str]:
-        starts = _params_of(experiment).learning_starts
+        starts = dict(experiment.params)["learning_starts"]
         if starts >= experiment.steps and experiment.dataset is None:
             return [
                 f"params.learning_starts is {starts:,} and training ends at step "

@@ -8,6 +8,7 @@ import functools
 import math
 import pickle
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -196,25 +197,29 @@ class LocalTrainer(ReplayTrainer):
         self.collector.set_state(self._load(folder))
 
 
-def new_network(experiment: Experiment, spaces: Spaces) -> ReplayNetwork:
-    params = experiment.params
-    assert isinstance(params, ReplayParams)
+def new_network(experiment: Experiment, spaces: Spaces, seed: int | None = None) -> ReplayNetwork:
+    params: Any = experiment.params
 
     def network(encoder: Any, decoder: Any, *rest: Any) -> ReplayNetwork:
         return ReplayNetwork(encoder, decoder, *rest, variant=params.variant(decoder))
 
-    settings, seed = experiment.policy, experiment.seed
-    return build_as(network, *spaces, settings, seed, params.normalize_observations)
+    seed = experiment.seed if seed is None else seed
+    return build_as(network, *spaces, experiment.policy, seed, params.normalize_observations)
 
 
 def new_collector(
     experiment: Experiment, envs: EnvBatch, network: ReplayNetwork, first_env: int = 0
 ) -> Collector:
-    params = experiment.params
-    assert isinstance(params, ReplayParams)
-    kind = CompiledActor if choose_engine(params.engine, network) == "compiled" else TorchActor
-    actor = kind(network, envs.size, functools.partial(epsilon_at, experiment))
-    return Collector(envs, actor, experiment.seed, first_env, keeps_terminal=params.her)
+    assert isinstance(experiment.params, ReplayParams)
+    actor = actor_for(experiment, network, envs.size, functools.partial(epsilon_at, experiment))
+    return Collector(envs, actor, experiment.seed, first_env, keeps_terminal=experiment.params.her)
+
+
+def actor_for(
+    experiment: Experiment, network: ReplayNetwork, rows: int, epsilon: Callable[[int], float]
+) -> TorchActor:
+    is_compiled = choose_engine(dict(experiment.params)["engine"], network) == "compiled"
+    return (CompiledActor if is_compiled else TorchActor)(network, rows, epsilon)
 
 
 def epsilon_at(experiment: Experiment, env_steps: int) -> float:

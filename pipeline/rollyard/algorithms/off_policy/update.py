@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from rollyard.algorithms.off_policy.hindsight import Hindsight
 
 # After `init_from`, the actor waits for this many updates of the critics, which start afresh.
-_CRITICS_HEAD_START = 1000
+CRITICS_HEAD_START = 1000
 # Of rollouts that are shorter than this, only some update the normaliser, to save time. They are
 # picked at random, since a fixed period could fall on the same part of every episode.
-_NORMALIZER_STEPS = 500
+NORMALIZER_STEPS = 500
 # Importance sampling corrects for the priorities with this power at first, and wholly at the end.
 _FIRST_CORRECTION = 0.4
 _STATE_FILE, _BUFFER_DIR = "updater.pkl", "replay"
@@ -94,7 +94,7 @@ class Updater:
         counts["stored"] += len(returns)
         self._squared_returns += float(returns @ returns)
         self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
-        is_due = self._rng.random() < len(returns) / _NORMALIZER_STEPS
+        is_due = self._rng.random() < len(returns) / NORMALIZER_STEPS
         if params.normalize_observations and (is_due or not counts["updates"]):
             rows = rollout.inputs.map(lambda part: part[:-1].reshape(real.size, part.shape[2]))
             self._input_statistics.add(rows, real.ravel(), ONE_LEARNER)
@@ -168,7 +168,7 @@ class Updater:
         self.network.load_exported(tensors)
         self.agent.target.load_arrays(self.network.arrays())
         self._input_statistics.trust_network()
-        self._counts["actor_waits"] = _CRITICS_HEAD_START
+        self._counts["actor_waits"] = CRITICS_HEAD_START
 
     def save(self, folder: Path) -> None:
         network, target, log_alpha = self.agent

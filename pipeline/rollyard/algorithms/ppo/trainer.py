@@ -60,7 +60,6 @@ class PPOTrainer(Trainer):
         try:
             self.network = self._new_network().move_to(device)
             engine = choose_engine(params.engine, self.network)
-            has_second_core = experiment.resources.cpus > 1 or SPARE_CORE_VARIABLE in os.environ
             self.updater = Updater(
                 self.network,
                 params,
@@ -68,7 +67,7 @@ class PPOTrainer(Trainer):
                 seed,
                 ONE_LEARNER,
                 experiment.algorithm,
-                has_second_core,
+                has_second_core(experiment),
                 experiment.params.conjugate_gradient,
             )
             self._on_cpu = self.network if device.type == "cpu" else self._new_network()
@@ -155,12 +154,16 @@ class PPOTrainer(Trainer):
         )
 
 
+def has_second_core(experiment: Experiment) -> bool:
+    return experiment.resources.cpus > 1 or SPARE_CORE_VARIABLE in os.environ
+
+
 def tensors_to_start_from(
     policy: SingleAgentPolicy, settings: PolicySettings
 ) -> dict[str, np.ndarray]:
     tensors = starting_tensors(policy, settings)
     tensors.pop("log_std_weight", None)
-    if policy.algorithm not in [spec.name for spec in SPECS]:
+    if policy.algorithm not in ["mappo", *(spec.name for spec in SPECS)]:
         tensors["log_std"] = np.maximum(tensors["log_std"], _LEAST_CLONED_LOG_STD)
     return tensors
 
@@ -186,5 +189,9 @@ def metrics_of(
 ) -> dict[str, float]:
     """A metric that has no value yet, such as a return before any episode ends, is left out."""
     metrics = episodes.metrics() | {"speed/sampling_share": sampling_share}
-    metrics |= {_METRIC_NAMES.get(key, f"update/{key}"): value for key, value in report.items()}
+    return {name: float(value) for name, value in metrics.items()} | metrics_of_update(report)
+
+
+def metrics_of_update(report: dict[str, float]) -> dict[str, float]:
+    metrics = {_METRIC_NAMES.get(key, f"update/{key}"): value for key, value in report.items()}
     return {name: float(value) for name, value in metrics.items() if math.isfinite(value)}

@@ -118,6 +118,7 @@ class Updater:
         starts = np.ones_like(real)
         if self.network.memory_width:
             starts = sequence_starts(rollout.lengths, params.sequence_steps)
+            starts[1:] |= ~real[:-1]
         batch = Batch(
             inputs=inputs,
             sequence_starts=starts.ravel(),

@@ -221,18 +221,21 @@ class EnvBatch(abc.ABC):
             call(*arguments)
             if self.mask_source is not None:
                 require_an_option(self.decoder, self.inputs.masks, self.mask_source)
-        except ObservationError as error:
-            raise RunError(f"At the env's step {self.steps_taken:,}, {error}.") from None
-        except RollyardError:
-            raise
         except BaseException as error:
-            if not is_users_failure(error):
-                raise
-            text = f"The env failed at its step {self.steps_taken:,}:\n{user_traceback(error)}"
-            if isinstance(error, ValueError | TypeError) and user_frames(error) is None:
-                text += _SIGNATURES  # a library could not take what the env returned
-            raise RunError(text) from error
+            raise as_run_error(error, self.steps_taken, _SIGNATURES) from error
         self.watch.examine(self.inputs.features, self.rewards, self.steps_taken, self.report)
+
+
+def as_run_error(error: BaseException, step: int, signatures: str = "") -> RunError:
+    """For the handler of an error beneath an env's method. It raises one that is not the env's."""
+    if isinstance(error, ObservationError):
+        return RunError(f"At the env's step {step:,}, {error}.")
+    if isinstance(error, RollyardError) or not is_users_failure(error):
+        raise error
+    text = f"The env failed at its step {step:,}:\n{user_traceback(error)}"
+    if isinstance(error, ValueError | TypeError) and user_frames(error) is None:
+        text += signatures  # a library could not take what the env returned
+    return RunError(text)
 
 
 def close_env(env: Any) -> None:

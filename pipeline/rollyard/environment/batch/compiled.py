@@ -59,7 +59,7 @@ def advance(
 
 
 @kernel_that_allocates
-def _hold(reset: Any, step: Any) -> Any:
+def hold(reset: Any, step: Any) -> Any:
     """Numba looks up a function argument's address at each call, which costs more than a step."""
     resets, steps = typed.List(), typed.List()
     resets.append(reset)
@@ -97,7 +97,7 @@ class CompiledBatch(EnvBatch):
             np.zeros(1, np.int64),
         )
         values = np.zeros((size, self.decoder.size))
-        self.held = specialize(_hold, RESET, STEP)(core._reset, core._step)
+        self.held = specialize(hold, RESET, STEP)(core._reset, core._step)
         self._advance = specialize(
             _advance_held, self.held, self.world, self.rng, values, self.everyone
         )

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +22,8 @@ from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.observations import Field, ObservationEncoder, ObservationError
 from rollyard.seeds import Episodes, global_generators_seeded
 
-_SECONDS, _MOST_STEPS, _MOST_FAILURES = 3.0, 5000, 20
-_REPLAY_STEPS = 200
+SECONDS, MOST_STEPS, _MOST_FAILURES = 3.0, 5000, 20
+REPLAY_STEPS = 200
 
 
 @dataclass
@@ -40,61 +40,47 @@ class Breach:
     count: int = 1
 
 
-class Inspector(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
-        super().__init__(env)
+class Findings:
+    """The breaches in what one agent is given. Its owner keeps `step` up to date."""
+
+    def __init__(self, observation_space: spaces.Space[Any]) -> None:
         self.breaches: dict[tuple[str, str], Breach] = {}
         self.last_fatal_step: int | None = None
-        self._fields = ObservationEncoder(env.observation_space).fields
+        self.step, self._space = 0, observation_space
+        self._fields = ObservationEncoder(observation_space).fields
         self._bounds = {f.name: declared_bounds(f) for f in self._fields if not f.one_hot}
-        self._step = 0
-        self.seconds = 0.0  # in the env's own `step`
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._note(self._in_observation(observation, is_used=True))
-        return observation, info
-
-    def step(self, action: Any) -> Any:
-        self._step += 1
-        before = time.perf_counter()
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self.seconds += time.perf_counter() - before
-        self._note(self._in_observation(observation, is_used=not np.all(terminated)))
-        self._note(self._in_outcome(reward, terminated, truncated, info))
-        return observation, reward, terminated, truncated, info
-
-    def _note(self, breaches: Iterator[Breach]) -> None:
+    def note(self, breaches: Iterator[Breach]) -> None:
         for breach in breaches:
             first = self.breaches.setdefault((breach.field, breach.kind), breach)
             if first is not breach:
                 first.count += 1
             first.fatal |= breach.fatal
             if breach.fatal:
-                self.last_fatal_step = self._step
+                self.last_fatal_step = self.step
 
-    def _in_observation(self, observation: Any, is_used: bool) -> Iterator[Breach]:
-        space = self.observation_space
+    def in_observation(self, observation: Any, is_used: bool) -> Iterator[Breach]:
+        space = self._space
         if isinstance(space, spaces.Dict) and isinstance(observation, Mapping):
             for key in observation.keys() - space.keys():
                 name = f"observation[{key!r}]"
                 text = f"{name} is not in the space, so the policy does not see it"
-                yield Breach(name, "undeclared", self._step, text, fatal=False)
+                yield Breach(name, "undeclared", self.step, text, fatal=False)
         for part in self._fields:
             try:
                 yield from self._in_field(part, part.read(observation), is_used)
             except ObservationError as error:
-                yield Breach(part.name, "form", self._step, str(error), fatal=is_used)
+                yield Breach(part.name, "form", self.step, str(error), fatal=is_used)
 
     def _in_field(self, field: Field, array: np.ndarray, is_used: bool) -> Iterator[Breach]:
         def breach(kind: str, element: int, text: str, fatal: bool) -> Breach:
             index = [int(i) for i in np.unravel_index(element, field.shape)]
-            return Breach(field.name, kind, self._step, text, fatal, index, str(flat[element]))
+            return Breach(field.name, kind, self.step, text, fatal, index, str(flat[element]))
 
         flat = array.ravel()
         if isinstance(field.space, spaces.Box) and array.dtype != field.space.dtype:
             text = f"{field.name} is {array.dtype} and its space {field.space.dtype}; it is cast"
-            yield Breach(field.name, "dtype", self._step, text, fatal=False)
+            yield Breach(field.name, "dtype", self.step, text, fatal=False)
         with np.errstate(over="ignore"):
             values = flat if field.one_hot else flat.astype(np.float32)
         finite = np.isfinite(values)
@@ -112,18 +98,40 @@ class Inspector(gymnasium.Wrapper[Any, Any, Any, Any]):
                 text = past_bound(name, values[element], low[element], high[element])
             yield breach("bounds", element, text, fatal=field.one_hot and is_used)
 
-    def _in_outcome(
+    def in_outcome(
         self, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> Iterator[Breach]:
         if not _is_finite_number(reward):
             text = f"the reward is {reward!s:.200}, not one finite number"
-            yield Breach("reward", "value", self._step, text, True, None, f"{reward!s:.200}")
+            yield Breach("reward", "value", self.step, text, True, None, f"{reward!s:.200}")
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
             if not isinstance(flag, bool | np.bool_):
                 text = f"{name} is {flag!r:.200}, not a bool"
-                yield Breach(name, "type", self._step, text, np.size(flag) != 1, None, str(flag))
+                yield Breach(name, "type", self.step, text, np.size(flag) != 1, None, str(flag))
         if not isinstance(info, dict):
-            yield Breach("info", "type", self._step, f"info is {info!r:.200}, not a dict", False)
+            yield Breach("info", "type", self.step, f"info is {info!r:.200}, not a dict", False)
+
+
+class Inspector(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self.findings = Findings(env.observation_space)
+        self.seconds = 0.0  # in the env's own `step`
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self.findings.note(self.findings.in_observation(observation, is_used=True))
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        findings = self.findings
+        findings.step += 1
+        before = time.perf_counter()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.seconds += time.perf_counter() - before
+        findings.note(findings.in_observation(observation, is_used=not np.all(terminated)))
+        findings.note(findings.in_outcome(reward, terminated, truncated, info))
+        return observation, reward, terminated, truncated, info
 
 
 def _is_finite_number(reward: Any) -> bool:
@@ -134,8 +142,20 @@ def _is_finite_number(reward: Any) -> bool:
 
 
 @dataclass
+class AgentSurvey:
+    observation_space: str
+    action_space: str
+    action_masks: str | None = None
+    decisions: int = 0
+    episode_returns: list[float] = field(default_factory=list)
+
+
+@dataclass
 class Survey:
-    """Lengths and returns are those of the episodes that ended."""
+    """Lengths and returns are those of the episodes that ended.
+
+    With several `agents`, they have the spaces, and a return is the mean of theirs.
+    """
 
     observation_space: str
     action_space: str
@@ -148,6 +168,9 @@ class Survey:
     seeding: str | None = None
     breaches: list[Breach] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)
+    api: str | None = None
+    state_size: int | None = None
+    agents: dict[str, AgentSurvey] = field(default_factory=dict)
 
     @property
     def can_train(self) -> bool:
@@ -170,7 +193,7 @@ def survey(source: EnvSource) -> Survey:
                 found.notices.setdefault(f"info {key}", never_counted(key))
         if inspector:  # it has said these more fully
             found.notices = beside_breaches(found.notices)
-            found.breaches += inspector.breaches.values()
+            found.breaches += inspector.findings.breaches.values()
         if found.can_train:
             _replay(plain, found)
     if found.can_train and not found.episode_lengths and envs.time_limit is None:
@@ -184,20 +207,20 @@ def survey(source: EnvSource) -> Survey:
 
 def beside_breaches(notices: dict[str, str]) -> dict[str, str]:
     """The notices without those that repeat a breach that an `Inspector` lists."""
-    listed = ("bounds of", "last observation")
+    listed = ("bounds of", "last observation", "breach: ")
     return {subject: text for subject, text in notices.items() if not subject.startswith(listed)}
 
 
 def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None:
     """After a failure the env is reset, to find whatever else is wrong."""
-    rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS
+    rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
     failures: dict[str, Breach] = {}
     seconds = 0.0
     for attempt in range(_MOST_FAILURES):
         returns, lengths = np.zeros(envs.size), np.zeros(envs.size, int)
         try:
             envs.reset([attempt])
-            while not found.steps or (found.steps < _MOST_STEPS and time.monotonic() < deadline):
+            while not found.steps or (found.steps < MOST_STEPS and time.monotonic() < deadline):
                 values, before = envs.random_values(rng), time.perf_counter()
                 envs.step(values)
                 seconds += time.perf_counter() - before
@@ -210,7 +233,7 @@ def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None
                 returns[ended] = lengths[ended] = 0
             break
         except RunError as error:
-            if inspector is None or inspector.last_fatal_step != envs.steps_taken:
+            if inspector is None or inspector.findings.last_fatal_step != envs.steps_taken:
                 kind = type(error.__cause__).__name__ if error.__cause__ else "fault"
                 breach = Breach("env", kind, envs.steps_taken, str(error), fatal=True, count=0)
                 failures.setdefault(kind, breach).count += 1
@@ -224,7 +247,7 @@ def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None
 def _replay(envs: EnvBatch, found: Survey) -> None:
     """See whether a seed repeats what it does."""
     # A slow env gets as many steps as it takes in a fraction of a second.
-    steps = max(1, min(_REPLAY_STEPS, found.steps // envs.size // 10))
+    steps = max(1, min(REPLAY_STEPS, found.steps // envs.size // 10))
 
     def trace(seed: int) -> list[bytes]:
         rng, seen = np.random.default_rng(0), []
@@ -234,16 +257,20 @@ def _replay(envs: EnvBatch, found: Survey) -> None:
             envs.step(envs.random_values(rng))
         return [*seen, envs.rewards.tobytes()]
 
+    try:
+        found.seeding = seeding_of(trace)
+    except RunError as error:
+        found.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
+
+
+def seeding_of(trace: Callable[[int], list[bytes]]) -> str:
+    """`trace` gives what the env shows from a seed, under the same actions each time."""
+
     def trace_with_global_seed() -> list[bytes]:
         with global_generators_seeded(0, Episodes.REPORT):
             return trace(0)
 
-    try:
-        first, again, other = trace(0), trace(0), trace(1)
-        if first == again:
-            found.seeding = "no randomness" if first == other else "works"
-        else:
-            repeats = trace_with_global_seed() == trace_with_global_seed()
-            found.seeding = "global generators" if repeats else "broken"
-    except RunError as error:
-        found.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
+    first, again, other = trace(0), trace(0), trace(1)
+    if first == again:
+        return "no randomness" if first == other else "works"
+    return "global generators" if trace_with_global_seed() == trace_with_global_seed() else "broken"

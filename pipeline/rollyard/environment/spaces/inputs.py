@@ -7,6 +7,7 @@ import numpy as np
 
 # A running normaliser clips each feature at this many standard deviations.
 OBSERVATION_CLIP = 10.0
+_ALL = slice(None)
 
 
 class Inputs(NamedTuple):
@@ -41,11 +42,11 @@ class History:
         self.inputs = Inputs(features, pixels, latest.masks, memory)
         self.keeps_anything = frames > 1 or memory_width > 0
 
-    def advance(self, starts: np.ndarray) -> None:
-        """Take in the latest step. Where it `starts` an episode it fills the whole stack."""
+    def advance(self, starts: np.ndarray, rows: np.ndarray | slice = _ALL) -> None:
+        """Take in the latest step of `rows`. Where it `starts` an episode it fills the stack."""
         if self._frames > 1:
             for stack, frame in zip(self.inputs[:2], self._latest[:2], strict=True):
-                stack[:] = _pushed(stack, frame)
+                stack[rows] = _pushed(stack[rows], frame[rows])
                 stack[starts] = np.tile(frame[starts], self._frames)
         if self.inputs.memory.size:
             self.inputs.memory[starts] = 0

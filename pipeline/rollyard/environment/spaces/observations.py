@@ -13,6 +13,7 @@ from rollyard.environment.spaces.structure import (
     FieldPath,
     Leaf,
     bounds_of,
+    describe,
     field_name,
     leaves,
     nest,
@@ -53,6 +54,19 @@ def picture_layout(space: Space[Any]) -> ImageLayout | None:
 
 def image_layout(space: Space[Any]) -> ImageLayout | None:
     return picture_layout(space) if space.dtype == np.uint8 else None
+
+
+def form_of(space: Space[Any], kind: str) -> list[object]:
+    """What two "observation" or "action" spaces must have in common to suit one policy.
+
+    The bounds of an observed quantity play no part in acting.
+    """
+    return [
+        (path, leaf.shape, image_layout(leaf))
+        if kind == "observation" and isinstance(leaf, spaces.Box)
+        else (path, describe(leaf))
+        for path, leaf in leaves(space, kind)
+    ]
 
 
 def _channels_are_last(first: int, middle: int, last: int) -> bool:

@@ -2,11 +2,11 @@
 
 import math
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.kernels import kernel, kernel_inlined
+from rollyard.kernels import kernel, kernel_inlined, specialize
 from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.compiled.matrices import (
     PANEL_COLUMNS,
@@ -52,13 +52,17 @@ class Normalizer(NamedTuple):
     clip: np.float32
 
 
-def view_mlp(network: Network, part: DenseLayers) -> Mlp:
-    """`part` (the actor or the critic) as arrays over the network's own memory."""
+def view_mlp(network: Any, part: DenseLayers, rows: int = BLOCK) -> Mlp:
+    """`part` (the actor or the critic) as arrays over the network's own flat `weights`.
+
+    It has room for a block of that many `rows`.
+    """
     layers = part.linears
     sizes = [layers[0].in_features, *(layer.out_features for layer in layers)]
-    activations = _aligned_zeros(len(sizes), BLOCK * max(sizes))
-    sparse, is_relu = None, network.settings.activation == "relu"
-    if is_relu and any(a % _SPARSE_WIDTH == b % _SPARSE_WIDTH == 0 for a, b in pairwise(sizes[1:])):
+    activations = _aligned_zeros(len(sizes), rows * max(sizes))
+    sparse, is_relu = None, part.activation == "relu"
+    has_wide = any(a % _SPARSE_WIDTH == b % _SPARSE_WIDTH == 0 for a, b in pairwise(sizes[1:]))
+    if is_relu and has_wide and rows <= BLOCK:
         sparse = _aligned_zeros(PANEL_ROWS, PANEL_COLUMNS), np.zeros(max(sizes), np.int64)
     return Mlp(
         network.weights.numpy(),
@@ -67,10 +71,10 @@ def view_mlp(network: Network, part: DenseLayers) -> Mlp:
         np.array(sizes),
         is_relu,
         activations,
-        activations[-1, : BLOCK * sizes[-1]].reshape(BLOCK, -1),
-        _aligned_zeros(1, BLOCK * max(sizes))[0],
+        activations[-1, : rows * sizes[-1]].reshape(rows, -1),
+        _aligned_zeros(1, rows * max(sizes))[0],
         np.zeros(max(sizes), np.float32),
-        np.ones(BLOCK, np.float32),
+        np.ones(rows, np.float32),
         sparse,
     )
 
@@ -88,6 +92,40 @@ def view_normalizer(network: Network) -> Normalizer:
         network.observation_std.numpy(),
         np.float32(network.observation_clip),
     )
+
+
+class MlpPasses:
+    """`forward` and `backward` of up to `rows` rows at once, for a gradient written in numpy."""
+
+    def __init__(
+        self, network: Any, part: DenseLayers, rows: int, normalizer: Normalizer | None = None
+    ) -> None:
+        self._mlp, self._order = view_mlp(network, part, rows), np.arange(rows)
+        self._first_weights = part.linears[0].weight.detach().numpy()
+        zeros = np.zeros(self._mlp.sizes[0], np.float32)
+        self._normalizer = normalizer or Normalizer(zeros, zeros + 1, np.float32(math.inf))
+        self._transpose = specialize(transpose_weights, self._mlp)
+        self._forward = specialize(forward, self._mlp, self._normalizer, zeros[None], self._order)
+        self._backward = specialize(backward, self._mlp, 1, zeros)
+
+    def forward(self, inputs: np.ndarray) -> np.ndarray:
+        """The outputs, which the next call of either pass overwrites."""
+        inputs = np.ascontiguousarray(inputs, np.float32)
+        self._transpose(self._mlp)
+        self._forward(self._mlp, self._normalizer, inputs, self._order[: len(inputs)])
+        return self._mlp.outputs[: len(inputs)]
+
+    def backward(self, by_outputs: np.ndarray, gradient: np.ndarray) -> None:
+        """Fill the flat `gradient`, given that for the outputs of the last `forward`."""
+        self._mlp.outputs[: len(by_outputs)], gradient[:] = by_outputs, 0
+        self._backward(self._mlp, len(by_outputs), gradient)
+
+    def by_inputs(self, rows: slice, columns: slice) -> np.ndarray:
+        """After `backward`, the gradient for that part of the normalised inputs."""
+        width = self._mlp.sizes[1]
+        by_first_layer = self._mlp.activations[1, rows.start * width : rows.stop * width]
+        by_inputs: np.ndarray = by_first_layer.reshape(-1, width) @ self._first_weights[:, columns]
+        return by_inputs
 
 
 def _tanh_fraction(depth: int) -> tuple[tuple[np.float32, ...], tuple[np.float32, ...]]:

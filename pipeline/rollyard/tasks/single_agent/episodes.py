@@ -1,30 +1,22 @@
 """Playing a given list of episodes with a policy, at random, or with the user's heuristic."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.core.errors import InputError, user_traceback
+from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import EnvBatch
-from rollyard.environment.loading.references import find_callable
 from rollyard.policy.player import Player
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, generator
+from rollyard.tasks.rules import RuleCaller
 
 # For an env that declares no time limit.
 DEFAULT_MAX_STEPS = 10_000
 
 # Maps (whether this is the first step, which envs are still running) to the envs' actions.
 Decide = Callable[[bool, np.ndarray], np.ndarray]
-
-
-class Rule(NamedTuple):
-    """A rule of the user's that is played in place of a policy, or a reference to one."""
-
-    given: str | Callable[..., Any]
-    sampled: bool = False
 
 
 class Played(NamedTuple):
@@ -85,46 +77,32 @@ def play(
 
 
 class Baseline:
-    """A function of the observation, or a class whose instance for each episode is one.
-
-    It is also given `action_mask`, `info` and `env` if it has arguments of those names.
-    """
+    """A rule as a `Decide`."""
 
     def __init__(
         self, rule: str | Callable[..., Any], envs: EnvBatch, key: str = "evaluation.baseline"
     ) -> None:
-        self._name, self._envs = f"{key}: {getattr(rule, '__name__', rule)}", envs
-        self._given = given = find_callable(rule, key) if isinstance(rule, str) else rule
-        self._is_class = inspect.isclass(given)
-        called = given.__call__ if self._is_class else given  # type: ignore[operator]
-        self._takes = inspect.signature(called).parameters.keys()
-        names = list(self._takes)[1:] if self._is_class else list(self._takes)  # without `self`
-        self._takes_observation = bool(names) and names[0] not in ("action_mask", "info", "env")
+        self._rule, self._envs = RuleCaller(rule, key, ("action_mask", "info", "env")), envs
         self._functions: list[Any] = []
 
     def __call__(self, is_first_step: bool, running: np.ndarray) -> np.ndarray:
-        envs = self._envs
+        envs, rule = self._envs, self._rule
         # A vector env also steps the envs whose episodes are over, and they need legal actions.
         rows = np.zeros((envs.size, envs.decoder.num_outputs))
         values = envs.decoder.to_values(envs.decoder.best_decisions(rows, envs.inputs.masks))
-        try:
-            if is_first_step:
-                self._functions = [self._given() if self._is_class else self._given for _ in rows]
-            actions = {env: self._ask(env) for env in running.nonzero()[0].tolist()}
-        except Exception as error:
-            raise InputError(f"{self._name} failed:\n{user_traceback(error)}") from error
-        try:
-            for env, action in actions.items():
+        if is_first_step:
+            self._functions = [rule.for_an_episode() for _ in rows]
+        for env in running.nonzero()[0].tolist():
+            observation, info, made = envs.raw(env)
+            action = rule.ask(
+                self._functions[env],
+                observation=observation,
+                action_mask=envs.inputs.masks[env].copy(),
+                info=info,
+                env=made.unwrapped,
+            )
+            try:
                 values[env] = envs.decoder.values_of(action)
-        except ValueError as error:
-            raise InputError(f"{self._name} must return an action: {error}.") from None
+            except ValueError as error:
+                raise InputError(f"{rule.name} must return an action: {error}.") from None
         return values
-
-    def _ask(self, env: int) -> Any:
-        raw = self._envs.raw(env)
-        mask = self._envs.inputs.masks[env].copy()
-        offered = {"action_mask": mask, "info": raw.info, "env": raw.env.unwrapped}
-        asked = {name: value for name, value in offered.items() if name in self._takes}
-        if self._takes_observation:
-            return self._functions[env](raw.observation, **asked)
-        return self._functions[env](**asked)

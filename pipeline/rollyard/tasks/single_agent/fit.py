@@ -36,8 +36,11 @@ def env_spec_of(experiment: Experiment) -> EnvAlgorithmSpec:
 
 
 def require_memory(experiment: Experiment, envs: EnvBatch) -> None:
+    require_room_for(env_spec_of(experiment).memory_needs(experiment, envs))
+
+
+def require_room_for(needs: dict[str, int]) -> None:
     """The sizes are lower bounds, so nothing that could run is refused."""
-    needs = env_spec_of(experiment).memory_needs(experiment, envs)
     if (total := sum(needs.values())) > (limit := memory_limit()):
         keys, largest = max(needs.items(), key=lambda entry: entry[1])
         raise InputError(

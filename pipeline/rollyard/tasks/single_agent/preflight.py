@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Collection
 from dataclasses import replace
+from typing import TypeVar
 
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
@@ -41,16 +42,19 @@ from rollyard.environment.loading.normalizing_wrappers import (
 )
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.loading.separate_process import CrashError, call_in_new_process
-from rollyard.environment.source import EnvSource, users_code
+from rollyard.environment.source import EnvRecipe, EnvSource, users_code
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.single_agent.episodes import Baseline, play
 from rollyard.tasks.single_agent.fit import env_spec_of, require_fit, require_memory
 from rollyard.tasks.single_agent.measures import check_objective
 from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces, spaces_of
-from rollyard.tasks.single_agent.video import can_record
 from rollyard.tasks.used_files import UsedFiles
+from rollyard.tasks.video import can_record
 
 EnvFactory = Factory | EnvSpec | None
+Source = TypeVar("Source", bound=EnvRecipe)
 _BASELINE_STEPS = 3
 _DOUBT = (
     "The env does not repeat itself from a seed, and {}. If that is state of an episode, the "
@@ -103,7 +107,7 @@ def check_here(
         source = EnvSource.of(found.experiment, factory)
         _check_other_configs(found.experiment, source, envs)
         if plan.kind == "tune":
-            _check_searched_arguments(found.experiment, source)
+            check_searched_arguments(found.experiment, source)
         used, found.sources = files.result()
         if envs.kind == "python":
             if plan.is_thorough:
@@ -194,7 +198,7 @@ def _check_learning(plan: Plan, found: Checked, envs: EnvBatch) -> None:
         found.notices |= {text: text for text in require_fit(each, envs)}
         if not cluster_address():  # a cluster's nodes may be larger than this one
             require_memory(each, envs)
-        _check_network(each, envs)
+        check_network(each, envs.encoder, envs.decoder)
     if (baseline := experiment.evaluation.baseline) is not None:
         try:
             play(envs, Baseline(baseline, envs), [0], _BASELINE_STEPS)
@@ -241,32 +245,37 @@ def _decide_copies(plan: Plan, found: Checked, factory: EnvFactory) -> None:
 
 
 def _check_other_configs(experiment: Experiment, source: EnvSource, envs: EnvBatch) -> None:
-    """Try each other `env_config` that the run makes the env with."""
+    for key, other in other_configs(experiment, source).items():
+        try:
+            with contextlib.closing(replace(other, processes=1).array_batch(1)) as made:
+                require_same_spaces(envs, made, other)
+                first_steps(made)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+
+
+def other_configs(experiment: Experiment, source: Source) -> dict[str, Source]:
+    """The env with each other `env_config` that the run makes it with, by the key that sets it."""
     others = {
         f"curriculum.{index}": replace(source, config=experiment.with_env_changes(stage.env_config))
         for index, stage in enumerate(experiment.curriculum)
     }
+    for step in experiment.schedule:
+        later = changed(experiment, scheduled_settings(experiment, step), "schedule")
+        others[f"schedule.{step}"] = replace(source, config=later.env_config)
     scored = others["evaluation.env_config"] = source.beside_training(experiment)
     for name, changes in experiment.evaluation.scenarios.items():
         others[f"evaluation.scenarios.{name}"] = replace(
             scored, config=overlay(scored.config, changes)
         )
-    for step in experiment.schedule:
-        later = changed(experiment, scheduled_settings(experiment, step), "schedule")
-        others[f"schedule.{step}"] = replace(source, config=later.env_config)
-    tried = [source.config]
+    distinct: dict[str, Source] = {}
     for key, other in others.items():
-        if other.config not in tried:
-            tried.append(other.config)
-            try:
-                with contextlib.closing(replace(other, processes=1).array_batch(1)) as made:
-                    require_same_spaces(envs, made, other)
-                    first_steps(made)
-            except InputError as error:
-                raise InputError(f"{key}: {error}") from None
+        if all(other.config != each.config for each in (source, *distinct.values())):
+            distinct[key] = other
+    return distinct
 
 
-def _check_searched_arguments(experiment: Experiment, source: EnvSource) -> None:
+def check_searched_arguments(experiment: Experiment, source: EnvRecipe) -> None:
     """A misspelt name would fail every trial. A value that the env refuses fails only its own."""
     unset = {
         dimension.key.removeprefix("env_config."): dimension
@@ -310,9 +319,11 @@ def _open_every_copy(experiment: Experiment, source: EnvSource) -> None:
             first_steps(stack.enter_context(contextlib.closing(each.array_batch(size))))
 
 
-def _check_network(experiment: Experiment, envs: EnvBatch) -> None:
+def check_network(
+    experiment: Experiment, encoder: ObservationEncoder, decoder: ActionDecoder
+) -> None:
     policy = experiment.policy
-    if policy.convolutions is not None and (policy.custom or not envs.encoder.images):
+    if policy.convolutions is not None and (policy.custom or not encoder.images):
         raise InputError(
             "policy.convolutions: these are for uint8 images of at least 16 x 16, without a "
             "policy.custom. Nothing here would use them, so leave them out."
@@ -322,5 +333,5 @@ def _check_network(experiment: Experiment, envs: EnvBatch) -> None:
             from rollyard.nn.building import build_network
             from rollyard.policy.torch_network import export_actor
 
-            network = build_network(envs.encoder.space, envs.decoder.space, policy, experiment.seed)
+            network = build_network(encoder.space, decoder.space, policy, experiment.seed)
             export_actor(network, 0, masked=False)

@@ -1,12 +1,10 @@
 """Writing a policy's episodes as a dataset."""
 
 import contextlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import parquet
 
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
@@ -16,18 +14,9 @@ from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator, global_generators_seeded
+from rollyard.tasks.recording import FILE_NAME, Recording, writing_into
 from rollyard.tasks.single_agent.episodes import Decide, acting, play
 from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces
-
-FILE_NAME = "episodes.parquet"
-
-
-@dataclass(frozen=True)
-class Recording:
-    file: Path
-    episodes: int
-    steps: int
-    return_mean: float
 
 
 def record_episodes(
@@ -38,40 +27,27 @@ def record_episodes(
     folder: Path,
     sample: bool,
 ) -> Recording:
-    file, seed = folder / FILE_NAME, experiment.seed
-    if file.exists():
-        raise InputError(f"output: {file} exists. Name another folder, such as one inside this.")
+    seed, steps, total = experiment.seed, 0, 0.0
     size = min(count, experiment.num_envs, MAX_PARALLEL_ENVS)
     with (
+        writing_into(folder) as append,
         global_generators_seeded(seed, Episodes.RECORDING),
         contextlib.closing(source.plain_batch(size)) as envs,
-        contextlib.ExitStack() as stack,
     ):
         require_same_spaces(policy, envs, source)
         if envs.encoder.images:
             raise InputError("This env has images, which no offline algorithm here takes.")
         decide = acting(policy, envs, generator(seed, Draws.ACTIONS) if sample else None)
-        draft, writer, steps, total = folder / f".{FILE_NAME}.draft", None, 0, 0.0
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(draft.unlink, missing_ok=True)
-            for first in range(0, count, envs.size):
-                wave = range(first, min(first + envs.size, count))
-                table = _wave(envs, decide, experiment, wave)
-                writer = writer or stack.enter_context(parquet.ParquetWriter(draft, table.schema))
-                writer.write_table(table)
-                steps, total = steps + len(table), total + table["reward"].to_numpy().sum()
-                if steps / wave.stop * count > (most := most_steps(envs.encoder)):
-                    raise InputError(
-                        f"episodes: at {steps / wave.stop:,.0f} steps each, {count:,} are past a "
-                        f"dataset's limit of {most:,} steps. Record fewer."
-                    )
-            assert writer is not None
-            writer.close()
-            draft.replace(file)
-        except OSError as error:
-            raise InputError(f"output: cannot write {file}: {error.strerror or error}.") from None
-    return Recording(file.resolve(), count, steps, float(total) / count)
+        for first in range(0, count, envs.size):
+            wave = range(first, min(first + envs.size, count))
+            append(table := _wave(envs, decide, experiment, wave))
+            steps, total = steps + len(table), total + table["reward"].to_numpy().sum()
+            if steps / wave.stop * count > (most := most_steps(envs.encoder)):
+                raise InputError(
+                    f"episodes: at {steps / wave.stop:,.0f} steps each, {count:,} are past a "
+                    f"dataset's limit of {most:,} steps. Record fewer."
+                )
+    return Recording((folder / FILE_NAME).resolve(), count, steps, float(total) / count)
 
 
 def _wave(envs: EnvBatch, decide: Decide, experiment: Experiment, episodes: range) -> pa.Table:
@@ -109,4 +85,4 @@ def _wave(envs: EnvBatch, decide: Decide, experiment: Experiment, episodes: rang
             columns.from_features(encoder, reached),
         ),
     }
-    return pa.table(table, metadata={columns.VERSION_KEY: str(columns.FORMAT_VERSION)})
+    return pa.table(table)

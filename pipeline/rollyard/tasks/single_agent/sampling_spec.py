@@ -37,18 +37,7 @@ class SamplingSpec(EnvAlgorithmSpec):
                 ["params.exploration", "resources.learners"],
                 "what is new is judged in one place, so this needs a single learner.",
             )
-        if params.engine != "compiled":
-            return
-        if experiment.resources.learners > 1:
-            raise ConflictError(["params.engine", "resources.learners"], COMPILED_ENGINE_LIMIT)
-        if experiment.resources.gpus:
-            raise ConflictError(
-                ["params.engine", "resources.gpus"],
-                "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
-            )
-        if experiment.policy.needs_torch:
-            other = "policy.custom" if experiment.policy.custom else "policy.memory"
-            raise ConflictError(["params.engine", other], COMPILED_ENGINE_LIMIT)
+        check_engine(experiment)
 
     def check_on(self, experiment: Experiment, envs: EnvBatch) -> list[str]:
         params: Any = experiment.params
@@ -64,6 +53,21 @@ class SamplingSpec(EnvAlgorithmSpec):
         if experiment.resources.gpus and is_faster_on_a_cpu(experiment.policy, envs.encoder, rows):
             return [_GPU_IS_SLOWER]
         return []
+
+
+def check_engine(experiment: Experiment) -> None:
+    if dict(experiment.params)["engine"] != "compiled":
+        return
+    if experiment.resources.learners > 1:
+        raise ConflictError(["params.engine", "resources.learners"], COMPILED_ENGINE_LIMIT)
+    if experiment.resources.gpus:
+        raise ConflictError(
+            ["params.engine", "resources.gpus"],
+            "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
+        )
+    if experiment.policy.needs_torch:
+        other = "policy.custom" if experiment.policy.custom else "policy.memory"
+        raise ConflictError(["params.engine", other], COMPILED_ENGINE_LIMIT)
 
 
 def require_plain_module(experiment: Experiment) -> None:

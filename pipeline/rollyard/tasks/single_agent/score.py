@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from rollyard.config.goals import INFO, Objective, label_of
 from rollyard.config.layers import overlay
@@ -17,14 +17,13 @@ from rollyard.core.errors import InputError, ProcessLostError, RollyardError
 from rollyard.core.scores import ObjectiveScore, Score
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
-from rollyard.environment.spaces.observations import image_layout
-from rollyard.environment.spaces.structure import describe, leaves
+from rollyard.environment.spaces.observations import form_of
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent.episodes import (
     Baseline,
     Decide,
-    Rule,
     acting_as_deployed,
     at_random,
 )
@@ -195,7 +194,7 @@ def require_same_spaces(
     for kind, trained, given in zip(
         ("observation", "action"), spaces_of(trained_on), spaces_of(envs), strict=True
     ):
-        if _form(trained, kind) != _form(given, kind):
+        if form_of(trained, kind) != form_of(given, kind):
             raise InputError(
                 f"The policy is trained on the {kind} space {trained}, but is evaluated on "
                 f"{source.env} with {given}. The two must agree."
@@ -208,13 +207,3 @@ def spaces_of(holder: SingleAgentPolicy | EnvBatch | Spaces) -> Spaces:
     if isinstance(holder, SingleAgentPolicy):
         return holder.observation_space, holder.action_space
     return holder.encoder.space, holder.decoder.space
-
-
-def _form(space: Space[object], kind: str) -> list[object]:
-    """What must match. The bounds of an observed quantity play no part in acting."""
-    return [
-        (path, leaf.shape, image_layout(leaf))
-        if kind == "observation" and isinstance(leaf, spaces.Box)
-        else (path, describe(leaf))
-        for path, leaf in leaves(space, kind)
-    ]

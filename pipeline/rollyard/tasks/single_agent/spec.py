@@ -11,6 +11,8 @@ from rollyard.core.interfaces import AlgorithmSpec, Task
 if TYPE_CHECKING:
     from rollyard.config.schema import Experiment
     from rollyard.environment.batch.base import EnvBatch
+    from rollyard.environment.multi_agent.batch import Group
+    from rollyard.environment.spaces.actions import ActionDecoder
 
 ONE_CHOICE, CHOICES = "one discrete action", "several discrete actions"
 CONTINUOUS, MIXED = "continuous actions", "discrete and continuous actions together"
@@ -42,12 +44,7 @@ class EnvAlgorithmSpec(AlgorithmSpec):
 
     def why_it_cannot_learn(self, experiment: Experiment, envs: EnvBatch) -> str | None:
         """A reason to follow this algorithm's name, or None. `experiment` may name another one."""
-        decoder = envs.decoder
-        if not decoder.num_continuous:
-            actions = ONE_CHOICE if decoder.size == 1 else CHOICES
-        else:
-            actions = MIXED if decoder.num_options else CONTINUOUS
-        if actions not in self.actions:
+        if (actions := kind_of_actions(envs.decoder)) not in self.actions:
             return f"takes {' or '.join(self.actions)}, and this env has {actions}"
         if envs.encoder.images and not self.takes_images:
             return "takes no images"
@@ -62,7 +59,13 @@ class EnvAlgorithmSpec(AlgorithmSpec):
         return {}
 
 
-def observation_bytes(envs: EnvBatch) -> int:
+def kind_of_actions(decoder: ActionDecoder) -> str:
+    if not decoder.num_continuous:
+        return ONE_CHOICE if decoder.size == 1 else CHOICES
+    return MIXED if decoder.num_options else CONTINUOUS
+
+
+def observation_bytes(envs: EnvBatch | Group) -> int:
     return _FLOAT * envs.encoder.num_features + envs.encoder.num_pixels
 
 
@@ -71,7 +74,7 @@ def rollout_memory(experiment: Experiment, envs: EnvBatch, batch_size: int) -> d
     return {"params.num_envs and params.rollout_steps": rows * observation_bytes(envs)}
 
 
-def network_memory(experiment: Experiment, envs: EnvBatch, networks: int) -> dict[str, int]:
+def network_memory(experiment: Experiment, envs: EnvBatch | Group, networks: int) -> dict[str, int]:
     """The memory that it takes to train that many MLPs of the shape `policy.hidden`."""
     policy = experiment.policy
     inputs = 0 if policy.custom else policy.frames * envs.encoder.num_features

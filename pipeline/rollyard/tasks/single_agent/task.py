@@ -12,7 +12,7 @@ from rollyard.config.changes import changed, scheduled_settings
 from rollyard.config.goals import label_of
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact
-from rollyard.core.interfaces import Policy, Task
+from rollyard.core.interfaces import Policy
 from rollyard.core.records import Checked, Evaluation, Plan, Progress
 from rollyard.core.registry import algorithms_with_param
 from rollyard.core.scores import Score
@@ -22,13 +22,15 @@ from rollyard.environment.checks.survey import Survey, survey
 from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.loading.worker_indices import take_worker_indices
 from rollyard.environment.report import never_counted
-from rollyard.environment.source import EnvSource, users_code
+from rollyard.environment.source import EnvSource, SeveralAgentsError, users_code
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, Frontier, series
 from rollyard.storage.trials import value_text
+from rollyard.tasks.env_task import EnvTask
+from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent import preflight
-from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, Rule, acting_as_deployed
+from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, acting_as_deployed, play
 from rollyard.tasks.single_agent.measures import Measured, measure
 from rollyard.tasks.single_agent.score import (
     MAX_PARALLEL_ENVS,
@@ -41,20 +43,19 @@ from rollyard.tasks.single_agent.score import (
     scoring_envs,
 )
 from rollyard.tasks.single_agent.steps import play_with_steps
-from rollyard.tasks.single_agent.video import record_video
+from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
-_BUDGET, _COMPILED_BUDGET = 0.1, 0.5
-_FREE_STEPS = 10_000
+    from rollyard.tasks.recording import Recording
+
 # If sampling beats greedy but not significantly, compare again on this many times the episodes.
 _MORE_EPISODES = 5
 _LONG_EPISODE = 5_000
 
 
-class SingleAgentTask(Task):
+class SingleAgentTask(EnvTask):
     """Every periodic evaluation plays the same seeds, to reduce the variance between them."""
 
     def __init__(self, experiment: Experiment, factory: Any = None) -> None:
@@ -64,12 +65,24 @@ class SingleAgentTask(Task):
         self._envs: EnvBatch | None = None
 
     def check(self, plan: Plan) -> Checked:
-        return preflight.check(self.experiment, self.factory, plan)
+        try:
+            return preflight.check(self.experiment, self.factory, plan)
+        except SeveralAgentsError:
+            return self.for_several_agents().check(plan)
 
-    def survey(self) -> Survey:
+    def survey(self) -> Survey | None:
         if EnvSource.of(self.experiment).is_standard:
             return _survey(self.experiment)
-        return call_in_new_process(str(self.experiment.env), _survey, self.experiment)
+        try:
+            return call_in_new_process(str(self.experiment.env), _survey, self.experiment)
+        except SeveralAgentsError:
+            return self.for_several_agents().survey()
+
+    def for_several_agents(self) -> EnvTask:
+        """Only making the env shows that it has several, unless the experiment says so."""
+        task = changed(self.experiment, {"agents": {}}, "the env").task(self.factory)
+        assert isinstance(task, EnvTask)
+        return task
 
     def open(self) -> dict[str, str]:
         take_worker_indices(self.experiment)
@@ -77,10 +90,6 @@ class SingleAgentTask(Task):
         with self._opened() as envs:
             self._env_kind, self._time_limit = envs.kind, envs.time_limit
         return {"env_kind": self._env_kind}
-
-    def evaluation_budget(self, env_steps: int) -> float:
-        share = _COMPILED_BUDGET if self._env_kind == "compiled" else _BUDGET
-        return max(_FREE_STEPS, share * env_steps)
 
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
         """Also tries sampled actions if training, which samples, clearly beat the greedy policy."""
@@ -151,11 +160,28 @@ class SingleAgentTask(Task):
         experiment = self.experiment
         if rule.given == self._settings.baseline:  # a rule is not its own rival
             experiment = changed(experiment, {"evaluation.baseline": None}, "the rule")
-        with self.outside_a_run() as source:
+        with contextlib.suppress(SeveralAgentsError), self.outside_a_run() as source:
             return score_as_set(rule, source, experiment, with_all_info=True)
+        return self.for_several_agents().score_rule(rule)
 
-    def steps_of(self, player: SingleAgentPolicy | Rule, episodes: int) -> "pd.DataFrame":
-        """A row for each step of the first episodes of the score."""
+    def record(
+        self, policy: Policy, episodes: int, folder: Path, sample: bool | None
+    ) -> "Recording":
+        from rollyard.tasks.single_agent.recording import record_episodes  # imports pyarrow
+
+        policy = require_single_agent(policy, "record")
+        sample = policy.sampled if sample is None else sample
+        with self.outside_a_run() as source:
+            return record_episodes(policy, source, self.experiment, episodes, folder, sample)
+
+    def steps_of(self, player: Policy | Rule, episodes: int) -> "pd.DataFrame":
+        if isinstance(player, Policy):
+            return self._steps_of(require_single_agent(player, "trajectories"), episodes)
+        with contextlib.suppress(SeveralAgentsError):
+            return self._steps_of(player, episodes)
+        return self.for_several_agents().steps_of(player, episodes)
+
+    def _steps_of(self, player: SingleAgentPolicy | Rule, episodes: int) -> "pd.DataFrame":
         import pandas as pd
 
         seed, max_steps = self.experiment.seed, self._settings.max_steps
@@ -237,6 +263,19 @@ class SingleAgentTask(Task):
         with global_generators_seeded(seed, Episodes.SELECTION):
             decide = acting_as_deployed(policy, envs, seeds[0])
             return measure(envs, decide, seeds, self._settings.max_steps, self.experiment.objective)
+
+
+def record_video(policy: SingleAgentPolicy, source: EnvSource, file: Path, seed: int) -> None:
+    """Record the first of the episodes that `score` plays with this seed."""
+    with making_a_rendering_env(file):
+        env = source.with_settings(render_mode="rgb_array").make()
+    with (
+        contextlib.closing(source.batch_of(env)) as envs,
+        frames_into(file, env) as record_frame,
+        global_generators_seeded(seed, Episodes.REPORT),
+    ):
+        seeds = episode_seeds(seed, Episodes.REPORT, range(1))
+        play(envs, acting_as_deployed(policy, envs, seed), seeds, MAX_FRAMES, record_frame)
 
 
 def _ways_to_explore(experiment: Experiment) -> str:

@@ -1,7 +1,6 @@
 """Equals `TorchEngine`, on the same weights and Adam state. A property test compares the two."""
 
 import numpy as np
-from torch import Tensor
 
 from rollyard.algorithms.off_policy.compiled.action_values import QLearning, q_learning_gradient
 from rollyard.algorithms.off_policy.compiled.actor_critic import (
@@ -16,20 +15,8 @@ from rollyard.algorithms.off_policy.torch_engine import Optimizers, trained_weig
 from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, GRAD_NORM
 from rollyard.kernels import specialize
 from rollyard.nn.actor_critic import DenseLayers
-from rollyard.nn.adam import AdamState, compiled_adam_step
+from rollyard.nn.adam import CompiledAdam
 from rollyard.nn.compiled.mlp import BLOCK, Mlp, view_mlp, view_normalizer
-
-
-class _CompiledAdam:
-    def __init__(self, weights: Tensor, adam: AdamState) -> None:
-        tensors = weights, adam.gradient, adam.first_moment, adam.second_moment
-        self._adam, self._arrays = adam, [tensor.numpy() for tensor in tensors]
-        self._step = specialize(compiled_adam_step, *self._arrays, 1.0, 1.0, 1)
-
-    def step(self, lr: float, limit: float) -> float:
-        self._adam.steps += 1
-        norm: float = self._step(*self._arrays, lr, limit, self._adam.steps)
-        return norm
 
 
 class CompiledEngine:
@@ -38,7 +25,7 @@ class CompiledEngine:
     def __init__(self, agent: Agent, optimizers: Optimizers, batch: Minibatch) -> None:
         self._kind, size = agent.network.variant.kind, len(batch.rows)
         self._values, self._policy, self._alpha = map(
-            _CompiledAdam, trained_weights(agent), optimizers
+            CompiledAdam, trained_weights(agent), optimizers
         )
         self._order, self._errors = np.arange(size), np.zeros(size, np.float32)
         self._diagnostics = np.zeros(GRAD_NORM + 1)

@@ -67,8 +67,8 @@ def _act(
     log_probs: np.ndarray,
 ) -> None:
     actor, normalizer, log_std, sampler = acting
-    for first in range(0, len(sampler.rows), BLOCK):
-        rows = sampler.rows[first : first + BLOCK]
+    for first in range(0, len(features), BLOCK):
+        rows = sampler.rows[first : min(first + BLOCK, len(features))]
         forward(actor, normalizer, features, rows)
         sample(
             sampler, first, actor.outputs[: len(rows)], log_std, masks, noise, decisions, log_probs

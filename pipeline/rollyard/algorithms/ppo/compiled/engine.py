@@ -21,6 +21,7 @@ from rollyard.nn.compiled.mlp import (
     Normalizer,
     backward,
     forward,
+    inputs_of,
     transpose_weights,
     view_mlp,
     view_normalizer,
@@ -101,6 +102,18 @@ def _floats(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array, np.float32)
 
 
+@kernel_inlined
+def _forward_critic(
+    critic: Mlp, normalizer: Normalizer, features: np.ndarray, rows: np.ndarray
+) -> None:
+    """A central critic also takes the columns after the observation's, as they are."""
+    inputs = inputs_of(critic)
+    for row in range(len(rows)):
+        for i in range(len(normalizer.mean), features.shape[1]):
+            inputs[row, i] = features[rows[row], i]
+    forward(critic, normalizer, features, rows)
+
+
 @kernel
 def _values(
     critic: Mlp,
@@ -111,7 +124,7 @@ def _values(
 ) -> None:
     transpose_weights(critic)
     for start in range(0, len(rows), BLOCK):
-        forward(critic, normalizer, observations, rows[start : start + BLOCK])
+        _forward_critic(critic, normalizer, observations, rows[start : start + BLOCK])
         for row in range(min(BLOCK, len(rows) - start)):
             values[start + row] = critic.outputs[row, 0]
 
@@ -176,7 +189,7 @@ def _critic_gradient(
     transpose_weights(critic)
     for start in range(0, len(minibatch), BLOCK):
         rows = minibatch[start : start + BLOCK]
-        forward(critic, model.normalizer, batch.inputs.features, rows)
+        _forward_critic(critic, model.normalizer, batch.inputs.features, rows)
         for row in range(len(rows)):
             error = critic.outputs[row, 0] - batch.value_targets[rows[row]]
             loss += error * error * share

@@ -1,10 +1,11 @@
-"""A video of one episode."""
+"""Writing what an env renders to a video file."""
 
 import contextlib
 import errno
 import importlib.util
 import inspect
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,45 +14,48 @@ import numpy as np
 
 from rollyard.core.errors import InputError, user_traceback
 from rollyard.environment.loading.references import find_factory
-from rollyard.environment.source import EnvSource, missing_dependency
-from rollyard.policy.policy import SingleAgentPolicy
-from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
-from rollyard.tasks.single_agent.episodes import acting_as_deployed, play
+from rollyard.environment.source import EnvRecipe, missing_dependency
 
 MAX_FRAMES = 2000
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9", ".gif": None}
 
 
-def record_video(policy: SingleAgentPolicy, source: EnvSource, file: Path, seed: int) -> None:
-    """Record the first of the episodes that `score` plays with this seed."""
+@contextlib.contextmanager
+def making_a_rendering_env(file: Path) -> Iterator[None]:
+    """Make the env with `render_mode="rgb_array"` inside this."""
     if file.suffix.lower() not in _CODECS:
         raise InputError(f"video: {file} must end in one of {', '.join(_CODECS)}.")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame would open the sound card
     try:
-        env = source.with_settings(render_mode="rgb_array").make()
+        yield
     except InputError as error:
         raise InputError(f"video: the env must take render_mode='rgb_array'. {error}") from None
-    with contextlib.closing(source.batch_of(env)) as envs, contextlib.ExitStack() as stack:
-        writers: list[Any] = []
-
-        def record_frame() -> None:
-            frame = _render(env)
-            if not writers:  # only now is there something to put in the file
-                fps = env.metadata.get("render_fps") or 30
-                writers.append(stack.enter_context(_open_writer(file, fps)))
-            writers[0].append_data(frame)
-
-        seeds = episode_seeds(seed, Episodes.REPORT, range(1))
-        with global_generators_seeded(seed, Episodes.REPORT):
-            play(envs, acting_as_deployed(policy, envs, seed), seeds, MAX_FRAMES, record_frame)
 
 
-def can_record(source: EnvSource, env: Any) -> bool:
+@contextlib.contextmanager
+def frames_into(file: Path, env: Any) -> Iterator[Callable[[], None]]:
+    """Yields a function that appends what the env shows now."""
+    writers: list[Any] = []
+
+    def record_frame() -> None:
+        frame = _render(env)
+        if not writers:  # only now is there something to put in the file
+            fps = getattr(env, "metadata", {}).get("render_fps") or 30
+            writers.append(stack.enter_context(_open_writer(file, fps)))
+        writers[0].append_data(frame)
+
+    with contextlib.ExitStack() as stack:
+        yield record_frame
+
+
+def can_record(source: EnvRecipe, env: Any) -> bool:
     """Whether `record_video` can be expected to work, as far as that shows without rendering."""
     has_packages = all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg")))
-    if not has_packages or "rgb_array" not in env.metadata.get("render_modes", ()):
+    if not has_packages or "rgb_array" not in getattr(env, "metadata", {}).get("render_modes", ()):
         return False
-    kind = type(env.unwrapped)
+    kind = type(getattr(env, "unwrapped", env))
+    if kind.__module__.startswith(("pettingzoo.", "mpe2.")):
+        return True
     if kind.__module__.startswith("gymnasium.") and "mujoco" not in kind.__module__:
         return importlib.util.find_spec("pygame") is not None
     made_by = find_factory(source.env) if isinstance(source.env, str) else source.env
@@ -59,9 +63,9 @@ def can_record(source: EnvSource, env: Any) -> bool:
     return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in takes)
 
 
-def _render(env: gymnasium.Env[Any, Any]) -> np.ndarray:
+def _render(env: Any) -> np.ndarray:
     try:
-        frame: Any = env.render()
+        frame: Any = env.render() if hasattr(env, "render") else None
     except gymnasium.error.DependencyNotInstalled as error:
         raise missing_dependency(error, "video") from None
     except NotImplementedError:

@@ -1,0 +1,233 @@
+"""What a `TeamTrainer` asks of an algorithm, and those in which each policy learns on its own."""
+
+import abc
+import functools
+import math
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from rollyard.algorithms.multi_agent.central_critic import CentralCritic, StateScaler
+from rollyard.algorithms.multi_agent.rollouts import AgentRollouts, Rollouts
+from rollyard.algorithms.off_policy import trainer as off_policy
+from rollyard.algorithms.off_policy.network import ReplayNetwork
+from rollyard.algorithms.off_policy.update import Updater as ReplayUpdater
+from rollyard.algorithms.ppo import trainer as ppo
+from rollyard.algorithms.ppo.update import Updater as PPOUpdater
+from rollyard.config.params import scheduled
+from rollyard.config.schema import Experiment
+from rollyard.environment.multi_agent.games import Spaces
+from rollyard.nn.actor_critic import AnyActorCritic
+from rollyard.nn.building import build_as, build_network
+from rollyard.nn.network import Network
+from rollyard.nn.placement import choose_engine
+from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.starting import starting_tensors
+from rollyard.sampling.collector import Actor
+from rollyard.sampling.rollout import Rollout
+from rollyard.seeds import Draws, generator
+from rollyard.tasks.multi_agent.roster import Roster
+
+_STATE_FILE = "learners.pkl"
+
+
+class Layout(NamedTuple):
+    """What training knows of the game. The lists have an entry for each policy."""
+
+    roster: Roster
+    spaces: list[Spaces]
+    places: list[slice]  # of its agents, among the trained ones
+    state_size: int
+
+
+class Learner(abc.ABC):
+    """Its class methods are all that an env runner needs of it."""
+
+    networks: Sequence[Network]  # one for each policy
+
+    def __init__(self, experiment: Experiment, layout: Layout, device: torch.device) -> None:
+        self.experiment, self.layout = experiment, layout
+        self.params: Any = experiment.params
+
+    @classmethod
+    @abc.abstractmethod
+    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> Network:
+        """That policy's, on the CPU. Each call gives the same weights."""
+
+    @classmethod
+    @abc.abstractmethod
+    def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor: ...
+
+    @classmethod
+    def new_rollouts(cls, experiment: Experiment, layout: Layout) -> list[Rollouts]:
+        """Each gives one of the rollouts that `learn` takes."""
+        params: Any = experiment.params
+        settings = params.gamma, params.clip_rewards or math.inf, layout.state_size > 0
+        return [AgentRollouts(index, at, *settings) for index, at in enumerate(layout.places)]
+
+    @abc.abstractmethod
+    def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
+        """From the experience between those env steps."""
+
+    @abc.abstractmethod
+    def metrics(self) -> dict[str, float]: ...
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, str]: ...
+
+    @abc.abstractmethod
+    def start_from(self, index: int, policy: SingleAgentPolicy) -> None: ...
+
+    @abc.abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    @abc.abstractmethod
+    def load(self, folder: Path) -> None: ...
+
+    def _by_policy(self, metrics: Sequence[dict[str, float]]) -> dict[str, float]:
+        if len(metrics) == 1:
+            return metrics[0]
+        each = zip(self.layout.roster.policies, metrics, strict=True)
+        return {f"policy/{name}/{key}": value for name, own in each for key, value in own.items()}
+
+
+def seed_of_policy(experiment: Experiment, index: int) -> int:
+    return int(generator(experiment.seed, Draws.WEIGHTS, index).integers(2**31))
+
+
+class IndependentPPO(Learner):
+    """With a state it is MAPPO (Yu et al., 2022, arXiv:2103.01955), whose critics see that too."""
+
+    def __init__(self, experiment: Experiment, layout: Layout, device: torch.device) -> None:
+        super().__init__(experiment, layout, device)
+        self._updaters = []
+        for index in range(len(layout.spaces)):
+            network = self.new_network(experiment, layout, index).move_to(device)
+            engine, seed = (
+                choose_engine(self.params.engine, network),
+                seed_of_policy(experiment, index),
+            )
+            second_core = ppo.has_second_core(experiment)
+            self._updaters.append(
+                PPOUpdater(network, self.params, engine, seed, has_second_core=second_core)
+            )
+        self.networks = [updater.network for updater in self._updaters]
+        self._scalers = [StateScaler(layout.state_size) for _ in self._updaters]
+        self._reports: list[dict[str, float]] = [{} for _ in self._updaters]
+
+    @classmethod
+    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> AnyActorCritic:
+        seed, normalized = (
+            seed_of_policy(experiment, index),
+            dict(experiment.params)["normalize_observations"],
+        )
+        parts = *layout.spaces[index], experiment.policy, seed, normalized
+        if not layout.state_size:
+            return build_network(*parts)
+        rng = generator(seed, Draws.WEIGHTS)
+        return build_as(
+            functools.partial(CentralCritic, rng=rng, state_size=layout.state_size), *parts
+        )
+
+    @classmethod
+    def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor:
+        params: Any = experiment.params
+        return ppo.actor_for(params, network, rows)
+
+    def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
+        coefficients = ppo.coefficients_at(self.params, before / self.experiment.steps)
+        for index, (updater, rollout) in enumerate(zip(self._updaters, rollouts, strict=True)):
+            if rollout.env_steps == 0:  # none of its agents has finished a transition
+                continue
+            if size := self.layout.state_size:
+                states, finals = rollout.inputs.features, rollout.final_inputs.features
+                self._scalers[index].add(states[:-1, :, -size:][rollout.real])
+                for each in (states[..., -size:], finals[:, -size:]):
+                    each[:] = self._scalers[index].scaled(each)
+            self._reports[index] = updater.update(rollout, coefficients, before)
+
+    def metrics(self) -> dict[str, float]:
+        return self._by_policy(list(map(ppo.metrics_of_update, self._reports)))
+
+    def facts(self) -> dict[str, str]:
+        return self._updaters[0].facts()
+
+    def start_from(self, index: int, policy: SingleAgentPolicy) -> None:
+        self._updaters[index].start_from(ppo.tensors_to_start_from(policy, self.experiment.policy))
+
+    def save(self, folder: Path) -> None:
+        states = [
+            (updater.network.arrays(), updater.get_state(), scaler.get_state(), report)
+            for updater, scaler, report in zip(
+                self._updaters, self._scalers, self._reports, strict=True
+            )
+        ]
+        (folder / _STATE_FILE).write_bytes(pickle.dumps(states))
+
+    def load(self, folder: Path) -> None:
+        states = pickle.loads((folder / _STATE_FILE).read_bytes())
+        for index, (arrays, of_updater, of_scaler, report) in enumerate(states):
+            self._updaters[index].network.load_arrays(arrays)
+            self._updaters[index].set_state(of_updater)
+            self._scalers[index].set_state(of_scaler)
+            self._reports[index] = report
+
+
+class IndependentDQN(Learner):
+    """Each policy has a replay buffer of its own, which its agents share."""
+
+    def __init__(self, experiment: Experiment, layout: Layout, device: torch.device) -> None:
+        super().__init__(experiment, layout, device)
+
+        def new_updater(index: int) -> ReplayUpdater:
+            columns = experiment.num_envs * len(list(layout.roster.policies.values())[index])
+            return ReplayUpdater(
+                lambda: self.new_network(experiment, layout, index).move_to(device),
+                self.params.model_copy(update={"num_envs": columns}),
+                seed_of_policy(experiment, index),
+            )
+
+        self._updaters = list(map(new_updater, range(len(layout.spaces))))
+        self.networks = [updater.network for updater in self._updaters]
+        self._schedules: dict[str, float] = {}
+
+    @classmethod
+    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> ReplayNetwork:
+        return off_policy.new_network(
+            experiment, layout.spaces[index], seed_of_policy(experiment, index)
+        )
+
+    @classmethod
+    def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor:
+        epsilon_at = functools.partial(off_policy.epsilon_at, experiment)
+        return off_policy.actor_for(experiment, network, rows, epsilon_at)
+
+    def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
+        progress = min(before / self.experiment.steps, 1.0)
+        lr = scheduled(self.params.lr, self.params.lr_schedule, progress)
+        for updater, rollout in zip(self._updaters, rollouts, strict=True):
+            updater.store(rollout)
+            updater.update(before, after, lr, progress)
+        epsilon = off_policy.epsilon_at(self.experiment, after)
+        self._schedules = {"update/lr": lr, "update/epsilon": epsilon}
+
+    def metrics(self) -> dict[str, float]:
+        return self._by_policy([updater.metrics() for updater in self._updaters]) | self._schedules
+
+    def facts(self) -> dict[str, str]:
+        return self._updaters[0].facts()
+
+    def start_from(self, index: int, policy: SingleAgentPolicy) -> None:
+        self._updaters[index].start_from(starting_tensors(policy, self.experiment.policy))
+
+    def save(self, folder: Path) -> None:
+        for index, updater in enumerate(self._updaters):
+            (own := folder / f"learner_{index}").mkdir()
+            updater.save(own)
+
+    def load(self, folder: Path) -> None:
+        for index, updater in enumerate(self._updaters):
+            updater.load(folder / f"learner_{index}")

@@ -1,0 +1,68 @@
+"""The params of MAPPO, VDN, QMIX and MADDPG. Independent PPO and DQN keep their own."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from rollyard.algorithms.off_policy.params import MinibatchSize, SomeShare, UpdatesPerStep
+from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, LOGITS, Variant
+from rollyard.algorithms.ppo.params import PPOParams
+from rollyard.config.fields import AnyCase, Count, NotNegative, Positive, Schedule, Share, Switch
+from rollyard.config.params import EnvCount, RolloutParams
+
+if TYPE_CHECKING:
+    from rollyard.environment.spaces.actions import ActionDecoder
+
+
+class MAPPOParams(PPOParams):
+    entropy_coef: NotNegative = 0.01
+
+
+class JointParams(RolloutParams):
+    num_envs: EnvCount = 16
+    rollout_steps: Count = 8
+    gamma: Share = 0.99
+    normalize_observations: Switch = True
+    normalize_rewards: Switch = True
+    minibatch_size: MinibatchSize = 128
+    updates_per_step: UpdatesPerStep = 0.1
+    lr: Positive = 1e-3
+    lr_schedule: Schedule = "linear"
+    max_grad_norm: Positive | None = 10.0
+    buffer_size: Annotated[Count, Field(le=10**8)] = 200_000
+    learning_starts: Count = 1000
+    n_step: Annotated[Count, Field(le=100)] = 3
+    tau: SomeShare = 0.01
+    epsilon: Share = 0.05
+    engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        raise NotImplementedError
+
+    def epsilon_at(self, env_steps: int, budget: int, is_new: bool) -> float:
+        """The share of random actions. `is_new` is false for a run that starts from a policy."""
+        return 1.0 if is_new and env_steps < self.learning_starts else self.epsilon
+
+
+class VDNParams(JointParams):
+    exploration_share: SomeShare = 0.3
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        return Variant(ACTION_VALUES)
+
+    def epsilon_at(self, env_steps: int, budget: int, is_new: bool) -> float:
+        left = max(1 - env_steps / (self.exploration_share * budget), 0.0) if is_new else 0.0
+        falling = self.epsilon + (1 - self.epsilon) * left
+        return max(falling, super().epsilon_at(env_steps, budget, is_new))
+
+
+class QMIXParams(VDNParams):
+    mixer_size: Annotated[Count, Field(le=1024)] = 32
+
+
+class MADDPGParams(JointParams):
+    epsilon: Annotated[Share, Field(lt=1)] = 0.05
+    noise_std: Annotated[NotNegative, Field(le=10)] = 0.2
+
+    def variant(self, decoder: "ActionDecoder") -> Variant:
+        return Variant(LOGITS if decoder.num_options else DETERMINISTIC, noise_std=self.noise_std)

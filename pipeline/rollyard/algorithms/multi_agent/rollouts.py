@@ -1,0 +1,165 @@
+"""From the steps of a game to each agent's own transitions, in the form that one agent has them.
+
+An agent's transition runs from one of its decisions to its next, or to the end of its episode. Its
+reward is the sum of all that the agent got in between, and it is discounted as one step.
+"""
+
+import copy
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rollyard.algorithms.multi_agent.collector import Record
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.kernels import kernel
+from rollyard.sampling.collector import tally
+from rollyard.sampling.rollout import Rollout
+
+
+class Rollouts(Protocol):
+    """It turns records into what a learner takes, and may carry something over to the next."""
+
+    def of(self, record: Record) -> Rollout: ...
+
+    def get_state(self) -> Any: ...
+
+    def set_state(self, state: Any) -> None: ...
+
+
+class _Turns(NamedTuple):
+    """The part of a `Record` for one policy, as [time, columns]."""
+
+    acting: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class _Waiting(NamedTuple):
+    """For each column, a decision whose transition had not ended when the last rollout did."""
+
+    is_open: np.ndarray
+    rewards: np.ndarray  # so far
+    inputs: Inputs
+    decisions: np.ndarray
+    log_probs: np.ndarray
+
+
+class AgentRollouts:
+    """The rollouts of the policy `index`, with a column for each of its agents in each env.
+
+    A column's transitions lie at the end of the rollout, after rows that are not `real`. With
+    `with_states`, the state of the game follows the features in each row.
+    """
+
+    def __init__(
+        self, index: int, places: slice, gamma: float, reward_limit: float, with_states: bool
+    ) -> None:
+        self._index, self._places, self._with_states = index, places, with_states
+        self._gamma, self._reward_limit = gamma, reward_limit
+        self._waiting: _Waiting | None = None
+        self._sums = np.zeros((0, 3))  # as in a `Collector`
+
+    def of(self, record: Record) -> Rollout:
+        inputs, decisions, log_probs, final_inputs = record.policies[self._index]
+        steps, columns = log_probs.shape
+        turns = _Turns._make(
+            part[:, self._places].reshape(-1, columns).copy() for part in record[1:5]
+        )
+        if self._with_states:
+            inputs = _with_states(inputs, record.states)
+        if self._waiting is None:
+            blank = inputs.at(0), decisions[0], log_probs[0]
+            self._waiting = _Waiting(np.zeros(columns, bool), np.zeros(columns), *blank)
+            self._sums = np.zeros((columns, 3))
+        waiting = self._waiting
+        is_open, rewards = waiting.is_open, waiting.rewards
+        # In these, time 0 is the decision that was waiting.
+        inputs = Inputs._make(map(_after, waiting.inputs, inputs))
+        decisions, log_probs = (
+            _after(waiting.decisions, decisions),
+            _after(waiting.log_probs, log_probs),
+        )
+
+        rollout = Rollout.blank(inputs.at(0), decisions.shape[2], steps)
+        times, end_times = np.zeros((2, steps + 1, columns), np.int64)
+        _find_transitions(turns, is_open, rewards, rollout, times, end_times)
+        everyone = np.arange(columns)
+        chosen = times[:-1], everyone
+        ends = end_times[:-1][rollout.truncated], rollout.truncated.nonzero()[1]
+        final_inputs = final_inputs.at(ends)
+        if self._with_states:
+            states = record.final_states[ends[0], ends[1] % record.ended.shape[1]]
+            final_inputs = final_inputs._replace(
+                features=np.hstack([final_inputs.features, states])
+            )
+        rollout = rollout._replace(
+            inputs=inputs.at((times, everyone)),
+            decisions=decisions[chosen],
+            log_probs=log_probs[chosen],
+            final_inputs=final_inputs,
+        )
+        last = np.where(is_open, times[-1], 0), everyone
+        self._waiting = _Waiting(
+            is_open, rewards, inputs.at(last), decisions[last], log_probs[last]
+        )
+        tally(rollout, self._sums, self._gamma, self._reward_limit)
+        return rollout
+
+    def get_state(self) -> Any:
+        return copy.deepcopy((self._waiting and tuple(self._waiting), self._sums))
+
+    def set_state(self, state: Any) -> None:
+        waiting, self._sums = copy.deepcopy(state)
+        self._waiting = waiting and _Waiting._make(waiting)
+
+
+@kernel
+def _find_transitions(
+    turns: _Turns,
+    is_open: np.ndarray,
+    open_rewards: np.ndarray,
+    rollout: Rollout,
+    times: np.ndarray,
+    end_times: np.ndarray,
+) -> None:
+    """Go back through each column, and fill in the rollout's rewards and flags from its end.
+
+    `times` gets 1 + the step of each row's decision, or 0 for the one that was waiting. Its last
+    row is what the last transition leads to. That is a decision which is about to be made, or one
+    that now waits. `end_times` gets the step that ended an episode.
+    """
+    steps, columns = turns.rewards.shape
+    rollout.rewards[:] = rollout.terminated[:] = rollout.truncated[:] = rollout.real[:] = 0
+    for column in range(columns):
+        was_open, earlier_rewards = is_open[column], open_rewards[column]
+        is_open[column], times[steps, column] = False, steps + 1
+        row, reward, end_time = steps, 0.0, 0
+        is_complete, terminated, truncated = turns.acting[steps, column], False, False
+        for t in range(steps - 1, -2, -1):
+            if t >= 0 and (turns.terminated[t, column] or turns.truncated[t, column]):
+                terminated, truncated = turns.terminated[t, column], turns.truncated[t, column]
+                is_complete, reward, end_time = True, 0.0, t
+            reward += turns.rewards[t, column] if t >= 0 else earlier_rewards
+            if not (turns.acting[t, column] if t >= 0 else was_open):
+                continue
+            if is_complete:
+                row -= 1
+                rollout.rewards[row, column], rollout.real[row, column] = reward, True
+                rollout.terminated[row, column] = terminated
+                rollout.truncated[row, column] = truncated
+                end_times[row, column] = end_time
+            else:
+                is_open[column], open_rewards[column] = True, reward
+            times[row, column] = t + 1
+            is_complete, terminated, truncated, reward = True, False, False, 0.0
+
+
+def _after(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    return np.concatenate([first[None], rest])
+
+
+def _with_states(inputs: Inputs, states: np.ndarray) -> Inputs:
+    agents = inputs.features.shape[1] // states.shape[1]
+    features = np.concatenate([inputs.features, np.tile(states, (1, agents, 1))], axis=2)
+    return inputs._replace(features=features)

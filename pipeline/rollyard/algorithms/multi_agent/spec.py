@@ -1,0 +1,215 @@
+"""The defaults and capabilities of the algorithms for several agents."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.algorithms.multi_agent.params import (
+    MADDPGParams,
+    MAPPOParams,
+    QMIXParams,
+    VDNParams,
+)
+from rollyard.algorithms.off_policy.spec import SPECS as OFF_POLICY_SPECS
+from rollyard.algorithms.ppo.params import PPOParams
+from rollyard.algorithms.ppo.spec import SPECS as PPO_SPECS
+from rollyard.config.agents import AgentSettings
+from rollyard.config.fields import ConflictError
+from rollyard.config.params import GAMMAS, Params
+from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import AlgorithmSpec, Policy, Trainer
+from rollyard.nn.placement import COMPILED_ENGINE_LIMIT
+from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
+from rollyard.tasks.single_agent.sampling_spec import check_engine, require_plain_module
+from rollyard.tasks.single_agent.spec import (
+    CONTINUOUS,
+    ONE_CHOICE,
+    network_memory,
+    observation_bytes,
+)
+
+if TYPE_CHECKING:
+    from rollyard.algorithms.multi_agent.learners import Learner
+    from rollyard.environment.multi_agent.batch import GameBatch
+    from rollyard.tasks.multi_agent.roster import Roster
+
+_PRESETS = Path(__file__).with_name("presets.yaml")
+_PPO, _DQN = PPO_SPECS[0], OFF_POLICY_SPECS[0]
+_USES = frozenset(OPTIONAL_SETTINGS) - {"dataset", "objective", "resources.learners"}
+_OFF_POLICY_USES = _USES & _DQN.uses
+_LEARNERS = "rollyard.algorithms.multi_agent.learners"
+_JOINT_LEARNER = "rollyard.algorithms.multi_agent.joint.learner:JointLearner"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamSpec(GameAlgorithmSpec):
+    """An algorithm that `TeamTrainer` runs.
+
+    Attributes:
+        learner: the name of its `Learner` class, which imports torch.
+        one_agent: the spec of the algorithm for one agent that it is built on, if there is one.
+        unused_params: those of that algorithm's params that it has no use for.
+    """
+
+    learner: str
+    one_agent: AlgorithmSpec | None = None
+    unused_params: tuple[str, ...] = ()
+    uses: frozenset[str] = _USES
+    presets: Path | None = _PRESETS
+
+    def learner_class(self) -> "type[Learner]":
+        found: type[Learner] = pkgutil.resolve_name(self.learner)
+        return found
+
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        from rollyard.algorithms.multi_agent.trainer import TeamTrainer
+        from rollyard.nn.devices import training_device
+
+        return TeamTrainer(experiment, training_device(bool(experiment.resources.gpus)))
+
+    def needs_ray(self, experiment: Experiment) -> bool:
+        return bool(experiment.resources.env_runners)
+
+    def check_settings(self, experiment: Experiment) -> None:
+        params, resources = experiment.params, experiment.resources
+        agents, usual = experiment.agents or AgentSettings(), AgentSettings()
+        for name in self.unused_params:
+            if getattr(params, name) != type(params).model_fields[name].default:
+                text = f"with several agents, {self.name} has no use for this. Leave it out."
+                raise ConflictError([f"params.{name}"], text)
+        if (resources.env_processes or 1) > 1 or resources.env_copies not in _SHARING_A_PROCESS:
+            key = "env_processes" if (resources.env_processes or 1) > 1 else "env_copies"
+            raise ConflictError(
+                [f"resources.{key}"],
+                "the copies of an env with several agents share a process. To use more "
+                "processes, set resources.env_runners.",
+            )
+        for name in ("league_size", "league_every"):
+            if agents.self_play != "league" and getattr(agents, name) != getattr(usual, name):
+                keys = [f"agents.{name}", "agents.self_play"]
+                raise ConflictError(keys, "the first is for self_play: league. Leave it out.")
+        allowed = ["none"] if self.needs_common_reward else ["none", "latest"]
+        if self.one_agent is None and agents.self_play not in allowed:
+            raise ConflictError(
+                ["algorithm", "agents.self_play"],
+                f"{self.name} learns from all the trained agents' steps together, so it cannot "
+                "play against itself in this way. Use ppo, mappo or dqn.",
+            )
+        check_engine(experiment)
+
+    def check_on(self, experiment: Experiment, envs: "GameBatch", roster: "Roster") -> None:
+        params, groups = dict(experiment.params), envs.groups[: len(roster.policies)]
+        if not isinstance(experiment.params, PPOParams) or self.needs_state:
+            require_plain_module(experiment)
+        has_images = any(group.encoder.images for group in groups)
+        if has_images and params["engine"] == "compiled":
+            raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
+        if params.get("mixed_precision") and not has_images:
+            raise InputError("params.mixed_precision: this is for images. Leave it out.")
+
+    def memory_needs(
+        self, experiment: Experiment, envs: "GameBatch", roster: "Roster"
+    ) -> dict[str, int]:
+        params, groups = dict(experiment.params), envs.groups[: len(roster.policies)]
+        step = sum(group.num_agents * observation_bytes(group) for group in groups)
+        stacked = experiment.policy.frames * step
+        rows = min(params["num_envs"] * params["rollout_steps"], experiment.steps)
+        needs = {
+            "params.num_envs and params.rollout_steps": rows * stacked,
+            "policy.hidden": sum(sum(network_memory(experiment, g, 2).values()) for g in groups),
+        }
+        stored = min(params.get("buffer_size", 0), experiment.steps)
+        if self.one_agent is None:
+            needs["params.buffer_size"] = stored * (stacked + envs.states[0].nbytes)
+        elif stored:
+            needs["params.buffer_size"] = stored * sum(map(observation_bytes, groups))
+        return needs
+
+    def notices(self, experiment: Experiment) -> list[str]:
+        return (self.one_agent or _DQN).notices(experiment)
+
+    def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:
+        return self.one_agent.default_search(params) if self.one_agent else self.search
+
+    def settings_to_start_from(self, policy: Policy, experiment: Experiment) -> dict[str, Any]:
+        from rollyard.policy.starting import settings_to_start_from
+        from rollyard.policy.team import Team
+
+        if not isinstance(policy, Team):
+            raise InputError("init_from: that run has one agent. Name a run with several.")
+        first = next(iter(policy.policies.values()))
+        if self.one_agent is not None:
+            return self.one_agent.settings_to_start_from(first, experiment)
+        heads = ["values"] if self.needs_common_reward else ["distribution", "squashed"]
+        settings = settings_to_start_from(first, experiment.policy, heads)
+        if settings["policy.memory"] != "none" or "atoms" in first._network.tensors:
+            raise InputError(
+                f"init_from: that team has a memory or atoms, and {self.name} has not."
+            )
+        return settings
+
+
+_SHARING_A_PROCESS = None, "any", "distinct_indices"
+_ON_POLICY: dict[str, Any] = {
+    "learner": f"{_LEARNERS}:IndependentPPO",
+    "one_agent": _PPO,
+    "search": _PPO.search,
+    "live_params": _PPO.live_params,
+}
+_JOINT: dict[str, Any] = {
+    "learner": _JOINT_LEARNER,
+    "uses": _OFF_POLICY_USES,
+    "defaults": {"steps": 300_000, "policy": {"activation": "relu"}},
+    "live_params": (
+        *("lr", "gamma", "minibatch_size", "max_grad_norm", "updates_per_step", "n_step"),
+        *("tau", "epsilon", "noise_std"),
+    ),
+    "search": {**GAMMAS, "n_step": (1, 3, 5), "tau": (0.003, 0.01, 0.03)},
+    "takes_turns": False,
+    "can_sample": False,
+}
+_OF_A_TEAM: dict[str, Any] = {"actions": (ONE_CHOICE,), "needs_common_reward": True}
+
+SPECS = [
+    TeamSpec(
+        name="mappo",
+        params=MAPPOParams,
+        needs_state=True,
+        unused_params=("overlap_sampling", "action_noise", "exploration"),
+        **_ON_POLICY,
+    ),
+    TeamSpec(name="vdn", params=VDNParams, **_JOINT, **_OF_A_TEAM),
+    TeamSpec(name="qmix", params=QMIXParams, needs_state=True, **_JOINT, **_OF_A_TEAM),
+    TeamSpec(
+        name="maddpg",
+        params=MADDPGParams,
+        needs_state=True,
+        actions=(ONE_CHOICE, CONTINUOUS),
+        **_JOINT,
+    ),
+]
+# These take the place of the algorithms of the same names where an env has several agents.
+OTHER_VERSIONS = [
+    TeamSpec(
+        name="ppo",
+        params=_PPO.params,
+        unused_params=("overlap_sampling", "action_noise"),
+        **_ON_POLICY,
+    ),
+    TeamSpec(
+        name="dqn",
+        params=_DQN.params,
+        learner=f"{_LEARNERS}:IndependentDQN",
+        one_agent=_DQN,
+        unused_params=("her", "action_noise"),
+        uses=_OFF_POLICY_USES,
+        defaults=_DQN.defaults,
+        search=_DQN.search,
+        live_params=_DQN.live_params,
+        actions=(ONE_CHOICE,),
+        can_sample=False,
+    ),
+]

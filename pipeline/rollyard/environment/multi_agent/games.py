@@ -1,0 +1,285 @@
+"""One interface over PettingZoo's two APIs and RLlib's MultiAgentEnv. It imports none of them."""
+
+import abc
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium import Space, spaces
+
+from rollyard.core.errors import InputError
+from rollyard.environment.spaces.observations import ObservationError
+
+MAX_AGENTS = 1000
+
+# The env's own key for an agent. Everywhere else an agent goes by its name, which is `str` of that.
+AgentId = Hashable
+Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
+
+
+class Turn(NamedTuple):
+    """What a reset or a step gave."""
+
+    acting: list[AgentId]  # those who act next
+    observations: Mapping[AgentId, Any]  # theirs, and any others that the env gave
+    infos: Mapping[AgentId, Any]
+    rewards: Mapping[AgentId, Any]
+    ended: dict[AgentId, bool]  # those whose episodes ended, and whether by truncation
+    is_over: bool
+
+
+class Game(abc.ABC):
+    """`breaches` has the departures from the env's API that training can live with, by subject."""
+
+    api: str
+
+    def __init__(self, env: Any, time_limit: int | None) -> None:
+        self.env, self.time_limit = env, time_limit
+        self.breaches: dict[str, str] = {}
+        ids = self._possible_agents()
+        self.ids = {str(agent): agent for agent in ids}
+        if not ids or len(self.ids) < len(ids):
+            raise InputError(
+                f"env: its possible_agents are {ids!r:.200}. Set `self.possible_agents` in its "
+                "constructor to a list that names each agent once, those that join later too."
+            )
+        if len(ids) > MAX_AGENTS:
+            raise InputError(f"env: it has {len(ids):,} agents, past the limit of {MAX_AGENTS:,}.")
+        self.spaces = {name: self._checked_spaces(agent) for name, agent in self.ids.items()}
+        self._present: dict[AgentId, None] = {}  # a set that keeps its order
+        self._elapsed = 0
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return getattr(self.env, "metadata", None) or {}
+
+    def reset(self, seed: int) -> Turn:
+        turn = self._reset(seed)
+        if turn.is_over:
+            raise ObservationError("`reset` left no agent to act. It must fill `self.agents`")
+        self._present, self._elapsed = dict.fromkeys(turn.acting), 0
+        return turn
+
+    def step(self, actions: dict[AgentId, Any]) -> Turn:
+        turn, present = self._step(actions), self._present
+        self._elapsed += 1
+        for agent in turn.ended:
+            present.pop(agent, None)
+        if turn.is_over:
+            return turn._replace(ended=dict.fromkeys(present, False) | turn.ended)
+        if self._elapsed == self.time_limit:
+            ended = dict.fromkeys(present, True) | turn.ended
+            observations = self._observations_at_time_limit(turn)
+            return turn._replace(acting=[], observations=observations, ended=ended, is_over=True)
+        present.update(dict.fromkeys(turn.acting))
+        return turn
+
+    def state(self) -> np.ndarray | None:
+        """The env's own `state()` as flat numbers, if it has one."""
+        if not callable(method := getattr(self.env, "state", None)):
+            return None
+        try:
+            state = method()
+        except NotImplementedError:
+            return None
+        if isinstance(state, Mapping):
+            state = spaces.flatten(self.env.state_space, state)
+        return None if state is None else np.asarray(state, np.float32).ravel()
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def _possible_agents(self) -> list[AgentId]:
+        return list(getattr(self.env, "possible_agents", ()))
+
+    def _spaces(self, agent: AgentId) -> Spaces:
+        return self.env.observation_space(agent), self.env.action_space(agent)
+
+    def _checked_spaces(self, agent: AgentId) -> Spaces:
+        try:
+            both = self._spaces(agent)
+        except (AttributeError, LookupError, TypeError) as error:
+            both = error, error  # type: ignore[assignment]
+        for kind, space in zip(("observation", "action"), both, strict=True):
+            if not isinstance(space, Space):
+                raise InputError(
+                    f"env: the {kind} space of {agent} is {space!r:.200}. Give each agent both, by "
+                    "the methods observation_space(agent) and action_space(agent), or for RLlib "
+                    "by the dicts observation_spaces and action_spaces."
+                )
+        return both
+
+    def _observations_at_time_limit(self, turn: Turn) -> Mapping[AgentId, Any]:
+        return turn.observations
+
+    @abc.abstractmethod
+    def _reset(self, seed: int) -> Turn: ...
+
+    @abc.abstractmethod
+    def _step(self, actions: dict[AgentId, Any]) -> Turn: ...
+
+
+class ParallelGame(Game):
+    """Everyone in the env's `agents` acts at each step."""
+
+    api = "PettingZoo Parallel"
+
+    def _reset(self, seed: int) -> Turn:
+        observations, infos = _dicts(self.env.reset(seed=seed), "reset", _OF_RESET)
+        acting = list(getattr(self.env, "agents", ()))
+        return Turn(acting, observations, infos, {}, {}, not acting)
+
+    def _step(self, actions: dict[AgentId, Any]) -> Turn:
+        observations, rewards, terminations, truncations, infos = _dicts(
+            self.env.step(actions), "step", _OF_STEP
+        )
+        listed = self.env.agents
+        acting = [each for each in listed if not (terminations.get(each) or truncations.get(each))]
+        ended = {}
+        if acting != list(self._present):
+            for agent in [each for each in self._present if each not in acting]:
+                ended[agent] = bool(truncations.get(agent) and not terminations.get(agent))
+                if agent in listed:
+                    self.breaches["ended agents"] = (
+                        f"{agent} has ended and is still in `agents`. It gets no more actions"
+                    )
+                elif not (terminations.get(agent) or truncations.get(agent)):
+                    self.breaches["vanished agents"] = (
+                        f"{agent} left `agents` with no termination or truncation. That counts as "
+                        "a termination, which is wrong for a time limit"
+                    )
+        return Turn(acting, observations, infos, rewards, ended, not acting)
+
+
+class TurnBasedGame(Game):
+    """One agent acts at each step. The steps that only retire an agent are taken here too.
+
+    A reward is passed on at the step that gives it, from `rewards`. If `last()` later gives that
+    agent another sum, `last()` counts.
+    """
+
+    api = "PettingZoo AEC"
+
+    def _reset(self, seed: int) -> Turn:
+        self.env.reset(seed=seed)
+        self._since_last_turn: dict[AgentId, float] = {}
+        return self._next_turn({})
+
+    def _step(self, actions: dict[AgentId, Any]) -> Turn:
+        (action,) = actions.values()
+        self.env.step(action)
+        rewards = {agent: reward for agent, reward in self.env.rewards.items() if reward}
+        for agent, reward in rewards.items():
+            self._since_last_turn[agent] = self._since_last_turn.get(agent, 0.0) + reward
+        return self._next_turn(rewards)
+
+    def _next_turn(self, rewards: dict[AgentId, Any]) -> Turn:
+        env, observations, infos = self.env, dict[AgentId, Any](), dict[AgentId, Any]()
+        ended: dict[AgentId, bool] = {}
+        while env.agents:
+            agent = env.agent_selection
+            if agent in ended:
+                return self._without_retiring(Turn([], observations, infos, rewards, ended, True))
+            observations[agent], total, terminated, truncated, infos[agent] = env.last()
+            given = self._since_last_turn.pop(agent, 0.0)
+            if total != given and not math.isclose(total, given, rel_tol=1e-4, abs_tol=1e-6):
+                rewards[agent] = rewards.get(agent, 0.0) + total - given
+                self.breaches["cumulative rewards"] = (
+                    f"`last()` gave {agent} a reward of {total:g}, where its `rewards` since its "
+                    f"last turn add up to {given:g}. The first is used. In `step`, zero the acting "
+                    "agent's `_cumulative_rewards`, set all `rewards`, and then call "
+                    "`_accumulate_rewards()`"
+                )
+            if not (terminated or truncated):
+                return Turn([agent], observations, infos, rewards, ended, False)
+            ended[agent] = not terminated
+            env.step(None)
+        return Turn([], observations, infos, rewards, ended, True)
+
+    def _without_retiring(self, turn: Turn) -> Turn:
+        """An agent that has ended is selected again. If all have ended, the episode is over."""
+        env = self.env
+        text = "`step(None)` does not remove an agent that has ended. Call `_was_dead_step` there"
+        if not all(env.terminations[each] or env.truncations[each] for each in env.agents):
+            raise ObservationError(text)
+        self.breaches["dead steps"] = text
+        ended = {agent: not env.terminations[agent] for agent in env.agents} | turn.ended
+        return turn._replace(ended=ended, observations=self._observations_at_time_limit(turn))
+
+    def _observations_at_time_limit(self, turn: Turn) -> Mapping[AgentId, Any]:
+        return {agent: self.env.observe(agent) for agent in self.env.agents} | {**turn.observations}
+
+
+class RLlibGame(Game):
+    """Those who are given an observation act next."""
+
+    api = "RLlib MultiAgentEnv"
+
+    def _possible_agents(self) -> list[AgentId]:
+        env = self.env
+        return list(env.possible_agents or env.observation_spaces or env.agents)
+
+    def _spaces(self, agent: AgentId) -> Spaces:
+        return self.env.get_observation_space(agent), self.env.get_action_space(agent)
+
+    def _reset(self, seed: int) -> Turn:
+        observations, infos = _dicts(self.env.reset(seed=seed), "reset", _OF_RESET)
+        return Turn(list(observations), observations, infos, {}, {}, False)
+
+    def _step(self, actions: dict[AgentId, Any]) -> Turn:
+        observations, rewards, terminations, truncations, infos = _dicts(
+            self.env.step(actions), "step", _OF_STEP
+        )
+        if "__all__" not in terminations:
+            raise ObservationError(
+                "the terminations lack the key '__all__', which says whether the episode is over"
+            )
+        is_over = bool(terminations["__all__"] or truncations.get("__all__"))
+        ended = {}
+        for agent in self._present:
+            if terminations.get(agent):
+                ended[agent] = False
+            elif truncations.get(agent) or is_over:
+                ended[agent] = bool(truncations.get(agent) or not terminations["__all__"])
+        acting = [
+            agent
+            for agent in observations
+            if not (is_over or terminations.get(agent) or truncations.get(agent))
+        ]
+        return Turn(acting, observations, infos, rewards, ended, is_over)
+
+
+_OF_RESET = "observations", "infos"
+_OF_STEP = "observations", "rewards", "terminations", "truncations", "infos"
+
+
+def _dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
+    if not (isinstance(result, tuple | list) and len(result) == len(names)):
+        raise ObservationError(
+            f"`{method}` must return ({', '.join(names)}), and gave {result!r:.200}"
+        )
+    for name, part in zip(names, result, strict=True):
+        if type(part) is not dict and not isinstance(part, Mapping):
+            raise ObservationError(
+                f"the {name} from `{method}` must be a dict by agent, and are {part!r:.200}"
+            )
+    return tuple(result)
+
+
+def game_class(env: Any) -> type[Game] | None:
+    """None for anything that is no multi-agent env."""
+    bases = {(each.__module__.partition(".")[0], each.__name__) for each in type(env).__mro__}
+    if ("ray", "MultiAgentEnv") in bases:
+        return RLlibGame
+    if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+        return None
+    if ("pettingzoo", "AECEnv") in bases:
+        return TurnBasedGame
+    if ("pettingzoo", "ParallelEnv") in bases:
+        return ParallelGame
+    if hasattr(env, "possible_agents") and callable(getattr(env, "action_space", None)):
+        return TurnBasedGame if hasattr(env, "last") else ParallelGame
+    return None

@@ -1,0 +1,134 @@
+"""How to make a game: one plain copy, or a batch that is as fast as it can be."""
+
+import contextlib
+import importlib.util
+import inspect
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gymnasium.envs.registration import EnvSpec
+
+from rollyard.config.agents import packaged_game
+from rollyard.core.errors import InputError
+from rollyard.environment.batch.base import close_env
+from rollyard.environment.loading.constructors import EnvConfig, construct
+from rollyard.environment.loading.references import find_factory, find_module
+from rollyard.environment.multi_agent.batch import GameBatch
+from rollyard.environment.multi_agent.games import Game, Spaces, game_class
+from rollyard.environment.multi_agent.python import PythonGames
+from rollyard.environment.source import EnvRecipe
+from rollyard.environment.spaces.observations import image_layout
+from rollyard.environment.spaces.structure import describe
+
+Groups = Sequence[Sequence[str]]
+
+_WITH_TWIN = r"mpe2\.simple_spread_v4(:parallel_env)?"
+
+
+@dataclass(frozen=True)
+class GameSource(EnvRecipe):
+    def make(self, index: int = 0, size: int = 1, fast: bool = False) -> Any:
+        """Gymnasium's normalising wrappers take no game, so there are none to look for."""
+        return EnvRecipe.make(replace(self, keeps_normalizers=True), index)
+
+    def game(self, index: int = 0) -> Game:
+        env = self.make(index)
+        kind = game_class(env)
+        assert kind is not None
+        try:
+            return kind(env, self.max_episode_steps)
+        except InputError:
+            close_env(env)
+            raise
+
+    def plain_batch(
+        self, first: Game, size: int, groups: Groups | None = None, with_states: bool = False
+    ) -> PythonGames:
+        """`first` and further copies. By default, agents with equal spaces are a group."""
+        with contextlib.ExitStack() as stack:
+            games = [first]
+            stack.callback(close_env, first)
+            for index in range(1, size):
+                games.append(self.game(index))
+                stack.callback(close_env, games[-1])
+            envs = PythonGames(games, groups or _alike(first.spaces), self.reading, with_states)
+            stack.pop_all()
+        return envs
+
+    def fastest_batch(
+        self,
+        first: Game,
+        size: int,
+        groups: Groups | None = None,
+        with_states: bool = False,
+        most_in_python: int | None = None,
+    ) -> GameBatch:
+        # Imported here so that checking a file does not import numba.
+        from rollyard.environment.compiled import CompiledParallelEnv
+        from rollyard.environment.multi_agent.compiled import CompiledGames
+
+        core = self._twin() or first.env
+        # A subclass with Python methods of its own must have them called.
+        is_compiled = all(
+            getattr(type(core), name, None) is getattr(CompiledParallelEnv, name)
+            for name in ("reset", "step", "state")
+        )
+        if not is_compiled or image_layout(next(iter(first.spaces.values()))[0]):
+            return self.plain_batch(first, min(size, most_in_python or size), groups, with_states)
+        close_env(first)
+        return CompiledGames(first, core, groups or _alike(first.spaces), size, with_states)
+
+    def _is_env(self, made: Any) -> bool:
+        return game_class(made) is not None
+
+    def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any:
+        named: Any = self.env
+        if isinstance(named, str):
+            named = _packaged_factory(named) or find_factory(named)
+        env = None if named is None or isinstance(named, EnvSpec) else construct(named, config)
+        if not self._is_env(env):
+            if hasattr(env, "close"):
+                close_env(env)
+            raise InputError(
+                f"env: {getattr(self.env, '__name__', self.env)} is no env of several agents: a "
+                "PettingZoo env or an RLlib MultiAgentEnv, named as file.py:Name or module:name. "
+                "For one agent, leave `agents` out and choose an algorithm such as ppo."
+            )
+        return env
+
+    def _twin(self) -> Any:
+        """Our compiled version of mpe2's simple_spread, if it takes the same settings."""
+        reference = packaged_game(self.env) if isinstance(self.env, str) else None
+        if self.wrappers or not re.fullmatch(_WITH_TWIN, reference or ""):
+            return None
+        from rollyard.environment.classic.simple_spread import SimpleSpread
+
+        if not self.config.keys() <= inspect.signature(SimpleSpread).parameters.keys():
+            return None
+        twin = SimpleSpread(**self.config)
+        if self.max_episode_steps and self.max_episode_steps > (twin._own_time_limit or 0):
+            return None  # the original would keep its own, shorter limit
+        return twin
+
+
+def _packaged_factory(given: str) -> Any:
+    """A module of PettingZoo's or mpe2's stands for its Parallel env, or else for its AEC env."""
+    if (reference := packaged_game(given)) is None:
+        return None
+    if importlib.util.find_spec(re.split(r"[.:]", reference)[0]) is None:
+        raise InputError(f"env: {given} needs: pip install pettingzoo mpe2 pygame-ce")
+    if ":" in reference:
+        return find_factory(reference)
+    module, _ = find_module(f"{reference}:", "env")
+    return find_factory(
+        f"{reference}:{'parallel_env' if hasattr(module, 'parallel_env') else 'env'}"
+    )
+
+
+def _alike(spaces: dict[str, Spaces]) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for agent, both in spaces.items():
+        groups.setdefault(str(list(map(describe, both))), []).append(agent)
+    return list(groups.values())

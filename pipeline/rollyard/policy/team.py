@@ -1,0 +1,164 @@
+"""The trained policies of several agents: each one's observation in, each one's action out."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from gymnasium import spaces
+
+from rollyard import __version__
+from rollyard.core import interfaces
+from rollyard.core.errors import InputError, did_you_mean
+from rollyard.environment.spaces.structure import describe
+from rollyard.policy.loading import DESCRIPTION_FILE
+from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
+
+FORMAT_VERSION = 1
+_POLICIES_DIR = "policies"
+_READ_ATTEMPTS = 5
+
+
+def stem_of(agent: str) -> str:
+    """The name without a trailing number."""
+    return re.sub(r"[\W_]*\d+$", "", agent) or "agent"
+
+
+class Team(interfaces.Policy):
+    """`rollyard.Team`, as `rollyard.load_policy` returns it for a run with several agents.
+
+    Attributes:
+        agents: for each trained agent, the name of its policy.
+        policies: the policies by name.
+        fixed: the agents that were not trained, and so have none.
+        sampled, algorithm, env_steps: as for a `Policy`.
+    """
+
+    kind = "multi_agent"
+
+    def __init__(
+        self, policies: dict[str, SingleAgentPolicy], agents: dict[str, str], fixed: list[str]
+    ) -> None:
+        self.policies, self.agents, self.fixed = policies, agents, fixed
+        first = next(iter(policies.values()))
+        self.algorithm, self.env_steps = first.algorithm, first.env_steps
+        self.sampled = first.sampled
+        self._acting: dict[str, SingleAgentPolicy] = {}  # each with the memory of one agent
+        self._seed: int | None = None
+
+    def for_agent(self, agent: Any) -> SingleAgentPolicy:
+        """That agent's policy, with an episode's memory of its own."""
+        if (name := str(agent)) in self.fixed:
+            raise InputError(f"{name} was a fixed agent, so this team has no policy for it.")
+        if name not in self.agents:
+            fix = did_you_mean(name, self.agents) or f" It has {', '.join(self.agents):.300}."
+            raise InputError(f"This team has no agent {name!r:.80}.{fix}")
+        return self.policies[self.agents[name]]._copy(self.sampled)
+
+    def reset(self, seed: int | None = None) -> None:
+        """Call at the start of each episode. A `seed` makes sampled actions repeatable."""
+        if seed is not None:
+            self._acting, self._seed = {}, seed
+        for policy in self._acting.values():
+            policy.reset()
+
+    def act(
+        self,
+        observations: Mapping[Any, Any],
+        *,
+        action_mask: Mapping[Any, Any] | None = None,
+        sample: bool | None = None,
+    ) -> dict[Any, Any]:
+        """An action for each agent in `observations`, apart from any that were fixed.
+
+        `action_mask` has the masks by agent, where they are not part of the observations.
+        """
+        if not isinstance(observations, Mapping) or not isinstance(action_mask, Mapping | None):
+            raise InputError(
+                "A team takes a dict of observations by agent, and one of any masks. For one "
+                "observation, use team.for_agent(NAME).act."
+            )
+        trained = [agent for agent in observations if str(agent) not in self.fixed]
+        policies = dict(zip(trained, map(self._policy_of, trained), strict=True))
+        for agent, policy in policies.items():
+            try:
+                policy._read(observations[agent], (action_mask or {}).get(agent))
+            except InputError as error:
+                raise InputError(f"For {agent}: {error}") from None
+        return {agent: policy._decide(sample) for agent, policy in policies.items()}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Each policy is an ordinary policy's folder, under a number since a name is any text."""
+        for index, policy in enumerate(self.policies.values()):
+            policy.save(Path(folder, _POLICIES_DIR, str(index)))
+        by_agent = [(agent, self.policies[name]) for agent, name in self.agents.items()]
+        description = {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            "algorithm": self.algorithm,
+            "env_steps": self.env_steps,
+            "sampled": self.sampled,
+            "policies": list(self.policies),
+            "agents": self.agents,
+            "fixed": self.fixed,
+            "observation_space": describe(
+                spaces.Dict([(agent, each.observation_space) for agent, each in by_agent])
+            ),
+            "action_space": describe(
+                spaces.Dict([(agent, each.action_space) for agent, each in by_agent])
+            ),
+            "versions": {"rollyard": __version__},
+        }
+        Path(folder, DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """A running run may put a better team there between one policy's files and the next's."""
+        for _ in range(_READ_ATTEMPTS):
+            description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+            if description["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} holds a team of format {description['format_version']}, and this "
+                    f"Rollyard reads up to format {FORMAT_VERSION}. Upgrade Rollyard."
+                )
+            policies = {
+                name: SingleAgentPolicy.load(folder / _POLICIES_DIR / str(index))
+                for index, name in enumerate(description["policies"])
+            }
+            marks = {(policy.env_steps, policy.sampled) for policy in policies.values()}
+            if marks == {(description["env_steps"], description["sampled"])}:
+                return cls(policies, description["agents"], description["fixed"])
+        raise ValueError("its policies are of different teams")
+
+    def with_sampling(self, sampled: bool | None) -> Self:
+        if sampled is None or sampled == self.sampled:
+            return self
+        policies = {name: each.with_sampling(sampled) for name, each in self.policies.items()}
+        return type(self)(policies, self.agents, self.fixed)
+
+    def _copy(self, sampled: bool) -> Self:
+        """It shares the weights, and has an episode's memory of its own."""
+        return type(self)(self.policies, self.agents, self.fixed).with_sampling(sampled)
+
+    def _policy_of(self, agent: Any) -> SingleAgentPolicy:
+        if (name := str(agent)) not in self._acting:
+            self._acting[name] = policy = self.for_agent(name)
+            if self._seed is not None:  # agents that share a policy must not share their luck
+                policy.reset(self._seed * len(self.agents) + list(self.agents).index(name))
+        return self._acting[name]
+
+
+def one_policy_of(policy: interfaces.Policy, agent: str | None) -> SingleAgentPolicy:
+    """For `rollyard export`, whose option names the agent."""
+    if not isinstance(policy, Team):
+        if agent is not None:
+            raise InputError("--agent is for a run with several agents. Leave it out.")
+        return require_single_agent(policy, "export")
+    if agent is None and len(policy.policies) > 1:
+        raise InputError(
+            f"This team has {len(policy.policies)} policies. Choose one with --agent, from "
+            f"{', '.join(policy.agents):.300}."
+        )
+    return policy.for_agent(next(iter(policy.agents)) if agent is None else agent)

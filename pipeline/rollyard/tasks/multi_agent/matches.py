@@ -1,0 +1,117 @@
+"""Playing whole episodes of a game, with a contestant in each seat."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rollyard.environment.multi_agent.batch import GameBatch
+from rollyard.seeds import Draws, generator
+from rollyard.tasks.multi_agent.players import Contestant, RandomPlayer, player_for
+from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS
+
+Lineup = Mapping[str, Contestant]  # by agent
+# It is given each env's episode, as a place among the seeds, or -1 where none is running.
+Watcher = Callable[[np.ndarray], None]
+
+
+class Played(NamedTuple):
+    """One row for each episode. `cut` marks those that the step bound stopped."""
+
+    returns: np.ndarray  # [episodes, agents], in the batch's order; NaN for one that took no part
+    lengths: np.ndarray
+    cut: np.ndarray
+
+
+def play(
+    envs: GameBatch,
+    lineup: Lineup,
+    seeds: Sequence[int],
+    max_steps: int | None = None,
+    has_random_openings: bool = False,
+    before_step: Watcher | None = None,
+    after_step: Watcher | None = None,
+) -> Played:
+    """One episode per seed, in waves. Taking the first that finish would favour short ones."""
+    players = [player_for(envs, agent, lineup[agent]) for agent in envs.agents]
+    openers = [RandomPlayer(envs, agent) for agent in envs.agents if has_random_openings]
+    # A stream for each seat, so that one player's sampling leaves another's luck as it is.
+    rngs = [generator(seeds[0], Draws.SCORED_ACTIONS, place) for place in range(len(players))]
+    opening_rng = generator(seeds[0], Draws.OPPONENTS)
+    returns = np.zeros((len(seeds), len(players)))
+    lengths, cut = np.zeros(len(seeds), np.int64), np.zeros(len(seeds), bool)
+    for first in range(0, len(seeds), envs.size):
+        envs.reset(seeds[first : first + envs.size])
+        episodes = first + np.arange(envs.size)
+        running = episodes < len(seeds)
+        for _ in range(max_steps or envs.time_limit or DEFAULT_MAX_STEPS):
+            for player, rng in zip(players, rngs, strict=True):
+                player.decide(running, rng)
+            for opener in openers:
+                opener.decide(running & envs.is_first[opener.place], opening_rng)
+            if before_step is not None:
+                before_step(np.where(running, episodes, -1))
+            envs.step(running)
+            if after_step is not None:
+                after_step(np.where(running, episodes, -1))
+            for env, of_agents, length in envs.finished:
+                returns[first + env], lengths[first + env] = of_agents, length
+            running &= ~envs.ended
+            if not running.any():
+                break
+        for env in running.nonzero()[0].tolist():
+            _, returns[first + env], lengths[first + env] = envs.so_far(env)
+            cut[first + env] = True
+    return Played(returns, lengths, cut)
+
+
+def mean_return(returns: np.ndarray, places: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Along the last axis, over those of the agents that took part. It is 0 if none did."""
+    chosen = returns[..., places]
+    means: np.ndarray = np.nansum(chosen, axis=-1) / np.maximum((~np.isnan(chosen)).sum(-1), 1)
+    return means
+
+
+def outcome(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """1 for a win, 0.5 for a draw and 0 for a loss."""
+    return np.where(np.isclose(own, other, rtol=1e-9, atol=1e-9), 0.5, own > other)
+
+
+def duel(
+    envs: GameBatch,
+    roster: Roster,
+    fixed: Lineup,
+    contestants: tuple[Contestant, Contestant],
+    seeds: Sequence[int],
+    max_steps: int | None,
+) -> np.ndarray:
+    """The first contestant's `outcome` in each round.
+
+    In a round, each of the two plays every side on the same seed while the other plays the rest,
+    and the one with the higher total wins. So neither the luck of a seed nor a stronger side
+    decides. Where all rounds are the same game, each agent's first action is drawn at random.
+    """
+    sides = roster.trained_sides
+
+    def totals(has_random_openings: bool) -> tuple[np.ndarray, list[Played]]:
+        sums, games = np.zeros((2, len(seeds))), dict[tuple[int, ...], Played]()
+        for alone in range(2):
+            for side in sides:
+                who = tuple(alone if each is side else 1 - alone for each in sides)
+                if who not in games:  # with two sides, one game serves both contestants
+                    seats = zip(sides, who, strict=True)
+                    lineup = {agent: contestants[one] for each, one in seats for agent in each}
+                    games[who] = play(
+                        envs, {**fixed, **lineup}, seeds, max_steps, has_random_openings
+                    )
+                sums[alone] += mean_return(games[who].returns, [envs.places[a] for a in side])
+        return sums, list(games.values())
+
+    sums, games = totals(has_random_openings=False)
+    repeats = all(
+        np.ptp(np.nan_to_num(part), axis=0).max() == 0 for each in games for part in each[:2]
+    )
+    if repeats and min(each.lengths[0] for each in games) > len(envs.agents):
+        sums, _ = totals(has_random_openings=True)
+    return outcome(*sums)

@@ -1,0 +1,221 @@
+"""Trying what training will do with a game, before anything slow is started."""
+
+import contextlib
+import sys
+from dataclasses import replace
+from typing import Any
+
+from gymnasium import spaces
+
+from rollyard.config.agents import AgentSettings
+from rollyard.config.changes import changed, searched
+from rollyard.config.places import cluster_address
+from rollyard.config.schema import Experiment
+from rollyard.config.search import search_of
+from rollyard.core.errors import InputError, RunError
+from rollyard.core.records import Checked, Plan
+from rollyard.core.registry import algorithms_for_agents, spec_for
+from rollyard.environment.loading.references import make_callback
+from rollyard.environment.multi_agent.batch import GameBatch
+from rollyard.environment.multi_agent.games import TurnBasedGame
+from rollyard.environment.multi_agent.python import PythonGames
+from rollyard.environment.multi_agent.source import GameSource
+from rollyard.environment.source import users_code
+from rollyard.environment.spaces.structure import children, describe, rebuild
+from rollyard.seeds import Episodes, global_generators_seeded
+from rollyard.tasks.multi_agent.matches import Lineup, play
+from rollyard.tasks.multi_agent.roster import Roster, fixed_agents, suit_one_policy
+from rollyard.tasks.multi_agent.score import Scorer
+from rollyard.tasks.multi_agent.sides import Evidence, as_patterns, watch_random_play
+from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
+from rollyard.tasks.rules import Rule
+from rollyard.tasks.single_agent.fit import require_room_for
+from rollyard.tasks.single_agent.preflight import (
+    check_network,
+    check_searched_arguments,
+    other_configs,
+)
+from rollyard.tasks.single_agent.spec import kind_of_actions
+from rollyard.tasks.used_files import UsedFiles
+from rollyard.tasks.video import can_record
+
+_TURNS_TRIED = 3  # of each agent
+
+
+def check_here(
+    experiment: Experiment, factory: Any, plan: Plan, is_alone_in_process: bool = False
+) -> Checked:
+    """The experiment that it returns has `agents.sides`."""
+    found, files = Checked(experiment), UsedFiles(experiment)
+    if is_alone_in_process:
+        files.watch()
+    source = GameSource.of(experiment, factory)
+    with users_code(experiment):
+        try:
+            found.experiment, evidence = with_sides(experiment, source)
+            files.end_of_env()
+            roster, stored, can_render = _check_game(found, source, plan, evidence)
+        except RunError as error:  # a failure so early counts as bad input
+            raise InputError(str(error)) from error
+        if evidence is not None:
+            found.notices["sides"] = _notice_of_sides(roster, evidence)
+        _check_other_configs(found.experiment, source, roster)
+        if plan.kind == "tune":
+            check_searched_arguments(found.experiment, source)
+        for reference in experiment.callbacks:
+            make_callback(reference)
+        used, found.sources = files.result()
+    found.imports_ray = is_alone_in_process and "ray" in sys.modules
+    found.provenance = replace(used, spaces=stored, can_render=can_render)
+    return found
+
+
+def with_sides(experiment: Experiment, source: GameSource) -> tuple[Experiment, Evidence | None]:
+    """Unless the experiment says who competes, find that out. Also returns what showed it."""
+    settings = experiment.agents or AgentSettings()
+    with contextlib.closing(source.plain_batch(source.game(), 1)) as envs:
+        if settings.sides is not None:
+            return experiment, None
+        agents = list(envs.spaces)
+        fixed = list(fixed_agents(agents, settings))
+        Roster.of(envs.spaces, settings.model_copy(update={"self_play": "none"}))  # fails sooner
+        with global_generators_seeded(0, Episodes.REPORT):
+            evidence = watch_random_play(envs, agents)
+    has_opponent = experiment.evaluation.opponent is not None
+    sides = evidence.sides(has_opponent or settings.self_play != "none")
+    if has_opponent and fixed and len(sides) == 1:
+        sides = [[agent for agent in agents if agent not in fixed], fixed]
+    return changed(experiment, {"agents.sides": as_patterns(sides)}, "the env"), evidence
+
+
+def _check_game(
+    found: Checked, source: GameSource, plan: Plan, evidence: Evidence | None
+) -> tuple[Roster, list[dict[str, Any]], bool]:
+    """Returns the roster, the trained agents' spaces as they are stored, and if it can render."""
+    experiment = found.experiment
+    assert experiment.agents is not None
+    others = search_of(experiment)[0].per_algorithm if plan.kind == "tune" else {}
+    tried = [*(searched(experiment, {"algorithm": name}, "search") for name in others), experiment]
+    needs_state = any(game_spec_of(each).needs_state for each in tried)
+    with contextlib.closing(game := source.game()):
+        roster = Roster.of(game.spaces, experiment.agents)
+        envs = PythonGames([game], roster.groups, source.reading, needs_state)
+        _try_players(experiment, envs, roster)
+        found.notices |= envs.take_report().notices
+        if plan.spaces:
+            _require_stored_spaces(plan, envs, roster)
+        for each in tried:
+            _require_fit(each, envs, roster, evidence)
+            game_spec_of(each).check_on(each, envs, roster)
+            if not cluster_address():  # a cluster's nodes may be larger than this one
+                require_room_for(game_spec_of(each).memory_needs(each, envs, roster))
+            for group in envs.groups[: len(roster.policies)]:
+                check_network(each, group.encoder, group.decoder)
+        stored = [
+            describe(spaces.Dict([(agent, game.spaces[agent][part]) for agent in roster.trained]))
+            for part in range(2)
+        ]
+        return roster, stored, can_record(source, game.env)
+
+
+def game_spec_of(experiment: Experiment) -> GameAlgorithmSpec:
+    assert isinstance(experiment.spec, GameAlgorithmSpec)
+    return experiment.spec
+
+
+def _try_players(experiment: Experiment, envs: GameBatch, roster: Roster) -> None:
+    """A few steps with the fixed agents, with the opponent and with the baseline."""
+    scorer, baseline = Scorer(experiment), experiment.evaluation.baseline
+    lineups: list[Lineup] = [{**dict.fromkeys(roster.trained), **scorer.fixed(roster)}]
+    for seat in scorer.seats(roster, Episodes.REPORT, 1)[:2]:
+        lineups.append(seat.lineup(None if baseline is None else Rule(baseline)))
+    for lineup in lineups:
+        play(envs, lineup, [0], _TURNS_TRIED * len(envs.agents))
+
+
+def _require_stored_spaces(plan: Plan, envs: GameBatch, roster: Roster) -> None:
+    observations, actions = (dict(children(rebuild(each)) or []) for each in plan.spaces)
+    for agent in roster.trained:
+        if agent not in observations or agent not in actions:
+            raise InputError(f"{plan.if_spaces_differ} The policy is not trained to play {agent}.")
+        if not suit_one_policy((observations[agent], actions[agent]), envs.spaces[agent]):
+            raise InputError(
+                f"{plan.if_spaces_differ} The policy of {agent} is trained on "
+                f"{observations[agent]} and {actions[agent]}, and the env has "
+                f"{' and '.join(map(str, envs.spaces[agent]))}. The two must agree."
+            )
+
+
+def _require_fit(
+    experiment: Experiment, envs: PythonGames, roster: Roster, evidence: Evidence | None
+) -> None:
+    def why_not(spec: Any) -> str | None:
+        for agent in roster.trained:
+            if (
+                kind := kind_of_actions(envs.seats[envs.places[agent]].decoder)
+            ) not in spec.actions:
+                return f"takes {' or '.join(spec.actions)}, and {agent} has {kind}"
+        if spec.needs_common_reward and len(sides := roster.trained_sides) > 1:
+            return (
+                f"needs a reward that is common to the trained agents, and {sides[0][0]} competes "
+                f"with {sides[1][0]}. Train one side, with the others in agents.fixed"
+            )
+        if (
+            spec.needs_common_reward
+            and evidence
+            and not evidence.have_a_common_reward(roster.trained)
+        ):
+            return (
+                "needs a reward that is common to the trained agents, and here each has its own. "
+                "To have it learn from their mean, set agents.sides=[['*']]"
+            )
+        takes_turns = isinstance(envs.games[0], TurnBasedGame) or (
+            evidence and evidence.takes_turns
+        )
+        if takes_turns and not spec.takes_turns:
+            return "takes agents that act at the same time, as in a PettingZoo parallel_env"
+        return None
+
+    if reason := why_not(experiment.spec):
+        names = [name for name in algorithms_for_agents() if not why_not(spec_for(name, {}, True))]
+        raise InputError(
+            f"algorithm: {experiment.algorithm} {reason}. These fit this env: {', '.join(names)}."
+        )
+    if game_spec_of(experiment).needs_state and not envs.states.size:
+        raise InputError(
+            f"algorithm: {experiment.algorithm} learns from the state of the whole game, and this "
+            "env has only images. Give it a state() of up to 4,096 numbers, or use ppo or vdn."
+        )
+
+
+def _check_other_configs(experiment: Experiment, source: GameSource, roster: Roster) -> None:
+    """A scored env may have more or fewer agents of each kind, and one that trains may not."""
+    assert experiment.agents is not None
+    if not (others := other_configs(experiment, source)):
+        return
+    with contextlib.closing(source.game()) as game:
+        usual = game.spaces
+    for key, other in others.items():
+        try:
+            with contextlib.closing(other.plain_batch(other.game(), 1)) as envs:
+                theirs = Roster.of(envs.spaces, experiment.agents)
+                if not key.startswith("evaluation.") and theirs != roster:
+                    raise InputError("the agents must stay the same during training.")
+                for agent in theirs.trained:
+                    models = [agent] if agent in usual else roster.trained
+                    if not any(suit_one_policy(usual[each], envs.spaces[agent]) for each in models):
+                        raise InputError(f"it gives {agent} other spaces than it is trained on.")
+                _try_players(experiment, envs, theirs)
+        except (InputError, RunError) as error:
+            raise InputError(f"{key}: {error}") from None
+
+
+def _notice_of_sides(roster: Roster, evidence: Evidence) -> str:
+    basis = "By the rewards of random play,"
+    if not evidence.has_seen_rewards:
+        basis = "Random play saw no reward that varied, so it is only a guess that"
+    found = "the agents are one team. The score is their mean return."
+    if roster.is_competitive:
+        sides = " against ".join(", ".join(side) for side in roster.sides)
+        found = f"the agents compete: {sides:.300}. Each side is scored against fixed opponents."
+    return f"{basis} {found} To say otherwise, set agents.sides."

@@ -1,0 +1,168 @@
+"""The score of a team: the mean return of its agents, and against opponents from every seat."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollyard.config.agents import RANDOM, is_rule
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.scores import Score
+from rollyard.environment.multi_agent.batch import GameBatch
+from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+from rollyard.tasks.multi_agent.matches import Lineup, Played, mean_return, outcome, play
+from rollyard.tasks.multi_agent.players import Contestant, contestant_named
+from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.rules import Rule
+from rollyard.tasks.single_agent.score import mean_interval
+
+
+class Seat(NamedTuple):
+    """One side that is scored, and its episodes."""
+
+    agents: list[str]  # the trained ones, whose mean return is the score
+    others: Lineup
+    seeds: list[int]
+
+    def lineup(self, contestant: Contestant) -> Lineup:
+        return {**self.others, **dict.fromkeys(self.agents, contestant)}
+
+
+@dataclass(frozen=True)
+class Result:
+    """Arrays are [seats, rounds, ...]."""
+
+    seats: list[Seat]
+    played: Played
+    returns: np.ndarray
+    agent_means: dict[str, float]
+
+    @property
+    def by_round(self) -> np.ndarray:
+        """Independent samples of the score, since each round has every seat once."""
+        means: np.ndarray = self.returns.mean(axis=0)
+        return means
+
+
+class Scorer:
+    """It has loaded the experiment's fixed agents, its opponent and its baseline."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        assert experiment.agents is not None
+        self._experiment, self._settings = experiment, experiment.evaluation
+        keys = dict.fromkeys(experiment.agents.fixed.values(), "agents.fixed")
+        keys[self._settings.opponent or RANDOM] = "evaluation.opponent"
+        self._named = {name: contestant_named(name, key) for name, key in keys.items()}
+
+    @property
+    def has_rules(self) -> bool:
+        """A rule may look at the envs themselves, so they cannot be compiled ones."""
+        return any(isinstance(each, Rule) for each in self._named.values())
+
+    def fixed(self, roster: Roster) -> Lineup:
+        return {agent: self._named[name] for agent, name in roster.fixed.items()}
+
+    def seats(self, roster: Roster, purpose: Episodes, episodes: int) -> list[Seat]:
+        """`episodes` is rounded up, so that each seat has as many."""
+        opponent, fixed = self._settings.opponent, self.fixed(roster)
+        if opponent is not None and not roster.is_competitive:
+            raise InputError(
+                "evaluation.opponent: all the agents are on one side, so there is nobody for it to "
+                "play. Leave it out, or say who competes in agents.sides."
+            )
+        sides = [side for side in roster.sides if not fixed.keys() >= set(side)]
+        rounds = max(-(-episodes // len(sides)), min(episodes, 2))
+        seeds = episode_seeds(self._experiment.seed, purpose, range(rounds * len(sides)))
+        seats = []
+        for index, side in enumerate(sides):
+            rivals = [agent for each in roster.sides if each is not side for agent in each]
+            others = dict.fromkeys(rivals, self._named[opponent or RANDOM])
+            others |= {a: each for a, each in fixed.items() if a in side or opponent is None}
+            trained = [agent for agent in side if agent not in fixed]
+            seats.append(Seat(trained, others, seeds[index :: len(sides)]))
+        return seats
+
+    def play(self, envs: GameBatch, seats: list[Seat], contestant: Contestant) -> Result:
+        each = []
+        for seat in seats:
+            with global_generators_seeded(seat.seeds[0], Episodes.REPORT):
+                each.append(
+                    play(envs, seat.lineup(contestant), seat.seeds, self._settings.max_steps)
+                )
+        played = Played._make(map(np.stack, zip(*each, strict=True)))
+        returns = [
+            mean_return(table, [envs.places[agent] for agent in seat.agents])
+            for seat, table in zip(seats, played.returns, strict=True)
+        ]
+        means = {}
+        for agent in envs.spaces:
+            # A trained agent counts only where it was the contestant's.
+            own = [index for index, seat in enumerate(seats) if agent in seat.agents]
+            column = played.returns[own or slice(None), :, envs.places[agent]]
+            if not np.isnan(column).all():
+                means[agent] = float(np.nanmean(column))
+        return Result(seats, played, np.stack(returns), means)
+
+    def score(
+        self, envs: GameBatch, roster: Roster, contestant: Contestant, baseline: str | None
+    ) -> Score:
+        seats = self.seats(roster, Episodes.REPORT, self._settings.episodes)
+        result, random = self.play(envs, seats, contestant), self.play(envs, seats, None)
+        columns = {
+            "seed": np.array([seat.seeds for seat in seats]),
+            "return": result.returns,
+            "length": result.played.lengths,
+            "cut": result.played.cut,
+        }
+        facts: dict[str, Any] = {}
+        if roster.is_competitive:
+            outcomes = _outcomes(envs, roster, result)
+            names = np.array([", ".join(seat.agents) for seat in seats])
+            columns["seat"] = np.broadcast_to(names[:, None], outcomes.shape)
+            columns["outcome"] = np.array(["loss", "draw", "win"])[(2 * outcomes).astype(int)]
+            counts = (int((outcomes == value).sum()) for value in (1, 0.5, 0))
+            facts = dict(zip(("wins", "draws", "losses"), counts, strict=True))
+            facts["opponent"] = self._opponent_text(roster)
+        for agent in envs.spaces:
+            columns[f"return.{agent}"] = result.played.returns[..., envs.places[agent]]
+        columns["random_return"] = random.returns
+        if baseline is not None:
+            rival = self.play(envs, seats, Rule(baseline))
+            columns["baseline_return"] = rival.returns
+            facts["baseline_return_mean"] = float(rival.returns.mean())
+            facts["lead_over_baseline_ci95"] = mean_interval(result.by_round - rival.by_round)
+        table = {name: column.T.ravel().tolist() for name, column in columns.items()}
+        return Score(
+            episodes=result.returns.size,
+            return_mean=float(result.returns.mean()),
+            return_ci95=mean_interval(result.by_round),
+            random_return_mean=float(random.returns.mean()),
+            episode_length_mean=float(result.played.lengths.mean()),
+            episodes_cut=int(result.played.cut.sum()),
+            sampled=contestant is not None and contestant.sampled,
+            agent_return_means=result.agent_means,
+            **facts,
+            _details={"table": {"episode": list(range(result.returns.size))} | table},
+        )
+
+    def _opponent_text(self, roster: Roster) -> str:
+        names = [self._settings.opponent or RANDOM]
+        if self._settings.opponent is None:
+            own = roster.trained_sides
+            rivals = [a for side in roster.sides if own[0][0] not in side or own[1:] for a in side]
+            names = [roster.fixed.get(agent, RANDOM) for agent in rivals]
+        short = (Path(name).name if is_rule(name) else name for name in dict.fromkeys(names))
+        return " and ".join(short)
+
+
+def _outcomes(envs: GameBatch, roster: Roster, result: Result) -> np.ndarray:
+    """A side wins if the mean return of its agents is above that of every other side."""
+    places = [[envs.places[agent] for agent in side] for side in roster.sides]
+    rows = []
+    for seat, returns in zip(result.seats, result.played.returns, strict=True):
+        own = next(index for index, side in enumerate(roster.sides) if seat.agents[0] in side)
+        means = np.stack([mean_return(returns, side) for side in places])
+        rows.append(outcome(means[own], np.delete(means, own, axis=0).max(axis=0)))
+    return np.stack(rows)

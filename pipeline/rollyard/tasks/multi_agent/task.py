@@ -1,0 +1,295 @@
+"""The task of several agents: when a team is evaluated, how it acts, and its score."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rollyard.config.layers import overlay
+from rollyard.config.schema import Experiment
+from rollyard.config.secrets import scrub, secrets_in
+from rollyard.core.errors import InputError, ProcessLostError, RollyardError
+from rollyard.core.interfaces import Policy
+from rollyard.core.records import Checked, Evaluation, Plan
+from rollyard.core.scores import Score, agent_metrics, details_of
+from rollyard.environment.checks.survey import Survey
+from rollyard.environment.loading.separate_process import call_in_new_process
+from rollyard.environment.loading.worker_indices import take_worker_indices
+from rollyard.environment.multi_agent.batch import GameBatch
+from rollyard.environment.multi_agent.python import PythonGames
+from rollyard.environment.multi_agent.source import GameSource
+from rollyard.environment.multi_agent.survey import survey
+from rollyard.environment.report import never_counted
+from rollyard.environment.source import users_code
+from rollyard.policy.team import Team
+from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+from rollyard.storage.journal import Event, series
+from rollyard.tasks.env_task import EnvTask
+from rollyard.tasks.multi_agent import preflight
+from rollyard.tasks.multi_agent.matches import duel, play
+from rollyard.tasks.multi_agent.players import Contestant
+from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.multi_agent.score import Result, Scorer
+from rollyard.tasks.rules import Rule
+from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, mean_interval
+from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from rollyard.tasks.recording import Recording
+
+_MAX_COMPILED_ENVS = 256
+# The first evaluated team from each of this many parts of the run is kept, to play the others.
+_VERSIONS, _VERSIONS_DIR = 4, "versions"
+_LEAST_EPISODES_TO_CHOOSE_SAMPLING = 40
+
+
+class MultiAgentTask(EnvTask):
+    """Every periodic evaluation plays the same seeds, to reduce the variance between them."""
+
+    def __init__(self, experiment: Experiment, factory: Any = None) -> None:
+        super().__init__(experiment, factory)
+        self._settings = experiment.evaluation
+        self._open: tuple[GameBatch, Roster, Scorer] | None = None
+        self._versions: list[Team] = []
+
+    def check(self, plan: Plan) -> Checked:
+        arguments = self.experiment, self.factory, plan, True
+        if plan.is_debugged:
+            return preflight.check_here(*arguments)
+        return call_in_new_process(str(self.experiment.env), preflight.check_here, *arguments)
+
+    def survey(self) -> Survey:
+        return call_in_new_process(str(self.experiment.env), _survey, self.experiment)
+
+    def open(self) -> dict[str, str]:
+        take_worker_indices(self.experiment)
+        self._env_kind = self._opened()[0].kind
+        return {"env_kind": self._env_kind}
+
+    def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
+        """Against random opponents a later team is preferred unless it is clearly worse.
+
+        The highest return there goes to a reckless player as often as to a strong one.
+        """
+        assert isinstance(policy, Team)
+        if self._settings.actions != "auto":
+            policy = policy.with_sampling(self._settings.actions == "sampled")
+        result = self._play_to_choose(policy, self._settings.periodic_episodes)
+        margin, is_self_play = 0.0, len(result.seats) > 1
+        if is_self_play:
+            self._keep_version(policy)
+        if is_self_play and self._settings.opponent is None and len(result.by_round) > 1:
+            low, high = mean_interval(result.by_round)
+            margin = high - low
+        metrics = agent_metrics(result.agent_means, "eval/") | {
+            "eval/return_std": float(result.returns.std()),
+            "eval/episode_length_mean": float(result.played.lengths.mean()),
+        }
+        mean, cost = float(result.returns.mean()), int(result.played.lengths.sum())
+        return Evaluation(policy, mean, metrics, cost, margin=margin)
+
+    def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
+        """It samples its actions only if that is clearly better than being greedy."""
+        if self._settings.actions != "auto" or not self.experiment.spec.can_sample:
+            return best.policy
+        episodes = max(self._settings.periodic_episodes, _LEAST_EPISODES_TO_CHOOSE_SAMPLING)
+        episodes = max(min(episodes, self._settings.episodes), 2)
+        greedy, sampled = (
+            self._play_to_choose(best.policy.with_sampling(each), episodes).by_round
+            for each in (False, True)
+        )
+        return best.policy.with_sampling(mean_interval(sampled - greedy)[0] > 0)
+
+    def save(self, folder: Path) -> None:
+        for team in self._versions:
+            team.save(folder / _VERSIONS_DIR / str(team.env_steps))
+
+    def load(self, folder: Path) -> None:
+        self._versions = []
+        for each in sorted(folder.glob(f"{_VERSIONS_DIR}/*"), key=lambda path: int(path.name)):
+            self._keep_version(Team.load(each))
+
+    def close(self) -> None:
+        if self._open is not None:
+            (envs, *_), self._open = self._open, None
+            envs.close()
+
+    def score(self, policy: Policy) -> Score:
+        """With the results between this team and its earlier versions, if it has any."""
+        score = self._score_as_set(policy, self._settings.baseline)
+        earlier = [team for team in self._versions if team.env_steps != policy.env_steps]
+        if not earlier:
+            return score
+        teams = sorted([*earlier, policy], key=lambda team: team.env_steps)
+        results = self.tournament(teams, self._settings.episodes // 10)
+        versions = {"env_steps": [team.env_steps for team in teams], "results": results.tolist()}
+        return replace(score, _details=details_of(score) | {"versions": versions})
+
+    def quick_score(self, policy: Policy) -> Evaluation:
+        with contextlib.closing(self):
+            envs, roster, scorer = self._opened(self._settings.episodes)
+            seats = scorer.seats(roster, Episodes.REPORT, self._settings.episodes)
+            return Evaluation(policy, float(scorer.play(envs, seats, policy).returns.mean()))
+
+    def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
+        with self._outside_a_run() as task:
+            if video is not None:
+                task.record_video(policy, video)
+            return task._score_as_set(policy, self._settings.baseline)
+
+    def score_rule(self, rule: Rule) -> Score:
+        baseline = self._settings.baseline
+        with self._outside_a_run() as task:  # a rule is not its own rival
+            return task._score_as_set(rule, None if baseline == rule.given else baseline)
+
+    def tournament(self, teams: Sequence[Policy], rounds: int) -> np.ndarray:
+        """[teams, teams, 3]: the rounds that the first won, drew and lost against the second."""
+        seeds = episode_seeds(self.experiment.seed, Episodes.REPORT, range(max(rounds, 2)))
+        results = np.zeros((len(teams), len(teams), 3), np.int64)
+        with users_code(self.experiment), self._plain_games(len(seeds)) as (envs, roster, scorer):
+            if len(roster.trained_sides) < 2:
+                return results
+            for one, other in itertools.combinations(range(len(teams)), 2):
+                pair, fixed = (teams[one], teams[other]), scorer.fixed(roster)
+                outcomes = duel(envs, roster, fixed, pair, seeds, self._settings.max_steps)
+                results[one, other] = [(outcomes == value).sum() for value in (1, 0.5, 0)]
+                results[other, one] = results[one, other, ::-1]
+        return results
+
+    def steps_of(self, player: Policy | Rule, episodes: int) -> "pd.DataFrame":
+        return self._steps(player, Episodes.REPORT, episodes)[0]
+
+    def record(
+        self, policy: Policy, episodes: int, folder: Path, sample: bool | None
+    ) -> "Recording":
+        import pyarrow as pa
+
+        from rollyard.tasks.recording import FILE_NAME, Recording, writing_into
+
+        with writing_into(folder) as append:
+            table, mean = self._steps(policy.with_sampling(sample), Episodes.RECORDING, episodes)
+            append(pa.Table.from_pandas(table, preserve_index=False))
+        counts = table["episode"].nunique(), len(table)
+        return Recording(
+            (folder / FILE_NAME).resolve(), *counts, mean, tuple(table["agent"].unique())
+        )
+
+    def record_video(self, policy: Policy, file: Path) -> None:
+        """The first of the episodes that `score` plays."""
+        with making_a_rendering_env(file):
+            source = self._scored_source().with_settings(render_mode="rgb_array")
+            game = source.game()
+        with contextlib.closing(source.plain_batch(game, 1)) as envs:
+            seat, *_ = Scorer(self.experiment).seats(self._roster_of(envs), Episodes.REPORT, 1)
+            with (
+                frames_into(file, game.env) as record_frame,
+                global_generators_seeded(seat.seeds[0], Episodes.REPORT),
+            ):
+                lineup = seat.lineup(policy)
+                play(envs, lineup, seat.seeds[:1], MAX_FRAMES, before_step=lambda _: record_frame())
+
+    def warnings(self, events: list[Event]) -> list[str]:
+        keys = self.experiment.info_metrics
+        return [never_counted(key) for key in keys if not series(events, f"info/{key}/mean")]
+
+    def _keep_version(self, team: Team) -> None:
+        def part_of(each: Team) -> int:
+            return _VERSIONS * each.env_steps // self.experiment.steps
+
+        if part_of(team) < _VERSIONS and part_of(team) not in map(part_of, self._versions):
+            self._versions.append(team)
+
+    def _play_to_choose(self, policy: Policy, episodes: int) -> Result:
+        envs, roster, scorer = self._opened()
+        return scorer.play(envs, scorer.seats(roster, Episodes.SELECTION, episodes), policy)
+
+    def _opened(self, size: int | None = None) -> tuple[GameBatch, Roster, Scorer]:
+        """The env's fastest version. It stays open for the next time."""
+        if self._open is None:
+            experiment, scorer = self.experiment, Scorer(self.experiment)
+            source = GameSource.of(experiment, self.factory).beside_training(experiment)
+            size = min(size or self._settings.periodic_episodes, _MAX_COMPILED_ENVS)
+            in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
+            with global_generators_seeded(experiment.seed, Episodes.SELECTION):
+                game = source.game()
+                if scorer.has_rules:
+                    envs: GameBatch = source.plain_batch(game, in_python)
+                else:
+                    envs = source.fastest_batch(game, size, most_in_python=in_python)
+            self._open = envs, self._roster_of(envs), scorer
+        return self._open
+
+    @contextlib.contextmanager
+    def _plain_games(
+        self, size: int, changes: dict[str, Any] | None = None
+    ) -> Iterator[tuple[PythonGames, Roster, Scorer]]:
+        """The scored env as its author wrote it, with any `changes` to its settings."""
+        experiment, source = self.experiment, self._scored_source()
+        source = replace(source, config=overlay(source.config, changes or {}))
+        size = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
+        with (
+            global_generators_seeded(experiment.seed, Episodes.REPORT),
+            contextlib.closing(source.plain_batch(source.game(), size)) as envs,
+        ):
+            yield envs, self._roster_of(envs), Scorer(experiment)
+
+    def _score_as_set(self, contestant: Contestant, baseline: str | None) -> Score:
+        """The score on the scored env and in each scenario, all on the same seeds."""
+
+        def score_with(changes: dict[str, Any]) -> Score:
+            with self._plain_games(self._settings.episodes, changes) as (envs, roster, scorer):
+                return scorer.score(envs, roster, contestant, baseline)
+
+        main, scenarios, failed = score_with({}), {}, {}
+        for name, changes in self._settings.scenarios.items():
+            try:
+                scenarios[name] = score_with(changes)
+            except ProcessLostError:
+                raise
+            except RollyardError as error:  # a failed run would rank last, and so change a choice
+                failed[name] = scrub(str(error), secrets_in(self.experiment.model_dump()))[-1000:]
+        details = details_of(main)
+        return replace(main, scenarios=scenarios, failed_scenarios=failed, _details=details)
+
+    def _steps(
+        self, player: Contestant, purpose: Episodes, episodes: int
+    ) -> tuple["pd.DataFrame", float]:
+        from rollyard.tasks.multi_agent.steps import steps_table  # imports pandas
+
+        for_a_dataset = purpose == Episodes.RECORDING
+        with self._outside_a_run() as task, task._plain_games(episodes) as (envs, roster, scorer):
+            if for_a_dataset and any(group.encoder.images for group in envs.groups):
+                raise InputError("This env has images, which a dataset does not hold.")
+            seats = scorer.seats(roster, purpose, episodes)
+            seats = [
+                seat._replace(seeds=seat.seeds[: len(range(index, episodes, len(seats)))])
+                for index, seat in enumerate(seats[:episodes])
+            ]
+            return steps_table(envs, seats, player, self._settings.max_steps, for_a_dataset)
+
+    @contextlib.contextmanager
+    def _outside_a_run(self) -> Iterator["MultiAgentTask"]:
+        """This task, once it is known who competes."""
+        with users_code(self.experiment):
+            experiment = self.experiment
+            if experiment.agents is None or experiment.agents.sides is None:
+                experiment, _ = preflight.with_sides(experiment, self._scored_source())
+            yield MultiAgentTask(experiment, self.factory)
+
+    def _scored_source(self) -> GameSource:
+        return GameSource.of(self.experiment, self.factory).for_evaluation(self.experiment)
+
+    def _roster_of(self, envs: GameBatch) -> Roster:
+        assert self.experiment.agents is not None
+        return Roster.of(envs.spaces, self.experiment.agents)
+
+
+def _survey(experiment: Experiment) -> Survey:
+    with users_code(experiment):
+        return survey(GameSource.of(experiment))
