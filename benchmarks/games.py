@@ -1,4 +1,4 @@
-"""The games and the opponent that the multi-agent benchmark needs beside PettingZoo's and mpe2's."""
+"""The games and the opponent that the multi-agent benchmark adds to PettingZoo and mpe2."""
 
 import functools
 import random

@@ -1,6 +1,6 @@
 """What the off-policy algorithms, TRPO and Q-learning score on seeds that chose no setting.
 
-python -m benchmarks.off_policy [--first-seed 300] [--more] [WORD ...]
+python -m benchmarks.off_policy [--first-seed 400] [--more] [WORD ...]
 
 Each WORD is part of an algorithm's or an env's name, and a row must have them all. Every run is the
 whole command, on one core. `--more` runs the other pairs on one seed. It exits 1 if
@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.commands import rollyard_train
 from rollyard.reports.statistics import iqm
 
-FIRST_SEED = 300
+FIRST_SEED = 400
 REACH = str(Path(__file__).parents[1] / "tuning/reach.yaml")
 
 

@@ -63,6 +63,12 @@ class Rollout(NamedTuple):
             ]
         )
 
+    def contiguous(self) -> "Rollout":
+        """With every array in C order, which the kernels that read a rollout count on."""
+        inputs, *dense, finals = self
+        ordered = np.ascontiguousarray
+        return Rollout._make([inputs.map(ordered), *map(ordered, dense), finals.map(ordered)])
+
     def of_envs(self, envs: range) -> "Rollout":
         if len(envs) == self.real.shape[1]:
             return self

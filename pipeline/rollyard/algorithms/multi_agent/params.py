@@ -31,7 +31,7 @@ class JointParams(RolloutParams):
     max_grad_norm: Positive | None = 10.0
     buffer_size: Annotated[Count, Field(le=10**8)] = 200_000
     learning_starts: Count = 1000
-    n_step: Annotated[Count, Field(le=100)] = 3
+    n_step: Annotated[Count, Field(le=100)] = 1
     tau: SomeShare = 0.01
     epsilon: Share = 0.05
     engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"

@@ -98,7 +98,7 @@ class AgentRollouts:
             decisions=decisions[chosen],
             log_probs=log_probs[chosen],
             final_inputs=final_inputs,
-        )
+        ).contiguous()
         last = np.where(is_open, times[-1], 0), everyone
         self._waiting = _Waiting(
             is_open, rewards, inputs.at(last), decisions[last], log_probs[last]

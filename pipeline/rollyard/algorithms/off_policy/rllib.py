@@ -32,7 +32,7 @@ from rollyard.sampling.remote_runners import RemoteRunners, Request
 
 class RLlibTrainer(ReplayTrainer):
     def __init__(self, experiment: Experiment, device: torch.device, tune_storage: Any) -> None:
-        self.algorithm = OffPolicy(OffPolicyConfig(experiment), storage=tune_storage)
+        self.algorithm = OffPolicy(OffPolicyConfig().of(experiment), storage=tune_storage)
         try:
             module = self.algorithm.env_runner.module
             super().__init__(experiment, (module.observation_space, module.action_space), device)
@@ -89,8 +89,11 @@ class OffPolicy(Algorithm):
 class OffPolicyConfig(AlgorithmConfig):
     overlap_sampling = False
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self) -> None:
+        """RLlib makes a config without arguments whenever it copies one."""
         super().__init__(algo_class=OffPolicy)
+
+    def of(self, experiment: Experiment) -> "OffPolicyConfig":
         self._experiment, self._params = experiment, experiment.params
         self._run_seed = self._given_seed = experiment.seed
         self.environment(experiment.env)
@@ -108,6 +111,7 @@ class OffPolicyConfig(AlgorithmConfig):
             env_runner_health_probe_timeout_s=2,
         )
         self.rl_module(model_config={"experiment": experiment}).debugging(log_sys_usage=False)
+        return self
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(module_class=_Module)

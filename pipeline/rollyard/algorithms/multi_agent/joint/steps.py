@@ -47,7 +47,7 @@ class JointRollouts:
             terminated=record.ended & ~truncated,
             truncated=truncated,
             final_inputs=final_inputs.at(truncated[times]),
-        )
+        ).contiguous()
         if len(self._sums) != envs:
             self._sums = np.zeros((envs, 3))
         tally(rollout, self._sums, self._gamma, math.inf)
@@ -66,7 +66,7 @@ class JointRollouts:
         )
         features += [acting.swapaxes(1, 2).astype(np.float32), states]
         each = features, pixels, masks, memory
-        return Inputs._make(np.ascontiguousarray(np.concatenate(parts, axis=2)) for parts in each)
+        return Inputs._make(np.concatenate(parts, axis=2) for parts in each)
 
 
 def _by_env(array: np.ndarray, envs: int) -> np.ndarray:
