@@ -12,6 +12,7 @@ from rollyard.core.records import Plan
 from rollyard.launch.resuming import store_findings
 from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
+from rollyard.tasks.multi_agent import preflight
 from rollyard.tasks.single_agent.preflight import check_here
 from rollyard.tracking.addresses import store_under
 from rollyard.training.recorder import Recorder
@@ -26,7 +27,8 @@ def experiment_of(env, **settings):
 
 def checked(experiment, factory=None, **plan):
     """What `train` finds out before it starts, without a process of its own."""
-    return check_here(experiment, factory, Plan(**plan))
+    check = check_here if experiment.agents is None else preflight.check_here
+    return check(experiment, factory, Plan(**plan))
 
 
 def scratch_run():

@@ -55,7 +55,7 @@ class Normalizer(NamedTuple):
 def view_mlp(network: Any, part: DenseLayers, rows: int = BLOCK) -> Mlp:
     """`part` (the actor or the critic) as arrays over the network's own flat `weights`.
 
-    It has room for a block of that many `rows`.
+    It has room for a block of that many `rows`, which must be no fewer than BLOCK.
     """
     layers = part.linears
     sizes = [layers[0].in_features, *(layer.out_features for layer in layers)]
@@ -100,7 +100,7 @@ class MlpPasses:
     def __init__(
         self, network: Any, part: DenseLayers, rows: int, normalizer: Normalizer | None = None
     ) -> None:
-        self._mlp, self._order = view_mlp(network, part, rows), np.arange(rows)
+        self._mlp, self._order = view_mlp(network, part, max(rows, BLOCK)), np.arange(rows)
         self._first_weights = part.linears[0].weight.detach().numpy()
         zeros = np.zeros(self._mlp.sizes[0], np.float32)
         self._normalizer = normalizer or Normalizer(zeros, zeros + 1, np.float32(math.inf))

@@ -109,8 +109,8 @@ def watch_random_play(envs: GameBatch, agents: list[str]) -> Evidence:
 def relations_in(rewards: np.ndarray, returns: np.ndarray) -> Relations:
     """From [rounds, agents] and [episodes, agents]."""
     agents = rewards.shape[1]
-    # Three standard errors, and more where many pairs give luck many tries.
-    needed = math.sqrt(9 + 2 * math.log(max(agents * (agents - 1) // 2, 1)))
+    # Three and a half standard errors, and more where many pairs give luck many tries.
+    needed = math.sqrt(3.5**2 + 2 * math.log(max(agents * (agents - 1) // 2, 1)))
     by_round, by_episode = _agreement(rewards, _BLOCK), _agreement(returns, 2)
     rivals = np.minimum(by_round, by_episode) < -needed
     allies = (np.maximum(by_round, by_episode) > needed) & ~rivals

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import elu, one_hot
+from torch.nn.functional import elu
 
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.nn.actor_critic import DenseLayers
@@ -125,14 +125,18 @@ def _outputs(network: ReplayNetwork, inputs: Any) -> Tensor:
 
 
 def _one_best(scores: Tensor, masks: Tensor) -> Tensor:
-    return one_hot(scores.where(masks, -math.inf).argmax(dim=1), scores.shape[1]).to(scores.dtype)
+    return _one_hot(scores.where(masks, -math.inf).argmax(dim=1, keepdim=True), scores.shape[1])
+
+
+def _one_hot(column: Tensor, options: int) -> Tensor:
+    return (column == torch.arange(options, device=column.device)).float()
 
 
 def _taken(online: Networks, batch: TeamBatch) -> list[Tensor]:
     actions = []
     for network, decisions in zip(online.policies, batch.decisions, strict=True):
         options = network.decoder.num_options
-        actions.append(one_hot(decisions[:, 0].long(), options).float() if options else decisions)
+        actions.append(_one_hot(decisions, options) if options else decisions)
     return _of_agents(actions, batch.acting)
 
 

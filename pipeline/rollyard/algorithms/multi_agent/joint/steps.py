@@ -40,14 +40,20 @@ class JointRollouts:
         final_inputs = self._joined(finals, record.truncated[times], record.final_states[times])
         parts = [_by_env(each.decisions, envs) for each in record.policies]
         rewards = record.rewards if self._is_common else np.abs(record.rewards)
-        rollout = Rollout.blank(inputs.at(0), 0, steps)._replace(
-            inputs=inputs,
-            decisions=np.concatenate([*parts, record.rewards.swapaxes(1, 2)], 2, dtype=np.float32),
-            rewards=rewards.mean(axis=1),
-            terminated=record.ended & ~truncated,
-            truncated=truncated,
-            final_inputs=final_inputs.at(truncated[times]),
-        ).contiguous()
+        rollout = (
+            Rollout.blank(inputs.at(0), 0, steps)
+            ._replace(
+                inputs=inputs,
+                decisions=np.concatenate(
+                    [*parts, record.rewards.swapaxes(1, 2)], 2, dtype=np.float32
+                ),
+                rewards=rewards.mean(axis=1),
+                terminated=record.ended & ~truncated,
+                truncated=truncated,
+                final_inputs=final_inputs.at(truncated[times]),
+            )
+            .contiguous()
+        )
         if len(self._sums) != envs:
             self._sums = np.zeros((envs, 3))
         tally(rollout, self._sums, self._gamma, math.inf)
