@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.commands import rollyard_train
 from benchmarks.scores import FIRST_SEED
 
-NAMES = ["inventory", "bin_packing", "gantry_crane", "drone_hover"]
+NAMES = ["inventory", "bin_packing", "gantry_crane", "drone_hover", "warehouse", "ad_auction"]
 TUNING = Path(__file__).parents[1] / "tuning"
 
 

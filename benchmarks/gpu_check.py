@@ -17,9 +17,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rollyard.algorithms.multi_agent.joint.engines import TorchEngine
+from rollyard.algorithms.multi_agent.joint.losses import Central, Networks, TeamBatch
 from rollyard.algorithms.off_policy import update as replay
 from rollyard.algorithms.off_policy.network import ReplayNetwork
-from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, GAUSSIAN, Variant
+from rollyard.algorithms.off_policy.variant import (
+    ACTION_VALUES,
+    DETERMINISTIC,
+    GAUSSIAN,
+    LOGITS,
+    Variant,
+)
 from rollyard.algorithms.ppo.engine import Coefficients
 from rollyard.algorithms.ppo.torch_engine import TorchActor
 from rollyard.algorithms.ppo.update import Updater
@@ -27,6 +35,7 @@ from rollyard.core.errors import InputError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.scaling import Scaling
 from rollyard.nn.actor_critic import ActorCritic
+from rollyard.nn.adam import AdamState
 from rollyard.nn.devices import facts_of, training_device
 from rollyard.sampling.noise import draw_noise
 from rollyard.sampling.rollout import Rollout
@@ -167,6 +176,45 @@ def off_policy(device: torch.device, variant: Variant, has_images: bool = False)
     return Outcome(weights[1] - weights[0], math.nan, _UPDATES * params.minibatch_size / learning)
 
 
+def joint(device: torch.device, has_actors: bool, agents: int = 4, steps: int = 256) -> Outcome:
+    """The gradients of QMIX or MADDPG stand for the change. Its learning is in joint steps."""
+
+    def new_networks() -> Networks:
+        variant = Variant(LOGITS if has_actors else ACTION_VALUES)
+        policy = ReplayNetwork(*parts_of((256, 256), "none", False), variant=variant)
+        sizes = (
+            [16 + agents * _OPTIONS, 256, agents] if has_actors else [16, 64, (agents + 2) * 32 + 1]
+        )
+        return Networks([policy.move_to(device)], Central(sizes, "relu", device))
+
+    def numbers(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32)
+
+    online, rng, rows = new_networks(), np.random.default_rng(0), steps * agents
+    adams = [AdamState.fresh(each.weights) for each in (*online.policies, online.central)]
+    engine = TorchEngine(online, new_networks(), adams)
+    blank, acting = (
+        online.policies[0].encoder.blank(rows, _OPTIONS),
+        np.ones((steps, agents), np.float32),
+    )
+    now, later = (
+        [[blank._replace(features=numbers(rows, 16))], acting, numbers(steps, 16)] for _ in range(2)
+    )
+    rewards = numbers(steps, agents) if has_actors else numbers(steps)
+    decisions = [rng.integers(_OPTIONS, size=(rows, 1)).astype(np.float32)]
+    batch = TeamBatch(now[0], decisions, *now[1:], rewards, acting[:, 0] * 0.99, *later)
+    for _ in range(2):  # the first time, kernels are loaded
+        started = time.perf_counter()
+        if has_actors:
+            engine.critic_gradient(batch)
+            engine.actor_gradients(batch, [np.zeros((rows, _OPTIONS), np.float32)])
+        else:
+            engine.team_value_gradients(batch)
+        gradient = torch.cat([adam.gradient for adam in adams]).numpy(force=True)
+        learning = time.perf_counter() - started
+    return Outcome(gradient, math.nan, steps / learning)
+
+
 _RAINBOW = Variant(ACTION_VALUES, double_q=True, dueling=True, noisy=True, atoms=51)
 _TD3 = Variant(DETERMINISTIC, 2, target_noise=0.2, target_noise_clip=0.5, policy_delay=2)
 _CNN = functools.partial(ppo, hidden=(), has_images=True)
@@ -185,6 +233,8 @@ CASES: dict[str, tuple[Callable[[torch.device], Outcome], float]] = {
     "sac": (functools.partial(off_policy, variant=Variant(GAUSSIAN, 2)), _TOLERANCE),
     "td3": (functools.partial(off_policy, variant=_TD3), _TOLERANCE),
     "rainbow, CNN": (functools.partial(off_policy, variant=_RAINBOW, has_images=True), _TOLERANCE),
+    "qmix": (functools.partial(joint, has_actors=False), _TOLERANCE),
+    "maddpg": (functools.partial(joint, has_actors=True), _TOLERANCE),
 }
 
 

@@ -24,6 +24,7 @@ from benchmarks.workloads import (
     RLLIB,
     SB3,
     SBX,
+    SPREAD,
     WORKLOADS,
     ReplayWorkload,
     Workload,
@@ -46,7 +47,9 @@ def steady_speed(one_round: Callable[[], object], steps: int) -> float:
     return rounds * steps / (time.perf_counter() - started)
 
 
-def make_env(name: str) -> gymnasium.Env[Any, Any]:
+def make_env(name: str) -> Any:
+    if name == SPREAD:
+        return importlib.import_module(name).parallel_env()
     if name == INVENTORY:
         file, _, member = name.rpartition(":")
         return runpy.run_path(file)[member]()
@@ -62,9 +65,14 @@ def rllib_config(workload: Workload) -> Any:
 
     if (env := workload.env) == INVENTORY:  # RLlib's default network takes no Dict
         tune.register_env(env := "flat", lambda _: wrappers.FlattenObservation(make_env(INVENTORY)))
+    config = PPOConfig()
+    if env == SPREAD:
+        from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
+
+        tune.register_env(env := "spread", lambda _: ParallelPettingZooEnv(make_env(SPREAD)))
+        config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
     return (
-        PPOConfig()
-        .environment(env)
+        config.environment(env)
         .env_runners(
             num_env_runners=0,
             num_envs_per_env_runner=workload.num_envs,
@@ -211,6 +219,8 @@ def rejax(workload: Workload) -> float:
 def bare_loop(workload: Workload) -> float:
     """Only stepping and resetting the same envs, with actions that were sampled beforehand."""
     envs = [make_env(workload.env) for _ in range(workload.num_envs)]
+    if workload.env == SPREAD:
+        return bare_games(envs, workload)
     if "wrappers" in workload.extra:
         envs = list(map(wrappers.OrderEnforcing, envs))
     sampled = [envs[0].action_space.sample() for _ in range(workload.batch_size)]
@@ -222,6 +232,24 @@ def bare_loop(workload: Workload) -> float:
         for env, action in zip(itertools.cycle(envs), actions):
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
+                env.reset()
+
+    return steady_speed(one_round, workload.batch_size)
+
+
+def bare_games(envs: list[Any], workload: Workload) -> float:
+    spaces = {agent: envs[0].action_space(agent) for agent in envs[0].possible_agents}
+    actions = [
+        {agent: int(space.sample()) for agent, space in spaces.items()}
+        for _ in range(workload.batch_size)
+    ]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+
+    def one_round() -> None:
+        for env, action in zip(itertools.cycle(envs), actions):
+            env.step(action)
+            if not env.agents:
                 env.reset()
 
     return steady_speed(one_round, workload.batch_size)

@@ -104,6 +104,9 @@ _DQN = ReplayWorkload(
     hidden=[64, 64],
 )
 
+SPREAD = "mpe2.simple_spread_v4"
+_SPREAD = Workload(SPREAD, 16, 128, 256, 4, 614_400, (RLLIB,))
+
 WORKLOADS = {
     "classic": _CLASSIC,
     "classic-plain": replace(_CLASSIC, rollyard_steps=819_200, peers=(RLLIB, SB3), extra=PLAIN),
@@ -118,6 +121,11 @@ WORKLOADS = {
     "torch-atari": Workload("ALE/Pong-v5", 8, 128, 256, 4, 10_240, (SB3,), _ATARI),
     # Its background scrolls, so far fewer of its patches are alike.
     "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),
+    "spread": _SPREAD,
+    # With a setting that the twin does not take, and that changes nothing, it steps mpe2's own.
+    "spread-plain": replace(
+        _SPREAD, rollyard_steps=61_440, peers=(RLLIB, BARE), extra={"env_config.curriculum": False}
+    ),
     "dqn": _DQN,
     "dqn-wide": replace(_DQN, num_envs=16, rollout_steps=16),
     "dqn-one-env": replace(_DQN, num_envs=1, rollout_steps=4, rollyard_steps=400_000),

@@ -1,9 +1,9 @@
-# It learns against its own past versions, and is scored in each seat against the heuristic, which
-# it never met. The baseline is that heuristic in the same seats.
+# It learns against its own past versions, and is chosen and scored in each seat against the
+# heuristic. The baseline is that heuristic in the same seats.
 env: ../envs/ad_auction.py:AdAuction
 agents:
   self_play: league
-steps: 4e5
+steps: 3e5
 params: {num_envs: 32, rollout_steps: 64, epochs: 4, gamma: 1}
 policy: {log_std_init: -1}
 evaluation:

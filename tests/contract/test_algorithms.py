@@ -21,6 +21,7 @@ from rollyard.storage.run_folder import RunFolder
 from rollyard.training.trial import Trial
 from tests.datasets import logged
 from tests.trials import experiment_of, finish, scratch_run
+from tests.unit.test_teams import PARAMS as OF_TEAMS
 
 ROLLOUTS = {"num_envs": 4, "rollout_steps": 16}
 REPLAY = ROLLOUTS | {"learning_starts": 64, "minibatch_size": 32}
@@ -130,7 +131,8 @@ def test_it_trains_saves_resumes_and_exports(name, act_alone, tmp_path):
 
 
 def test_every_algorithm_is_tried_here():
-    assert QUICK.keys() >= ALGORITHMS.keys()
+    """Those for several agents alone are in tests/unit/test_teams.py."""
+    assert QUICK.keys() | OF_TEAMS.keys() >= ALGORITHMS.keys()
 
 
 @pytest.mark.parametrize("name", ["sac", "rllib's dqn", "impala", "marwil", "sarsa"])

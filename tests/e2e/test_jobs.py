@@ -195,6 +195,17 @@ def test_a_sweep_outlives_a_node_its_job_and_the_heads_disk(site, folder, run):
     assert site.mlflow.get_run(parent).info.lifecycle_stage == "deleted"
 
 
+def test_a_team_is_trained_as_a_job_against_a_rule_in_the_project(folder, run):
+    (folder / "rules.py").write_text("def rock(observation):\n    return 0\n")
+    settings = "agents.fixed.player_1=rules.py:rock", "steps=4096", "params.rollout_steps=16"
+    job = run("submit", "train", "pettingzoo.classic.rps_v2", *settings, "--json")
+    result = job.finish().json()
+    assert (result["wins"], result["agent_return_means"]) == (
+        100,
+        {"player_0": 15, "player_1": -15},
+    )
+
+
 def test_submit_gives_the_jobs_status_and_needs_the_token(run):
     assert "There is no run in" in run("submit", "resume", "nowhere").finish(2).stderr
     stranger = run("submit", "train", "CartPole-v1", RAY_AUTH_TOKEN="0" * 64).finish(2)

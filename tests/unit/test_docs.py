@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 from rollyard.config import yaml_text
+from rollyard.config.agents import AgentSettings
 from rollyard.config.explanations import setting_keys
 from rollyard.config.schema import Experiment, Search
 from rollyard.core.registry import ALGORITHMS
@@ -18,6 +19,7 @@ def test_every_setting_is_documented_with_its_real_default():
     assert documented.keys() == settings
     for key in settings - {"env", "name"}:
         default = Experiment(env="A").model_dump() | {"search": Search().model_dump()}
+        default["agents"] = AgentSettings().model_dump()
         for name in key.split("."):
             default = default[name]
         assert yaml_text.parse(documented[key].strip("`"), key).value == default, key

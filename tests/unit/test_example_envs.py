@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from envs.ad_auction import AdAuction
 from envs.bin_packing import BinPacking, best_fit, sum_of_squares
 from envs.gantry_crane import ANGLE, CABLE, LOAD_MASS, AntiSway, GantryCrane
 from envs.inventory import Inventory, base_stock
@@ -32,6 +33,27 @@ def mean_return(env, make_rule, episodes):
 def test_each_example_keeps_the_contract(name):
     found = check(resolve(TUNING / f"{name}.yaml"))
     assert (found.breaches, found.notices, found.seeding) == ([], {}, "works")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sides"), [("warehouse", "are one team"), ("ad_auction", "compete")]
+)
+def test_each_example_with_several_agents_keeps_the_contract(name, sides):
+    found = check(resolve(TUNING / f"{name}.yaml"))
+    assert (found.breaches, list(found.notices), found.seeding) == ([], ["sides"], "works")
+    assert sides in found.notices["sides"]
+
+
+def test_the_highest_bid_is_paid_and_a_spent_budget_ends_the_day():
+    env = AdAuction(advertisers=2, budget=0.1)
+    observations, _ = env.reset(seed=0)
+    _, rewards, terminations, *_ = env.step({"advertiser_0": [1.0], "advertiser_1": [0.1]})
+    assert rewards == {
+        "advertiser_0": pytest.approx(observations["advertiser_0"][0] - 0.1),
+        "advertiser_1": 0,
+    }
+    assert (terminations["advertiser_0"], env.agents) == (True, ["advertiser_1"])
 
 
 @pytest.mark.parametrize("lead_time", [1, 3])

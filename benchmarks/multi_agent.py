@@ -1,0 +1,107 @@
+"""What the algorithms for several agents score on seeds that chose no setting.
+
+python -m benchmarks.multi_agent [WORD ...]
+
+Each WORD is part of an algorithm's or an env's name, and a row must have them all. Every run is the
+whole command, on one core. It exits 1 if a row misses its goal.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.commands import last_line, last_line_of, rollyard, started
+
+FIRST_SEED = 400
+GAMES = Path(__file__).with_name("games.py")
+_LEAGUE = {"agents.self_play": "league"}
+_FORAGING = {
+    "steps": 500_000,
+    "params": "{num_envs: 32, rollout_steps: 64, minibatch_size: 512, epochs: 4, lr: 3e-3, "
+    "gamma: 0.95, gae_lambda: 0.9}",
+    "evaluation.periodic_episodes": 30,
+}
+
+
+class Row(NamedTuple):
+    """Every seed must reach the `goal`. With an `opponent`, the measure is of 200 games."""
+
+    algorithm: str
+    env: str
+    measure: str
+    goal: float | None
+    settings: dict[str, Any] = {}  # noqa: RUF012
+    opponent: str | None = None
+    seeds: int = 3
+
+
+ROWS = [
+    Row("mappo", "mpe2.simple_spread_v4", "return", -12),
+    Row("maddpg", "mpe2.simple_spread_v4", "return", -16),
+    Row("qmix", f"{GAMES}:TwoStepGame", "return", 8, {"steps": 20_000}, seeds=5),
+    Row("mappo", f"{GAMES}:Foraging", "return", 0.9, _FORAGING),
+    Row(
+        "ppo",
+        "pettingzoo.classic.tictactoe_v3",
+        "not lost",
+        200,
+        _LEAGUE,
+        f"{GAMES}:perfect_tic_tac_toe",
+    ),
+    Row("ppo", "pettingzoo.classic.connect_four_v3", "won", 190, _LEAGUE, "random"),
+    *(
+        Row(name, "mpe2.simple_spread_v4", "return", None, seeds=1)
+        for name in ("ppo", "dqn", "vdn", "qmix")
+    ),
+    *(
+        Row(
+            name,
+            f"{GAMES}:TwoStepGame",
+            "return",
+            None,
+            {"steps": 20_000, "params.epsilon": 1},
+            seeds=1,
+        )
+        for name in ("dqn", "vdn", "qmix")
+    ),
+]
+
+
+def measure(row: Row, seed: int) -> tuple[float, float, int]:
+    """The measure, the seconds of training and the env steps."""
+    began, settings = time.perf_counter(), row.settings | {"algorithm": row.algorithm, "seed": seed}
+    with started(rollyard("train", row.env, settings), core=0) as running:
+        result, seconds = json.loads(last_line(*running)), time.perf_counter() - began
+        if row.opponent is None:
+            return result["eval_return_mean"], seconds, result["env_steps"]
+        command = [*rollyard("evaluate", result["run_dir"], {}), "--episodes", "200"]
+        games = json.loads(last_line_of([*command, "--opponent", row.opponent], one_core=True))
+    count = games["wins"] if row.measure == "won" else games["wins"] + games["draws"]
+    return count, seconds, result["env_steps"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    words, has_missed = parser.parse_args().words, False
+    print(f"| algorithm | env | steps | measure | goal | each seed | seconds |\n{'|---' * 7}|")
+    for row in ROWS:
+        name = row.env.replace(":", ".").rpartition(".")[2]
+        if all(word in f"{row.algorithm} {name}" for word in words):
+            seeds = range(FIRST_SEED, FIRST_SEED + row.seeds)
+            scores, seconds, steps = zip(*(measure(row, seed) for seed in seeds), strict=True)
+            goal, each = "" if row.goal is None else row.goal, ", ".join(f"{s:.3g}" for s in scores)
+            cells = (
+                f"{steps[0]:,} | {row.measure} | {goal} | {each} | {statistics.median(seconds):.0f}"
+            )
+            print(f"| {row.algorithm} | {name} | {cells} |", flush=True)
+            has_missed |= row.goal is not None and min(scores) < row.goal
+    sys.exit(has_missed)
+
+
+if __name__ == "__main__":
+    main()
