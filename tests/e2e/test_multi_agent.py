@@ -50,7 +50,8 @@ def test_the_guide_works_as_written(tmp_path):
 
 @pytest.mark.parametrize("env", PACKAGED)
 def test_a_packaged_env_trains_unchanged(env):
-    result, _ = train(env, steps=256, preset="none", params={"num_envs": 2, "epochs": 1})
+    small = {"steps": 256, "evaluation": {"episodes": 2, "periodic_episodes": 1}}
+    result, _ = train(env, preset="none", params={"num_envs": 2, "epochs": 1}, **small)
     assert result.env_steps == 256
     assert set(result.agent_return_means) == set(rollyard.make_env(result).possible_agents)
     if "treasure" not in env:

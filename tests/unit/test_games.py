@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from gymnasium import spaces
+from pettingzoo.utils import OrderEnforcingWrapper
 
 from rollyard import InputError
 from rollyard.cli import check_report
@@ -165,12 +166,52 @@ def test_random_play_shows_who_competes(env, settings, sides):
 
 
 def test_rewards_that_only_drift_make_no_rivals():
-    rng, mistakes = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
     for _ in range(50):
-        speeds = np.apply_along_axis(np.convolve, 0, rng.normal(size=(1000, 5)), np.ones(8), "same")
-        rewards = speeds.cumsum(axis=0)
-        mistakes += relations_in(rewards, speeds.reshape(-1, 25, 5).sum(axis=1)).rivals.any()
-    assert mistakes == 0
+        pairs = rng.standard_t(2, size=(40, 2, 25, 5)).cumsum(axis=2)
+        assert not relations_in(list(pairs)).rivals.any()
+
+
+def test_luck_that_rivals_share_does_not_make_them_a_team():
+    class Market(games.Higher):
+        def reset(self, seed=None, options=None):
+            self.demand = np.random.default_rng(seed).uniform(0, 100)
+            return super().reset()
+
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, {a: r + self.demand for a, r in rewards.items()}, *rest
+
+    assert check("Higher", Market).experiment.agents.sides == []
+
+
+def test_rllibs_agents_have_one_order_in_every_process():
+    def make():
+        env = games.rllib_turns({})
+        env.possible_agents = ["car_10", "bus", "car_9"]
+        env.get_observation_space = env.get_action_space = lambda agent: games.CLOCK
+        return env
+
+    assert list(GameSource(make).game().ids) == ["bus", "car_9", "car_10"]
+
+
+def test_a_state_that_is_data_is_none_and_one_that_needs_its_agents_ends_as_it_was():
+    class Keeping(games.Turns):
+        def reset(self, seed=None, options=None):
+            self.state = {}
+            super().reset()
+
+    class Listing(games.Shifts):
+        def state(self):
+            return np.stack([np.full(1, self.time) for _ in self.agents]).max(axis=0)
+
+    with batch_of(lambda: OrderEnforcingWrapper(Keeping())) as envs:
+        assert (envs.has_own_state, envs.states.shape) == (False, (1, 2))
+    with batch_of(Listing) as envs:
+        envs.reset([0])
+        for _ in range(5):
+            envs.step()
+        assert (envs.final_states.item(), envs.states.item()) == (4, 0)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +246,7 @@ def test_rewards_that_only_drift_make_no_rivals():
         ("Repeat", {"evaluation": {"opponent": "random"}}, "all the agents are on one side"),
         ("Unequal", {"algorithm": "dqn"}, "dial has continuous actions.*ppo, mappo, maddpg"),
         ("Turns", {"algorithm": "maddpg"}, "act at the same time"),
+        ("rllib_turns", {"algorithm": "vdn", "agents": {"sides": ["*"]}}, "act at the same time"),
         (
             "Repeat",
             {"algorithm": "sac"},
@@ -302,6 +344,8 @@ def test_check_names_the_breaches_that_training_lives_with():
         "for steady, observation is float64 and i",
         "for steady, observation[0] is -1, below ",
     ]
+    (late,) = survey(GameSource(broken(lambda env, result: result[1].update(early=1)))).breaches
+    assert "early was given a reward after it had ended" in late.text
     found = survey(GameSource(Forgetful))
     assert "`last()` gave" in found.breaches[0].text
     assert set(found.agents["black"].episode_returns) == {21}

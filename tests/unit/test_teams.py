@@ -17,11 +17,13 @@ import rollyard
 from rollyard import InputError
 from rollyard.algorithms.multi_agent.trainer import TeamTrainer
 from rollyard.cli.app import app
+from rollyard.core.records import Evaluation
 from rollyard.reports.figures import draw_learning_curve
 from rollyard.reports.ratings import ratings_with_intervals
 from rollyard.reports.report import report_of_run
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
+from rollyard.training.state import TrialState
 from rollyard.training.trial import Trial
 from tests import games
 from tests.simulated_gpu import GPU, simulated_gpu
@@ -173,6 +175,16 @@ def test_rivals_are_scored_against_an_opponent_from_every_seat(league):
     ]
     against_itself = rollyard.evaluate(league, opponent=league)
     assert (against_itself.draws, against_itself.return_ci95) == (20, (0, 0))
+    assert "Every round had the same result" in against_itself.warnings[0]
+    assert rollyard.trajectories(league, episodes=3)["episode"].tolist() == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_later_team_is_kept_only_while_it_is_within_its_margin_of_the_peak():
+    state, kept = TrialState(), []
+    for score in (0.9, 0.6, 0.3, 0.7, 1.0, 0.6):
+        state.consider(Evaluation(None, score, margin=0.35))
+        kept.append((state.best.return_mean, state.evaluations_without_gain))
+    assert kept == [(0.9, 0), (0.6, 1), (0.6, 2), (0.7, 3), (1.0, 0), (1.0, 1)]
 
 
 def test_the_command_gives_wins_draws_and_losses(league):

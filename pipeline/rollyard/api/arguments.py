@@ -5,6 +5,8 @@ from typing import Any
 
 from rollyard.config.layers import Layer, keyword_layer
 from rollyard.config.loading import REFERENCES
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import Policy
 
 _SECTIONS = "", "policy", "evaluation", "objective", "agents", "agents.fixed"
 _NAMING_CODE = "wrappers", "objective.subject_to", "evaluation.opponent", *REFERENCES
@@ -26,6 +28,8 @@ def _named(value: Any, notices: list[str], key: str = "") -> Any:
         return [_named(item, notices, key) for item in value]
     if key in ("wrappers", "objective.subject_to") and isinstance(value, dict):
         return {_named(name, notices, key): settings for name, settings in value.items()}
+    if isinstance(value, Policy):
+        raise InputError(f"{key}: name a run or a policy's folder, which `policy.save` writes.")
     is_callback = key == "callbacks" and not isinstance(value, str | None)
     if is_callback or (
         callable(value) and (key in _NAMING_CODE or key.startswith("agents.fixed."))

@@ -63,7 +63,7 @@ class Evaluation:
     cost: int = 0  # in steps
     objective: float | None = None  # the experiment's own, with the sign that makes higher better
     violation: float = 0.0  # of the objective's constraints
-    margin: float = 0.0  # it replaces an earlier policy unless it scores less by more than this
+    margin: float = 0.0  # it is kept unless it scores less than the highest by more than this
 
     @property
     def score(self) -> float:

@@ -88,6 +88,11 @@ class Score:
             found.append(f"This policy is {shortfall} the baseline.")
         if self.objective is not None and self.objective.broken:
             found.append(f"This policy breaks a constraint: {'; '.join(self.objective.broken)}.")
+        if self.opponent not in (None, "random") and self.return_ci95[0] == self.return_ci95[1]:
+            found.append(
+                "Every round had the same result. If neither the env nor a player draws anything "
+                "at random, they were all the same games. `rollyard compare` varies the openings."
+            )
         if self.episodes_cut:
             found.append(
                 f"{self.episodes_cut} episodes had not ended and were cut short. "

@@ -57,8 +57,14 @@ class Team(interfaces.Policy):
             raise InputError(f"This team has no agent {name!r:.80}.{fix}")
         return self.policies[self.agents[name]]._copy(self.sampled)
 
-    def reset(self, seed: int | None = None) -> None:
-        """Call at the start of each episode. A `seed` makes sampled actions repeatable."""
+    def reset(self, seed: int | None = None, *, agent: Any = None) -> None:
+        """Call at the start of each episode, and with `agent` when that one joins it anew.
+
+        A `seed` makes sampled actions repeatable.
+        """
+        if agent is not None:
+            self._policy_of(agent).reset(seed)
+            return
         if seed is not None:
             self._acting, self._seed = {}, seed
         for policy in self._acting.values():

@@ -1,6 +1,7 @@
 """How far a trial has come, as its checkpoints hold it, and the rules for when it stops."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -34,17 +35,19 @@ class TrialState:
     evaluations_without_gain: int = 0
     stopped_by: StoppedBy | None = None  # None where it is `steps` that ends training
     limits: list[Any] | None = None  # those under which it was saved
-    # These two are saved apart.
+    # These three are saved apart.
     best: Evaluation | None = None
+    below_peak: float = 0.0  # `best` may score less than the highest so far, within its margin
     evaluation_cost: int = 0
 
     def consider(self, found: Evaluation, is_optimal: bool = False) -> None:
         """Keep the evaluated policy if it is the best so far, or is known to be optimal."""
         self.evaluation_cost += found.cost
-        is_gain = self.best is None or found.merit > self.best.merit
+        peak = -math.inf if self.best is None else self.best.merit + self.below_peak
+        is_gain = self.best is None or found.merit > peak
         self.evaluations_without_gain = 0 if is_gain else self.evaluations_without_gain + 1
-        if is_optimal or self.best is None or found.merit + found.margin >= self.best.merit:
-            self.best = found
+        if is_optimal or self.best is None or found.merit + found.margin >= peak:
+            self.best, self.below_peak = found, 0.0 if is_optimal else max(0.0, peak - found.merit)
 
     def reason_to_stop(self, experiment: Experiment, latest: Evaluation) -> StoppedBy | None:
         target, patience = experiment.target_return, experiment.stop.patience
@@ -75,9 +78,10 @@ class TrialState:
             best.policy.save(folder / _BEST_POLICY)
             selection["best_return"] = best.return_mean
             selection |= {"objective": best.objective, "violation": best.violation}
+            selection["below_peak"] = self.below_peak
         (folder / _SELECTION_FILE).write_text(json.dumps(selection))
         fields = asdict(replace(self, best=None, limits=_limits_of(experiment)))
-        del fields["best"], fields["evaluation_cost"]
+        del fields["best"], fields["below_peak"], fields["evaluation_cost"]
         fields |= {"format_version": FORMAT_VERSION, "saved_by": name, "attempt": attempt}
         (folder / STATE_FILE).write_text(json.dumps(fields))
 
@@ -88,6 +92,7 @@ class TrialState:
             raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
         selection = json.loads((folder / _SELECTION_FILE).read_bytes())
         state = cls(**fields, evaluation_cost=selection["steps_spent"])
+        state.below_peak = selection.get("below_peak", 0.0)
         if (folder / _BEST_POLICY).is_dir():
             state.best = Evaluation(
                 read_policy(folder / _BEST_POLICY),

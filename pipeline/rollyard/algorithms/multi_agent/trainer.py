@@ -70,7 +70,10 @@ class TeamTrainer(Trainer):
         else:
             self._samplers = _LocalSampler(experiment)
         try:
-            self._layout: Layout = self._samplers.on_all("layout")[0]
+            layouts: list[Layout] = self._samplers.on_all("layout")
+            self._layout = layouts[0]
+            for other in layouts:
+                self._require_same_agents(other.roster.groups)
             self.learner = spec.learner_class()(experiment, self._layout, device)
         except BaseException:
             self._samplers.close()
@@ -127,6 +130,7 @@ class TeamTrainer(Trainer):
     def save(self, folder: Path) -> None:
         state = {
             "format_version": FORMAT_VERSION,
+            "groups": self._layout.roster.groups,
             "env_steps": self._env_steps,
             "episodes": self._episodes.arguments(),
             "returns": list(self._returns),
@@ -141,6 +145,7 @@ class TeamTrainer(Trainer):
         state = pickle.loads((folder / _STATE_FILE).read_bytes())
         if state["format_version"] > FORMAT_VERSION:
             raise InputError("This run was saved by a newer Rollyard. Upgrade it to restore this.")
+        self._require_same_agents(state["groups"])
         self._env_steps, self._episodes = state["env_steps"], RecentEpisodes(**state["episodes"])
         self._returns, self._masked = deque(state["returns"], _WINDOW), state["masked"]
         self.league = League(**state["league"])
@@ -154,6 +159,14 @@ class TeamTrainer(Trainer):
 
     def close(self) -> None:
         self._samplers.close()
+
+    def _require_same_agents(self, groups: list[list[str]]) -> None:
+        """Weights and rollouts go by position, so another order would swap the agents."""
+        if groups != self._layout.roster.groups:
+            raise InputError(
+                f"env: its agents were {groups!s:.300}, and are now "
+                f"{self._layout.roster.groups!s:.300}. Give `possible_agents` one fixed order."
+            )
 
     def _is_time_for_a_version(self) -> bool:
         if self._agents.self_play != "league":

@@ -2,6 +2,7 @@
 
 import abc
 import math
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class Game(abc.ABC):
             raise InputError(f"env: it has {len(ids):,} agents, past the limit of {MAX_AGENTS:,}.")
         self.spaces = {name: self._checked_spaces(agent) for name, agent in self.ids.items()}
         self._present: dict[AgentId, None] = {}  # a set that keeps its order
+        self._gone: set[AgentId] = set()  # those who have ended in this episode
         self._elapsed = 0
 
     @property
@@ -59,14 +61,22 @@ class Game(abc.ABC):
         turn = self._reset(seed)
         if turn.is_over:
             raise ObservationError("`reset` left no agent to act. It must fill `self.agents`")
-        self._present, self._elapsed = dict.fromkeys(turn.acting), 0
+        self._present, self._gone, self._elapsed = dict.fromkeys(turn.acting), set(), 0
         return turn
 
     def step(self, actions: dict[AgentId, Any]) -> Turn:
         turn, present = self._step(actions), self._present
         self._elapsed += 1
+        for agent in self._gone:
+            if turn.rewards.get(agent) and agent not in turn.acting and agent not in present:
+                self.breaches["late rewards"] = (
+                    f"{agent} was given a reward after it had ended. That counts in its return, "
+                    "and only vdn, qmix and maddpg can learn from it. Keep the agent in the game "
+                    "until then, and ignore its actions"
+                )
         for agent in turn.ended:
             present.pop(agent, None)
+            self._gone.add(agent)
         if turn.is_over:
             return turn._replace(ended=dict.fromkeys(present, False) | turn.ended)
         if self._elapsed == self.time_limit:
@@ -78,12 +88,16 @@ class Game(abc.ABC):
 
     def state(self) -> np.ndarray | None:
         """The env's own `state()` as flat numbers, if it has one."""
-        if not callable(method := getattr(self.env, "state", None)):
-            return None
+        own = getattr(getattr(self.env, "unwrapped", self.env), "state", None)
+        is_own = callable(own) and getattr(own, "__module__", None) != "pettingzoo.utils.env"
         try:
-            state = method()
+            state = self.env.state()
         except NotImplementedError:
             return None
+        except (AttributeError, TypeError):
+            if is_own:
+                raise
+            return None  # `state` is missing or holds data, and no wrapper has one of its own
         if isinstance(state, Mapping):
             state = spaces.flatten(self.env.state_space, state)
         return None if state is None else np.asarray(state, np.float32).ravel()
@@ -219,8 +233,12 @@ class RLlibGame(Game):
     api = "RLlib MultiAgentEnv"
 
     def _possible_agents(self) -> list[AgentId]:
+        """Sorted, since RLlib often takes them from a set, whose order differs by process."""
         env = self.env
-        return list(env.possible_agents or env.observation_spaces or env.agents)
+        agents = env.possible_agents or env.observation_spaces or env.agents
+        return sorted(
+            agents, key=lambda agent: re.sub(r"\d+", lambda n: n[0].zfill(20), str(agent))
+        )
 
     def _spaces(self, agent: AgentId) -> Spaces:
         return self.env.get_observation_space(agent), self.env.get_action_space(agent)

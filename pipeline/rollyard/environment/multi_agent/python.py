@@ -186,10 +186,10 @@ class PythonGames(GameBatch):
                 row.masks[:] = True
             self.seats[place].final_inputs.put(env, row)
         if self.states.size and any(turn.ended.values()):
-            state = self._state_of(env)
+            self.final_states[env] = self.states[env]
             # An env may build its state from those in `agents`, who have now left.
-            fits = len(state) == self.states.shape[1]
-            self.final_states[env] = state if fits else self.states[env]
+            with contextlib.suppress(ValueError, LookupError):
+                self.final_states[env] = self._state_of(env).reshape(self.states.shape[1])
         for place in places.values():
             self._clear(place, env)
 

@@ -17,7 +17,7 @@ from rollyard.core.records import Checked, Plan
 from rollyard.core.registry import algorithms_for_agents, spec_for
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.multi_agent.batch import GameBatch
-from rollyard.environment.multi_agent.games import TurnBasedGame
+from rollyard.environment.multi_agent.games import RLlibGame, TurnBasedGame
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import users_code
@@ -169,10 +169,7 @@ def _require_fit(
                 "needs a reward that is common to the trained agents, and here each has its own. "
                 "To have it learn from their mean, set agents.sides=[['*']]"
             )
-        takes_turns = isinstance(envs.games[0], TurnBasedGame) or (
-            evidence and evidence.takes_turns
-        )
-        if takes_turns and not spec.takes_turns:
+        if not spec.takes_turns and _takes_turns(envs):
             return "takes agents that act at the same time, as in a PettingZoo parallel_env"
         return None
 
@@ -186,6 +183,16 @@ def _require_fit(
             f"algorithm: {experiment.algorithm} learns from the state of the whole game, and this "
             "env has only images. Give it a state() of up to 4,096 numbers, or use ppo or vdn."
         )
+
+
+def _takes_turns(envs: PythonGames) -> bool:
+    """RLlib's API does not say, so it goes by the first steps."""
+    if not isinstance(envs.games[0], RLlibGame) or len(envs.agents) == 1:
+        return isinstance(envs.games[0], TurnBasedGame)
+    counts = []
+    steps, lineup = _TURNS_TRIED * len(envs.agents), dict.fromkeys(envs.agents)
+    play(envs, lineup, [0], steps, before_step=lambda _: counts.append(envs.acting.sum()))
+    return bool(max(counts) == 1)
 
 
 def _check_other_configs(experiment: Experiment, source: GameSource, roster: Roster) -> None:
@@ -214,8 +221,12 @@ def _notice_of_sides(roster: Roster, evidence: Evidence) -> str:
     basis = "By the rewards of random play,"
     if not evidence.has_seen_rewards:
         basis = "Random play saw no reward that varied, so it is only a guess that"
+    elif not (roster.is_competitive or evidence.have_a_common_reward(evidence.agents)):
+        basis = "Random play showed neither rivals nor a common reward, so it is only a guess that"
     found = "the agents are one team. The score is their mean return."
     if roster.is_competitive:
         sides = " against ".join(", ".join(side) for side in roster.sides)
         found = f"the agents compete: {sides:.300}. Each side is scored against fixed opponents."
+    if evidence.ran_out_of_time:
+        found += " That play was cut short by the clock, so another run may find otherwise."
     return f"{basis} {found} To say otherwise, set agents.sides."

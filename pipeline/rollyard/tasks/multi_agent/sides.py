@@ -1,11 +1,13 @@
 """Finding out from random play which agents compete, since no env's API says so.
 
-Two agents are allies if their rewards tend to rise and fall together, and rivals if one's rises
-when the other's falls. That is counted from round to round, and from episode to episode.
+Each seed is played twice, so that what differs is the actions and not the env's luck. Two agents
+are allies if the one tends to get more where the other does, and rivals if it then gets less.
+That is counted for each round, and for each episode's return.
 """
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +18,8 @@ from rollyard.policy.team import stem_of
 from rollyard.tasks.multi_agent.players import RandomPlayer
 
 # In a round each agent acts at most once.
-_ROUNDS_AT_ONCE, _MOST_ROUNDS, _MOST_SECONDS = 500, 5000, 10
+_ROUNDS_AT_ONCE, _MOST_ROUNDS, _MOST_SECONDS = 500, 6000, 30
+_LONGEST_EPISODE = 1000
 _BLOCK = 20  # rounds, after which rewards are taken to have forgotten their course
 
 
@@ -34,6 +37,7 @@ class Evidence:
     relations: Relations
     has_seen_rewards: bool  # any that varied
     takes_turns: bool
+    ran_out_of_time: bool
 
     def have_a_common_reward(self, agents: list[str]) -> bool:
         places = [self.agents.index(agent) for agent in agents]
@@ -46,8 +50,10 @@ class Evidence:
         is_board_game = self.takes_turns and not self.has_seen_rewards
         if not (rivals.any() or is_known_to_compete or is_board_game):
             return [self.agents]
-        together = allies | (same & self.has_seen_rewards)
         stems = np.array(list(map(stem_of, self.agents)))
+        together = same & self.has_seen_rewards
+        if rivals.any():  # without any, what looks like allies is a reward that rivals share
+            together |= allies
         if len(set(stems)) > 1:
             together |= (stems[:, None] == stems) & ~rivals
         from scipy.sparse.csgraph import connected_components  # slow to import
@@ -73,58 +79,75 @@ def as_patterns(sides: list[list[str]]) -> list[list[str]]:
 def watch_random_play(envs: GameBatch, agents: list[str]) -> Evidence:
     """`envs` is a batch of one, and `agents` are in the env's order."""
     rng, deadline = np.random.default_rng(0), time.monotonic() + _MOST_SECONDS
-    players, order = (
-        [RandomPlayer(envs, agent) for agent in agents],
-        [envs.places[a] for a in agents],
-    )
-    rounds, returns = [np.zeros(len(agents))], []
-    has_acted, most_at_once = np.zeros(len(agents), bool), 0
-    envs.reset([0])
-    for count in range(1, _MOST_ROUNDS + 1):
-        has_acted[:] = False
-        while not (has_acted & envs.acting[:, 0]).any():
-            has_acted |= envs.acting[:, 0]
-            most_at_once = max(most_at_once, int(envs.acting.sum()))
-            for player in players:
-                player.decide(envs.everyone, rng)
-            envs.step()
-            rounds[-1] += envs.rewards[order, 0]
-            returns += [np.nan_to_num(each.returns[order]) for each in envs.finished]
-            if envs.finished or not has_acted.any():
-                break
+    stems = np.array(list(map(stem_of, agents)))
+    are_namesakes = (stems[:, None] == stems) & (len(set(stems)) > 1)
+    pairs: list[np.ndarray] = []
+    rounds = judged = most_at_once = 0
+    while True:
+        (first, one), (second, other) = (
+            _random_episode(envs, agents, len(pairs), rng, deadline) for _ in range(2)
+        )
+        pairs.append(pair := np.zeros((2, max(len(first), len(second)), len(agents))))
+        pair[0, : len(first)], pair[1, : len(second)] = first, second
+        rounds, most_at_once = rounds + len(first) + len(second), max(most_at_once, one, other)
         is_late = time.monotonic() > deadline
-        if is_late or count % _ROUNDS_AT_ONCE == 0:
-            rewards = np.array(rounds)
-            relations = relations_in(rewards, np.reshape(returns, (-1, len(agents))))
-            has_seen_rewards = bool(np.ptp(rewards, axis=0).any())
-            is_clear = relations.allies | relations.rivals | (relations.same & has_seen_rewards)
-            if is_late or is_clear.all():
-                break
-        rounds.append(np.zeros(len(agents)))
+        if not (is_late or rounds >= judged + _ROUNDS_AT_ONCE):
+            continue
+        judged, relations = rounds, relations_in(pairs)
+        has_seen_rewards = bool(np.ptp(np.concatenate(pairs, axis=1), axis=(0, 1)).any())
+        is_clear = relations.allies | relations.rivals | (relations.same & has_seen_rewards)
+        is_done = (is_clear | are_namesakes).all() or rounds >= _MOST_ROUNDS
+        if is_done or is_late:
+            break
     is_parallel = getattr(envs.env, "metadata", {}).get("is_parallelizable", False)
     takes_turns = most_at_once == 1 and len(agents) > 1 and not is_parallel
-    return Evidence(agents, relations, has_seen_rewards, takes_turns)
+    return Evidence(agents, relations, has_seen_rewards, takes_turns, not is_done)
 
 
-def relations_in(rewards: np.ndarray, returns: np.ndarray) -> Relations:
-    """From [rounds, agents] and [episodes, agents]."""
-    agents = rewards.shape[1]
+def _random_episode(
+    envs: GameBatch, agents: list[str], seed: int, rng: np.random.Generator, deadline: float
+) -> tuple[np.ndarray, int]:
+    """Its [rounds, agents] rewards, and the most agents that acted in one step."""
+    players = [RandomPlayer(envs, agent) for agent in agents]
+    rounds, has_acted, most_at_once = [np.zeros(len(agents))], np.zeros(len(agents), bool), 0
+    envs.reset([seed])
+    while len(rounds) <= _LONGEST_EPISODE:
+        acting = envs.acting[:, 0]
+        if (has_acted & acting).any() or not acting.any():
+            rounds.append(np.zeros(len(agents)))
+            has_acted[:] = False
+        has_acted |= acting
+        most_at_once = max(most_at_once, int(acting.sum()))
+        for player in players:
+            player.decide(envs.everyone, rng)
+        envs.step()
+        rounds[-1] += envs.rewards[:, 0]
+        if envs.finished or time.monotonic() > deadline:
+            break
+    return np.array(rounds)[:, [envs.places[agent] for agent in agents]], most_at_once
+
+
+def relations_in(pairs: list[np.ndarray]) -> Relations:
+    """Each of `pairs` is the [2, rounds, agents] rewards of two episodes with one seed."""
+    agents, differences = pairs[0].shape[2], [(pair[0] - pair[1]).round(9) for pair in pairs]
+    blocks = [each[at : at + _BLOCK] for each in differences for at in range(0, len(each), _BLOCK)]
+    returns = [each.sum(axis=0, keepdims=True).round(9) for each in differences]
+    # Signs show a small effect that is always there, and sizes a large one that is rare.
+    scores = [_agreement(map(np.sign, blocks)), _agreement(blocks), _agreement(returns)]
     # Three and a half standard errors, and more where many pairs give luck many tries.
     needed = math.sqrt(3.5**2 + 2 * math.log(max(agents * (agents - 1) // 2, 1)))
-    by_round, by_episode = _agreement(rewards, _BLOCK), _agreement(returns, 2)
-    rivals = np.minimum(by_round, by_episode) < -needed
-    allies = (np.maximum(by_round, by_episode) > needed) & ~rivals
-    _, kinds = np.unique(rewards.round(9) + 0.0, axis=1, return_inverse=True)
-    return Relations(allies, rivals, kinds.ravel()[:, None] == kinds.ravel())
+    rivals = np.min(scores, axis=0) < -needed
+    allies = (np.max(scores, axis=0) > needed) & ~rivals
+    rewards = np.concatenate(pairs, axis=1).reshape(-1, agents).round(9) + 0.0
+    kinds = np.unique(rewards, axis=1, return_inverse=True)[1].ravel()
+    return Relations(allies, rivals, kinds[:, None] == kinds)
 
 
-def _agreement(series: np.ndarray, block: int) -> np.ndarray:
-    """For each pair, how much more often they change the same way than not, in standard errors."""
-    changes = np.sign(np.diff(series, axis=0).round(9))
-    total, squares = np.zeros((2, series.shape[1], series.shape[1]))
-    for first in range(0, len(changes), block):
-        agreed = changes[first : first + block].T @ changes[first : first + block]
-        total += agreed
-        squares += agreed**2
-    scores: np.ndarray = total / np.sqrt(np.maximum(squares, 1))
+def _agreement(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """For each pair of agents, the sum of their products in all blocks, in standard errors."""
+    total = squares = np.zeros(())
+    for block in blocks:
+        products = block.T @ block
+        total, squares = total + products, squares + products**2
+    scores: np.ndarray = total / np.sqrt(np.where(squares > 0, squares, 1))
     return scores

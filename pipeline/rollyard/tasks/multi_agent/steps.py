@@ -118,4 +118,4 @@ def steps_table(
                 table.insert(0, "episode", rounds * len(seats) + index)
                 tables.append(table)
     joined = pd.concat(tables).sort_values(["episode", "step"], kind="stable", ignore_index=True)
-    return joined, float(np.mean(returns))
+    return joined, float(np.concatenate(returns).mean())

@@ -31,7 +31,10 @@ def require_fit(experiment: Experiment, envs: EnvBatch) -> list[str]:
 
 
 def env_spec_of(experiment: Experiment) -> EnvAlgorithmSpec:
-    assert isinstance(experiment.spec, EnvAlgorithmSpec)
+    if not isinstance(experiment.spec, EnvAlgorithmSpec):
+        raise InputError(
+            f"algorithm: {experiment.algorithm} is not for an env with one agent. Leave it out."
+        )
     return experiment.spec
 
 
