@@ -16,8 +16,16 @@ ppo:
       entropy_coef: 0.2  # it must keep meeting the openings that it would not play itself
     policy: {hidden: [128, 128], activation: relu}
   pettingzoo.classic.connect_four_v3(:\w+)?:
-    steps: 4e5
-    params: {num_envs: 32, rollout_steps: 64, epochs: 4, gamma: 1, gae_lambda: 0.8, entropy_coef: 0.02}
+    steps: 7e5
+    params:
+      num_envs: 64
+      rollout_steps: 32
+      epochs: 4
+      lr: 2e-3
+      gamma: 0.8
+      gae_lambda: 0.5
+      entropy_coef: 0.3  # with little, it learns only its own few lines of play
+      normalize_observations: false
     policy: {hidden: [128, 128], activation: relu}
 mappo:
   mpe2.simple_spread_v4(:parallel_env)?: *on_policy_spread

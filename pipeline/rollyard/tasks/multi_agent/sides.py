@@ -134,8 +134,8 @@ def relations_in(pairs: list[np.ndarray]) -> Relations:
     returns = [each.sum(axis=0, keepdims=True).round(9) for each in differences]
     # Signs show a small effect that is always there, and sizes a large one that is rare.
     scores = [_agreement(map(np.sign, blocks)), _agreement(blocks), _agreement(returns)]
-    # Three and a half standard errors, and more where many pairs give luck many tries.
-    needed = math.sqrt(3.5**2 + 2 * math.log(max(agents * (agents - 1) // 2, 1)))
+    # Four standard errors, since this is asked many times, and more among many agents.
+    needed = math.sqrt(4**2 + 2 * math.log(max(agents * (agents - 1) // 2, 1)))
     rivals = np.min(scores, axis=0) < -needed
     allies = (np.max(scores, axis=0) > needed) & ~rivals
     rewards = np.concatenate(pairs, axis=1).reshape(-1, agents).round(9) + 0.0
