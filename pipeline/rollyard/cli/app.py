@@ -211,7 +211,7 @@ def _conclude(result: Any, as_json: bool) -> None:
     fields = {name: value for name, value in asdict(result).items() if not name.startswith("_")}
     fields["scenarios"] = summary.scenarios_as_json(result.scenarios)
     if result.agent_return_means is None:
-        del fields["agent_return_means"]
+        fields.pop("agent_return_means", None)
     if isinstance(result, TrainResult):
         answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
     elif isinstance(result, SeedsResult):
