@@ -258,7 +258,8 @@ def test_a_state_that_is_data_is_none_and_one_that_needs_its_agents_ends_as_it_w
             "Use ppo, mappo or dqn",
         ),
         ("Repeat", {"agents": {"league_size": 3}}, "is for self_play: league"),
-        ("Repeat", {"objective": {"maximize": "length"}}, "objective: with several agents"),
+        ("Shifts", {"objective": {"maximize": "info.tim"}}, "Did you mean info.time"),
+        ("Repeat", {"resources": {"learners": 2}}, "learners: with several agents"),
         (
             "Repeat",
             {"agents": {"fixed": {"echo_0": "no/such/run"}}},

@@ -222,6 +222,20 @@ def test_a_team_is_scored_with_more_agents_than_it_was_trained_with(echoes):
         rollyard.evaluate(echoes, env=HIGHER)
 
 
+def decisions_of_late(steps):
+    return (steps["agent"] == "late").sum()
+
+
+def test_an_objective_is_measured_over_the_scored_agents():
+    objective = {"minimize": "info.time", "subject_to": {decisions_of_late: "< 2"}}
+    settings = {"agents": {"sides": ["*"]}, "evaluation.baseline": games.low}
+    result = trained("tests.games:Shifts", steps=128, objective=objective, **settings)
+    found, expected = result.score.objective, ((1 + 2) + (1 + 2 + 3 + 4 + 5) + (4 + 5)) / 3
+    assert (found.mean, found.baseline_mean) == (expected, expected)
+    assert found.broken == ["decisions_of_late is 2 and must be < 2"]
+    assert series(result._folder.events(), "eval/objective")[-1] == (128, expected)
+
+
 def test_the_report_shows_each_agent_and_the_results_between_versions(league):
     run = RunFolder(league.run_dir)
     draw_learning_curve(run.events(), "higher", run.curve_file)
@@ -334,5 +348,5 @@ def test_the_steps_the_recording_and_the_video_of_a_team(echoes, tmp_path):
     assert (made.episodes, made.steps, made.return_mean, len(table)) == (3, 24, 4, 24)
     assert (table["action"] == table["obs"]).all()
     rollyard.evaluate(echoes, video=tmp_path / "episode.gif", episodes=2)
-    assert len(imageio.mimread(tmp_path / "episode.gif")) == 4
+    assert len(imageio.mimread(tmp_path / "episode.gif")) == 5
     assert rollyard.make_env(echoes, count=3).possible_agents == ["echo_0", "echo_1", "echo_2"]

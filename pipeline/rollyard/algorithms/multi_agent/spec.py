@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _PPO, _DQN = PPO_SPECS[0], OFF_POLICY_SPECS[0]
-_USES = frozenset(OPTIONAL_SETTINGS) - {"dataset", "objective", "resources.learners"}
+_USES = frozenset(OPTIONAL_SETTINGS) - {"dataset", "resources.learners"}
 _OFF_POLICY_USES = _USES & _DQN.uses
 _LEARNERS = "rollyard.algorithms.multi_agent.learners"
 _JOINT_LEARNER = "rollyard.algorithms.multi_agent.joint.learner:JointLearner"

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class PythonGames(GameBatch):
     """
 
     kind = "python"
+    before_reset: Callable[[], None] | None = None  # called while a game shows its last step
 
     def __init__(
         self,
@@ -150,6 +151,8 @@ class PythonGames(GameBatch):
             self._end_agents(env, turn)
         if turn.is_over:
             self.ended[env] = True
+            if self.before_reset is not None:
+                self.before_reset()
             self._start(env, next_episode_seed(self._seeds[env]))
         else:
             self._show(env, turn)

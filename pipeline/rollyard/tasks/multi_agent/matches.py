@@ -16,6 +16,17 @@ Lineup = Mapping[str, Contestant]  # by agent
 Watcher = Callable[[np.ndarray], None]
 
 
+class Seat(NamedTuple):
+    """One side that is scored, and its episodes."""
+
+    agents: list[str]  # the trained ones, whose mean return is the score
+    others: Lineup
+    seeds: list[int]
+
+    def lineup(self, contestant: Contestant) -> Lineup:
+        return {**self.others, **dict.fromkeys(self.agents, contestant)}
+
+
 class Played(NamedTuple):
     """One row for each episode. `cut` marks those that the step bound stopped."""
 

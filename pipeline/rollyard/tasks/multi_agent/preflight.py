@@ -101,6 +101,7 @@ def _check_game(
         roster = Roster.of(game.spaces, experiment.agents)
         envs = PythonGames([game], roster.groups, source.reading, needs_state)
         _try_players(experiment, envs, roster)
+        Scorer(experiment).check_objective(envs, roster)
         found.notices |= envs.take_report().notices
         if plan.spaces:
             _require_stored_spaces(plan, envs, roster)

@@ -2,32 +2,30 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rollyard.config.agents import RANDOM, is_rule
+from rollyard.config.goals import INFO, LENGTH, RETURN
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.scores import Score
 from rollyard.environment.multi_agent.batch import GameBatch
+from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
-from rollyard.tasks.multi_agent.matches import Lineup, Played, mean_return, outcome, play
+from rollyard.tasks.multi_agent.matches import Lineup, Played, Seat, mean_return, outcome, play
 from rollyard.tasks.multi_agent.players import Contestant, contestant_named
 from rollyard.tasks.multi_agent.roster import Roster
 from rollyard.tasks.rules import Rule
-from rollyard.tasks.single_agent.score import mean_interval
-
-
-class Seat(NamedTuple):
-    """One side that is scored, and its episodes."""
-
-    agents: list[str]  # the trained ones, whose mean return is the score
-    others: Lineup
-    seeds: list[int]
-
-    def lineup(self, contestant: Contestant) -> Lineup:
-        return {**self.others, **dict.fromkeys(self.agents, contestant)}
+from rollyard.tasks.single_agent.measures import (
+    CUT,
+    WHOLE_EPISODES,
+    Measured,
+    missing_key,
+    require_finite,
+)
+from rollyard.tasks.single_agent.score import mean_interval, objective_score
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,7 @@ class Result:
     played: Played
     returns: np.ndarray
     agent_means: dict[str, float]
+    measured: Measured  # its episodes take the seats in turn
 
     @property
     def by_round(self) -> np.ndarray:
@@ -54,12 +53,14 @@ class Scorer:
         self._experiment, self._settings = experiment, experiment.evaluation
         keys = dict.fromkeys(experiment.agents.fixed.values(), "agents.fixed")
         keys[self._settings.opponent or RANDOM] = "evaluation.opponent"
+        self._objective = objective = experiment.objective
+        self._reads_steps = bool(objective.info_keys or objective.functions)
         self._named = {name: contestant_named(name, key) for name, key in keys.items()}
 
     @property
-    def has_rules(self) -> bool:
-        """A rule may look at the envs themselves, so they cannot be compiled ones."""
-        return any(isinstance(each, Rule) for each in self._named.values())
+    def needs_plain_envs(self) -> bool:
+        """A compiled batch keeps nothing that a rule or an objective could look at."""
+        return self._reads_steps or any(isinstance(each, Rule) for each in self._named.values())
 
     def fixed(self, roster: Roster) -> Lineup:
         return {agent: self._named[name] for agent, name in roster.fixed.items()}
@@ -85,12 +86,9 @@ class Scorer:
         return seats
 
     def play(self, envs: GameBatch, seats: list[Seat], contestant: Contestant) -> Result:
-        each = []
-        for seat in seats:
-            with global_generators_seeded(seat.seeds[0], Episodes.REPORT):
-                each.append(
-                    play(envs, seat.lineup(contestant), seat.seeds, self._settings.max_steps)
-                )
+        each, measures = zip(
+            *(self._play_seat(envs, seat, contestant) for seat in seats), strict=True
+        )
         played = Played._make(map(np.stack, zip(*each, strict=True)))
         returns = [
             mean_return(table, [envs.places[agent] for agent in seat.agents])
@@ -103,19 +101,49 @@ class Scorer:
             column = played.returns[own or slice(None), :, envs.places[agent]]
             if not np.isnan(column).all():
                 means[agent] = float(np.nanmean(column))
-        return Result(seats, played, np.stack(returns), means)
+        columns = {RETURN: np.stack(returns), LENGTH: played.lengths, CUT: played.cut}
+        for name in dict.fromkeys(name for own in measures for name in own):
+            columns[name] = np.stack([own.get(name, np.zeros(len(returns[0]))) for own in measures])
+        measured = Measured({name: c.T.ravel() for name, c in columns.items()}, self._objective)
+        return Result(seats, played, columns[RETURN], means, measured)
+
+    def check_objective(self, envs: GameBatch, roster: Roster) -> None:
+        """Try it on random actions. A key that `info` never has would make all policies tie."""
+        if self._reads_steps:
+            seats = self.seats(roster, Episodes.REPORT, WHOLE_EPISODES)
+            seen = {name for seat in seats for name in self._measure(envs, seat, None)[1]}
+            if missing := {INFO + key for key in self._objective.info_keys} - seen:
+                raise missing_key(min(missing), [name for name in seen if name.startswith(INFO)])
+
+    def _play_seat(
+        self, envs: GameBatch, seat: Seat, contestant: Contestant
+    ) -> tuple[Played, dict[str, np.ndarray]]:
+        with global_generators_seeded(seat.seeds[0], Episodes.REPORT):
+            if not self._reads_steps:
+                return play(envs, seat.lineup(contestant), seat.seeds, self._settings.max_steps), {}
+            played, found = self._measure(envs, seat, contestant)
+        zeros = np.zeros(len(seat.seeds))
+        found = {INFO + key: zeros for key in self._objective.info_keys} | found
+        for index, seed in enumerate(seat.seeds):
+            row = {RETURN: 0, LENGTH: 0} | {name: column[index] for name, column in found.items()}
+            require_finite(row, self._objective, seed)
+        return played, found
+
+    def _measure(
+        self, envs: GameBatch, seat: Seat, contestant: Contestant
+    ) -> tuple[Played, dict[str, np.ndarray]]:
+        from rollyard.tasks.multi_agent.steps import measures_in, play_with_steps  # imports pandas
+
+        assert isinstance(envs, PythonGames)
+        played, table = play_with_steps(envs, seat, contestant, self._settings.max_steps)
+        return played, measures_in(table, seat, self._objective)
 
     def score(
         self, envs: GameBatch, roster: Roster, contestant: Contestant, baseline: str | None
     ) -> Score:
         seats = self.seats(roster, Episodes.REPORT, self._settings.episodes)
         result, random = self.play(envs, seats, contestant), self.play(envs, seats, None)
-        columns = {
-            "seed": np.array([seat.seeds for seat in seats]),
-            "return": result.returns,
-            "length": result.played.lengths,
-            "cut": result.played.cut,
-        }
+        columns = {"seed": np.array([seat.seeds for seat in seats])} | result.measured.columns
         facts: dict[str, Any] = {}
         if roster.is_competitive:
             outcomes = _outcomes(envs, roster, result)
@@ -128,9 +156,12 @@ class Scorer:
         for agent in envs.spaces:
             columns[f"return.{agent}"] = result.played.returns[..., envs.places[agent]]
         columns["random_return"] = random.returns
-        if baseline is not None:
-            rival = self.play(envs, seats, Rule(baseline))
-            columns["baseline_return"] = rival.returns
+        rival = None if baseline is None else self.play(envs, seats, Rule(baseline))
+        if not self._objective.is_the_return:
+            to_beat = None if rival is None else rival.measured
+            facts["objective"] = objective_score(result.measured, to_beat)
+        if rival is not None:
+            columns |= {f"baseline_{name}": each for name, each in rival.measured.columns.items()}
             facts["baseline_return_mean"] = float(rival.returns.mean())
             facts["lead_over_baseline_ci95"] = mean_interval(result.by_round - rival.by_round)
         table = {name: column.T.ravel().tolist() for name, column in columns.items()}

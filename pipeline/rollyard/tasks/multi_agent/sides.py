@@ -15,6 +15,7 @@ import numpy as np
 
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.policy.team import stem_of
+from rollyard.seeds import Draws, generator
 from rollyard.tasks.multi_agent.players import RandomPlayer
 
 # In a round each agent acts at most once.
@@ -78,7 +79,8 @@ def as_patterns(sides: list[list[str]]) -> list[list[str]]:
 
 def watch_random_play(envs: GameBatch, agents: list[str]) -> Evidence:
     """`envs` is a batch of one, and `agents` are in the env's order."""
-    rng, deadline = np.random.default_rng(0), time.monotonic() + _MOST_SECONDS
+    # The envs are seeded 0, 1, 2 and so on, and the players must not draw what they draw.
+    rng, deadline = generator(0, Draws.OPPONENTS), time.monotonic() + _MOST_SECONDS
     stems = np.array(list(map(stem_of, agents)))
     are_namesakes = (stems[:, None] == stems) & (len(set(stems)) > 1)
     pairs: list[np.ndarray] = []

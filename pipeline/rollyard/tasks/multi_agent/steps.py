@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rollyard.config.goals import INFO
+from rollyard.config.goals import INFO, Objective, label_of
 from rollyard.data import columns
+from rollyard.environment.loading.references import find_callable
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.report import flat_info
-from rollyard.tasks.multi_agent.matches import mean_return, play
+from rollyard.tasks.multi_agent.matches import Played, Seat, mean_return, play
 from rollyard.tasks.multi_agent.players import Contestant
-from rollyard.tasks.multi_agent.score import Seat
+from rollyard.tasks.single_agent.measures import call_measure
 
 
 @dataclass
@@ -78,7 +79,7 @@ class _Log:
             return columns.named(columns.observation_columns(seat.encoder, root), values)
 
         table = {
-            "round": column("round"),
+            "episode": column("round"),
             "step": column("step"),
             "agent": self._envs.agents[place],
         }
@@ -91,31 +92,59 @@ class _Log:
         return pd.DataFrame(table).join(infos)
 
 
+def play_with_steps(
+    envs: PythonGames,
+    seat: Seat,
+    contestant: Contestant,
+    max_steps: int | None,
+    for_a_dataset: bool = False,
+) -> tuple[Played, pd.DataFrame]:
+    """The table has a row for each decision, and for a dataset only for the contestant's.
+
+    A column that an agent's spaces lack is empty for it.
+    """
+    log, lineup = _Log(envs), seat.lineup(contestant)
+    played = play(envs, lineup, seat.seeds, max_steps, False, log.before_step, log.after_step)
+    tables = []
+    for agent in seat.agents if for_a_dataset else envs.spaces:
+        if log.decisions[place := envs.places[agent]]:
+            tables.append(table := log.table(place, for_a_dataset))
+            if not for_a_dataset:
+                table.insert(1, "seed", np.array(seat.seeds)[table["episode"]])
+                table.insert(4, "is_scored", agent in seat.agents)
+    joined = pd.concat(tables or [pd.DataFrame(columns=["episode", "step", "agent"])])
+    return played, joined.sort_values(["episode", "step"], kind="stable", ignore_index=True)
+
+
 def steps_table(
     envs: PythonGames,
     seats: list[Seat],
     contestant: Contestant,
     max_steps: int | None,
-    for_a_dataset: bool = False,
+    for_a_dataset: bool,
 ) -> tuple[pd.DataFrame, float]:
-    """A row for each decision, and the mean return. A dataset has only the contestant's rows.
-
-    The episodes take the seats in turn. A column that an agent's spaces lack is empty for it.
-    """
+    """The decisions of episodes that take the seats in turn, and the mean return."""
     tables, returns = [], []
     for index, seat in enumerate(seats):
-        log = _Log(envs)
-        lineup, watchers = seat.lineup(contestant), (log.before_step, log.after_step)
-        played = play(envs, lineup, seat.seeds, max_steps, False, *watchers)
+        played, table = play_with_steps(envs, seat, contestant, max_steps, for_a_dataset)
         returns.append(mean_return(played.returns, [envs.places[agent] for agent in seat.agents]))
-        for agent in seat.agents if for_a_dataset else envs.spaces:
-            if log.decisions[place := envs.places[agent]]:
-                table = log.table(place, for_a_dataset)
-                rounds = table.pop("round")
-                if not for_a_dataset:
-                    table.insert(0, "seed", np.array(seat.seeds)[rounds])
-                    table.insert(3, "is_scored", agent in seat.agents)
-                table.insert(0, "episode", rounds * len(seats) + index)
-                tables.append(table)
-    joined = pd.concat(tables).sort_values(["episode", "step"], kind="stable", ignore_index=True)
+        tables.append(table.assign(episode=table["episode"] * len(seats) + index))
+    joined = pd.concat(tables).sort_values("episode", kind="stable", ignore_index=True)
     return joined, float(np.concatenate(returns).mean())
+
+
+def measures_in(table: pd.DataFrame, seat: Seat, objective: Objective) -> dict[str, np.ndarray]:
+    """For each episode of one seat: the objective's functions, and the sums of `info`.
+
+    A sum is over an agent's steps, and is averaged over the scored agents that acted.
+    """
+    episodes, own = range(len(seat.seeds)), table[table["agent"].isin(seat.agents)]
+    keys = [name for name in table if name.startswith(INFO)]
+    numbers = own[keys].apply(pd.to_numeric, errors="coerce").dropna(axis=1, how="all")
+    sums = numbers.groupby([own["episode"], own["agent"]]).sum().groupby("episode").mean()
+    found = {name: sums[name].reindex(episodes, fill_value=0).to_numpy(float) for name in sums}
+    for name in objective.functions:
+        function = find_callable(name, "objective")
+        steps = (table[table["episode"] == each].reset_index(drop=True) for each in episodes)
+        found[label_of(name)] = np.array([call_measure(name, function, each) for each in steps])
+    return found

@@ -35,7 +35,12 @@ from rollyard.tasks.multi_agent.players import Contestant
 from rollyard.tasks.multi_agent.roster import Roster
 from rollyard.tasks.multi_agent.score import Result, Scorer
 from rollyard.tasks.rules import Rule
-from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, mean_interval
+from rollyard.tasks.single_agent.score import (
+    MAX_PARALLEL_ENVS,
+    as_evaluation,
+    is_clearly_better,
+    mean_interval,
+)
 from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
 if TYPE_CHECKING:
@@ -85,14 +90,15 @@ class MultiAgentTask(EnvTask):
         if is_self_play:
             self._keep_version(policy)
         if is_self_play and self._settings.opponent is None and len(result.by_round) > 1:
-            low, high = mean_interval(result.by_round)
+            values = result.measured.values.reshape(-1, len(result.seats))
+            low, high = mean_interval(values.mean(axis=1))
             margin = high - low
         metrics = agent_metrics(result.agent_means, "eval/") | {
             "eval/return_std": float(result.returns.std()),
             "eval/episode_length_mean": float(result.played.lengths.mean()),
         }
-        mean, cost = float(result.returns.mean()), int(result.played.lengths.sum())
-        return Evaluation(policy, mean, metrics, cost, margin=margin)
+        found, cost = as_evaluation(policy, result.measured, "eval"), result.played.lengths.sum()
+        return replace(found, metrics=metrics | found.metrics, cost=int(cost), margin=margin)
 
     def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
         """It samples its actions only if that is clearly better than being greedy."""
@@ -101,10 +107,10 @@ class MultiAgentTask(EnvTask):
         episodes = max(self._settings.periodic_episodes, _LEAST_EPISODES_TO_CHOOSE_SAMPLING)
         episodes = max(min(episodes, self._settings.episodes), 2)
         greedy, sampled = (
-            self._play_to_choose(best.policy.with_sampling(each), episodes).by_round
+            self._play_to_choose(best.policy.with_sampling(each), episodes).measured
             for each in (False, True)
         )
-        return best.policy.with_sampling(mean_interval(sampled - greedy)[0] > 0)
+        return best.policy.with_sampling(is_clearly_better(sampled, greedy))
 
     def save(self, folder: Path) -> None:
         for team in self._versions:
@@ -135,7 +141,7 @@ class MultiAgentTask(EnvTask):
         with contextlib.closing(self):
             envs, roster, scorer = self._opened(self._settings.episodes)
             seats = scorer.seats(roster, Episodes.REPORT, self._settings.episodes)
-            return Evaluation(policy, float(scorer.play(envs, seats, policy).returns.mean()))
+            return as_evaluation(policy, scorer.play(envs, seats, policy).measured, "search")
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
         with self._outside_a_run() as task:
@@ -191,7 +197,7 @@ class MultiAgentTask(EnvTask):
                 frames_into(file, game.env) as record_frame,
                 global_generators_seeded(seat.seeds[0], Episodes.REPORT),
             ):
-                lineup = seat.lineup(policy)
+                lineup, envs.before_reset = seat.lineup(policy), record_frame
                 play(envs, lineup, seat.seeds[:1], MAX_FRAMES, before_step=lambda _: record_frame())
 
     def warnings(self, events: list[Event]) -> list[str]:
@@ -218,7 +224,7 @@ class MultiAgentTask(EnvTask):
             in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
             with global_generators_seeded(experiment.seed, Episodes.SELECTION):
                 game = source.game()
-                if scorer.has_rules:
+                if scorer.needs_plain_envs:
                     envs: GameBatch = source.plain_batch(game, in_python)
                 else:
                     envs = source.fastest_batch(game, size, most_in_python=in_python)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from rollyard.tasks.single_agent.episodes import Decide, at_random, play
 from rollyard.tasks.single_agent.steps import Episode, play_with_steps
 
 CUT = "cut"
-_FIRST_STEPS, _WHOLE_EPISODES = 3, 3
+_FIRST_STEPS, WHOLE_EPISODES = 3, 3
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,11 @@ def measure(
     for episode in play_with_steps(envs, decide, seeds, max_steps, keys, bool(functions)):
         row = {RETURN: episode.total, LENGTH: episode.length, CUT: episode.is_cut}
         row |= dict.fromkeys((INFO + key for key in objective.info_keys), 0.0) | _sums(episode)
-        row |= {label_of(name): _call(name, each, episode) for name, each in functions.items()}
-        for label in map(label_of, objective.measures):
-            if not math.isfinite(row[label]):
-                raise RunError(
-                    f"objective: {label} is {row[label]} in the episode with seed {episode.seed}. "
-                    "Policies can be ranked only by finite numbers."
-                )
+        row |= {
+            label_of(name): call_measure(name, each, episode.steps)
+            for name, each in functions.items()
+        }
+        require_finite(row, objective, episode.seed)
         rows.append(row)
         if on_episode is not None:
             on_episode(episode)
@@ -91,20 +89,32 @@ def check_objective(envs: EnvBatch, objective: Objective, max_steps: int | None)
 
     # A function may count on whole episodes, and a key may come only with the last step.
     limits = [max_steps] if objective.functions else [_FIRST_STEPS]
-    for seed, limit in enumerate(limits + [max_steps] * _WHOLE_EPISODES):
+    for seed, limit in enumerate(limits + [max_steps] * WHOLE_EPISODES):
         try:
             measure(envs, at_random(envs, seed), [seed], limit, objective, None, note)
         except RunError as error:
             raise InputError(str(error)) from None
         if wanted <= seen:
             return
-    missing = min(wanted - seen)
-    raise InputError(
-        f"objective: in {_WHOLE_EPISODES} episodes of random actions, no step had a number under "
+    raise missing_key(min(wanted - seen), seen)
+
+
+def missing_key(missing: str, seen: Collection[str]) -> InputError:
+    return InputError(
+        f"objective: in {WHOLE_EPISODES} episodes of random actions, no step had a number under "
         f"{missing}.{did_you_mean(missing, seen)} The env reported "
         f"{', '.join(sorted(seen)) or 'no numbers':.300}. If it has that key only now and then, "
         "let it report 0 in the other steps."
     )
+
+
+def require_finite(row: Mapping[str, Any], objective: Objective, seed: int) -> None:
+    for label in map(label_of, objective.measures):
+        if not math.isfinite(row[label]):
+            raise RunError(
+                f"objective: {label} is {row[label]} in the episode with seed {seed}. "
+                "Policies can be ranked only by finite numbers."
+            )
 
 
 def _sums(episode: Episode) -> dict[str, float]:
@@ -118,11 +128,12 @@ def _sums(episode: Episode) -> dict[str, float]:
     return sums
 
 
-def _call(reference: str, function: Callable[..., Any], episode: Episode) -> float:
+def call_measure(reference: str, function: Callable[..., Any], steps: Any) -> float:
+    """`steps` are the columns of one episode."""
     import pandas as pd  # slow to import, and most objectives do without it
 
     try:
-        value = function(pd.DataFrame(episode.steps))
+        value = function(pd.DataFrame(steps))
     except Exception as error:
         raise RunError(f"objective: {reference} failed:\n{user_traceback(error)}") from error
     if not isinstance(value, numbers.Real | np.bool_):

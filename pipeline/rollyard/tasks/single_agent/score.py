@@ -14,6 +14,8 @@ from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub, secrets_in
 from rollyard.core.errors import InputError, ProcessLostError, RollyardError
+from rollyard.core.interfaces import Policy
+from rollyard.core.records import Evaluation
 from rollyard.core.scores import ObjectiveScore, Score
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
@@ -90,7 +92,7 @@ def score(
             None if rival is None else mean_interval(played.returns - rival.returns)
         ),
         sampled=policy.sampled,
-        objective=None if objective.is_the_return else _objective_score(played, rival),
+        objective=None if objective.is_the_return else objective_score(played, rival),
         _details={
             "table": {name: column.tolist() for name, column in table.items()},
             "examples": best_median_worst(played.values, seeds, examples),
@@ -167,7 +169,7 @@ def choosing_envs(source: EnvSource, experiment: Experiment, size: int) -> EnvBa
     return source.fastest_batch(size, in_python)
 
 
-def _objective_score(played: Measured, rival: Measured | None) -> ObjectiveScore:
+def objective_score(played: Measured, rival: Measured | None) -> ObjectiveScore:
     objective, means = played.objective, played.means
     label = label_of(objective.measure)
     found = ObjectiveScore(
@@ -186,6 +188,31 @@ def _objective_score(played: Measured, rival: Measured | None) -> ObjectiveScore
         lead_over_baseline_ci95=mean_interval(played.values - rival.values),
         baseline_broken=objective.broken(rival.means),
     )
+
+
+def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
+    found, objective = Evaluation(policy, float(played.returns.mean())), played.objective
+    if objective.is_the_return:
+        return found
+    means = played.means
+    metrics = {f"{prefix}/objective": means[label_of(objective.measure)]}
+    metrics |= {
+        f"{prefix}/constraint/{key}": means[key] for key in map(label_of, objective.subject_to)
+    }
+    value = float(played.values.mean())
+    return replace(found, metrics=metrics, objective=value, violation=played.violation)
+
+
+def is_clearly_better(played: Measured, other: Measured) -> bool:
+    """The constraints come first."""
+    if played.violation != other.violation:
+        return played.violation < other.violation
+    return is_clear(played.values - other.values)
+
+
+def is_clear(lead: np.ndarray) -> bool:
+    """Whether the mean of these differences is significantly above zero (95% interval)."""
+    return len(lead) > 1 and mean_interval(lead)[0] > 0
 
 
 def require_same_spaces(

@@ -6,10 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from rollyard.config.changes import changed, scheduled_settings
-from rollyard.config.goals import label_of
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact
 from rollyard.core.interfaces import Policy
@@ -34,9 +31,11 @@ from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, acting_as_de
 from rollyard.tasks.single_agent.measures import Measured, measure
 from rollyard.tasks.single_agent.score import (
     MAX_PARALLEL_ENVS,
+    as_evaluation,
     choosing_envs,
     deciding,
-    mean_interval,
+    is_clear,
+    is_clearly_better,
     quick_score,
     require_same_spaces,
     score_as_set,
@@ -100,19 +99,19 @@ class SingleAgentTask(EnvTask):
             require_same_spaces(policy, envs, self._source)
             played = self._play(policy, envs)
             cost = int(played.lengths.sum())
-            is_promising = training_return is not None and _is_clear(
+            is_promising = training_return is not None and is_clear(
                 training_return - played.returns
             )
             if is_promising and self._may_choose_sampling:
                 sampling = policy.with_sampling(True)
                 with_sampling = self._play(sampling, envs)
-                if _is_clearly_better(with_sampling, played):
+                if is_clearly_better(with_sampling, played):
                     policy, played = sampling, with_sampling
         metrics = {
             "eval/return_std": float(played.returns.std()),
             "eval/episode_length_mean": float(played.lengths.mean()),
         }
-        found = _as_evaluation(policy, played, "eval")
+        found = as_evaluation(policy, played, "eval")
         return replace(found, metrics=metrics | found.metrics, cost=cost)
 
     def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
@@ -130,7 +129,7 @@ class SingleAgentTask(EnvTask):
             for times in (1, _MORE_EPISODES):
                 sampled = self._play(policy.with_sampling(True), envs, times)
                 greedy = self._play(policy.with_sampling(False), envs, times)
-                is_better = _is_clearly_better(sampled, greedy)
+                is_better = is_clearly_better(sampled, greedy)
                 if is_better or sampled.values.mean() <= greedy.values.mean():
                     break
         return policy.with_sampling(is_better)
@@ -147,7 +146,7 @@ class SingleAgentTask(EnvTask):
     def quick_score(self, policy: Policy) -> Evaluation:
         assert isinstance(policy, SingleAgentPolicy)
         played = quick_score(policy, self._scored_source(), self.experiment)
-        return _as_evaluation(policy, played, "search")
+        return as_evaluation(policy, played, "search")
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
         policy = require_single_agent(policy, "An env")
@@ -298,31 +297,6 @@ def _only_reward(events: list[Event]) -> float | None:
 
     rewards = seen("train/reward")
     return rewards.pop() if len(rewards) == 1 and len(seen("train/return")) <= 1 else None
-
-
-def _as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
-    found, objective = Evaluation(policy, float(played.returns.mean())), played.objective
-    if objective.is_the_return:
-        return found
-    means = played.means
-    metrics = {f"{prefix}/objective": means[label_of(objective.measure)]}
-    metrics |= {
-        f"{prefix}/constraint/{key}": means[key] for key in map(label_of, objective.subject_to)
-    }
-    value = float(played.values.mean())
-    return replace(found, metrics=metrics, objective=value, violation=played.violation)
-
-
-def _is_clearly_better(played: Measured, other: Measured) -> bool:
-    """The constraints come first."""
-    if played.violation != other.violation:
-        return played.violation < other.violation
-    return _is_clear(played.values - other.values)
-
-
-def _is_clear(lead: np.ndarray) -> bool:
-    """Whether the mean of these differences is significantly above zero (95% interval)."""
-    return len(lead) > 1 and mean_interval(lead)[0] > 0
 
 
 def _survey(experiment: Experiment) -> Survey:
