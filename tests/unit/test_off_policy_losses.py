@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rollyard.algorithms.off_policy.acting import CompiledActor, TorchActor
-from rollyard.algorithms.off_policy.trainer import new_network
+from rollyard.algorithms.off_policy.trainer import LocalTrainer, new_network
 from rollyard.algorithms.off_policy.update import Updater
 from rollyard.algorithms.off_policy.variant import ENTROPY, POLICY_LOSS, Q_MEAN, VALUE_LOSS
 from rollyard.sampling.noise import draw_noise
@@ -203,7 +203,7 @@ def test_the_engines_make_the_same_updates(agent, policy, rows, seed):
         before = updater.network.weights.clone()
         for step in range(2):
             updater._noise[:] = rng.standard_normal(updater._noise.shape)
-            updater._step(1e-4, 1000 * step)
+            updater._step(1e-4, 10.0, 1000 * step)
         gradients = [adam.gradient for adam in updater.optimizers if len(adam.gradient)]
         found = updater.engine.errors(), updater.engine.diagnostics(), updater.agent.log_alpha
         results.append((updater.network.weights - before, *found, *gradients))
@@ -211,6 +211,26 @@ def test_the_engines_make_the_same_updates(agent, policy, rows, seed):
     assert (our_change - their_change).norm() <= 0.02 * their_change.norm()
     for one, other in zip(ours, theirs, strict=True):
         assert_close(one, other, 1e-3)
+
+
+@pytest.mark.parametrize(("rows", "updates_per_step"), [(32, 0.3), (700, 1)])
+def test_q_learning_in_one_call_equals_one_update_at_a_time(rows, updates_per_step):
+    params = {"minibatch_size": rows, "updates_per_step": updates_per_step, "learning_starts": 1}
+    params |= {"target_update_steps": 50, "engine": "compiled"}
+    experiment = experiment_of("CartPole-v1", algorithm="dqn", params=params)
+    trainers = [LocalTrainer(experiment, torch.device("cpu")) for _ in range(2)]
+    at_once, singly = (trainer.updater for trainer in trainers)
+    assert at_once._repeated is not None
+    singly._repeated = None
+    for trainer in trainers:
+        trainer.train_until(192)
+        trainer.close()
+    for one, other in zip(at_once.agent[:2], singly.agent[:2], strict=True):
+        np.testing.assert_allclose(one.weights, other.weights, atol=1e-6)
+    assert not torch.equal(at_once.network.weights, at_once.agent.target.weights)
+    assert at_once._counts == singly._counts
+    assert at_once.optimizers.values.steps == int(192 * updates_per_step)
+    assert at_once.metrics() == pytest.approx(singly.metrics())
 
 
 @given(agents, policies, row_counts, st.integers(0, 1000), st.sampled_from([0.0, 0.3, 1.0]))

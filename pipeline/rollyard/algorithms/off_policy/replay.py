@@ -59,10 +59,10 @@ class Minibatch(NamedTuple):
 class Returns(NamedTuple):
     """How the steps that follow a row add up."""
 
-    n_step: int
-    gamma: float
-    reward_weight: float
-    bonus_weight: float
+    n_step: int = 1
+    gamma: float = 1.0
+    reward_weight: float = 1.0
+    bonus_weight: float = 0.0
 
 
 class ReplayBuffer:
@@ -84,7 +84,7 @@ class ReplayBuffer:
         batch, doubles = self.blank(1), np.zeros(1)
         rollout = Rollout.blank(batch.inputs, actions, 1)
         self._add = specialize(_add, self.rings, rollout, rollout.real, doubles[None], 0, 1.0)
-        self._draw = specialize(_draw, self.rings, doubles, Returns(1, 1.0, 1.0, 1.0), 0, batch)
+        self._draw = specialize(fill_minibatch, self.rings, doubles, Returns(), 0, batch)
 
     @property
     def is_empty(self) -> bool:
@@ -250,7 +250,7 @@ def _prioritize(tree: np.ndarray, rows: np.ndarray, errors: np.ndarray) -> None:
 
 
 @kernel
-def _draw(
+def fill_minibatch(
     rings: Rings, uniforms: np.ndarray, returns: Returns, single_steps: int, batch: Minibatch
 ) -> None:
     """Each part is a short loop over all the rows, so the processor waits for many at once."""

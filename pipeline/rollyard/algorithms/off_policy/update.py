@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rollyard.algorithms.off_policy.compiled.action_values import QLearning
 from rollyard.algorithms.off_policy.compiled.engine import CompiledEngine
+from rollyard.algorithms.off_policy.compiled.repeated import RepeatedQLearning
 from rollyard.algorithms.off_policy.losses import Agent
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
@@ -65,6 +67,12 @@ class Updater:
         )
         width = network.noise_width or params.minibatch_size * decoder.num_continuous
         self._noise = np.zeros((2, width), np.float32)
+        self._repeated = None
+        model = self.engine.model if isinstance(self.engine, CompiledEngine) else None
+        is_plain = not (params.prioritized or network.variant.noisy or hindsight)
+        if isinstance(model, QLearning) and is_plain:
+            adam, rings = self.optimizers.values, self.buffer.rings
+            self._repeated = RepeatedQLearning(model, adam, rings, self._batch)
         self._rng = generator(seed, Draws.MINIBATCHES)
         self._input_statistics = InputStatistics(network)
         self._bonus = bonus_named(params.exploration, network, seed)
@@ -106,25 +114,23 @@ class Updater:
 
     def update(self, before: int, after: int, lr: float, progress: float) -> None:
         """Learn as much as is due for going from env step `before` to `after`."""
-        params, buffer, batch, rng = self.params, self.buffer, self._batch, self._rng
+        params, counts = self.params, self._counts
         count = int(after * params.updates_per_step) - int(before * params.updates_per_step)
-        if not count or self._counts["stored"] < params.learning_starts or buffer.is_empty:
+        if not count or counts["stored"] < params.learning_starts or self.buffer.is_empty:
             return
         weight = 1 / self.reward_scale
         of_bonus = 0.0 if self._bonus is None else params.exploration_coef
         returns = Returns(params.n_step, params.gamma, weight, of_bonus)
-        relabelled = self._hindsight.share_of(len(batch.rows)) if self._hindsight else 0
-        for done in range(1, count + 1):
-            buffer.draw(rng.random(len(batch.rows)), returns, batch, relabelled)
-            if self._hindsight is not None:
-                self._hindsight.relabel(batch, buffer, returns, rng)
-            if params.prioritized:
-                buffer.weigh(batch, _FIRST_CORRECTION + (1 - _FIRST_CORRECTION) * progress)
-            if self._noise.size:
-                rng.standard_normal(dtype=np.float32, out=self._noise)
-            self._step(lr, before + (after - before) * done // count)
-            if params.prioritized:
-                buffer.prioritize(batch.rows, self.engine.errors())
+        limit = params.max_grad_norm or math.inf
+        times = [before + (after - before) * done // count for done in range(1, count + 1)]
+        if self._repeated is None:
+            for env_steps in times:
+                self._draw(returns, progress)
+                self._step(lr, limit, env_steps)
+        else:
+            copies = [self._starts_target_period(env_steps) for env_steps in times]
+            self._repeated.learn(copies, self._rng, returns, lr, limit)
+            counts["updates"] += count
         self._diagnostics = self.engine.diagnostics()
         if not all(map(math.isfinite, self._diagnostics)):
             raise RunError(
@@ -132,20 +138,37 @@ class Updater:
                 "params.lr, and keep normalisation and params.max_grad_norm on."
             )
 
-    def _step(self, lr: float, env_steps: int) -> None:
+    def _draw(self, returns: Returns, progress: float) -> None:
+        """Fill the minibatch, and the noise for learning from it."""
+        buffer, batch, rng = self.buffer, self._batch, self._rng
+        relabelled = self._hindsight.share_of(len(batch.rows)) if self._hindsight else 0
+        buffer.draw(rng.random(len(batch.rows)), returns, batch, relabelled)
+        if self._hindsight is not None:
+            self._hindsight.relabel(batch, buffer, returns, rng)
+        if self.params.prioritized:
+            buffer.weigh(batch, _FIRST_CORRECTION + (1 - _FIRST_CORRECTION) * progress)
+        if self._noise.size:
+            rng.standard_normal(dtype=np.float32, out=self._noise)
+
+    def _step(self, lr: float, limit: float, env_steps: int) -> None:
         """Learn from the minibatch, and let the target network follow."""
         params, counts, (network, target, _) = self.params, self._counts, self.agent
-        limit = params.max_grad_norm or math.inf
         self.engine.improve_values(self._batch, self._noise, lr, limit)
+        if params.prioritized:
+            self.buffer.prioritize(self._batch.rows, self.engine.errors())
         counts["updates"] += 1
         if network.variant.kind == ACTION_VALUES:
-            if (period := env_steps // params.target_update_steps) != counts["target_period"]:
-                counts["target_period"] = period
+            if self._starts_target_period(env_steps):
                 target.weights.copy_(network.weights)
         elif counts["updates"] % network.variant.policy_delay == 0:
             if counts["updates"] > counts["actor_waits"]:
                 self.engine.improve_policy(self._batch, self._noise, lr, limit)
             target.weights.lerp_(network.weights, params.tau)
+
+    def _starts_target_period(self, env_steps: int) -> bool:
+        previous = self._counts["target_period"]
+        self._counts["target_period"] = env_steps // self.params.target_update_steps
+        return self._counts["target_period"] != previous
 
     def metrics(self) -> dict[str, float]:
         """Those of the latest minibatch, where this updater has learned from one."""

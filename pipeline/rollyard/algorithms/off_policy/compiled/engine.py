@@ -30,21 +30,21 @@ class CompiledEngine:
         self._order, self._errors = np.arange(size), np.zeros(size, np.float32)
         self._diagnostics = np.zeros(GRAD_NORM + 1)
         examples = batch, np.zeros((2, 1), np.float32), self._order
-        self._model: QLearning | ActorCritics
+        self.model: QLearning | ActorCritics
         if self._kind == ACTION_VALUES:
-            self._model = model = _q_learning(agent, optimizers, self._diagnostics)
+            self.model = model = _q_learning(agent, optimizers, self._diagnostics)
             self._value_gradient = specialize(q_learning_gradient, model, *examples, self._errors)
         else:
-            self._model = _actor_critics(agent, optimizers, self._diagnostics)
-            self._value_gradient = specialize(value_gradient, self._model, *examples, self._errors)
-            self._policy_gradient = specialize(policy_gradient, self._model, *examples)
+            self.model = _actor_critics(agent, optimizers, self._diagnostics)
+            self._value_gradient = specialize(value_gradient, self.model, *examples, self._errors)
+            self._policy_gradient = specialize(policy_gradient, self.model, *examples)
 
     def improve_values(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
-        self._value_gradient(self._model, batch, noise, self._order, self._errors)
+        self._value_gradient(self.model, batch, noise, self._order, self._errors)
         self._diagnostics[GRAD_NORM] = self._values.step(lr, limit)
 
     def improve_policy(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
-        self._policy_gradient(self._model, batch, noise, self._order)
+        self._policy_gradient(self.model, batch, noise, self._order)
         self._policy.step(lr, limit)
         if self._kind != DETERMINISTIC:
             self._alpha.step(lr, limit)
