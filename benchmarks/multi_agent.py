@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 
 from benchmarks.commands import last_line, last_line_of, rollyard, started
 
-FIRST_SEED = 400
 GAMES = Path(__file__).with_name("games.py")
 _LEAGUE = {"agents.self_play": "league"}
+# It explores fully, as in the paper. Only the last policy counts, since an early one may play the
+# best plan by chance.
+_TWO_STEPS = {"steps": 20_000, "params.epsilon": 1, "evaluation.every": 20_000}
 _FORAGING = {
-    "steps": 500_000,
+    "steps": 1_000_000,
     "params": "{num_envs: 32, rollout_steps: 64, minibatch_size: 512, epochs: 4, lr: 3e-3, "
     "gamma: 0.95, gae_lambda: 0.9}",
     "evaluation.periodic_episodes": 30,
@@ -37,13 +39,15 @@ class Row(NamedTuple):
     settings: dict[str, Any] = {}  # noqa: RUF012
     opponent: str | None = None
     seeds: int = 3
+    first_seed: int = 400
 
 
 ROWS = [
     Row("mappo", "mpe2.simple_spread_v4", "return", -12),
     Row("maddpg", "mpe2.simple_spread_v4", "return", -16),
-    Row("qmix", f"{GAMES}:TwoStepGame", "return", 8, {"steps": 20_000}, seeds=5),
-    Row("mappo", f"{GAMES}:Foraging", "return", 0.9, _FORAGING),
+    Row("qmix", f"{GAMES}:TwoStepGame", "return", 8, _TWO_STEPS, seeds=5),
+    # Seeds 400 to 402 chose its budget.
+    Row("mappo", f"{GAMES}:Foraging", "return", 0.9, _FORAGING, first_seed=500),
     Row(
         "ppo",
         "pettingzoo.classic.tictactoe_v3",
@@ -57,17 +61,7 @@ ROWS = [
         Row(name, "mpe2.simple_spread_v4", "return", None, seeds=1)
         for name in ("ppo", "dqn", "vdn", "qmix")
     ),
-    *(
-        Row(
-            name,
-            f"{GAMES}:TwoStepGame",
-            "return",
-            None,
-            {"steps": 20_000, "params.epsilon": 1},
-            seeds=1,
-        )
-        for name in ("dqn", "vdn", "qmix")
-    ),
+    *(Row(name, f"{GAMES}:TwoStepGame", "return", None, _TWO_STEPS) for name in ("dqn", "vdn")),
 ]
 
 
@@ -92,7 +86,7 @@ def main() -> None:
     for row in ROWS:
         name = row.env.replace(":", ".").rpartition(".")[2]
         if all(word in f"{row.algorithm} {name}" for word in words):
-            seeds = range(FIRST_SEED, FIRST_SEED + row.seeds)
+            seeds = range(row.first_seed, row.first_seed + row.seeds)
             scores, seconds, steps = zip(*(measure(row, seed) for seed in seeds), strict=True)
             goal, each = "" if row.goal is None else row.goal, ", ".join(f"{s:.3g}" for s in scores)
             cells = (
