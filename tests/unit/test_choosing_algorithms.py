@@ -19,7 +19,8 @@ def resolved(line):
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("method", ["optuna", "grid"])
 def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(name, method):
-    dataset = "dataset=logs" if ALGORITHMS[name].needs_dataset else ""
+    spec = ALGORITHMS[name]
+    dataset = "dataset=logs" if not spec.takes_agents and spec.needs_dataset else ""
     line = f"A algorithm={name.upper()} search.method={method} {dataset}"
     experiment = with_search(resolved(line)).experiment
     assert from_yaml(to_yaml(experiment), "") == experiment
@@ -27,7 +28,7 @@ def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(
     assert space.holds_start
     for corner in (0.0, 1.0):
         trial = searched(experiment, space.settings_at(dict.fromkeys(space.axes, corner)), "")
-        assert type(trial.params) is ALGORITHMS[name].params
+        assert type(trial.params) is spec.params
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact
 from rollyard.core.interfaces import Policy
 from rollyard.core.records import Checked, Evaluation, Plan, Progress
-from rollyard.core.registry import algorithms_with_param
+from rollyard.core.registry import ALGORITHMS, algorithms_with_param
 from rollyard.core.scores import Score
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.checks.copies import find_copies
@@ -285,7 +285,9 @@ def _ways_to_explore(experiment: Experiment) -> str:
     if params.get("action_noise") != "pink":
         ways += " or, for continuous actions, params.action_noise=pink"
     if "exploration" not in params:
-        ways += f". These have them: {', '.join(algorithms_with_param('exploration'))}"
+        names = algorithms_with_param("exploration")
+        for_one_agent = [name for name in names if not ALGORITHMS[name].takes_agents]
+        ways += f". These have them: {', '.join(for_one_agent)}"
     return ways
 
 
