@@ -202,15 +202,20 @@ def _lowest_version(network: dict[str, Any], sampled: bool) -> int:
     return 2 if sampled else 1
 
 
+def read_description(folder: Path, kind: str, newest_format: int) -> dict[str, Any]:
+    description: dict[str, Any] = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+    if description["format_version"] > newest_format:
+        raise InputError(
+            f"{folder} holds a {kind} of format {description['format_version']}, and this "
+            f"Rollyard reads up to format {newest_format}. Upgrade Rollyard."
+        )
+    return description
+
+
 def _read_pair(folder: Path) -> tuple[dict[str, Any], bytes]:
     """A running run may put a better policy there between the reading of one file and the next."""
     for _ in range(_READ_ATTEMPTS):
-        description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-        if description["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} holds a policy of format {description['format_version']}, and this "
-                f"Rollyard reads up to format {FORMAT_VERSION}. Upgrade Rollyard."
-            )
+        description = read_description(folder, "policy", FORMAT_VERSION)
         weights = (folder / WEIGHTS_FILE).read_bytes()
         header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
         marks = {header.get("__metadata__", {}).get(_PAIR_KEY), description.get(_PAIR_KEY)}

@@ -14,7 +14,7 @@ from rollyard.core import interfaces
 from rollyard.core.errors import InputError, did_you_mean
 from rollyard.environment.spaces.structure import describe
 from rollyard.policy.loading import DESCRIPTION_FILE
-from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
+from rollyard.policy.policy import SingleAgentPolicy, read_description, require_single_agent
 
 FORMAT_VERSION = 1
 _POLICIES_DIR = "policies"
@@ -123,12 +123,7 @@ class Team(interfaces.Policy):
     def load(cls, folder: Path) -> Self:
         """A running run may put a better team there between one policy's files and the next's."""
         for _ in range(_READ_ATTEMPTS):
-            description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-            if description["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{folder} holds a team of format {description['format_version']}, and this "
-                    f"Rollyard reads up to format {FORMAT_VERSION}. Upgrade Rollyard."
-                )
+            description = read_description(folder, "team", FORMAT_VERSION)
             policies = {
                 name: SingleAgentPolicy.load(folder / _POLICIES_DIR / str(index))
                 for index, name in enumerate(description["policies"])

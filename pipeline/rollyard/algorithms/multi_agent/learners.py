@@ -176,7 +176,27 @@ class IndependentPPO(Learner):
             self._reports[index] = report
 
 
-class IndependentDQN(Learner):
+class ReplayLearner(Learner):
+    """One whose policies have the off-policy algorithms' networks, and explore as those do."""
+
+    @classmethod
+    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> ReplayNetwork:
+        return off_policy.new_network(
+            experiment, layout.spaces[index], seed_of_policy(experiment, index)
+        )
+
+    @classmethod
+    def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor:
+        epsilon_at = functools.partial(cls.epsilon_at, experiment)
+        return off_policy.actor_for(experiment, network, rows, epsilon_at)
+
+    @classmethod
+    @abc.abstractmethod
+    def epsilon_at(cls, experiment: Experiment, env_steps: int) -> float:
+        """The share of random actions."""
+
+
+class IndependentDQN(ReplayLearner):
     """Each policy has a replay buffer of its own, which its agents share."""
 
     def __init__(self, experiment: Experiment, layout: Layout, device: torch.device) -> None:
@@ -195,15 +215,8 @@ class IndependentDQN(Learner):
         self._schedules: dict[str, float] = {}
 
     @classmethod
-    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> ReplayNetwork:
-        return off_policy.new_network(
-            experiment, layout.spaces[index], seed_of_policy(experiment, index)
-        )
-
-    @classmethod
-    def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor:
-        epsilon_at = functools.partial(off_policy.epsilon_at, experiment)
-        return off_policy.actor_for(experiment, network, rows, epsilon_at)
+    def epsilon_at(cls, experiment: Experiment, env_steps: int) -> float:
+        return off_policy.epsilon_at(experiment, env_steps)
 
     def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
         progress = min(before / self.experiment.steps, 1.0)
@@ -211,7 +224,7 @@ class IndependentDQN(Learner):
         for updater, rollout in zip(self._updaters, rollouts, strict=True):
             updater.store(rollout)
             updater.update(before, after, lr, progress)
-        epsilon = off_policy.epsilon_at(self.experiment, after)
+        epsilon = self.epsilon_at(self.experiment, after)
         self._schedules = {"update/lr": lr, "update/epsilon": epsilon}
 
     def metrics(self) -> dict[str, float]:

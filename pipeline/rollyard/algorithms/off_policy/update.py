@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,35 @@ NORMALIZER_STEPS = 500
 # Importance sampling corrects for the priorities with this power at first, and wholly at the end.
 _FIRST_CORRECTION = 0.4
 _STATE_FILE, _BUFFER_DIR = "updater.pkl", "replay"
+
+
+@dataclass
+class ReturnSizes:
+    """Of the discounted returns at all the stored steps."""
+
+    sum_of_squares: float = 0.0
+    largest: float = 0.0
+
+    def add(self, returns: np.ndarray) -> None:
+        self.sum_of_squares += float(returns @ returns)
+        self.largest = max(self.largest, float(np.abs(returns).max()))
+
+    def scale(self, steps: int, value_limit: float) -> float:
+        """What rewards are divided by: the root mean square of the returns, as in PPO.
+
+        It is raised where a rare reward would otherwise be worth more than `value_limit`.
+        """
+        if not self.largest:
+            return 1.0
+        return max(math.sqrt(self.sum_of_squares / steps), self.largest / value_limit)
+
+
+def require_finite(diagnostics: Iterable[float], env_steps: int) -> None:
+    if not all(map(math.isfinite, diagnostics)):
+        raise RunError(
+            f"Training diverged after {env_steps:,} steps: the loss is not finite. Lower "
+            "params.lr, and keep normalisation and params.max_grad_norm on."
+        )
 
 
 class Updater:
@@ -77,19 +107,14 @@ class Updater:
         self._input_statistics = InputStatistics(network)
         self._bonus = bonus_named(params.exploration, network, seed)
         self._counts = {"stored": 0, "updates": 0, "target_period": 0, "actor_waits": 0}
-        self._squared_returns = self._largest_return = 0.0
+        self._return_sizes = ReturnSizes()
         self._diagnostics: list[float] = []
 
     @property
     def reward_scale(self) -> float:
-        """What rewards are divided by: the root mean square of the discounted return, as in PPO.
-
-        It is raised where a rare reward would otherwise be worth more than `value_limit`.
-        """
-        if not (self.params.normalize_rewards and self._largest_return):
+        if not self.params.normalize_rewards:
             return 1.0
-        typical = math.sqrt(self._squared_returns / self._counts["stored"])
-        return max(typical, self._largest_return / self.network.variant.value_limit)
+        return self._return_sizes.scale(self._counts["stored"], self.network.variant.value_limit)
 
     def facts(self) -> dict[str, str]:
         return {"engine": self.engine_name} | facts_of(self.network.weights.device)
@@ -100,8 +125,7 @@ class Updater:
         if not len(returns):  # a vector env spent the whole rollout on resets
             return
         counts["stored"] += len(returns)
-        self._squared_returns += float(returns @ returns)
-        self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
+        self._return_sizes.add(returns)
         is_due = self._rng.random() < len(returns) / NORMALIZER_STEPS
         if params.normalize_observations and (is_due or not counts["updates"]):
             rows = rollout.inputs.map(lambda part: part[:-1].reshape(real.size, part.shape[2]))
@@ -132,11 +156,7 @@ class Updater:
             self._repeated.learn(copies, self._rng, returns, lr, limit)
             counts["updates"] += count
         self._diagnostics = self.engine.diagnostics()
-        if not all(map(math.isfinite, self._diagnostics)):
-            raise RunError(
-                f"Training diverged after {after:,} steps: the loss is not finite. Lower "
-                "params.lr, and keep normalisation and params.max_grad_norm on."
-            )
+        require_finite(self._diagnostics, after)
 
     def _draw(self, returns: Returns, progress: float) -> None:
         """Fill the minibatch, and the noise for learning from it."""
@@ -200,7 +220,7 @@ class Updater:
             "log_alpha": float(log_alpha),
             "optimizers": [adam.get_state() for adam in self.optimizers],
             "input_moments": self._input_statistics.get_state(),
-            "returns": (self._squared_returns, self._largest_return),
+            "returns": astuple(self._return_sizes),
             "bonus": self._bonus and self._bonus.get_state(),
             "counts": self._counts,
             "diagnostics": self._diagnostics,
@@ -217,7 +237,7 @@ class Updater:
         for adam, saved in zip(self.optimizers, state["optimizers"], strict=True):
             adam.set_state(saved)
         self._input_statistics.set_state(state["input_moments"])
-        self._squared_returns, self._largest_return = state["returns"]
+        self._return_sizes = ReturnSizes(*state["returns"])
         if self._bonus is not None:
             self._bonus.set_state(state["bonus"])
         self._counts, self._diagnostics = state["counts"], state["diagnostics"]

@@ -3,6 +3,7 @@
 import functools
 import math
 import pickle
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,25 @@ from rollyard.algorithms.multi_agent.central_critic import StateScaler
 from rollyard.algorithms.multi_agent.joint.engines import CompiledEngine, Engine, TorchEngine
 from rollyard.algorithms.multi_agent.joint.losses import Central, Networks, TeamBatch
 from rollyard.algorithms.multi_agent.joint.steps import JointRollouts, JointRows, Widths
-from rollyard.algorithms.multi_agent.learners import Layout, Learner, seed_of_policy
+from rollyard.algorithms.multi_agent.learners import Layout, ReplayLearner, seed_of_policy
 from rollyard.algorithms.multi_agent.params import JointParams, MADDPGParams, QMIXParams
 from rollyard.algorithms.multi_agent.rollouts import Rollouts
-from rollyard.algorithms.off_policy import trainer as off_policy
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
-from rollyard.algorithms.off_policy.update import CRITICS_HEAD_START, NORMALIZER_STEPS
+from rollyard.algorithms.off_policy.update import (
+    CRITICS_HEAD_START,
+    NORMALIZER_STEPS,
+    ReturnSizes,
+    require_finite,
+)
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import RunError
 from rollyard.nn.adam import AdamState, CompiledAdam, adam_step
 from rollyard.nn.devices import ONE_LEARNER, facts_of
 from rollyard.nn.normalizers import InputStatistics
 from rollyard.nn.placement import choose_engine
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.starting import starting_tensors
-from rollyard.sampling.collector import Actor
 from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
 
@@ -39,7 +42,7 @@ _HYPERNETWORK_WIDTH = 64
 _LARGEST_SCALED_RETURN = 10.0
 
 
-class JointLearner(Learner):
+class JointLearner(ReplayLearner):
     def __init__(self, experiment: Experiment, layout: Layout, device: torch.device) -> None:
         super().__init__(experiment, layout, device)
         params, self._has_actors = self.params, isinstance(self.params, MADDPGParams)
@@ -78,20 +81,13 @@ class JointLearner(Learner):
         self._input_statistics = list(map(InputStatistics, policies))
         self._scaler = StateScaler(sum(self._agents) + layout.state_size)
         self._counts = {"stored": 0, "updates": 0, "actors_wait": 0}
-        self._squared_returns = self._largest_return = 0.0
+        self._return_sizes = ReturnSizes()
         self._metrics: dict[str, float] = {}
 
     @classmethod
-    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> ReplayNetwork:
-        return off_policy.new_network(
-            experiment, layout.spaces[index], seed_of_policy(experiment, index)
-        )
-
-    @classmethod
-    def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor:
-        return off_policy.actor_for(
-            experiment, network, rows, functools.partial(_epsilon_at, experiment)
-        )
+    def epsilon_at(cls, experiment: Experiment, env_steps: int) -> float:
+        assert isinstance(experiment.params, JointParams)
+        return experiment.params.epsilon_at(env_steps, experiment.steps, not experiment.init_from)
 
     @classmethod
     def new_rollouts(cls, experiment: Experiment, layout: Layout) -> list[Rollouts]:
@@ -101,29 +97,23 @@ class JointLearner(Learner):
 
     @property
     def reward_scale(self) -> float:
-        """What rewards are divided by: the root mean square of the discounted return."""
-        if not (self.params.normalize_rewards and self._largest_return):
+        if not self.params.normalize_rewards:
             return 1.0
-        typical = math.sqrt(self._squared_returns / self._counts["stored"])
-        return max(typical, self._largest_return / _LARGEST_SCALED_RETURN)
+        return self._return_sizes.scale(self._counts["stored"], _LARGEST_SCALED_RETURN)
 
     def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
         params = self.params
         self._store(*rollouts)
         lr = scheduled(params.lr, params.lr_schedule, before / self.experiment.steps)
         self._metrics |= {"update/lr": lr, "value/reward_scale": self.reward_scale}
-        self._metrics["update/epsilon"] = _epsilon_at(self.experiment, after)
+        self._metrics["update/epsilon"] = self.epsilon_at(self.experiment, after)
         count = int(after * params.updates_per_step) - int(before * params.updates_per_step)
         if not count or after < params.learning_starts:
             return
         for _ in range(count):
             latest = self._step(self.draw(), lr)
         self._metrics |= {name: float(value) for name, value in latest.items()}
-        if not all(map(math.isfinite, self._metrics.values())):
-            raise RunError(
-                f"Training diverged after {after:,} steps: the loss is not finite. Lower "
-                "params.lr, and keep normalisation and params.max_grad_norm on."
-            )
+        require_finite(self._metrics.values(), after)
 
     def draw(self) -> TeamBatch:
         params, drawn, weight = self.params, self._drawn, 1 / self.reward_scale
@@ -153,7 +143,7 @@ class JointLearner(Learner):
             "optimizers": [adam.get_state() for adam in self.adams],
             "input_moments": [each.get_state() for each in self._input_statistics],
             "state_moments": self._scaler.get_state(),
-            "returns": (self._squared_returns, self._largest_return),
+            "returns": astuple(self._return_sizes),
             "counts": self._counts,
             "metrics": self._metrics,
             "rng": self._rng.bit_generator.state,
@@ -175,7 +165,7 @@ class JointLearner(Learner):
         for statistics, saved in zip(self._input_statistics, state["input_moments"], strict=True):
             statistics.set_state(saved)
         self._scaler.set_state(state["state_moments"])
-        self._squared_returns, self._largest_return = state["returns"]
+        self._return_sizes = ReturnSizes(*state["returns"])
         self._counts, self._metrics = state["counts"], state["metrics"]
         self._rng.bit_generator.state = state["rng"]
         self.buffer.load(folder / _BUFFER_DIR)
@@ -202,8 +192,7 @@ class JointLearner(Learner):
     def _store(self, rollout: Rollout) -> None:
         returns, counts = rollout.discounted_returns.ravel(), self._counts
         counts["stored"] += len(returns)
-        self._squared_returns += float(returns @ returns)
-        self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
+        self._return_sizes.add(returns)
         if self._rng.random() < len(returns) / NORMALIZER_STEPS or not counts["updates"]:
             rows = rollout.inputs.map(lambda part: part[:-1].reshape(len(returns), part.shape[2]))
             self._scaler.add(self._rows.context_in(rows))
@@ -253,8 +242,3 @@ class JointLearner(Learner):
 def _widths_of(network: ReplayNetwork) -> Widths:
     pixels = network.settings.frames * network.encoder.num_pixels
     return Widths(network.num_features, pixels, network.decoder.num_options, network.decoder.size)
-
-
-def _epsilon_at(experiment: Experiment, env_steps: int) -> float:
-    assert isinstance(experiment.params, JointParams)
-    return experiment.params.epsilon_at(env_steps, experiment.steps, not experiment.init_from)
