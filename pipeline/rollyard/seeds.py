@@ -34,6 +34,7 @@ class Draws(enum.IntEnum):
     SCORED_ACTIONS = 19
     BONUS = 20
     OPPONENTS = 21
+    TOKENS = 22
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:

@@ -163,7 +163,8 @@ def _compared(
             comparison = compare_scores(group.scores, first.scores)
             verdicts.append(wording.of_pair(name, "A", comparison))
         elif index:
-            verdicts.append(f"No verdict on {name} against A: their envs differ.")
+            what = "envs" if group.settings["model"] is None else "held-out data, rewards or scores"
+            verdicts.append(f"No verdict on {name} against A: their {what} differ.")
         folders = [location(run.path) for run in group.runs.values()]
         found.append(RunGroup(name, settings, folders, estimate(group.scores), comparison))
     for _, text in wording.of_objective(first.objective):

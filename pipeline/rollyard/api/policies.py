@@ -49,20 +49,23 @@ Env = Location | Callable[..., Any] | None
 
 _SCORED_SETTINGS = (
     *("env_config", "max_episode_steps", "wrappers", "action_masks", "info_metrics", "seed"),
-    *("objective", "evaluation", "resources", "runtime_env", "agents"),
+    *("objective", "evaluation", "resources", "runtime_env", "agents", "model", "reward"),
 )
 
 
-def load_policy(run: Location) -> Any:
+def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
     """The policy of a run's folder, a policy folder, or an MLflow `runs:/` or `models:/` address.
 
     A folder may be in an object store: `s3://...` or `gs://...`.
 
-    Torch is imported only for a CNN, memory or a custom network, whose saved source is run.
-    MLflow is imported only for an address, and Ray only by a custom RLModule.
+    Torch is imported only for a language model, a CNN, memory or a custom network, whose saved
+    source is run.
+    MLflow is imported only for an address, and Ray only by a custom RLModule. A language model
+    that comes with code of its own needs `trust_remote_code`.
     """
     with _policy_folder(run) as folder:
-        return read_policy(folder)
+        policy: Any = read_policy(folder)
+        return policy.opened(trust_remote_code) if policy.kind == "language" else policy
 
 
 def evaluate(

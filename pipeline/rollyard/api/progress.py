@@ -20,7 +20,7 @@ _PLAIN_LINES = 10
 _PLAIN_SILENCE_SECONDS = 60
 _PHASES = {
     "starting": "starting (a first run also compiles)",
-    "scoring": "scoring the best policy on fresh episodes",
+    "scoring": "scoring the best policy on held-out cases",
     "reporting": "writing the report",
     "stopping": "stopping",
     "saving": "saving to MLflow",
@@ -47,7 +47,10 @@ class Display(abc.ABC):
             rich.progress.TextColumn("{task.description}", markup=False),
             console=console,
         )
-        self._task = self._bar.add_task("checking the env", total=experiment.steps)
+        self._task = self._bar.add_task(
+            "checking the env" if experiment.model is None else "checking the model and data",
+            total=experiment.steps,
+        )
         self._said: set[str] = set()
 
     def __enter__(self) -> Self:

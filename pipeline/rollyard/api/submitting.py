@@ -30,7 +30,7 @@ class Submitted:
 def submit(
     command: str, arguments: Sequence[str], options: Sequence[str], address: str | None
 ) -> Submitted:
-    storage = local_storage(default_storage())
+    storage, extra = local_storage(default_storage()), ""
     if command == "resume":
         if len(without_overrides(arguments)[0]) > 1:
             raise InputError("resume takes one run: rollyard submit resume [RUN] [KEY=VALUE ...]")
@@ -40,7 +40,7 @@ def submit(
     else:
         resolved = resolve(arguments[0], command_line_layer(arguments[1:]))
         experiment = (with_search(resolved) if command == "tune" else resolved).experiment
-        storage = local_storage(experiment.storage)
+        storage, extra = local_storage(experiment.storage), "language" if experiment.model else ""
         words = [(_from_here(arguments[0]), False)]
         words += [(override, _holds_a_secret(override)) for override in arguments[1:]]
 
@@ -55,7 +55,7 @@ def submit(
             ".gitignore or .rayignore names it."
         )
     jobs = Jobs(address)
-    if packages := to_install(jobs.installed(rollyards_requirements())):
+    if packages := to_install(jobs.installed(rollyards_requirements(extra)), extra):
         print(f"The cluster lacks {', '.join(packages)}; the job installs them.", file=sys.stderr)
     words = [(command, False), *words, *((option, False) for option in options)]
     return Submitted(

@@ -37,7 +37,7 @@ def as_text(found: Survey) -> str:
     if found.agents:
         rows[:3] = _about_agents(found)
     elif not found.observation_space:  # the task has no env
-        rows = []
+        rows = list(found.facts)
     rows += [
         *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in found.breaches),
         *(("Note", text) for text in found.notices.values()),
@@ -50,21 +50,25 @@ def as_text(found: Survey) -> str:
 
 
 def as_json(found: Survey) -> dict[str, Any]:
-    return {
-        "ok": found.can_train,
-        "observation_space": found.observation_space,
-        "action_space": found.action_space,
-        "action_masks": found.action_masks,
-        "steps": found.steps,
-        "steps_per_second": found.steps_per_second,
-        "episodes": len(found.episode_lengths),
-        "episode_length": _statistics(found.episode_lengths),
-        "episode_return": _statistics(found.episode_returns),
-        "reward": _statistics(found.rewards),
-        "seeding": found.seeding,
-        "breaches": [asdict(breach) | {"text": _told(breach)} for breach in found.breaches],
-        "notices": list(found.notices.values()),
-    } | _agents_as_json(found)
+    return (
+        {
+            "ok": found.can_train,
+            "observation_space": found.observation_space,
+            "action_space": found.action_space,
+            "action_masks": found.action_masks,
+            "steps": found.steps,
+            "steps_per_second": found.steps_per_second,
+            "episodes": len(found.episode_lengths),
+            "episode_length": _statistics(found.episode_lengths),
+            "episode_return": _statistics(found.episode_returns),
+            "reward": _statistics(found.rewards),
+            "seeding": found.seeding,
+            "breaches": [asdict(breach) | {"text": _told(breach)} for breach in found.breaches],
+            "notices": list(found.notices.values()),
+        }
+        | _agents_as_json(found)
+        | found.details
+    )
 
 
 def _about_agents(found: Survey) -> list[tuple[str, str]]:
@@ -94,7 +98,7 @@ def _agents_as_json(found: Survey) -> dict[str, Any]:
 
 def _told(breach: Breach) -> str:
     times = f" ({breach.count:,} times in all)" if breach.count > 1 else ""
-    if breach.field == "env":
+    if breach.field in ("env", "dataset"):
         return breach.text + times
     return f"At step {breach.step:,}, {breach.text.removesuffix(',')}{times}."
 

@@ -14,7 +14,7 @@ from rich.console import Console
 from rollyard.api.progress import ranked_table
 from rollyard.config.places import default_storage
 from rollyard.config.secrets import redact, scrub
-from rollyard.core.scores import about_agents, as_json
+from rollyard.core.scores import about_the_task, as_json
 from rollyard.reports import wording
 from rollyard.reports.wording import number
 from rollyard.storage import trials
@@ -55,9 +55,9 @@ def scored_on(run: RunFolder) -> list[tuple[str, str]]:
     ]
 
 
-def of_score(score: "Score", warnings: list[str]) -> str:
+def of_score(score: "Score", warnings: list[str], more: Iterable[tuple[str, str]] = ()) -> str:
     scores = wording.of_score(score) + wording.of_scenarios(score.scenarios)
-    return _lines([*scores, *(("Warning", text) for text in warnings)])
+    return _lines([*scores, *more, *(("Warning", text) for text in warnings)])
 
 
 def of_recording(made: "Recording") -> str:
@@ -101,7 +101,7 @@ def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:
 def of_run(result: "TrainResult") -> str:
     lines = [
         "",
-        of_score(result.score, result.warnings),
+        of_score(result.score, result.warnings, wording.of_training(result._folder.events())),
         *(f"{label:8} {text}" for label, text in scored_on(result._folder)),
         f"Trained  {result.env_steps:,} steps at {result.steps_per_second:,.0f} steps/s; "
         f"the best policy was at step {result.policy_env_steps:,}",
@@ -155,7 +155,7 @@ def run_as_json(result: "TrainResult") -> dict[str, Any]:
         "stopped_by": result.stopped_by,
         "report": result.report,
         "warnings": result.warnings,
-    } | about_agents(result.score)
+    } | about_the_task(result.score)
 
 
 def scenarios_as_json(scenarios: dict[str, "Score"]) -> dict[str, Any]:
@@ -211,7 +211,8 @@ def _about_the_score(result: "TuneResult | SeedsResult") -> list[tuple[str, str]
         facts.append(wording.of_baseline(result.over_baseline))
     facts += wording.of_scenarios(result.scenarios)
     description = run.policy_dir / "policy.json"
-    if description.is_file() and json.loads(description.read_bytes()).get("sampled"):
+    has_actions = description.is_file() and run.experiment().model is None
+    if has_actions and json.loads(description.read_bytes()).get("sampled"):
         facts.append(("Actions", wording.SAMPLED))
     return facts + scored_on(run)
 

@@ -115,9 +115,9 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
     return False
 
 
-def rollyards_requirements() -> dict[str, Requirement]:
+def rollyards_requirements(extra: str = "") -> dict[str, Requirement]:
     """Rollyard's requirements by name, with those that Ray's extras add to plain Ray."""
-    own = _of_package("rollyard", [""])
+    own = _of_package("rollyard", [extra])
     (ray,) = (each for each in own if each.name == "ray")
     joined: dict[str, Requirement] = {}
     for each in [*own, *_of_package("ray", sorted(ray.extras))]:
@@ -128,9 +128,9 @@ def rollyards_requirements() -> dict[str, Requirement]:
     return joined
 
 
-def to_install(installed: Mapping[str, str | None]) -> list[str]:
+def to_install(installed: Mapping[str, str | None], extra: str = "") -> list[str]:
     """`installed` has the head's version of each of `rollyards_requirements`, or None."""
-    needed = rollyards_requirements()
+    needed = rollyards_requirements(extra)
     unmet = {
         name: each
         for name, each in needed.items()

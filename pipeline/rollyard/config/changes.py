@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.config.explanations import explain
-from rollyard.config.layers import Layer, algorithm_in
+from rollyard.config.layers import Layer
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.registry import algorithms_with_param
@@ -27,7 +27,8 @@ def can_change_in_training(experiment: Experiment, key: str) -> bool:
 def live_keys_text(experiment: Experiment) -> str:
     """The keys that can change during training, for an error."""
     params = [name for name in experiment.spec.live_params if name in dict(experiment.params)]
-    return ", ".join(["env_config.NAME", *(f"params.{name}" for name in params)])
+    of_env = ["env_config.NAME"] if experiment.model is None else []
+    return ", ".join([*of_env, *(f"params.{name}" for name in params)])
 
 
 def setting_of(experiment: Experiment, key: str) -> Any:
@@ -53,7 +54,7 @@ def changed(experiment: Experiment, settings: Mapping[str, Any], source: str) ->
     try:
         result = Experiment.model_validate(values)
     except ValidationError as error:
-        raise InputError(explain(error, [Layer(source, {})], algorithm_in(values))) from None
+        raise InputError(explain(error, [Layer(source, {})], values)) from None
     return with_fitted_params(result)
 
 
@@ -63,13 +64,15 @@ def searched(experiment: Experiment, settings: Mapping[str, Any], source: str) -
     if (name := settings.get("algorithm")) is None:
         return changed(bare, settings, source)
     starts = (experiment.search or {})["per_algorithm"]
-    own = {key: value for key, value in settings.items() if has_key(name, key)}
+    own = {key: value for key, value in settings.items() if has_key(experiment, name, key)}
     return changed(bare, starts.get(name, {}) | own, source)
 
 
-def has_key(algorithm: str, key: str) -> bool:
+def has_key(experiment: Experiment, algorithm: str, key: str) -> bool:
+    """Whether it would have the key with that algorithm in place of its own."""
     section, _, rest = key.partition(".")
-    return section != "params" or algorithm in algorithms_with_param(rest.partition(".")[0])
+    owners = algorithms_with_param(rest.partition(".")[0], experiment.model is not None)
+    return section != "params" or algorithm in owners
 
 
 def with_fitted_params(experiment: Experiment) -> Experiment:

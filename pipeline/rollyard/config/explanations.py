@@ -1,7 +1,8 @@
 """Pydantic's findings as sentences that name the place, the key and the fix."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -9,10 +10,11 @@ from pydantic_core import ErrorDetails
 from rollyard.config.agents import AgentSettings
 from rollyard.config.fields import ConflictError, MissingEnvError
 from rollyard.config.layers import Layer, algorithm_in, merge
+from rollyard.config.rewards import Reward
 from rollyard.config.schema import Experiment, Search
 from rollyard.config.secrets import is_secret, scrub
 from rollyard.core.errors import did_you_mean
-from rollyard.core.registry import ALGORITHMS, algorithms_with_param
+from rollyard.core.registry import algorithms_with_param, spec_for
 
 # What RLlib, Stable-Baselines3 and CleanRL call the same things.
 _OTHER_NAMES = {
@@ -31,7 +33,14 @@ _OTHER_NAMES = {
     "params.her": ["replay_buffer_class", "hindsight"],
     "params.policy_delay": ["policy_frequency"],
     "params.target_noise": ["target_policy_noise", "policy_noise"],
-    "dataset": ["input", "data"],
+    "dataset": ["input", "data", "train_dataset"],
+    "evaluation.dataset": ["eval_dataset"],
+    "model": ["model_name_or_path"],
+    "reward": ["reward_funcs"],
+    "params.group_size": ["num_generations"],
+    "params.max_new_tokens": ["max_completion_length"],
+    "params.lora_rank": ["lora_r"],
+    "params.top_layers": ["num_layers_unfrozen"],
     "params.clip": ["clip_range", "clip_param", "clip_coef"],
     "params.entropy_coef": ["ent_coef"],
     "params.value_coef": ["vf_coef", "vf_loss_coeff"],
@@ -64,9 +73,10 @@ _EXPECTED = {
 }
 
 
-def setting_keys(algorithm: str = "ppo") -> Iterator[str]:
+def setting_keys(algorithm: str = "ppo", has_model: bool = False) -> Iterator[str]:
     """Every dotted key of the experiment file, sections included."""
-    sections = {"params": ALGORITHMS[algorithm].params, "search": Search, "agents": AgentSettings}
+    params = spec_for(algorithm, {}, has_model=has_model).params
+    sections = {"params": params, "search": Search, "agents": AgentSettings}
     for name, field in Experiment.model_fields.items():
         yield name
         section = (
@@ -75,14 +85,18 @@ def setting_keys(algorithm: str = "ppo") -> Iterator[str]:
         yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))
 
 
-def explain(error: ValidationError, layers: Sequence[Layer], algorithm: str | None = None) -> str:
-    """`algorithm` is by default the one that the `layers` name."""
-    algorithm = algorithm or algorithm_in(merge(layers))
-    return "\n".join(_sentence(detail, layers, algorithm) for detail in error.errors()[:20])
+def explain(
+    error: ValidationError, layers: Sequence[Layer], asked: Mapping[str, Any] | None = None
+) -> str:
+    """`asked` are the settings that were checked, by default those of the `layers`."""
+    asked = asked or merge(layers)
+    return "\n".join(_sentence(detail, layers, asked) for detail in error.errors()[:20])
 
 
-def _sentence(detail: ErrorDetails, layers: Sequence[Layer], algorithm: str) -> str:
+def _sentence(detail: ErrorDetails, layers: Sequence[Layer], asked: Mapping[str, Any]) -> str:
     path = tuple(str(part) for part in detail["loc"])
+    if path[:2] == ("reward", "0") and not isinstance(asked.get("reward"), list):
+        path = ("reward", *path[2:])  # a single reward, which was not written as a list
     key = ".".join(path)
     conflict = detail.get("ctx", {}).get("error")
     if isinstance(conflict, ConflictError):
@@ -91,7 +105,8 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer], algorithm: str) -> 
         return f"{where}: {' and '.join(conflict.keys)}: {conflict}"
     where = place_of(path, layers) or layers[0].source
     if detail["type"] in ("extra_forbidden", "invalid_key"):
-        return f"{where}: unknown key {key}. {suggestion(path, algorithm)}"
+        fix = suggestion(path, algorithm_in(asked), asked.get("model") is not None)
+        return f"{where}: unknown key {key}. {fix}"
     if isinstance(conflict, MissingEnvError):
         return f"{layers[0].source}: env is missing. Add a line such as `env: CartPole-v1`."
     if detail["type"] == "missing":
@@ -113,8 +128,10 @@ def place_of(path: tuple[str, ...], layers: Sequence[Layer]) -> str | None:
     return next(filter(None, (layer.locate(path) for layer in reversed(layers))), None)
 
 
-def suggestion(path: tuple[str, ...], algorithm: str) -> str:
-    keys = list(setting_keys(algorithm))
+def suggestion(path: tuple[str, ...], algorithm: str, has_model: bool = False) -> str:
+    keys = list(setting_keys(algorithm, has_model))
+    if path[0] == "reward":
+        return f"The keys of a reward are {', '.join(Reward.model_fields)}."
     if ".".join(path) in keys and len(path) > 1 and path[0] == "params":
         return f"RLlib's {algorithm} lacks it. Set params.engine to auto, without params.rllib."
     if ".".join(path) in keys:
@@ -123,8 +140,8 @@ def suggestion(path: tuple[str, ...], algorithm: str) -> str:
     section = ".".join(path[:-1])
     spellings = [(key, key.rpartition(".")[2]) for key in keys]
     spellings += [(key, other) for key in keys for other in _OTHER_NAMES.get(key, ())]
-    if section == "params" and (owners := algorithms_with_param(path[-1])):
-        own = ", ".join(ALGORITHMS[algorithm].params.model_fields)
+    if section == "params" and (owners := algorithms_with_param(path[-1], has_model)):
+        own = ", ".join(spec_for(algorithm, {}, has_model=has_model).params.model_fields)
         return f"It is for {', '.join(owners)}. The params of {algorithm} are {own}."
 
     def likeness(spelling: tuple[str, str]) -> float:

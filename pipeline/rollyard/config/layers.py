@@ -75,6 +75,8 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
     name, layers = algorithm_in(asked), []
     if rllib_version(name) and _searches_rllib(asked):
         layers.append(Layer("search.space", {"params": {"engine": "rllib"}}))
+    if asked.get("model") is not None:
+        return [Layer("defaults", spec_for(name, {}, has_model=True).defaults)]
     has_agents = asked.get("agents") is not None or bool(
         packaged_game(str(asked.get("env")))
         or _section(asked, ["evaluation"]).get("opponent")

@@ -13,7 +13,14 @@ from rollyard.config.agents import anchored_player, packaged_game
 from rollyard.config.changes import check_schedule, setting_of, with_fitted_params
 from rollyard.config.explanations import explain, place_of
 from rollyard.config.fields import SWITCH_WORDS
-from rollyard.config.layers import Layer, file_layer, merge, starting_layers, text_layer
+from rollyard.config.layers import (
+    Layer,
+    algorithm_in,
+    file_layer,
+    merge,
+    starting_layers,
+    text_layer,
+)
 from rollyard.config.places import (
     Moves,
     anchored_path,
@@ -22,8 +29,10 @@ from rollyard.config.places import (
     split_file_reference,
     storage_around,
 )
+from rollyard.config.rewards import anchored_model, anchored_rewards
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
+from rollyard.core.registry import ALGORITHMS
 
 # What a stored experiment of release 0.1.0, which had no such keys, was run with.
 FORMAT_1_DEFAULTS = {"keep_normalizers": True}
@@ -45,7 +54,7 @@ class Resolved:
 
 def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) -> Resolved:
     """Stack defaults, the preset, the file (or env name) and `overrides`, and check the result."""
-    layers = [_first_layer(os.fspath(experiment))]
+    layers = [_first_layer(os.fspath(experiment), {} if overrides is None else overrides.values)]
     if overrides is not None:
         layers.append(_anchored(overrides, Path.cwd()))
     defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
@@ -70,7 +79,7 @@ def from_yaml(text: str | bytes, source: str) -> Experiment:
         raise InputError(explain(error, [layer])) from None
 
 
-def _first_layer(argument: str) -> Layer:
+def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
     path = Path(argument).expanduser()
     named_like_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
     if named_like_yaml or (os.path.isfile(path) and not split_file_reference(argument)):  # noqa: PTH113
@@ -79,7 +88,9 @@ def _first_layer(argument: str) -> Layer:
             moves = Moves.of_storage(layer.values.get("storage"), storage_around(path.parent))
             layer = replace(layer, values=moves.settings(layer.values))
         return _anchored(layer, path.parent)
-    return _anchored(Layer("command line", {"env": argument}), Path.cwd())
+    is_model = "reward" in overrides or ALGORITHMS[algorithm_in(overrides)].takes_model
+    key = "model" if is_model and "model" not in overrides else "env"
+    return _anchored(Layer("command line", {key: argument}), Path.cwd())
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:
@@ -88,16 +99,21 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     def anchor(reference: Any) -> Any:
         return anchored_reference(reference, folder)
 
+    def anchor_path(path: Any) -> Any:
+        is_local = isinstance(path, str) and path and not re.match(r"\w{2,}:/|minari:", path)
+        return anchored_path(path, folder) if is_local else path
+
     values = dict(layer.values)
     if "env" in values:
         values["env"] = anchor(values["env"])
-    for key in ("dataset", "init_from"):
-        if (
-            isinstance(path := values.get(key), str)
-            and path
-            and not re.match(r"\w{2,}:/|minari:", path)
-        ):
-            values[key] = anchored_path(path, folder)
+    for key in {"dataset", "init_from"} & values.keys():
+        values[key] = anchor_path(values[key])
+    if isinstance(given := values.get("evaluation"), dict) and "dataset" in given:
+        values["evaluation"] = given | {"dataset": anchor_path(given["dataset"])}
+    if "model" in values:
+        values["model"] = anchored_model(values["model"], folder)
+    if "reward" in values:
+        values["reward"] = anchored_rewards(values["reward"], folder)
     if isinstance(values.get("callbacks"), list):
         values["callbacks"] = list(map(anchor, values["callbacks"]))
     if isinstance(goal := values.get("objective"), dict) and isinstance(

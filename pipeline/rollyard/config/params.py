@@ -12,12 +12,16 @@ from rollyard.config.fields import (
     NotNegative,
     OrNone,
     Positive,
+    Schedule,
     Section,
     Share,
     Switch,
+    Whole,
+    unquoted,
 )
 
 MAX_BATCH = 2**24
+FULL_WEIGHT_LR = 2e-5
 
 EnvCount = Annotated[Count, Field(le=65_536)]
 ActionNoise = Annotated[Literal["white", "pink"], AnyCase]
@@ -105,6 +109,37 @@ class SamplingParams(RolloutParams):
     exploration: Annotated[Literal["none", "rnd", "count", "icm"], AnyCase, OrNone] = "none"
     exploration_coef: NotNegative = 1.0
     action_noise: ActionNoise = "white"
+
+
+class ModelParams(Params):
+    """What every algorithm for a language model has, and its task reads too."""
+
+    dependencies: ClassVar[Dependencies] = (("params.lora_alpha", "params.lora_rank", 0),)
+
+    batch_size: Annotated[Count, Field(le=65_536)] = 16
+    lr: Annotated[Positive, Field(le=1)] = 3e-4
+    lr_schedule: Schedule = "constant"
+    weight_decay: NotNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    lora_rank: Annotated[Whole, Field(ge=0, le=4096)] = 16
+    lora_alpha: Positive | None = None
+    top_layers: Annotated[Count, Field(le=1024)] | None = None
+    max_new_tokens: Annotated[Count, Field(le=2**17)] = 32
+    temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1.0
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    too_long: Annotated[Literal["refuse", "skip", "cut"], AnyCase] = "refuse"
+    micro_batch_tokens: Annotated[Count, Field(le=2**20)] = 1024
+    mixed_precision: Switch | None = None
+    gradient_checkpointing: Switch = False
+    shard: Switch = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lower_lr_without_lora(cls, given: Any) -> Any:
+        """The rate that suits an adapter would ruin the weights themselves."""
+        if isinstance(given, dict) and unquoted(given.get("lora_rank")) == 0:
+            return {"lr": FULL_WEIGHT_LR} | given
+        return given
 
 
 def scheduled(start: float, shape: str, progress: float) -> float:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -38,10 +38,17 @@ from rollyard.config.fields import (
 from rollyard.config.goals import Objective, Stage, StopSettings
 from rollyard.config.layers import overlay
 from rollyard.config.params import EnvParams, Params
+from rollyard.config.rewards import Rewards, is_folder
 from rollyard.config.secrets import secrets_in
 from rollyard.config.tags import Tags
 from rollyard.core.interfaces import AlgorithmSpec, Task
-from rollyard.core.registry import ALGORITHMS, algorithms_for_agents, algorithms_using, spec_for
+from rollyard.core.registry import (
+    ALGORITHMS,
+    algorithms_for_agents,
+    algorithms_for_models,
+    algorithms_using,
+    spec_for,
+)
 
 MAX_TRIALS, MAX_SEEDS = 10_000, 1000
 
@@ -130,6 +137,7 @@ class EvaluationSettings(Section):
     periodic_episodes: Annotated[Count, Field(le=10_000)] = 10
     every: Count | None = None
     max_steps: Count | None = None
+    dataset: Text | None = None
     baseline: Text | None = None
     opponent: Text | None = None
     env_config: dict[str, Any] | None = None
@@ -176,10 +184,18 @@ ENV_SETTINGS = frozenset(
     | {"evaluation.baseline", "evaluation.scenarios"}
 )
 POLICY_SETTINGS = frozenset(f"policy.{key}" for key in PolicySettings.model_fields)
+MODEL_SETTINGS = frozenset(
+    {"model", "model_revision", "trust_remote_code", "reward", "evaluation.dataset"}
+)
 OPTIONAL_SETTINGS = (
     *sorted(ENV_SETTINGS | POLICY_SETTINGS),
     *("dataset", "init_from", "info_metrics", "curriculum"),
     *("resources.env_runners", "resources.learners", "resources.gpus"),
+)
+_FOR_ENVS = (
+    *OPTIONAL_SETTINGS,
+    *("agents", "keep_normalizers", "evaluation.max_steps", "evaluation.env_config"),
+    *("resources.env_copies", "resources.step_timeout"),
 )
 
 
@@ -192,6 +208,10 @@ class Experiment(Section):
     keep_normalizers: Switch = False
     action_masks: Switch = True
     info_metrics: Annotated[list[Text], Field(max_length=100), OrEmpty] = []
+    model: Text | None = None
+    model_revision: Text | None = None
+    trust_remote_code: Switch = False
+    reward: Rewards = []
     algorithm: AlgorithmName = "ppo"
     agents: AgentSettings | None = None  # None until the env is known to have several
     dataset: Text | None = None
@@ -236,12 +256,18 @@ class Experiment(Section):
     def own_code(self) -> list[str]:
         """The references to code of the user's, apart from the env and its wrappers."""
         named = [self.policy.custom, self.evaluation.baseline, *self.callbacks]
+        named += [reward.function for reward in self.reward]
         return [*filter(None, named), *self.objective.functions, *filter(is_rule, self._players)]
 
     @property
     def other_runs(self) -> list[str]:
-        """The folders of the runs and policies that play as fixed agents or as the opponent."""
-        return list(filter(is_run, self._players))
+        """The folders of the fixed agents, the opponent, and any model that is not on the Hub."""
+        models = filter(None, [self.model, *(reward.model_name for reward in self.reward)])
+        return [*filter(is_run, self._players), *filter(is_folder, models)]
+
+    @property
+    def datasets(self) -> list[str]:
+        return list(filter(None, [self.dataset, self.evaluation.dataset]))
 
     @property
     def _players(self) -> list[str]:
@@ -255,7 +281,8 @@ class Experiment(Section):
 
     @property
     def spec(self) -> AlgorithmSpec:
-        return spec_for(self.algorithm, vars(self.params), self.agents is not None)
+        has_agents, has_model = self.agents is not None, self.model is not None
+        return spec_for(self.algorithm, vars(self.params), has_agents, has_model)
 
     @property
     def num_envs(self) -> int:
@@ -272,8 +299,41 @@ class Experiment(Section):
         if "algorithm" not in info.data:  # that is then the one thing to report
             return Params()
         values = vars(given) if isinstance(given, Params) else given
-        has_agents = info.data.get("agents") is not None
-        return spec_for(info.data["algorithm"], values, has_agents).params.model_validate(given)
+        has_agents, has_model = (info.data.get(key) is not None for key in ("agents", "model"))
+        spec = spec_for(info.data["algorithm"], values, has_agents, has_model)
+        return spec.params.model_validate(given)
+
+    @model_validator(mode="after")
+    def _has_an_env_or_a_model(self) -> Self:
+        if self.model is not None and self.env is not None:
+            raise ConflictError(["env", "model"], "an experiment has one of these, never both.")
+        if self.model is not None and not self.spec.takes_model:
+            raise ConflictError(
+                ["algorithm", "model"],
+                f"{self.algorithm} does not train a language model. These do: "
+                f"{', '.join(algorithms_for_models())}.",
+            )
+        if self.model is None and self.spec.takes_model:
+            raise ConflictError(
+                ["algorithm"],
+                f"{self.algorithm} trains a language model. In place of an env, add a line such as "
+                "`model: HuggingFaceTB/SmolLM2-135M-Instruct`.",
+            )
+        if self.model is None and (given := self._given_among(sorted(MODEL_SETTINGS))):
+            raise ConflictError(
+                given[:1], "this is for a language model. Name one as `model`, or leave this out."
+            )
+        return self
+
+    def _given_among(self, keys: Iterable[str]) -> list[str]:
+        """Those of the dotted keys that are not at their default."""
+        given = []
+        for key in keys:
+            section, _, setting = key.rpartition(".")
+            holder = getattr(self, section) if section else self
+            if getattr(holder, setting) != type(holder).model_fields[setting].default:
+                given.append(key)
+        return given
 
     @model_validator(mode="after")
     def _algorithm_can_use_it(self) -> Self:
@@ -281,6 +341,10 @@ class Experiment(Section):
         name, spec = self.algorithm, self.spec
         if self.env is None and "env" in spec.uses:
             raise MissingEnvError
+        if spec.takes_model and (unused := set(self._given_among(_FOR_ENVS)) - spec.uses):
+            raise ConflictError(
+                [min(unused)], "a language model has no use for this. Leave it out."
+            )
         if self.agents is not None and not spec.takes_agents:
             who = f"RLlib's {name}" if name in algorithms_for_agents() else name
             raise ConflictError(
@@ -297,11 +361,8 @@ class Experiment(Section):
                 ["algorithm", "evaluation.actions"],
                 f"{name} learns no distribution to sample. Use auto.",
             )
-        for key in OPTIONAL_SETTINGS:
-            section, _, setting = key.rpartition(".")
-            holder = getattr(self, section) if section else self
-            is_set = getattr(holder, setting) != type(holder).model_fields[setting].default
-            if is_set and key not in spec.uses:
+        for key in self._given_among(OPTIONAL_SETTINGS):
+            if key not in spec.uses:
                 if spec.takes_agents:
                     raise ConflictError(
                         [key], f"with several agents, {name} has no use for this. Leave it out."
@@ -327,13 +388,13 @@ class Experiment(Section):
                 ["params.num_envs", "resources.env_copies"],
                 "only one copy of the env can be open at a time. Set params.num_envs to 1.",
             )
-        if self.num_envs < self.resources.env_runners:
+        if self.model is None and self.num_envs < self.resources.env_runners:
             raise ConflictError(
                 ["params.num_envs", "resources.env_runners"],
                 f"{self.num_envs} envs cannot be shared among "
                 f"{self.resources.env_runners} env runners. Give each runner at least one.",
             )
-        if self.num_envs < self.resources.learners:
+        if self.model is None and self.num_envs < self.resources.learners:
             raise ConflictError(
                 ["params.num_envs", "resources.learners"],
                 f"{self.num_envs} envs cannot be shared among {self.resources.learners} "

@@ -20,6 +20,8 @@ from rollyard.core.errors import InputError
 _TRIALS, _POPULATION = 40, 8
 # Each round may add an entry to the winner's schedule, which has to fit in a file.
 _MAX_ROUNDS = 100
+# These params, like `policy`, say what the env or the data needs, whatever learns from it.
+_OF_THE_TASK = "num_envs", "max_new_tokens", "temperature", "max_length", "too_long"
 
 
 class _Block(Section):
@@ -83,9 +85,8 @@ def _other_algorithms(resolved: Resolved, search: Search) -> dict[str, dict[str,
             "which takes the file's own params and policy."
         )
     asked = merge([Layer("", {"params": {}, "policy": {}}), *layers])
-    # These two say what the env needs or allows, whatever learns from it.
-    count = {key: value for key, value in asked["params"].items() if key == "num_envs"}
-    shared = Layer("", {"params": count, "policy": asked["policy"]})
+    of_task = {key: value for key, value in asked["params"].items() if key in _OF_THE_TASK}
+    shared = Layer("", {"params": of_task, "policy": asked["policy"]})
     starts = {}
     for name in [name for name in names if name != experiment.algorithm]:
         own = Layer("", {str(k): v for k, v in search.per_algorithm.get(name, {}).items()})
@@ -94,6 +95,11 @@ def _other_algorithms(resolved: Resolved, search: Search) -> dict[str, dict[str,
         settings = {"algorithm": name, "params": values["params"], "policy": values["policy"]}
         where = place_of(("search", "space", "algorithm"), layers)
         start = changed(experiment, settings, f"{where}: search.space.algorithm")
+        if start.spec.measure != experiment.spec.measure:
+            raise InputError(
+                f"{where}: search.space.algorithm: the score of {name} is {start.spec.measure}, "
+                f"and that of {experiment.algorithm} is {experiment.spec.measure}. Tune them apart."
+            )
         starts[name] = start.model_dump(include={"params", "policy"})
     return starts
 

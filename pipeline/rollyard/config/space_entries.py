@@ -42,8 +42,8 @@ def read_entries(
         for path, entry in _leaves(given or {}, ()):
             key = ".".join(path)
             where = f"{place_of(('search', 'space', *path), [layer])}: search.space.{key}"
-            algorithm = next((name for name in algorithms if has_key(name, key)), algorithms[0])
-            _check_key(key, where, algorithm)
+            owners = (name for name in algorithms if has_key(experiment, name, key))
+            _check_key(key, where, experiment, algorithm := next(owners, algorithms[0]))
             if entry is None:
                 entries.pop(key, None)
                 continue
@@ -79,9 +79,10 @@ def _leaves(given: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[tupl
             yield here, entry
 
 
-def _check_key(key: str, where: str, algorithm: str) -> None:
-    names, known = key.split("."), list(setting_keys(algorithm))
-    is_free = key.startswith(_FREE) and all(names) and has_key(algorithm, key)
+def _check_key(key: str, where: str, experiment: Experiment, algorithm: str) -> None:
+    has_model = experiment.model is not None
+    names, known = key.split("."), list(setting_keys(algorithm, has_model))
+    is_free = key.startswith(_FREE) and all(names) and has_key(experiment, algorithm, key)
     if is_free or key == "algorithm" or (key in known and names[0] in _SECTIONS and len(names) > 1):
         return
     if key in known:
@@ -89,7 +90,7 @@ def _check_key(key: str, where: str, algorithm: str) -> None:
             f"{where}: only keys under {', '.join(_SECTIONS)} can be searched, and algorithm. The "
             "others decide how trials are run and scored, and must be the same for all."
         )
-    raise InputError(f"{where}: unknown key. {suggestion(tuple(names), algorithm)}")
+    raise InputError(f"{where}: unknown key. {suggestion(tuple(names), algorithm, has_model)}")
 
 
 def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:
@@ -137,7 +138,9 @@ def _as_read(dimension: Dimension, experiment: Experiment, algorithm: str, where
             if isinstance(error.errors()[0].get("ctx", {}).get("error"), ConflictError):
                 return algorithm_in(asked) if key == "algorithm" else value
             source = Layer(where.removesuffix(f".{key}"), {})
-            raise InputError(explain(error, [source], algorithm)) from None
+            raise InputError(
+                explain(error, [source], vars(experiment) | {"algorithm": algorithm})
+            ) from None
 
     found = values if key.startswith("env_config.") else list(map(read, values))
     if dimension.kind == "choice":

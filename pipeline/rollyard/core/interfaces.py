@@ -36,6 +36,7 @@ class AlgorithmSpec(abc.ABC):
         search: the usual values of the params that matter most, beside the learning rate.
         live_params: the params that may change in training. The others shape the checkpoint.
         can_sample: whether its policy has a distribution to sample actions from.
+        measure: what its score is. Scores of different measures are never compared.
     """
 
     name: str
@@ -46,11 +47,13 @@ class AlgorithmSpec(abc.ABC):
     search: Mapping[str, Sequence[float]] = field(default_factory=dict)
     live_params: tuple[str, ...] = ()
     can_sample: bool = True
+    measure: str = "return"
 
     # What the progress display calls `train/return_mean`.
     return_label: ClassVar[str] = "return"
     largest_lr: ClassVar[float] = float("inf")
     takes_agents: ClassVar[bool] = False  # whether its env has several agents
+    takes_model: ClassVar[bool] = False  # whether it trains a language model, and has no env
 
     @abc.abstractmethod
     def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
@@ -117,6 +120,10 @@ class Task(abc.ABC):
     def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
         """The policy to export, given the best evaluation of a run that has ended."""
         return best.policy
+
+    def adopt(self, policy: Policy) -> Policy:
+        """A compact policy of this run, set to find the rest where the experiment now has it."""
+        return policy
 
     def save(self, folder: Path) -> None:
         """Add to a checkpoint whatever it keeps from one evaluation to the next."""
@@ -200,6 +207,13 @@ class Policy(abc.ABC):
 
     @abc.abstractmethod
     def save(self, folder: str | os.PathLike[str]) -> None: ...
+
+    def save_compact(self, folder: Path) -> None:
+        """As for a checkpoint. It may leave out what the run can load again, such as a base model.
+
+        Its policy.json then says `"is_compact": true`, and a run that ends exports it in full.
+        """
+        self.save(folder)
 
     @classmethod
     @abc.abstractmethod

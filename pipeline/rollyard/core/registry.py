@@ -11,10 +11,11 @@ from importlib.metadata import entry_points
 
 from rollyard.core.interfaces import AlgorithmSpec, Policy
 
-_FAMILIES = ("ppo", "off_policy", "rllib_builtin", "tabular", "multi_agent")
+_FAMILIES = ("ppo", "off_policy", "rllib_builtin", "tabular", "multi_agent", "language")
 _POLICY_KINDS = {
     "single_agent": "rollyard.policy.policy:SingleAgentPolicy",
     "multi_agent": "rollyard.policy.team:Team",
+    "language": "rollyard.policy.language:LanguagePolicy",
 }
 
 
@@ -48,11 +49,15 @@ def _other_version(family: str, name: str) -> AlgorithmSpec | None:
     return next((spec for spec in specs if spec.name == name), None)
 
 
-def spec_for(name: str, params: object, has_agents: bool = False) -> AlgorithmSpec:
+def spec_for(
+    name: str, params: object, has_agents: bool = False, has_model: bool = False
+) -> AlgorithmSpec:
     """The spec that runs these `params`, which need not have been checked.
 
     What release 0.1.0 stored has the key `rllib` and no `engine`, and so stays with RLlib.
     """
+    if has_model:
+        return _other_version("language", name) or ALGORITHMS[name]
     given = params if isinstance(params, Mapping) else {}
     engine = given.get("engine", "rllib" if "rllib" in given else "auto")
     if str(engine).lower() == "rllib" or given.get("rllib"):
@@ -64,12 +69,22 @@ def algorithms_for_agents() -> list[str]:
     return [name for name in ALGORITHMS if spec_for(name, {}, has_agents=True).takes_agents]
 
 
+def algorithms_for_models() -> list[str]:
+    return [name for name in ALGORITHMS if spec_for(name, {}, has_model=True).takes_model]
+
+
 def algorithms_using(setting: str) -> list[str]:
-    return [name for name, spec in ALGORITHMS.items() if setting in spec.uses]
+    """Those for an env that read it."""
+    return [spec.name for spec in _specs_for(has_model=False) if setting in spec.uses]
 
 
-def algorithms_with_param(param: str) -> list[str]:
-    return [name for name, spec in ALGORITHMS.items() if param in spec.params.model_fields]
+def algorithms_with_param(param: str, has_model: bool = False) -> list[str]:
+    return [spec.name for spec in _specs_for(has_model) if param in spec.params.model_fields]
+
+
+def _specs_for(has_model: bool) -> list[AlgorithmSpec]:
+    specs = (spec_for(name, {}, has_model=has_model) for name in ALGORITHMS)
+    return [spec for spec in specs if spec.takes_model == has_model]
 
 
 def policy_class(kind: str) -> type[Policy] | None:

@@ -35,6 +35,22 @@ class ObjectiveScore:
 
 
 @dataclass(frozen=True)
+class LanguageScore:
+    """What a language model's `Score` measures, and what its completions are like.
+
+    `policy` and `start` hold the same figures for the exported and for the starting model.
+    docs/language-models.md explains each.
+    """
+
+    measure: str
+    prompts: int
+    is_model_labelled: bool
+    policy: dict[str, float]
+    start: dict[str, float]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
 class Score:
     """`return_ci95` covers the variance between episodes, not between training seeds.
 
@@ -44,12 +60,14 @@ class Score:
     With several agents, `agent_return_means` has each one's. Where they compete, `opponent` says
     whom the policy played, and `wins`, `draws` and `losses` add up to `episodes`.
     `scenarios` has a score for each of `evaluation.scenarios`, apart from any `failed_scenarios`.
+    For a language model an episode is a held-out completion or example, the baseline is the
+    starting model, and there is no random policy.
     """
 
     episodes: int
     return_mean: float
     return_ci95: Interval
-    random_return_mean: float
+    random_return_mean: float | None
     episode_length_mean: float
     episodes_cut: int
     baseline_return_mean: float | None = None
@@ -63,6 +81,7 @@ class Score:
     wins: int | None = None
     draws: int | None = None
     losses: int | None = None
+    language: LanguageScore | None = field(default=None, hash=False)
     # The "table" of episodes and the report's "examples". It is too large for the JSON and for
     # `repr`, so it is no field.
     _details: InitVar[dict[str, Any] | None] = None
@@ -81,8 +100,12 @@ class Score:
 
     @property
     def warnings(self) -> list[str]:
+        if self.language is not None:
+            shortfall = _short_of_baseline(self)
+            behind = [f"This model is {shortfall} the starting model."] if shortfall else []
+            return behind + self.language.warnings
         found = []
-        if _is_judged_by_return(self) and self.return_ci95[0] <= self.random_return_mean:
+        if _short_of_random(self):
             found.append("This policy is not clearly better than acting at random.")
         if shortfall := _short_of_baseline(self):
             found.append(f"This policy is {shortfall} the baseline.")
@@ -105,6 +128,8 @@ class Score:
         plain = _with_intervals(fields)
         if plain.get("objective") is not None:
             plain["objective"] = ObjectiveScore(**_with_intervals(plain["objective"]))
+        if plain.get("language") is not None:
+            plain["language"] = LanguageScore(**plain["language"])
         scenarios = {name: cls.from_json(each) for name, each in plain.pop("scenarios", {}).items()}
         return cls(**plain, scenarios=scenarios)
 
@@ -131,12 +156,14 @@ def details_of(score: Score) -> dict[str, Any]:
 
 def as_json(score: Score) -> dict[str, Any]:
     scenarios = {name: as_json(each) for name, each in score.scenarios.items()}
-    fields = {name: value for name, value in asdict(score).items() if name not in _OF_AGENTS}
-    return fields | about_agents(score) | {"scenarios": scenarios, "warnings": score.warnings}
+    fields = {k: v for k, v in asdict(score).items() if k not in (*_OF_AGENTS, "language")}
+    return fields | about_the_task(score) | {"scenarios": scenarios, "warnings": score.warnings}
 
 
-def about_agents(score: Score) -> dict[str, Any]:
-    """The keys that a result's JSON has only with several agents."""
+def about_the_task(score: Score) -> dict[str, Any]:
+    """The keys that a result's JSON has only with several agents, or with a language model."""
+    if score.language is not None:
+        return {"language": asdict(score.language)}
     return {name: getattr(score, name) for name in _OF_AGENTS} if score.agent_return_means else {}
 
 
@@ -164,6 +191,9 @@ def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
     }
     values |= {"wins": score.wins, "draws": score.draws, "losses": score.losses}
     values |= agent_metrics(score.agent_return_means or {})
+    if score.language is not None:
+        values |= score.language.policy
+        values |= {f"start/{name}": value for name, value in score.language.start.items()}
     lead = score.lead_over_baseline_ci95
     if (objective := score.objective) is not None:
         values |= {"objective": objective.mean, "baseline_objective": objective.baseline_mean}
@@ -188,8 +218,7 @@ def scenario_metrics(scenarios: dict[str, Score]) -> dict[str, float]:
 
 def is_poor(score: Score) -> bool:
     """Whether the policy fails to beat a random one clearly, or loses to the baseline."""
-    is_like_random = _is_judged_by_return(score) and _short_of_random(score) is not None
-    return is_like_random or _short_of_baseline(score) == "worse than"
+    return _short_of_random(score) is not None or _short_of_baseline(score) == "worse than"
 
 
 def scenario_warnings(score: Score, subject: str) -> list[str]:
@@ -227,7 +256,7 @@ def _is_judged_by_return(score: Score) -> bool:
 
 
 def _short_of_random(score: Score) -> str | None:
-    if not _is_judged_by_return(score):
+    if score.random_return_mean is None or not _is_judged_by_return(score):
         return None
     low, high = score.return_ci95
     return _shortfall((low - score.random_return_mean, high - score.random_return_mean))

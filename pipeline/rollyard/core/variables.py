@@ -12,6 +12,9 @@ MLFLOW_NO_TELEMETRY = {
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
 
+# Without the second, Transformers asks the Hub to convert a model that has no safetensors file.
+HUB_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+
 # Despite its name this holds on Linux too: at 0 the node's address stays 127.0.0.1, and with it
 # everything that Ray listens on.
 LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"

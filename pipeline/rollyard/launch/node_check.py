@@ -54,9 +54,8 @@ def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
     files = {each: split_file_reference(each) for each in references if each}
     missing = [each for each, parts in files.items() if parts and not parts[0].is_file()]
     missing += [run for run in experiment.other_runs if not local_path(run).exists()]
-    dataset = experiment.dataset
-    if dataset is not None and not (dataset.startswith("minari:") or local_path(dataset).exists()):
-        missing.append(dataset)
+    datasets = [each for each in experiment.datasets if not each.startswith("minari:")]
+    missing += [dataset for dataset in datasets if not local_path(dataset).exists()]
     try:
         return RunFolder(folder).manifest_file.is_file(), missing
     except OSError:

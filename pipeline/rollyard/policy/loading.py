@@ -40,6 +40,24 @@ def stored_spaces(folder: Path) -> list[dict[str, Any]]:
     return [description[key] for key in ("observation_space", "action_space") if key in description]
 
 
+def is_compact(folder: Path) -> bool:
+    """Whether `Policy.save_compact` has left something out of it."""
+    return bool(_description(folder).get("is_compact"))
+
+
+def own_files(folder: Path) -> list[str]:
+    """Those of the policy that is there, if another policy of its kind may not have them."""
+    return list(_description(folder).get("files", []))
+
+
+def _description(folder: Path) -> dict[str, Any]:
+    """Empty where there is no policy, or a damaged one that is about to be replaced."""
+    try:
+        return dict(json.loads((folder / DESCRIPTION_FILE).read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
 class StartingPolicy(NamedTuple):
     """What `init_from` names."""
 

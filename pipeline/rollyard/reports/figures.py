@@ -20,23 +20,34 @@ _GRID_POINTS = 101
 _COLORS = ("#6b7280", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207")
 
 
-def draw_learning_curve(events: list[Event], title: str, file: Path) -> None:
+def draw_learning_curve(
+    events: list[Event], title: str, file: Path, measure: str | None = None
+) -> None:
+    """`measure` is that of a language model's score, which has no episodes."""
+    if measure is None:
+        training, held_out = "training (exploring; last 100 episodes)", "fresh episodes"
+        rival = "final/random_return_mean", "random policy"
+        labels = {"xlabel": "environment steps", "ylabel": "episode return"}
+    else:
+        training, held_out = "training", "held-out prompts"
+        rival = "final/baseline_return_mean", "starting model"
+        labels = {"xlabel": "completions or examples", "ylabel": measure}
     figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
     axes = figure.subplots()
     for name, label, style in (
-        ("train/return_mean", "training (exploring; last 100 episodes)", "-"),
+        ("train/return_mean", training, "-"),
         ("eval/return_mean", "periodic evaluation", "o-"),
     ):
         if points := series(events, name):
             axes.plot(*zip(*points, strict=True), style, label=label, markersize=4)
     for name, label, color in (
-        ("final/return_mean", "exported policy, on fresh episodes", "tab:green"),
-        ("final/random_return_mean", "random policy", "tab:gray"),
+        ("final/return_mean", f"exported policy, on {held_out}", "tab:green"),
+        (*rival, "tab:gray"),
     ):
         for _, value in series(events, name)[-1:]:  # a run that trained longer has several
             axes.axhline(value, color=color, linestyle="--", label=f"{label}: {value:.4g}")
     axes.set_title(title, parse_math=False)
-    axes.set(xlabel="environment steps", ylabel="episode return", xlim=(0, None))
+    axes.set(**labels, xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     if axes.lines:

@@ -142,7 +142,8 @@ def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None
     if experiment.agents is not None:
         task += [settings[key] for key in ("evaluation.opponent", "agents.fixed", "agents.sides")]
     if experiment.env is None:
-        task.append(experiment.dataset)
+        task.append(experiment.evaluation.dataset or experiment.dataset)
+        task += [experiment.spec.measure, settings["reward"]]
     kept = kept or Provenance()
     return Group(
         settings, task, experiment.objective, files=kept.digests, env_files=set(kept.env_files)

@@ -31,13 +31,14 @@ def over_seeds(scores: BySeed, objective: Objective, start: BySeed) -> ScoreOver
     }
     returns = _column(scores, lambda score: score.return_mean)
     baseline = _column(scores, lambda score: score.baseline_return_mean)
+    random = _column(scores, lambda score: score.random_return_mean)
     shared = [seed for seed in scores if seed in start]
     chosen, starting = (np.array([value_of(side[s]) for s in shared]) for side in (scores, start))
     return ScoreOverSeeds(
         episodes=sum(score.episodes for score in scores.values()),
         return_mean=statistics.iqm(returns),
         return_ci95=_interval(returns, first.return_ci95),
-        random_return_mean=statistics.iqm(_column(scores, lambda score: score.random_return_mean)),
+        random_return_mean=statistics.iqm(random) if len(random) else None,
         episode_length_mean=statistics.iqm(_column(scores, lambda each: each.episode_length_mean)),
         episodes_cut=sum(score.episodes_cut for score in scores.values()),
         baseline_return_mean=statistics.iqm(baseline) if len(baseline) else None,

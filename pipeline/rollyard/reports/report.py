@@ -36,6 +36,7 @@ class Report:
     scenarios: list[dict[str, Any]] = field(default_factory=list)
     episodes: dict[str, list[Plotted]] = field(default_factory=dict)  # by scenario
     matches: list[dict[str, Any]] = field(default_factory=list)  # between versions, or runs
+    completions: list[dict[str, Any]] = field(default_factory=list)  # before and after
     agent_curves: bytes | None = None  # SVG
     curve: bytes | None = None  # PNG, of a single run
     trials: list[dict[str, Any]] = field(default_factory=list)
@@ -63,6 +64,7 @@ class Report:
         for name, each in ({"": score} | score.scenarios).items():
             if examples := details_of(each).get("examples"):
                 self.episodes[name] = plotted(examples)
+        self.completions = details_of(score).get("completions", [])
         if versions := details_of(score).get("versions"):
             names = [f"step {steps:,}" for steps in versions["env_steps"]]
             self.show_matches(names, np.array(versions["results"]))
@@ -98,7 +100,7 @@ class Report:
 
 
 def report_of_run(run: RunFolder, score: Score, warnings: list[str]) -> Report:
-    (_, text), *facts = wording.of_score(score)
+    (_, text), *facts = wording.of_score(score) + wording.of_training(run.events())
     report = Report(str(run.experiment().name), [f"Score {text}"], facts=facts, warnings=warnings)
     report.curve = run.curve_file.read_bytes()
     report.agent_curves = figures.agent_curves([run])
@@ -112,7 +114,7 @@ def _row_of(score: Score) -> dict[str, str]:
     if objective is None:
         name, mean, interval = "return", score.return_mean, score.return_ci95
         baseline, lead = score.baseline_return_mean, score.lead_over_baseline_ci95
-        others = {"random": score.random_return_mean}
+        others = {} if score.random_return_mean is None else {"random": score.random_return_mean}
     else:
         name, mean, interval = objective.name, objective.mean, objective.ci95
         baseline, lead = objective.baseline_mean, objective.lead_over_baseline_ci95

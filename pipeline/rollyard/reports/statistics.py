@@ -37,6 +37,13 @@ def iqm_interval(scores: np.ndarray) -> Interval:
     return min(centre - margin, ordered[skipped]), max(centre + margin, ordered[-1 - skipped])
 
 
+def mean_interval(samples: np.ndarray) -> Interval:
+    """Student's 95% interval for the mean of two or more samples, such as episodes."""
+    count, mean = len(samples), float(samples.mean())
+    margin = _margin(samples.var(ddof=1) / count, count - 1)
+    return mean - margin, mean + margin
+
+
 def lead_interval(first: np.ndarray, second: np.ndarray, paired: bool) -> Interval:
     """Yuen's 95% interval for `iqm(first) - iqm(second)`.
 

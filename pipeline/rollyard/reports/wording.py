@@ -3,13 +3,23 @@
 from typing import TYPE_CHECKING
 
 from rollyard.config.goals import Objective, label_of
-from rollyard.core.scores import Score, ScoreOverSeeds
+from rollyard.core.scores import LanguageScore, Score, ScoreOverSeeds
+from rollyard.storage.journal import Event, series
 
 if TYPE_CHECKING:
     from rollyard.reports.comparison import Comparison, Estimate
 
 _MOST_AGENTS = 8
 SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
+# The label and the meaning of each figure of a `LanguageScore`, apart from the rewards.
+_FIGURES = {
+    "kl": ("KL", "nats a completion, to the starting model"),
+    "length": ("Length", "tokens"),
+    "unfinished": ("Cut", "share that reached params.max_new_tokens"),
+    "diversity": ("Variety", "share of distinct token pairs"),
+    "repetition": ("Repeats", "share of token pairs that a completion repeats"),
+    "chosen_is_likelier": ("Likelier", "share of pairs whose chosen text is likelier per token"),
+}
 STOPS = {
     "target_return": "target_return was reached",
     "stop.patience": "the evaluations had stopped improving (stop.patience)",
@@ -42,10 +52,13 @@ def of_interval(ends: tuple[float, float] | None) -> str:
 def of_score(score: Score) -> list[tuple[str, str]]:
     """Lines of a label and a text."""
     interval = of_interval(score.return_ci95)
+    if score.language is not None:
+        return _of_language_model(score, score.language)
     lines = [
-        ("Score", f"{number(score.return_mean)}  ({interval}, over {score.episodes} episodes)"),
-        ("Random", f"{number(score.random_return_mean)}  (on the same seeds)"),
+        ("Score", f"{number(score.return_mean)}  ({interval}, over {score.episodes} episodes)")
     ]
+    if score.random_return_mean is not None:
+        lines.append(("Random", f"{number(score.random_return_mean)}  (on the same seeds)"))
     if score.baseline_return_mean is not None and (lead := score.lead_over_baseline_ci95):
         aside = f"on the same seeds; the policy's lead is {of_range(lead)}"
         lines.append(("Baseline", f"{number(score.baseline_return_mean)}  ({aside})"))
@@ -54,6 +67,35 @@ def of_score(score: Score) -> list[tuple[str, str]]:
     if score.sampled:
         lines.append(("Actions", SAMPLED))
     return lines + of_agents(score)
+
+
+def _of_language_model(score: Score, language: LanguageScore) -> list[tuple[str, str]]:
+    assert score.baseline_return_mean is not None
+    assert score.lead_over_baseline_ci95 is not None
+    measure = language.measure + (", model-labelled" if language.is_model_labelled else "")
+    held_out = count_of(language.prompts, "held-out prompt")
+    lead = f"the starting model's; the lead is {of_range(score.lead_over_baseline_ci95)}"
+    interval = of_interval(score.return_ci95)
+    return [
+        ("Score", f"{number(score.return_mean)}  ({measure}; {interval}, over {held_out})"),
+        ("Baseline", f"{number(score.baseline_return_mean)}  ({lead})"),
+        *of_completions(language),
+    ]
+
+
+def of_completions(language: LanguageScore) -> list[tuple[str, str]]:
+    lines = []
+    for name, value in language.policy.items():
+        label, meaning = _FIGURES.get(name, ("Reward", f"from {name.removeprefix('reward/')}"))
+        before = f"; it was {number(language.start[name])}" if name in language.start else ""
+        lines.append((label, f"{number(value)}  ({meaning}{before})"))
+    return lines
+
+
+def of_training(events: list[Event]) -> list[tuple[str, str]]:
+    if not (shares := [share for _, share in series(events, "train/equal_groups")]):
+        return []
+    return [("Groups", f"{sum(shares) / len(shares):.0%} had equal rewards, and taught nothing")]
 
 
 def of_agents(score: Score) -> list[tuple[str, str]]:
@@ -102,7 +144,7 @@ def _beside_rivals(score: Score) -> str:
         is_over_limit = objective is not None and objective.baseline_broken
         aside = ", which breaks a constraint" if is_over_limit else ""
         parts.append(f"baseline {number(baseline)}{aside}; lead {of_range(lead)}")
-    elif objective is None:
+    elif objective is None and score.random_return_mean is not None:
         parts.append(f"random {number(score.random_return_mean)}")
     if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:
         parts.append(f"lead over the starting settings {of_range(score.lead_over_start_ci95)}")

@@ -15,6 +15,7 @@ from rollyard.core.scores import (
     scenario_warnings,
     value_of,
 )
+from rollyard.policy.loading import own_files
 from rollyard.reports import wording
 from rollyard.reports.comparison import Comparison, Estimate, compare_scores
 from rollyard.reports.over_seeds import over_seeds
@@ -24,6 +25,7 @@ from rollyard.storage import journal, trials
 from rollyard.storage.files import Disk, write_whole, written_together
 from rollyard.storage.provenance import warnings_about_files
 from rollyard.storage.run_folder import RunFolder, write_shareable
+from rollyard.training.recorder import export_in_full
 
 if TYPE_CHECKING:
     from rollyard.reports.report import Report
@@ -45,7 +47,7 @@ class Winner:
 
 def export(sweep: RunFolder, name: str, experiment: Experiment) -> None:
     """Make that trial's policy the sweep's, and `experiment` its best settings."""
-    with written_together(sweep.policy_dir) as folder:
+    with written_together(sweep.policy_dir, own_files(sweep.policy_dir)) as folder:
         Disk().fetch_folder(sweep.trial(name).policy_dir, folder)
         write_shareable(experiment, folder)
     if sweep.kind == "tune":
@@ -80,7 +82,7 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
         ],
         trials=trial_rows(searched, keys),
         trial_runs=[sweep.trial(record.name) for record in searched],
-        video=executor.record_video() if names else None,
+        video=_video(executor) if names else None,
     )
     if search_of(experiment)[0].is_population:
         report.importance = "Not estimated: a population's trials copy each other's weights."
@@ -118,9 +120,7 @@ def conclude_seeds(
     journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
     verdict = f"Score {wording.of_estimate(result)}"
     warnings = [*warnings, *warnings_about_files(sweep)]
-    report = Report(
-        str(experiment.name), [verdict], warnings=warnings, video=executor.record_video()
-    )
+    report = Report(str(experiment.name), [verdict], warnings=warnings, video=_video(executor))
     report.show({"all seeds": result}, {"all seeds": _runs(sweep, names)})
     found = _finish_report(sweep, experiment, report, names, [])
     low, high = result.ci95 or (None, None)
@@ -128,6 +128,10 @@ def conclude_seeds(
         sweep, experiment, {"seeds/iqm": result.iqm, "seeds/ci95_low": low, "seeds/ci95_high": high}
     )
     return found | {"estimate": asdict(result), "runs": names}
+
+
+def _video(executor: Executor) -> bytes | str | None:
+    return None if executor.experiment.model else executor.record_video()
 
 
 def _finish_report(
@@ -154,7 +158,11 @@ def _finish_report(
         ranked = trials.ranked(
             sweep.trial_records(), trials.CONFIRM if sweep.kind == "tune" else trials.SEEDS
         )
-        report.show_episodes(scores[next(each.seed for each in ranked if each.name in names)])
+        exported = scores[next(each.seed for each in ranked if each.name in names)]
+        report.show_episodes(exported)
+        if exported.language is not None:
+            report.facts += wording.of_completions(exported.language)
+    export_in_full(sweep, experiment)
     write_whole(sweep.report_file, report.as_html().encode())
     return {
         "return_mean": return_mean,

@@ -5,7 +5,7 @@ import ctypes
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
@@ -47,8 +47,11 @@ def write_whole(file: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def written_together(folder: Path) -> Iterator[Path]:
-    """Yields a draft, whose files all reach `folder` at once, or none. Its other files stay."""
+def written_together(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
+    """Yields a draft, whose files all reach `folder` at once, or none.
+
+    Its other files stay, apart from those that are named as `outdated`.
+    """
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -59,7 +62,7 @@ def written_together(folder: Path) -> Iterator[Path]:
             kept = draft / path.relative_to(folder)
             if path.is_dir() and not path.is_symlink():
                 kept.mkdir(exist_ok=True)
-            elif not kept.exists():
+            elif not (kept.exists() or str(path.relative_to(folder)) in outdated):
                 shutil.copy2(path, kept, follow_symlinks=False)
         _swap(draft, folder)
     finally:

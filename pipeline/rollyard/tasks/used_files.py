@@ -59,7 +59,9 @@ class UsedFiles:
         data |= self._named_in(settings)
         for run in experiment.other_runs:
             data |= {file.resolve() for file in _weights_under(local_path(run))}
-        if experiment.dataset is not None:
+        if experiment.model is not None:
+            data |= {local_path(dataset).resolve() for dataset in experiment.datasets}
+        elif experiment.dataset is not None:
             from rollyard.data.reading import files_of  # pyarrow is slow to import
 
             data |= {file.resolve() for file in files_of(experiment.dataset)[0]}

@@ -88,7 +88,10 @@ def _requirements(policy_dir: Path) -> list[str]:
     names = set(_REQUIRED)
     # A team has a folder for each of its policies.
     for file in policy_dir.rglob(DESCRIPTION_FILE):
-        network = json.loads(file.read_bytes()).get("network", {})
+        description = json.loads(file.read_bytes())
+        if description.get("kind") == "language":
+            names |= {"torch", "transformers", "peft"}
+        network = description.get("network", {})
         if network.get("kind") == "torch":
             names.add("torch")
         if not (custom := network.get("settings", {}).get("custom")):

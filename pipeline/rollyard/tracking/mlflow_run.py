@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Run
@@ -82,10 +82,12 @@ class MlflowRun:
             from rollyard.reports.report import report_of_run
 
             events = run.events()
-            draw_learning_curve(events, str(self._experiment.name), run.curve_file)
+            measure = self._experiment.model and self._experiment.spec.measure
+            draw_learning_curve(events, str(self._experiment.name), run.curve_file, measure)
             if (score := run.score()) is not None:
                 report = report_of_run(run, score, end["result"]["warnings"])
                 write_whole(run.report_file, report.as_html().encode())
+                self._log_completions(report.completions)
         for file in (run.curve_file, run.report_file, run.table_file):
             if file.is_file():
                 client.log_artifact(self.id, str(file))
@@ -154,6 +156,14 @@ class MlflowRun:
             if (run.path / copy).is_file():
                 source = (run.path / copy).read_text(encoding="utf-8-sig", errors="replace")
                 client.log_text(self.id, without_secrets(source, secrets), copy)
+
+    def _log_completions(self, completions: list[dict[str, Any]]) -> None:
+        """As plain text, of which the dashboard renders nothing."""
+        if completions:
+            shown = "Prompt: {prompt}\nBefore: {before}\nAfter:  {after}\n"
+            text = "\n".join(shown.format_map(each) for each in completions)
+            secrets = secrets_in(self._experiment.model_dump())
+            self._client.log_text(self.id, scrub(text, secrets), "completions.txt")
 
     def _log_policy(self) -> str | None:
         """Returns the id of the logged model. A server older than MLflow 3 has none."""

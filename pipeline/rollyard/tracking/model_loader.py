@@ -29,6 +29,8 @@ class PolicyModel:
         params = params or {}
         seed = params.get("seed", -1)
         self.policy.reset(seed if seed >= 0 else None)
+        if self.policy.kind == "language":
+            return self._answers_of_language_model(model_input, params.get("sample"))
         if self.policy.kind == "multi_agent":
             return self._actions_of_team(model_input, params.get("sample"))
         space = self.policy.observation_space
@@ -49,6 +51,17 @@ class PolicyModel:
             raise InputError(f"`predict` takes a batch of observations. In one: {error}") from None
         is_nested = isinstance(self.policy.action_space, spaces.Dict | spaces.Tuple)
         return actions if is_nested else np.array(actions)
+
+    def _answers_of_language_model(self, texts: Any, sample: bool | None) -> Any:
+        """A list of prompts, or a table with `prompt`. A reward model also needs `completion`."""
+        if isinstance(texts, pd.DataFrame):
+            names = ["prompt"] if len(texts.columns) == 1 else texts.columns
+            texts = texts.set_axis(names, axis="columns").to_dict("list")
+        if not isinstance(texts, dict):
+            texts = {"prompt": list(texts)}
+        if "completion" in texts:
+            return self.policy.score(texts["prompt"], texts["completion"])
+        return self.policy.generate(texts["prompt"], sample=sample)
 
     def _actions_of_team(self, steps: Any, sample: bool | None) -> Any:
         """Each step is a dict of observations by agent. In a DataFrame, an absent one is empty."""

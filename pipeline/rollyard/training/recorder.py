@@ -12,6 +12,7 @@ from rollyard.config.secrets import scrub
 from rollyard.core.errors import RollyardError, StoreError
 from rollyard.core.records import Summary, TrialReport
 from rollyard.core.scores import is_poor
+from rollyard.policy.loading import is_compact, own_files, read_policy
 from rollyard.storage import journal, trials
 from rollyard.storage.files import is_full_disk, sync, written_together
 from rollyard.storage.provenance import warnings_about_files
@@ -26,6 +27,14 @@ def failure_report(error: BaseException, secrets: Collection[str]) -> TrialRepor
         is_disk_full=is_full_disk(error),
         has_store_failed=isinstance(error, StoreError),
     )
+
+
+def export_in_full(run: RunFolder, experiment: Experiment) -> None:
+    """Make the policy of a run or a sweep that is ending stand on its own."""
+    if is_compact(run.policy_dir):
+        policy = experiment.task().adopt(read_policy(run.policy_dir))
+        with written_together(run.policy_dir, own_files(run.policy_dir)) as folder:
+            policy.save(folder)
 
 
 class Recorder:
@@ -89,6 +98,8 @@ class Recorder:
             "stopped_by": summary.stopped_by,
             "warnings": self.warnings,
         }
+        if self.run.sweep is None:
+            export_in_full(self.run, experiment)
         self.run.checkpoints.keep(latest=1)
         self.end(journal.FINISHED, outcome=trials.FINISHED, result=result, value=value)
 
@@ -105,7 +116,7 @@ class Recorder:
         has_caught_up = (report.env_steps or 0) >= self._frontier.env_steps
         if self._waiting_policy is None or not (has_caught_up or report.summary):
             return
-        with written_together(self.run.policy_dir) as folder:
+        with written_together(self.run.policy_dir, own_files(self.run.policy_dir)) as folder:
             store.unpack_draft(self._waiting_policy, folder)
             if not self._has_policy:
                 write_shareable(self.experiment, folder)

@@ -75,7 +75,7 @@ class TrialState:
     def save(self, folder: Path, experiment: Experiment, name: str | None, attempt: int) -> None:
         selection: dict[str, Any] = {"best_return": None, "steps_spent": self.evaluation_cost}
         if (best := self.best) is not None:
-            best.policy.save(folder / _BEST_POLICY)
+            best.policy.save_compact(folder / _BEST_POLICY)
             selection["best_return"] = best.return_mean
             selection |= {"objective": best.objective, "violation": best.violation}
             selection["below_peak"] = self.below_peak

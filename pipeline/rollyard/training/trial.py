@@ -95,7 +95,7 @@ class Trial:
         if self.best is not None and self.best is not self._reported_policy:
             self._reported_policy = self.best
             with tempfile.TemporaryDirectory() as scratch:
-                self.best.save(scratch)
+                self.best.save_compact(Path(scratch))
                 report = replace(report, policy=self._store.put(Path(scratch)))
         if state.evaluations and state.best is not None:
             report = replace(report, curve_mean=sum(state.evaluations) / len(state.evaluations))

@@ -154,7 +154,8 @@ class AgentSurvey:
 class Survey:
     """Lengths and returns are those of the episodes that ended.
 
-    With several `agents`, they have the spaces, and a return is the mean of theirs.
+    With several `agents`, they have the spaces, and a return is the mean of theirs. A task without
+    an env has `facts` to print, and `details` for the JSON.
     """
 
     observation_space: str
@@ -171,6 +172,8 @@ class Survey:
     api: str | None = None
     state_size: int | None = None
     agents: dict[str, AgentSurvey] = field(default_factory=dict)
+    facts: list[tuple[str, str]] = field(default_factory=list)  # label and text
+    details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def can_train(self) -> bool:

@@ -1,12 +1,10 @@
 """The reported score: a policy on the plain env, beside a random one on the same seeds."""
 
 import contextlib
-import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy
 from gymnasium import Space
 
 from rollyard.config.goals import INFO, Objective, label_of
@@ -21,6 +19,7 @@ from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.observations import form_of
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent.episodes import (
@@ -37,13 +36,6 @@ _MAX_COMPILED_ENVS = 256
 _THE_RETURN = Objective()
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
-
-
-def mean_interval(samples: np.ndarray) -> tuple[float, float]:
-    """Student's 95% interval for the mean of two or more samples."""
-    count, mean = len(samples), float(samples.mean())
-    margin = float(scipy.special.stdtrit(count - 1, 0.975) * samples.std(ddof=1)) / math.sqrt(count)
-    return mean - margin, mean + margin
 
 
 def score(

@@ -1,0 +1,1 @@
+"""Training language models: supervised, from preferences, and by reinforcement learning."""

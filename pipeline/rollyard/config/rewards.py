@@ -1,0 +1,123 @@
+"""The `reward` of a language model, and where a model is. docs/language-models.md explains both."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from rollyard.config.agents import is_rule
+from rollyard.config.fields import AnyCase, NotNegative, Number, Section, Switch, Text
+from rollyard.config.places import anchored_path, anchored_reference
+
+Check = Literal["exact_answer", "number", "json"]
+# Each kind of reward, and the further keys that it reads.
+_KINDS = {
+    "function": (),
+    "check": ("column", "tolerance"),
+    "regex": (),
+    "model": (),
+    "classifier": ("label", "with_prompt"),
+    "judge": ("principles",),
+}
+_NAMING_A_MODEL = "model", "classifier", "judge"
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _spelled_out(reward: Any) -> Any:
+    """A reward may be written as one word: a check, a function's reference or a reward model."""
+    if not isinstance(reward, str):
+        return reward
+    if reward.lower() in get_args(Check):
+        return {"check": reward}
+    return {"function" if is_rule(reward) else "model": reward}
+
+
+class Reward(Section):
+    function: Text | None = None
+    check: Annotated[Check, AnyCase] | None = None
+    regex: Text | None = None
+    model: Text | None = None
+    classifier: Text | None = None
+    judge: Text | None = None
+    column: Text = "answer"
+    tolerance: NotNegative = 0.0
+    label: Text | None = None
+    with_prompt: Switch = False
+    principles: Annotated[list[Text], BeforeValidator(_as_list), Field(max_length=100)] = []
+    weight: Number = 1.0
+    name: Annotated[Text, Field(max_length=60)] | None = None
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _KINDS if getattr(self, kind) is not None)
+
+    @property
+    def model_name(self) -> str | None:
+        return self.model or self.classifier or self.judge
+
+    @property
+    def title(self) -> str:
+        """What its metrics are named after."""
+        function = self.function and self.function.rpartition(":")[2]
+        return self.name or function or self.check or self.kind
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"expected a regular expression ({error})") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in _KINDS) != 1:
+            raise ValueError(f"expected exactly one of {', '.join(_KINDS)}")
+        for kind, keys in _KINDS.items():
+            for key in keys:
+                if kind != self.kind and getattr(self, key) != Reward.model_fields[key].default:
+                    raise ValueError(f"{key} is for a {kind}; expected a {self.kind} without it")
+        if self.tolerance and self.check != "number":
+            raise ValueError("tolerance is for the check `number`; expected this one without it")
+        if self.judge and not self.principles:
+            raise ValueError("expected the judge's principles, as a list of sentences")
+        return self
+
+
+Rewards = Annotated[
+    list[Annotated[Reward, BeforeValidator(_spelled_out)]],
+    BeforeValidator(_as_list),
+    Field(max_length=32),
+]
+
+
+def anchored_model(name: Any, folder: Path) -> Any:
+    """A folder as an `anchored_path`. A name on the Hugging Face Hub stays as it is."""
+    if not isinstance(name, str) or not name or re.match(r"\w{2,}:/", name):
+        return name
+    could_be_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    if could_be_on_the_hub and not (folder / name).exists():
+        return name
+    return anchored_path(name, folder)
+
+
+def is_folder(model: str) -> bool:
+    """Whether an `anchored_model` names one."""
+    return model.startswith(("/", "$PWD"))
+
+
+def anchored_rewards(given: Any, folder: Path) -> Any:
+    """The unchecked `reward` of one layer, with its files and folders made absolute."""
+    if isinstance(given, list):
+        return [anchored_rewards(each, folder) for each in given]
+    if not isinstance(given := _spelled_out(given), dict):
+        return given
+    models = {key: anchored_model(given[key], folder) for key in _NAMING_A_MODEL if key in given}
+    if "function" in given:
+        models["function"] = anchored_reference(given["function"], folder)
+    return given | models

@@ -1,0 +1,237 @@
+"""The probabilities and the scores that a Transformers model gives to sequences of tokens."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollyard.nn.language import packing
+from rollyard.nn.language.loading import CPU, Purpose, load_module
+from rollyard.nn.language.packing import Ids, Tokens
+from rollyard.nn.language.tokenizer import Tokenizer
+
+MICRO_BATCH_TOKENS = 1024
+_PROBE = [Tokens((5, 6, 7), (8, 9, 10)), Tokens((5, 6, 7), (9, 5, 6)), Tokens((7,), (6, 8))]
+
+
+class Batch(NamedTuple):
+    """One forward pass. A completion's token is predicted from one of the kept places."""
+
+    units: list[int]  # the indices of those whose rows it holds, in order
+    inputs: dict[str, Any]
+    kept: Tensor  # [lines, width], whether logits are needed there
+    sources: Tensor  # [rows, tokens], indices among the kept places
+    targets: Tensor  # [rows, tokens]
+    mask: Tensor  # [rows, tokens], whether the completion is that long
+    is_filler: bool = False  # it only keeps a sharded learner in step with the others
+
+
+class Outputs(NamedTuple):
+    log_probs: Tensor  # [rows, tokens], zero after a completion's end
+    hidden: Tensor | None  # [rows, tokens, features], from which each token was predicted
+
+
+@dataclass
+class LanguageModel:
+    """A module, and how it is called.
+
+    Attributes:
+        most_among_shards: the largest of the numbers that the holders of the model's shards give.
+            Each forward pass gathers the shards, so all must make equally many.
+    """
+
+    module: Any
+    pad: int
+    device: torch.device
+    is_mixed_precision: bool = False
+    micro_batch_tokens: int = MICRO_BATCH_TOKENS
+    most_among_shards: Callable[[int], int] = int
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.module.config.is_encoder_decoder)
+
+    @property
+    def decoder_start(self) -> int:
+        start = self.module.generation_config.decoder_start_token_id
+        return int(self.module.config.decoder_start_token_id if start is None else start)
+
+    @functools.cached_property
+    def longest_in_a_tree(self) -> int:
+        """Zero if the model does not go by the mask and the positions that it is given."""
+        if self.is_encoder_decoder or not self.module.is_backend_compatible():
+            return 0
+        config, rows = self.module.config.get_text_config(), [[row] for row in _PROBE]
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+            return 0
+        with torch.no_grad():
+            plain = self.forward(self._padded(rows, [0, 1, 2])).log_probs
+            try:
+                packed = self.forward(self._trees(rows, [[0, 1, 2]])).log_probs
+            except (RuntimeError, ValueError, TypeError, IndexError):
+                return 0
+        if not torch.allclose(plain, packed, atol=0.5 if self.is_mixed_precision else 1e-3):
+            return 0
+        # A mask of ours takes the place of any window, so that must not matter.
+        windows = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+        return min(filter(None, windows), default=2**62)
+
+    def batches(self, units: Sequence[Sequence[Tokens]]) -> Iterator[Batch]:
+        """Micro-batches that hold each unit, with the rows of a unit in the same one."""
+        inputs = [[row.inputs for row in unit] for unit in units]
+        lengths = [max(map(len, unit)) for unit in inputs]
+        makers: list[Callable[[], Batch]]
+        if units and max(lengths) <= self.longest_in_a_tree:
+            planned = packing.plan_trees(inputs, self.micro_batch_tokens)
+            makers = [functools.partial(self._trees, units, lines) for lines in planned]
+        else:
+            chosen = packing.by_length(lengths, self.micro_batch_tokens, list(map(len, units)))
+            makers = [functools.partial(self._padded, units, each) for each in chosen]
+        count = self.most_among_shards(len(makers))
+        yield from (make() for make in makers)
+        for _ in range(count - len(makers)):
+            yield self.filler()
+
+    def filler(self) -> Batch:
+        return self._padded([_PROBE[:1]], [0])._replace(units=[], is_filler=True)
+
+    def call(self, **inputs: Any) -> Any:
+        with self.precision():
+            return self.module(**inputs)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_mixed_precision)
+
+    def forward(self, batch: Batch, temperature: float = 1.0, with_hidden: bool = False) -> Outputs:
+        """The probabilities are those of sampling at that temperature."""
+        output = self.call(**batch.inputs, use_cache=False, output_hidden_states=with_hidden)
+        logits = output.logits if "logits_to_keep" in batch.inputs else output.logits[batch.kept]
+        logits = logits.flatten(0, -2).float()
+        if temperature != 1:
+            logits = logits / temperature
+        hidden = None
+        if with_hidden:
+            states = output["decoder_hidden_states" if self.is_encoder_decoder else "hidden_states"]
+            hidden = states[-1][batch.kept][batch.sources].float()
+        return Outputs(log_probs_at(logits, batch.sources, batch.targets) * batch.mask, hidden)
+
+    def forward_scores(self, batch: Batch) -> Tensor:
+        """[rows, labels]. The model picks the token that it reads, as it will for anyone."""
+        logits: Tensor = self.call(**batch.inputs).logits
+        return logits.float()
+
+    @torch.no_grad()
+    def log_probs(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[np.ndarray]:
+        """Those of each row's completion, token by token."""
+        found: dict[int, np.ndarray] = {}
+        for batch in self.batches([[row] for row in rows]):
+            values = self.forward(batch, temperature).log_probs.numpy(force=True)
+            found |= dict(zip(batch.units, values, strict=not batch.is_filler))
+        return [found[index][: len(row.completion)] for index, row in enumerate(rows)]
+
+    @torch.no_grad()
+    def scores(self, rows: Sequence[Tokens]) -> list[np.ndarray]:
+        """A classifier's logits for each row."""
+        found: dict[int, np.ndarray] = {}
+        for batch in self.batches([[row] for row in rows]):
+            values = self.forward_scores(batch).numpy(force=True)
+            found |= dict(zip(batch.units, values, strict=not batch.is_filler))
+        return [found[index] for index in range(len(rows))]
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.as_tensor(array, device=self.device)
+
+    def _trees(self, units: Sequence[Sequence[Tokens]], lines: list[list[int]]) -> Batch:
+        by_line = [[row for index in line for row in units[index]] for line in lines]
+        layout = packing.as_trees([[row.inputs for row in line] for line in by_line])
+        # Added to the attention scores, which is a form that every implementation takes.
+        dtype = torch.bfloat16 if self.is_mixed_precision else torch.float32
+        mask = torch.where(self.tensor(layout.attends), 0.0, torch.finfo(dtype).min).to(dtype)
+        inputs = {
+            "input_ids": self.tensor(layout.ids),
+            "position_ids": self.tensor(layout.positions),
+            "attention_mask": mask[:, None],
+        }
+        rows = [row for line in by_line for row in line]
+        batch = self._batch([index for line in lines for index in line], rows, inputs, layout)
+        return batch._replace(inputs=inputs | {"logits_to_keep": batch.kept})
+
+    def _padded(self, units: Sequence[Sequence[Tokens]], chosen: list[int]) -> Batch:
+        rows = [row for index in chosen for row in units[index]]
+        read: list[Ids] = [row.inputs for row in rows]
+        if self.is_encoder_decoder:
+            read = [row.prompt for row in rows]
+        layout = packing.as_padded(read, self.pad)
+        inputs = {
+            "input_ids": self.tensor(layout.ids),
+            "attention_mask": self.tensor(layout.attends).long(),
+        }
+        if self.is_encoder_decoder and rows[0].completion:
+            decoded = [(self.decoder_start, *row.completion[:-1]) for row in rows]
+            layout = packing.as_padded(decoded, self.pad)
+            inputs["decoder_input_ids"] = self.tensor(layout.ids)
+        return self._batch(chosen, rows, inputs, layout)
+
+    def _batch(
+        self, units: list[int], rows: list[Tokens], inputs: dict[str, Any], layout: packing.Layout
+    ) -> Batch:
+        shape = len(rows), max(len(row.completion) for row in rows)
+        places, targets = np.zeros((2, *shape), np.int64)
+        mask = np.zeros(shape, bool)
+        for index, (row, own) in enumerate(zip(rows, layout.places, strict=True)):
+            count = len(row.completion)
+            places[index, :count], targets[index, :count] = own[len(own) - count :], row.completion
+            mask[index, :count] = True
+        kept = np.zeros(layout.ids.size, bool)
+        kept[places[mask]] = True
+        sources = (kept.cumsum() - 1)[places] * mask
+        tensors: Any = map(self.tensor, (kept.reshape(layout.ids.shape), sources, targets, mask))
+        return Batch(units, inputs, *tensors)
+
+
+class Scorer(LanguageModel):
+    """A classifier or a reward model, which reads each row whole and on its own."""
+
+    longest_in_a_tree = 0
+
+
+def open_model(
+    tokenizer: Tokenizer,
+    purpose: Purpose,
+    device: torch.device = CPU,
+    is_mixed_precision: bool = False,
+    micro_batch_tokens: int = MICRO_BATCH_TOKENS,
+) -> LanguageModel:
+    """The frozen model that the tokenizer belongs to."""
+    dtype = torch.bfloat16 if is_mixed_precision else torch.float32
+    module = load_module(tokenizer.source, purpose, device, dtype)
+    if purpose != "generator":  # it finds a row's last token by this
+        module.config.get_text_config().pad_token_id = tokenizer.pad
+    kind = LanguageModel if purpose == "generator" else Scorer
+    return kind(module, tokenizer.pad, device, is_mixed_precision, micro_batch_tokens)
+
+
+class _LogProbsAt(torch.autograd.Function):
+    """`logits.log_softmax(-1)[sources, targets]`, whose gradient needs no further large tensor."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+        context.saved = logits.log_softmax(-1), sources, targets
+        picked: Tensor = context.saved[0][sources, targets]
+        return picked
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (all_log_probs, sources, targets), context.saved = context.saved, None
+        totals = gradient.new_zeros(len(all_log_probs)).index_put_((sources,), gradient, True)
+        of_logits = all_log_probs.exp_().mul_(-totals[:, None])
+        return of_logits.index_put_((sources, targets), gradient, True), None, None
+
+
+log_probs_at: Callable[[Tensor, Tensor, Tensor], Tensor] = _LogProbsAt.apply

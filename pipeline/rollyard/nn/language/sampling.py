@@ -1,0 +1,166 @@
+"""Generating completions, from exactly the distribution whose probabilities training uses.
+
+`generate` of Transformers is not used. It keeps the top 50 tokens by default, takes over the
+model's own settings, and computes a prompt again for each completion.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rollyard.core.errors import InputError, RunError
+from rollyard.nn.language.model import LanguageModel
+from rollyard.nn.language.packing import Ids, as_padded
+
+# The cache of a pass holds up to this many times the tokens of a micro-batch with gradients.
+_CACHED_PER_MICRO_BATCH = 16
+
+
+class Request(NamedTuple):
+    """`noise` has a uniform number for each token that may be drawn.
+
+    So a completion depends neither on the rest of its batch nor on which process samples it.
+    """
+
+    prompt: Ids
+    noise: np.ndarray
+
+
+class Sampling(NamedTuple):
+    end: int | None  # the tokenizer's end token. The model may have others.
+    temperature: float = 1.0
+    is_greedy: bool = False
+
+
+class Completion(NamedTuple):
+    ids: Ids  # with the end token, if it is finished
+    log_probs: np.ndarray
+    is_finished: bool
+
+    @property
+    def content(self) -> Ids:
+        return self.ids[:-1] if self.is_finished else self.ids
+
+
+def end_tokens(module: Any, sampling: Sampling) -> list[int]:
+    own = module.generation_config.eos_token_id
+    found = [sampling.end, *(own if isinstance(own, list) else [own])]
+    return sorted({token for token in found if token is not None})
+
+
+@torch.no_grad()
+def sample(
+    model: LanguageModel, requests: Sequence[Request], sampling: Sampling
+) -> list[Completion]:
+    prompts = [request.prompt for request in requests]
+    order = sorted(range(len(requests)), key=lambda index: (-len(prompts[index]), prompts[index]))
+    most_new = max((len(request.noise) for request in requests), default=0)
+    found: dict[int, Completion] = {}
+    while order:
+        longest = len(prompts[order[0]]) + most_new
+        count = max(_CACHED_PER_MICRO_BATCH * model.micro_batch_tokens // longest, 1)
+        chosen, order = order[:count], order[count:]
+        sampled = _sample_together(model, [requests[index] for index in chosen], sampling)
+        found |= dict(zip(chosen, sampled, strict=True))
+    while model.most_among_shards(0):
+        model.forward(model.filler())
+    return [found[index] for index in range(len(requests))]
+
+
+def _sample_together(
+    model: LanguageModel, requests: list[Request], sampling: Sampling
+) -> list[Completion]:
+    """Requests that agree so far share one line of the batch, and a finished one leaves it."""
+    ends = end_tokens(model.module, sampling)
+    prompts = {
+        prompt: line for line, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))
+    }
+    line_of = {index: prompts[request.prompt] for index, request in enumerate(requests)}
+    ids: list[list[int]] = [[] for _ in requests]
+    log_probs: list[list[float]] = [[] for _ in requests]
+    decoder = _Decoder(model, list(prompts))
+    while True:
+        active = list(line_of)
+        noise = [requests[index].noise[len(ids[index])] for index in active]
+        drawn = _draw(decoder.logits, list(line_of.values()), noise, sampling)
+        branches: dict[tuple[int, int], int] = {}  # (the line so far, the token) gives the new line
+        for index, token, log_prob in zip(active, *drawn, strict=True):
+            ids[index].append(token)
+            log_probs[index].append(log_prob)
+            line = line_of.pop(index)
+            if token not in ends and len(ids[index]) < len(requests[index].noise):
+                line_of[index] = branches.setdefault((line, token), len(branches))
+        if not branches:
+            break
+        decoder.advance([line for line, _ in branches], [token for _, token in branches])
+    return [
+        Completion(tuple(own), np.array(values, np.float32), own[-1] in ends)
+        for own, values in zip(ids, log_probs, strict=True)
+    ]
+
+
+def _draw(
+    logits: torch.Tensor, lines: list[int], noise: list[float], sampling: Sampling
+) -> tuple[list[int], list[float]]:
+    """A token for each request, with its log-probability. This is faster than `multinomial`."""
+    probabilities = (logits.float() / sampling.temperature).softmax(-1)
+    at = torch.tensor(lines, device=logits.device)
+    if sampling.is_greedy:
+        tokens = probabilities.argmax(-1)[at]
+    else:
+        cumulative = probabilities.cumsum(-1)[at]
+        # Below the total also after rounding, so that it falls on a token that can be drawn.
+        levels = cumulative.new_tensor(noise)[:, None].clamp(max=1 - 1e-7) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, levels, right=True)[:, 0]
+    log_probs = probabilities[at, tokens.clamp(max=logits.shape[-1] - 1)].log()
+    if log_probs.isnan().any():
+        raise RunError("The model's probabilities are not numbers. If it is training, lower lr.")
+    return tokens.tolist(), log_probs.tolist()
+
+
+class _Decoder:
+    """The logits of the next token for each line, with the cache that leads up to them."""
+
+    def __init__(self, model: LanguageModel, prompts: list[Ids]) -> None:
+        self._model, self._cache = model, None
+        layout = as_padded(prompts, model.pad, on_the_left=not model.is_encoder_decoder)
+        ids, self._mask = model.tensor(layout.ids), model.tensor(layout.attends).long()
+        if model.is_encoder_decoder:
+            with model.precision():
+                encoded = model.module.get_encoder()(input_ids=ids, attention_mask=self._mask)
+            self._encoded = encoded.last_hidden_state
+            ids = ids.new_full((len(ids), 1), model.decoder_start)
+        self._read(ids)
+
+    def advance(self, lines: list[int], tokens: list[int]) -> None:
+        """Each new line is one of the lines so far, followed by a token."""
+        model = self._model
+        if self._cache is None:
+            raise InputError(
+                f"model: a {type(model.module).__name__} keeps no cache of attention, which "
+                "Rollyard samples with. Choose a transformer."
+            )
+        if lines != list(range(len(self.logits))):
+            self._cache.reorder_cache(kept := model.tensor(lines))
+            self._mask = self._mask[kept]
+            if model.is_encoder_decoder:
+                self._encoded = self._encoded[kept]
+        if not model.is_encoder_decoder:
+            self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._read(model.tensor(tokens)[:, None])
+
+    def _read(self, ids: torch.Tensor) -> None:
+        inputs: dict[str, Any]
+        if self._model.is_encoder_decoder:
+            inputs = {"decoder_input_ids": ids, "encoder_outputs": (self._encoded,)}
+        else:
+            # Without positions, padding on the left would shift those of the real tokens.
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            inputs = {"input_ids": ids, "position_ids": positions, "logits_to_keep": 1}
+        self._model.most_among_shards(1)
+        output = self._model.call(
+            **inputs, attention_mask=self._mask, cache=self._cache, use_cache=True
+        )
+        self.logits, self._cache = output.logits[:, -1], output.get("cache")

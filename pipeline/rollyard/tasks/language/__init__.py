@@ -1,0 +1,1 @@
+"""A language model, its data and its rewards."""

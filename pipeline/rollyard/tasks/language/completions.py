@@ -1,0 +1,114 @@
+"""Sampling completions for cases, what they are like, and making pairs of them."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rollyard.config.schema import Experiment
+from rollyard.nn.language.model import open_model
+from rollyard.nn.language.packing import Tokens
+from rollyard.nn.language.sampling import Completion, Request, Sampling, sample
+from rollyard.seeds import Draws, Episodes, generator
+from rollyard.tasks.language.dataset import Case, Dataset
+from rollyard.tasks.language.models import device_of_trial, run_here
+from rollyard.tasks.language.reward_function import Answer
+from rollyard.tasks.language.rewards import Rewards
+from rollyard.tasks.language.spec import Run, params_of, spec_of, uses_mixed_precision
+
+
+class Sampler:
+    def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
+        self._experiment, self._dataset = experiment, dataset
+        self._params = params_of(experiment)
+
+    @functools.cached_property
+    def rewards(self) -> Rewards:
+        experiment, dataset = self._experiment, self._dataset
+        examples = [*dataset.held_out, *dataset.examples]
+        return Rewards(experiment, examples, device_of_trial(experiment))
+
+    def complete(
+        self,
+        run: Run,
+        cases: Sequence[Case],
+        purpose: Episodes,
+        steps: int = 0,
+        is_greedy: bool = False,
+    ) -> tuple[list[Completion], list[Answer]]:
+        """One completion for each case. The random numbers follow from `purpose` and `steps`."""
+        tokenizer, params = self._dataset.tokenizer, self._params
+        rng = generator(self._experiment.seed, Draws.TOKENS, purpose, steps)
+        requests = []
+        for case, noise in zip(cases, rng.random((len(cases), params.max_new_tokens)), strict=True):
+            # Only the prompt of an example whose own completion is shorter can lack the room.
+            prompt = tokenizer.shortened(case.prompt, tokenizer.limit - 1)
+            requests.append(Request(prompt, noise[: tokenizer.room_after(prompt)]))
+        sampling = Sampling(tokenizer.inner.eos_token_id, params.temperature, is_greedy)
+        completions = run(sample, requests, sampling)
+        return completions, [
+            Answer(case.example, tokenizer.text_of(each.content, case.prompt), each.ids)
+            for case, each in zip(cases, completions, strict=True)
+        ]
+
+    def pairs(self, cases: Sequence[Case], purpose: Episodes, steps: int = 0) -> list[Case | None]:
+        """For each prompt, the best and the worst of several completions of the starting model.
+
+        It is None where the reward tells none of them apart.
+        """
+        size = dict(self._params)["group_size"]
+        repeated = [case for case in cases for _ in range(size)]
+        completions, answers = self.complete(self._start, repeated, purpose, steps)
+        totals = self.rewards(answers, purpose, steps).total.reshape(-1, size)
+        found: list[Case | None] = []
+        for first, case, total in zip(itertools.count(0, size), cases, totals):
+            if np.isnan(total).all() or np.nanmax(total) == np.nanmin(total):
+                found.append(None)
+                continue
+            both = first + int(np.nanargmax(total)), first + int(np.nanargmin(total))
+            texts = tuple(answers[at].text for at in both)
+            rows = tuple(Tokens(case.prompt, completions[at].ids) for at in both)
+            if spec_of(self._experiment).is_reward_model:
+                rows = tuple(self._dataset.to_score(case.example, text) for text in texts)
+            found.append(Case(replace(case.example, completions=texts), case.prompt, rows))
+        return found
+
+    @functools.cached_property
+    def _start(self) -> Run:
+        experiment = self._experiment
+        is_mixed = uses_mixed_precision(experiment) and not experiment.resources.learners
+        place = device_of_trial(experiment), is_mixed, self._params.micro_batch_tokens
+        return run_here(open_model(self._dataset.tokenizer, "generator", *place))
+
+
+def figures_of(completions: Sequence[Completion]) -> dict[str, float]:
+    pairs = [list(itertools.pairwise(completion.ids)) for completion in completions]
+    distinct, count = {pair for own in pairs for pair in own}, sum(map(len, pairs))
+    return {
+        "length": float(np.mean([len(completion.ids) for completion in completions])),
+        "unfinished": float(np.mean([not completion.is_finished for completion in completions])),
+        "diversity": len(distinct) / count if count else 0.0,
+        "repetition": float(np.mean([1 - len(set(own)) / len(own) if own else 0 for own in pairs])),
+    }
+
+
+def hacking_warning(before: dict[str, float], after: dict[str, float]) -> str | None:
+    """For a reward that has risen, given the figures of the starting model and of the policy."""
+    signs = []
+    if after["length"] > max(2 * before["length"], before["length"] + 8):
+        signs.append(
+            f"completions grew from {before['length']:.0f} to {after['length']:.0f} tokens"
+        )
+    if after["repetition"] > before["repetition"] + 0.2:
+        shares = f"{before['repetition']:.0%} to {after['repetition']:.0%}"
+        signs.append(f"repeated token pairs went from {shares}")
+    if after.get("kl", 0) > max(20, 0.5 * after["length"]):
+        signs.append(f"the KL to the starting model reached {after['kl']:.0f} nats a completion")
+    if not signs:
+        return None
+    return (
+        f"This may be reward hacking: the reward rose while {' and '.join(signs)}. Read the "
+        "completions in the report, and then fix the reward or stay closer to the starting model."
+    )

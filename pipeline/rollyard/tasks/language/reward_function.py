@@ -1,0 +1,110 @@
+"""Calling a reward function of the user's, as TRL calls it."""
+
+import asyncio
+import copy
+import inspect
+import math
+import numbers
+from collections.abc import Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from rollyard.core.errors import RunError, is_users_failure, user_traceback
+from rollyard.core.texts import of_one_kind
+from rollyard.data.texts import Example
+from rollyard.environment.loading.references import find_callable
+from rollyard.nn.language.packing import Ids
+
+
+class Answer(NamedTuple):
+    """A completion to be rewarded."""
+
+    example: Example
+    text: str
+    ids: Ids
+
+    def __str__(self) -> str:
+        return f"the completion {self.text!r:.300} of the prompt in {self.example.place}"
+
+
+@dataclass
+class Remarks:
+    """What rewards are told of the run, and what they have to say beside their numbers."""
+
+    update: int = 0
+    updates: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    notices: dict[str, str] = field(default_factory=dict)
+
+
+class RewardFunction:
+    def __init__(self, reference: str, columns: Sequence[str]) -> None:
+        self._reference, self._columns = reference, columns
+        self._function = find_callable(reference, "reward")
+        parameters = inspect.signature(self._function).parameters
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        self._taken = None if takes_any else set(parameters)
+
+    def __call__(self, answers: Sequence[Answer], remarks: Remarks) -> list[float]:
+        """NaN stands for the function's None: it does not apply to that completion."""
+        try:
+            returned = self._call(answers, remarks)
+        except BaseException as error:
+            if not is_users_failure(error):
+                raise
+            culprit = next((each for each in answers if self._fails_on(each)), None)
+            subject = culprit or f"a batch that starts with {answers[0]}"
+            text = f"reward: {self._reference} failed on {subject}:\n{user_traceback(error)}"
+            raise RunError(text) from error
+        values = returned.tolist() if hasattr(returned, "tolist") else returned
+        if not (isinstance(values, list | tuple) and len(values) == len(answers)):
+            raise RunError(
+                f"reward: {self._reference} must return a list with a number for each of its "
+                f"{len(answers)} completions, and returned {values!r:.200}."
+            )
+        return [self._number(*both) for both in zip(values, answers, strict=True)]
+
+    def _call(self, answers: Sequence[Answer], remarks: Remarks) -> Any:
+        examples = [answer.example for answer in answers]
+        names = {*self._columns, *(name for example in examples for name in example.columns)}
+        given: dict[str, Any] = {name: [e.columns.get(name) for e in examples] for name in names}
+        given |= {
+            "prompts": [example.prompt for example in examples],
+            "completions": [of_one_kind(each.example.prompt, each.text)[1] for each in answers],
+            "completion_ids": [list(answer.ids) for answer in answers],
+        }
+        given = copy.deepcopy(given) | {  # it may change them
+            "trainer_state": SimpleNamespace(global_step=remarks.update, max_steps=remarks.updates),
+            "log_metric": lambda name, value: remarks.metrics.update({str(name): float(value)}),
+            "log_extra": lambda name, values: remarks.columns.update({str(name): list(values)}),
+        }
+        returned = self._function(**{k: v for k, v in given.items() if k in (self._taken or given)})
+        if not inspect.isawaitable(returned):
+            return returned
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running event loop
+            return thread.submit(asyncio.run, _awaited(returned)).result()
+
+    def _fails_on(self, answer: Answer) -> bool:
+        try:
+            self._call([answer], Remarks())
+        except (Exception, SystemExit):
+            return True
+        return False
+
+    def _number(self, value: Any, answer: Answer) -> float:
+        if value is None:
+            return math.nan
+        number = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+        if not (isinstance(number, numbers.Real) and abs(float(number)) < 1e30):
+            raise RunError(
+                f"reward: {self._reference} gave {value!r:.80} for {answer}. Return a finite "
+                "number, or None where the reward does not apply."
+            )
+        return float(number)
+
+
+async def _awaited(pending: Awaitable[Any]) -> Any:
+    return await pending

@@ -1,0 +1,241 @@
+"""A model's score on held-out cases, beside the starting model's on the same."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import RunError
+from rollyard.core.scores import LanguageScore, Score
+from rollyard.core.texts import as_plain_text
+from rollyard.nn.language.model import LanguageModel
+from rollyard.nn.language.packing import Tokens
+from rollyard.reports.statistics import mean_interval
+from rollyard.seeds import Episodes
+from rollyard.tasks.language.completions import Sampler, figures_of, hacking_warning
+from rollyard.tasks.language.dataset import Case, Dataset
+from rollyard.tasks.language.spec import ACCURACY, REWARD, Run, params_of, spec_of
+
+_SHOWN, _MOST_SHOWN_CHARACTERS = 20, 2000
+# Where the score needs no completions, this many are sampled to show what they are like.
+_SAMPLED_ANYWAY = 64
+_MOST_FOR_A_PROMPT = 16
+
+
+@dataclass
+class Outcome:
+    """One model's `values` on some cases, which are NaN where no reward applies."""
+
+    cases: Sequence[Case]
+    values: np.ndarray
+    figures: dict[str, float] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    notices: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def by_prompt(self) -> dict[str, float]:
+        """The cases of one prompt are alike, so an interval is over the prompts' means."""
+        groups: dict[str, list[float]] = {}
+        for case, value in zip(self.cases, self.values, strict=True):
+            if not math.isnan(value):
+                groups.setdefault(case.example.key, []).append(value)
+        if not groups:
+            raise RunError("reward: it gave None for every held-out completion. Make it apply.")
+        return {key: float(np.mean(values)) for key, values in groups.items()}
+
+    @property
+    def means(self) -> np.ndarray:
+        return np.array(list(self.by_prompt.values()))
+
+
+class Scorer:
+    """`policy` and `start` run the two models. For the starting model's outcome, both are it."""
+
+    def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
+        self._experiment, self._spec, self.dataset = experiment, spec_of(experiment), dataset
+        self._sampler = Sampler(experiment, dataset)
+        self._cases: dict[Episodes, list[Case]] = {}
+        self._references: dict[Episodes, np.ndarray] = {}
+
+    def outcome(self, policy: Run, start: Run, purpose: Episodes, is_greedy: bool) -> Outcome:
+        """REPORT is on the held-out prompts. Any other purpose is on those that choose."""
+        cases = self._cases_for(purpose)
+        if self._spec.measure == REWARD:
+            return self._of_completions(policy, start, cases, purpose, is_greedy)
+        rows = [row for case in cases for row in case.rows]
+        lengths = np.array([len(row.completion) for row in rows])
+        if self._spec.is_reward_model:
+            scores = np.array(policy(LanguageModel.scores, rows))[:, 0]
+            return _of_preferences(cases, scores)
+        if self._spec.measure != ACCURACY:
+            return Outcome(cases, _log_probs(policy, rows) / lengths)
+        if purpose not in self._references:
+            self._references[purpose] = _log_probs(start, rows)
+        reference = self._references[purpose]
+        own = reference if policy is start else _log_probs(policy, rows)
+        divisor = lengths if self._spec.averages_over_tokens else 1
+        found = _of_preferences(cases, (own - reference) / divisor)
+        likelier = _of_preferences(cases, own / lengths)
+        found.figures["chosen_is_likelier"] = float(likelier.means.mean())
+        return found
+
+    def score(self, policy: Run, start: Run, is_greedy: bool) -> Score:
+        after, before = (
+            self.outcome(m, start, Episodes.REPORT, is_greedy) for m in (policy, start)
+        )
+        texts = (
+            [after, before]
+            if self._spec.measure == REWARD
+            else self._sampled_anyway(policy, start, is_greedy)
+        )
+        shared = [key for key in after.by_prompt if key in before.by_prompt]
+        if len(shared) < 2:
+            raise RunError("reward: it applies to fewer than two held-out prompts. Add more.")
+        own, rival = (np.array([side.by_prompt[key] for key in shared]) for side in (after, before))
+        figures, start_figures = after.figures, before.figures
+        if texts:
+            figures, start_figures = figures | texts[0].figures, start_figures | texts[1].figures
+        warnings = list((before.notices | after.notices).values())
+        if self._spec.measure == REWARD and own.mean() > rival.mean():
+            warnings += filter(None, [hacking_warning(start_figures, figures)])
+        if count := self.dataset.trained_on:
+            warnings.append(
+                f"{count:,} of these prompts are in the run's dataset, and were left out."
+            )
+        return Score(
+            episodes=len(after.cases),
+            return_mean=float(own.mean()),
+            return_ci95=mean_interval(own),
+            random_return_mean=None,
+            episode_length_mean=figures.get("length", 0.0),
+            episodes_cut=0,
+            baseline_return_mean=float(rival.mean()),
+            lead_over_baseline_ci95=mean_interval(own - rival),
+            sampled=bool(texts) and not is_greedy,
+            language=LanguageScore(
+                self._spec.measure,
+                len(shared),
+                self.dataset.is_model_labelled,
+                figures,
+                start_figures,
+                warnings,
+            ),
+            _details={
+                "table": _table(after, before),
+                "completions": _side_by_side(*texts) if texts else [],
+            },
+        )
+
+    def _cases_for(self, purpose: Episodes) -> list[Case]:
+        if purpose in self._cases:
+            return self._cases[purpose]
+        settings = self._experiment.evaluation
+        cases = self.dataset.report if purpose == Episodes.REPORT else self.dataset.selection
+        if self._spec.measure == REWARD:
+            wanted = (
+                settings.periodic_episodes if purpose == Episodes.SELECTION else settings.episodes
+            )
+            cases = _one_for_each_prompt(cases)
+            cases *= min(max(wanted // len(cases), 1), _MOST_FOR_A_PROMPT)
+        elif not cases[0].rows:
+            cases = list(filter(None, self._sampler.pairs(cases, purpose)))
+            if len(cases) < 1 + (purpose == Episodes.REPORT):
+                raise RunError(
+                    "reward: it gave all the completions of nearly every held-out prompt the same "
+                    "number, so there are no pairs. Raise params.group_size, or use a finer reward."
+                )
+        self._cases[purpose] = cases
+        return cases
+
+    def _sampled_anyway(self, policy: Run, start: Run, is_greedy: bool) -> list[Outcome]:
+        cases = [case for case in _one_for_each_prompt(self.dataset.report) if case.prompt]
+        if self._spec.is_reward_model or not cases:
+            return []
+        if not self._experiment.reward:
+            cases = cases[:_SAMPLED_ANYWAY]
+        # Other random numbers than those that may have made the pairs.
+        purpose = Episodes.RECORDING
+        return [self._of_completions(m, start, cases, purpose, is_greedy) for m in (policy, start)]
+
+    def _of_completions(
+        self, policy: Run, start: Run, cases: list[Case], purpose: Episodes, is_greedy: bool
+    ) -> Outcome:
+        completions, answers = self._sampler.complete(policy, cases, purpose, is_greedy=is_greedy)
+        found = Outcome(cases, np.full(len(cases), np.nan))
+        found.columns["completion"] = [answer.text for answer in answers]
+        found.columns["length"] = [len(answer.ids) for answer in answers]
+        # The mean log-ratio is the KL only for completions that were sampled.
+        if policy is not start and not is_greedy:
+            limit = self.dataset.tokenizer.limit - 1
+            rows = [
+                Tokens(self.dataset.tokenizer.shortened(case.prompt, limit), each.ids)
+                for case, each in zip(cases, completions, strict=True)
+            ]
+            reference = _log_probs(start, rows, params_of(self._experiment).temperature)
+            kl = np.array([each.log_probs.sum() for each in completions]) - reference
+            found.figures["kl"], found.columns["kl"] = float(kl.mean()), kl.tolist()
+        found.figures |= figures_of(completions)
+        if self._experiment.reward:
+            rewarded = self._sampler.rewards(answers, purpose)
+            found.values, found.notices = rewarded.total, rewarded.remarks.notices
+            found.figures |= rewarded.means
+            found.columns |= {f"reward/{k}": _numbers(part) for k, part in rewarded.parts.items()}
+            for name, column in rewarded.remarks.columns.items():
+                if len(column) == len(cases):
+                    found.columns.setdefault(name, list(map(str, column)))
+        return found
+
+
+def _log_probs(run: Run, rows: list[Tokens], temperature: float = 1.0) -> np.ndarray:
+    return np.array(
+        [each.sum(dtype=float) for each in run(LanguageModel.log_probs, rows, temperature)]
+    )
+
+
+def _of_preferences(cases: Sequence[Case], scores: np.ndarray) -> Outcome:
+    """`scores` alternate between chosen and rejected. A tie counts half."""
+    margins = (scores[0::2] - scores[1::2]).astype(float)
+    return Outcome(cases, (np.sign(margins) + 1) / 2, columns={"margin": margins.tolist()})
+
+
+def _one_for_each_prompt(cases: Sequence[Case]) -> list[Case]:
+    first: dict[str, Case] = {}
+    for case in cases:
+        first.setdefault(case.example.key, case)
+    return list(first.values())
+
+
+def _numbers(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
+
+
+def _table(after: Outcome, before: Outcome) -> dict[str, list[Any]]:
+    examples = [case.example for case in after.cases]
+    table: dict[str, list[Any]] = {
+        "episode": list(range(len(examples))),
+        "prompt": [as_plain_text(example.prompt) for example in examples],
+    }
+    if "completion" not in after.columns:
+        names = ["chosen", "rejected"] if len(examples[0].completions) == 2 else ["completion"]
+        for at, name in enumerate(names):
+            table[name] = [as_plain_text(example.completions[at]) for example in examples]
+    table |= {"return": _numbers(after.values)} | after.columns
+    table["baseline_return"] = _numbers(before.values)
+    return table | {f"baseline_{name}": column for name, column in before.columns.items()}
+
+
+def _side_by_side(after: Outcome, before: Outcome) -> list[dict[str, Any]]:
+    def shown(text: str) -> str:
+        is_long = len(text) > _MOST_SHOWN_CHARACTERS
+        return f"{text[:_MOST_SHOWN_CHARACTERS]} [...]" if is_long else text
+
+    rows = [{"prompt": shown(as_plain_text(case.example.prompt))} for case in after.cases[:_SHOWN]]
+    for side, outcome in (("before", before), ("after", after)):
+        each = zip(rows, outcome.columns["completion"], _numbers(outcome.values), strict=False)
+        for row, text, reward in each:
+            row |= {side: shown(text), f"{side}_reward": reward}  # type: ignore[dict-item]
+    return rows

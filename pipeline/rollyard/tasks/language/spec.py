@@ -1,0 +1,65 @@
+"""What the task of a language model needs to know of its algorithm."""
+
+import abc
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from rollyard.config.params import ModelParams
+from rollyard.config.schema import MODEL_SETTINGS, Experiment
+from rollyard.core.interfaces import AlgorithmSpec, Task
+
+REWARD, ACCURACY, MINUS_LOSS = "reward", "preference accuracy", "minus the loss"
+
+# Calls `function(model, items, *arguments)`, which answers for each item, wherever the model is.
+Run = Callable[..., list[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageAlgorithmSpec(AlgorithmSpec):
+    """An algorithm that trains a language model.
+
+    Attributes:
+        form: what the rows of its dataset hold.
+        is_reward_model: whether the trained model scores text, and generates none.
+        averages_over_tokens: whether it prefers by the mean log-ratio, and not by the sum.
+        takes_encoder_decoder: whether it also trains such models, and not only causal ones.
+    """
+
+    form: Literal["prompts", "demonstrations", "pairs", "rewarded"]
+    is_reward_model: bool = False
+    averages_over_tokens: bool = False
+    takes_encoder_decoder: bool = False
+    uses: frozenset[str] = MODEL_SETTINGS | {"dataset", "resources.learners", "resources.gpus"}
+
+    takes_model: ClassVar[bool] = True
+    return_label: ClassVar[str] = "score"
+    largest_lr: ClassVar[float] = 1.0
+
+    def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
+        from rollyard.tasks.language.task import LanguageTask
+
+        return LanguageTask(experiment)
+
+    @abc.abstractmethod
+    def on_learners(
+        self, experiment: Experiment, weights: dict[str, Any]
+    ) -> AbstractContextManager[tuple[Run, Run]]:
+        """The model with these trained weights, and the starting one, on a trial's learners."""
+
+
+def spec_of(experiment: Experiment) -> LanguageAlgorithmSpec:
+    assert isinstance(experiment.spec, LanguageAlgorithmSpec)
+    return experiment.spec
+
+
+def params_of(experiment: Experiment) -> ModelParams:
+    assert isinstance(experiment.params, ModelParams)
+    return experiment.params
+
+
+def uses_mixed_precision(experiment: Experiment) -> bool:
+    """By default it does on a GPU."""
+    asked = params_of(experiment).mixed_precision
+    return bool(experiment.resources.gpus) if asked is None else asked

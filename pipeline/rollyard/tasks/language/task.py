@@ -1,0 +1,165 @@
+"""The task of a language model. Importing Transformers takes seconds, so it waits until needed."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.config.changes import changed
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import Policy, Task
+from rollyard.core.records import Checked, Evaluation, Plan, Progress
+from rollyard.core.scores import Score
+from rollyard.environment.checks.survey import Survey
+from rollyard.environment.loading.separate_process import call_in_new_process
+from rollyard.environment.source import users_code
+from rollyard.seeds import Episodes
+from rollyard.storage.journal import Event, series
+from rollyard.tasks.language.spec import REWARD, Run, params_of, spec_of, uses_mixed_precision
+
+if TYPE_CHECKING:
+    from rollyard.policy.language import LanguagePolicy
+    from rollyard.tasks.language.scoring import Outcome, Scorer
+
+_MOSTLY_EQUAL = 0.9
+
+
+class LanguageTask(Task):
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment)
+        self._scorer: Scorer | None = None
+        self._of_start: Outcome | None = None  # on the prompts of the periodic evaluation
+        self._notices: dict[str, str] = {}
+
+    def check(self, plan: Plan) -> Checked:
+        if plan.is_debugged:
+            return _check(self.experiment, plan)
+        return call_in_new_process(str(self.experiment.model), _check, self.experiment, plan)
+
+    def survey(self) -> Survey:
+        return call_in_new_process(str(self.experiment.model), _survey, self.experiment)
+
+    def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
+        from rollyard.tasks.language.completions import hacking_warning
+
+        policy, scorer = self.adopt(policy), self._opened()
+        with self._running(policy, self.experiment) as (run, start):
+            found = scorer.outcome(run, start, Episodes.SELECTION, not policy.sampled)
+            if self._of_start is None:
+                self._of_start = scorer.outcome(
+                    start, start, Episodes.SELECTION, not policy.sampled
+                )
+        means, before = found.means, float(self._of_start.means.mean())
+        self._notices |= found.notices
+        has_risen = self.experiment.spec.measure == REWARD and means.mean() > before
+        if has_risen and (text := hacking_warning(self._of_start.figures, found.figures)):
+            self._notices["hacking"] = text
+        metrics = {f"eval/{name}": value for name, value in found.figures.items()}
+        metrics["eval/baseline_return_mean"] = before
+        # Among policies that so few prompts cannot tell apart, the one that trained longer is kept.
+        margin = float(means.std()) / math.sqrt(len(means))
+        return Evaluation(policy, float(means.mean()), metrics, margin=margin)
+
+    def adopt(self, policy: Policy) -> "LanguagePolicy":
+        from rollyard.policy.language import LanguagePolicy
+        from rollyard.tasks.language.models import starting_model
+
+        if not isinstance(policy, LanguagePolicy):
+            raise InputError(
+                f"This experiment is for a language model, and the policy is {policy.kind}."
+            )
+        if policy.weights is None:
+            return policy.opened(self.experiment.trust_remote_code)
+        source = starting_model(self.experiment)
+        return replace(policy, source=source, origin=replace(policy.origin, model=source.name))
+
+    def quick_score(self, policy: Policy) -> Evaluation:
+        """It is on the prompts that choose, so that a search never sees the held-out ones."""
+        policy = self.adopt(policy)
+        with self._running(policy, self.experiment) as (run, start):
+            found = self._opened().outcome(run, start, Episodes.RECORDING, not policy.sampled)
+        return Evaluation(policy, float(found.means.mean()))
+
+    def score(self, policy: Policy) -> Score:
+        """In full precision, as the model is exported."""
+        from rollyard.tasks.language.dataset import Dataset, Split
+        from rollyard.tasks.language.scoring import Scorer
+
+        policy = self.adopt(policy)
+        experiment = changed(self.experiment, {"params.mixed_precision": False}, "the score")
+        scorer = Scorer(experiment, Dataset(experiment, Split(**policy.origin.split)))
+        with self._running(policy, experiment) as (run, start):
+            return scorer.score(run, start, not policy.sampled)
+
+    def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
+        import torch
+
+        from rollyard.tasks.language.models import with_runs_as_folders
+
+        if video is not None:
+            self.record_video(policy, video)
+        gpus = self.experiment.resources.gpus if torch.cuda.is_available() else 0
+        here: dict[str, Any] = {"resources.learners": 0, "resources.gpus": gpus}
+        here["params.shard"] = False
+        experiment = with_runs_as_folders(changed(self.experiment, here, "the score"))
+        with users_code(experiment):
+            return LanguageTask(experiment).score(policy)
+
+    def notices(self, progress: Progress) -> dict[str, str]:
+        return self._notices
+
+    def warnings(self, events: list[Event]) -> list[str]:
+        shares = [share for _, share in series(events, "train/equal_groups")]
+        if not shares or min(shares) < _MOSTLY_EQUAL:
+            return []
+        return [
+            "In nearly every group all the completions had the same reward, so there was little to "
+            "learn from. Raise params.group_size, give partial credit, or begin with sft."
+        ]
+
+    def _opened(self) -> "Scorer":
+        from rollyard.tasks.language.dataset import Dataset
+        from rollyard.tasks.language.scoring import Scorer
+
+        if self._scorer is None:
+            self._scorer = Scorer(self.experiment, Dataset(self.experiment))
+        return self._scorer
+
+    @contextlib.contextmanager
+    def _running(
+        self, policy: "LanguagePolicy", experiment: Experiment
+    ) -> Iterator[tuple[Run, Run]]:
+        """The policy and the starting model. Where there are learners, they have the room."""
+        from rollyard.nn.language.loading import fingerprint
+        from rollyard.nn.language.model import open_model
+        from rollyard.nn.language.tokenizer import Tokenizer
+        from rollyard.tasks.language import models
+
+        if experiment.resources.learners:
+            assert policy.weights is not None
+            with spec_of(experiment).on_learners(experiment, policy.weights) as both:
+                yield both
+            return
+        how = uses_mixed_precision(experiment), params_of(experiment).micro_batch_tokens
+        device, tokenizer = (
+            models.device_of_trial(experiment),
+            Tokenizer(models.starting_model(experiment)),
+        )
+        start = open_model(tokenizer, models.purpose_of(experiment), device, *how)
+        policy.origin.require_start(fingerprint(start.module), str(experiment.model))
+        yield models.run_here(policy.model(device, *how)), models.run_here(start)
+
+
+def _check(experiment: Experiment, plan: Plan) -> Checked:
+    from rollyard.tasks.language.preflight import check_here
+
+    return check_here(experiment, plan)
+
+
+def _survey(experiment: Experiment) -> Survey:
+    from rollyard.tasks.language.preflight import survey
+
+    return survey(experiment)

@@ -1,0 +1,9 @@
+# Prefer the favourable review of each pair.
+name: dpo
+model: distilbert/distilgpt2
+algorithm: dpo
+dataset: data/pairs.jsonl
+steps: 800
+params: {lr: 3e-4, max_new_tokens: 16}
+evaluation: {dataset: data/pairs_held_out.jsonl}
+resources: {cpus: 2}
