@@ -26,6 +26,7 @@ docs: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[benchmark]"
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.language_speed
 
 # It installs nothing, so that it runs on a GPU machine that has only torch, numpy and numba.
 gpu-check:

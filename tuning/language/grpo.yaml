@@ -1,9 +1,9 @@
-# Answer which of two numbers is larger, and say nothing else.
+# Say which of two numbers is larger, within a few tokens.
 name: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 algorithm: grpo
 dataset: data/larger.jsonl
-reward: exact_answer
-steps: 1600
+reward: number
+steps: 1280
 params: {lr: 3e-4, max_new_tokens: 6}
 resources: {cpus: 2}

@@ -7,7 +7,7 @@ reward:
   judge: google/flan-t5-base
   principles:
     - The response expresses a positive opinion.
-steps: 640
+steps: 320
 params: {lr: 1e-3, max_new_tokens: 16}
 evaluation: {dataset: data/prompts_held_out.jsonl}
 resources: {cpus: 2}

@@ -6,7 +6,7 @@ dataset: data/prompts.jsonl
 reward:
   classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   label: POSITIVE
-steps: 960
+steps: 640
 params: {lr: 3e-4, max_new_tokens: 16, kl_coef: 0.04}
 evaluation: {dataset: data/prompts_held_out.jsonl}
 resources: {cpus: 2}

@@ -14,7 +14,7 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
-from rollyard.cluster.variables import users_part, worker_variables
+from rollyard.cluster.variables import FOR_LANGUAGE_MODELS, users_part, worker_variables
 from rollyard.config.places import START_FOLDER_VARIABLE
 from rollyard.config.schema import Experiment
 from rollyard.environment.loading import kept_code
@@ -43,6 +43,7 @@ def variables_for(run: RunFolder, experiment: Experiment) -> dict[str, str]:
     resources = experiment.resources
     return (
         worker_variables(resources, is_sweep=run.kind != "train")
+        | (FOR_LANGUAGE_MODELS if experiment.model else {})
         | experiment.runtime_env.env_vars
         | {
             JOURNAL_VARIABLE: str(run.journal_file),

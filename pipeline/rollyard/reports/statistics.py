@@ -44,6 +44,14 @@ def mean_interval(samples: np.ndarray) -> Interval:
     return mean - margin, mean + margin
 
 
+def share_interval(share: float, count: int) -> Interval:
+    """Wilson's 95% interval. Unlike Student's, it has a width also where every case is a success."""
+    z = float(scipy.special.ndtri(1 - _TAIL))
+    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
+    margin = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
+    return min(max(centre - margin, 0.0), share), max(min(centre + margin, 1.0), share)
+
+
 def lead_interval(first: np.ndarray, second: np.ndarray, paired: bool) -> Interval:
     """Yuen's 95% interval for `iqm(first) - iqm(second)`.
 

@@ -9,8 +9,9 @@ from rollyard.core.texts import shared_length
 
 Ids = tuple[int, ...]
 
-# Attention costs the square of a line's width, and a wider line gains little.
-_USUAL_WIDTH = 384
+# In a line this wide, attention takes about as long as all the rest of a small model.
+_WIDTH_OF_EQUAL_COST = 2000
+_WIDTHS_TRIED = 48
 
 
 class Tokens(NamedTuple):
@@ -75,28 +76,36 @@ def as_padded(rows: Sequence[Ids], pad: int, on_the_left: bool = False) -> Layou
 
 
 def plan_trees(units: Sequence[Sequence[Ids]], most_tokens: int) -> list[list[list[int]]]:
-    """The indices of the units in each line of each micro-batch. A unit's rows stay together."""
+    """The indices of the units in each line of each micro-batch. A unit's rows stay together.
+
+    Wide lines share more and need less padding, but attention costs the square of their width. So
+    several widths are tried.
+    """
     order = sorted(range(len(units)), key=lambda index: units[index][0])
-    rows = [row for index in order for row in units[index]]
-    total = sum(_new_tokens(rows[at], rows[at - 1] if at else ()) for at in range(len(rows)))
-    longest = max(map(len, rows))
-    widest = max(min(_USUAL_WIDTH, most_tokens), min(2 * longest, most_tokens))
-    even = total / -(-total // widest)
-    lines: list[list[int]] = []
-    widths: list[int] = []
-    previous: Ids = ()
-    for index in order:
-        unit = units[index]
-        own = sum(map(_new_tokens, unit[1:], unit))
-        added = own + _new_tokens(unit[0], previous)
-        if not lines or widths[-1] >= even or widths[-1] + added > max(most_tokens, widths[-1]):
-            lines.append([])
-            widths.append(0)
-            added = own + len(unit[0])
-        lines[-1].append(index)
-        widths[-1] += added
+    alone, added, previous = [], [], Ids()  # a unit's nodes in a new line, and after its neighbour
+    for unit in (units[index] for index in order):
+        of_later_rows = sum(map(_new_tokens, unit[1:], unit))
+        alone.append(len(unit[0]) + of_later_rows)
+        added.append(_new_tokens(unit[0], previous) + of_later_rows)
         previous = unit[-1]
-    return [[lines[at] for at in batch] for batch in by_length(widths, most_tokens)]
+
+    def planned(widest: float) -> tuple[float, list[list[list[int]]]]:
+        lines, widths = list[list[int]](), list[int]()
+        for index, as_first, as_next in zip(order, alone, added, strict=True):
+            if lines and widths[-1] + as_next <= widest:
+                lines[-1].append(index)
+                widths[-1] += as_next
+            else:
+                lines.append([index])
+                widths.append(as_first)
+        batches = list(by_length(widths, most_tokens))
+        shapes = ((len(batch), widths[batch[0]]) for batch in batches)
+        cost = sum(count * width * (1 + width / _WIDTH_OF_EQUAL_COST) for count, width in shapes)
+        return cost, [[lines[at] for at in batch] for batch in batches]
+
+    narrowest = min(max(alone), most_tokens)
+    widest = max(min(sum(added), most_tokens), narrowest)
+    return min(map(planned, np.geomspace(narrowest, widest, _WIDTHS_TRIED).round()))[1]
 
 
 def by_length(

@@ -22,14 +22,13 @@ from rollyard.nn.language.loading import CPU, current_revision, load_module, mod
 from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.tuning import TunedModel, stacks_of
-from rollyard.reports.statistics import mean_interval
 from rollyard.reports.wording import count_of, number, of_interval
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
 from rollyard.tasks.language.dataset import Case, Dataset
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
-from rollyard.tasks.language.scoring import Scorer
+from rollyard.tasks.language.scoring import Scorer, interval_of
 from rollyard.tasks.language.spec import REWARD, params_of, spec_of, uses_mixed_precision
 from rollyard.tasks.single_agent.fit import require_room_for
 from rollyard.tasks.used_files import UsedFiles
@@ -230,7 +229,7 @@ def _score_of_start(experiment: Experiment, dataset: Dataset) -> dict[str, Any]:
     return {
         "measure": experiment.spec.measure,
         "mean": float(found.means.mean()),
-        "ci95": mean_interval(found.means) if len(found.means) > 1 else None,
+        "ci95": interval_of(found.means) if len(found.means) > 1 else None,
         "completion": found.columns.get("completion", [None])[0],
     } | found.figures
 
@@ -277,7 +276,11 @@ def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
         ),
         ("Memory", f"about {details['memory_bytes'] / 2**30:,.1f} GiB for a learner"),
         ("Start", f"{start['measure']} {number(start['mean'])}  ({of_interval(start['ci95'])})"),
-        *((f"  {k.removeprefix('reward/'):.11}", number(v)) for k, v in start.items() if "/" in k),
+        *(
+            ("  a reward", f"{number(v)} from {k.removeprefix('reward/')}")
+            for k, v in start.items()
+            if "/" in k
+        ),
     ]
     if start["completion"] is not None:
         facts.append(("  it wrote", f"{start['completion']!r:.500}"))

@@ -14,7 +14,7 @@ from rollyard.core.scores import LanguageScore, Score
 from rollyard.core.texts import as_plain_text
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Tokens
-from rollyard.reports.statistics import mean_interval
+from rollyard.reports.statistics import Interval, mean_interval, share_interval
 from rollyard.seeds import Episodes
 from rollyard.tasks.language.completions import Sampler, figures_of, hacking_warning
 from rollyard.tasks.language.dataset import Case, Dataset
@@ -109,12 +109,12 @@ class Scorer:
         return Score(
             episodes=len(after.cases),
             return_mean=float(own.mean()),
-            return_ci95=mean_interval(own),
+            return_ci95=interval_of(own),
             random_return_mean=None,
             episode_length_mean=figures.get("length", 0.0),
             episodes_cut=0,
             baseline_return_mean=float(rival.mean()),
-            lead_over_baseline_ci95=mean_interval(own - rival),
+            lead_over_baseline_ci95=_lead_interval(own, rival),
             sampled=bool(texts) and not is_greedy,
             language=LanguageScore(
                 self._spec.measure,
@@ -188,6 +188,23 @@ class Scorer:
                 if len(column) == len(cases):
                     found.columns.setdefault(name, list(map(str, column)))
         return found
+
+
+def interval_of(values: np.ndarray) -> Interval:
+    if np.isin(values, (0, 1)).all():
+        return share_interval(float(values.mean()), len(values))
+    return mean_interval(values)
+
+
+def _lead_interval(own: np.ndarray, rival: np.ndarray) -> Interval:
+    """Over the differences on each prompt. If those are all equal, it is Newcombe's."""
+    leads = own - rival
+    if leads.min() < leads.max():
+        return mean_interval(leads)
+    (low, high), (rival_low, rival_high) = interval_of(own), interval_of(rival)
+    below = math.hypot(own.mean() - low, rival_high - rival.mean())
+    above = math.hypot(high - own.mean(), rival.mean() - rival_low)
+    return float(leads[0] - below), float(leads[0] + above)
 
 
 def _log_probs(run: Run, rows: list[Tokens], temperature: float = 1.0) -> np.ndarray:
