@@ -11,6 +11,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -215,6 +216,27 @@ def joint(device: torch.device, has_actors: bool, agents: int = 4, steps: int = 
     return Outcome(gradient, math.nan, steps / learning)
 
 
+def language(device: torch.device, algorithm: str, **settings: Any) -> Outcome:
+    from benchmarks.gpu_check_language import update
+
+    return Outcome(*update(device, algorithm, **settings))
+
+
+def sharded_language(device: torch.device) -> Outcome:
+    from benchmarks.gpu_check_language import sharded_update
+
+    return Outcome(*sharded_update(device))
+
+
+def why_it_cannot_run(name: str, device: torch.device) -> str | None:
+    if name.startswith("language") and not (find_spec("transformers") and find_spec("peft")):
+        return "it needs transformers and peft"
+    if name == _SHARDED and device.type == "cuda" and torch.cuda.device_count() < 2:
+        return "it needs two cards"
+    return None
+
+
+_SHARDED = "language, grpo with FSDP on two"
 _RAINBOW = Variant(ACTION_VALUES, double_q=True, dueling=True, noisy=True, atoms=51)
 _TD3 = Variant(DETERMINISTIC, 2, target_noise=0.2, target_noise_clip=0.5, policy_delay=2)
 _CNN = functools.partial(ppo, hidden=(), has_images=True)
@@ -235,6 +257,15 @@ CASES: dict[str, tuple[Callable[[torch.device], Outcome], float]] = {
     "rainbow, CNN": (functools.partial(off_policy, variant=_RAINBOW, has_images=True), _TOLERANCE),
     "qmix": (functools.partial(joint, has_actors=False), _TOLERANCE),
     "maddpg": (functools.partial(joint, has_actors=True), _TOLERANCE),
+    **{
+        f"language, {name}": (functools.partial(language, algorithm=name), _TOLERANCE)
+        for name in ("sft", "reward_model", "dpo", "ppo", "grpo", "ilql")
+    },
+    "language, grpo in bfloat16, accumulated and checkpointed": (
+        functools.partial(language, algorithm="grpo", saves_memory=True),
+        _BFLOAT16_TOLERANCE,
+    ),
+    _SHARDED: (sharded_language, _TOLERANCE),
 }
 
 
@@ -252,7 +283,11 @@ def main(arguments: list[str]) -> int:
     for name, (case, tolerance) in CASES.items():
         if parts and not any(part in name for part in parts):
             continue
-        reference, first, again = case(torch.device("cpu")), case(device), case(device)
+        if reason := why_it_cannot_run(name, device):
+            print(f"| {name} | NOT RUN: {reason} |")
+            continue
+        on_cpu = functools.partial(language, algorithm="grpo") if name == _SHARDED else case
+        reference, first, again = on_cpu(torch.device("cpu")), case(device), case(device)
         error = np.linalg.norm(first.change - reference.change) / np.linalg.norm(reference.change)
         repeats = np.array_equal(first.change, again.change)
         speeds = again.acting, reference.acting, again.learning, reference.learning

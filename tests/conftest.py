@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import rollyard
-from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
+from rollyard.core.variables import HUB_NO_TELEMETRY, MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 
 gc.set_threshold(100_000)  # as in the helper processes of a run, and for the same reason
 
@@ -17,7 +17,7 @@ gc.set_threshold(100_000)  # as in the helper processes of a run, and for the sa
 HOME = tempfile.mkdtemp(prefix="rollyard-home")
 os.environ.update(RAY_NO_TELEMETRY | MLFLOW_NO_TELEMETRY)
 os.environ.update(HOME=HOME, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", SDL_VIDEODRIVER="dummy")
-os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(HUB_NO_TELEMETRY, HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
 PLACES = ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS")
 for name in PLACES:
     os.environ.pop(name, None)

@@ -4,15 +4,16 @@ import json
 from pathlib import Path
 
 from rollyard.config.schema import Experiment
-from rollyard.core.registry import ALGORITHMS
+from rollyard.core.registry import ALGORITHMS, spec_for
 
 PAGE = Path(__file__).parents[1] / "docs/params.md"
 HEADING = """\
 # Params of each algorithm
 
 `make docs` writes this page from the algorithms' specs.
-[Algorithms](algorithms.md#what-the-params-mean) says what each key means. A preset changes some
-defaults for a known env, and a run's `experiment.yaml` shows what it used.
+[Algorithms](algorithms.md#what-the-params-mean) and
+[Language models](language-models.md#what-the-params-mean) say what each key means.
+A preset changes some defaults for a known env, and a run's `experiment.yaml` shows what it used.
 
 A key that is *live* can change during training, by a `schedule` or in a population. The last column
 has the values that a sweep without a `search.space` tries beside the starting one. Such a sweep
@@ -54,8 +55,12 @@ def table_of(spec):
     return "\n".join(lines + [f"| {' | '.join(row)} |" for row in rows])
 
 
+def specs():
+    return {**ALGORITHMS, "ppo for a language model": spec_for("ppo", {}, has_model=True)}
+
+
 def page():
-    sections = (f"\n## {name}\n\n{table_of(spec)}\n" for name, spec in ALGORITHMS.items())
+    sections = (f"\n## {name}\n\n{table_of(spec)}\n" for name, spec in specs().items())
     return HEADING + "".join(sections)
 
 

@@ -27,6 +27,10 @@ def experiment_of(env, **settings):
 
 def checked(experiment, factory=None, **plan):
     """What `train` finds out before it starts, without a process of its own."""
+    if experiment.model is not None:
+        from rollyard.tasks.language import preflight as of_model
+
+        return of_model.check_here(experiment, Plan(**plan), is_alone_in_process=False)
     check = check_here if experiment.agents is None else preflight.check_here
     return check(experiment, factory, Plan(**plan))
 

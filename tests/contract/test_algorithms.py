@@ -20,6 +20,7 @@ from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
 from rollyard.training.trial import Trial
 from tests.datasets import logged
+from tests.language import ROWS as OF_MODELS
 from tests.trials import experiment_of, finish, scratch_run
 from tests.unit.test_teams import PARAMS as OF_TEAMS
 
@@ -131,8 +132,8 @@ def test_it_trains_saves_resumes_and_exports(name, act_alone, tmp_path):
 
 
 def test_every_algorithm_is_tried_here():
-    """Those for several agents alone are in tests/unit/test_teams.py."""
-    assert QUICK.keys() | OF_TEAMS.keys() >= ALGORITHMS.keys()
+    """The others are in tests/unit/test_teams.py and tests/unit/test_language_training.py."""
+    assert QUICK.keys() | OF_TEAMS.keys() | OF_MODELS.keys() >= ALGORITHMS.keys()
 
 
 @pytest.mark.parametrize("name", ["sac", "rllib's dqn", "impala", "marwil", "sarsa"])

@@ -20,7 +20,9 @@ def resolved(line):
 @pytest.mark.parametrize("method", ["optuna", "grid"])
 def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(name, method):
     spec = ALGORITHMS[name]
-    dataset = "dataset=logs" if not spec.takes_agents and spec.needs_dataset else ""
+    dataset = "dataset=logs" if getattr(spec, "needs_dataset", False) else ""
+    if spec.takes_model:
+        dataset = "dataset=rows.jsonl reward=json"
     line = f"A algorithm={name.upper()} search.method={method} {dataset}"
     experiment = with_search(resolved(line)).experiment
     assert from_yaml(to_yaml(experiment), "") == experiment

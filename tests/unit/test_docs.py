@@ -1,11 +1,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from rollyard.config import yaml_text
 from rollyard.config.agents import AgentSettings
 from rollyard.config.explanations import setting_keys
 from rollyard.config.schema import Experiment, Search
-from rollyard.core.registry import ALGORITHMS
 from tests import params_page
 
 ROOT = Path(__file__).parents[2]
@@ -29,13 +30,15 @@ def test_the_page_of_params_is_what_the_specs_give():
     assert params_page.PAGE.read_text() == params_page.page(), "run `make docs`"
 
 
-def test_every_param_has_its_meaning():
-    section = (ROOT / "docs/algorithms.md").read_text().split("## What the params mean")[1]
+@pytest.mark.parametrize(
+    ("page", "takes_model"), [("algorithms", False), ("language-models", True)]
+)
+def test_every_param_has_its_meaning(page, takes_model):
+    section = (ROOT / f"docs/{page}.md").read_text().split("## What the params mean")[1]
     keys = re.findall(r"^\| (.*?) \|", section.split("\n## ")[0], re.M)
     explained = sorted(re.findall(r"`(\w+)`", " ".join(keys)))
-    assert explained == sorted(
-        {key for spec in ALGORITHMS.values() for key in spec.params.model_fields}
-    )
+    specs = [spec for spec in params_page.specs().values() if spec.takes_model == takes_model]
+    assert explained == sorted({key for spec in specs for key in spec.params.model_fields})
 
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]

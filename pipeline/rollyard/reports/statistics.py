@@ -45,7 +45,7 @@ def mean_interval(samples: np.ndarray) -> Interval:
 
 
 def share_interval(share: float, count: int) -> Interval:
-    """Wilson's 95% interval. Unlike Student's, it has a width also where every case is a success."""
+    """Wilson's 95% interval. Unlike Student's, it has a width even if every case succeeds."""
     z = float(scipy.special.ndtri(1 - _TAIL))
     centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
     margin = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)

@@ -1,6 +1,5 @@
 """One process's model, its optimiser, and its part of each update."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollyard.algorithms.language import sharding
 from rollyard.algorithms.language.heads import Heads, QHeads, ValueHead
@@ -25,7 +24,6 @@ from rollyard.nn.language.tuning import (
     Tuning,
     reference_over_trunk,
     sharing_weights,
-    stacks_of,
 )
 
 # The rows that have to share a micro-batch: one, or a pair.
@@ -85,8 +83,7 @@ class Learner:
         self._model, self._reference = replace(start, module=tuned.module), start
         self._heads = self._new_heads().to(device)
         if params.gradient_checkpointing:
-            tuned.module.gradient_checkpointing_enable({"use_reentrant": False})
-            tuned.module.disable_input_require_grads()
+            tuned.recompute_in_backward()
         if params.shard:
             self._model = sharding.sharded(self._model, device, learners)
             self._reference = self._start = sharding.sharded(
@@ -113,20 +110,19 @@ class Learner:
     def update(self, units: Sequence[Unit], step: Step) -> list[Passed]:
         """One gradient step, accumulated over micro-batches and summed over the learners."""
         objective, found = OBJECTIVES[self._recipe.algorithm], {}
-        with self._recomputing():
-            for batch in self._model.batches([[each.tokens for each in unit] for unit in units]):
-                rows = self._forward(batch, units, step)
-                if batch.is_filler:
-                    (0 * rows.log_probs.sum()).backward()
-                    continue
-                loss, metrics = objective(rows, self._params)
-                # The gradients are averaged over the learners, and it is their sum that is wanted.
-                (loss.sum() * self._learners.size).backward()
-                numbers = torch.stack([loss, *metrics.values()], 1).tolist()
-                each = zip(batch.units, self._passed(batch, units, rows), numbers, strict=True)
-                for index, passed, (own, *values) in each:
-                    named = dict(zip(metrics, values, strict=True))
-                    found[index] = passed._replace(loss=own, metrics=named)
+        for batch in self._model.batches([[each.tokens for each in unit] for unit in units]):
+            rows = self._forward(batch, units, step)
+            if batch.is_filler:
+                (0 * rows.log_probs.sum()).backward()
+                continue
+            loss, metrics = objective(rows, self._params)
+            # The gradients are averaged over the learners, and it is their sum that is wanted.
+            (loss.sum() * self._learners.size).backward()
+            numbers = torch.stack([loss, *metrics.values()], 1).tolist()
+            each = zip(batch.units, self._passed(batch, units, rows), numbers, strict=True)
+            for index, passed, (own, *values) in each:
+                named = dict(zip(metrics, values, strict=True))
+                found[index] = passed._replace(loss=own, metrics=named)
         norm = self._step(step.lr_factor)
         for passed in found.values():
             (passed.metrics or {})["update/gradient_norm"] = norm
@@ -252,20 +248,3 @@ class Learner:
         self._optimizer.zero_grad()
         self._heads.after_update()
         return norm
-
-    @contextlib.contextmanager
-    def _recomputing(self) -> Iterator[None]:
-        """Transformers checkpoints only a block that is in training mode. Its dropout stays off."""
-        blocks: list[nn.Module] = []
-        if self._params.gradient_checkpointing:
-            blocks = [block for stack in stacks_of(self._model.module) for block in stack]
-        for block in blocks:
-            block.training = True
-            for name, value in vars(block).items():
-                if "dropout" in name and isinstance(value, float):
-                    setattr(block, name, 0.0)
-        try:
-            yield
-        finally:
-            for block in blocks:
-                block.training = False

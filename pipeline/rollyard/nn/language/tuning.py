@@ -52,6 +52,19 @@ class TunedModel:
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: each for name, each in self.module.named_parameters() if each.requires_grad}
 
+    def recompute_in_backward(self) -> None:
+        """Transformers checkpoints only a block that is in training mode. Its dropout stays off."""
+        try:
+            self.module.activation_checkpointing_enable()
+        except ValueError as error:
+            raise InputError(f"params.gradient_checkpointing: {error} Leave it out.") from None
+        self.module.disable_input_require_grads()  # or the gradient would go through a frozen trunk
+        for block in (block for stack in stacks_of(self.module) for block in stack):
+            block.training = True
+            for name, value in vars(block).items():
+                if "dropout" in name and isinstance(value, float):
+                    setattr(block, name, 0.0)
+
     def take(self, weights: dict[str, Tensor]) -> None:
         """Become the frozen model that has these trained weights."""
         for name, own in self.trained.items():
