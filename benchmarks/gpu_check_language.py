@@ -59,8 +59,8 @@ def update(
     params.gradient_checkpointing = saves_memory
     params.micro_batch_tokens = 128 if saves_memory else 1024
     source, tuning = Source(folder or model_folder().name), Tuning(16, 32.0)
-    is_mixed = saves_memory and device.type != "cpu"
-    learner = Learner(Recipe(algorithm, source, tuning, params, is_mixed, 0), device, learners)
+    params.mixed_precision = saves_memory and device.type != "cpu"
+    learner = Learner(Recipe(algorithm, source, tuning, params, 0), device, learners)
 
     rng, samples = np.random.default_rng(0), []
     prompts = rng.integers(3, _VOCABULARY, (_ROWS // _GROUP, _TOKENS)).repeat(_GROUP, 0)

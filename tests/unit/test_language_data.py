@@ -1,5 +1,6 @@
 """A language model's settings, data and rewards."""
 
+import asyncio
 import json
 import math
 import runpy
@@ -13,6 +14,7 @@ import transformers
 
 from rollyard import InputError, RunError
 from rollyard.cli import check_report
+from rollyard.config.changes import searched
 from rollyard.config.layers import command_line_layer
 from rollyard.config.loading import resolve
 from rollyard.config.search import with_search
@@ -218,6 +220,39 @@ def test_nothing_is_cut_silently_and_a_cut_never_erases_the_completion():
     }
 
 
+def test_a_cut_conversation_keeps_its_reply():
+    def chat(text):
+        return {"messages": [USER | {"content": text}, GOOD | {"content": " good"}]}
+
+    rows = [*map(chat, OPENINGS), chat("my" + " film" * 20)]
+    dataset = Dataset(experiment_of("sft", {"max_length": 8, "too_long": "cut"}, rows=rows))
+    cases = dataset.training + dataset.selection + dataset.report
+    (case,) = (case for case in cases if case.example.place in dataset.too_long)
+    kept = "<user> film film film<end><assistant>"
+    assert tokenizer().decode(case.prompt) == kept
+    assert tokenizer().decode(case.rows[0].completion) == f"{kept.removeprefix('<user>')} good<end>"
+
+
+def test_a_search_of_the_rank_gives_all_weights_their_own_default_rate():
+    usual, own = (
+        resolve("m", command_line_layer(["algorithm=sft", "dataset=d", *more])).experiment
+        for more in ([], ["params.lr=0.5"])
+    )
+    rates = [searched(each, {"params.lora_rank": 0}, "").params.lr for each in (usual, own)]
+    assert rates == [2e-5, 0.5]
+
+
+def test_on_a_cluster_an_earlier_run_is_looked_for_where_it_is(tmp_path, monkeypatch):
+    (tmp_path / "runs/sft").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as on_a_cluster:
+        on_a_cluster.setenv("RAY_ADDRESS", "auto")
+        experiment = resolve(
+            "runs/sft", command_line_layer(["algorithm=sft", "dataset=d"])
+        ).experiment
+    assert (experiment.model, experiment.dataset) == (str(tmp_path / "runs/sft"), "$PWD/d")
+
+
 def test_check_describes_the_data_and_the_starting_model():
     rows = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in OPENINGS]
     found = survey(experiment_of("grpo", rows=rows, reward=["tests.rewards:is_long", "json"]))
@@ -290,8 +325,10 @@ def test_the_checkable_rewards():
         "1, 2, 3": 3,
         ".5": 0.5,
         "H2O": None,
+        "答案是78": 78,
     }
     assert {text: checkable.last_number(text) for text in numbers} == numbers
+    assert not checkable.is_number("12345678901", 12345678902)
     assert checkable.is_number("8 * 9 = 72.0", "8 times 9 #### 72")
     assert [checkable.is_number("3.14", math.pi, within) for within in (0, 0.01)] == [False, True]
     texts = [' {"a": [1]} ', "[]", "7", "[NaN]", "{'a': 1}", "[" * 100_000, "__import__('os')"]
@@ -303,8 +340,11 @@ def rewarded(reward, texts=(" good", " bad"), prompt="my film was"):
     answers = [
         Answer(example, text, (9, END)) for example, text in zip(examples, texts, strict=True)
     ]
-    rewards = Rewards(experiment_of("grpo", reward=reward), examples, torch.device("cpu"))
+    rewards = Rewards(experiment_of("grpo", reward=reward), examples, torch.device("cpu"), {})
     return rewards(answers, Episodes.TRAINING, steps=32)
+
+
+LOOPS = set()
 
 
 async def as_trl_calls_it(
@@ -312,6 +352,7 @@ async def as_trl_calls_it(
 ):
     assert (prompts[0], completions[1]) == ([USER], [{"role": "assistant", "content": " bad"}])
     assert (completion_ids[0], answer) == ([9, END], ["bad", "bad"])
+    LOOPS.add(asyncio.get_running_loop())
     log_metric("update", trainer_state.global_step)
     return [None, np.float32(3)]
 
@@ -324,6 +365,18 @@ def test_a_weighted_list_is_summed_and_each_part_is_kept_apart():
     means = {"as_trl_calls_it": 3, "exact_answer": 0.5, "vowels": 0.5, "update": 2}
     assert found.means == {f"reward/{name}": mean for name, mean in means.items()}
     np.testing.assert_array_equal(rewarded([function, watching], prompt=[USER]).total, [np.nan, 6])
+    assert len(LOOPS) == 1
+
+
+def test_a_completion_that_was_cut_short_can_be_denied_its_reward():
+    example = Example("", "Which is larger?", columns={"answer": 97})
+    answers = [Answer(example, "97 is larger than", (9,), False), Answer(example, "97", (9, END))]
+    experiment = experiment_of("grpo", reward=["number", {"check": "number", "must_finish": True}])
+    found = Rewards(experiment, [example], torch.device("cpu"), {})(answers, Episodes.TRAINING)
+    assert {name: list(part) for name, part in found.parts.items()} == {
+        "number": [1, 1],
+        "number_2": [0, 1],
+    }
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,9 @@ def test_only_a_conversation_gets_the_chat_template():
     assert shown(own.prompt([user, assistant])) == "<user>the film<end><assistant>one"
     parts = own.with_completion([user], [assistant])
     assert list(map(shown, parts)) == ["<user>the film<end><assistant>", "one<end>"]
+    assert shown(own.prompt("the film<end>")) == "the film<end>"
+    own.inner.chat_template = own.inner.chat_template.replace("<end>", "<system>")
+    assert shown(own.with_completion([user], [assistant]).completion) == "one<system><end>"
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "bert"])

@@ -19,7 +19,9 @@ from rollyard.config.changes import changed
 from rollyard.nn.language.packing import Tokens
 from rollyard.reports.report import Report
 from rollyard.storage.journal import series
+from rollyard.storage.run_folder import RunFolder
 from rollyard.tasks.language.completions import hacking_warning
+from rollyard.training.recorder import Recorder
 from rollyard.training.trial import Trial
 from tests.language import (
     END,
@@ -33,6 +35,7 @@ from tests.language import (
     tokenizer,
     train,
     trainer_of,
+    written,
 )
 from tests.trials import checked, events_in, go_on, reports_of, scratch_run
 
@@ -183,6 +186,41 @@ def test_a_run_trains_longer_and_refuses_a_starting_model_that_has_changed(tmp_p
     with pytest.raises(InputError, match="not those that this run started from"):
         go_on(run, changed(run.experiment(), {"steps": 256}, ""))
     assert len(load_policy(result).generate(["my"] * 3)) == 3
+
+
+def test_rows_that_are_removed_before_a_resume_bring_no_trained_prompt_into_the_score():
+    result, _ = train("sft", evaluation={"episodes": 6})
+    run, held_out = result._folder, set(result.score.table["prompt"])
+    removed = sorted(held_out)[:3]
+    kept = written(row for row in ROWS["sft"] if row["prompt"] not in removed)
+    shutil.copy(kept, run.experiment().dataset)
+    longer = go_on(run, changed(run.experiment(), {"steps": 128}, ""))
+    assert longer.policy_env_steps == 128
+    assert set(longer.score.table["prompt"]) == held_out - set(removed)
+
+
+def test_an_unfinished_run_opens_after_its_project_has_moved(tmp_path):
+    model = shutil.copytree(tiny(), tmp_path / "old/model")
+    experiment = experiment_of("sft", model=str(model), storage=str(tmp_path / "old/runs"))
+    run = RunFolder.create(experiment, "")
+    recorder = Recorder(run, experiment)
+    with contextlib.closing(Trial(experiment, run.checkpoints)) as trial:
+        while not run.policy_dir.is_dir():
+            recorder.record(trial.advance())
+    expected = load_policy(run.path).generate(OPENINGS[:3], sample=False)
+    moved = (tmp_path / "old").rename(tmp_path / "new") / run.path.relative_to(tmp_path / "old")
+    load_policy(moved).save(tmp_path / "whole")
+    assert greedy_by_transformers(tmp_path / "whole", OPENINGS[:3]) == expected
+
+
+@pytest.mark.parametrize(("algorithm", "rank"), [("ilql", 4), ("reward_model", 4), ("sft", 0)])
+def test_training_and_exporting_leave_the_starting_model_as_it_was(algorithm, rank, tmp_path):
+    trainer = trainer_of(algorithm, {"lora_rank": rank})
+    start = trainer.learners._learner._start.module
+    before = flat(start.state_dict())
+    trainer.train_until(32)
+    trainer.export_policy().save(tmp_path)
+    np.testing.assert_array_equal(flat(start.state_dict()), before)
 
 
 def test_a_judge_makes_pairs_that_are_called_model_labelled():

@@ -30,7 +30,7 @@ from rollyard.core.scores import Score
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
-from rollyard.policy.loading import StartingPolicy, read_policy, stored_spaces
+from rollyard.policy.loading import StartingPolicy, is_compact, read_policy, stored_spaces
 from rollyard.policy.team import Team
 from rollyard.storage.finding import fetched, policy_folder_in
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
@@ -65,7 +65,17 @@ def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
     """
     with _policy_folder(run) as folder:
         policy: Any = read_policy(folder)
-        return policy.opened(trust_remote_code) if policy.kind == "language" else policy
+        if policy.kind != "language":
+            return policy
+        own = RunFolder(folder.resolve().parent)
+        if not (is_compact(folder) and own.manifest_file.is_file()):
+            return policy.opened(trust_remote_code)
+        with starting_from(own.project):  # its starting model may have moved along with it
+            experiment = own.experiment().model_copy(
+                update={"trust_remote_code": trust_remote_code}
+            )
+            policy = experiment.task().adopt(policy)
+            return policy.opened()
 
 
 def evaluate(

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,8 @@ def submit(
     if command == "resume":
         if len(without_overrides(arguments)[0]) > 1:
             raise InputError("resume takes one run: rollyard submit resume [RUN] [KEY=VALUE ...]")
+        if find_spec("peft"):  # the run may lie only on the cluster, and be a language model's
+            extra = "language"
         words = [(argument, scrub(argument) != argument) for argument in arguments]
     elif not arguments:
         raise InputError(f"Name a file or an env: rollyard submit {command} EXPERIMENT")

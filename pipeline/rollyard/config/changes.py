@@ -61,6 +61,7 @@ def changed(experiment: Experiment, settings: Mapping[str, Any], source: str) ->
 def searched(experiment: Experiment, settings: Mapping[str, Any], source: str) -> Experiment:
     """One trial of a search. Where `settings` name its algorithm, it takes those that it has."""
     bare = experiment.model_copy(update={"search": None})
+    settings = experiment.params.following(settings) | dict(settings)
     if (name := settings.get("algorithm")) is None:
         return changed(bare, settings, source)
     starts = (experiment.search or {})["per_algorithm"]

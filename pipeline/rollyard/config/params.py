@@ -1,6 +1,7 @@
 """What the `params` of several algorithms have in common. Each family's spec.py has its own."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -47,6 +48,10 @@ class Params(Section):
     def fitted(self) -> tuple[Self, list[str]]:
         """The params as they will really be used, and a notice for each that had to change."""
         return self, []
+
+    def following(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that have to change along with a search's dotted `settings`."""
+        return {}
 
 
 class EnvParams(Params):
@@ -132,6 +137,14 @@ class ModelParams(Params):
     mixed_precision: Switch | None = None
     gradient_checkpointing: Switch = False
     shard: Switch = False
+
+    def following(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        def usual_lr(rank: Any) -> float:
+            return FULL_WEIGHT_LR if rank == 0 else type(self).model_fields["lr"].default
+
+        if "params.lora_rank" not in settings or self.lr != usual_lr(self.lora_rank):
+            return {}
+        return {"params.lr": usual_lr(settings["params.lora_rank"])}
 
     @model_validator(mode="before")
     @classmethod

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rollyard.config.agents import is_rule
 from rollyard.config.fields import AnyCase, NotNegative, Number, Section, Switch, Text
-from rollyard.config.places import anchored_path, anchored_reference
+from rollyard.config.places import anchored_path, anchored_reference, is_job, lasting_path
 
 Check = Literal["exact_answer", "number", "json"]
 # Each kind of reward, and the further keys that it reads.
@@ -43,11 +43,13 @@ class Reward(Section):
     model: Text | None = None
     classifier: Text | None = None
     judge: Text | None = None
+    revision: Text | None = None
     column: Text = "answer"
     tolerance: NotNegative = 0.0
     label: Text | None = None
     with_prompt: Switch = False
     principles: Annotated[list[Text], BeforeValidator(_as_list), Field(max_length=100)] = []
+    must_finish: Switch = False
     weight: Number = 1.0
     name: Annotated[Text, Field(max_length=60)] | None = None
 
@@ -84,6 +86,8 @@ class Reward(Section):
                     raise ValueError(f"{key} is for a {kind}; expected a {self.kind} without it")
         if self.tolerance and self.check != "number":
             raise ValueError("tolerance is for the check `number`; expected this one without it")
+        if self.revision and self.model_name is None:
+            raise ValueError(f"revision is for a model; expected a {self.kind} without it")
         if self.judge and not self.principles:
             raise ValueError("expected the judge's principles, as a list of sentences")
         return self
@@ -97,13 +101,19 @@ Rewards = Annotated[
 
 
 def anchored_model(name: Any, folder: Path) -> Any:
-    """A folder as an `anchored_path`. A name on the Hugging Face Hub stays as it is."""
-    if not isinstance(name, str) or not name or re.match(r"\w{2,}:/", name):
+    """A folder by a path that every process finds. A name on the Hugging Face Hub stays as it is.
+
+    Runs and large models are not sent to a cluster, so only a job's own folder moves with it.
+    """
+    if not isinstance(name, str) or not name or re.match(r"\w{2,}:/|\$PWD", name):
         return name
+    path = (folder / Path(name.replace("\\", "/")).expanduser()).resolve()
+    if is_job() and path.exists():
+        return anchored_path(path, folder)
+    if is_job():
+        path = lasting_path(name)
     could_be_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    if could_be_on_the_hub and not (folder / name).exists():
-        return name
-    return anchored_path(name, folder)
+    return name if could_be_on_the_hub and not path.exists() else str(path)
 
 
 def is_folder(model: str) -> bool:

@@ -32,6 +32,7 @@ class Example:
     completions: tuple[Text, ...] = ()
     reward: float | None = None
     learns_prompt: bool = False  # whether the loss is on every token
+    is_prompt_inferred: bool = False  # from what two plain texts begin with
     columns: dict[str, Any] = field(default_factory=dict)  # the row's, apart from the prompt
 
     @functools.cached_property
@@ -94,6 +95,7 @@ def _pair(example: Example, chosen: Text, rejected: Text) -> Example:
         if not prompt:
             shared = max(chosen.rfind(" ", 0, shared_length(chosen, rejected)), 0)  # whole words
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+            example = replace(example, is_prompt_inferred=True)
     elif isinstance(prompt, str):
         shared = shared_length(chosen[:-1], rejected[:-1])
         if not (shared or prompt):

@@ -49,7 +49,7 @@ class Actors:
             each = zip(self._actors, arguments, strict=True)
             self._results([actor.start.remote(make, cpus, *own) for actor, own in each])
         except BaseException:
-            self.kill()
+            self.close()
             raise
 
     def __len__(self) -> int:

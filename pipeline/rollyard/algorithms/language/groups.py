@@ -6,7 +6,7 @@ from rollyard.algorithms.language.learner import Learner, Recipe
 from rollyard.config.schema import Experiment
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.language.models import device_of_trial, starting_model, tuning_of
-from rollyard.tasks.language.spec import Run, uses_mixed_precision
+from rollyard.tasks.language.spec import Run
 
 
 class Group:
@@ -43,6 +43,5 @@ def recipe_of(experiment: Experiment) -> Recipe:
         starting_model(experiment),
         tuning_of(experiment),
         experiment.params,
-        uses_mixed_precision(experiment),
         int(generator(experiment.seed, Draws.WEIGHTS).integers(2**63)),
     )

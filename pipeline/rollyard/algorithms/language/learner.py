@@ -15,7 +15,7 @@ from rollyard.algorithms.language.objectives import OBJECTIVES, Rows, Sample
 from rollyard.core.errors import RunError
 from rollyard.nn.devices import ONE_LEARNER, Learners, facts_of
 from rollyard.nn.language.loading import CPU, Source, fingerprint
-from rollyard.nn.language.model import Batch, open_model
+from rollyard.nn.language.model import Batch, open_model, uses_bfloat16
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.nn.language.tuning import (
@@ -38,7 +38,6 @@ class Recipe:
     source: Source
     tuning: Tuning
     params: Any
-    is_mixed_precision: bool
     seed: int
 
 
@@ -75,7 +74,7 @@ class Learner:
             Tokenizer(recipe.source),
             "scorer" if self._is_scorer else "generator",
             CPU if params.shard else device,
-            recipe.is_mixed_precision,
+            uses_bfloat16(params.mixed_precision, device),
             params.micro_batch_tokens,
         )
         self._fingerprint = fingerprint(start.module)
@@ -103,7 +102,7 @@ class Learner:
 
     def facts(self) -> dict[str, str]:
         facts = {"engine": "transformers", "fingerprint": self._fingerprint}
-        if self._recipe.is_mixed_precision:
+        if self._model.is_mixed_precision:
             facts["precision"] = "bfloat16"
         return facts | facts_of(self._model.device)
 

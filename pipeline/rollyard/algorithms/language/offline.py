@@ -1,5 +1,6 @@
 """The trainers that learn from a dataset: SFT, reward models, DPO, IPO and ILQL."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -24,12 +25,13 @@ class SFTTrainer(LanguageTrainer):
 class ILQLTrainer(LanguageTrainer):
     """Rewards are standardised over the dataset, so that `beta` means the same at any scale."""
 
-    def __init__(self, experiment: Experiment) -> None:
-        super().__init__(experiment)
+    @functools.cached_property
+    def _rewards(self) -> np.ndarray:
         rewards = np.array([case.example.reward for case in self.cases], np.float64)
-        self._rewards = (rewards - rewards.mean()) / (rewards.std() or 1.0)
         if rewards.min() == rewards.max():
             self.notices["equal"] = "Every row has the same reward, so ILQL can only imitate them."
+            return np.zeros(len(rewards))
+        return (rewards - rewards.mean()) / rewards.std()
 
     def learn(self) -> Metrics:
         indices = self.next_cases(self.params.batch_size)
@@ -52,10 +54,13 @@ class PreferenceTrainer(LanguageTrainer):
         self._needs_reference = not spec_of(experiment).is_reward_model
         self._references: dict[int, list[float]] = {}  # the sums over the two completions
         self._made: dict[int, tuple[Tokens, ...]] = {}  # empty where all completions tied
+
+    @functools.cached_property
+    def _digest(self) -> str:
         digest = hashlib.sha256()
         for case in self.cases:
             digest.update(repr((case.prompt, case.rows)).encode())
-        self._digest = digest.hexdigest()
+        return digest.hexdigest()
 
     def learn(self) -> Metrics:
         indices, metrics = self.next_cases(self.params.batch_size), {}

@@ -78,7 +78,6 @@ class OnlineTrainer(LanguageTrainer):
             run = self._runners.policy(self.learners.tell("weights"))
         completions, answers = self.sampler.complete(run, cases, Episodes.TRAINING, self.steps)
         rewarded = self.sampler.rewards(answers, Episodes.TRAINING, self.steps)
-        self.notices |= rewarded.remarks.notices
         metrics = {f"train/{name}": value for name, value in figures_of(completions).items()}
         metrics |= {f"train/{name}": value for name, value in rewarded.means.items()}
         is_kept = ~np.isnan(rewarded.total)

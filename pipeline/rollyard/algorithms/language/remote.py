@@ -61,8 +61,7 @@ class EnvRunners(_RemoteGroup):
 
     def __init__(self, experiment: Experiment) -> None:
         params = experiment.params.model_copy(update={"shard": False})
-        is_mixed = bool(dict(params)["mixed_precision"])
-        recipe = replace(recipe_of(experiment), params=params, is_mixed_precision=is_mixed)
+        recipe = replace(recipe_of(experiment), params=params)
         arguments = [(recipe,)] * experiment.resources.env_runners
         self._actors = Actors(_Runner, arguments, _IF_LOST.format("An env runner"))
 

@@ -14,7 +14,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rollyard.nn.devices import Learners
 from rollyard.nn.language.model import LanguageModel
+from rollyard.nn.language.packing import by_length
 from rollyard.nn.language.tuning import stacks_of
+
+_MOST_SENT_AT_ONCE = 2**24  # numbers, of which sending makes a few copies
 
 
 def sharded(model: LanguageModel, device: torch.device, learners: Learners) -> LanguageModel:
@@ -60,10 +63,12 @@ def average_and_clip(gradients: list[Tensor], learners: Learners, max_norm: floa
     """In place. FSDP has already averaged the sharded ones. Returns the norm before clipping."""
     copies = [each for each in gradients if not isinstance(each, DTensor)]
     shards = [each.to_local() for each in gradients if isinstance(each, DTensor)]
-    if learners.size > 1 and copies:
-        mean = learners.average(torch.cat([each.flatten() for each in copies]), weight=1)
-        for gradient, part in zip(copies, mean.split([c.numel() for c in copies]), strict=True):
-            gradient.copy_(part.view_as(gradient))
+    if learners.size > 1:
+        sizes = [each.numel() for each in copies]
+        for indices in by_length(sizes, _MOST_SENT_AT_ONCE):
+            mean = learners.average(torch.cat([copies[at].flatten() for at in indices]), weight=1)
+            for at, part in zip(indices, mean.split([sizes[at] for at in indices]), strict=True):
+                copies[at].copy_(part.view_as(copies[at]))
     squared = float(torch.nn.utils.get_total_norm(copies)) ** 2
     if shards:
         own = float(torch.nn.utils.get_total_norm(shards)) ** 2

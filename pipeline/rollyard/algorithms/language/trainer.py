@@ -3,7 +3,7 @@
 import abc
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from rollyard.core.records import Progress
 from rollyard.policy.language import LanguagePolicy, Origin
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.language.completions import Sampler
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import Dataset, Split
 from rollyard.tasks.language.models import starting_model, tuning_of
 from rollyard.tasks.language.spec import spec_of
 
@@ -33,13 +33,14 @@ Metrics = dict[str, float]
 class LanguageTrainer(Trainer):
     """A step is a completion that is sampled, or an example that is learned from."""
 
+    _order: tuple[int, np.ndarray]  # an epoch, and its order of the cases
+
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.params: Any = experiment.params
-        self.dataset = Dataset(experiment)
-        self.cases, self.sampler = self.dataset.training, Sampler(experiment, self.dataset)
+        self._use(Dataset(experiment))
         self.steps, self.notices = 0, dict[str, str]()
-        self._cases_taken, self._order = 0, (-1, np.arange(0))
+        self._cases_taken = 0
         self.learners = _learners_of(experiment)
         self._facts: dict[str, str] = self.learners.tell("facts")
         self._origin = Origin(
@@ -60,7 +61,7 @@ class LanguageTrainer(Trainer):
             batches.append(self.learn())
             self.steps += self.params.batch_size
         metrics = mean_of(batches) | {"train/epochs": self._cases_taken / len(self.cases)}
-        return Progress(self.steps, metrics, self.notices)
+        return Progress(self.steps, metrics, self.notices | self.sampler.notices)
 
     def next_cases(self, count: int) -> list[int]:
         """Indices into `cases`. Each epoch has its own order, which follows from the seed."""
@@ -114,6 +115,7 @@ class LanguageTrainer(Trainer):
         state = {
             "format_version": FORMAT_VERSION,
             "fingerprint": self._origin.fingerprint,
+            "split": self._origin.split,
             "steps": self.steps,
             "cases_taken": self._cases_taken,
         }
@@ -125,12 +127,22 @@ class LanguageTrainer(Trainer):
         if state["format_version"] > FORMAT_VERSION:
             raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
         self._origin.require_start(state["fingerprint"], str(self.experiment.model))
+        if (
+            state["split"] != self._origin.split
+        ):  # the data has changed, and what was held out stays so
+            self._use(Dataset(self.experiment, Split(**state["split"])))
+            self._origin = replace(self._origin, split=state["split"])
         self.steps, self._cases_taken = state["steps"], state["cases_taken"]
         self.restore_own_state(state)
         self.learners.tell("restore", safetensors.torch.load_file(folder / _TENSORS_FILE))
 
     def close(self) -> None:
         self.learners.close()
+
+    def _use(self, dataset: Dataset) -> None:
+        self.dataset, self.cases = dataset, dataset.training
+        self.sampler = Sampler(self.experiment, dataset)
+        self._order = -1, np.arange(0)
 
 
 def mean_of(parts: Sequence[Metrics]) -> Metrics:

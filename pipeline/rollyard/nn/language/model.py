@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollyard.nn.devices import has_bfloat16
 from rollyard.nn.language import packing
 from rollyard.nn.language.loading import CPU, Purpose, load_module
 from rollyard.nn.language.packing import Ids, Tokens
@@ -58,8 +59,10 @@ class LanguageModel:
 
     @property
     def decoder_start(self) -> int:
-        start = self.module.generation_config.decoder_start_token_id
-        return int(self.module.config.decoder_start_token_id if start is None else start)
+        own = self.module.generation_config
+        return int(
+            own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
+        )
 
     @functools.cached_property
     def longest_in_a_tree(self) -> int:
@@ -199,6 +202,11 @@ class Scorer(LanguageModel):
     """A classifier or a reward model, which reads each row whole and on its own."""
 
     longest_in_a_tree = 0
+
+
+def uses_bfloat16(asked: bool | None, device: torch.device) -> bool:
+    """By default it does on a GPU that has instructions for it."""
+    return device.type == "cuda" and has_bfloat16(device) if asked is None else asked
 
 
 def open_model(

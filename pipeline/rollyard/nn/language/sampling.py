@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers.modeling_outputs import BaseModelOutput
 
 from rollyard.core.errors import InputError, RunError
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Ids, as_padded
 
 # The cache of a pass holds up to this many times the tokens of a micro-batch with gradients.
-_CACHED_PER_MICRO_BATCH = 16
+CACHED_PER_MICRO_BATCH = 16
 
 
 class Request(NamedTuple):
@@ -60,7 +61,7 @@ def sample(
     found: dict[int, Completion] = {}
     while order:
         longest = len(prompts[order[0]]) + most_new
-        count = max(_CACHED_PER_MICRO_BATCH * model.micro_batch_tokens // longest, 1)
+        count = max(CACHED_PER_MICRO_BATCH * model.micro_batch_tokens // longest, 1)
         chosen, order = order[:count], order[count:]
         sampled = _sample_together(model, [requests[index] for index in chosen], sampling)
         found |= dict(zip(chosen, sampled, strict=True))
@@ -154,7 +155,7 @@ class _Decoder:
     def _read(self, ids: torch.Tensor) -> None:
         inputs: dict[str, Any]
         if self._model.is_encoder_decoder:
-            inputs = {"decoder_input_ids": ids, "encoder_outputs": (self._encoded,)}
+            inputs = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(self._encoded)}
         else:
             # Without positions, padding on the left would shift those of the real tokens.
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]

@@ -37,7 +37,8 @@ class Tokenizer:
         if isinstance(prompt, list):
             return self._of_chat(prompt, is_open=True)
         ids = self._encode(prompt)
-        if not self.is_encoder_decoder and len(ids) > 1 and ids[-1:] == self._end:
+        is_closed = ids[-1:] == self._end and not prompt.endswith(self.inner.eos_token or "")
+        if is_closed and len(ids) > 1 and not self.is_encoder_decoder:
             ids = ids[:-1]  # a tokenizer may close every text, and this one goes on
         return ids or self._start
 
@@ -57,6 +58,9 @@ class Tokenizer:
             ids = self._ended(self._encode(prompt + completion))
         else:
             ids = self._of_chat([*prompt, *completion])
+            # A base model's template may close a turn with a token that does not stop it.
+            if not set(self._end) <= set(ids[len(self.prompt(prompt)) :]):
+                ids += self._end
         if not (prompt or learns_prompt) and ids[:1] != self._start:
             ids = self._start + ids
         # Tokens can merge across the boundary, so the two are encoded together, and the completion

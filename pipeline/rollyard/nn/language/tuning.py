@@ -85,8 +85,11 @@ class TunedModel:
         """A plain Transformers model that computes the same. This one is used up."""
         module, matrix = self.module, self._matrix
         if self._lora is not None:
-            # A safe merge writes to new memory, and so leaves the starting model as it is.
-            module = self._lora.merge_and_unload(safe_merge=True)
+            # peft merges in place, and this memory is the starting model's too.
+            for name, weights in module.named_parameters():
+                if name.endswith(".base_layer.weight"):
+                    weights.data = weights.data.clone()
+            module = self._lora.merge_and_unload()
         if matrix is not None:
             self.steer(None)
             head = module.get_output_embeddings()

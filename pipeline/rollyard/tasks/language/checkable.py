@@ -1,12 +1,12 @@
 """Rewards that a rule can check. A completion is only ever read, and never run."""
 
 import json
-import math
 import re
 from typing import Any, NoReturn
 
 _NUMBER = re.compile(
-    r"(?<![\w.])-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+    r"(?<![\w.])-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?",
+    re.ASCII,  # in Chinese, a number follows a word with no space
 )
 _DECIMAL_COMMA = re.compile(r"\s*-?(0,\d+|\d+,(\d\d?|\d{4,}))\s*")
 
@@ -23,7 +23,7 @@ def is_exact_answer(completion: str, answer: Any) -> bool:
 def is_number(completion: str, answer: Any, tolerance: float = 0.0) -> bool:
     """Whether the last number of the completion is the answer's."""
     given, right = last_number(completion), number_in_answer(answer)
-    return given is not None and right is not None and math.isclose(given, right, abs_tol=tolerance)
+    return given is not None and right is not None and abs(given - right) <= tolerance
 
 
 def is_json(completion: str) -> bool:

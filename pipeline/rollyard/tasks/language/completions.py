@@ -13,22 +13,23 @@ from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.sampling import Completion, Request, Sampling, sample
 from rollyard.seeds import Draws, Episodes, generator
 from rollyard.tasks.language.dataset import Case, Dataset
-from rollyard.tasks.language.models import device_of_trial, run_here
+from rollyard.tasks.language.models import device_of_trial, placement_in_trial, run_here
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
-from rollyard.tasks.language.spec import Run, params_of, spec_of, uses_mixed_precision
+from rollyard.tasks.language.spec import Run, params_of, spec_of
 
 
 class Sampler:
     def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
         self._experiment, self._dataset = experiment, dataset
         self._params = params_of(experiment)
+        self.notices: dict[str, str] = {}  # of any text that had to be cut
 
     @functools.cached_property
     def rewards(self) -> Rewards:
         experiment, dataset = self._experiment, self._dataset
         examples = [*dataset.held_out, *dataset.examples]
-        return Rewards(experiment, examples, device_of_trial(experiment))
+        return Rewards(experiment, examples, device_of_trial(experiment), self.notices)
 
     def complete(
         self,
@@ -49,7 +50,12 @@ class Sampler:
         sampling = Sampling(tokenizer.inner.eos_token_id, params.temperature, is_greedy)
         completions = run(sample, requests, sampling)
         return completions, [
-            Answer(case.example, tokenizer.text_of(each.content, case.prompt), each.ids)
+            Answer(
+                case.example,
+                tokenizer.text_of(each.content, case.prompt),
+                each.ids,
+                each.is_finished,
+            )
             for case, each in zip(cases, completions, strict=True)
         ]
 
@@ -71,15 +77,24 @@ class Sampler:
             texts = tuple(answers[at].text for at in both)
             rows = tuple(Tokens(case.prompt, completions[at].ids) for at in both)
             if spec_of(self._experiment).is_reward_model:
-                rows = tuple(self._dataset.to_score(case.example, text) for text in texts)
+                rows = tuple(self._to_score(case, text) for text in texts)
             found.append(Case(replace(case.example, completions=texts), case.prompt, rows))
         return found
 
+    def _to_score(self, case: Case, completion: str) -> Tokens:
+        """For a reward model. Encoded again, a sampled text may have a few more tokens."""
+        tokenizer, limit = self._dataset.tokenizer, self._dataset.limit
+        ids = tokenizer.to_score(case.example.prompt, completion).prompt
+        if len(ids) > limit:
+            self.notices["cut pair"] = (
+                f"{case.example.place}: with its completion this is {len(ids):,} tokens long. The "
+                f"reward model learns from the last {limit:,} of such a text."
+            )
+        return Tokens(tokenizer.shortened(ids, limit))
+
     @functools.cached_property
     def _start(self) -> Run:
-        experiment = self._experiment
-        is_mixed = uses_mixed_precision(experiment) and not experiment.resources.learners
-        place = device_of_trial(experiment), is_mixed, self._params.micro_batch_tokens
+        place = placement_in_trial(self._experiment)
         return run_here(open_model(self._dataset.tokenizer, "generator", *place))
 
 

@@ -115,11 +115,6 @@ class Dataset:
         has_model = any(reward.model_name and reward.weight for reward in rewards)
         return has_model and not (self.held_out or self.examples)[0].completions
 
-    def to_score(self, example: Example, completion: str) -> Tokens:
-        """For a reward model that is trained on sampled text. Its prompt has been fitted."""
-        ids = self.tokenizer.to_score(example.prompt, completion).prompt
-        return Tokens(self.tokenizer.shortened(ids, self.limit))
-
     def _read(self, key: str, file: str) -> list[Example]:
         form = self._spec.form
         if key != "dataset" and self._spec.measure == REWARD:
@@ -179,14 +174,17 @@ class Dataset:
         ]
         # The probabilities of a pair are compared, so both must be of the same span.
         start = min((len(row.prompt) for row in rows), default=0)
-        rows = [Tokens(row.prompt[:start], row.prompt[start:] + row.completion) for row in rows]
+        rows = [_split_at(start, row) for row in rows]
         return Case(example, tokenizer.prompt(prompt) if prompt else (), tuple(rows))
 
     def _fitted(self, case: Case) -> Case | None:
         """A cut shortens the prompt first, and always leaves some of the completion."""
         params, limit, tokenizer = self._params, self.limit, self.tokenizer
         is_sampled = self._spec.measure == REWARD or not case.rows
-        sizes = [(len(row.prompt), len(row.completion)) for row in case.rows]
+        rows = case.rows
+        if case.example.learns_prompt and case.prompt:  # what must stay is the last message
+            rows = tuple(_split_at(len(case.prompt), row) for row in rows)
+        sizes = [(len(row.prompt), len(row.completion)) for row in rows]
         if is_sampled:
             sizes.append((len(case.prompt), params.max_new_tokens))
         combined = max if tokenizer.is_encoder_decoder else sum
@@ -210,9 +208,16 @@ class Dataset:
             for_completion = limit - for_prompt
         rows = tuple(
             Tokens(tokenizer.shortened(row.prompt, for_prompt), row.completion[:for_completion])
-            for row in case.rows
+            for row in rows
         )
+        if case.example.learns_prompt:
+            rows = tuple(_split_at(1, row) for row in rows)
         return Case(case.example, tokenizer.shortened(case.prompt, for_prompt), rows)
+
+
+def _split_at(start: int, row: Tokens) -> Tokens:
+    ids = row.prompt + row.completion
+    return Tokens(ids[:start], ids[start:])
 
 
 def _rank(seed: int, key: str) -> float:

@@ -1,17 +1,18 @@
 """The models that an experiment names, and where a trial runs them."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from rollyard.config.changes import changed
 from rollyard.config.places import anchored_path, is_address, local_path, start_folder
-from rollyard.config.rewards import is_folder
+from rollyard.config.rewards import Reward, is_folder
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.nn.devices import training_device
 from rollyard.nn.language.loading import Purpose, Source
-from rollyard.nn.language.model import LanguageModel
+from rollyard.nn.language.model import LanguageModel, uses_bfloat16
 from rollyard.nn.language.tuning import Tuning
 from rollyard.policy.loading import is_compact
 from rollyard.storage.finding import policy_folder_in
@@ -22,6 +23,11 @@ from rollyard.tasks.language.spec import Run, params_of, spec_of
 def starting_model(experiment: Experiment) -> Source:
     assert experiment.model is not None
     return Source(experiment.model, experiment.model_revision, experiment.trust_remote_code)
+
+
+def source_of(reward: Reward, trust_remote_code: bool) -> Source:
+    assert reward.model_name is not None
+    return Source(reward.model_name, reward.revision, trust_remote_code, "reward")
 
 
 def purpose_of(experiment: Experiment) -> Purpose:
@@ -37,6 +43,12 @@ def device_of_trial(experiment: Experiment) -> torch.device:
     """With learners, the GPUs are theirs."""
     resources = experiment.resources
     return training_device(bool(resources.gpus) and not resources.learners)
+
+
+def placement_in_trial(experiment: Experiment) -> tuple[torch.device, bool, int]:
+    """The last arguments of `open_model`."""
+    device, params = device_of_trial(experiment), params_of(experiment)
+    return device, uses_bfloat16(params.mixed_precision, device), params.micro_batch_tokens
 
 
 def run_here(model: LanguageModel) -> Run:
@@ -78,4 +90,4 @@ def _model_in(name: str, key: str) -> str:
             f"{key}: {folder} holds only trained weights, as a sweep's trial or an unfinished run "
             "does. Write the whole model with `rollyard.load_policy(run).save(folder)`."
         )
-    return anchored_path(folder, start_folder())
+    return str(folder) if Path(name).is_absolute() else anchored_path(folder, start_folder())

@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import torch
 
 from rollyard.config.changes import changed, searched
 from rollyard.config.places import cluster_address
@@ -21,22 +20,19 @@ from rollyard.environment.source import users_code
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
 from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Tokens
-from rollyard.nn.language.tuning import TunedModel, stacks_of
 from rollyard.reports.wording import count_of, number, of_interval
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
 from rollyard.tasks.language.dataset import Case, Dataset
+from rollyard.tasks.language.memory import ACTIVATIONS, memory_needs
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
 from rollyard.tasks.language.scoring import Scorer, interval_of
-from rollyard.tasks.language.spec import REWARD, params_of, spec_of, uses_mixed_precision
+from rollyard.tasks.language.spec import REWARD, params_of, spec_of
 from rollyard.tasks.single_agent.fit import require_room_for
 from rollyard.tasks.used_files import UsedFiles
 
 _PACKAGES = "transformers", "peft", "tokenizers"
-# A block keeps about this many numbers for the backward pass, for each token and hidden unit.
-_KEPT_BY_A_BLOCK = 24
-_ACTIVATIONS = "params.micro_batch_tokens"
 
 
 def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = True) -> Checked:
@@ -53,14 +49,14 @@ def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = T
         if plan.idle_cores > experiment.resources.cpus == 1 and not experiment.resources.gpus:
             text = f"One core will train. resources.cpus={plan.idle_cores} would use them all."
             found.notices["cores"] = text
-        _try_rewards(pinned, dataset)
+        of_rewards = _try_rewards(pinned, dataset)
         files.end_of_env()
         for name in search_of(pinned)[0].per_algorithm if plan.kind == "tune" else ():
             _check_data(searched(pinned, {"algorithm": name}, "search"))
-        needs, _ = _memory_needs(pinned, dataset)
+        needs, _ = memory_needs(pinned, dataset, of_rewards)
         if not cluster_address():  # a cluster's nodes may be larger, and have their own downloads
             if not experiment.resources.gpus:
-                require_room_for({key: size for key, size in needs.items() if key != _ACTIVATIONS})
+                require_room_for({key: size for key, size in needs.items() if key != ACTIVATIONS})
             load_module(dataset.tokenizer.source, models.purpose_of(pinned), CPU, "auto")
         for reference in experiment.callbacks:
             make_callback(reference)
@@ -79,8 +75,7 @@ def survey(experiment: Experiment) -> Survey:
         if is_refused:  # so that all such rows are counted
             experiment = changed(experiment, {"params.too_long": "cut"}, "check")
         dataset = _check_data(experiment)
-        _try_rewards(experiment, dataset)
-        needs, sizes = _memory_needs(experiment, dataset)
+        needs, sizes = memory_needs(experiment, dataset, _try_rewards(experiment, dataset))
         start = _score_of_start(changed(experiment, here, "check"), dataset)
     cases = [*dataset.training, *dataset.selection, *dataset.report]
     details: dict[str, Any] = {
@@ -105,7 +100,12 @@ def survey(experiment: Experiment) -> Survey:
 def _pinned(experiment: Experiment) -> Experiment:
     experiment = models.with_runs_as_folders(experiment)
     revision = current_revision(models.starting_model(experiment))
-    return experiment.model_copy(update={"model_revision": revision})
+    rewards = list(experiment.reward)
+    for at, reward in enumerate(rewards):
+        if reward.model_name is not None:
+            source = models.source_of(reward, experiment.trust_remote_code)
+            rewards[at] = reward.model_copy(update={"revision": current_revision(source)})
+    return experiment.model_copy(update={"model_revision": revision, "reward": rewards})
 
 
 def _check_data(experiment: Experiment) -> Dataset:
@@ -140,16 +140,19 @@ def _check_data(experiment: Experiment) -> Dataset:
     return dataset
 
 
-def _try_rewards(experiment: Experiment, dataset: Dataset) -> None:
+def _try_rewards(experiment: Experiment, dataset: Dataset) -> int:
+    """Returns how many weights their models have."""
     if not experiment.reward:
-        return
+        return 0
     text = " A completion to try the reward on."
     ids = dataset.tokenizer.prompt(text)
     answers = [Answer(case.example, text, ids) for case in (dataset.training[0], dataset.report[0])]
+    rewards = Rewards(experiment, [*dataset.held_out, *dataset.examples], CPU, {})
     try:
-        Rewards(experiment, [*dataset.held_out, *dataset.examples], CPU)(answers, Episodes.TRAINING)
+        rewards(answers, Episodes.TRAINING)
     except RunError as error:  # a failure so early counts as bad input
         raise InputError(str(error)) from error
+    return rewards.weights
 
 
 def _notices(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
@@ -170,6 +173,12 @@ def _notices(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
                     "own, so a model continues it badly. Remove it."
                 )
                 break
+    if any(case.example.is_prompt_inferred for case in cases):
+        notices["inferred"] = (
+            "Some pairs have no prompt, so it is taken to be all that both texts begin with. Two "
+            "pairs of one question may then be split between training and the score. To rule that "
+            "out, add a prompt column."
+        )
     if dataset.makes_pairs:
         labelled = ", and are model-labelled" if dataset.is_model_labelled else ""
         notices["pairs"] = (
@@ -185,37 +194,6 @@ def _too_long(dataset: Dataset) -> str:
     return (
         f"The limit of {dataset.limit:,} tokens is passed by {rows}, such as {place} ({length:,})"
     )
-
-
-def _memory_needs(
-    experiment: Experiment, dataset: Dataset
-) -> tuple[dict[str, int], dict[str, int]]:
-    """The bytes of one learner, by the setting that they depend on, and the numbers of weights."""
-    params, tokenizer = params_of(experiment), dataset.tokenizer
-    kind = model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
-    with torch.device("meta"):  # which has shapes and takes no memory
-        start = kind.from_config(tokenizer.config, trust_remote_code=experiment.trust_remote_code)
-        tuned = TunedModel(start, models.tuning_of(experiment), spec_of(experiment).is_reward_model)
-    weights = sum(each.numel() for each in start.parameters())
-    trained = sum(each.numel() for each in tuned.trained.values())
-    size = 2 if uses_mixed_precision(experiment) else 4
-    layers, (vocabulary, width) = (
-        sum(map(len, stacks_of(start))),
-        start.get_input_embeddings().weight.shape,
-    )
-    layers = min(params.top_layers or layers, layers)
-    kept = layers + _KEPT_BY_A_BLOCK if params.gradient_checkpointing else layers * _KEPT_BY_A_BLOCK
-    longest = max(
-        len(row.inputs) for case in dataset.training for row in case.rows or [Tokens(case.prompt)]
-    )
-    tokens = max(params.micro_batch_tokens, longest)
-    shards = experiment.resources.learners if params.shard else 1
-    needs = {
-        "model": size * weights * (2 if params.shard else 1) // shards,
-        "params.lora_rank": 16 * trained // shards,  # with their gradient and Adam's two moments
-        _ACTIVATIONS: tokens * (size * kept * width + 3 * 4 * vocabulary),
-    }
-    return needs, {"weights": weights, "trained_weights": trained}
 
 
 def _score_of_start(experiment: Experiment, dataset: Dataset) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
 import numbers
+import threading
 from collections.abc import Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ class Answer(NamedTuple):
     example: Example
     text: str
     ids: Ids
+    is_finished: bool = True
 
     def __str__(self) -> str:
         return f"the completion {self.text!r:.300} of the prompt in {self.example.place}"
@@ -84,8 +86,7 @@ class RewardFunction:
         returned = self._function(**{k: v for k, v in given.items() if k in (self._taken or given)})
         if not inspect.isawaitable(returned):
             return returned
-        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running event loop
-            return thread.submit(asyncio.run, _awaited(returned)).result()
+        return asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop()).result()
 
     def _fails_on(self, answer: Answer) -> bool:
         try:
@@ -104,6 +105,14 @@ class RewardFunction:
                 "number, or None where the reward does not apply."
             )
         return float(number)
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore stays bound to the first that it meets."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 async def _awaited(pending: Awaitable[Any]) -> Any:

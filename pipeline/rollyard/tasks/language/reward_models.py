@@ -10,10 +10,11 @@ import torch
 from rollyard.config.rewards import Reward
 from rollyard.core.errors import InputError, did_you_mean
 from rollyard.core.texts import Text, as_plain_text
-from rollyard.nn.language.loading import Purpose, Source
+from rollyard.nn.language.loading import Purpose
 from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Ids, Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
+from rollyard.tasks.language.models import source_of
 from rollyard.tasks.language.reward_function import Answer, Remarks
 
 QUESTION = (
@@ -26,10 +27,10 @@ class ModelReward(abc.ABC):
     purpose: Purpose = "trained scorer"
 
     def __init__(self, reward: Reward, trust_remote_code: bool, device: torch.device) -> None:
-        assert reward.model_name is not None
         self._reward = reward
-        self._tokenizer = Tokenizer(Source(reward.model_name, None, trust_remote_code, "reward"))
+        self._tokenizer = Tokenizer(source_of(reward, trust_remote_code))
         self._model = open_model(self._tokenizer, self.purpose, device)
+        self.weights = sum(each.numel() for each in self._model.module.parameters())
 
     @abc.abstractmethod
     def __call__(self, answers: Sequence[Answer], remarks: Remarks) -> list[float]: ...

@@ -38,16 +38,26 @@ class Rewarded(NamedTuple):
 
 
 class Rewards:
-    """`examples` are all that may come, so that a function gets the same columns in each batch."""
+    """`examples` are all that may come, so that a function gets the same columns in each batch.
+
+    It adds to `notices` where a text has to be cut.
+    """
 
     def __init__(
-        self, experiment: Experiment, examples: Sequence[Example], device: torch.device
+        self,
+        experiment: Experiment,
+        examples: Sequence[Example],
+        device: torch.device,
+        notices: dict[str, str],
     ) -> None:
-        self._experiment, self._weights = experiment, [each.weight for each in experiment.reward]
+        self._notices = notices
+        self._experiment, self._factors = experiment, [each.weight for each in experiment.reward]
         self._parts: dict[str, Callable[[Sequence[Answer], Remarks], list[float]]] = {}
         columns = list({name: None for example in examples for name in example.columns})
         for index, reward in enumerate(experiment.reward, 1):
-            name = f"{reward.title}_{index}" if reward.title in self._parts else reward.title
+            name = reward.title
+            while name in self._parts:
+                name += f"_{index}"
             if reward.function is not None:
                 self._parts[name] = RewardFunction(reward.function, columns)
             elif reward.kind in _MODELS:
@@ -57,18 +67,26 @@ class Rewards:
             else:
                 self._parts[name] = _Check(reward, examples)
 
+    @property
+    def weights(self) -> int:
+        """Of all the models among them."""
+        return sum(part.weights for part in self._parts.values() if isinstance(part, ModelReward))
+
     def __call__(self, answers: Sequence[Answer], purpose: Episodes, steps: int = 0) -> Rewarded:
         """`steps` are those of training so far."""
         batch_size = dict(self._experiment.params)["batch_size"]
-        remarks = Remarks(steps // batch_size, -(-self._experiment.steps // batch_size))
+        updates = -(-self._experiment.steps // batch_size)
+        remarks = Remarks(steps // batch_size, updates, notices=self._notices)
         with global_generators_seeded(self._experiment.seed + steps, purpose):
             parts = {name: np.array(part(answers, remarks)) for name, part in self._parts.items()}
-        for name, values in parts.items():
+        for (name, values), reward in zip(parts.items(), self._experiment.reward, strict=True):
+            if reward.must_finish:
+                values[[not answer.is_finished for answer in answers]] = 0.0
             is_model = isinstance(self._parts[name], ModelReward)
             if is_model and not (is_finite := np.isfinite(values)).all():
                 raise RunError(f"reward: {name} gave no number for {answers[is_finite.argmin()]}.")
-        weighted = np.array(list(parts.values())) * np.array(self._weights)[:, None]
-        counted = weighted[np.array(self._weights) != 0]
+        weighted = np.array(list(parts.values())) * np.array(self._factors)[:, None]
+        counted = weighted[np.array(self._factors) != 0]
         total = np.where(np.isnan(counted).all(0), np.nan, np.nansum(counted, 0))
         return Rewarded(total, parts, remarks)
 

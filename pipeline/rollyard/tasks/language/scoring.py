@@ -34,7 +34,6 @@ class Outcome:
     values: np.ndarray
     figures: dict[str, float] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
-    notices: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def by_prompt(self) -> dict[str, float]:
@@ -58,6 +57,7 @@ class Scorer:
     def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
         self._experiment, self._spec, self.dataset = experiment, spec_of(experiment), dataset
         self._sampler = Sampler(experiment, dataset)
+        self.notices = self._sampler.notices
         self._cases: dict[Episodes, list[Case]] = {}
         self._references: dict[Episodes, np.ndarray] = {}
 
@@ -99,7 +99,7 @@ class Scorer:
         figures, start_figures = after.figures, before.figures
         if texts:
             figures, start_figures = figures | texts[0].figures, start_figures | texts[1].figures
-        warnings = list((before.notices | after.notices).values())
+        warnings = list(self.notices.values())
         if self._spec.measure == REWARD and own.mean() > rival.mean():
             warnings += filter(None, [hacking_warning(start_figures, figures)])
         if count := self.dataset.trained_on:
@@ -181,7 +181,7 @@ class Scorer:
         found.figures |= figures_of(completions)
         if self._experiment.reward:
             rewarded = self._sampler.rewards(answers, purpose)
-            found.values, found.notices = rewarded.total, rewarded.remarks.notices
+            found.values = rewarded.total
             found.figures |= rewarded.means
             found.columns |= {f"reward/{k}": _numbers(part) for k, part in rewarded.parts.items()}
             for name, column in rewarded.remarks.columns.items():

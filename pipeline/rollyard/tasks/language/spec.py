@@ -57,9 +57,3 @@ def spec_of(experiment: Experiment) -> LanguageAlgorithmSpec:
 def params_of(experiment: Experiment) -> ModelParams:
     assert isinstance(experiment.params, ModelParams)
     return experiment.params
-
-
-def uses_mixed_precision(experiment: Experiment) -> bool:
-    """By default it does on a GPU."""
-    asked = params_of(experiment).mixed_precision
-    return bool(experiment.resources.gpus) if asked is None else asked

@@ -18,7 +18,7 @@ from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.source import users_code
 from rollyard.seeds import Episodes
 from rollyard.storage.journal import Event, series
-from rollyard.tasks.language.spec import REWARD, Run, params_of, spec_of, uses_mixed_precision
+from rollyard.tasks.language.spec import REWARD, Run, spec_of
 
 if TYPE_CHECKING:
     from rollyard.policy.language import LanguagePolicy
@@ -45,7 +45,7 @@ class LanguageTask(Task):
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
         from rollyard.tasks.language.completions import hacking_warning
 
-        policy, scorer = self.adopt(policy), self._opened()
+        scorer = self._opened(policy := self.adopt(policy))
         with self._running(policy, self.experiment) as (run, start):
             found = scorer.outcome(run, start, Episodes.SELECTION, not policy.sampled)
             if self._of_start is None:
@@ -53,7 +53,7 @@ class LanguageTask(Task):
                     start, start, Episodes.SELECTION, not policy.sampled
                 )
         means, before = found.means, float(self._of_start.means.mean())
-        self._notices |= found.notices
+        self._notices |= scorer.notices
         has_risen = self.experiment.spec.measure == REWARD and means.mean() > before
         if has_risen and (text := hacking_warning(self._of_start.figures, found.figures)):
             self._notices["hacking"] = text
@@ -80,16 +80,17 @@ class LanguageTask(Task):
         """It is on the prompts that choose, so that a search never sees the held-out ones."""
         policy = self.adopt(policy)
         with self._running(policy, self.experiment) as (run, start):
-            found = self._opened().outcome(run, start, Episodes.RECORDING, not policy.sampled)
+            found = self._opened(policy).outcome(run, start, Episodes.RECORDING, not policy.sampled)
         return Evaluation(policy, float(found.means.mean()))
 
     def score(self, policy: Policy) -> Score:
-        """In full precision, as the model is exported."""
+        """In float32, as the model is exported, except on a GPU that may have no room for that."""
         from rollyard.tasks.language.dataset import Dataset, Split
         from rollyard.tasks.language.scoring import Scorer
 
         policy = self.adopt(policy)
-        experiment = changed(self.experiment, {"params.mixed_precision": False}, "the score")
+        if not (experiment := self.experiment).resources.gpus:
+            experiment = changed(experiment, {"params.mixed_precision": False}, "the score")
         scorer = Scorer(experiment, Dataset(experiment, Split(**policy.origin.split)))
         with self._running(policy, experiment) as (run, start):
             return scorer.score(run, start, not policy.sampled)
@@ -103,7 +104,7 @@ class LanguageTask(Task):
             self.record_video(policy, video)
         gpus = self.experiment.resources.gpus if torch.cuda.is_available() else 0
         here: dict[str, Any] = {"resources.learners": 0, "resources.gpus": gpus}
-        here["params.shard"] = False
+        here |= {"params.shard": False, "params.mixed_precision": False}
         experiment = with_runs_as_folders(changed(self.experiment, here, "the score"))
         with users_code(experiment):
             return LanguageTask(experiment).score(policy)
@@ -120,12 +121,13 @@ class LanguageTask(Task):
             "learn from. Raise params.group_size, give partial credit, or begin with sft."
         ]
 
-    def _opened(self) -> "Scorer":
-        from rollyard.tasks.language.dataset import Dataset
+    def _opened(self, policy: "LanguagePolicy") -> "Scorer":
+        from rollyard.tasks.language.dataset import Dataset, Split
         from rollyard.tasks.language.scoring import Scorer
 
         if self._scorer is None:
-            self._scorer = Scorer(self.experiment, Dataset(self.experiment))
+            dataset = Dataset(self.experiment, Split(**policy.origin.split))
+            self._scorer = Scorer(self.experiment, dataset)
         return self._scorer
 
     @contextlib.contextmanager
@@ -143,14 +145,11 @@ class LanguageTask(Task):
             with spec_of(experiment).on_learners(experiment, policy.weights) as both:
                 yield both
             return
-        how = uses_mixed_precision(experiment), params_of(experiment).micro_batch_tokens
-        device, tokenizer = (
-            models.device_of_trial(experiment),
-            Tokenizer(models.starting_model(experiment)),
-        )
-        start = open_model(tokenizer, models.purpose_of(experiment), device, *how)
+        place = models.placement_in_trial(experiment)
+        tokenizer = Tokenizer(models.starting_model(experiment))
+        start = open_model(tokenizer, models.purpose_of(experiment), *place)
         policy.origin.require_start(fingerprint(start.module), str(experiment.model))
-        yield models.run_here(policy.model(device, *how)), models.run_here(start)
+        yield models.run_here(policy.model(*place)), models.run_here(start)
 
 
 def _check(experiment: Experiment, plan: Plan) -> Checked:

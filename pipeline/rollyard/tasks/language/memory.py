@@ -1,0 +1,53 @@
+"""How much memory a language model's training takes, from the shapes of its weights."""
+
+import torch
+
+from rollyard.config.schema import Experiment
+from rollyard.nn.language.loading import model_class
+from rollyard.nn.language.packing import Tokens
+from rollyard.nn.language.sampling import CACHED_PER_MICRO_BATCH
+from rollyard.nn.language.tuning import TunedModel, stacks_of
+from rollyard.tasks.language import models
+from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.spec import params_of, spec_of
+
+# The one part that is an estimate, and no lower bound.
+ACTIVATIONS = "params.micro_batch_tokens"
+# A block keeps about this many numbers for the backward pass, for each token and hidden unit.
+_KEPT_BY_A_BLOCK = 24
+
+
+def memory_needs(
+    experiment: Experiment, dataset: Dataset, weights_of_rewards: int
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The bytes of one learner, by the setting that they depend on, and the numbers of weights."""
+    params, tokenizer, resources = params_of(experiment), dataset.tokenizer, experiment.resources
+    kind = model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
+    with torch.device("meta"):  # which has shapes and takes no memory
+        start = kind.from_config(tokenizer.config, trust_remote_code=experiment.trust_remote_code)
+        tuned = TunedModel(start, models.tuning_of(experiment), spec_of(experiment).is_reward_model)
+    weights = sum(each.numel() for each in start.parameters())
+    trained = sum(each.numel() for each in tuned.trained.values())
+    is_mixed = resources.gpus if params.mixed_precision is None else params.mixed_precision
+    size, layers = 2 if is_mixed else 4, sum(map(len, stacks_of(start)))
+    vocabulary, width = start.get_input_embeddings().weight.shape
+
+    learning = min(params.top_layers or layers, layers)
+    kept = learning * _KEPT_BY_A_BLOCK
+    if params.gradient_checkpointing:
+        kept = learning + _KEPT_BY_A_BLOCK
+    rows = [row for case in dataset.training for row in case.rows or [Tokens(case.prompt)]]
+    longest = max(len(row.inputs) for row in rows) + params.max_new_tokens
+    for_gradients = max(params.micro_batch_tokens, longest) * (
+        size * kept * width + 12 * vocabulary
+    )
+    cached = min(CACHED_PER_MICRO_BATCH * params.micro_batch_tokens, params.batch_size * longest)
+    shards = resources.learners if params.shard else 1
+    needs = {
+        "model": size * weights * (2 if params.shard else 1) // shards,
+        # With their gradient or an evaluated copy, and Adam's two moments.
+        "params.lora_rank": 16 * trained // shards,
+        "reward": 0 if resources.learners else 4 * weights_of_rewards,
+        ACTIVATIONS: max(for_gradients, cached * 2 * layers * width * size),
+    }
+    return needs, {"weights": weights, "trained_weights": trained}
