@@ -229,7 +229,7 @@ def _with_agents_of(policy_dir: Path, run: Location, experiment: Experiment) -> 
 
 def _in_an_env(task: Task) -> EnvTask:
     if not isinstance(task, EnvTask):
-        raise InputError(f"{task.experiment.algorithm} has no env to play in.")
+        raise InputError(f"This run of {task.experiment.algorithm} has no env to play in.")
     return task
 
 

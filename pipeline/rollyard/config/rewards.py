@@ -1,10 +1,11 @@
 """The `reward` of a language model, and where a model is. docs/language-models.md explains both."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
 
 from rollyard.config.agents import is_rule
 from rollyard.config.fields import AnyCase, NotNegative, Number, Section, Switch, Text
@@ -66,6 +67,11 @@ class Reward(Section):
         """What its metrics are named after."""
         function = self.function and self.function.rpartition(":")[2]
         return self.name or function or self.check or self.kind
+
+    @model_serializer(mode="wrap")
+    def _without_other_kinds(self, as_usual: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        unread = {key for kind, keys in _KINDS.items() if kind != self.kind for key in keys}
+        return {k: v for k, v in as_usual(self).items() if v is not None and k not in unread}
 
     @field_validator("regex")
     @classmethod
