@@ -1,6 +1,5 @@
 """A language model's settings, data and rewards."""
 
-import asyncio
 import json
 import math
 import runpy
@@ -22,11 +21,12 @@ from rollyard.data.texts import Example, read_examples
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import checkable
 from rollyard.tasks.language.dataset import Dataset
-from rollyard.tasks.language.preflight import survey
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.reward_models import QUESTION
 from rollyard.tasks.language.rewards import Rewards
+from rollyard.tasks.language.survey import survey
 from tests.language import END, OPENINGS, ROWS, experiment_of, tiny, tokenizer, written
+from tests.rewards import LOOPS
 from tests.trials import checked
 
 EXAMPLES = Path(__file__).parents[2] / "tuning/language"
@@ -344,21 +344,8 @@ def rewarded(reward, texts=(" good", " bad"), prompt="my film was"):
     return rewards(answers, Episodes.TRAINING, steps=32)
 
 
-LOOPS = set()
-
-
-async def as_trl_calls_it(
-    prompts, completions, completion_ids, answer, trainer_state, log_metric, **_
-):
-    assert (prompts[0], completions[1]) == ([USER], [{"role": "assistant", "content": " bad"}])
-    assert (completion_ids[0], answer) == ([9, END], ["bad", "bad"])
-    LOOPS.add(asyncio.get_running_loop())
-    log_metric("update", trainer_state.global_step)
-    return [None, np.float32(3)]
-
-
 def test_a_weighted_list_is_summed_and_each_part_is_kept_apart():
-    function = {"function": as_trl_calls_it, "weight": 2}
+    function = {"function": "tests.rewards:as_trl_calls_it", "weight": 2}
     watching = {"regex": "o+", "weight": 0, "name": "vowels"}
     found = rewarded([function, "exact_answer", watching], prompt=[USER])
     assert found.total.tolist() == [0, 7]

@@ -23,7 +23,7 @@ from rollyard.tracking.addresses import sqlite_file, store_under, tracking_addre
 from rollyard.tracking.dashboard import find_store
 from rollyard.tracking.mlflow_events import clean_key
 from rollyard.tracking.mlflow_run import MlflowRun
-from rollyard.tracking.mlflow_store import open_client
+from rollyard.tracking.mlflow_store import TimedClient, open_client
 from rollyard.tracking.shown_source import without_secrets
 from rollyard.tracking.writer import follow
 from tests.workbench import Workbench
@@ -329,3 +329,16 @@ def test_source_is_shown_without_its_secrets_and_otherwise_as_it_is(line):
     shown = without_secrets(plain + line, [])
     assert shown.startswith(plain)
     assert "22" not in shown
+
+
+def test_a_large_upload_is_given_more_time_before_it_counts_as_hung(tmp_path):
+    allowed, folder = [], tmp_path / "model"
+    folder.mkdir()
+    (folder / "weights").write_bytes(bytes(3 * 2**20))
+    client = TimedClient(
+        open_client(f"sqlite:///{tmp_path}/mlflow.db"),
+        lambda seconds: contextlib.nullcontext(allowed.append(seconds)),
+    )
+    run = client.create_run(client.create_experiment("a", (tmp_path / "artifacts").as_uri()))
+    client.log_artifacts(run.info.run_id, str(folder))
+    assert allowed == [0, 0, 3]

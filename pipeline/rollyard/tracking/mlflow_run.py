@@ -38,7 +38,7 @@ class MlflowRun:
 
     def __init__(self, run: RunFolder, uri: str, timed: Timer = contextlib.nullcontext) -> None:
         """Start the run or find it again. Writes an artifact too, so that a bad store shows."""
-        with timed():
+        with timed(0):
             client = open_client(uri)
         self._run, self._client = run, cast(MlflowClient, TimedClient(client, timed))
         self._experiment, self._kind = run.experiment(), run.kind

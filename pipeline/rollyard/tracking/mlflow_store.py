@@ -21,7 +21,9 @@ from rollyard.storage.files import write_whole
 from rollyard.tracking.addresses import is_server, sqlite_file
 from rollyard.tracking.relocation import ARTIFACTS_DIR, follow_artifacts
 
-Timer = Callable[[], contextlib.AbstractContextManager[None]]
+# It is given the seconds that a call may take beyond the usual.
+Timer = Callable[[float], contextlib.AbstractContextManager[Any]]
+_SLOWEST_UPLOAD = 2**20  # bytes a second
 
 
 def open_client(uri: str) -> MlflowClient:
@@ -71,7 +73,10 @@ class TimedClient:
 
     def __getattr__(self, name: str) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            with self._timed():
+            size = 0
+            if name in ("log_artifacts", "log_model_artifacts"):  # a language model is gigabytes
+                size = sum(file.stat().st_size for file in Path(arguments[1]).rglob("*"))
+            with self._timed(size / _SLOWEST_UPLOAD):
                 return member(*arguments, **keywords)
 
         return call if callable(member := getattr(self._client, name)) else member

@@ -52,9 +52,9 @@ class Outage:
         self.is_checked = self._is_catching_up or journal.attempts_in(events) > 1
 
     @contextlib.contextmanager
-    def timed(self) -> Iterator[None]:
+    def timed(self, extra_seconds: float) -> Iterator[None]:
         """Wrap each call to the store in this."""
-        self._call_began = time.monotonic()
+        self._call_began = time.monotonic() + extra_seconds
         try:
             yield
         finally:

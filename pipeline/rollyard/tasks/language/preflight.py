@@ -1,33 +1,26 @@
-"""Trying a language model's experiment before anything slow is started, and describing it."""
+"""Trying a language model's experiment before anything slow is started."""
 
 import sys
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
 
-import numpy as np
-
-from rollyard.config.changes import changed, searched
+from rollyard.config.changes import searched
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.registry import algorithms_for_models, spec_for
-from rollyard.environment.checks.survey import Breach, Survey
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.source import users_code
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
-from rollyard.nn.language.model import open_model
-from rollyard.nn.language.packing import Tokens
-from rollyard.reports.wording import count_of, number, of_interval
+from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
-from rollyard.tasks.language.dataset import Case, Dataset
+from rollyard.tasks.language.dataset import Dataset
 from rollyard.tasks.language.memory import ACTIVATIONS, memory_needs
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
-from rollyard.tasks.language.scoring import Scorer, interval_of
 from rollyard.tasks.language.spec import REWARD, params_of, spec_of
 from rollyard.tasks.single_agent.fit import require_room_for
 from rollyard.tasks.used_files import UsedFiles
@@ -41,18 +34,18 @@ def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = T
     if is_alone_in_process:
         files.watch()
     with users_code(experiment):
-        found = Checked(pinned := _pinned(experiment))
-        dataset = _check_data(pinned)
+        found = Checked(pinned := with_models_pinned(experiment))
+        dataset = checked_dataset(pinned)
         found.notices = _notices(pinned, dataset)
         if pinned.model != experiment.model:
             found.notices["model"] = f"model: it starts from {pinned.model}."
         if plan.idle_cores > experiment.resources.cpus == 1 and not experiment.resources.gpus:
             text = f"One core will train. resources.cpus={plan.idle_cores} would use them all."
             found.notices["cores"] = text
-        of_rewards = _try_rewards(pinned, dataset)
+        of_rewards = try_rewards(pinned, dataset)
         files.end_of_env()
         for name in search_of(pinned)[0].per_algorithm if plan.kind == "tune" else ():
-            _check_data(searched(pinned, {"algorithm": name}, "search"))
+            checked_dataset(searched(pinned, {"algorithm": name}, "search"))
         needs, _ = memory_needs(pinned, dataset, of_rewards)
         if not cluster_address():  # a cluster's nodes may be larger, and have their own downloads
             if not experiment.resources.gpus:
@@ -67,37 +60,7 @@ def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = T
     return found
 
 
-def survey(experiment: Experiment) -> Survey:
-    found, is_refused = Survey("", ""), params_of(experiment).too_long == "refuse"
-    here = {"resources.gpus": 0, "resources.learners": 0, "params.shard": False}
-    with users_code(experiment):
-        experiment = _pinned(experiment)
-        if is_refused:  # so that all such rows are counted
-            experiment = changed(experiment, {"params.too_long": "cut"}, "check")
-        dataset = _check_data(experiment)
-        needs, sizes = memory_needs(experiment, dataset, _try_rewards(experiment, dataset))
-        start = _score_of_start(changed(experiment, here, "check"), dataset)
-    cases = [*dataset.training, *dataset.selection, *dataset.report]
-    details: dict[str, Any] = {
-        "model": experiment.model,
-        **sizes,
-        "rows": {part: len(getattr(dataset, part)) for part in ("training", "selection", "report")},
-        "example": _formatted(dataset, dataset.training[0]),
-        "tokens": _lengths(cases),
-        "max_length": dataset.limit,
-        "too_long": dataset.too_long,
-        "overlap": len({example.key for example in dataset.overlap}),
-        "memory_bytes": sum(needs.values()),
-        "start": start,
-    }
-    found.details, found.facts = {"language": details}, _facts(details)
-    if is_refused and dataset.too_long:
-        text = f"{_too_long(dataset)}. Shorten them, or set params.too_long to skip or to cut."
-        found.breaches.append(Breach("dataset", "too long", 0, text, fatal=True))
-    return found
-
-
-def _pinned(experiment: Experiment) -> Experiment:
+def with_models_pinned(experiment: Experiment) -> Experiment:
     experiment = models.with_runs_as_folders(experiment)
     revision = current_revision(models.starting_model(experiment))
     rewards = list(experiment.reward)
@@ -108,7 +71,7 @@ def _pinned(experiment: Experiment) -> Experiment:
     return experiment.model_copy(update={"model_revision": revision, "reward": rewards})
 
 
-def _check_data(experiment: Experiment) -> Dataset:
+def checked_dataset(experiment: Experiment) -> Dataset:
     spec, params, dataset = spec_of(experiment), params_of(experiment), Dataset(experiment)
     tokenizer = dataset.tokenizer
     model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
@@ -140,7 +103,7 @@ def _check_data(experiment: Experiment) -> Dataset:
     return dataset
 
 
-def _try_rewards(experiment: Experiment, dataset: Dataset) -> int:
+def try_rewards(experiment: Experiment, dataset: Dataset) -> int:
     """Returns how many weights their models have."""
     if not experiment.reward:
         return 0
@@ -159,7 +122,7 @@ def _notices(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
     notices, cases = {}, [*dataset.training, *dataset.selection, *dataset.report]
     if dataset.too_long:
         done = "left out" if params_of(experiment).too_long == "skip" else "cut"
-        notices["too long"] = f"{_too_long(dataset)}. Such rows are {done}."
+        notices["too long"] = f"{about_long_rows(dataset)}. Such rows are {done}."
     if overlap := dataset.overlap:
         notices["overlap"] = (
             f"The prompts of {count_of(len(overlap), 'row')} are also in evaluation.dataset, the "
@@ -188,78 +151,9 @@ def _notices(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
     return notices
 
 
-def _too_long(dataset: Dataset) -> str:
+def about_long_rows(dataset: Dataset) -> str:
     place, length = next(iter(dataset.too_long.items()))
     rows = count_of(len(dataset.too_long), "row")
     return (
         f"The limit of {dataset.limit:,} tokens is passed by {rows}, such as {place} ({length:,})"
     )
-
-
-def _score_of_start(experiment: Experiment, dataset: Dataset) -> dict[str, Any]:
-    """On the prompts that choose, so that looking at it reveals nothing of the held-out ones."""
-    start = models.run_here(open_model(dataset.tokenizer, models.purpose_of(experiment)))
-    is_greedy = experiment.evaluation.actions == "greedy"
-    try:
-        found = Scorer(experiment, dataset).outcome(start, start, Episodes.SELECTION, is_greedy)
-    except RunError as error:
-        raise InputError(str(error)) from error
-    return {
-        "measure": experiment.spec.measure,
-        "mean": float(found.means.mean()),
-        "ci95": interval_of(found.means) if len(found.means) > 1 else None,
-        "completion": found.columns.get("completion", [None])[0],
-    } | found.figures
-
-
-def _formatted(dataset: Dataset, case: Case) -> dict[str, str]:
-    """As the model sees it, with its special tokens."""
-    parts = {"prompt": case.rows[0].prompt if case.rows else case.prompt}
-    names = ["chosen", "rejected"] if len(case.rows) == 2 else ["completion"]
-    parts |= {
-        name: row.completion or row.prompt for name, row in zip(names, case.rows, strict=False)
-    }
-    if case.rows and not case.rows[0].completion:  # a reward model reads each text whole
-        del parts["prompt"]
-    return {name: dataset.tokenizer.text_of(ids, with_special=True) for name, ids in parts.items()}
-
-
-def _lengths(cases: list[Case]) -> dict[str, dict[str, int]]:
-    rows = [row for case in cases for row in case.rows or [Tokens(case.prompt)]]
-    lengths = {part: [len(getattr(row, part)) for row in rows] for part in Tokens._fields}
-    return {
-        part: {"min": min(each), "median": int(np.median(each)), "max": max(each)}
-        for part, each in lengths.items()
-        if any(each)
-    }
-
-
-def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
-    rows, start = details["rows"], details["start"]
-    facts = [
-        ("Model", f"{details['model']}, with {details['weights']:,} weights"),
-        ("  trained", f"{details['trained_weights']:,}"),
-        (
-            "Rows",
-            f"{rows['training']:,} to train on, {rows['selection']:,} to choose by and "
-            f"{rows['report']:,} held out for the score",
-        ),
-        ("Overlap", f"{count_of(details['overlap'], 'prompt')} in both training and held-out data"),
-        ("Example", "as the model sees it"),
-        *((f"  {name}", f"{text!r:.1500}") for name, text in details["example"].items()),
-        ("Tokens", f"{count_of(len(details['too_long']), 'row')} over the limit"),
-        *(
-            (f"  {part}", "median {median:,}, from {min:,} to {max:,}".format_map(each))
-            for part, each in details["tokens"].items()
-        ),
-        ("Memory", f"about {details['memory_bytes'] / 2**30:,.1f} GiB for a learner"),
-        ("Start", f"{start['measure']} {number(start['mean'])}  ({of_interval(start['ci95'])})"),
-        *(
-            ("  a reward", f"{number(v)} from {k.removeprefix('reward/')}")
-            for k, v in start.items()
-            if "/" in k
-        ),
-    ]
-    if start["completion"] is not None:
-        facts.append(("  it wrote", f"{start['completion']!r:.500}"))
-    return facts

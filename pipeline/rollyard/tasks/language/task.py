@@ -159,6 +159,6 @@ def _check(experiment: Experiment, plan: Plan) -> Checked:
 
 
 def _survey(experiment: Experiment) -> Survey:
-    from rollyard.tasks.language.preflight import survey
+    from rollyard.tasks.language.survey import survey
 
     return survey(experiment)
