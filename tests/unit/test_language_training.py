@@ -257,7 +257,7 @@ def test_the_reference_of_a_pair_is_computed_once():
 
 def test_it_learns_from_the_sampled_ids_though_their_text_would_be_encoded_otherwise():
     seen = []
-    rollout, _ = trainer_of("grpo")._sample()
+    rollout, _ = trainer_of("grpo", {"batch_size": 64, "max_new_tokens": 16})._sample()
     for row, reward in zip(rollout.rows, rollout.rewards, strict=True):
         assert sum(row.completion) / 100 == reward
         seen.append(
