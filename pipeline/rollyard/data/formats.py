@@ -14,13 +14,12 @@ from pyarrow import parquet
 
 from rollyard.core.errors import InputError
 from rollyard.data.columns import FORMAT_VERSION, REQUIRED, VERSION_KEY, loosely, may_hold_arrays
+from rollyard.data.records import find_header
 from rollyard.data.sheet import NUMBER, Sheet
 
 SUFFIXES = ".parquet", ".pq", ".csv", ".tsv"
 MAX_CSV_BYTES = 2**28
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 100  # lines
 _CHUNK = 10_000  # rows
 
 
@@ -110,16 +109,7 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
 
 
 def _header_of(file: Path, lines: list[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most of the required names."""
-
-    def matches(candidate: tuple[int, str]) -> int:
-        index, delimiter = candidate
-        cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
-        return len({"episode", *REQUIRED} & set(map(loosely, cells)))
-
-    candidates = itertools.product(range(min(len(lines), _HEADER_WITHIN)), _DELIMITERS)
-    best = max(candidates, key=matches, default=None)
-    if best is None or not matches(best):
+    if (best := find_header(lines, {"episode", *REQUIRED}, loosely)) is None:
         raise InputError(
             f"{file} has no line that names its columns, such as "
             "episode,obs_0,obs_1,action,reward,terminated. Add one at the top."

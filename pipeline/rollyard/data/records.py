@@ -7,7 +7,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +54,21 @@ def read_records(file: Path, known: Collection[str]) -> list[Record]:
     return [_record(f"{file}, {place}", row, known) for place, row in rows]
 
 
+def find_header(
+    lines: Sequence[str], names: Collection[str], spelled: Callable[[str], str]
+) -> tuple[int, str] | None:
+    """The line of a CSV file and the delimiter that give the most of `names`, if any gives one."""
+
+    def matches(candidate: tuple[int, str]) -> int:
+        index, delimiter = candidate
+        cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
+        return len(set(names) & set(map(spelled, cells)))
+
+    candidates = itertools.product(range(min(len(lines), _HEADER_WITHIN)), _DELIMITERS)
+    best = max(candidates, key=matches, default=None)
+    return best if best is not None and matches(best) else None
+
+
 def _record(place: str, row: Any, known: Collection[str]) -> Record:
     if not isinstance(row, dict):
         raise InputError(f'{place}: expected an object, such as {{"prompt": "..."}}: {row!r:.80}')
@@ -98,15 +113,9 @@ def _of_csv(file: Path, known: Collection[str]) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(_text_of(file)).readlines()
 
-    def names_known(candidate: tuple[int, str]) -> int:
-        index, delimiter = candidate
-        cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
-        return len(set(known) & set(map(_plain, cells)))
-
-    candidates = itertools.product(range(min(len(lines), _HEADER_WITHIN)), _DELIMITERS)
-    start, delimiter = best = max(candidates, key=names_known, default=(0, ""))
-    if not (lines and names_known(best)):
+    if (found := find_header(lines, known, _plain)) is None:
         raise InputError(f"{file} has no line that names its columns, such as `prompt,answer`.")
+    start, delimiter = found
     header = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
     # A completion may start with a space, so spaces are dropped only where the header has them too.
     is_spaced = f"{delimiter} " in lines[start]

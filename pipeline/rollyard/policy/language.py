@@ -122,13 +122,10 @@ class LanguagePolicy(Policy):
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.source)
 
-    def model(self, device: torch.device, *precision_and_size: Any) -> LanguageModel:
-        """The further arguments are those of `open_model`."""
+    def over(self, start: LanguageModel) -> LanguageModel:
+        """Its model, on the device of the starting one. Trained weights share that one's memory."""
         if self.weights is None:
-            return replace(
-                self._on_cpu, module=sharing_weights(self._on_cpu.module).to(device), device=device
-            )
-        start = open_model(self.tokenizer, self._purpose, device, *precision_and_size)
+            return self._on(start.device)
         return replace(start, module=self._tuned(start).module)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -184,11 +181,17 @@ class LanguagePolicy(Policy):
     def _on_cpu(self) -> LanguageModel:
         if self.weights is None:
             return open_model(self.tokenizer, self._purpose)
-        return self.model(CPU)
+        return self._on(CPU)
 
     @functools.cached_property
     def _to_use(self) -> LanguageModel:
-        return self.model(torch.device("cuda")) if torch.cuda.is_available() else self._on_cpu
+        return self._on(torch.device("cuda")) if torch.cuda.is_available() else self._on_cpu
+
+    def _on(self, device: torch.device) -> LanguageModel:
+        if self.weights is not None:
+            return self.over(open_model(self.tokenizer, self._purpose, device))
+        module = sharing_weights(self._on_cpu.module).to(device)
+        return replace(self._on_cpu, module=module, device=device)
 
     def _tuned(self, start: LanguageModel) -> TunedModel:
         assert self.weights is not None

@@ -6,7 +6,7 @@ from rollyard.algorithms.language.learner import Learner, Recipe
 from rollyard.config.schema import Experiment
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.language.models import device_of_trial, starting_model, tuning_of
-from rollyard.tasks.language.spec import Run
+from rollyard.tasks.language.spec import ModelCall
 
 
 class Group:
@@ -27,13 +27,13 @@ class Group:
     def close(self) -> None:
         vars(self).clear()
 
-    def policy(self, weights: dict[str, Any] | None = None) -> Run:
+    def policy(self, weights: dict[str, Any] | None = None) -> ModelCall:
         """By default the model as it is now."""
         return lambda function, items, *more: self.share(
             "on_policy", items, function, weights, *more
         )
 
-    def start(self) -> Run:
+    def start(self) -> ModelCall:
         return lambda function, items, *more: self.share("on_start", items, function, *more)
 
 

@@ -50,7 +50,7 @@ class Step(NamedTuple):
     computes_reference: bool = False
 
 
-class Passed(NamedTuple):
+class UnitResult(NamedTuple):
     """What a forward pass has found for one unit. Each list has an array for each row."""
 
     log_probs: list[np.ndarray]
@@ -106,7 +106,7 @@ class Learner:
             facts["precision"] = "bfloat16"
         return facts | facts_of(self._model.device)
 
-    def update(self, units: Sequence[Unit], step: Step) -> list[Passed]:
+    def update(self, units: Sequence[Unit], step: Step) -> list[UnitResult]:
         """One gradient step, accumulated over micro-batches and summed over the learners."""
         objective, found = OBJECTIVES[self._recipe.algorithm], {}
         for batch in self._model.batches([[each.tokens for each in unit] for unit in units]):
@@ -128,9 +128,9 @@ class Learner:
         return [found[index] for index in range(len(units))]
 
     @torch.no_grad()
-    def measure(self, units: Sequence[Unit], step: Step) -> list[Passed]:
+    def measure(self, units: Sequence[Unit], step: Step) -> list[UnitResult]:
         """The probabilities and the values of samples, before they are learned from."""
-        found: dict[int, Passed] = {}
+        found: dict[int, UnitResult] = {}
         for batch in self._model.batches([[each.tokens for each in unit] for unit in units]):
             rows = self._forward(batch, units, step)
             values = self._heads(rows.hidden)[..., 0]
@@ -223,13 +223,13 @@ class Learner:
 
     def _passed(
         self, batch: Batch, units: Sequence[Unit], rows: Rows, values: Tensor | None = None
-    ) -> Iterator[Passed]:
+    ) -> Iterator[UnitResult]:
         tensors = rows.log_probs, rows.reference, values
         arrays = [None if each is None else iter(each.numpy(force=True)) for each in tensors]
         for index in batch.units:
             lengths = [len(sample.tokens.completion) for sample in units[index]]
             parts: Any = [each and [next(each)[:length] for length in lengths] for each in arrays]
-            yield Passed(*parts)
+            yield UnitResult(*parts)
 
     def _step(self, lr_factor: float) -> float:
         """Returns the gradient's norm before it is clipped."""

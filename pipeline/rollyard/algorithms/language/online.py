@@ -7,7 +7,7 @@ import numpy as np
 
 from rollyard.algorithms.language import losses
 from rollyard.algorithms.language.groups import Group
-from rollyard.algorithms.language.learner import Passed, Step
+from rollyard.algorithms.language.learner import Step, UnitResult
 from rollyard.algorithms.language.objectives import Sample
 from rollyard.algorithms.language.trainer import LanguageTrainer, Metrics, mean_of
 from rollyard.config.schema import Experiment
@@ -100,7 +100,9 @@ class OnlineTrainer(LanguageTrainer):
         metrics["train/entropy"] = -float(np.concatenate(log_probs).mean())
         return Rollout(rows, log_probs, rewarded.total, np.flatnonzero(is_kept)), metrics
 
-    def update_for_epochs(self, samples: list[Sample], step: Step) -> tuple[list[Passed], Metrics]:
+    def update_for_epochs(
+        self, samples: list[Sample], step: Step
+    ) -> tuple[list[UnitResult], Metrics]:
         """One step an epoch. The first one's passes, which it returns, serve the later ones."""
         first, metrics = self.update([[sample] for sample in samples], step)
         epochs = [metrics]
@@ -196,6 +198,6 @@ class PPOTrainer(OnlineTrainer):
         self._is_calibrated = state["is_calibrated"]
 
 
-def _kl_of(passed: list[Passed]) -> Metrics:
+def _kl_of(passed: list[UnitResult]) -> Metrics:
     sums = [(each.log_probs[0] - each.reference[0]).sum() for each in passed if each.reference]
     return {"train/kl": float(np.mean(sums))} if sums else {}

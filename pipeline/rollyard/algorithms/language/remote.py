@@ -16,7 +16,7 @@ from rollyard.config.schema import Experiment
 from rollyard.nn.devices import Learners, training_device
 from rollyard.nn.language.loading import CPU
 from rollyard.sampling.actors import Actors
-from rollyard.tasks.language.spec import Run
+from rollyard.tasks.language.spec import ModelCall
 
 _IF_LOST = "{} was lost. It may have run out of memory, or its node has gone."
 # A trial has room for one group of learners, so its task uses the trainer's while that is open.
@@ -67,7 +67,9 @@ class EnvRunners(_RemoteGroup):
 
 
 @contextlib.contextmanager
-def on_learners(experiment: Experiment, weights: dict[str, Any]) -> Iterator[tuple[Run, Run]]:
+def on_learners(
+    experiment: Experiment, weights: dict[str, Any]
+) -> Iterator[tuple[ModelCall, ModelCall]]:
     with contextlib.ExitStack() as stack:
         if not _OPEN:
             stack.enter_context(contextlib.closing(RemoteLearners(experiment)))

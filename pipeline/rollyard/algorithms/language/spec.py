@@ -15,7 +15,7 @@ from rollyard.tasks.language.spec import (
     MINUS_LOSS,
     REWARD,
     LanguageAlgorithmSpec,
-    Run,
+    ModelCall,
     params_of,
 )
 
@@ -36,7 +36,7 @@ class ModelSpec(LanguageAlgorithmSpec):
 
     def on_learners(
         self, experiment: Experiment, weights: dict[str, Any]
-    ) -> AbstractContextManager[tuple[Run, Run]]:
+    ) -> AbstractContextManager[tuple[ModelCall, ModelCall]]:
         from rollyard.algorithms.language.remote import on_learners  # imports Ray
 
         return on_learners(experiment, weights)

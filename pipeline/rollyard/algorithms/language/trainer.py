@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.torch
 
 from rollyard.algorithms.language.groups import Group
-from rollyard.algorithms.language.learner import Passed, Step, Unit
+from rollyard.algorithms.language.learner import Step, Unit, UnitResult
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
@@ -26,6 +26,7 @@ from rollyard.tasks.language.spec import spec_of
 
 FORMAT_VERSION = 1
 _STATE_FILE, _TENSORS_FILE = "trainer.json", "learner.safetensors"
+_PLAIN_STEP = Step()  # with no KL penalty and no reference
 
 Metrics = dict[str, float]
 
@@ -75,12 +76,14 @@ class LanguageTrainer(Trainer):
         self._cases_taken += count
         return indices
 
-    def update(self, units: Sequence[Unit], step: Step = Step()) -> tuple[list[Passed], Metrics]:  # noqa: B008
+    def update(
+        self, units: Sequence[Unit], step: Step = _PLAIN_STEP
+    ) -> tuple[list[UnitResult], Metrics]:
         """One gradient step, unless there is nothing to learn from."""
         if not units:
             return [], {}
         factor = scheduled(1.0, self.params.lr_schedule, self.steps / self.experiment.steps)
-        passed: list[Passed] = self.learners.share(
+        passed: list[UnitResult] = self.learners.share(
             "update", list(units), step._replace(lr_factor=factor)
         )
         metrics = mean_of([each.metrics or {} for each in passed])
@@ -127,9 +130,8 @@ class LanguageTrainer(Trainer):
         if state["format_version"] > FORMAT_VERSION:
             raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
         self._origin.require_start(state["fingerprint"], str(self.experiment.model))
-        if (
-            state["split"] != self._origin.split
-        ):  # the data has changed, and what was held out stays so
+        # The data has changed since. What was held out then stays held out.
+        if state["split"] != self._origin.split:
             self._use(Dataset(self.experiment, Split(**state["split"])))
             self._origin = replace(self._origin, split=state["split"])
         self.steps, self._cases_taken = state["steps"], state["cases_taken"]

@@ -129,26 +129,27 @@ class LanguageModel:
         logits: Tensor = self.call(**batch.inputs).logits
         return logits.float()
 
-    @torch.no_grad()
     def log_probs(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[np.ndarray]:
         """Those of each row's completion, token by token."""
-        found: dict[int, np.ndarray] = {}
-        for batch in self.batches([[row] for row in rows]):
-            values = self.forward(batch, temperature).log_probs.numpy(force=True)
-            found |= dict(zip(batch.units, values, strict=not batch.is_filler))
-        return [found[index][: len(row.completion)] for index, row in enumerate(rows)]
+        padded = self._for_each(rows, lambda batch: self.forward(batch, temperature).log_probs)
+        return [each[: len(row.completion)] for row, each in zip(rows, padded, strict=True)]
 
-    @torch.no_grad()
     def scores(self, rows: Sequence[Tokens]) -> list[np.ndarray]:
         """A classifier's logits for each row."""
-        found: dict[int, np.ndarray] = {}
-        for batch in self.batches([[row] for row in rows]):
-            values = self.forward_scores(batch).numpy(force=True)
-            found |= dict(zip(batch.units, values, strict=not batch.is_filler))
-        return [found[index] for index in range(len(rows))]
+        return self._for_each(rows, self.forward_scores)
 
     def tensor(self, array: Any) -> Tensor:
         return torch.as_tensor(array, device=self.device)
+
+    @torch.no_grad()
+    def _for_each(
+        self, rows: Sequence[Tokens], compute: Callable[[Batch], Tensor]
+    ) -> list[np.ndarray]:
+        found: dict[int, np.ndarray] = {}
+        for batch in self.batches([[row] for row in rows]):
+            values = compute(batch).numpy(force=True)
+            found |= dict(zip(batch.units, values, strict=not batch.is_filler))
+        return [found[index] for index in range(len(rows))]
 
     def _trees(self, units: Sequence[Sequence[Tokens]], lines: list[list[int]]) -> Batch:
         by_line = [[row for index in line for row in units[index]] for line in lines]
@@ -198,7 +199,7 @@ class LanguageModel:
         return Batch(units, inputs, *tensors)
 
 
-class Scorer(LanguageModel):
+class ScoringModel(LanguageModel):
     """A classifier or a reward model, which reads each row whole and on its own."""
 
     longest_in_a_tree = 0
@@ -221,7 +222,7 @@ def open_model(
     module = load_module(tokenizer.source, purpose, device, dtype)
     if purpose != "generator":  # it finds a row's last token by this
         module.config.get_text_config().pad_token_id = tokenizer.pad
-    kind = LanguageModel if purpose == "generator" else Scorer
+    kind = LanguageModel if purpose == "generator" else ScoringModel
     return kind(module, tokenizer.pad, device, is_mixed_precision, micro_batch_tokens)
 
 

@@ -16,7 +16,7 @@ from rollyard.tasks.language.dataset import Case, Dataset
 from rollyard.tasks.language.models import device_of_trial, placement_in_trial, run_here
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
-from rollyard.tasks.language.spec import Run, params_of, spec_of
+from rollyard.tasks.language.spec import ModelCall, params_of, spec_of
 
 
 class Sampler:
@@ -33,7 +33,7 @@ class Sampler:
 
     def complete(
         self,
-        run: Run,
+        run: ModelCall,
         cases: Sequence[Case],
         purpose: Episodes,
         steps: int = 0,
@@ -93,7 +93,7 @@ class Sampler:
         return Tokens(tokenizer.shortened(ids, limit))
 
     @functools.cached_property
-    def _start(self) -> Run:
+    def _start(self) -> ModelCall:
         place = placement_in_trial(self._experiment)
         return run_here(open_model(self._dataset.tokenizer, "generator", *place))
 

@@ -17,7 +17,7 @@ from rollyard.nn.language.tuning import Tuning
 from rollyard.policy.loading import is_compact
 from rollyard.storage.finding import policy_folder_in
 from rollyard.storage.run_folder import RunFolder, runs_under
-from rollyard.tasks.language.spec import Run, params_of, spec_of
+from rollyard.tasks.language.spec import ModelCall, params_of, spec_of
 
 
 def starting_model(experiment: Experiment) -> Source:
@@ -51,7 +51,7 @@ def placement_in_trial(experiment: Experiment) -> tuple[torch.device, bool, int]
     return device, uses_bfloat16(params.mixed_precision, device), params.micro_batch_tokens
 
 
-def run_here(model: LanguageModel) -> Run:
+def run_here(model: LanguageModel) -> ModelCall:
     return lambda function, *arguments: function(model, *arguments)
 
 

@@ -18,7 +18,7 @@ from rollyard.reports.statistics import Interval, mean_interval, share_interval
 from rollyard.seeds import Episodes
 from rollyard.tasks.language.completions import Sampler, figures_of, hacking_warning
 from rollyard.tasks.language.dataset import Case, Dataset
-from rollyard.tasks.language.spec import ACCURACY, REWARD, Run, params_of, spec_of
+from rollyard.tasks.language.spec import ACCURACY, REWARD, ModelCall, params_of, spec_of
 
 _SHOWN, _MOST_SHOWN_CHARACTERS = 20, 2000
 # Where the score needs no completions, this many are sampled to show what they are like.
@@ -55,13 +55,15 @@ class Scorer:
     """`policy` and `start` run the two models. For the starting model's outcome, both are it."""
 
     def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
-        self._experiment, self._spec, self.dataset = experiment, spec_of(experiment), dataset
+        self.experiment, self._spec, self.dataset = experiment, spec_of(experiment), dataset
         self._sampler = Sampler(experiment, dataset)
         self.notices = self._sampler.notices
         self._cases: dict[Episodes, list[Case]] = {}
         self._references: dict[Episodes, np.ndarray] = {}
 
-    def outcome(self, policy: Run, start: Run, purpose: Episodes, is_greedy: bool) -> Outcome:
+    def outcome(
+        self, policy: ModelCall, start: ModelCall, purpose: Episodes, is_greedy: bool
+    ) -> Outcome:
         """REPORT is on the held-out prompts. Any other purpose is on those that choose."""
         cases = self._cases_for(purpose)
         if self._spec.measure == REWARD:
@@ -83,7 +85,7 @@ class Scorer:
         found.figures["chosen_is_likelier"] = float(likelier.means.mean())
         return found
 
-    def score(self, policy: Run, start: Run, is_greedy: bool) -> Score:
+    def score(self, policy: ModelCall, start: ModelCall, is_greedy: bool) -> Score:
         after, before = (
             self.outcome(m, start, Episodes.REPORT, is_greedy) for m in (policy, start)
         )
@@ -133,7 +135,7 @@ class Scorer:
     def _cases_for(self, purpose: Episodes) -> list[Case]:
         if purpose in self._cases:
             return self._cases[purpose]
-        settings = self._experiment.evaluation
+        settings = self.experiment.evaluation
         cases = self.dataset.report if purpose == Episodes.REPORT else self.dataset.selection
         if self._spec.measure == REWARD:
             wanted = (
@@ -151,18 +153,25 @@ class Scorer:
         self._cases[purpose] = cases
         return cases
 
-    def _sampled_anyway(self, policy: Run, start: Run, is_greedy: bool) -> list[Outcome]:
+    def _sampled_anyway(
+        self, policy: ModelCall, start: ModelCall, is_greedy: bool
+    ) -> list[Outcome]:
         cases = [case for case in _one_for_each_prompt(self.dataset.report) if case.prompt]
         if self._spec.is_reward_model or not cases:
             return []
-        if not self._experiment.reward:
+        if not self.experiment.reward:
             cases = cases[:_SAMPLED_ANYWAY]
         # Other random numbers than those that may have made the pairs.
         purpose = Episodes.RECORDING
         return [self._of_completions(m, start, cases, purpose, is_greedy) for m in (policy, start)]
 
     def _of_completions(
-        self, policy: Run, start: Run, cases: list[Case], purpose: Episodes, is_greedy: bool
+        self,
+        policy: ModelCall,
+        start: ModelCall,
+        cases: list[Case],
+        purpose: Episodes,
+        is_greedy: bool,
     ) -> Outcome:
         completions, answers = self._sampler.complete(policy, cases, purpose, is_greedy=is_greedy)
         found = Outcome(cases, np.full(len(cases), np.nan))
@@ -175,11 +184,11 @@ class Scorer:
                 Tokens(self.dataset.tokenizer.shortened(case.prompt, limit), each.ids)
                 for case, each in zip(cases, completions, strict=True)
             ]
-            reference = _log_probs(start, rows, params_of(self._experiment).temperature)
+            reference = _log_probs(start, rows, params_of(self.experiment).temperature)
             kl = np.array([each.log_probs.sum() for each in completions]) - reference
             found.figures["kl"], found.columns["kl"] = float(kl.mean()), kl.tolist()
         found.figures |= figures_of(completions)
-        if self._experiment.reward:
+        if self.experiment.reward:
             rewarded = self._sampler.rewards(answers, purpose)
             found.values = rewarded.total
             found.figures |= rewarded.means
@@ -207,7 +216,7 @@ def _lead_interval(own: np.ndarray, rival: np.ndarray) -> Interval:
     return float(leads[0] - below), float(leads[0] + above)
 
 
-def _log_probs(run: Run, rows: list[Tokens], temperature: float = 1.0) -> np.ndarray:
+def _log_probs(run: ModelCall, rows: list[Tokens], temperature: float = 1.0) -> np.ndarray:
     return np.array(
         [each.sum(dtype=float) for each in run(LanguageModel.log_probs, rows, temperature)]
     )

@@ -13,7 +13,7 @@ from rollyard.core.interfaces import AlgorithmSpec, Task
 REWARD, ACCURACY, MINUS_LOSS = "reward", "preference accuracy", "minus the loss"
 
 # Calls `function(model, items, *arguments)`, which answers for each item, wherever the model is.
-Run = Callable[..., list[Any]]
+ModelCall = Callable[..., list[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class LanguageAlgorithmSpec(AlgorithmSpec):
     @abc.abstractmethod
     def on_learners(
         self, experiment: Experiment, weights: dict[str, Any]
-    ) -> AbstractContextManager[tuple[Run, Run]]:
+    ) -> AbstractContextManager[tuple[ModelCall, ModelCall]]:
         """The model with these trained weights, and the starting one, on a trial's learners."""
 
 

@@ -18,7 +18,7 @@ from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.source import users_code
 from rollyard.seeds import Episodes
 from rollyard.storage.journal import Event, series
-from rollyard.tasks.language.spec import REWARD, Run, spec_of
+from rollyard.tasks.language.spec import REWARD, ModelCall, spec_of
 
 if TYPE_CHECKING:
     from rollyard.policy.language import LanguagePolicy
@@ -46,7 +46,7 @@ class LanguageTask(Task):
         from rollyard.tasks.language.completions import hacking_warning
 
         scorer = self._opened(policy := self.adopt(policy))
-        with self._running(policy, self.experiment) as (run, start):
+        with self._running(policy, scorer) as (run, start):
             found = scorer.outcome(run, start, Episodes.SELECTION, not policy.sampled)
             if self._of_start is None:
                 self._of_start = scorer.outcome(
@@ -79,8 +79,9 @@ class LanguageTask(Task):
     def quick_score(self, policy: Policy) -> Evaluation:
         """It is on the prompts that choose, so that a search never sees the held-out ones."""
         policy = self.adopt(policy)
-        with self._running(policy, self.experiment) as (run, start):
-            found = self._opened(policy).outcome(run, start, Episodes.RECORDING, not policy.sampled)
+        scorer = self._opened(policy)
+        with self._running(policy, scorer) as (run, start):
+            found = scorer.outcome(run, start, Episodes.RECORDING, not policy.sampled)
         return Evaluation(policy, float(found.means.mean()))
 
     def score(self, policy: Policy) -> Score:
@@ -92,7 +93,7 @@ class LanguageTask(Task):
         if not (experiment := self.experiment).resources.gpus:
             experiment = changed(experiment, {"params.mixed_precision": False}, "the score")
         scorer = Scorer(experiment, Dataset(experiment, Split(**policy.origin.split)))
-        with self._running(policy, experiment) as (run, start):
+        with self._running(policy, scorer) as (run, start):
             return scorer.score(run, start, not policy.sampled)
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
@@ -132,24 +133,23 @@ class LanguageTask(Task):
 
     @contextlib.contextmanager
     def _running(
-        self, policy: "LanguagePolicy", experiment: Experiment
-    ) -> Iterator[tuple[Run, Run]]:
+        self, policy: "LanguagePolicy", scorer: "Scorer"
+    ) -> Iterator[tuple[ModelCall, ModelCall]]:
         """The policy and the starting model. Where there are learners, they have the room."""
         from rollyard.nn.language.loading import fingerprint
         from rollyard.nn.language.model import open_model
-        from rollyard.nn.language.tokenizer import Tokenizer
         from rollyard.tasks.language import models
 
+        experiment = scorer.experiment
         if experiment.resources.learners:
             assert policy.weights is not None
             with spec_of(experiment).on_learners(experiment, policy.weights) as both:
                 yield both
             return
         place = models.placement_in_trial(experiment)
-        tokenizer = Tokenizer(models.starting_model(experiment))
-        start = open_model(tokenizer, models.purpose_of(experiment), *place)
+        start = open_model(scorer.dataset.tokenizer, models.purpose_of(experiment), *place)
         policy.origin.require_start(fingerprint(start.module), str(experiment.model))
-        yield models.run_here(policy.model(*place)), models.run_here(start)
+        yield models.run_here(policy.over(start)), models.run_here(start)
 
 
 def _check(experiment: Experiment, plan: Plan) -> Checked:
