@@ -49,7 +49,8 @@ def test_a_killed_run_resumes_to_the_same_curve_and_its_model_opens_anywhere(tmp
     stored = Path(client.download_artifacts(result["mlflow_run_id"], "", str(tmp_path)))
     assert (stored / "completions.txt").read_text().count("\nAfter: ") == 20
     model = mlflow.pyfunc.load_model(str(stored / "policy"))
-    assert model.predict(pd.DataFrame({"prompt": ["my film was"]}), {"sample": False}) == [expected]
+    prompts = pd.DataFrame({"prompt": ["my film was"] * 100})  # so many samples would differ
+    assert model.predict(prompts, {"sample": False}) == [expected] * 100
 
 
 def test_a_sweep_on_ray_confirms_its_winner(tmp_path):

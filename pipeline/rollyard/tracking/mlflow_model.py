@@ -40,7 +40,8 @@ def save_model(policy_dir: Path, folder: Path) -> None:
         for file in sorted(_PACKAGE.rglob("*.py")):
             archive.write(file, "rollyard" / file.relative_to(_PACKAGE))
     model = Model(
-        signature=_signature(description, spaces[1]) if spaces else None,
+        # Without one, MLflow would drop the params of `predict`.
+        signature=_signature(description, spaces[1] if spaces else None),
         metadata={"observation_space": f"{spaces[0]!s:.2000}"} if spaces else None,
     )
     mlflow.pyfunc.add_to_model(
