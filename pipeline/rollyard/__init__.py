@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rollyard.api.tables import history, runs
     from rollyard.api.training import resume, train, train_seeds, tune
     from rollyard.core.scores import Score
-    from rollyard.environment.compiled import CompiledEnv, CompiledParallelEnv
+    from rollyard.environment.compiled import CompiledEnv, CompiledGame, CompiledParallelEnv
     from rollyard.policy.policy import SingleAgentPolicy as Policy
     from rollyard.policy.team import Team
     from rollyard.tasks.recording import Recording
@@ -23,6 +23,7 @@ __version__ = "0.2.0"
 __all__ = [
     "CompareResult",
     "CompiledEnv",
+    "CompiledGame",
     "CompiledParallelEnv",
     "InputError",
     "Policy",
@@ -52,6 +53,7 @@ __all__ = [
 # Imported on first use, so that `--help` and a mistyped key answer at once.
 _HOMES = {
     "CompiledEnv": "environment.compiled:CompiledEnv",
+    "CompiledGame": "environment.compiled:CompiledGame",
     "CompiledParallelEnv": "environment.compiled:CompiledParallelEnv",
     "Team": "policy.team:Team",
     "Policy": "policy.policy:SingleAgentPolicy",

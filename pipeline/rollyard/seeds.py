@@ -35,6 +35,7 @@ class Draws(enum.IntEnum):
     BONUS = 20
     OPPONENTS = 21
     TOKENS = 22
+    DISCRIMINATOR = 23
 
 
 def episode_seeds(seed: int, purpose: Episodes, indices: range, env_steps: int = 0) -> list[int]:

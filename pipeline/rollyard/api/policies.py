@@ -31,12 +31,12 @@ from rollyard.core.variables import MLFLOW_NO_TELEMETRY, expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
 from rollyard.policy.loading import StartingPolicy, is_compact, read_policy, stored_spaces
+from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
 from rollyard.storage.finding import fetched, policy_folder_in
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
 from rollyard.tasks.env_task import EnvTask
-from rollyard.tasks.rules import Rule
 from rollyard.tracking.addresses import sqlite_file, tracking_address
 
 if TYPE_CHECKING:

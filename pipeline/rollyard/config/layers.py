@@ -16,6 +16,8 @@ from rollyard.core.errors import InputError
 from rollyard.core.registry import ALGORITHMS, rllib_version, spec_for
 
 # No default or preset sets these, so a null for one can only mean "without it".
+# Gradients must reach back from one episode to the ones before.
+_FOR_META = {"policy": {"memory": "gru"}, "params": {"sequence_steps": 128}}
 _CLEARED_BY_NULL = (
     ("objective", "subject_to"),
     ("objective",),
@@ -86,6 +88,8 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
         layers.append(Layer("defaults", {"agents": {}}))
     spec = spec_for(name, merge([*layers, Layer("", dict(asked))]).get("params"), has_agents)
     layers.append(Layer("defaults", spec.defaults))
+    if asked.get("meta") is not None and "meta" in spec.uses:
+        layers.append(Layer("meta", _FOR_META))
     if str(asked.get("preset", "auto")).lower() == "auto":
         layers.append(_preset_layer(asked, spec.presets))
     runners, fields = _section(asked, ["resources"]).get("env_runners"), spec.params.model_fields

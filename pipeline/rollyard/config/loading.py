@@ -106,7 +106,7 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     values = dict(layer.values)
     if "env" in values:
         values["env"] = anchor(values["env"])
-    for key in {"dataset", "init_from"} & values.keys():
+    for key in {"dataset", "init_from", "reward_from"} & values.keys():
         values[key] = anchor_path(values[key])
     if isinstance(given := values.get("evaluation"), dict) and "dataset" in given:
         values["evaluation"] = given | {"dataset": anchor_path(given["dataset"])}
@@ -129,6 +129,8 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     if isinstance(agents := values.get("agents"), dict) and isinstance(agents.get("fixed"), dict):
         fixed = {name: anchored_player(each, folder) for name, each in agents["fixed"].items()}
         values["agents"] = agents | {"fixed": fixed}
+    if isinstance(options := values.get("options"), dict):
+        values["options"] = {name: anchored_player(each, folder) for name, each in options.items()}
     if isinstance(params := values.get("params"), dict) and isinstance(params.get("rllib"), dict):
         values["params"] = params | {"rllib": {k: anchor(v) for k, v in params["rllib"].items()}}
     if isinstance(values.get("wrappers"), list):

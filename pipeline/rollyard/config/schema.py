@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,13 +16,12 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from rollyard.config.agents import AgentSettings, is_rule, is_run
+from rollyard.config.conflicts import check_conflicts
 from rollyard.config.fields import (
     AnyCase,
-    ConflictError,
     Convolution,
     Count,
     Keywords,
-    MissingEnvError,
     Number,
     OrEmpty,
     OrNoKeys,
@@ -39,14 +38,10 @@ from rollyard.config.goals import Objective, Stage, StopSettings
 from rollyard.config.layers import overlay
 from rollyard.config.params import EnvParams, Params
 from rollyard.config.rewards import Rewards, is_folder
-from rollyard.config.secrets import secrets_in
 from rollyard.config.tags import Tags
 from rollyard.core.interfaces import AlgorithmSpec, Task
 from rollyard.core.registry import (
     ALGORITHMS,
-    algorithms_for_agents,
-    algorithms_for_models,
-    algorithms_using,
     spec_for,
 )
 
@@ -105,14 +100,15 @@ def _changes(value: Any) -> Any:
     return dotted(value, ("params", "env_config")) if isinstance(value, dict) else value
 
 
-def _scenario_name(name: Any) -> str:
+def _name(name: Any) -> str:
     """It becomes part of a metric's name. A year is a good one, and YAML reads that as a number."""
     if not re.fullmatch(r"\w[\w -]{0,59}", str(name)):
         raise ValueError("expected a name of up to 60 letters, digits, spaces and dashes")
     return str(name)
 
 
-Scenarios = dict[Annotated[str, BeforeValidator(_scenario_name)], Keywords]
+Name = Annotated[str, BeforeValidator(_name)]
+Scenarios = dict[Name, Keywords]
 
 
 class PolicySettings(Section):
@@ -143,6 +139,10 @@ class EvaluationSettings(Section):
     env_config: dict[str, Any] | None = None
     actions: Annotated[Literal["auto", "greedy", "sampled"], AnyCase] = "auto"
     scenarios: Annotated[Scenarios, Field(max_length=50), OrNoKeys] = {}
+
+
+class MetaSettings(Section):
+    episodes: Annotated[Count, Field(ge=2, le=1000)]
 
 
 class Resources(Section):
@@ -178,27 +178,6 @@ class Search(Section):
         return self.method in ("pbt", "pb2")
 
 
-# An algorithm reads only those of these that its spec `uses`.
-ENV_SETTINGS = frozenset(
-    {"env", "env_config", "max_episode_steps", "wrappers", "action_masks", "objective"}
-    | {"evaluation.baseline", "evaluation.scenarios"}
-)
-POLICY_SETTINGS = frozenset(f"policy.{key}" for key in PolicySettings.model_fields)
-MODEL_SETTINGS = frozenset(
-    {"model", "model_revision", "trust_remote_code", "reward", "evaluation.dataset"}
-)
-OPTIONAL_SETTINGS = (
-    *sorted(ENV_SETTINGS | POLICY_SETTINGS),
-    *("dataset", "init_from", "info_metrics", "curriculum"),
-    *("resources.env_runners", "resources.learners", "resources.gpus"),
-)
-_FOR_ENVS = (
-    *OPTIONAL_SETTINGS,
-    *("agents", "keep_normalizers", "evaluation.max_steps", "evaluation.env_config"),
-    *("resources.env_copies", "resources.step_timeout"),
-)
-
-
 class Experiment(Section):
     name: Annotated[Text, Field(max_length=200)] | None = None
     env: Text | None = None
@@ -216,6 +195,10 @@ class Experiment(Section):
     agents: AgentSettings | None = None  # None until the env is known to have several
     dataset: Text | None = None
     init_from: Text | None = None
+    reward_from: Text | None = None
+    meta: MetaSettings | None = None
+    options: Annotated[dict[Name, Text], Field(max_length=100), OrNoKeys] = {}
+    option_steps: Count = 10
     preset: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     steps: Count = 1_000_000
     target_return: Number | None = None
@@ -261,9 +244,10 @@ class Experiment(Section):
 
     @property
     def other_runs(self) -> list[str]:
-        """The folders of the fixed agents, the opponent, and any model that is not on the Hub."""
+        """The folders of the players, of a recovered reward, and of models not on the Hub."""
         models = filter(None, [self.model, *(reward.model_name for reward in self.reward)])
-        return [*filter(is_run, self._players), *filter(is_folder, models)]
+        runs = [*filter(is_run, self._players), *filter(None, [self.reward_from])]
+        return [*runs, *filter(is_folder, models)]
 
     @property
     def datasets(self) -> list[str]:
@@ -272,7 +256,7 @@ class Experiment(Section):
     @property
     def _players(self) -> list[str]:
         fixed = self.agents.fixed.values() if self.agents else ()
-        return [*fixed, *filter(None, [self.evaluation.opponent])]
+        return [*fixed, *self.options.values(), *filter(None, [self.evaluation.opponent])]
 
     @property
     def point_spacing(self) -> int:
@@ -304,125 +288,6 @@ class Experiment(Section):
         return spec.params.model_validate(given)
 
     @model_validator(mode="after")
-    def _has_an_env_or_a_model(self) -> Self:
-        if self.model is not None and self.env is not None:
-            raise ConflictError(["env", "model"], "an experiment has one of these, never both.")
-        if self.model is not None and not self.spec.takes_model:
-            raise ConflictError(
-                ["algorithm", "model"],
-                f"{self.algorithm} does not train a language model. These do: "
-                f"{', '.join(algorithms_for_models())}.",
-            )
-        if self.model is None and self.spec.takes_model:
-            raise ConflictError(
-                ["algorithm"],
-                f"{self.algorithm} trains a language model. In place of an env, add a line such as "
-                "`model: HuggingFaceTB/SmolLM2-135M-Instruct`.",
-            )
-        if self.model is None and (given := self._given_among(sorted(MODEL_SETTINGS))):
-            raise ConflictError(
-                given[:1], "this is for a language model. Name one as `model`, or leave this out."
-            )
-        return self
-
-    def _given_among(self, keys: Iterable[str]) -> list[str]:
-        """Those of the dotted keys that are not at their default."""
-        given = []
-        for key in keys:
-            section, _, setting = key.rpartition(".")
-            holder = getattr(self, section) if section else self
-            if getattr(holder, setting) != type(holder).model_fields[setting].default:
-                given.append(key)
-        return given
-
-    @model_validator(mode="after")
-    def _algorithm_can_use_it(self) -> Self:
-        """A setting that would have no effect is refused."""
-        name, spec = self.algorithm, self.spec
-        if self.env is None and "env" in spec.uses:
-            raise MissingEnvError
-        if spec.takes_model and (unused := set(self._given_among(_FOR_ENVS)) - spec.uses):
-            raise ConflictError(
-                [min(unused)], "a language model has no use for this. Leave it out."
-            )
-        if self.agents is not None and not spec.takes_agents:
-            who = f"RLlib's {name}" if name in algorithms_for_agents() else name
-            raise ConflictError(
-                ["algorithm"],
-                f"{who} trains one agent, and this env has several. These take several: "
-                f"{', '.join(algorithms_for_agents())}.",
-            )
-        if self.evaluation.opponent is not None and not spec.takes_agents:
-            raise ConflictError(
-                ["evaluation.opponent"], "this is for an env with several agents. Leave it out."
-            )
-        if self.evaluation.actions == "sampled" and not spec.can_sample:
-            raise ConflictError(
-                ["algorithm", "evaluation.actions"],
-                f"{name} learns no distribution to sample. Use auto.",
-            )
-        for key in self._given_among(OPTIONAL_SETTINGS):
-            if key not in spec.uses:
-                if spec.takes_agents:
-                    raise ConflictError(
-                        [key], f"with several agents, {name} has no use for this. Leave it out."
-                    )
-                if key in ALGORITHMS[name].uses:
-                    raise ConflictError(
-                        ["params.engine", key],
-                        f"RLlib's {name} has no use for {key}. Leave it out, or set params.engine "
-                        "to auto and leave params.rllib out.",
-                    )
-                raise ConflictError(
-                    ["algorithm", key],
-                    f"{name} has no use for {key}. Leave it out, or choose from "
-                    f"{', '.join(algorithms_using(key))}.",
-                )
-        spec.check_settings(self)
-        return self
-
-    @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
-        if self.resources.env_copies == "one_at_a_time" and self.num_envs > 1:
-            raise ConflictError(
-                ["params.num_envs", "resources.env_copies"],
-                "only one copy of the env can be open at a time. Set params.num_envs to 1.",
-            )
-        if self.model is None and self.num_envs < self.resources.env_runners:
-            raise ConflictError(
-                ["params.num_envs", "resources.env_runners"],
-                f"{self.num_envs} envs cannot be shared among "
-                f"{self.resources.env_runners} env runners. Give each runner at least one.",
-            )
-        if self.model is None and self.num_envs < self.resources.learners:
-            raise ConflictError(
-                ["params.num_envs", "resources.learners"],
-                f"{self.num_envs} envs cannot be shared among {self.resources.learners} "
-                "learners. Give each learner at least one.",
-            )
-        if self.resources.learners > 1 and 0 < self.resources.gpus < 1:
-            raise ConflictError(
-                ["resources.gpus", "resources.learners"],
-                "each of several learners needs a card of its own. Set gpus to 1 or 0.",
-            )
-        if any(stage.until_return is None for stage in self.curriculum[:-1]):
-            raise ConflictError(
-                ["curriculum"], "each stage but the last needs an until_return, or it never ends."
-            )
-        has_window = self.policy.memory_steps != PolicySettings().memory_steps
-        if has_window and self.policy.memory != "transformer":
-            raise ConflictError(
-                ["policy.memory_steps", "policy.memory"],
-                "only a transformer attends to a number of steps. Leave the first out.",
-            )
-        if self.policy.custom_config and not self.policy.custom:
-            raise ConflictError(["policy.custom_config"], "this is for a policy.custom; name one.")
-        if secrets_in(self.policy.custom_config):
-            raise ConflictError(
-                ["policy.custom_config"],
-                "this is saved with the policy, so it must hold no secret. Pass that through "
-                "runtime_env.env_vars.",
-            )
-        if "://" in self.storage and not self.storage.startswith(("s3://", "gs://")):
-            raise ConflictError(["storage"], "this must be a folder, or start with s3:// or gs://.")
+    def _has_no_conflicts(self) -> Self:
+        check_conflicts(self)
         return self

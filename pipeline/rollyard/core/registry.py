@@ -11,9 +11,13 @@ from importlib.metadata import entry_points
 
 from rollyard.core.interfaces import AlgorithmSpec, Policy
 
-_FAMILIES = ("ppo", "off_policy", "rllib_builtin", "tabular", "multi_agent", "language")
+_FAMILIES = (
+    *("ppo", "off_policy", "rllib_builtin", "tabular"),
+    *("multi_agent", "planning", "imitation", "language"),
+)
 _POLICY_KINDS = {
     "single_agent": "rollyard.policy.policy:SingleAgentPolicy",
+    "options": "rollyard.policy.options:OptionsPolicy",
     "multi_agent": "rollyard.policy.team:Team",
     "language": "rollyard.policy.language:LanguagePolicy",
 }
@@ -62,7 +66,10 @@ def spec_for(
     engine = given.get("engine", "rllib" if "rllib" in given else "auto")
     if str(engine).lower() == "rllib" or given.get("rllib"):
         return rllib_version(name) or ALGORITHMS[name]
-    return (has_agents and _other_version("multi_agent", name)) or ALGORITHMS[name]
+    if has_agents:
+        for_agents = _other_version("multi_agent", name) or _other_version("planning", name)
+        return for_agents or ALGORITHMS[name]
+    return ALGORITHMS[name]
 
 
 def algorithms_for_agents() -> list[str]:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Interval = tuple[float, float]
-_MOST_AGENT_CURVES = 32
+_MOST_CURVES = 32
 _OF_AGENTS = "agent_return_means", "opponent", "wins", "draws", "losses"
 
 
@@ -51,6 +51,15 @@ class LanguageScore:
 
 
 @dataclass(frozen=True)
+class EpisodeScore:
+    """With `meta`, the return of one of each task's episodes, over the held-out tasks."""
+
+    return_mean: float
+    return_ci95: Interval
+    baseline_return_mean: float | None = None
+
+
+@dataclass(frozen=True)
 class Score:
     """`return_ci95` covers the variance between episodes, not between training seeds.
 
@@ -62,6 +71,7 @@ class Score:
     `scenarios` has a score for each of `evaluation.scenarios`, apart from any `failed_scenarios`.
     For a language model an episode is a held-out completion or example, the baseline is the
     starting model, and there is no random policy.
+    With `meta` an episode is a whole task, and `adaptation` has the task's own episodes in order.
     """
 
     episodes: int
@@ -82,6 +92,7 @@ class Score:
     draws: int | None = None
     losses: int | None = None
     language: LanguageScore | None = field(default=None, hash=False)
+    adaptation: list[EpisodeScore] | None = field(default=None, hash=False)
     # The "table" of episodes and the report's "examples". It is too large for the JSON and for
     # `repr`, so it is no field.
     _details: InitVar[dict[str, Any] | None] = None
@@ -130,6 +141,8 @@ class Score:
             plain["objective"] = ObjectiveScore(**_with_intervals(plain["objective"]))
         if plain.get("language") is not None:
             plain["language"] = LanguageScore(**plain["language"])
+        if plain.get("adaptation") is not None:
+            plain["adaptation"] = [EpisodeScore(**_with_intervals(e)) for e in plain["adaptation"]]
         scenarios = {name: cls.from_json(each) for name, each in plain.pop("scenarios", {}).items()}
         return cls(**plain, scenarios=scenarios)
 
@@ -156,12 +169,16 @@ def details_of(score: Score) -> dict[str, Any]:
 
 def as_json(score: Score) -> dict[str, Any]:
     scenarios = {name: as_json(each) for name, each in score.scenarios.items()}
-    fields = {k: v for k, v in asdict(score).items() if k not in (*_OF_AGENTS, "language")}
+    fields = {
+        k: v for k, v in asdict(score).items() if k not in (*_OF_AGENTS, "language", "adaptation")
+    }
     return fields | about_the_task(score) | {"scenarios": scenarios, "warnings": score.warnings}
 
 
 def about_the_task(score: Score) -> dict[str, Any]:
-    """The keys that a result's JSON has only with several agents, or with a language model."""
+    """The keys that a result's JSON has only with several agents, a language model or `meta`."""
+    if score.adaptation is not None:
+        return {"adaptation": list(map(asdict, score.adaptation))}
     if score.language is not None:
         return {"language": asdict(score.language)}
     return {name: getattr(score, name) for name in _OF_AGENTS} if score.agent_return_means else {}
@@ -191,6 +208,8 @@ def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
     }
     values |= {"wins": score.wins, "draws": score.draws, "losses": score.losses}
     values |= agent_metrics(score.agent_return_means or {})
+    for number, episode in enumerate((score.adaptation or [])[:_MOST_CURVES], 1):
+        values[f"episode/{number}/return_mean"] = episode.return_mean
     if score.language is not None:
         values |= score.language.policy
         values |= {f"start/{name}": value for name, value in score.language.start.items()}
@@ -207,7 +226,7 @@ def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
 
 def agent_metrics(means: dict[str, float], prefix: str = "") -> dict[str, float]:
     """A metric for each of the first agents' mean returns."""
-    first = list(means.items())[:_MOST_AGENT_CURVES]
+    first = list(means.items())[:_MOST_CURVES]
     return {f"{prefix}agent/{agent}/return_mean": mean for agent, mean in first}
 
 

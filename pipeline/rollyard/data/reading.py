@@ -84,7 +84,9 @@ def read_dataset(
     encoder: ObservationEncoder,
     decoder: ActionDecoder,
     say: Callable[[str], None] = lambda notice: None,
+    has_rewards: bool = True,
 ) -> Dataset:
+    """Without `has_rewards` they are all zero, and their column is not read."""
     parts, room = [], most_steps(encoder)
     try:
         minari = minari_folder(path, local_path(path))
@@ -95,7 +97,7 @@ def read_dataset(
                     "Leave some episodes out."
                 )
             if sheet.size:
-                parts.append(vars(_steps_in(sheet, encoder, decoder)).values())
+                parts.append(vars(_steps_in(sheet, encoder, decoder, has_rewards)).values())
                 room -= sheet.size
             for notice in sheet.notices:
                 say(notice)
@@ -107,10 +109,10 @@ def read_dataset(
 
 
 def read_dataset_with_notices(
-    path: str, encoder: ObservationEncoder, decoder: ActionDecoder
+    path: str, encoder: ObservationEncoder, decoder: ActionDecoder, has_rewards: bool = True
 ) -> tuple[Dataset, list[str]]:
     notices: list[str] = []
-    dataset = read_dataset(path, encoder, decoder, notices.append)
+    dataset = read_dataset(path, encoder, decoder, notices.append, has_rewards)
     if others := ", ".join(file.name for file in files_of(path)[1]):
         notices.append(f"dataset: only Parquet and CSV are read, so not {others:.200}.")
     return dataset, notices
@@ -137,17 +139,24 @@ def files_of(path: str) -> tuple[list[Path], list[Path]]:
     return read, [file for file in files if file.suffix.lower() not in SUFFIXES]
 
 
-def _steps_in(sheet: Sheet, encoder: ObservationEncoder, decoder: ActionDecoder) -> Dataset:
+def _steps_in(
+    sheet: Sheet, encoder: ObservationEncoder, decoder: ActionDecoder, has_rewards: bool
+) -> Dataset:
     seen, acted = columns.observation_columns(encoder), columns.action_columns(decoder)
     reached = columns.observation_columns(encoder, "next_obs")
     has_next = any(sheet.find(name) is not None for name in reached.names)
-    names = [*REQUIRED, *seen.names, *acted.names]
+    names = [name for name in REQUIRED if has_rewards or name != "reward"] + [
+        *seen.names,
+        *acted.names,
+    ]
     _require_columns(sheet, names + reached.names if has_next else names)
     sheet.require_one_decimal_mark()
     terminated = _flags(sheet, "terminated")
     over = terminated | (sheet.find("truncated") is not None and _flags(sheet, "truncated"))
-    rewards = sheet.numbers("reward")
-    sheet.require("reward", np.abs(rewards) < _LARGEST, "a finite number")
+    rewards = np.zeros(sheet.size)
+    if has_rewards:
+        rewards = sheet.numbers("reward")
+        sheet.require("reward", np.abs(rewards) < _LARGEST, "a finite number")
     features, jumps = columns.to_features(encoder, _values(sheet, seen)), np.zeros(sheet.size, bool)
     if has_next:
         next_features = columns.to_features(encoder, _values(sheet, reached, terminated))

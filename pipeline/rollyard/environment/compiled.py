@@ -25,6 +25,11 @@ RESET_AGENTS = types.FunctionType(types.none(_DOUBLES, _DOUBLES, _RNG, _FLOAT_RO
 STEP_AGENTS = types.FunctionType(
     types.boolean(_DOUBLES, _DOUBLE_ROWS, _DOUBLES, _RNG, _FLOAT_ROWS, _DOUBLES)
 )
+_FLAGS = types.boolean[::1]
+RESET_GAME = types.FunctionType(types.none(_DOUBLES, _DOUBLES, _RNG, _FLOATS, _FLAGS))
+MOVE = types.FunctionType(
+    types.Tuple((types.float64, types.boolean))(_DOUBLES, types.int64, _DOUBLES, _FLOATS, _FLAGS)
+)
 
 
 class CompiledEnv(gymnasium.Env[Any, Any]):
@@ -166,6 +171,94 @@ class CompiledParallelEnv:
         space = self._observation_space
         rows = self._observations.astype(space.dtype).reshape(-1, *space.shape)
         return dict(zip(self.possible_agents, rows, strict=True))
+
+
+class CompiledGame:
+    """A `CompiledEnv` for two rivals who move in turn, and in which no move involves chance.
+
+        reset(state, parameters, rng, observation, mask) -> None
+        move(state, action, parameters, observation, mask) -> (reward, terminated)
+
+    Both change `state`, and then fill all of `observation` and of `mask`, the legal moves, for
+    the player who moves next. The reward is the mover's, and the other player loses as much.
+    From Python it follows PettingZoo's AEC API.
+    """
+
+    metadata: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        observation_space: spaces.Box,
+        moves: int,
+        state_size: int,
+        reset: Callable[..., None],
+        move: Callable[..., tuple[float, bool]],
+        parameters: Sequence[float] | np.ndarray = (),
+    ) -> None:
+        self._board_space = observation_space
+        self._action_space: Space[Any] = spaces.Discrete(moves)
+        _require_flat(observation_space, self._action_space)
+        self._observation_space = spaces.Dict(
+            action_mask=spaces.Box(0, 1, (moves,), np.int8), observation=observation_space
+        )
+        self.possible_agents, self.agents = ["player_0", "player_1"], list[str]()
+        self.parameters = np.array(parameters, np.float64).ravel()
+        self._reset, self._move = _compiled(reset, move, RESET_GAME, MOVE)
+        self.state, self._rng = np.zeros(state_size), np.random.default_rng()
+        self._observation = np.zeros(observation_space.low.size, np.float32)
+        self._mask = np.zeros(moves, bool)
+
+    @property
+    def unwrapped(self) -> "CompiledGame":
+        return self
+
+    def observation_space(self, agent: str) -> spaces.Dict:
+        return self._observation_space
+
+    def action_space(self, agent: str) -> Space[Any]:
+        return self._action_space
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        self.agents = agents = list(self.possible_agents)
+        self.agent_selection = agents[0]
+        self.rewards, self._since_turn = dict.fromkeys(agents, 0.0), dict.fromkeys(agents, 0.0)
+        self.terminations = dict.fromkeys(agents, False)
+        self.truncations = dict.fromkeys(agents, False)
+        self.infos: dict[str, dict[str, Any]] = {agent: {} for agent in agents}
+        self.state[:] = self._observation[:] = self._mask[:] = 0
+        self._reset(self.state, self.parameters, self._rng, self._observation, self._mask)
+
+    def step(self, action: int | None) -> None:
+        mover = self.agent_selection
+        other = self.possible_agents[mover == self.possible_agents[0]]
+        if self.terminations[mover]:
+            self.agents.remove(mover)
+            self.rewards = dict.fromkeys(self.agents, 0.0)
+        elif action is None or not (0 <= action < len(self._mask) and self._mask[action]):
+            raise ValueError(f"{action} is not a legal move of {mover}")
+        else:
+            shown = self._observation, self._mask
+            reward, terminated = self._move(self.state, int(action), self.parameters, *shown)
+            self.rewards = {mover: reward, other: -reward}
+            self._since_turn = {mover: reward, other: self._since_turn[other] - reward}
+            self.terminations = dict.fromkeys(self.agents, terminated)
+        self.agent_selection = other
+
+    def observe(self, agent: str) -> dict[str, np.ndarray]:
+        """Both are shown the board as the next mover sees it. Only that one has legal moves."""
+        board = self._observation.astype(self._board_space.dtype).reshape(self._board_space.shape)
+        mask = self._mask & (agent == self.agent_selection)
+        return {"action_mask": mask.astype(np.int8), "observation": board}
+
+    def last(self) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        agent = self.agent_selection
+        return self.observe(agent), self._since_turn[agent], self.terminations[agent], False, {}
+
+    def close(self) -> None:
+        """It holds only arrays, so there is nothing to release."""
 
 
 def _require_flat(observation_space: Space[Any], action_space: Space[Any]) -> None:

@@ -35,6 +35,10 @@ from rollyard.environment.spaces.observations import image_layout
 
 FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
 
+_SAME_TASK = "rollyard.environment.meta:SameTask"
+# By name, since it loads policies, which belong to a higher layer.
+_WITH_OPTIONS = "rollyard.tasks.single_agent.options:WithOptions"
+
 _COMPILED_TWINS = {
     "Acrobot-v1": ("acrobot", "Acrobot"),
     "CartPole-v0": ("cart_pole", "CartPole"),
@@ -75,17 +79,29 @@ class EnvRecipe(abc.ABC):
         """`env` stands in for one that the experiment cannot name."""
         if (named := env or experiment.env) is None:
             raise InputError(f"{experiment.algorithm} learns without an env, so there is none.")
+        wrappers = experiment.wrappers
+        if experiment.meta is not None:
+            wrappers = [*wrappers, {_SAME_TASK: experiment.meta.model_dump()}]
         return cls(
             named,
             experiment.env_config,
             experiment.max_episode_steps,
-            experiment.wrappers,
+            wrappers,
             Reading(experiment.action_masks, experiment.info_metrics),
             processes=experiment.resources.env_processes or 1,
             copies=experiment.resources.env_copies,
             keeps_normalizers=experiment.keep_normalizers,
             first_worker=int(os.environ.get(FIRST_WORKER_VARIABLE, 0)),
         )
+
+    @classmethod
+    def for_training(cls, experiment: Experiment) -> Self:
+        """As the algorithm sees the env: where there are options, they are its actions."""
+        source = cls.of(experiment)
+        if not experiment.options:
+            return source
+        settings = experiment.model_dump(include={"options", "option_steps"})
+        return replace(source, wrappers=[*source.wrappers, {_WITH_OPTIONS: settings}])
 
     def for_evaluation(self, experiment: Experiment) -> Self:
         return replace(self, config=experiment.scored_env_config)

@@ -1,4 +1,4 @@
-"""The source of a custom network, gathered so that it can travel with a policy."""
+"""The source of a custom network or a rule, gathered so that it can travel with a policy."""
 
 import ast
 import importlib
@@ -23,9 +23,9 @@ class Sources(NamedTuple):
     files: dict[str, bytes]  # by path, as in package/module.py
 
 
-def read_sources(reference: str) -> Sources:
-    """The network's file, and the user's own files that it imports, directly or not."""
-    entry, name = find_module(reference, "policy.custom")
+def read_sources(reference: str, key: str = "policy.custom") -> Sources:
+    """The named file, and the user's own files that it imports, directly or not."""
+    entry, name = find_module(reference, key)
     file = Path(entry.__file__ or "")
     folders = [start_folder(), file.parents[min(entry.__name__.count("."), len(file.parents) - 1)]]
     files: dict[str, bytes] = {}

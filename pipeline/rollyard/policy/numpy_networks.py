@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.observations import ImageLayout
+from rollyard.environment.spaces.pictures import square_pictures
 from rollyard.environment.spaces.scaling import LOG_STD_RANGE
 from rollyard.environment.spaces.states import States
 
-_LAYER_NORM_EPSILON = 1e-3
+_LAYER_NORM_EPSILON, _CONVOLUTIONS = 1e-3, 4
 _UNIFORM_SHARE, _LEAST_STD = 0.01, 0.1
 
 
@@ -113,6 +116,7 @@ class WorldModelNetwork:
     tensors: dict[str, np.ndarray]
     num_options: int  # 0 for continuous actions
     num_decisions: int
+    image: list[int] | None = None  # its `ImageLayout`, if that is what the policy observes
     head: str = field(default="recalled", init=False)
     frames: int = field(default=1, init=False)
     memory_width: int = field(default=0, init=False)
@@ -125,7 +129,7 @@ class WorldModelNetwork:
 
     def describe(self) -> dict[str, Any]:
         sizes = {"num_options": self.num_options, "num_decisions": self.num_decisions}
-        return {"kind": "world_model", **sizes}
+        return {"kind": "world_model", **sizes} | ({"image": self.image} if self.image else {})
 
     def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         tensors, rows = self.tensors, len(inputs.features)
@@ -140,9 +144,7 @@ class WorldModelNetwork:
         update = _sigmoid(update - 1)
         h = update * np.tanh(_sigmoid(reset) * candidate) + (1 - update) * h
 
-        x = (inputs.features - tensors["observation_mean"]) / tensors["observation_std"]
-        seen = self._run("encoder", np.sign(x) * np.log1p(np.abs(x)))
-        scores = self._run("latent", self._run("posterior", seen, h))
+        scores = self._run("latent", self._run("posterior", self._encoded(inputs), h))
         groups, classes = tensors["first_z"].shape
         picked = scores.reshape(rows, groups, classes).argmax(axis=2)
         z = np.eye(classes, dtype=np.float32)[picked].reshape(rows, -1)
@@ -156,17 +158,34 @@ class WorldModelNetwork:
         probabilities *= (1 - _UNIFORM_SHARE) / probabilities.sum(axis=1, keepdims=True)
         return np.log(probabilities + _UNIFORM_SHARE / self.num_options), np.zeros(0)
 
+    def _encoded(self, inputs: Inputs) -> np.ndarray:
+        if self.image is None:
+            x = (inputs.features - self.tensors["observation_mean"]) / self.tensors[
+                "observation_std"
+            ]
+            return self._run("encoder", np.sign(x) * np.log1p(np.abs(x)))
+        x = square_pictures(inputs.pixels, ImageLayout(*self.image))
+        for index in range(_CONVOLUTIONS):  # each is 4 x 4 with a stride of 2
+            padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+            patches = sliding_window_view(padded, (4, 4), axis=(1, 2))[:, ::2, ::2]
+            x = self._layer(f"encoder.{index}", patches.reshape(*patches.shape[:3], -1))
+        return x.reshape(len(x), -1)
+
     def _run(self, part: str, *inputs: np.ndarray, is_gated: bool = False) -> np.ndarray:
-        """A layer has either a bias, or a layer norm and then SiLU unless it feeds gates."""
         x, index = np.hstack(inputs), 0
-        while (weight := self.tensors.get(f"{part}.{index}.weight")) is not None:
-            x = x @ weight.T
-            if (gain := self.tensors.get(f"{part}.{index}.gain")) is not None:
-                x = x - x.mean(axis=1, keepdims=True)
-                x *= gain / np.sqrt(x.var(axis=1, keepdims=True) + _LAYER_NORM_EPSILON)
-            x += self.tensors[f"{part}.{index}.bias"]
-            x, index = x if gain is None or is_gated else x * _sigmoid(x), index + 1
+        while f"{part}.{index}.weight" in self.tensors:
+            x, index = self._layer(f"{part}.{index}", x, is_gated), index + 1
         return x
+
+    def _layer(self, name: str, x: np.ndarray, is_gated: bool = False) -> np.ndarray:
+        """It has either a bias, or a layer norm and then SiLU unless it feeds gates."""
+        weight = self.tensors[f"{name}.weight"]
+        x = x @ weight.reshape(len(weight), -1).T
+        if (gain := self.tensors.get(f"{name}.gain")) is not None:
+            x = x - x.mean(axis=-1, keepdims=True)
+            x *= gain / np.sqrt(x.var(axis=-1, keepdims=True) + _LAYER_NORM_EPSILON)
+        x += self.tensors[f"{name}.bias"]
+        return x if gain is None or is_gated else x * _sigmoid(x)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

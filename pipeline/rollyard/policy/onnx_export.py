@@ -44,7 +44,7 @@ def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signa
         network = TorchNetwork.like(both, network)
     if not isinstance(network, TorchNetwork):
         raise InputError(
-            "export: a table and DreamerV3 cannot be written as ONNX. Use "
+            "export: a table, DreamerV3, a search and options cannot be written as ONNX. Use "
             "`load_policy`, or `rollyard record` this policy and clone it with algorithm=bc."
         )
     graph = PolicyGraph(network.module, policy).eval()

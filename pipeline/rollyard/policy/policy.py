@@ -16,6 +16,7 @@ from rollyard import __version__
 from rollyard.core import interfaces
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.masks import (
     IN_OBSERVATION,
     observes_mask,
@@ -28,10 +29,12 @@ from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork, WorldModelNetwork
 from rollyard.policy.player import ExportedNetwork, Player
+from rollyard.policy.reward import REWARD_FILE, LearnedReward
+from rollyard.policy.searching_networks import SEARCHING_NETWORKS, AlphaZeroNetwork
 
-# Version 2 added `sampled`, and 3 a torch network's `head` and the transformer. A policy is written
-# as the lowest version that has all that it needs.
-FORMAT_VERSION = 3
+# Version 2 added `sampled`, 3 a torch network's `head` and the transformer, and 4 DreamerV3's image
+# and the networks that search. A policy is written as the lowest version that has all it needs.
+FORMAT_VERSION = 4
 WEIGHTS_FILE = "weights.safetensors"
 SOURCE_DIR = "source"
 _PAIR_KEY = "pair"
@@ -49,7 +52,9 @@ class SingleAgentPolicy(interfaces.Policy):
     """
 
     kind = "single_agent"
-    sampled = False  # of one that release 0.1.0 pickled
+    # Those of one that an earlier release pickled.
+    sampled = False
+    _reward: LearnedReward | None = None
 
     def __init__(
         self,
@@ -60,8 +65,9 @@ class SingleAgentPolicy(interfaces.Policy):
         algorithm: str,
         env_steps: int,
         sampled: bool = False,
+        reward: LearnedReward | None = None,
     ) -> None:
-        self.sampled = sampled
+        self.sampled, self._reward = sampled, reward
         self.observation_space, self.action_space = observation_space, action_space
         self.masked, self.algorithm, self.env_steps = masked, algorithm, env_steps
         self._network = network
@@ -81,17 +87,41 @@ class SingleAgentPolicy(interfaces.Policy):
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
-    def act(self, observation: Any, *, action_mask: Any = None, sample: bool | None = None) -> Any:
+    def act(
+        self,
+        observation: Any,
+        *,
+        action_mask: Any = None,
+        sample: bool | None = None,
+        env: Any = None,
+    ) -> Any:
         """The action for one observation: sampled or the most likely, by default as it was scored.
 
-        `action_mask` is for an env whose mask is not part of the observation.
+        `action_mask` is for an env whose mask is not part of the observation. With the live `env`,
+        AlphaZero searches from its position. A policy that has no use for it ignores it.
         """
         self._read(observation, action_mask)
-        return self._decide(sample)
+        return self._decide(sample, env)
+
+    def reward(self, observation: Any, action: Any, terminated: bool = False) -> float:
+        """What AIRL's recovered reward pays for that action, and for ending the episode with it."""
+        if self._reward is None:
+            raise InputError(f"{self.algorithm} recovers no reward. Train with algorithm=airl.")
+        seen = self._encoder.blank(1, 0)
+        self._write(observation, seen.at(0))
+        try:
+            decisions = self._decoder.to_decisions(self._decoder.values_of(action)[None])
+        except ValueError as error:
+            raise InputError(f"{error}.") from None
+        ends = np.array([bool(terminated)])
+        return float(self._reward(self._decoder, seen.features, decisions, ends)[0])
 
     def _read(self, observation: Any, action_mask: Any) -> None:
         """It changes no memory, so bad input costs an episode nothing."""
-        row = self._latest.at(0)
+        self._write(observation, self._latest.at(0))
+        self._read_mask(observation, action_mask)
+
+    def _write(self, observation: Any, row: Inputs) -> None:
         try:
             self._encoder.write(observation, row)
         except ObservationError as error:
@@ -101,13 +131,24 @@ class SingleAgentPolicy(interfaces.Policy):
         if not (is_finite := np.isfinite(row.features)).all():
             column = int(is_finite.argmin())
             raise InputError(f"{self._encoder.feature_name(column)} is {row.features[column]}.")
-        self._read_mask(observation, action_mask)
 
-    def _decide(self, sample: bool | None) -> Any:
+    def _decide(self, sample: bool | None, env: Any = None) -> Any:
         sample = self.sampled if sample is None else sample
-        values = self._player.decide(self._is_first_step, self._rng if sample else None)
+        if env is not None and isinstance(self._network, AlphaZeroNetwork):
+            values = self._searched(self._latest, [env])
+        else:
+            values = self._player.decide(self._is_first_step, self._rng if sample else None)
         self._is_first_step = False
         return self._decoder.to_actions(values)[0]
+
+    def _searched(self, inputs: Inputs, envs: list[Any]) -> np.ndarray:
+        """[envs, 1] values: AlphaZero's moves in the positions of those live envs."""
+        from rollyard.tree_search.rules import rules_at  # imports numba
+
+        assert isinstance(self._network, AlphaZeroNetwork)
+        rules = rules_at(envs, self._encoder, self._decoder)
+        found = self._network.search(inputs, np.zeros(inputs.masks.shape), rules)
+        return self._decoder.to_values(found.actions[:, None])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         for name, content in self._files().items():
@@ -126,6 +167,7 @@ class SingleAgentPolicy(interfaces.Policy):
             description["algorithm"],
             description["env_steps"],
             description.get("sampled", False),
+            LearnedReward.load(folder / REWARD_FILE) if "reward" in description else None,
         )
 
     def with_sampling(self, sampled: bool | None) -> Self:
@@ -142,7 +184,7 @@ class SingleAgentPolicy(interfaces.Policy):
         """It shares the weights, and has an episode's memory of its own."""
         both = self.observation_space, self.action_space
         return type(self)(
-            *both, self._network, self.masked, self.algorithm, self.env_steps, sampled
+            *both, self._network, self.masked, self.algorithm, self.env_steps, sampled, self._reward
         )
 
     def _files(self) -> dict[str, bytes]:
@@ -164,10 +206,12 @@ class SingleAgentPolicy(interfaces.Policy):
                 "numpy": np.__version__,
             },
         }
+        files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
+        if self._reward is not None:
+            description["reward"], files[REWARD_FILE] = REWARD_FILE, self._reward.as_bytes()
         # Both files carry it, so that a reader can tell whether they belong together.
         mark = {_PAIR_KEY: str(zlib.crc32(json.dumps(description).encode()))}
         description |= mark
-        files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
         files[WEIGHTS_FILE] = safetensors.numpy.save(network.tensors, mark)
         files[DESCRIPTION_FILE] = (json.dumps(description, indent=2) + "\n").encode()
         return files
@@ -197,6 +241,8 @@ Policy = SingleAgentPolicy  # the name that release 0.1.0 pickles
 
 
 def _lowest_version(network: dict[str, Any], sampled: bool) -> int:
+    if "image" in network or network["kind"] in SEARCHING_NETWORKS:
+        return 4
     if network["kind"] == "torch" and ("head" in network or "memory_steps" in network["settings"]):
         return 3
     return 2 if sampled else 1
@@ -235,15 +281,20 @@ def _read_network(
         return TableNetwork(tensors, states_of(ObservationEncoder(both[0])))
     if kind == "world_model":
         return WorldModelNetwork(tensors, **fields)
+    if kind in SEARCHING_NETWORKS:
+        return SEARCHING_NETWORKS[kind](tensors, **fields)
     if kind != "torch":
         raise ValueError(f"unknown kind of network {kind!r}")
     from rollyard.policy.torch_network import TorchNetwork  # an MLP loads without torch
 
-    names = description["source_files"]
+    files = read_source_files(folder, description["source_files"])
+    return TorchNetwork(both, tensors, files, **fields)
+
+
+def read_source_files(folder: Path, names: list[str]) -> dict[str, bytes]:
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
         raise ValueError(f"a source file lies outside {SOURCE_DIR}/")
-    files = {name: (folder / SOURCE_DIR / name).read_bytes() for name in names}
-    return TorchNetwork(both, tensors, files, **fields)
+    return {name: (folder / SOURCE_DIR / name).read_bytes() for name in names}
 
 
 def require_single_agent(policy: interfaces.Policy, command: str) -> SingleAgentPolicy:

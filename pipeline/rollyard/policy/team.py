@@ -76,10 +76,12 @@ class Team(interfaces.Policy):
         *,
         action_mask: Mapping[Any, Any] | None = None,
         sample: bool | None = None,
+        env: Any = None,
     ) -> dict[Any, Any]:
         """An action for each agent in `observations`, apart from any that were fixed.
 
-        `action_mask` has the masks by agent, where they are not part of the observations.
+        `action_mask` has the masks by agent, where they are not part of the observations. With the
+        live `env`, AlphaZero searches from its position.
         """
         if not isinstance(observations, Mapping) or not isinstance(action_mask, Mapping | None):
             raise InputError(
@@ -93,7 +95,7 @@ class Team(interfaces.Policy):
                 policy._read(observations[agent], (action_mask or {}).get(agent))
             except InputError as error:
                 raise InputError(f"For {agent}: {error}") from None
-        return {agent: policy._decide(sample) for agent, policy in policies.items()}
+        return {agent: policy._decide(sample, env) for agent, policy in policies.items()}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Each policy is an ordinary policy's folder, under a number since a name is any text."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from rollyard.config.goals import Objective
 from rollyard.core.scores import (
+    EpisodeScore,
     Interval,
     ObjectiveScore,
     Score,
@@ -48,6 +49,7 @@ def over_seeds(scores: BySeed, objective: Objective, start: BySeed) -> ScoreOver
         scenarios=scenarios,
         failed_scenarios={name: why for name, why in failed.items() if name not in scenarios},
         **_about_agents(scores),
+        adaptation=_adaptation(scores),
         scores={seed: value_of(score) for seed, score in scores.items()},
         lead_over_start_ci95=_lead(chosen, starting),
     )
@@ -65,6 +67,17 @@ def _about_agents(scores: BySeed) -> dict[str, Any]:
         for name in ("wins", "draws", "losses"):
             found[name] = sum(getattr(score, name) for score in scores.values())
     return found
+
+
+def _adaptation(scores: BySeed) -> list[EpisodeScore] | None:
+    found = []
+    for each in zip(*(score.adaptation or [] for score in scores.values()), strict=True):
+        returns = np.array([one.return_mean for one in each])
+        interval, baseline = _interval(returns, each[0].return_ci95), None
+        if each[0].baseline_return_mean is not None:
+            baseline = statistics.iqm(np.array([one.baseline_return_mean for one in each]))
+        found.append(EpisodeScore(statistics.iqm(returns), interval, baseline))
+    return found or None
 
 
 def _objective(scores: BySeed, objective: Objective) -> ObjectiveScore:

@@ -34,6 +34,7 @@ class Report:
     changes: list[dict[str, Any]] = field(default_factory=list)
     seeds: list[dict[str, Any]] = field(default_factory=list)
     scenarios: list[dict[str, Any]] = field(default_factory=list)
+    adaptation: list[dict[str, Any]] = field(default_factory=list)  # a row for each episode
     episodes: dict[str, list[Plotted]] = field(default_factory=dict)  # by scenario
     matches: list[dict[str, Any]] = field(default_factory=list)  # between versions, or runs
     completions: list[dict[str, Any]] = field(default_factory=list)  # before and after
@@ -55,7 +56,14 @@ class Report:
             }
             self.seeds.append({"seed": seed} | cells)
 
-    def show_scenarios(self, score: Score) -> None:
+    def show_parts(self, score: Score) -> None:
+        """Its scenarios, and with `meta` each episode of a task."""
+        for number, episode in enumerate(score.adaptation or [], 1):
+            row = {"episode": number, "return": wording.number(episode.return_mean)}
+            row["95% interval"] = wording.of_range(episode.return_ci95)
+            if episode.baseline_return_mean is not None:
+                row["baseline"] = wording.number(episode.baseline_return_mean)
+            self.adaptation.append(row)
         if score.scenarios:
             named = {"(not held out)": score} | score.scenarios
             self.scenarios = [{"scenario": name} | _row_of(each) for name, each in named.items()]
@@ -104,7 +112,7 @@ def report_of_run(run: RunFolder, score: Score, warnings: list[str]) -> Report:
     report = Report(str(run.experiment().name), [f"Score {text}"], facts=facts, warnings=warnings)
     report.curve = run.curve_file.read_bytes()
     report.agent_curves = figures.agent_curves([run])
-    report.show_scenarios(score)
+    report.show_parts(score)
     report.show_episodes(score)
     return report
 

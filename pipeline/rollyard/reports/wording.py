@@ -54,9 +54,12 @@ def of_score(score: Score) -> list[tuple[str, str]]:
     interval = of_interval(score.return_ci95)
     if score.language is not None:
         return _of_language_model(score, score.language)
-    lines = [
-        ("Score", f"{number(score.return_mean)}  ({interval}, over {score.episodes} episodes)")
-    ]
+    count = f"{score.episodes} {'held-out tasks' if score.adaptation else 'episodes'}"
+    lines = [("Score", f"{number(score.return_mean)}  ({interval}, over {count})")]
+    if score.adaptation:
+        means = [number(episode.return_mean) for episode in score.adaptation]
+        shown = means if len(means) <= 10 else [*means[:7], "...", *means[-2:]]
+        lines.append(("Adapting", f"{', '.join(shown)}  (the return of each episode of a task)"))
     if score.random_return_mean is not None:
         lines.append(("Random", f"{number(score.random_return_mean)}  (on the same seeds)"))
     if score.baseline_return_mean is not None and (lead := score.lead_over_baseline_ci95):

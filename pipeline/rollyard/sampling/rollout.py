@@ -81,6 +81,16 @@ class Rollout(NamedTuple):
             ]
         )
 
+    def with_rewards(self, rewards: np.ndarray, gamma: float) -> "Rollout":
+        """To learn from other rewards than the env's, whose `returns` it still reports.
+
+        The discounted returns, which only set a scale, then start with the rollout.
+        """
+        discounted, goes_on = rewards.copy(), ~(self.terminated | self.truncated)
+        for t in range(1, len(rewards)):
+            discounted[t] += gamma * discounted[t - 1] * goes_on[t - 1]
+        return self._replace(rewards=rewards, discounted_returns=discounted)
+
     @property
     def env_steps(self) -> int:
         return int(np.count_nonzero(self.real))

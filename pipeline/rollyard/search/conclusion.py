@@ -153,7 +153,7 @@ def _finish_report(
         report.facts += wording.of_agents(together)
         found = scenario_warnings(together, "Over its seeds, this setup")
         report.warnings += [text for text in found if text not in report.warnings]
-        report.show_scenarios(together)
+        report.show_parts(together)
         _log(sweep, experiment, scenario_metrics(scenarios))
         ranked = trials.ranked(
             sweep.trial_records(), trials.CONFIRM if sweep.kind == "tune" else trials.SEEDS

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rollyard.core.interfaces import Policy, Task
 from rollyard.core.scores import Score
-from rollyard.tasks.rules import Rule
+from rollyard.policy.rules import Rule
 
 if TYPE_CHECKING:
     import pandas as pd

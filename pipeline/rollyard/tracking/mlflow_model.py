@@ -85,7 +85,7 @@ def _signature(description: dict[str, Any], actions: object) -> ModelSignature:
 
 
 def _requirements(policy_dir: Path) -> list[str]:
-    """They are pinned to the versions installed here. A custom network adds what it imports."""
+    """They are pinned to the versions installed here. Saved source adds what it imports."""
     names = set(_REQUIRED)
     # A team has a folder for each of its policies.
     for file in policy_dir.rglob(DESCRIPTION_FILE):
@@ -95,10 +95,13 @@ def _requirements(policy_dir: Path) -> list[str]:
         network = description.get("network", {})
         if network.get("kind") == "torch":
             names.add("torch")
-        if not (custom := network.get("settings", {}).get("custom")):
+        if network.get("kind") == "muzero":
+            names.add("numba")
+        references = [network.get("settings", {}).get("custom")]
+        references += [option.get("rule") for option in description.get("options", ())]
+        if not (modules := {each.partition(":")[0] for each in references if each}):
             continue
-        modules = {custom.partition(":")[0]}
-        for source in (file.parent / SOURCE_DIR).rglob("*.py"):
+        for source in file.parent.glob(f"**/{SOURCE_DIR}/**/*.py"):
             modules.update(names_imported(source.read_bytes(), None))
         offered = packages_distributions()
         names |= {name for module in modules for name in offered.get(module.partition(".")[0], ())}

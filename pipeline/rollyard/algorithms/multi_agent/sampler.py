@@ -11,12 +11,12 @@ from rollyard.config.schema import Experiment
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.report import EnvReport
+from rollyard.policy.rules import Rule
 from rollyard.sampling.collector import Actor
 from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Episodes, seed_global_generators
 from rollyard.tasks.multi_agent.players import contestant_named, player_for
 from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.rules import Rule
 
 
 class Sampled(NamedTuple):

@@ -16,9 +16,10 @@ from rollyard.algorithms.off_policy.spec import SPECS as OFF_POLICY_SPECS
 from rollyard.algorithms.ppo.params import PPOParams
 from rollyard.algorithms.ppo.spec import SPECS as PPO_SPECS
 from rollyard.config.agents import AgentSettings
+from rollyard.config.conflicts import ONE_AGENT_SETTINGS, OPTIONAL_SETTINGS
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import GAMMAS, Params
-from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
+from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import AlgorithmSpec, Policy, Trainer
 from rollyard.nn.placement import COMPILED_ENGINE_LIMIT
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _PPO, _DQN = PPO_SPECS[0], OFF_POLICY_SPECS[0]
-_USES = frozenset(OPTIONAL_SETTINGS) - {"dataset", "resources.learners"}
+_USES = frozenset(OPTIONAL_SETTINGS) - {"dataset", "resources.learners", *ONE_AGENT_SETTINGS}
 _OFF_POLICY_USES = _USES & _DQN.uses
 _LEARNERS = "rollyard.algorithms.multi_agent.learners"
 _JOINT_LEARNER = "rollyard.algorithms.multi_agent.joint.learner:JointLearner"

@@ -31,3 +31,8 @@ sac:
   # Every step costs the same, so until it finds the goal its policy has no reason to change.
   (Acrobot-v1|MountainCar-v0):
     params: {exploration: rnd}
+  dm_control/.*:
+    steps: 2e5
+    params: {buffer_size: 2e5}
+    policy: {hidden: [128, 128]}
+    evaluation: {episodes: 20, periodic_episodes: 4}

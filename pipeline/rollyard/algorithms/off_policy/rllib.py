@@ -128,7 +128,7 @@ class _Module(TorchRLModule):
 
 class _Runner(CollectingRunner):
     def _env_source(self, env_creator: Callable[[EnvContext], Any] | None) -> EnvSource:
-        return EnvSource.of(self.config._experiment).with_final_masks()
+        return EnvSource.for_training(self.config._experiment).with_final_masks()
 
     def _collector(self, envs: EnvBatch, first_env: int) -> Collector:
         return new_collector(self.config._experiment, envs, self.module.network, first_env)

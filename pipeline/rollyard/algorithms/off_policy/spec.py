@@ -15,9 +15,10 @@ from rollyard.algorithms.off_policy.params import (
     TD3Params,
     ValueParams,
 )
+from rollyard.config.conflicts import OPTIONAL_SETTINGS
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import GAMMAS, Params
-from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
+from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.interfaces import Policy, Trainer
 from rollyard.tasks.single_agent.sampling_spec import SamplingSpec, require_plain_module
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _UNUSED = {"policy.memory", "policy.memory_size", "policy.memory_steps", "resources.learners"}
-_USES = frozenset(OPTIONAL_SETTINGS) - _UNUSED
+_USES = frozenset(OPTIONAL_SETTINGS) - _UNUSED - {"meta", "reward_from"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -159,7 +159,11 @@ class LocalTrainer(ReplayTrainer):
 
     def __init__(self, experiment: Experiment, device: torch.device) -> None:
         seed_global_generators(experiment.seed, Episodes.TRAINING)
-        envs = EnvSource.of(experiment).with_final_masks().training_batch(experiment.num_envs)
+        envs = (
+            EnvSource.for_training(experiment)
+            .with_final_masks()
+            .training_batch(experiment.num_envs)
+        )
         try:
             super().__init__(experiment, (envs.encoder.space, envs.decoder.space), device, envs.env)
             is_large = should_act_on_gpu(experiment.policy, envs.encoder)

@@ -57,6 +57,36 @@ ppo:
   (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?:
     steps: 2e5
     params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.03}
+  (minigrid:)?MiniGrid-(DoorKey|MultiRoom|KeyCorridor|ObstructedMaze|Unlock|BlockedUnlock).*:
+    steps: 5e5
+    wrappers: [minigrid.wrappers:OneHotPartialObsWrapper]
+    params: {epochs: 4, entropy_coef: 0.01, exploration: count, normalize_observations: false}
+  MinAtar/.*:
+    steps: 3e6
+    max_episode_steps: 10_000  # a good player could go on for ever
+    params: {num_envs: 32, minibatch_size: 512, epochs: 4, lr: 2e-3, entropy_coef: 0.01, normalize_observations: false}
+    policy: {hidden: [128, 64], activation: relu}
+  Crafter(No)?Reward-v1:
+    steps: 1e6
+    params: {num_envs: 8, minibatch_size: 128, epochs: 4, lr: 5e-4, gamma: 0.95, gae_lambda: 0.65, entropy_coef: 0.01}
+    policy: &small_cnn {hidden: [], convolutions: [[16, 8, 4], [32, 4, 2], [32, 3, 1]]}
+    evaluation: {episodes: 50, actions: sampled}
+  envpool:[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0:  # Procgen
+    steps: 2.5e7
+    params: {num_envs: 32, rollout_steps: 64, epochs: 3, lr: 5e-4, entropy_coef: 0.01}
+    policy: *small_cnn
+    evaluation: {actions: sampled}
+  NetHack\w*-v0:
+    steps: 1e6
+    env_config: {view: 9}
+    params: {epochs: 4, entropy_coef: 0.01, clip_rewards: 1, normalize_rewards: false}
+    policy: {hidden: [128, 64], activation: relu}
+    evaluation: {episodes: 50, periodic_episodes: 5, actions: sampled}
+  dm_control/.*:
+    steps: 1e6
+    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 6e-4}
+    policy: {log_std_init: -0.5}
+    evaluation: {episodes: 20, periodic_episodes: 4}
   # A smaller network and larger steps than for other games, so that it learns on two cores.
   (ale_py:)?(ALE/Pong(-v5)?|PongNoFrameskip-v0): &pong
     steps: 2e6

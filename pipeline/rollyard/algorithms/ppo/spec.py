@@ -12,9 +12,10 @@ from rollyard.algorithms.ppo.params import (
     ReinforceParams,
     TRPOParams,
 )
+from rollyard.config.conflicts import OPTIONAL_SETTINGS
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import CLIPS, ENTROPY_COEFS, EPOCH_COUNTS, GAE_LAMBDAS, GAMMAS, Params
-from rollyard.config.schema import OPTIONAL_SETTINGS, Experiment
+from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Trainer
 from rollyard.tasks.single_agent.sampling_spec import SamplingSpec, require_plain_module
@@ -52,6 +53,12 @@ class PolicyGradientSpec(SamplingSpec):
             raise ConflictError(
                 ["params.overlap_sampling", "resources.env_runners"],
                 "only env runners can sample during an update. Add some, or leave this out.",
+            )
+        if experiment.reward_from is not None and self.needs_ray(experiment):
+            key = "env_runners" if experiment.resources.env_runners else "learners"
+            raise ConflictError(
+                ["reward_from", f"resources.{key}"],
+                "a recovered reward trains in one process. Use resources.env_processes.",
             )
         super().check_settings(experiment)
 

@@ -34,7 +34,9 @@ from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.starting import starting_tensors
 from rollyard.policy.torch_network import export_actor
 from rollyard.sampling.collector import Collector, rollout_length
+from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Episodes, seed_global_generators
+from rollyard.tasks.single_agent.other_runs import policy_with_reward
 
 # A clone of a deterministic expert has almost no action noise, so PPO could not explore from it.
 _LEAST_CLONED_LOG_STD = -2.0
@@ -55,8 +57,10 @@ class PPOTrainer(Trainer):
         self._experiment, self._params = experiment, experiment.params.as_ppo()
         params, seed = self._params, experiment.seed
         self._env_steps, self._episodes, self._found = 0, RecentEpisodes(), EnvReport()
+        run = experiment.reward_from
+        self._reward = None if run is None else policy_with_reward(run)._reward
         seed_global_generators(seed, Episodes.TRAINING)
-        self._envs = envs = EnvSource.of(experiment).training_batch(params.num_envs)
+        self._envs = envs = EnvSource.for_training(experiment).training_batch(params.num_envs)
         try:
             self.network = self._new_network().move_to(device)
             engine = choose_engine(params.engine, self.network)
@@ -95,6 +99,9 @@ class PPOTrainer(Trainer):
             on_gpu = None
             if isinstance(self.actor, TorchActor):
                 on_gpu = self.actor.take_inputs_on_gpu(self.collector.inputs)
+            if (rewards := self._learned_rewards(rollout)) is not None:
+                rollout = rollout.with_rewards(rewards * rollout.real, params.gamma)
+                self._envs.report.reward_range = float(rewards.min()), float(rewards.max())
             report = self.updater.update(rollout, coefficients, self._env_steps, on_gpu)
             self._env_steps += rollout.env_steps
             self._episodes.extend(rollout.finished_episodes())
@@ -139,6 +146,15 @@ class PPOTrainer(Trainer):
     def close(self) -> None:
         self._envs.close()
 
+    def _learned_rewards(self, rollout: Rollout) -> np.ndarray | None:
+        """[time, env], if it is to learn from others than the env's."""
+        if self._reward is None:
+            return None
+        count, newest = rollout.real.size, self._envs.encoder.num_features
+        features = rollout.inputs.features[:-1, :, -newest:].reshape(count, -1)
+        steps = features, rollout.decisions.reshape(count, -1), rollout.terminated.ravel()
+        return self._reward(self._envs.decoder, *steps).reshape(rollout.real.shape)
+
     def _refresh_cpu_copy(self) -> None:
         if self._on_cpu is not self.network:
             self._on_cpu.load_snapshot(self.network.snapshot())
@@ -163,7 +179,7 @@ def tensors_to_start_from(
 ) -> dict[str, np.ndarray]:
     tensors = starting_tensors(policy, settings)
     tensors.pop("log_std_weight", None)
-    if policy.algorithm not in ["mappo", *(spec.name for spec in SPECS)]:
+    if policy.algorithm not in ["mappo", "gail", "airl", *(spec.name for spec in SPECS)]:
         tensors["log_std"] = np.maximum(tensors["log_std"], _LEAST_CLONED_LOG_STD)
     return tensors
 

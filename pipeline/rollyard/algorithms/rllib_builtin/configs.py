@@ -94,7 +94,7 @@ def _dreamer(experiment: Experiment, params: Any) -> Settings:
         _rates(experiment, "world_model_lr")
         | _rates(experiment, "actor_lr", "critic_lr", factor=0.3)
         | dict.fromkeys(limits, params.max_grad_norm or float("inf"))
-        | {"entropy_scale": params.entropy_coef, "grad_clip": None, "symlog_obs": True}
+        | {"entropy_scale": params.entropy_coef, "grad_clip": None, "symlog_obs": "auto"}
         | {"replay_buffer_config": {"type": "EpisodeReplayBuffer", "capacity": params.buffer_size}}
     )
 

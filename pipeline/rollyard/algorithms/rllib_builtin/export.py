@@ -30,7 +30,8 @@ def export_module(
     network: ExportedNetwork
     if name == "dreamerv3":
         tensors |= _of_dreamer(module)
-        network = WorldModelNetwork(tensors, decoder.num_options, decoder.size)
+        image = next((list(field.image) for field in encoder.fields if field.image), None)
+        network = WorldModelNetwork(tensors, decoder.num_options, decoder.size, image)
     else:
         tensors |= _of_q_network(module) if name == "dqn" else _of_actor(module, name, decoder)
         hidden, activation = experiment.policy.hidden, experiment.policy.activation
@@ -95,8 +96,8 @@ def _linears(*parts: nn.Module, prefix: str = "layers") -> Tensors:
     """The linear layers in order. A layer norm's gain and bias go with the layer before it."""
     tensors, index = {}, -1
     for layer in (layer for part in parts for layer in part.modules()):
-        if isinstance(layer, nn.Linear | nn.LayerNorm):
-            if is_linear := isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.LayerNorm):
+            if is_linear := not isinstance(layer, nn.LayerNorm):
                 index += 1
             tensors[f"{prefix}.{index}.{'weight' if is_linear else 'gain'}"] = _copy(layer.weight)
             if layer.bias is not None:

@@ -17,6 +17,7 @@ from rollyard.environment.report import EnvReport, Episode, EpisodeSums
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.environment.spaces.pictures import CHANNELS, SIDE, square_pictures
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
 
 
@@ -74,15 +75,15 @@ def scales_at_random(envs: EnvBatch, seed: int, steps: int, gamma: float) -> Sca
 def flat_spaces(
     encoder: ObservationEncoder, decoder: ActionDecoder
 ) -> tuple[Space[Any], Space[Any]]:
-    """The spaces of the features and of the decisions."""
+    """The spaces of the features, or of DreamerV3's one picture, and of the decisions."""
     parts: list[Space[Any]] = []
     if len(choices := decoder.choices):
         is_one = len(choices) == 1
         parts.append(spaces.Discrete(int(choices[0])) if is_one else spaces.MultiDiscrete(choices))
     if decoder.num_continuous:
         parts.append(spaces.Box(-1, 1, (decoder.num_continuous,)))
-    features = spaces.Box(-np.inf, np.inf, (encoder.num_features,))
-    return features, parts[0] if len(parts) == 1 else spaces.Tuple(parts)
+    shape = (SIDE, SIDE, CHANNELS) if encoder.images else (encoder.num_features,)
+    return spaces.Box(-np.inf, np.inf, shape), parts[0] if len(parts) == 1 else spaces.Tuple(parts)
 
 
 def flat_actions(decoder: ActionDecoder, decisions: np.ndarray) -> Any:
@@ -125,7 +126,7 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
         self.envs.reset(self._seeds)
         self._seeds = [each + 2**20 for each in self._seeds]
         self._sums, self._ended = EpisodeSums(self.num_envs), np.zeros(self.num_envs, bool)
-        return self._scales.standardize(self.envs.inputs.features), {}
+        return self._observations(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         envs, real = self.envs, ~self._ended
@@ -141,9 +142,8 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
         self._finished += self._sums.add(envs.rewards, real, ended)
         if len(rewards := envs.rewards[real]):
             envs.report.count_rewards(float(rewards.min()), float(rewards.max()))
-        features = np.where(ended[:, None], envs.final_inputs.features, envs.inputs.features)
         rewards = envs.rewards * real / self._scales.reward
-        return self._scales.standardize(features), rewards, terminated, truncated, {}
+        return self._observations(), rewards, terminated, truncated, {}
 
     def take_progress(self) -> tuple[int, list[Episode], EnvReport]:
         """The steps, the finished episodes and the findings since the last call."""
@@ -153,3 +153,11 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
 
     def close_extras(self, **kwargs: Any) -> None:
         self.envs.close()
+
+    def _observations(self) -> np.ndarray:
+        envs, ended = self.envs, self._ended[:, None]
+        if layout := envs.encoder.fields[0].image:
+            pixels = np.where(ended, envs.final_inputs.pixels, envs.inputs.pixels)
+            return square_pictures(pixels, layout)
+        features = np.where(ended, envs.final_inputs.features, envs.inputs.features)
+        return self._scales.standardize(features)

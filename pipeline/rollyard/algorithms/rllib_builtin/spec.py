@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.algorithms.rllib_builtin import params as models
+from rollyard.config.conflicts import ENV_SETTINGS
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import (
     CLIPS,
@@ -16,7 +17,7 @@ from rollyard.config.params import (
     Params,
     RolloutParams,
 )
-from rollyard.config.schema import ENV_SETTINGS, Experiment
+from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Trainer
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
@@ -123,6 +124,32 @@ class OnlineSpec(RllibSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DreamerSpec(OnlineSpec):
+    takes_images: bool = True
+
+    def why_it_cannot_learn(self, experiment: Experiment, envs: "EnvBatch") -> str | None:
+        from rollyard.environment.spaces.pictures import is_one_picture
+
+        if envs.encoder.images and not is_one_picture(envs.encoder):
+            return "takes one grey or RGB image with nothing beside it, or no image"
+        return super().why_it_cannot_learn(experiment, envs)
+
+    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
+        if envs.encoder.images and "env_to_module_connector" in dict(experiment.params)["rllib"]:
+            raise InputError(
+                "params.rllib.env_to_module_connector: this takes no images. Use `wrappers`."
+            )
+        return super().check_on(experiment, envs)
+
+    def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
+        from rollyard.environment.spaces.pictures import CHANNELS, SIDE
+
+        rows = min(dict(experiment.params)["buffer_size"], experiment.steps)
+        row = 4 * SIDE * SIDE * CHANNELS if envs.encoder.images else observation_bytes(envs)
+        return super().memory_needs(experiment, envs) | {"params.buffer_size": rows * row}
+
+
+@dataclass(frozen=True, kw_only=True)
 class OfflineSpec(RllibSpec):
     uses: frozenset[str] = ENV_SETTINGS | _MLP | {"dataset", "resources.gpus"}
     collects_experience: bool = False
@@ -183,7 +210,7 @@ SPECS = [
         defaults={"steps": 400_000},
         search={**ENTROPY_COEFS, **GAMMAS},
     ),
-    OnlineSpec(
+    DreamerSpec(
         name="dreamerv3",
         params=models.DreamerParams,
         uses=_ONLINE,

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from rollyard.config.conflicts import ENV_SETTINGS
 from rollyard.config.fields import Positive, Schedule, Share
 from rollyard.config.params import GAMMAS, EnvParams, Params
-from rollyard.config.schema import ENV_SETTINGS, Experiment
+from rollyard.config.schema import Experiment
 from rollyard.core.interfaces import Trainer
 from rollyard.tasks.single_agent.spec import ONE_CHOICE, EnvAlgorithmSpec
 

@@ -12,6 +12,7 @@ from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.loading.old_api import NOTICE, is_adapted
+from rollyard.environment.meta import SameTask
 from rollyard.environment.report import EnvReport, flat_info
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
@@ -121,6 +122,9 @@ def time_limit_of(env: gymnasium.Env[Any, Any]) -> int | None:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, TimeLimit):
             limits.append(_limit_of(env))
+        if isinstance(env, SameTask):
+            limits.append(env.episodes * (time_limit_of(env.env) or 0))
+            break
         env = env.env
     limits.append(getattr(env, "_own_time_limit", None))
     return min(filter(None, limits), default=None)

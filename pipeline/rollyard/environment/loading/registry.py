@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import re
 import sys
+import warnings
 from contextlib import nullcontext
 from importlib.metadata import entry_points
 from typing import Any
@@ -16,11 +17,17 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from rollyard.core.errors import InputError
 from rollyard.environment.loading.constructors import EnvConfig, construct
 from rollyard.environment.loading.old_api import looks_like_an_env, with_current_api
+from rollyard.environment.loading.suites import adapted_spec
 
-# Packages that register their ids when they are imported, and what to install for them.
+# For each suite's ids: the modules that register or run them, and what to install for those.
 _PROVIDERS = {
-    r"ALE/.*|\w+NoFrameskip-v[04]": ("ale_py", "ale-py opencv-python-headless"),
-    r"(MiniGrid|BabyAI)-.*": ("minigrid", "minigrid"),
+    r"ALE/.*|\w+NoFrameskip-v[04]": (["ale_py"], "ale-py opencv-python-headless"),
+    r"(MiniGrid|BabyAI)-.*": (["minigrid"], "minigrid"),
+    r"dm_control/.*": (["dm_control", "shimmy"], "dm-control shimmy"),
+    r"MinAtar/.*": (["minatar"], "minatar"),
+    r"Crafter(No)?Reward-v1": (["crafter"], "crafter"),
+    # Its pin of Gymnasium is one patch release below RLlib's, and it runs on both.
+    r"NetHack(Score|Staircase(Pet)?|Oracle|Gold|Eat|Scout)?-v0": (["nle"], "--no-deps nle"),
 }
 # The registry does not say who registered an id, and anyone may reuse Gymnasium's classes. An id
 # that is missing here still works: it is sent to the other processes as a user's would be.
@@ -37,10 +44,15 @@ def find_spec(reference: str) -> EnvSpec:
     """A `module:` before the id has been imported."""
     name = reference.rpartition(":")[2]
     if provider := _provider(name):
-        module, packages = provider
-        if importlib.util.find_spec(module) is None:
+        modules, packages = provider
+        if not all(map(importlib.util.find_spec, modules)):
             raise InputError(f"env: this needs packages that are missing: pip install {packages}")
-        importlib.import_module(module)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="glfw")  # that there is no screen
+            for module in modules:
+                importlib.import_module(module)
+        if (adapted := adapted_spec(name)) is not None:
+            return adapted
     if registered(name) is None:
         _load_plugins(name.rpartition("/")[0])
     return registered(name) or gymnasium.spec(name)  # which raises, with a suggestion
@@ -102,7 +114,7 @@ def _load_plugins(namespace: str) -> None:
                 register()
 
 
-def _provider(name: str) -> tuple[str, str] | None:
+def _provider(name: str) -> tuple[list[str], str] | None:
     return next((found for ids, found in _PROVIDERS.items() if re.fullmatch(ids, name)), None)
 
 

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from rollyard.config.conflicts import MODEL_SETTINGS
 from rollyard.config.params import ModelParams
-from rollyard.config.schema import MODEL_SETTINGS, Experiment
+from rollyard.config.schema import Experiment
 from rollyard.core.interfaces import AlgorithmSpec, Task
 
 REWARD, ACCURACY, MINUS_LOSS = "reward", "preference accuracy", "minus the loss"

@@ -17,10 +17,11 @@ from rollyard.environment.multi_agent.games import Spaces
 from rollyard.policy.loading import read_policy
 from rollyard.policy.player import Player
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.rules import Rule, RuleCaller
+from rollyard.policy.searching_networks import AlphaZeroNetwork
 from rollyard.policy.team import Team, stem_of
 from rollyard.storage.finding import policy_folder_in
 from rollyard.tasks.multi_agent.roster import suit_one_policy
-from rollyard.tasks.rules import Rule, RuleCaller
 
 # None acts at random.
 Contestant = Policy | Rule | None
@@ -72,6 +73,18 @@ class PolicyPlayer(SeatPlayer):
     def _values(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         starts = self.envs.is_first[self.place]
         return self._player.decide_for(rows, starts, rng if self._is_sampled else None)
+
+
+class SearchingPlayer(SeatPlayer):
+    """AlphaZero, which looks ahead from the env itself."""
+
+    def __init__(self, envs: GameBatch, agent: str, policy: SingleAgentPolicy) -> None:
+        super().__init__(envs, agent)
+        self._policy = policy
+
+    def _values(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        live = [self.envs.raw(self.place, env).env for env in rows.nonzero()[0].tolist()]
+        return self._policy._searched(self.seat.inputs.at(rows), live)
 
 
 class RulePlayer(SeatPlayer):
@@ -133,7 +146,9 @@ def player_for(envs: GameBatch, agent: str, contestant: Contestant) -> SeatPlaye
         return RandomPlayer(envs, agent)
     if isinstance(contestant, Rule):
         return RulePlayer(envs, agent, contestant)
-    return PolicyPlayer(envs, agent, policy_for(agent, envs.spaces[agent], contestant))
+    policy = policy_for(agent, envs.spaces[agent], contestant)
+    kind = SearchingPlayer if isinstance(policy._network, AlphaZeroNetwork) else PolicyPlayer
+    return kind(envs, agent, policy)
 
 
 def policy_for(agent: str, spaces: Spaces, given: Policy) -> SingleAgentPolicy:

@@ -22,13 +22,13 @@ from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import users_code
 from rollyard.environment.spaces.structure import children, describe, rebuild
+from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes, global_generators_seeded
 from rollyard.tasks.multi_agent.matches import Lineup, play
 from rollyard.tasks.multi_agent.roster import Roster, fixed_agents, suit_one_policy
 from rollyard.tasks.multi_agent.score import Scorer
 from rollyard.tasks.multi_agent.sides import Evidence, as_patterns, watch_random_play
 from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
-from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent.fit import require_room_for
 from rollyard.tasks.single_agent.preflight import (
     check_network,
@@ -172,7 +172,7 @@ def _require_fit(
             )
         if not spec.takes_turns and _takes_turns(envs):
             return "takes agents that act at the same time, as in a PettingZoo parallel_env"
-        return None
+        return _why_it_is_no_duel(envs, roster) if spec.needs_duel else None
 
     if reason := why_not(experiment.spec):
         names = [name for name in algorithms_for_agents() if not why_not(spec_for(name, {}, True))]
@@ -184,6 +184,16 @@ def _require_fit(
             f"algorithm: {experiment.algorithm} learns from the state of the whole game, and this "
             "env has only images. Give it a state() of up to 4,096 numbers, or use ppo or vdn."
         )
+
+
+def _why_it_is_no_duel(envs: PythonGames, roster: Roster) -> str | None:
+    if len(envs.agents) != 2 or not _takes_turns(envs):
+        return "takes two players who move in turn, as in a PettingZoo AEC env"
+    if not roster.is_competitive:
+        return "takes two rivals, and here both are on one side. If they compete, set agents.sides"
+    if not suit_one_policy(*envs.spaces.values()):
+        return "plays both seats with one network, and the two have different spaces"
+    return "takes no images" if envs.seats[0].encoder.images else None
 
 
 def _takes_turns(envs: PythonGames) -> bool:

@@ -13,11 +13,11 @@ from rollyard.core.errors import InputError
 from rollyard.core.scores import Score
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.python import PythonGames
+from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.tasks.multi_agent.matches import Lineup, Played, Seat, mean_return, outcome, play
 from rollyard.tasks.multi_agent.players import Contestant, contestant_named
 from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent.measures import (
     CUT,
     WHOLE_EPISODES,

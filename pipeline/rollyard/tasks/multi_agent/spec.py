@@ -23,12 +23,14 @@ class GameAlgorithmSpec(AlgorithmSpec):
         needs_state: whether it learns from the state of the whole game.
         needs_common_reward: whether it learns the value of the trained agents' mean reward.
         takes_turns: whether it takes an env whose agents act one after another.
+        needs_duel: whether it takes only two rivals who move in turn.
     """
 
     actions: tuple[str, ...] = ANY_ACTIONS
     needs_state: bool = False
     needs_common_reward: bool = False
     takes_turns: bool = True
+    needs_duel: bool = False
 
     takes_agents: ClassVar[bool] = True
 

@@ -25,6 +25,7 @@ from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.multi_agent.survey import survey
 from rollyard.environment.report import never_counted
 from rollyard.environment.source import users_code
+from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, series
@@ -34,7 +35,6 @@ from rollyard.tasks.multi_agent.matches import duel, play
 from rollyard.tasks.multi_agent.players import Contestant
 from rollyard.tasks.multi_agent.roster import Roster
 from rollyard.tasks.multi_agent.score import Result, Scorer
-from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent.score import (
     MAX_PARALLEL_ENVS,
     as_evaluation,

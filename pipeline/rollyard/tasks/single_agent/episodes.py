@@ -7,10 +7,11 @@ import numpy as np
 
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.player import Player
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.rules import RuleCaller
 from rollyard.seeds import Draws, generator
-from rollyard.tasks.rules import RuleCaller
 
 # For an env that declares no time limit.
 DEFAULT_MAX_STEPS = 10_000
@@ -31,8 +32,26 @@ def acting(
     policy: SingleAgentPolicy, envs: EnvBatch, rng: np.random.Generator | None = None
 ) -> Decide:
     """Act greedily, or sample the actions if `rng` is given."""
+    if isinstance(policy, OptionsPolicy):
+        return _with_options(policy, envs, rng)
     player = Player(policy._network, envs.decoder, envs.inputs)
     return lambda is_first_step, running: player.decide(is_first_step, rng)
+
+
+def _with_options(policy: OptionsPolicy, envs: EnvBatch, rng: np.random.Generator | None) -> Decide:
+    """Its rules read each env's own observation, so it plays as a rule does."""
+    seeds = rng or np.random.default_rng(0)  # an option may sample though the chooser does not
+
+    class Policy:
+        def __init__(self) -> None:
+            self._own = policy._copy(sampled=rng is not None)
+            self._own.reset(int(seeds.integers(2**31)))
+
+        def __call__(self, observation: Any, action_mask: np.ndarray, env: Any) -> Any:
+            mask = action_mask if action_mask.size else None
+            return self._own.act(observation, action_mask=mask, env=env)
+
+    return Baseline(Policy, envs, "options")
 
 
 def acting_as_deployed(policy: SingleAgentPolicy, envs: EnvBatch, seed: int) -> Decide:

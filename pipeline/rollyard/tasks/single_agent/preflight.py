@@ -26,6 +26,7 @@ from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 from rollyard.environment.batch.base import EnvBatch, close_env
+from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.batch.vector import VectorBatch
 from rollyard.environment.checks.copies import (
     find_copies,
@@ -49,6 +50,8 @@ from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.single_agent.episodes import Baseline, play
 from rollyard.tasks.single_agent.fit import env_spec_of, require_fit, require_memory
 from rollyard.tasks.single_agent.measures import check_objective
+from rollyard.tasks.single_agent.options import WithOptions
+from rollyard.tasks.single_agent.other_runs import policy_with_reward
 from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces, spaces_of
 from rollyard.tasks.used_files import UsedFiles
 from rollyard.tasks.video import can_record
@@ -193,12 +196,24 @@ def _check_learning(plan: Plan, found: Checked, envs: EnvBatch) -> None:
             require_same_spaces(spaces, envs, EnvSource.of(experiment))
         except InputError as error:
             raise InputError(f"{plan.if_spaces_differ} {error}") from None
+    if experiment.reward_from is not None:
+        teacher = policy_with_reward(experiment.reward_from)
+        try:
+            require_same_spaces(teacher, envs, EnvSource.of(experiment))
+        except InputError as error:
+            raise InputError(f"reward_from: {error}") from None
+    trained_in = envs
+    if experiment.options:
+        trained_in = PythonBatch(
+            [WithOptions(envs.env, experiment.options, experiment.option_steps)]
+        )
+        first_steps(trained_in)
     others = search_of(experiment)[0].per_algorithm if plan.kind == "tune" else {}
     for each in (*(searched(experiment, {"algorithm": n}, "search") for n in others), experiment):
-        found.notices |= {text: text for text in require_fit(each, envs)}
+        found.notices |= {text: text for text in require_fit(each, trained_in)}
         if not cluster_address():  # a cluster's nodes may be larger than this one
-            require_memory(each, envs)
-        check_network(each, envs.encoder, envs.decoder)
+            require_memory(each, trained_in)
+        check_network(each, trained_in.encoder, trained_in.decoder)
     if (baseline := experiment.evaluation.baseline) is not None:
         try:
             play(envs, Baseline(baseline, envs), [0], _BASELINE_STEPS)

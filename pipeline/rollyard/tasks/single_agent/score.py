@@ -14,14 +14,16 @@ from rollyard.config.secrets import scrub, secrets_in
 from rollyard.core.errors import InputError, ProcessLostError, RollyardError
 from rollyard.core.interfaces import Policy
 from rollyard.core.records import Evaluation
-from rollyard.core.scores import ObjectiveScore, Score
+from rollyard.core.scores import EpisodeScore, ObjectiveScore, Score
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.meta import return_key
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.observations import form_of
+from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.rules import Rule
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
-from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent.episodes import (
     Baseline,
     Decide,
@@ -48,15 +50,19 @@ def score(
     baseline: str | None = None,
     objective: Objective = _THE_RETURN,
     with_all_info: bool = False,
+    task_episodes: int = 0,
 ) -> Score:
-    """Its table has the sums of `info` that are plotted, or `with_all_info` of every key."""
+    """Its table has the sums of `info` that are plotted, or `with_all_info` of every key.
+
+    `task_episodes` is that of `meta`.
+    """
     seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
     plotted = [*objective.info_keys, *source.reading.info_keys]
     examples = {name: Examples(plotted) for name in ("policy", "baseline")[: 2 if baseline else 1]}
     envs = scoring_envs(policy, source, seed, min(episodes, num_envs), baseline)
 
     def play_with(decide: Decide, name: str) -> Measured:
-        keys = None if with_all_info else plotted
+        keys = None if with_all_info or task_episodes else plotted
         with global_generators_seeded(seed, Episodes.REPORT):
             return measure(envs, decide, seeds, max_steps, objective, keys, examples[name].add)
 
@@ -85,11 +91,20 @@ def score(
         ),
         sampled=policy.sampled,
         objective=None if objective.is_the_return else objective_score(played, rival),
+        adaptation=[_episode_score(played, rival, n + 1) for n in range(task_episodes)] or None,
         _details={
             "table": {name: column.tolist() for name, column in table.items()},
             "examples": best_median_worst(played.values, seeds, examples),
         },
     )
+
+
+def _episode_score(played: Measured, rival: Measured | None, number: int) -> EpisodeScore:
+    """An episode that the step bound left unfinished counts as zero."""
+    name, zeros = INFO + return_key(number), np.zeros(len(played.returns))
+    returns = played.columns.get(name, zeros)
+    baseline = None if rival is None else float(rival.columns.get(name, zeros).mean())
+    return EpisodeScore(float(returns.mean()), mean_interval(returns), baseline)
 
 
 def scoring_envs(
@@ -98,7 +113,7 @@ def scoring_envs(
     size = min(size, MAX_PARALLEL_ENVS)
     with global_generators_seeded(seed, Episodes.REPORT):
         # A rule may look at the envs themselves, so they must be in this process.
-        if baseline or isinstance(policy, Rule):
+        if baseline or isinstance(policy, Rule | OptionsPolicy):
             return source.plain_batch(size)
         return source.array_batch(size)
 
@@ -127,9 +142,8 @@ def score_as_set(
     def score_on(source: EnvSource) -> Score:
         limits = settings.max_steps, experiment.num_envs
         goals = settings.baseline, experiment.objective
-        return score(
-            policy, source, settings.episodes, experiment.seed, *limits, *goals, with_all_info
-        )
+        details = with_all_info, experiment.meta.episodes if experiment.meta else 0
+        return score(policy, source, settings.episodes, experiment.seed, *limits, *goals, *details)
 
     main, scenarios, failed = score_on(source), {}, {}
     for name, changes in settings.scenarios.items():
@@ -154,8 +168,10 @@ def quick_score(policy: SingleAgentPolicy, source: EnvSource, experiment: Experi
 
 
 def choosing_envs(source: EnvSource, experiment: Experiment, size: int) -> EnvBatch:
-    """The env's fastest version that gives what the objective reads."""
+    """The env's fastest version that gives what the objective and any options read."""
     in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
+    if experiment.options:
+        return source.plain_batch(in_python)
     if experiment.objective.info_keys or experiment.objective.functions:
         return source.array_batch(in_python)
     return source.fastest_batch(size, in_python)

@@ -20,15 +20,17 @@ from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.loading.worker_indices import take_worker_indices
 from rollyard.environment.report import never_counted
 from rollyard.environment.source import EnvSource, SeveralAgentsError, users_code
+from rollyard.policy.options import Options, OptionsPolicy
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
+from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, Frontier, series
 from rollyard.storage.trials import value_text
 from rollyard.tasks.env_task import EnvTask
-from rollyard.tasks.rules import Rule
 from rollyard.tasks.single_agent import preflight
 from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, acting_as_deployed, play
 from rollyard.tasks.single_agent.measures import Measured, measure
+from rollyard.tasks.single_agent.options import load_options
 from rollyard.tasks.single_agent.score import (
     MAX_PARALLEL_ENVS,
     as_evaluation,
@@ -62,6 +64,7 @@ class SingleAgentTask(EnvTask):
         self._settings = experiment.evaluation
         self._may_choose_sampling = self._settings.actions == "auto" and experiment.spec.can_sample
         self._envs: EnvBatch | None = None
+        self._options: Options | None = None
 
     def check(self, plan: Plan) -> Checked:
         try:
@@ -96,6 +99,8 @@ class SingleAgentTask(EnvTask):
         if self._settings.actions != "auto":
             policy = policy.with_sampling(self._settings.actions == "sampled")
         with self._opened() as envs:
+            if self.experiment.options and not isinstance(policy, OptionsPolicy):
+                policy = self._with_options(policy, envs)
             require_same_spaces(policy, envs, self._source)
             played = self._play(policy, envs)
             cost = int(played.lengths.sum())
@@ -241,6 +246,18 @@ class SingleAgentTask(EnvTask):
             )
         missing = [key for key in experiment.info_metrics if not series(events, f"info/{key}/mean")]
         return warnings + [never_counted(key) for key in missing]
+
+    def _with_options(self, chooser: SingleAgentPolicy, envs: EnvBatch) -> OptionsPolicy:
+        """The trainer knows only the chooser."""
+        experiment = self.experiment
+        if self._options is None:
+            self._options = load_options(experiment.options, envs.encoder.space, envs.decoder.space)
+        with global_generators_seeded(experiment.seed, Episodes.SELECTION):
+            envs.reset(episode_seeds(experiment.seed, Episodes.SELECTION, range(envs.size)))
+        masked = envs.mask_source is not None  # which may show only in a reset's `info`
+        return OptionsPolicy(
+            envs.decoder.space, chooser, self._options, experiment.option_steps, masked
+        )
 
     def _scored_source(self) -> EnvSource:
         return EnvSource.of(self.experiment, self.factory).for_evaluation(self.experiment)

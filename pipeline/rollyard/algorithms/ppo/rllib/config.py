@@ -207,7 +207,7 @@ def config_for(experiment: Experiment) -> PPOConfig:
     )
     config._algorithm = experiment.algorithm
     config._conjugate_gradient = experiment.params.conjugate_gradient
-    config._env_source = EnvSource.of(experiment)
+    config._env_source = EnvSource.for_training(experiment)
     # Not RLlib's `seed`, which would put all of torch into its slower deterministic mode.
     config._experiment_seed = experiment.seed
     return config

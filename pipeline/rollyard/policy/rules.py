@@ -33,6 +33,9 @@ class RuleCaller:
         by_name = {*offered, "observation"}
         self._asked = [name for name in names[self._starts_with_observation :] if name in by_name]
 
+    def asks_for(self, name: str) -> bool:
+        return name in self._asked
+
     def for_an_episode(self) -> Callable[..., Any]:
         return self._tried(self._given) if self.is_class else self._given
 

@@ -1,0 +1,21 @@
+"""The params of GAIL and AIRL: those of PPO, and the discriminator's."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from rollyard.algorithms.ppo.params import PPOParams
+from rollyard.config.fields import Count, NotNegative, Positive, Share, Switch, Width
+
+
+class GAILParams(PPOParams):
+    gamma: Share = 0.97
+    gae_lambda: Share = 0.9
+    discriminator_hidden: Annotated[list[Width], Field(max_length=16)] = [64, 64]
+    discriminator_lr: Positive = 1e-3
+    discriminator_updates: Annotated[Count, Field(le=10_000)] = 16
+    gradient_penalty: NotNegative = 0.02
+
+
+class AIRLParams(GAILParams):
+    reward_sees_actions: Switch = False

@@ -1,0 +1,79 @@
+"""The defaults and capabilities of GAIL and AIRL."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.algorithms.imitation.params import AIRLParams, GAILParams
+from rollyard.algorithms.ppo.spec import PolicyGradientSpec
+from rollyard.config.conflicts import ENV_SETTINGS
+from rollyard.config.fields import ConflictError
+from rollyard.config.params import GAMMAS
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import Policy, Trainer
+
+if TYPE_CHECKING:
+    from rollyard.environment.batch.base import EnvBatch
+
+_SEARCH = {**GAMMAS, "gradient_penalty": (0.003, 0.02, 0.1), "discriminator_updates": (4, 16, 32)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImitationSpec(PolicyGradientSpec):
+    uses: frozenset[str] = ENV_SETTINGS | {
+        *("dataset", "init_from", "info_metrics"),
+        *("policy.hidden", "policy.activation", "policy.log_std_init"),
+    }
+    presets: Path | None = None
+    defaults: dict[str, Any] = field(default_factory=lambda: {"steps": 300_000})
+    live_params: tuple[str, ...] = (
+        *PolicyGradientSpec.live_params,
+        *("discriminator_lr", "discriminator_updates", "gradient_penalty"),
+    )
+    takes_images: bool = False
+
+    @property
+    def needs_dataset(self) -> bool:
+        return True
+
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        from rollyard.algorithms.imitation.trainer import ImitationTrainer
+        from rollyard.nn.devices import training_device
+
+        return ImitationTrainer(experiment, training_device(False))
+
+    def check_settings(self, experiment: Experiment) -> None:
+        if experiment.dataset is None:
+            raise ConflictError(
+                ["algorithm"],
+                f"{self.name} learns from demonstrations. Name their folder with dataset=DIR; "
+                "`rollyard record` writes one.",
+            )
+        super().check_settings(experiment)
+
+    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
+        from rollyard.data.reading import read_dataset_with_notices  # pyarrow is slow to import
+
+        path, coders = str(experiment.dataset), (envs.encoder, envs.decoder)
+        dataset, notices = read_dataset_with_notices(path, *coders, has_rewards=False)
+        if not len(dataset.with_next()):
+            raise InputError(
+                f"dataset: {self.name} needs to know where steps lead, and every episode here is "
+                "one step that is cut short. Add the next_obs columns."
+            )
+        return super().check_on(experiment, envs) + notices
+
+    def settings_to_start_from(self, policy: Policy, experiment: Experiment) -> dict[str, Any]:
+        settings = super().settings_to_start_from(policy, experiment)
+        if settings["policy.frames"] > 1 or settings["policy.memory"] != "none":
+            raise InputError(
+                f"init_from: that policy has frames or a memory, and {self.name} has not."
+            )
+        return settings
+
+
+SPECS = [
+    ImitationSpec(name="gail", params=GAILParams, search=_SEARCH),
+    ImitationSpec(name="airl", params=AIRLParams, search=_SEARCH),
+]

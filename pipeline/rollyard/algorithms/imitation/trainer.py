@@ -1,0 +1,151 @@
+"""The loop of GAIL and AIRL: after each rollout the discriminator learns, and then pays for it."""
+
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollyard.algorithms.imitation.discriminator import (
+    LARGEST_LOG_ODDS,
+    Discriminator,
+    Transitions,
+    absorbed_share,
+    log_odds_of_the_end,
+    steps_after_the_end,
+)
+from rollyard.algorithms.imitation.params import AIRLParams, GAILParams
+from rollyard.algorithms.ppo.trainer import PPOTrainer
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import Policy
+from rollyard.core.records import Progress
+from rollyard.data.reading import read_dataset
+from rollyard.nn.network import InputTensors
+from rollyard.nn.normalizers import RunningMoments
+from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.sampling.rollout import Rollout
+from rollyard.seeds import Draws, generator
+
+FORMAT_VERSION, _STATE_FILE = 1, "imitation.pkl"
+_PAST_STEPS = 20_000
+
+
+class ImitationTrainer(PPOTrainer):
+    """The discriminator also sees a sample of all the policy's past steps.
+
+    Once the policy acts like the teacher, its newest steps would teach it nothing about what is
+    bad, and the reward would forget that.
+    """
+
+    def __init__(self, experiment: Experiment, device: torch.device) -> None:
+        super().__init__(experiment, device)
+        assert isinstance(experiment.params, GAILParams)
+        self._own_params, envs = experiment.params, self._envs
+        try:
+            logged = read_dataset(
+                str(experiment.dataset), envs.encoder, envs.decoder, has_rewards=False
+            )
+        except BaseException:
+            self.close()
+            raise
+        columns = logged.features, logged.decisions, logged.next_features, logged.terminated
+        self._teachers = Transitions(*columns).at(logged.with_next())
+        self._past, self._metrics = self._teachers.at(slice(0)), dict[str, float]()
+        self.discriminator = Discriminator(
+            self._own_params,
+            envs.decoder,
+            self._scales_of(self._teachers),
+            self._log_probability,
+            generator(experiment.seed, Draws.DISCRIMINATOR),
+        )
+        self._log_odds_of_the_end = 0.0, 0.0
+
+    def train_until(self, step: int) -> Progress:
+        progress = super().train_until(step)
+        return replace(progress, metrics=progress.metrics | self._metrics)
+
+    def export_policy(self) -> Policy:
+        policy = super().export_policy()
+        assert isinstance(policy, SingleAgentPolicy)
+        if isinstance(self._own_params, AIRLParams):
+            absorbed, shift = self._log_odds_of_the_end
+            bonus = absorbed * steps_after_the_end(self._own_params.gamma)
+            policy._reward = self.discriminator.exported(shift, bonus)
+        return policy
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        state = {
+            "format_version": FORMAT_VERSION,
+            "discriminator": self.discriminator.get_state(),
+            "past": list(self._past),
+            "log_odds_of_the_end": self._log_odds_of_the_end,
+        }
+        (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
+
+    def load(self, folder: Path) -> None:
+        state = pickle.loads((folder / _STATE_FILE).read_bytes())
+        if state["format_version"] > FORMAT_VERSION:
+            raise InputError("This run was saved by a newer Rollyard. Upgrade it to restore this.")
+        super().load(folder)
+        self.discriminator.set_state(state["discriminator"])
+        self._past = Transitions._make(state["past"])
+        self._log_odds_of_the_end = state["log_odds_of_the_end"]
+
+    def _learned_rewards(self, rollout: Rollout) -> np.ndarray:
+        params, real = self._own_params, rollout.real
+        reached = rollout.inputs.features[1:].copy()
+        reached[rollout.truncated] = rollout.final_inputs.features
+        columns = rollout.inputs.features[:-1], rollout.decisions, reached, rollout.terminated
+        newest = Transitions(*columns).at(real)
+        rng = generator(self._experiment.seed, Draws.DISCRIMINATOR, self._env_steps)
+        if not len(self._past.features):
+            self.discriminator.scales = self._scales_of(self._teachers.followed_by(newest))
+        self._remember(newest, rng)
+
+        def some(steps: Transitions, count: int) -> Transitions:
+            return steps.at(rng.integers(len(steps.features), size=count))
+
+        half = (params.minibatch_size + 1) // 2
+        for _ in range(params.discriminator_updates):
+            policys = some(newest, half).followed_by(some(self._past, half))
+            self._metrics = self.discriminator.update(some(self._teachers, 2 * half), policys)
+        of_teacher, of_newest, of_past = (
+            absorbed_share(steps.terminated, params.gamma)
+            for steps in (self._teachers, newest, self._past)
+        )
+        self._log_odds_of_the_end = log_odds_of_the_end(of_teacher, (of_newest + of_past) / 2)
+        absorbed, shift = self._log_odds_of_the_end
+        rewards, log_odds = np.zeros(real.shape), self.discriminator.log_odds(newest) + shift
+        rewards[real] = log_odds.clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS)
+        self._metrics["train/learned_reward"] = float(rewards[real].mean())
+        return rewards + rollout.terminated * absorbed * steps_after_the_end(params.gamma)
+
+    def _remember(self, newest: Transitions, rng: np.random.Generator) -> None:
+        """Keep an even sample of all the steps so far."""
+        count, held = len(newest.features), len(self._past.features)
+        if held + count > _PAST_STEPS:
+            count = rng.binomial(
+                min(count, _PAST_STEPS), min(_PAST_STEPS / (self._env_steps + count), 1)
+            )
+            count = max(count, 1)
+            newest = newest.at(rng.permutation(len(newest.features))[:count])
+            self._past = self._past.at(rng.permutation(held)[: _PAST_STEPS - count])
+        self._past = self._past.followed_by(newest)
+
+    def _scales_of(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
+        moments, measured = RunningMoments.of(steps.features), self._envs.encoder.measured()
+        mean, std = np.where(measured, moments.mean, 0), np.where(measured, moments.std(), 1)
+        return mean.astype(np.float32), std.astype(np.float32)
+
+    @torch.no_grad()
+    def _log_probability(self, steps: Transitions) -> Tensor:
+        """Under the policy, without masks, since a dataset has none."""
+        network = self._on_cpu
+        blank = network.encoder.blank(len(steps.features), network.decoder.num_options)
+        inputs = InputTensors.of(blank._replace(features=steps.features))
+        distribution = network.distribution(network.embed(inputs)[0], inputs.masks)
+        return distribution.log_prob(torch.from_numpy(steps.decisions))

@@ -1,0 +1,134 @@
+"""The defaults and capabilities of AlphaZero and MuZero."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.algorithms.planning.params import AlphaZeroParams, MuZeroParams
+from rollyard.config.agents import AgentSettings
+from rollyard.config.conflicts import ENV_SETTINGS
+from rollyard.config.fields import ConflictError
+from rollyard.config.schema import Experiment
+from rollyard.core.errors import InputError
+from rollyard.core.interfaces import AlgorithmSpec, Trainer
+from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
+from rollyard.tasks.single_agent.spec import (
+    ONE_CHOICE,
+    EnvAlgorithmSpec,
+    network_memory,
+    observation_bytes,
+)
+
+if TYPE_CHECKING:
+    from rollyard.environment.batch.base import EnvBatch
+    from rollyard.environment.multi_agent.batch import GameBatch, Group
+    from rollyard.tasks.multi_agent.roster import Roster
+
+_PRESETS = Path(__file__).with_name("presets.yaml")
+_USES = ENV_SETTINGS | {"info_metrics", "curriculum", "policy.hidden", "policy.activation"}
+_SEARCH = {
+    "simulations": (8, 16, 32),
+    "td_lambda": (0.5, 0.7, 0.9),
+    "updates_per_step": (0.01, 0.02, 0.04),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TreeSearch(AlgorithmSpec):
+    presets: Path | None = _PRESETS
+    live_params: tuple[str, ...] = (
+        *("lr", "gamma", "td_lambda", "epsilon", "simulations", "value_coef"),
+        *("minibatch_size", "max_grad_norm", "updates_per_step"),
+    )
+    can_sample: bool = False
+
+    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
+        from rollyard.algorithms.planning.trainer import PlanningTrainer
+
+        return PlanningTrainer(experiment)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneAgentSpec(_TreeSearch, EnvAlgorithmSpec):
+    def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
+        return _memory_needs(experiment, envs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DuelSpec(_TreeSearch, GameAlgorithmSpec):
+    needs_duel: bool = True
+
+    return_label = "the first player's return"
+
+    def check_settings(self, experiment: Experiment) -> None:
+        agents = experiment.agents or AgentSettings()
+        given = agents.model_dump(exclude_defaults=True, exclude={"sides"})
+        if given.get("self_play") == "latest":
+            del given["self_play"]
+        if given:
+            raise ConflictError(
+                ["algorithm", f"agents.{min(given)}"],
+                f"{self.name} always plays both seats with its latest network. Leave this out. To "
+                "score it against another player, set evaluation.opponent.",
+            )
+        resources = experiment.resources
+        if (resources.env_processes or 1) > 1 or resources.env_copies not in (None, "any"):
+            key = "env_processes" if (resources.env_processes or 1) > 1 else "env_copies"
+            text = "the copies of a game share the search's process. Leave this out."
+            raise ConflictError([f"resources.{key}"], text)
+
+    def check_on(self, experiment: Experiment, envs: "GameBatch", roster: "Roster") -> None:
+        if isinstance(experiment.params, MuZeroParams):
+            return
+        from rollyard.algorithms.planning.copying import why_it_cannot_look_ahead  # imports numba
+        from rollyard.environment.multi_agent.games import TurnBasedGame, game_class
+
+        reason: str | None = "that needs a PettingZoo AEC env"
+        if game_class(envs.env) is TurnBasedGame:
+            reason = why_it_cannot_look_ahead(
+                envs.env, envs.seats[0].encoder, envs.seats[0].decoder
+            )
+        if reason is not None:
+            raise InputError(
+                f"algorithm: alphazero looks ahead on copies of the env, and {reason}. Use muzero, "
+                "which learns a model of the game and copies nothing."
+            )
+
+    def memory_needs(
+        self, experiment: Experiment, envs: "GameBatch", roster: "Roster"
+    ) -> dict[str, int]:
+        return _memory_needs(experiment, envs.seats[0])
+
+
+def _memory_needs(experiment: Experiment, envs: "EnvBatch | Group") -> dict[str, int]:
+    params, policy_bytes = experiment.params, 4 * envs.decoder.num_options
+    assert isinstance(params, AlphaZeroParams)
+    rows = min(params.buffer_size, experiment.steps)
+    nodes = params.num_envs * params.simulations
+    return network_memory(experiment, envs, networks=1) | {
+        "params.buffer_size": rows * (observation_bytes(envs) + policy_bytes),
+        "params.num_envs and params.simulations": nodes * 3 * policy_bytes,
+    }
+
+
+_MUZERO: dict[str, Any] = {
+    "name": "muzero",
+    "params": MuZeroParams,
+    "defaults": {"steps": 200_000, "policy": {"hidden": [128], "activation": "relu"}},
+    "actions": (ONE_CHOICE,),
+    "search": _SEARCH,
+}
+
+SPECS = [
+    DuelSpec(
+        name="alphazero",
+        params=AlphaZeroParams,
+        uses=_USES - {"action_masks"},
+        defaults={"steps": 200_000, "policy": {"hidden": [128, 128], "activation": "relu"}},
+        actions=(ONE_CHOICE,),
+        search=_SEARCH,
+    ),
+    OneAgentSpec(uses=_USES, **_MUZERO),
+]
+# This takes the place of the other where the env is a game.
+OTHER_VERSIONS = [DuelSpec(uses=_USES - {"action_masks"}, **_MUZERO)]

@@ -1,0 +1,70 @@
+"""The reward that AIRL has recovered. It is saved beside the policy, and runs in numpy."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+
+from rollyard.core.errors import InputError
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.policy.numpy_networks import MlpNetwork
+
+FORMAT_VERSION, REWARD_FILE = 1, "reward.safetensors"
+
+
+def action_features(decoder: ActionDecoder, decisions: np.ndarray) -> np.ndarray:
+    """Each choice one-hot, and then the continuous decisions as the env got them, within bounds."""
+    applied, choices = decoder.to_decisions(decoder.to_values(decisions)), len(decoder.choices)
+    features = np.zeros((len(decisions), decoder.num_outputs), np.float32)
+    options = decoder.option_starts[:-1] + applied[:, :choices].astype(np.int64)
+    np.put_along_axis(features, options, 1, axis=1)
+    features[:, decoder.num_options :] = applied[:, choices:]
+    return features
+
+
+@dataclass(frozen=True)
+class LearnedReward:
+    """`network` reads the observation's features, and with `sees_actions` those of the action."""
+
+    network: MlpNetwork
+    sees_actions: bool
+    terminal_bonus: float  # what all the steps after an episode's end are worth
+
+    def __call__(
+        self,
+        decoder: ActionDecoder,
+        features: np.ndarray,
+        decisions: np.ndarray,
+        terminated: np.ndarray,
+    ) -> np.ndarray:
+        """For rows of steps."""
+        if self.sees_actions:
+            features = np.hstack([features, action_features(decoder, decisions)])
+        none = features[:, :0]
+        outputs, _ = self.network(Inputs(features, none, none, none))
+        rewards: np.ndarray = outputs[:, 0].astype(float) + self.terminal_bonus * terminated
+        return rewards
+
+    def as_bytes(self) -> bytes:
+        network = self.network
+        description = {
+            "format_version": FORMAT_VERSION,
+            "network": [network.sizes, network.activation, network.observation_clip],
+            "sees_actions": self.sees_actions,
+            "terminal_bonus": self.terminal_bonus,
+        }
+        return safetensors.numpy.save(network.tensors, {"reward": json.dumps(description)})
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        with safetensors.safe_open(file, "numpy") as opened:
+            description = json.loads(opened.metadata()["reward"])
+            if description["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{file} was saved by a newer Rollyard. Upgrade this one.")
+            tensors = {name: opened.get_tensor(name) for name in list(opened.keys())}
+        network = MlpNetwork(tensors, *description["network"])
+        return cls(network, description["sees_actions"], description["terminal_bonus"])

@@ -1,0 +1,1 @@
+"""Looking ahead: the search that AlphaZero and MuZero share, in training and when they act."""
