@@ -1,4 +1,4 @@
-"""Telling the demonstrations' steps from the policy's. The log odds of that are the reward.
+"""Telling the teacher's steps from the policy's. A step is paid for passing as the teacher's.
 
 GAIL: Ho and Ermon (2016), arXiv:1606.03476. AIRL: Fu et al. (2018), arXiv:1710.11248.
 
@@ -26,7 +26,7 @@ from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.reward import LearnedReward, action_features
 
 # Log odds beyond this say only that one side is never there.
-LARGEST_LOG_ODDS = 5.0
+_LARGEST_LOG_ODDS = 5.0
 _LONGEST_HORIZON = 1000
 _ACTIVATION = "relu"
 
@@ -62,7 +62,7 @@ def log_odds_of_the_end(of_teacher: float, of_policy: float) -> tuple[float, flo
     least = 1e-9
     absorbed = math.log((of_teacher + least) / (of_policy + least))
     others = math.log((1 - of_teacher) / (1 - of_policy))
-    return min(max(absorbed, -LARGEST_LOG_ODDS), LARGEST_LOG_ODDS), others
+    return min(max(absorbed, -_LARGEST_LOG_ODDS), _LARGEST_LOG_ODDS), others
 
 
 class Discriminator:
@@ -103,9 +103,14 @@ class Discriminator:
         """That the steps are the teacher's."""
         return self._log_odds(steps, *self._inputs(steps)).numpy()
 
-    def update(self, teachers: Transitions, policys: Transitions) -> dict[str, float]:
+    def reward_for(self, log_odds: Any) -> Any:
+        """AIRL's is the log odds, and GAIL's -log(1 - D), where D is their probability."""
+        limited = np.clip(log_odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
+        return np.logaddexp(0, limited) if self._shaping is None else limited
+
+    def update(self, teachers: Transitions, learners: Transitions) -> dict[str, float]:
         """One gradient step, on as many of each."""
-        steps, half = teachers.followed_by(policys), len(teachers.features)
+        steps, half = teachers.followed_by(learners), len(teachers.features)
         inputs = [each.requires_grad_() for each in self._inputs(steps)]
         log_odds = self._log_odds(steps, *inputs)
         loss = (softplus(-log_odds[:half]).mean() + softplus(log_odds[half:]).mean()) / 2

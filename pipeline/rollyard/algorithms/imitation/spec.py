@@ -16,7 +16,7 @@ from rollyard.core.interfaces import Policy, Trainer
 if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch
 
-_SEARCH = {**GAMMAS, "gradient_penalty": (0.003, 0.02, 0.1), "discriminator_updates": (4, 16, 32)}
+_SEARCH = {**GAMMAS, "gradient_penalty": (0.01, 0.05, 0.2), "discriminator_updates": (2, 4, 16)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The loop of GAIL and AIRL: after each rollout the discriminator learns, and then pays for it."""
 
+import math
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rollyard.algorithms.imitation.discriminator import (
-    LARGEST_LOG_ODDS,
     Discriminator,
     Transitions,
     absorbed_share,
@@ -31,6 +31,10 @@ from rollyard.seeds import Draws, generator
 
 FORMAT_VERSION, _STATE_FILE = 1, "imitation.pkl"
 _PAST_STEPS = 20_000
+_FIRST_UPDATES = 100  # so that the policy does not start by chasing the reward of random weights
+# The env clips an action, so the discriminator cannot see how far past its bound the policy is.
+# Without this cost, a policy drifts to where all its noise is clipped, and then explores no more.
+_OVERSHOOT_COST = 0.2
 
 
 class ImitationTrainer(PPOTrainer):
@@ -96,44 +100,51 @@ class ImitationTrainer(PPOTrainer):
         self._log_odds_of_the_end = state["log_odds_of_the_end"]
 
     def _learned_rewards(self, rollout: Rollout) -> np.ndarray:
-        params, real = self._own_params, rollout.real
+        params, real, decoder = self._own_params, rollout.real, self._envs.decoder
         reached = rollout.inputs.features[1:].copy()
         reached[rollout.truncated] = rollout.final_inputs.features
         columns = rollout.inputs.features[:-1], rollout.decisions, reached, rollout.terminated
-        newest = Transitions(*columns).at(real)
+        self._discriminate(newest := Transitions(*columns).at(real))
+
+        absorbed, shift = self._log_odds_of_the_end
+        earned = self.discriminator.reward_for(self.discriminator.log_odds(newest) + shift)
+        self._metrics["train/learned_reward"] = float(earned.mean())
+        after_the_end = self.discriminator.reward_for(absorbed) * steps_after_the_end(params.gamma)
+        overshoot = newest.decisions - decoder.to_decisions(decoder.to_values(newest.decisions))
+        rewards = np.zeros(real.shape)
+        rewards[real] = earned - _OVERSHOOT_COST * np.square(overshoot).sum(axis=1)
+        rewards[rollout.terminated] += after_the_end
+        return rewards
+
+    def _discriminate(self, newest: Transitions) -> None:
+        """Train the discriminator on the teacher's steps, and on the policy's new and past ones."""
+        params, updates = self._own_params, self._own_params.discriminator_updates
         rng = generator(self._experiment.seed, Draws.DISCRIMINATOR, self._env_steps)
         if not len(self._past.features):
             self.discriminator.scales = self._scales_of(self._teachers.followed_by(newest))
+            updates += _FIRST_UPDATES
         self._remember(newest, rng)
 
         def some(steps: Transitions, count: int) -> Transitions:
             return steps.at(rng.integers(len(steps.features), size=count))
 
         half = (params.minibatch_size + 1) // 2
-        for _ in range(params.discriminator_updates):
-            policys = some(newest, half).followed_by(some(self._past, half))
-            self._metrics = self.discriminator.update(some(self._teachers, 2 * half), policys)
+        for _ in range(updates):
+            learners = some(newest, half).followed_by(some(self._past, half))
+            self._metrics = self.discriminator.update(some(self._teachers, 2 * half), learners)
         of_teacher, of_newest, of_past = (
             absorbed_share(steps.terminated, params.gamma)
             for steps in (self._teachers, newest, self._past)
         )
         self._log_odds_of_the_end = log_odds_of_the_end(of_teacher, (of_newest + of_past) / 2)
-        absorbed, shift = self._log_odds_of_the_end
-        rewards, log_odds = np.zeros(real.shape), self.discriminator.log_odds(newest) + shift
-        rewards[real] = log_odds.clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS)
-        self._metrics["train/learned_reward"] = float(rewards[real].mean())
-        return rewards + rollout.terminated * absorbed * steps_after_the_end(params.gamma)
 
     def _remember(self, newest: Transitions, rng: np.random.Generator) -> None:
         """Keep an even sample of all the steps so far."""
         count, held = len(newest.features), len(self._past.features)
         if held + count > _PAST_STEPS:
-            count = rng.binomial(
-                min(count, _PAST_STEPS), min(_PAST_STEPS / (self._env_steps + count), 1)
-            )
-            count = max(count, 1)
-            newest = newest.at(rng.permutation(len(newest.features))[:count])
-            self._past = self._past.at(rng.permutation(held)[: _PAST_STEPS - count])
+            kept = math.ceil(_PAST_STEPS * count / (self._env_steps + count))
+            newest = newest.at(rng.permutation(count)[:kept])
+            self._past = self._past.at(rng.permutation(held)[: _PAST_STEPS - kept])
         self._past = self._past.followed_by(newest)
 
     def _scales_of(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
@@ -143,9 +154,15 @@ class ImitationTrainer(PPOTrainer):
 
     @torch.no_grad()
     def _log_probability(self, steps: Transitions) -> Tensor:
-        """Under the policy, without masks, since a dataset has none."""
+        """Under the policy half the time, and otherwise at random, which stands for its past.
+
+        It uses no masks, since a dataset has none.
+        """
         network = self._on_cpu
         blank = network.encoder.blank(len(steps.features), network.decoder.num_options)
         inputs = InputTensors.of(blank._replace(features=steps.features))
         distribution = network.distribution(network.embed(inputs)[0], inputs.masks)
-        return distribution.log_prob(torch.from_numpy(steps.decisions))
+        of_policy = distribution.log_prob(torch.from_numpy(steps.decisions))
+        decoder = network.decoder
+        at_random = -np.log(decoder.choices).sum() - decoder.num_continuous * math.log(2)
+        return torch.logaddexp(of_policy, torch.tensor(float(at_random))) - math.log(2)
