@@ -83,6 +83,12 @@ def rollyard_train(env: str, settings: dict[str, Any], one_core: bool = False) -
     return json.loads(last_line_of(rollyard("train", env, settings), one_core))
 
 
+def rollyard_json(command: str, *arguments: Any, **settings: Any) -> dict[str, Any]:
+    """Any command, on one core. Give `train` a `storage` if its run is to outlast the command."""
+    first, *others = map(str, arguments)
+    return json.loads(last_line_of([*rollyard(command, first, settings), *others], one_core=True))
+
+
 def in_turns(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
     """Each one's figures. They take turns, so that a slow spell of the machine falls on all."""
     figures: dict[str, list[float]] = {name: [] for name in contenders}

@@ -30,7 +30,7 @@ class Rooms(gymnasium.Env[np.ndarray, int]):
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._steps_left = 3 * self._size * self._rooms
+        self._steps_left = 8 * self._size * self._rooms
         self._enter(0)
         return self._observation(), {}
 

@@ -5,4 +5,4 @@ options:
   to_key: ../envs/rooms.py:to_key
   wait: ../envs/rooms.py:wait
 option_steps: 6
-steps: 2e5
+steps: 1e5

@@ -32,9 +32,6 @@ from rollyard.seeds import Draws, generator
 FORMAT_VERSION, _STATE_FILE = 1, "imitation.pkl"
 _PAST_STEPS = 20_000
 _FIRST_UPDATES = 100  # so that the policy does not start by chasing the reward of random weights
-# The env clips an action, so the discriminator cannot see how far past its bound the policy is.
-# Without this cost, a policy drifts to where all its noise is clipped, and then explores no more.
-_OVERSHOOT_COST = 0.2
 
 
 class ImitationTrainer(PPOTrainer):
@@ -100,7 +97,7 @@ class ImitationTrainer(PPOTrainer):
         self._log_odds_of_the_end = state["log_odds_of_the_end"]
 
     def _learned_rewards(self, rollout: Rollout) -> np.ndarray:
-        params, real, decoder = self._own_params, rollout.real, self._envs.decoder
+        params, real = self._own_params, rollout.real
         reached = rollout.inputs.features[1:].copy()
         reached[rollout.truncated] = rollout.final_inputs.features
         columns = rollout.inputs.features[:-1], rollout.decisions, reached, rollout.terminated
@@ -110,9 +107,8 @@ class ImitationTrainer(PPOTrainer):
         earned = self.discriminator.reward_for(self.discriminator.log_odds(newest) + shift)
         self._metrics["train/learned_reward"] = float(earned.mean())
         after_the_end = self.discriminator.reward_for(absorbed) * steps_after_the_end(params.gamma)
-        overshoot = newest.decisions - decoder.to_decisions(decoder.to_values(newest.decisions))
         rewards = np.zeros(real.shape)
-        rewards[real] = earned - _OVERSHOOT_COST * np.square(overshoot).sum(axis=1)
+        rewards[real] = earned
         rewards[rollout.terminated] += after_the_end
         return rewards
 

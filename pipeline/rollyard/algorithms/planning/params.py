@@ -8,6 +8,7 @@ from rollyard.config.fields import Count, NotNegative, Positive, Schedule, Share
 from rollyard.config.params import EnvCount, RolloutParams
 
 _MOST_SIMULATIONS = 10_000
+BufferSize = Annotated[Count, Field(le=10**8)]
 
 
 class AlphaZeroParams(RolloutParams):
@@ -19,7 +20,7 @@ class AlphaZeroParams(RolloutParams):
     epsilon: Share = 0.05
     gamma: Share = 0.99
     td_lambda: Share = 0.7
-    buffer_size: Annotated[Count, Field(le=10**8)] = 50_000
+    buffer_size: BufferSize = 50_000
     minibatch_size: Annotated[Count, Field(le=2**20)] = 256
     updates_per_step: Annotated[Positive, Field(le=100)] = 0.02
     lr: Positive = 2e-3
@@ -29,7 +30,9 @@ class AlphaZeroParams(RolloutParams):
 
 
 class MuZeroParams(AlphaZeroParams):
-    num_envs: EnvCount = 64
+    num_envs: EnvCount = 32
+    td_lambda: Share = 0.95
+    buffer_size: BufferSize = 20_000
     play_simulations: Annotated[Whole, Field(ge=0, le=_MOST_SIMULATIONS)] = 32
     updates_per_step: Annotated[Positive, Field(le=100)] = 0.04
     minibatch_size: Annotated[Count, Field(le=2**20)] = 128

@@ -28,7 +28,7 @@ _PRESETS = Path(__file__).with_name("presets.yaml")
 _USES = ENV_SETTINGS | {"info_metrics", "curriculum", "policy.hidden", "policy.activation"}
 _SEARCH = {
     "simulations": (8, 16, 32),
-    "td_lambda": (0.5, 0.7, 0.9),
+    "td_lambda": (0.5, 0.7, 0.95),
     "updates_per_step": (0.01, 0.02, 0.04),
 }
 

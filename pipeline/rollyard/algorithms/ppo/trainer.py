@@ -40,6 +40,9 @@ from rollyard.tasks.single_agent.other_runs import policy_with_reward
 
 # A clone of a deterministic expert has almost no action noise, so PPO could not explore from it.
 _LEAST_CLONED_LOG_STD = -2.0
+# A learned reward sees an action only after it has been clipped to its bounds. Without this cost, a
+# policy drifts to where all its noise is clipped, and then explores no more.
+_OVERSHOOT_COST = 0.2
 # MLflow shows the groups in alphabetical order, and these names put the returns first.
 _METRIC_NAMES = {
     "value_loss": "value/loss",
@@ -100,8 +103,7 @@ class PPOTrainer(Trainer):
             if isinstance(self.actor, TorchActor):
                 on_gpu = self.actor.take_inputs_on_gpu(self.collector.inputs)
             if (rewards := self._learned_rewards(rollout)) is not None:
-                rollout = rollout.with_rewards(rewards * rollout.real, params.gamma)
-                self._envs.report.reward_range = float(rewards.min()), float(rewards.max())
+                rollout = self._paid_with(rewards, rollout)
             report = self.updater.update(rollout, coefficients, self._env_steps, on_gpu)
             self._env_steps += rollout.env_steps
             self._episodes.extend(rollout.finished_episodes())
@@ -154,6 +156,13 @@ class PPOTrainer(Trainer):
         features = rollout.inputs.features[:-1, :, -newest:].reshape(count, -1)
         steps = features, rollout.decisions.reshape(count, -1), rollout.terminated.ravel()
         return self._reward(self._envs.decoder, *steps).reshape(rollout.real.shape)
+
+    def _paid_with(self, rewards: np.ndarray, rollout: Rollout) -> Rollout:
+        decoder, decisions = self._envs.decoder, rollout.decisions
+        overshoot = decisions - decoder.to_decisions(decoder.to_values(decisions))
+        rewards = (rewards - _OVERSHOOT_COST * np.square(overshoot).sum(axis=2)) * rollout.real
+        self._envs.report.reward_range = float(rewards.min()), float(rewards.max())
+        return rollout.with_rewards(rewards, self._params.gamma)
 
     def _refresh_cpu_copy(self) -> None:
         if self._on_cpu is not self.network:
