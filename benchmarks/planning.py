@@ -38,14 +38,11 @@ def scores(storage: str) -> None:
             found = rollyard_json(
                 "evaluate", run["run_dir"], "--opponent", PERFECT, "--episodes", 200
             )
-            print(
-                f"{algorithm}, seed {seed}: {found['losses']} losses in 200, {seconds_of(run):.0f} s"
-            )
+            print(f"{algorithm}, seed {seed}: lost {found['losses']}, {seconds_of(run):.0f} s")
     for seed in SEEDS:
         run = rollyard_json("train", "CartPole-v1", algorithm="muzero", seed=seed)
-        print(
-            f"muzero, CartPole, seed {seed}: {run['eval_return_mean']:.0f}, {seconds_of(run):.0f} s"
-        )
+        score = run["eval_return_mean"]
+        print(f"muzero, CartPole, seed {seed}: {score:.0f}, {seconds_of(run):.0f} s")
 
 
 def match(storage: str) -> None:
@@ -61,8 +58,8 @@ def match(storage: str) -> None:
         teams = [rollyard.load_policy(ppo["run_dir"]), searching, alone]
         results = RunFolder(Path(ours["run_dir"])).experiment().task().tournament(teams, rounds=100)
         print(
-            f"seed {seed}: PPO {seconds_of(ppo):.0f} s, AlphaZero {seconds_of(ours):.0f} s. Rounds won, "
-            f"drawn and lost: with its search {results[1, 0]}, its network alone {results[2, 0]}"
+            f"seed {seed}: PPO {seconds_of(ppo):.0f} s, AlphaZero {seconds_of(ours):.0f} s. "
+            f"Won, drawn, lost: with search {results[1, 0]}, network alone {results[2, 0]}"
         )
 
 

@@ -1,10 +1,12 @@
 """One score in each standard suite, from its preset: `python -m benchmarks.suites [SUITE ...]`."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 from benchmarks.commands import rollyard_train
 
+_FROM_PIXELS = Path(__file__).parents[1] / "tuning/dreamer_from_pixels.yaml"
 # Where `steps` is given, it is less than the preset's, so that a run takes minutes on one core.
 SUITES: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "dm_control": [("dm_control/cartpole-swingup-v0", {"algorithm": "sac"})],
@@ -13,7 +15,7 @@ SUITES: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "nethack": [("NetHackScore-v0", {})],
     "crafter": [("CrafterReward-v1", {"steps": 100_000})],
     "procgen": [("envpool:StarpilotEasy-v0", {"steps": 400_000})],
-    "dreamerv3": [("MiniGrid-Empty-Random-5x5-v0", {"algorithm": "dreamerv3"})],
+    "dreamerv3": [(str(_FROM_PIXELS), {"algorithm": "dreamerv3"})],
 }
 
 

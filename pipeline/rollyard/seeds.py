@@ -65,6 +65,12 @@ def seed_global_generators(seed: int, purpose: Episodes, worker: int = 0) -> Non
     np.random.seed(rng.integers(2**32))  # noqa: NPY002
 
 
+def generators_of(holder: object) -> list[str]:
+    """The names of its own attributes that are random generators."""
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    return [name for name, value in vars(holder).items() if isinstance(value, kinds)]
+
+
 def global_generators_mark() -> int:
     """A number that changes with any draw from them."""
     return zlib.crc32(pickle.dumps([random.getstate(), np.random.get_state()]))  # noqa: NPY002

@@ -19,6 +19,7 @@ from rollyard.core.registry import ALGORITHMS
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
 from rollyard.training.trial import Trial
+from tests.contract.test_more_families import CASES as OF_MORE_FAMILIES
 from tests.datasets import logged
 from tests.language import ROWS as OF_MODELS
 from tests.trials import experiment_of, finish, scratch_run
@@ -39,6 +40,8 @@ QUICK = {
     "dreamerv3": ("CartPole-v1", 256, DREAMS | {"horizon": 3}),
     **dict.fromkeys(("bc", "marwil"), ("CartPole-v1", 2048, {"minibatch_size": 64})),
     **dict.fromkeys(("cql", "iql"), ("Pendulum-v1", 2048, {"minibatch_size": 64})),
+    "muzero": ("CartPole-v1", 1024, ROLLOUTS | {"simulations": 2, "play_simulations": 2}),
+    **dict.fromkeys(("gail", "airl"), ("CartPole-v1", 1024, ROLLOUTS)),
     **dict.fromkeys(("q_learning", "sarsa"), ("FrozenLake-v1", 20_000, {})),
     "value_iteration": ("FrozenLake-v1", 40, {}),
     "policy_iteration": ("Taxi-v3", 8, {}),
@@ -52,6 +55,8 @@ OWN_METRICS = {
     **dict.fromkeys(("ddpg", "td3", "sac", "rllib's sac", "cql"), "value/q_mean"),
     **dict.fromkeys(("value_iteration", "policy_iteration"), "value/residual"),
     "dreamerv3": "update/model_loss",
+    "muzero": "update/turn_loss",
+    **dict.fromkeys(("gail", "airl"), "train/learned_reward"),
 }
 METRICS_PAGE = Path(__file__).parents[2] / "docs/metrics.md"
 ACT_ALONE = """
@@ -132,8 +137,8 @@ def test_it_trains_saves_resumes_and_exports(name, act_alone, tmp_path):
 
 
 def test_every_algorithm_is_tried_here():
-    """The others are in tests/unit/test_teams.py and tests/unit/test_language_training.py."""
-    assert QUICK.keys() | OF_TEAMS.keys() | OF_MODELS.keys() >= ALGORITHMS.keys()
+    """The others are in the modules that their tables come from."""
+    assert {*QUICK, *OF_TEAMS, *OF_MODELS, *OF_MORE_FAMILIES} >= ALGORITHMS.keys()
 
 
 @pytest.mark.parametrize("name", ["sac", "rllib's dqn", "impala", "marwil", "sarsa"])

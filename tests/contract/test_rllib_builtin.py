@@ -1,6 +1,7 @@
 """RLlib's own algorithms: what they learn from our envs, and that the export is their policy."""
 
 import contextlib
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -13,6 +14,7 @@ from rollyard import InputError, RunError
 from rollyard.algorithms.rllib_builtin import learners, replay_loop
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
+from rollyard.environment.spaces.pictures import square_pictures
 from rollyard.policy.onnx_export import export_onnx
 from rollyard.policy.player import Player
 from tests.contract.rllib_parts import Diary
@@ -155,6 +157,24 @@ def test_an_exported_dreamer_acts_as_rllibs_with_its_most_likely_latent(kind, tr
         np.testing.assert_allclose(policy.act(observation), expected, atol=1e-3)
         seen.add(str(expected))
     assert len(seen) > 1
+
+
+def test_dreamer_trains_on_images_and_its_policy_encodes_them_as_rllib_does(trainer_of):
+    params = DREAMS | {"num_envs": 1, "sequences": 2, "sequence_steps": 4, "training_ratio": 1}
+    trainer = trainer_of(
+        Path(__file__).parents[2] / "tuning/dreamer_from_pixels.yaml",
+        "dreamerv3",
+        16,
+        params=params | {"horizon": 2},
+    )
+    assert trainer.train_until(16).metrics["update/model_loss"] > 0
+    policy = trainer.export_policy()
+    inputs = policy._encoder.blank(2, 0)
+    inputs.pixels[:] = np.random.default_rng(0).integers(256, size=inputs.pixels.shape)
+    pictures = square_pictures(inputs.pixels, policy._encoder.images[0].image)
+    theirs = module_of(trainer).world_model.encoder(torch.from_numpy(pictures)).detach()
+    np.testing.assert_allclose(policy._network._encoded(inputs), theirs, atol=1e-4)
+    assert b'"format_version": 4' in policy._files()["policy.json"]
 
 
 @pytest.mark.parametrize(("name", "kind"), [("sac", "amounts"), ("dqn", "lever")])

@@ -65,12 +65,20 @@ def test_a_setting_that_the_algorithm_would_ignore_is_refused(line, message):
             "Pendulum-v1 algorithm=dqn",
             "dqn takes one discrete action, and this env has continuous actions",
             "ppo, a2c, reinforce, trpo, ddpg, td3, sac, rllib_ppo, appo, impala, dreamerv3; and "
-            "with a dataset, bc, marwil, cql, iql.",
+            "with a dataset, bc, marwil, cql, iql, gail, airl.",
         ),
         ("CartPole-v1 algorithm=sarsa", "needs whole-numbered observations", "ppo, a2c"),
-        ("Blackjack-v1 algorithm=value_iteration", "transition table", ".*q_learning, sarsa;"),
+        (
+            "Blackjack-v1 algorithm=value_iteration",
+            "transition table",
+            ".*q_learning, sarsa, muzero;",
+        ),
         ("Taxi-v3 algorithm=appo", "action_masks=false", ".*trpo, dqn, rainbow, sac, q_learning"),
-        ("tests.tasks:Spot algorithm=appo", "takes no images", "ppo, .*trpo, dqn, rainbow, sac.$"),
+        (
+            "tests.tasks:Spot algorithm=appo",
+            "takes no images",
+            "ppo, .*trpo, dqn, rainbow, sac, dreamerv3.$",
+        ),
         (
             "CartPole-v1 algorithm=td3",
             "td3 takes continuous actions",

@@ -22,7 +22,7 @@ from rollyard.config.places import (
     is_address,
     starting_from,
 )
-from rollyard.config.schema import Experiment
+from rollyard.config.schema import Experiment, MetaSettings
 from rollyard.config.secrets import HIDDEN
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Task
@@ -49,7 +49,7 @@ Env = Location | Callable[..., Any] | None
 
 _SCORED_SETTINGS = (
     *("env_config", "max_episode_steps", "wrappers", "action_masks", "info_metrics", "seed"),
-    *("objective", "evaluation", "resources", "runtime_env", "agents", "model", "reward"),
+    *("objective", "evaluation", "resources", "runtime_env", "agents", "meta", "model", "reward"),
 )
 
 
@@ -201,8 +201,8 @@ def opened(
                 _say_what_has_changed(RunFolder(folder.resolve().parent), project)
             elif isinstance(player, Team):
                 experiment = _with_agents_of(folder, run, experiment)
-            elif _kept_normalizers(folder):  # it takes observations as it did in training
-                experiment = experiment.model_copy(update={"keep_normalizers": True})
+            else:
+                experiment = _observed_as_in_training(folder, experiment)
     if changes := overrides.values.get("env_config"):  # also where evaluation has its own
         scored = overlay(experiment.scored_env_config, changes)
         experiment = changed(experiment, {"evaluation.env_config": scored}, overrides.source)
@@ -214,6 +214,16 @@ def opened(
 
 def _names_a_rule(text: str) -> bool:
     return ":" in text and ":/" not in text and not Path(text).exists()
+
+
+def _observed_as_in_training(policy_dir: Path, experiment: Experiment) -> Experiment:
+    """On another env a policy keeps the settings that shaped its observations."""
+    kept: dict[str, Any] = {"keep_normalizers": True} if _kept_normalizers(policy_dir) else {}
+    file = policy_dir / EXPERIMENT_FILE
+    meta = file_layer(file).values.get("meta") if file.is_file() else None
+    if meta is not None and experiment.meta is None:
+        kept["meta"] = MetaSettings.model_validate(meta)
+    return experiment.model_copy(update=kept)
 
 
 def _with_agents_of(policy_dir: Path, run: Location, experiment: Experiment) -> Experiment:

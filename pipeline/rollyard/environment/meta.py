@@ -17,6 +17,7 @@ from rollyard.environment.spaces.masks import observes_mask
 from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.seeds import (
     Episodes,
+    generators_of,
     global_generators_mark,
     global_generators_seeded,
     next_episode_seed,
@@ -86,11 +87,11 @@ class SameTask(gymnasium.Wrapper[Any, Any, Any, Any]):
         same_draws: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self._uses_global_generators:
             same_draws = global_generators_seeded(self._task, Episodes.TRAINING)
+        _reseed(self.unwrapped, self._task)
         with same_draws:
             first = self.env.reset(seed=self._task, options=self._options)
         # Otherwise the steps' luck would repeat too, and the policy would learn to replay it.
-        if isinstance(self.unwrapped.np_random, np.random.Generator):
-            self.unwrapped.np_random = self._noise
+        _reseed(self.unwrapped, int(self._noise.integers(2**31)))
         return first
 
     def _shown(self, observation: Any, action: Any, reward: Any, is_first_step: bool) -> Any:
@@ -104,3 +105,13 @@ class SameTask(gymnasium.Wrapper[Any, Any, Any, Any]):
         if self._has_mask:
             shown[MASK_KEY] = observation[MASK_KEY]
         return shown
+
+
+def _reseed(env: Any, seed: int) -> None:
+    """The generators that the env itself holds, of which `np_random` is one."""
+    for index, name in enumerate(generators_of(env)):
+        held = getattr(env, name)
+        if isinstance(held, np.random.Generator):
+            held.bit_generator.state = type(held.bit_generator)([seed, index]).state
+        else:
+            held.seed(seed + index)

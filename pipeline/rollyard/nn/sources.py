@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from rollyard.config.places import start_folder
-from rollyard.environment.loading.kept_code import source_of
+from rollyard.environment.loading.kept_code import exists, source_of
 from rollyard.environment.loading.own_code import is_own
 from rollyard.environment.loading.references import find_module
 
@@ -47,6 +47,19 @@ def read_sources(reference: str, key: str = "policy.custom") -> Sources:
     return Sources(f"{entry.__name__}:{name}", dict.fromkeys(sorted(packages), b"") | files)
 
 
+def are_imported(files: dict[str, bytes]) -> bool:
+    """Whether this process has the modules of these files, from the same text."""
+    for path, text in files.items():
+        file = getattr(sys.modules.get(_module_of(path)), "__file__", None)
+        if text and not (file and exists(Path(file)) and source_of(file) == text):
+            return False
+    return True
+
+
+def _module_of(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
 class SourceImports:
     """Inside a `with` block, the files stand in for any modules of the same names."""
 
@@ -56,8 +69,7 @@ class SourceImports:
         for path, text in files.items():
             Path(self._folder, path).parent.mkdir(parents=True, exist_ok=True)
             Path(self._folder, path).write_bytes(text)
-        stems = (path.removesuffix(".py").removesuffix("/__init__") for path in files)
-        self._names = [stem.replace("/", ".") for stem in stems]
+        self._names = list(map(_module_of, files))
         self._set_aside: dict[str, ModuleType] = {}
         self.has_late_imports = len(files) > 1 and any(map(_imports_in_a_function, files.values()))
 

@@ -5,6 +5,7 @@ any algorithm that keeps to masks can train it, and discounts by the env steps t
 """
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from rollyard.core.errors import InputError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.environment.spaces.structure import describe, rebuild
-from rollyard.nn.sources import SourceImports, Sources
+from rollyard.nn.sources import SourceImports, Sources, are_imported
 from rollyard.policy.loading import DESCRIPTION_FILE, read_policy
 from rollyard.policy.policy import (
     SOURCE_DIR,
@@ -39,28 +40,34 @@ Running = Callable[[Any, np.ndarray, Any], Any]
 
 
 class RuleOption:
-    """It always runs from a copy of its source, so it is the same once it is saved."""
+    """It runs from a copy of its source, unless that very source has been imported.
+
+    A copy has classes of its own, which would differ from those of an env in the same file.
+    """
 
     def __init__(self, name: str, sources: Sources) -> None:
-        self.sources, self._imports = (
-            sources,
-            SourceImports(sources.files) if sources.files else None,
-        )
+        self._name, self.sources = name, sources
+        self._imports: SourceImports | None = None
+
+    @functools.cached_property
+    def _rule(self) -> RuleCaller:
+        """Found at first use, by when the env has been made."""
+        reference, files = self.sources
+        self._imports = None if are_imported(files) else SourceImports(files)
         with self._imports or contextlib.nullcontext():
-            self._rule = RuleCaller(sources.reference, f"options.{name}", ("action_mask", "env"))
+            return RuleCaller(reference, f"options.{self._name}", ("action_mask", "env"))
 
     def start(self) -> Running:
+        rule = self._rule
         with self._running():
-            function = self._rule.for_an_episode()
+            function = rule.for_an_episode()
 
         def act(observation: Any, mask: np.ndarray, env: Any) -> Any:
-            if env is None and self._rule.asks_for("env"):
-                raise InputError(
-                    f"{self._rule.name} reads the env. Call act(observation, env=env)."
-                )
+            if env is None and rule.asks_for("env"):
+                raise InputError(f"{rule.name} reads the env. Call act(observation, env=env).")
             offered = {"action_mask": mask.copy(), "env": getattr(env, "unwrapped", env)}
             with self._running():
-                return self._rule.ask(function, observation=observation, **offered)
+                return rule.ask(function, observation=observation, **offered)
 
         return act
 

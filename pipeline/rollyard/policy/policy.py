@@ -103,8 +103,13 @@ class SingleAgentPolicy(interfaces.Policy):
         self._read(observation, action_mask)
         return self._decide(sample, env)
 
-    def reward(self, observation: Any, action: Any, terminated: bool = False) -> float:
-        """What AIRL's recovered reward pays for that action, and for ending the episode with it."""
+    def reward(
+        self, observation: Any, action: Any, *, terminated: bool = False, gamma: float = 0.99
+    ) -> float:
+        """What AIRL's recovered reward pays for that action.
+
+        If it `terminated` the episode, this includes the time after the end, discounted by `gamma`.
+        """
         if self._reward is None:
             raise InputError(f"{self.algorithm} recovers no reward. Train with algorithm=airl.")
         seen = self._encoder.blank(1, 0)
@@ -114,7 +119,7 @@ class SingleAgentPolicy(interfaces.Policy):
         except ValueError as error:
             raise InputError(f"{error}.") from None
         ends = np.array([bool(terminated)])
-        return float(self._reward(self._decoder, seen.features, decisions, ends)[0])
+        return float(self._reward(self._decoder, seen.features, decisions, ends, gamma)[0])
 
     def _read(self, observation: Any, action_mask: Any) -> None:
         """It changes no memory, so bad input costs an episode nothing."""

@@ -14,6 +14,12 @@ from rollyard.environment.spaces.inputs import Inputs
 from rollyard.policy.numpy_networks import MlpNetwork
 
 FORMAT_VERSION, REWARD_FILE = 1, "reward.safetensors"
+_LONGEST_HORIZON = 1000
+
+
+def steps_after_the_end(gamma: float) -> float:
+    """gamma + gamma^2 + ...: what the absorbing state counts for, from the step that enters it."""
+    return gamma / max(1 - gamma, 1 / _LONGEST_HORIZON)
 
 
 def action_features(decoder: ActionDecoder, decisions: np.ndarray) -> np.ndarray:
@@ -32,7 +38,7 @@ class LearnedReward:
 
     network: MlpNetwork
     sees_actions: bool
-    terminal_bonus: float  # what all the steps after an episode's end are worth
+    after_the_end: float  # the reward of each step in the absorbing state
 
     def __call__(
         self,
@@ -40,13 +46,15 @@ class LearnedReward:
         features: np.ndarray,
         decisions: np.ndarray,
         terminated: np.ndarray,
+        gamma: float,
     ) -> np.ndarray:
-        """For rows of steps."""
+        """For rows of steps. One that terminates also gets all that follows it, under `gamma`."""
         if self.sees_actions:
             features = np.hstack([features, action_features(decoder, decisions)])
         none = features[:, :0]
         outputs, _ = self.network(Inputs(features, none, none, none))
-        rewards: np.ndarray = outputs[:, 0].astype(float) + self.terminal_bonus * terminated
+        later = self.after_the_end * steps_after_the_end(gamma)
+        rewards: np.ndarray = outputs[:, 0].astype(float) + later * terminated
         return rewards
 
     def as_bytes(self) -> bytes:
@@ -55,7 +63,7 @@ class LearnedReward:
             "format_version": FORMAT_VERSION,
             "network": [network.sizes, network.activation, network.observation_clip],
             "sees_actions": self.sees_actions,
-            "terminal_bonus": self.terminal_bonus,
+            "after_the_end": self.after_the_end,
         }
         return safetensors.numpy.save(network.tensors, {"reward": json.dumps(description)})
 
@@ -67,4 +75,4 @@ class LearnedReward:
                 raise InputError(f"{file} was saved by a newer Rollyard. Upgrade this one.")
             tensors = {name: opened.get_tensor(name) for name in list(opened.keys())}
         network = MlpNetwork(tensors, *description["network"])
-        return cls(network, description["sees_actions"], description["terminal_bonus"])
+        return cls(network, description["sees_actions"], description["after_the_end"])

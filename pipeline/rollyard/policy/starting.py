@@ -11,6 +11,7 @@ from rollyard.core.interfaces import Policy
 from rollyard.environment.spaces.inputs import OBSERVATION_CLIP
 from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
+from rollyard.policy.searching_networks import SearchingNetwork
 
 _CLONE_IT = "Play it with `rollyard record`, clone that with algorithm=bc, and start there."
 
@@ -20,7 +21,9 @@ def settings_to_start_from(
 ) -> dict[str, Any]:
     """The settings that the policy fixes, as dotted keys. Its head must be one of `heads`."""
     policy = require_single_agent(policy, "init_from")
-    if policy._network.head not in heads or isinstance(policy._network, TableNetwork):
+    if policy._network.head not in heads or isinstance(
+        policy._network, TableNetwork | SearchingNetwork
+    ):
         raise InputError(
             f"init_from: a policy of {policy.algorithm} acts in a way that this network cannot. "
             f"{_CLONE_IT}"

@@ -139,6 +139,8 @@ def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None
         digest = hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]
         settings["env"] = f"{run.manifest().get('env')} ({digest})"
     task = [experiment.scored_env_config, *(settings[key] for key in _TASK)]
+    if experiment.meta is not None:  # its score adds up that many episodes
+        task.append(experiment.meta.episodes)
     if experiment.agents is not None:
         task += [settings[key] for key in ("evaluation.opponent", "agents.fixed", "agents.sides")]
     if experiment.env is None:

@@ -23,11 +23,10 @@ from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.network import flattened
 from rollyard.policy.numpy_networks import MlpNetwork
-from rollyard.policy.reward import LearnedReward, action_features
+from rollyard.policy.reward import LearnedReward, action_features, steps_after_the_end
 
 # Log odds beyond this say only that one side is never there.
 _LARGEST_LOG_ODDS = 5.0
-_LONGEST_HORIZON = 1000
 _ACTIVATION = "relu"
 
 
@@ -44,11 +43,6 @@ class Transitions(NamedTuple):
 
     def followed_by(self, other: "Transitions") -> "Transitions":
         return Transitions._make(map(np.concatenate, zip(self, other, strict=True)))
-
-
-def steps_after_the_end(gamma: float) -> float:
-    """gamma + gamma^2 + ...: what the absorbing state counts for, from the step that enters it."""
-    return gamma / max(1 - gamma, 1 / _LONGEST_HORIZON)
 
 
 def absorbed_share(terminated: np.ndarray, gamma: float) -> float:
@@ -127,7 +121,7 @@ class Discriminator:
             "update/discriminator_accuracy": is_right.float().mean().item(),
         }
 
-    def exported(self, shift: float, terminal_bonus: float) -> LearnedReward:
+    def exported(self, shift: float, after_the_end: float) -> LearnedReward:
         """r, plus `shift`."""
         tensors = {
             f"layers.{index}.{kind}": getattr(layer, kind).detach().numpy().copy()
@@ -143,7 +137,7 @@ class Discriminator:
             "log_std": np.zeros(0, np.float32),
         }
         network = MlpNetwork(tensors, sizes, _ACTIVATION, OBSERVATION_CLIP)
-        return LearnedReward(network, self._sees_actions, terminal_bonus)
+        return LearnedReward(network, self._sees_actions, after_the_end)
 
     def get_state(self) -> dict[str, Any]:
         return self._adam.get_state() | {"weights": self._weights.numpy(), "scales": self.scales}

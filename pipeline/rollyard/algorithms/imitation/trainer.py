@@ -14,7 +14,6 @@ from rollyard.algorithms.imitation.discriminator import (
     Transitions,
     absorbed_share,
     log_odds_of_the_end,
-    steps_after_the_end,
 )
 from rollyard.algorithms.imitation.params import AIRLParams, GAILParams
 from rollyard.algorithms.ppo.trainer import PPOTrainer
@@ -26,6 +25,7 @@ from rollyard.data.reading import read_dataset
 from rollyard.nn.network import InputTensors
 from rollyard.nn.normalizers import RunningMoments
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.reward import steps_after_the_end
 from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
 
@@ -73,8 +73,7 @@ class ImitationTrainer(PPOTrainer):
         assert isinstance(policy, SingleAgentPolicy)
         if isinstance(self._own_params, AIRLParams):
             absorbed, shift = self._log_odds_of_the_end
-            bonus = absorbed * steps_after_the_end(self._own_params.gamma)
-            policy._reward = self.discriminator.exported(shift, bonus)
+            policy._reward = self.discriminator.exported(shift, absorbed)
         return policy
 
     def save(self, folder: Path) -> None:

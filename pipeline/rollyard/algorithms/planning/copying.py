@@ -1,5 +1,6 @@
 """Whether AlphaZero may look ahead in a game by copying it."""
 
+import pickle
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from rollyard.core.errors import user_traceback
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.seeds import generators_of, global_generators_mark
 from rollyard.tree_search.rules import compiled_version, copy_of, move_in, read
 
 # A few long games try the copies. Many short ones find two deals that look the same to a player.
-_LONG_GAMES, _LONG_MOVES, _SHORT_GAMES, _SHORT_MOVES = 5, 100, 200, 4
+_LONG_GAMES, _LONG_MOVES, _SHORT_GAMES, _SHORT_MOVES = 6, 100, 300, 4
+_UNFAIR = "So the game has chance or hidden information, which a copy would give away"
 
 
 def why_it_cannot_look_ahead(
@@ -28,30 +31,39 @@ def why_it_cannot_look_ahead(
         reward, sign = move_in(each, action)
         return reward, sign, shown(each)[0] if sign else b""
 
-    known: dict[tuple[bytes, tuple[int, ...]], tuple[float, int, bytes]] = {}
+    # By all that a player has seen and done, up to and with a move.
+    known: dict[tuple[Any, ...], tuple[float, int, bytes]] = {}
     for seed in range(_LONG_GAMES + _SHORT_GAMES):
         env.reset(seed=seed)
-        is_long, moves = seed < _LONG_GAMES, tuple[int, ...]()
-        rng = np.random.default_rng(1000 + (seed if is_long else seed % _LONG_GAMES))
+        is_long, moves = seed < _LONG_GAMES, list[int]()
+        histories: dict[Any, tuple[Any, ...]] = {agent: (agent,) for agent in env.possible_agents}
+        rng = np.random.default_rng([1, seed // 2])  # two deals in a row get the same moves
         for _ in range(_LONG_MOVES if is_long else _SHORT_MOVES):
-            before, mask = shown(env)
-            moves += (int(rng.choice(np.flatnonzero(mask))),)
+            mover, (before, mask) = env.agent_selection, shown(env)
+            moves.append(int(rng.choice(np.flatnonzero(mask))))
+            histories[mover] += before, moves[-1]
             copied = None
             if is_long and compiled_version(env) is None:
                 try:
                     copied = outcome(copy_of(env), moves[-1])
                 except Exception as error:
-                    return f"that failed:\n{user_traceback(error)}\n"
+                    return f"making a copy failed:\n{user_traceback(error).rstrip()}"
                 if shown(env)[0] != before:
                     return "a move in the copy changed the env itself, so the two share their state"
+            luck = _state_of_generators(env) if is_long else None
             found = outcome(env, moves[-1])
+            if is_long and luck != _state_of_generators(env):
+                return f"a move drew a random number. {_UNFAIR}"
             if copied not in (None, found):
-                return f"after the moves {list(moves)!s:.200}, the copy and the env differ"
-            if known.setdefault((before, moves), found) != found:
-                return (
-                    "the same moves from the same observation led to different results. So the "
-                    "game has chance or hidden information, which a copy would give away"
-                )
+                return f"after the moves {moves!s:.200}, the copy and the env differ"
+            if known.setdefault(histories[mover], found) != found:
+                return f"a player saw and did the same in two games, with other results. {_UNFAIR}"
             if not found[1]:
                 break
     return None
+
+
+def _state_of_generators(env: Any) -> tuple[bytes, int]:
+    core = getattr(env, "unwrapped", env)
+    own = [vars(core)[name] for name in generators_of(core)]
+    return pickle.dumps(own), global_generators_mark()

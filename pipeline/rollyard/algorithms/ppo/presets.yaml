@@ -59,8 +59,7 @@ ppo:
     params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.03}
   (minigrid:)?MiniGrid-(DoorKey|MultiRoom|KeyCorridor|ObstructedMaze|Unlock|BlockedUnlock).*:
     steps: 5e5
-    wrappers: [minigrid.wrappers:OneHotPartialObsWrapper]
-    params: {epochs: 4, entropy_coef: 0.01, exploration: count, normalize_observations: false}
+    params: {epochs: 4, entropy_coef: 0.01, exploration: count}
   MinAtar/.*:
     steps: 3e6
     max_episode_steps: 10_000  # a good player could go on for ever

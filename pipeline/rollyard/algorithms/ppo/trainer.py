@@ -73,7 +73,7 @@ class PPOTrainer(Trainer):
                 engine,
                 seed,
                 ONE_LEARNER,
-                experiment.algorithm,
+                "ppo" if isinstance(experiment.params, PPOParams) else experiment.algorithm,
                 has_second_core(experiment),
                 experiment.params.conjugate_gradient,
             )
@@ -155,7 +155,8 @@ class PPOTrainer(Trainer):
         count, newest = rollout.real.size, self._envs.encoder.num_features
         features = rollout.inputs.features[:-1, :, -newest:].reshape(count, -1)
         steps = features, rollout.decisions.reshape(count, -1), rollout.terminated.ravel()
-        return self._reward(self._envs.decoder, *steps).reshape(rollout.real.shape)
+        rewards = self._reward(self._envs.decoder, *steps, self._params.gamma)
+        return rewards.reshape(rollout.real.shape)
 
     def _paid_with(self, rewards: np.ndarray, rollout: Rollout) -> Rollout:
         decoder, decisions = self._envs.decoder, rollout.decisions

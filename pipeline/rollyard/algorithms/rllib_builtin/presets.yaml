@@ -68,7 +68,6 @@ sac:
       rllib: {target_entropy: 0.6}  # with less noise it settles for standing still
 dreamerv3:
   CartPole-v1: {steps: 5000}
-  (minigrid:)?MiniGrid-Empty-Random-[56]x[56](-v0)?:  # from pixels
+  (minigrid:)?MiniGrid-Empty-Random-[56]x[56](-v0)?:  # chosen for tuning/dreamer_from_pixels.yaml
     steps: 8000
-    wrappers: [minigrid.wrappers:RGBImgPartialObsWrapper, minigrid.wrappers:ImgObsWrapper]
     params: {model_size: mini, lr: 2e-3, gamma: 0.95, horizon: 8, sequence_steps: 8, training_ratio: 32}

@@ -49,7 +49,7 @@ class Crafter(gymnasium.Env[np.ndarray, int]):
 
 
 class NetHack(gymnasium.Env[Any, int]):
-    """The package ignores the seed of `reset`, and reports its time limit as a termination too.
+    """The package ignores the seed of `reset`, and reports its time limit as a termination.
 
     With `view`, the observation is the status line and what lies in that many rows and columns
     around the player.
@@ -77,7 +77,8 @@ class NetHack(gymnasium.Env[Any, int]):
         return self._shown(observation), info
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observation, reward, is_over, is_cut, info = self._game.step(action)
+        observation, reward, is_over, _, info = self._game.step(action)
+        is_cut = info["end_status"] == self._game.StepStatus.ABORTED
         return self._shown(observation), reward, is_over and not is_cut, is_cut, info
 
     def close(self) -> None:

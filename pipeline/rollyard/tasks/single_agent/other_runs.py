@@ -1,6 +1,6 @@
 """The policies of earlier runs that an experiment builds on: a recovered reward, or an option."""
 
-from rollyard.config.places import local_path
+from rollyard.config.places import is_address, local_path
 from rollyard.core.errors import InputError
 from rollyard.policy.loading import read_policy
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
@@ -9,6 +9,11 @@ from rollyard.storage.finding import policy_folder_in
 
 def policy_of_run(run: str, key: str) -> SingleAgentPolicy:
     """`run` is the value of the setting `key`."""
+    if is_address(run) or run.startswith(("runs:/", "models:/")):
+        raise InputError(
+            f"{key}: {run} is an address. Fetch it with load_policy(ADDRESS).save(FOLDER), "
+            "and name that folder."
+        )
     try:
         return require_single_agent(read_policy(policy_folder_in(local_path(run))), "This")
     except InputError as error:
