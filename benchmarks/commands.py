@@ -89,6 +89,11 @@ def rollyard_json(command: str, *arguments: Any, **settings: Any) -> dict[str, A
     return json.loads(last_line_of([*rollyard(command, first, settings), *others], one_core=True))
 
 
+def score_of(found: dict[str, Any]) -> float:
+    """From the JSON of `train` or of `evaluate`."""
+    return found["eval_return_mean" if "eval_return_mean" in found else "return_mean"]
+
+
 def in_turns(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
     """Each one's figures. They take turns, so that a slow spell of the machine falls on all."""
     figures: dict[str, list[float]] = {name: [] for name in contenders}

@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import rollyard_json
+from benchmarks.commands import rollyard_json, score_of
 
 SEEDS = 200, 201, 202
 # Each env, and the same env with other dynamics.
 ENVS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Pendulum-v1": ("Pendulum-v1", {"env_config.g": 14}),
+    "Pendulum-v1": ("Pendulum-v1", {"env_config.g": 13}),
     "Acrobot-v1": (f"{__file__}:heavy_acrobot", {}),
 }
 _BLIND = {"evaluation.every": 10**9, "evaluation.actions": "greedy"}
@@ -32,9 +32,9 @@ def row(name: str, runs: list[dict[str, Any]], best: list[dict[str, Any]]) -> No
     """`best` has a score on each run's own episodes, and the gap reaches from random to that."""
     scores, gaps = [], []
     for run, other in zip(runs, best, strict=True):
-        score, random = run["eval_return_mean"], run["random_return_mean"]
+        score, goal, random = score_of(run), score_of(other), run["random_return_mean"]
         scores.append(f"{score:.0f}")
-        gaps.append(f"{(score - random) / (other['eval_return_mean'] - random):.0%}")
+        gaps.append(f"{(score - random) / (goal - random):.0%}")
     print(f"| {name} | {', '.join(scores)} | {', '.join(gaps)} |", flush=True)
 
 
@@ -54,14 +54,15 @@ def main(storage: str) -> None:
             }
             runs = [train(env, seed=seed, **settings) for seed in SEEDS]
             row(algorithm, runs, best)
-        settings = _BLIND | changes | {"steps": 200_000}
+        settings = _BLIND | changes | {"steps": 300_000}
         best = [train(changed_env, seed=seed, **settings) for seed in SEEDS]
-        recovered = [
-            train(changed_env, seed=seed, reward_from=run["run_dir"], **settings)
-            for seed, run in zip(SEEDS, runs, strict=True)
-        ]
         row("changed dynamics, PPO on the true reward", best, best)
-        row("changed dynamics, PPO on AIRL's reward", recovered, best)
+        for name, bonus in (("", {}), (", with rnd", {"params.exploration": "rnd"})):
+            recovered = [
+                train(changed_env, seed=seed, reward_from=run["run_dir"], **settings, **bonus)
+                for seed, run in zip(SEEDS, runs, strict=True)
+            ]
+            row(f"changed dynamics, PPO on AIRL's reward{name}", recovered, best)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import rollyard_json
+from benchmarks.commands import rollyard_json, score_of
 from envs.bandit import EpsilonGreedy
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +24,7 @@ def meta(storage: str) -> None:
     def row(name: str, found: dict[str, Any]) -> None:
         episodes = " | ".join(f"{each['return_mean']:.2f}" for each in found["adaptation"])
         lead = " to ".join(f"{end:.2f}" for end in found["lead_over_baseline_ci95"] or ())
-        print(f"| {name} | {episodes} | {found['eval_return_mean']:.2f} | {lead} |", flush=True)
+        print(f"| {name} | {episodes} | {score_of(found):.2f} | {lead} |", flush=True)
 
     experiment, seed = ROOT / "tuning/bandit.yaml", SEEDS[0]
     runs = [rollyard_json("train", experiment, seed=each, storage=storage) for each in SEEDS]

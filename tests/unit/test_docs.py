@@ -20,7 +20,7 @@ def test_every_setting_is_documented_with_its_real_default():
     assert documented.keys() == settings
     for key in settings - {"env", "name"}:
         default = Experiment(env="A").model_dump() | {"search": Search().model_dump()}
-        default["agents"] = AgentSettings().model_dump()
+        default |= {"agents": AgentSettings().model_dump(), "meta": {"episodes": None}}
         for name in key.split("."):
             default = default[name]
         assert yaml_text.parse(documented[key].strip("`"), key).value == default, key

@@ -11,7 +11,7 @@ from rollyard import InputError
 from rollyard.core.scores import Score, as_json
 from rollyard.environment.meta import SameTask
 from rollyard.environment.source import EnvSource
-from rollyard.reports.groups import grouped
+from rollyard.reports.groups import gather
 from rollyard.reports.report import Report
 from rollyard.seeds import Episodes, episode_seeds
 from tests.trials import checked, experiment_of, train
@@ -142,7 +142,7 @@ def test_runs_with_other_numbers_of_episodes_are_other_tasks():
         result, _ = train(f"{__name__}:Guess", steps=16, meta={"episodes": episodes}, params=params)
         return result.run_dir
 
-    groups, _ = grouped([run(2, 0.1), run(2, 0.2), run(3, 0.1)])
+    groups, _ = gather([run(2, 0.1), run(2, 0.2), run(3, 0.1)])
     assert groups[0].task == groups[1].task != groups[2].task
 
 

@@ -14,6 +14,7 @@ from rollyard.environment.spaces.inputs import Inputs
 from rollyard.policy.numpy_networks import MlpNetwork
 
 FORMAT_VERSION, REWARD_FILE = 1, "reward.safetensors"
+LARGEST_REWARD = 5.0  # log odds beyond this say only that one side is never there
 _LONGEST_HORIZON = 1000
 
 
@@ -54,7 +55,8 @@ class LearnedReward:
         none = features[:, :0]
         outputs, _ = self.network(Inputs(features, none, none, none))
         later = self.after_the_end * steps_after_the_end(gamma)
-        rewards: np.ndarray = outputs[:, 0].astype(float) + later * terminated
+        earned = outputs[:, 0].astype(float).clip(-LARGEST_REWARD, LARGEST_REWARD)
+        rewards: np.ndarray = earned + later * terminated
         return rewards
 
     def as_bytes(self) -> bytes:

@@ -23,10 +23,13 @@ from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.network import flattened
 from rollyard.policy.numpy_networks import MlpNetwork
-from rollyard.policy.reward import LearnedReward, action_features, steps_after_the_end
+from rollyard.policy.reward import (
+    LARGEST_REWARD,
+    LearnedReward,
+    action_features,
+    steps_after_the_end,
+)
 
-# Log odds beyond this say only that one side is never there.
-_LARGEST_LOG_ODDS = 5.0
 _ACTIVATION = "relu"
 
 
@@ -56,14 +59,15 @@ def log_odds_of_the_end(of_teacher: float, of_policy: float) -> tuple[float, flo
     least = 1e-9
     absorbed = math.log((of_teacher + least) / (of_policy + least))
     others = math.log((1 - of_teacher) / (1 - of_policy))
-    return min(max(absorbed, -_LARGEST_LOG_ODDS), _LARGEST_LOG_ODDS), others
+    return min(max(absorbed, -LARGEST_REWARD), LARGEST_REWARD), others
 
 
 class Discriminator:
     """GAIL's log odds are r(s, a). AIRL's are r(s) + gamma * h(s') - h(s) - log policy(a | s).
 
     There h takes up whatever is only a matter of getting somewhere, so that r is left with what
-    the teacher wants, and still holds when the dynamics change.
+    the teacher wants, and still holds when the dynamics change. The policy is paid r alone. Shaping
+    does not change the best policy, but a policy that could follow h would leave r untested.
     """
 
     def __init__(
@@ -91,16 +95,6 @@ class Discriminator:
         )
         self._weights = flattened(self._parameters)
         self._adam = AdamState.fresh(self._weights)
-
-    @torch.no_grad()
-    def log_odds(self, steps: Transitions) -> np.ndarray:
-        """That the steps are the teacher's."""
-        return self._log_odds(steps, *self._inputs(steps)).numpy()
-
-    def reward_for(self, log_odds: Any) -> Any:
-        """AIRL's is the log odds, and GAIL's -log(1 - D), where D is their probability."""
-        limited = np.clip(log_odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
-        return np.logaddexp(0, limited) if self._shaping is None else limited
 
     def update(self, teachers: Transitions, learners: Transitions) -> dict[str, float]:
         """One gradient step, on as many of each."""

@@ -30,7 +30,7 @@ from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
 
 FORMAT_VERSION, _STATE_FILE = 1, "imitation.pkl"
-_PAST_STEPS = 20_000
+_PAST_STEPS, _NEWEST_SHARE = 20_000, 0.2
 _FIRST_UPDATES = 100  # so that the policy does not start by chasing the reward of random weights
 
 
@@ -62,7 +62,7 @@ class ImitationTrainer(PPOTrainer):
             self._log_probability,
             generator(experiment.seed, Draws.DISCRIMINATOR),
         )
-        self._log_odds_of_the_end = 0.0, 0.0
+        self._levels = 0.0, 0.0  # what is added to each step's reward, and that after the end
 
     def train_until(self, step: int) -> Progress:
         progress = super().train_until(step)
@@ -72,8 +72,7 @@ class ImitationTrainer(PPOTrainer):
         policy = super().export_policy()
         assert isinstance(policy, SingleAgentPolicy)
         if isinstance(self._own_params, AIRLParams):
-            absorbed, shift = self._log_odds_of_the_end
-            policy._reward = self.discriminator.exported(shift, absorbed)
+            policy._reward = self.discriminator.exported(*self._levels)
         return policy
 
     def save(self, folder: Path) -> None:
@@ -82,7 +81,7 @@ class ImitationTrainer(PPOTrainer):
             "format_version": FORMAT_VERSION,
             "discriminator": self.discriminator.get_state(),
             "past": list(self._past),
-            "log_odds_of_the_end": self._log_odds_of_the_end,
+            "levels": self._levels,
         }
         (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
 
@@ -93,7 +92,7 @@ class ImitationTrainer(PPOTrainer):
         super().load(folder)
         self.discriminator.set_state(state["discriminator"])
         self._past = Transitions._make(state["past"])
-        self._log_odds_of_the_end = state["log_odds_of_the_end"]
+        self._levels = state["levels"]
 
     def _learned_rewards(self, rollout: Rollout) -> np.ndarray:
         params, real = self._own_params, rollout.real
@@ -102,13 +101,15 @@ class ImitationTrainer(PPOTrainer):
         columns = rollout.inputs.features[:-1], rollout.decisions, reached, rollout.terminated
         self._discriminate(newest := Transitions(*columns).at(real))
 
-        absorbed, shift = self._log_odds_of_the_end
-        earned = self.discriminator.reward_for(self.discriminator.log_odds(newest) + shift)
+        steps = self._envs.decoder, newest.features, newest.decisions
+        reward = self.discriminator.exported(*self._levels)
+        earned = reward(*steps, np.zeros_like(newest.terminated), params.gamma)
+        absorbed = reward.after_the_end
+        if not isinstance(params, AIRLParams):  # -log(1 - D), where D is the odds as a probability
+            earned, absorbed = np.logaddexp(0, earned), np.logaddexp(0, absorbed)
         self._metrics["train/learned_reward"] = float(earned.mean())
-        after_the_end = self.discriminator.reward_for(absorbed) * steps_after_the_end(params.gamma)
         rewards = np.zeros(real.shape)
-        rewards[real] = earned
-        rewards[rollout.terminated] += after_the_end
+        rewards[real] = earned + absorbed * steps_after_the_end(params.gamma) * newest.terminated
         return rewards
 
     def _discriminate(self, newest: Transitions) -> None:
@@ -123,21 +124,27 @@ class ImitationTrainer(PPOTrainer):
         def some(steps: Transitions, count: int) -> Transitions:
             return steps.at(rng.integers(len(steps.features), size=count))
 
-        half = (params.minibatch_size + 1) // 2
+        size = params.minibatch_size
+        new = math.ceil(_NEWEST_SHARE * size)
         for _ in range(updates):
-            learners = some(newest, half).followed_by(some(self._past, half))
-            self._metrics = self.discriminator.update(some(self._teachers, 2 * half), learners)
+            learners = some(newest, new).followed_by(some(self._past, size - new))
+            self._metrics = self.discriminator.update(some(self._teachers, size), learners)
         of_teacher, of_newest, of_past = (
             absorbed_share(steps.terminated, params.gamma)
             for steps in (self._teachers, newest, self._past)
         )
-        self._log_odds_of_the_end = log_odds_of_the_end(of_teacher, (of_newest + of_past) / 2)
+        of_policy = _NEWEST_SHARE * of_newest + (1 - _NEWEST_SHARE) * of_past
+        absorbed, shift = log_odds_of_the_end(of_teacher, of_policy)
+        if isinstance(params, AIRLParams):  # its r is of the size of a log probability
+            shift -= float(self._log_probability(newest).mean())
+        self._levels = shift, absorbed
 
     def _remember(self, newest: Transitions, rng: np.random.Generator) -> None:
-        """Keep an even sample of all the steps so far."""
+        """Each doubling of the run gets about as much room, so the first, poor policies stay."""
         count, held = len(newest.features), len(self._past.features)
         if held + count > _PAST_STEPS:
-            kept = math.ceil(_PAST_STEPS * count / (self._env_steps + count))
+            rollouts = 1 + self._env_steps / count
+            kept = min(math.ceil(_PAST_STEPS / rollouts / (1 + math.log(rollouts))), count)
             newest = newest.at(rng.permutation(count)[:kept])
             self._past = self._past.at(rng.permutation(held)[: _PAST_STEPS - kept])
         self._past = self._past.followed_by(newest)

@@ -77,8 +77,8 @@ ppo:
     evaluation: {actions: sampled}
   NetHack\w*-v0:
     steps: 1e6
-    env_config: {view: 9}
-    params: {epochs: 4, entropy_coef: 0.01, clip_rewards: 1, normalize_rewards: false}
+    env_config: {view: 5}
+    params: {num_envs: 32, rollout_steps: 64, epochs: 2, lr: 5e-4, gamma: 0.95, gae_lambda: 0.8, entropy_coef: 0.01, clip_rewards: 20}
     policy: {hidden: [128, 64], activation: relu}
     evaluation: {episodes: 50, periodic_episodes: 5, actions: sampled}
   dm_control/.*:
