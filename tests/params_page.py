@@ -32,6 +32,8 @@ def allowed(schema):
         return ", or ".join(map(allowed, schema["anyOf"]))
     if "enum" in schema:
         return ", ".join(map(written, schema["enum"]))
+    if schema["type"] == "array":
+        return f"a list of up to {schema['maxItems']}, each {allowed(schema['items'])}"
     kinds = {"integer": "whole", "number": "", "boolean": "`true`, `false`", "null": "`null`"}
     limits = [f"{sign} {schema[key]:,}" for key, sign in BOUNDS.items() if key in schema]
     limits = [limit for limit in limits if limit != f"≤ {10**15:,}"]
