@@ -14,7 +14,7 @@ SUITES: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "minigrid": [("MiniGrid-KeyCorridorS3R1-v0", {}), ("MiniGrid-MultiRoom-N4-S5-v0", {})],
     "nethack": [("NetHackScore-v0", {})],
     "crafter": [("CrafterReward-v1", {"steps": 100_000})],
-    "procgen": [("envpool:StarpilotEasy-v0", {"steps": 400_000})],
+    "procgen": [("envpool:StarpilotEasy-v0", {"steps": 2_000_000})],
     "dreamerv3": [(str(_FROM_PIXELS), {"algorithm": "dreamerv3"})],
 }
 
