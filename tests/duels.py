@@ -1,5 +1,6 @@
 """Small games for two who move in turn, whose best moves are known."""
 
+import functools
 import threading
 
 import numpy as np
@@ -65,6 +66,27 @@ class PickledAsNew(Nim, EzPickle):
     def __init__(self):
         Nim.__init__(self)
         EzPickle.__init__(self)
+
+
+class Cached(Nim):
+    """It follows PettingZoo's advice."""
+
+    @functools.cache  # noqa: B019
+    def action_space(self, agent):
+        return self._spaces[1]
+
+
+class Retiring(Nim):
+    """Whoever takes three stones is out, and the other plays on alone."""
+
+    def step(self, action):
+        mover = self.agent_selection
+        super().step(action)
+        if action == 3:
+            self.terminations[mover] = True
+            self._deads_step_first()
+        elif len(self.agents) == 1:
+            self.agent_selection = self.agents[0]
 
 
 class Locked(Nim):

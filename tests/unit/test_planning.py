@@ -1,17 +1,23 @@
 """AlphaZero and MuZero: their targets, what they learn, and what they refuse."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
+from pettingzoo.utils.wrappers import AssertOutOfBoundsWrapper
 
 import rollyard
 from rollyard import InputError
+from rollyard.algorithms.planning.learner import symlog_errors
 from rollyard.algorithms.planning.replay import Replay, Steps
 from rollyard.policy.searching_networks import symexp
-from tests.duels import CompiledNim, Nim, PickledAsNew
+from rollyard.tree_search.rules import copy_of, move_in
+from tests.duels import Cached, CompiledNim, Nim, PickledAsNew, Retiring
 from tests.trials import checked, experiment_of, train, trainer_of
 
-NIM = {"steps": 6000, "params": {"num_envs": 16, "simulations": 4, "updates_per_step": 0.1}}
+NIM = {"steps": 9000, "params": {"num_envs": 16, "simulations": 4, "updates_per_step": 0.1}}
 NIM["params"] |= {"minibatch_size": 64, "epsilon": 0.3, "play_simulations": 8, "lr": 5e-3}
 NIM |= {"agents": {}, "policy.hidden": [64], "evaluation.periodic_episodes": 2}
 
@@ -39,6 +45,32 @@ def test_a_random_move_or_a_time_limit_leaves_the_searchs_value_also_in_a_full_r
     returns, lengths = filled(4, [1] * 6, [1] * 6, [0, 0, 2, 4, 6, 8], is_cut=[4], is_random=[3])
     assert returns == {2: 3, 3: 4, 4: 6, 5: 8}
     assert lengths == {2: 3, 3: 2, 4: 1, 5: 1}
+
+
+def test_a_prediction_settles_at_the_mean_of_a_rare_large_reward():
+    targets, output = np.float32([40] + [0] * 19), torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([output], lr=0.1)
+    for _ in range(100):
+        optimizer.zero_grad()
+        symlog_errors(output.expand(20), targets).square().mean().backward()
+        optimizer.step()
+    assert symexp(output.item()) == pytest.approx(2, rel=1e-4)
+
+
+def test_a_search_goes_on_when_one_player_is_out():
+    (env := Retiring(stones=6)).reset()
+    assert [move_in(env, taken) for taken in (3, 1, 2)] == [(0, -1), (0, 1), (0.5, 0)]
+
+
+def test_a_cache_on_the_games_spaces_keeps_no_copy_alive():
+    (env := AssertOutOfBoundsWrapper(Cached())).reset()
+    copied, references = env, []
+    for _ in range(3):
+        move_in(copied := copy_of(copied), 2)
+        references.append(weakref.ref(copied.unwrapped))
+    gc.collect()
+    assert [each() for each in references] == [None, None, copied.unwrapped]
+    assert (env.stones, copied.stones) == (10, 4)
 
 
 def test_muzero_searches_in_the_model_that_it_trains():

@@ -161,8 +161,11 @@ def move_in(env: Any, action: Any) -> tuple[float, int]:
     mover = env.agent_selection
     env.step(action)
     lead = sum(reward if agent == mover else -reward for agent, reward in env.rewards.items())
-    if not env.agents or any(env.terminations.values()) or any(env.truncations.values()):
+    playing = [each for each in env.agents if not (env.terminations[each] or env.truncations[each])]
+    if not playing:
         return float(lead) / 2, 0
+    if env.agent_selection not in playing:  # one player leaves, and the other plays on
+        env.step(None)
     return float(lead) / 2, 1 if env.agent_selection == mover else -1
 
 
@@ -182,9 +185,16 @@ def copy_of(env: Any) -> Any:
     values = getattr(core, "__dict__", {}).values()
     parts = (part for each in values for part in (each.values() if type(each) is dict else [each]))
     memo: dict[int, Any] = {id(part): part for part in parts if isinstance(part, Space)}
+    # PettingZoo advises a cache on these methods. It would keep alive each copy that asks.
+    methods = {name: getattr(core, name) for name in ("observation_space", "action_space")}
+    cached = {name: method for name, method in methods.items() if hasattr(method, "cache_info")}
+    memo |= {id(method): method for method in cached.values()}
     if isinstance(core, EzPickle):  # its own copy would be a new game
         memo[id(core)] = twin = object.__new__(type(core))
         # A window that it has drawn on cannot be copied, and the search draws nothing.
         unseen = dict.fromkeys(vars(core).keys() & {"screen", "clock", "render_mode"})
         vars(twin).update(copy.deepcopy(vars(core) | unseen, memo))
-    return copy.deepcopy(env, memo)
+    copied = copy.deepcopy(env, memo)
+    for name, method in cached.items():
+        setattr(getattr(copied, "unwrapped", copied), name, method)
+    return copied

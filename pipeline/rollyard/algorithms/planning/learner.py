@@ -17,7 +17,7 @@ from rollyard.config.schema import PolicySettings
 from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.network import flattened
-from rollyard.policy.searching_networks import LAYER_NORM_EPSILON, SIGNS
+from rollyard.policy.searching_networks import LAYER_NORM_EPSILON, SIGNS, symexp
 
 Losses = dict[str, Tensor]  # by the name of the metric
 
@@ -77,7 +77,7 @@ class Learner:
         # Illegal moves are not masked, so that MuZero learns to avoid them inside its model.
         log_policy = outputs[..., :-1].log_softmax(-1)
         surprise = -(torch.from_numpy(sample.steps.policies) * log_policy).sum(-1)
-        errors = outputs[..., -1] - _symlog(sample.returns)
+        errors = symlog_errors(outputs[..., -1], sample.returns)
         losses["update/policy_loss"] = _mean(surprise, exists)
         losses["value/loss"] = _mean(errors.square(), exists)
         loss = losses["update/policy_loss"] + params.value_coef * losses["value/loss"]
@@ -112,7 +112,7 @@ class Learner:
         exists = torch.from_numpy(sample.exists)
         turns = torch.from_numpy(steps.signs[:-1]).long() + 1  # their places among `SIGNS`
         turn_errors = cross_entropy(outputs[..., 1:].transpose(1, 2), turns, reduction="none")
-        reward_errors = outputs[..., 0] - _symlog(steps.rewards[:-1])
+        reward_errors = symlog_errors(outputs[..., 0], steps.rewards[:-1])
         is_turn_known = exists[:-1] & ~torch.from_numpy(steps.is_cut[:-1])
         return latents, {
             "update/reward_loss": _mean(reward_errors.square(), exists[:-1]),
@@ -123,9 +123,15 @@ class Learner:
         }
 
 
-def _symlog(values: np.ndarray) -> Tensor:
-    """It keeps large returns from swamping the loss. The search undoes it with `symexp`."""
-    return torch.from_numpy(np.copysign(np.log1p(np.abs(values)), values))
+def symlog_errors(outputs: Tensor, targets: np.ndarray) -> Tensor:
+    """How far each output, which is a symlog, lies above its target, to first order.
+
+    The scale keeps large returns from swamping the loss. It depends on the prediction alone, so
+    the errors cancel at the targets' mean. Their own symlog would undervalue a rare, large reward.
+    """
+    predicted = symexp(outputs.detach().numpy())
+    shortfall = (targets - predicted) / (1 + np.abs(predicted))
+    return outputs - (outputs.detach() + torch.from_numpy(shortfall))
 
 
 def _layer_norm(x: Tensor) -> Tensor:
