@@ -25,6 +25,9 @@ def back(observation, env):
 def never(observation):
     return None
 
+def below_five(observation):
+    return observation[0] < 5
+
 def wrong(observation):
     return 7
 
@@ -106,6 +109,13 @@ def test_it_learns_to_choose_and_its_folder_holds_all_that_it_needs(algorithm, r
         policy.act([0.0])
     with pytest.raises(InputError, match="options cannot be written as ONNX"):
         export_onnx(policy, tmp_path / "policy.onnx")
+
+
+def test_a_rules_action_gets_the_type_of_the_action_space(rule):
+    options = {name: rule(name) for name in ("below_five", "never")}
+    result, _ = train("CartPole-v1", options=options, steps=128, **SHORT)
+    action = rollyard.load_policy(result.run_dir).act([0.0] * 4)
+    assert (type(action), action) == (int, 1)
 
 
 def if_in_a_line(observation, env):

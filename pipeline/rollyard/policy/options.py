@@ -18,6 +18,7 @@ from gymnasium import Space, spaces
 
 from rollyard import __version__
 from rollyard.core.errors import InputError
+from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.environment.spaces.structure import describe, rebuild
@@ -90,8 +91,8 @@ def chooser_space(observation_space: Space[Any], count: int, option_steps: int) 
 class Execution:
     """The options at work in one env, in training and in the exported policy alike."""
 
-    def __init__(self, options: Options, option_steps: int) -> None:
-        self.names, self._most_steps = list(options), option_steps
+    def __init__(self, options: Options, option_steps: int, decoder: ActionDecoder) -> None:
+        self.names, self._most_steps, self._decoder = list(options), option_steps, decoder
         self._options = [
             each._copy(each.sampled) if isinstance(each, SingleAgentPolicy) else each
             for each in options.values()
@@ -127,8 +128,14 @@ class Execution:
         }
 
     def action_of(self, choice: int) -> Any:
+        """In the types of the action space, whatever a rule has returned."""
         self.running, self._steps = choice, self._steps + 1
-        return self._proposals[choice]
+        try:
+            values = self._decoder.values_of(self._proposals[choice])
+        except ValueError as error:
+            name = self.names[choice]
+            raise InputError(f"options.{name} must return an action or None: {error}.") from None
+        return self._decoder.to_actions(values[None])[0]
 
 
 def _start(option: SingleAgentPolicy | RuleOption) -> Running:
@@ -177,7 +184,8 @@ class OptionsPolicy(SingleAgentPolicy):
             *both, network, masked, chooser.algorithm, chooser.env_steps, chooser.sampled
         )
         self._chooser, self._options = chooser._copy(chooser.sampled), options
-        self._option_steps, self._execution = option_steps, Execution(options, option_steps)
+        self._option_steps = option_steps
+        self._execution = Execution(options, option_steps, ActionDecoder(action_space))
 
     @property
     def option(self) -> str | None:

@@ -53,10 +53,8 @@ class WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise InputError("options: this takes a single env, and not a vector env.")
         super().__init__(env)
         loaded = load_options(options, env.observation_space, env.action_space)
-        self._execution, self._decoder = (
-            Execution(loaded, option_steps),
-            ActionDecoder(env.action_space),
-        )
+        self._decoder = ActionDecoder(env.action_space)
+        self._execution = Execution(loaded, option_steps, self._decoder)
         self.observation_space = chooser_space(env.observation_space, len(options), option_steps)
         self.action_space = spaces.Discrete(len(options))
         self._observes_mask, self._has_method = (
@@ -71,11 +69,6 @@ class WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, choice: int) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         action = self._execution.action_of(choice)
-        try:
-            self._decoder.values_of(action)
-        except ValueError as error:
-            name = self._execution.names[choice]
-            raise InputError(f"options.{name} must return an action or None: {error}.") from None
         observation, reward, terminated, truncated, info = self.env.step(action)
         if not (terminated or truncated):
             return self._shown(observation, info), reward, False, False, info
