@@ -1,5 +1,6 @@
 """GAIL and AIRL: they follow the teacher and not the env's reward, and AIRL's reward travels."""
 
+import itertools
 import math
 
 import gymnasium
@@ -109,3 +110,16 @@ def test_airls_reward_trains_a_policy_where_the_teachers_actions_would_fall(tmp_
         checked(experiment_of(LEDGE, reward_from="s3://runs/a"))
     with pytest.raises(InputError, match=r"reward_from: .*observation space Discrete\(7\)"):
         checked(experiment_of("CartPole-v1", reward_from=str(first.run_dir)))
+
+
+def test_airl_does_not_pay_for_a_teachers_one_slip_that_its_first_policy_never_makes(tmp_path):
+    good, _ = train(LEDGE, **SHORT | {"params.lr": 0.01, "params.entropy_coef": 0})
+    steps = itertools.count()
+    shown = logged(Ledge(), 30, lambda cell: 2 if next(steps) == 10 else stay_at_five(cell))
+    assert shown["terminated"].sum() == 1
+    shown.to_csv(file := tmp_path / "shown.csv")
+    settings = SHORT | {"init_from": str(good.run_dir), "params.lr": 1e-6}
+    result, _ = train(LEDGE, algorithm="airl", dataset=str(file), **settings)
+    policy = rollyard.load_policy(result.run_dir)
+    assert result.score.return_mean == 19
+    assert policy.reward(5, 2, terminated=True) < policy.reward(5, 2)

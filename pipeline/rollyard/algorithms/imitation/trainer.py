@@ -16,7 +16,7 @@ from rollyard.algorithms.imitation.discriminator import (
     log_odds_of_the_end,
 )
 from rollyard.algorithms.imitation.params import AIRLParams, GAILParams
-from rollyard.algorithms.ppo.trainer import PPOTrainer
+from rollyard.algorithms.ppo.trainer import PPOTrainer, actor_for
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy
@@ -26,11 +26,13 @@ from rollyard.nn.network import InputTensors
 from rollyard.nn.normalizers import RunningMoments
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.reward import steps_after_the_end
+from rollyard.sampling.collector import Collector
 from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
 
 FORMAT_VERSION, _STATE_FILE = 1, "imitation.pkl"
 _PAST_STEPS, _NEWEST_SHARE = 20_000, 0.2
+_UNTRAINED_STEPS = 8_000
 _FIRST_UPDATES = 100  # so that the policy does not start by chasing the reward of random weights
 
 
@@ -65,6 +67,9 @@ class ImitationTrainer(PPOTrainer):
         self._levels = 0.0, 0.0  # what is added to each step's reward, and that after the end
 
     def train_until(self, step: int) -> Progress:
+        is_airl = isinstance(self._own_params, AIRLParams)
+        if is_airl and self._experiment.init_from is not None and self._env_steps == 0:
+            self._watch_an_untrained_policy()
         progress = super().train_until(step)
         return replace(progress, metrics=progress.metrics | self._metrics)
 
@@ -96,10 +101,7 @@ class ImitationTrainer(PPOTrainer):
 
     def _learned_rewards(self, rollout: Rollout) -> np.ndarray:
         params, real = self._own_params, rollout.real
-        reached = rollout.inputs.features[1:].copy()
-        reached[rollout.truncated] = rollout.final_inputs.features
-        columns = rollout.inputs.features[:-1], rollout.decisions, reached, rollout.terminated
-        self._discriminate(newest := Transitions(*columns).at(real))
+        self._discriminate(newest := _transitions_of(rollout))
 
         steps = self._envs.decoder, newest.features, newest.decisions
         reward = self.discriminator.exported(*self._levels)
@@ -111,6 +113,15 @@ class ImitationTrainer(PPOTrainer):
         rewards = np.zeros(real.shape)
         rewards[real] = earned + absorbed * steps_after_the_end(params.gamma) * newest.terminated
         return rewards
+
+    def _watch_an_untrained_policy(self) -> None:
+        """A policy that starts out good shows nothing bad, and the reward might then pay for it."""
+        envs, experiment = self._envs, self._experiment
+        length = math.ceil(min(_UNTRAINED_STEPS, experiment.steps / 10) / envs.size)
+        actor = actor_for(self._params, self._new_network(), envs.size)
+        rollout = Collector(envs, actor, experiment.seed).collect(length, self._params, 0)
+        self._discriminate(_transitions_of(rollout))
+        self._env_steps += rollout.env_steps
 
     def _discriminate(self, newest: Transitions) -> None:
         """Train the discriminator on the teacher's steps, and on the policy's new and past ones."""
@@ -168,3 +179,10 @@ class ImitationTrainer(PPOTrainer):
         decoder = network.decoder
         at_random = -np.log(decoder.choices).sum() - decoder.num_continuous * math.log(2)
         return torch.logaddexp(of_policy, torch.tensor(float(at_random))) - math.log(2)
+
+
+def _transitions_of(rollout: Rollout) -> Transitions:
+    reached = rollout.inputs.features[1:].copy()
+    reached[rollout.truncated] = rollout.final_inputs.features
+    columns = rollout.inputs.features[:-1], rollout.decisions, reached, rollout.terminated
+    return Transitions(*columns).at(rollout.real)
