@@ -152,6 +152,7 @@ def test_runs_with_other_numbers_of_episodes_are_other_tasks():
         ("CartPole-v1", {"policy.memory": "none"}, "adapts to its task by remembering"),
         ("CartPole-v1", {"algorithm": "dqn"}, "dqn has no use for meta.*ppo, a2c"),
         ("CartPole-v1", {"meta": {"episodes": 1}}, "meta.episodes"),
+        ("CartPole-v1", {"meta": {"episode": 2}}, "Did you mean meta.episodes"),
         ("envpool:CartPole-v1", {}, "meta: this takes a single env"),
     ],
 )

@@ -11,7 +11,7 @@ from rollyard.config.agents import AgentSettings
 from rollyard.config.fields import ConflictError, MissingEnvError
 from rollyard.config.layers import Layer, algorithm_in, merge
 from rollyard.config.rewards import Reward
-from rollyard.config.schema import Experiment, Search
+from rollyard.config.schema import Experiment, MetaSettings, Search
 from rollyard.config.secrets import is_secret, scrub
 from rollyard.core.errors import did_you_mean
 from rollyard.core.registry import algorithms_with_param, spec_for
@@ -76,7 +76,7 @@ _EXPECTED = {
 def setting_keys(algorithm: str = "ppo", has_model: bool = False) -> Iterator[str]:
     """Every dotted key of the experiment file, sections included."""
     params = spec_for(algorithm, {}, has_model=has_model).params
-    sections = {"params": params, "search": Search, "agents": AgentSettings}
+    sections = {"params": params, "search": Search, "agents": AgentSettings, "meta": MetaSettings}
     for name, field in Experiment.model_fields.items():
         yield name
         section = (
