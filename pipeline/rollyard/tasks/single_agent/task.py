@@ -43,6 +43,7 @@ from rollyard.tasks.single_agent.score import (
     score_as_set,
     scoring_envs,
 )
+from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
 from rollyard.tasks.single_agent.steps import play_with_steps
 from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
@@ -302,9 +303,10 @@ def _ways_to_explore(experiment: Experiment) -> str:
     if params.get("action_noise") != "pink":
         ways += " or, for continuous actions, params.action_noise=pink"
     if "exploration" not in params:
-        names = algorithms_with_param("exploration")
-        for_one_agent = [name for name in names if not ALGORITHMS[name].takes_agents]
-        ways += f". These have them: {', '.join(for_one_agent)}"
+        specs = [ALGORITHMS[name] for name in algorithms_with_param("exploration")]
+        for_one_agent = [spec for spec in specs if isinstance(spec, EnvAlgorithmSpec)]
+        fitting = [spec.name for spec in for_one_agent if not spec.needs_dataset]
+        ways += f". These have them: {', '.join(fitting)}"
     return ways
 
 
