@@ -185,7 +185,7 @@ class OptionsPolicy(SingleAgentPolicy):
         )
         self._chooser, self._options = chooser._copy(chooser.sampled), options
         self._option_steps = option_steps
-        self._execution = Execution(options, option_steps, ActionDecoder(action_space))
+        self._execution = Execution(options, option_steps, self._decoder)
 
     @property
     def option(self) -> str | None:

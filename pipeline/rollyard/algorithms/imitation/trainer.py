@@ -115,7 +115,10 @@ class ImitationTrainer(PPOTrainer):
         return rewards
 
     def _watch_an_untrained_policy(self) -> None:
-        """A policy that starts out good shows nothing bad, and the reward might then pay for it."""
+        """Give the discriminator bad steps to learn from, which a trained policy does not take.
+
+        Without them, the reward could pay for a failure that only the teacher has shown.
+        """
         envs, experiment = self._envs, self._experiment
         length = math.ceil(min(_UNTRAINED_STEPS, experiment.steps / 10) / envs.size)
         actor = actor_for(self._params, self._new_network(), envs.size)

@@ -124,10 +124,12 @@ class Learner:
 
 
 def symlog_errors(outputs: Tensor, targets: np.ndarray) -> Tensor:
-    """How far each output, which is a symlog, lies above its target, to first order.
+    """The error of each prediction symexp(output), divided by 1 + |prediction|.
 
-    The scale keeps large returns from swamping the loss. It depends on the prediction alone, so
-    the errors cancel at the targets' mean. Their own symlog would undervalue a rare, large reward.
+    For a small error that is output - symlog(target), and it has the same gradient of 1. The
+    division keeps large returns from swamping the loss. The divisor does not depend on the target,
+    so the prediction settles at the targets' mean. A fit to symlog(target) would not: it
+    undervalues a rare, large reward.
     """
     predicted = symexp(outputs.detach().numpy())
     shortfall = (targets - predicted) / (1 + np.abs(predicted))
