@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rollyard.policy.team import Team
     from rollyard.tasks.recording import Recording
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CompareResult",

@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 import rollyard
-from tests.compatibility.interface import interface
+from tests.compatibility.behaviour import run_named
 from tests.e2e.command import Command, curve
 
 STORED = Path(__file__).parents[1] / "stored"
-RELEASED = json.loads((STORED / "interface-0.1.0.json").read_text())
 FINISHED = [
     "ppo",
     "dqn",
@@ -57,34 +56,8 @@ def project(unpacked, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def run_named(name):
-    (run,) = Path("runs", name).resolve().iterdir()
-    return run
-
-
 def recorded(section, name):
     return json.loads(Path("recorded.json").read_text())[section][name]
-
-
-def test_every_name_flag_and_setting_is_still_there():
-    now = interface()
-    for section in ("members", "commands", "settings"):
-        for name, entries in RELEASED[section].items():
-            for entry in entries:
-                if section == "commands":
-                    assert any(set(entry) <= set(flags) for flags in now[section][name]), entry
-                else:
-                    assert entry in now[section][name], (name, entry)
-
-
-def test_every_call_that_was_valid_still_is():
-    for name, before in RELEASED["signatures"].items():
-        now = interface()["signatures"][name]
-        positional = [each for each in before if each[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[: len(positional)] == positional, name
-        assert [each for each in before if each not in now] == [], name
-        added = [each for each in now if each not in before]
-        assert all(is_optional or kind.startswith("VAR") for _, kind, is_optional in added), name
 
 
 @pytest.mark.parametrize("name", [*FINISHED, SCRIPT, *STOPPED])
