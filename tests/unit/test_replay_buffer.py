@@ -56,12 +56,12 @@ def vector_of(mode):
     )
 
 
-def filled(env, size, envs, frames, steps, rollouts, keeps_terminal=False, lost=None):
+def filled(env, size, envs, frames, steps, rollouts, for_hindsight=False, lost=None):
     batch = EnvSource(env).with_final_masks().training_batch(envs)
     network = build_network(
         batch.encoder.space, batch.decoder.space, PolicySettings(frames=frames), 0
     )
-    collector = Collector(batch, TorchActor(network, envs), 0, keeps_terminal=keeps_terminal)
+    collector = Collector(batch, TorchActor(network, envs), 0, for_hindsight=for_hindsight)
     buffer, stored = ReplayBuffer(size, envs, batch.inputs, 1, frames), 0
     for index in range(rollouts):
         rollout = collector.collect(steps, PPOParams(), index)
@@ -107,13 +107,13 @@ def check_transitions(batch, frames, n_step, has_masks=True):
     frames=st.sampled_from([1, 3]),
     steps=st.sampled_from([1, 5]),
     n_step=st.sampled_from([1, 4]),
-    keeps_terminal=st.booleans(),
+    for_hindsight=st.booleans(),
     lost=st.sampled_from([None, 20]),
 )
 def test_every_draw_is_a_true_n_step_transition(
-    env, size, envs, frames, steps, n_step, keeps_terminal, lost
+    env, size, envs, frames, steps, n_step, for_hindsight, lost
 ):
-    buffer, stored = filled(env, size, envs, frames, steps, 30, keeps_terminal, lost)
+    buffer, stored = filled(env, size, envs, frames, steps, 30, for_hindsight, lost)
     batch = drawn(buffer, n_step)
     covered, possible = check_transitions(batch, frames, n_step)
     # Only the newest steps of each env, and those before a lost rollout, lack what follows them.
@@ -125,7 +125,7 @@ def test_every_draw_is_a_true_n_step_transition(
 
 
 def test_a_goal_in_hindsight_is_any_later_observation_of_the_same_episode():
-    buffer, _ = filled(Numbered, 60, 2, 1, 5, 30, keeps_terminal=True)
+    buffer, _ = filled(Numbered, 60, 2, 1, 5, 30, for_hindsight=True)
     rows, features = drawn(buffer).rows, buffer.rings.columns.features
     later = buffer.later_rows(rows, np.random.default_rng(0).random(len(rows)))
     assert (features[later, 0] == features[rows, 0]).all()

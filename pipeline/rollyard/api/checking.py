@@ -3,7 +3,7 @@
 from rollyard.api.training import with_initial_policy
 from rollyard.config.loading import Resolved
 from rollyard.config.search import with_search
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.records import Plan
 from rollyard.environment.checks.survey import Survey, beside_breaches
 
@@ -20,5 +20,5 @@ def check(resolved: Resolved) -> Survey:
         found.notices = beside_breaches(experiment.task().check(plan).notices) | found.notices
     found.notices = {text: text for text in resolved.notices} | found.notices
     for breach in found.breaches:
-        breach.text = scrub(breach.text, secrets_in(experiment.model_dump()))
+        breach.text = scrub(breach.text, known_secrets(experiment.model_dump()))
     return found

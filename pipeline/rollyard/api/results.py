@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rollyard.core.scores import Score, ScoreOverSeeds
 from rollyard.reports.comparison import Comparison, Estimate
 from rollyard.reports.trial_table import trial_rows
-from rollyard.storage import trials
+from rollyard.storage import journal, trials
 from rollyard.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class _Stored:
     tracking_uri: str
     mlflow_run_id: str
     warnings: list[str]
+    notices: list[str]
     _folder: RunFolder = field(repr=False, compare=False)  # on this machine
 
     def __fspath__(self) -> str:
@@ -169,6 +170,7 @@ def _recorded(run: RunFolder) -> dict[str, Any]:
 def _stored(run: RunFolder) -> dict[str, Any]:
     return {
         "_folder": run,
+        "notices": journal.notices_in(run.events()),
         "run_dir": run.located(run.path),
         "policy_dir": run.located(run.policy_dir) if _recorded(run).get("runs") != [] else None,
         "tracking_uri": run.manifest()["tracking_uri"],

@@ -15,7 +15,9 @@ from rollyard.config.layers import Layer, keyword_layer
 from rollyard.config.loading import Resolved, resolve
 from rollyard.config.places import anchored_reference, local_path
 from rollyard.config.schema import MAX_SEEDS, Experiment
+from rollyard.config.scrubbed_output import prints_scrubbed
 from rollyard.config.search import with_search
+from rollyard.config.secrets import known_secrets
 from rollyard.core.errors import InputError, require_supported_platform
 
 if TYPE_CHECKING:
@@ -176,16 +178,15 @@ def start(
     experiment = resolved.experiment
     factory, notices = None, list(resolved.notices)
     if experiment.env is not None:
-        env, found = as_passed(argument if callable(argument) else experiment.env)
+        with prints_scrubbed(known_secrets(experiment.model_dump())):  # it imports the env's file
+            env, found = as_passed(argument if callable(argument) else experiment.env)
         notices += found
         if isinstance(env, str):
             experiment = experiment.model_copy(update={"env": anchored_reference(env, Path.cwd())})
         else:
             factory = env
     with display:
-        for text in notices:
-            display.listen({"kind": "notice", "text": text})
-        return launch(experiment, factory, initial, display.listen, **facts)
+        return launch(experiment, factory, initial, display.listen, notices, **facts)
 
 
 def with_initial_policy(

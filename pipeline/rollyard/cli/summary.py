@@ -155,6 +155,7 @@ def run_as_json(result: "TrainResult") -> dict[str, Any]:
         "stopped_by": result.stopped_by,
         "report": result.report,
         "warnings": result.warnings,
+        "notices": result.notices,
     } | about_the_task(result.score)
 
 

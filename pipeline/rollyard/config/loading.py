@@ -12,7 +12,6 @@ from rollyard.config import yaml_text
 from rollyard.config.agents import anchored_player, packaged_game
 from rollyard.config.changes import check_schedule, setting_of, with_fitted_params
 from rollyard.config.explanations import explain, place_of
-from rollyard.config.fields import SWITCH_WORDS
 from rollyard.config.layers import (
     Layer,
     algorithm_in,
@@ -148,11 +147,6 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     check_schedule(experiment, place_of(("schedule",), layers) or "")
     notices = [text for layer in layers for text in layer.notices]
     notices += experiment.params.fitted()[1]
-    notices += [
-        f"env_config.{key} is the text {value!r}. For a switch, write true or false."
-        for key, value in experiment.env_config.items()
-        if isinstance(value, str) and value.lower() in SWITCH_WORDS
-    ]
     if experiment.evaluation.env_config not in (None, experiment.env_config):
         notices.append("Scores are on evaluation.env_config, which differs from env_config.")
     notices += _unused_settings(experiment, layers) + experiment.spec.notices(experiment)

@@ -149,6 +149,7 @@ class Resources(Section):
     env_runners: Annotated[Whole, Field(ge=0)] = 0
     env_processes: Annotated[Count, Field(le=1024)] | None = None
     env_copies: Annotated[Copies, AnyCase] | None = None
+    env_has_cycle: Switch = False
     learners: Annotated[Whole, Field(ge=0, le=1024)] = 0
     gpus: Share = 0.0
     cpus: Count = 1

@@ -1,10 +1,13 @@
 """Keeping passwords and tokens out of logs and MLflow."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, quote_plus
+
+from rollyard.core.variables import expanded
 
 HIDDEN = "<hidden>"
 
@@ -41,6 +44,8 @@ _EMBEDDED = (
         r"""(?:(?:bearer|basic|token)[ \t]+)?)([^\s'"][^'"\r\n]*)"""
     ),
     re.compile(r"(\bBearer[ \t]+)([\w.~+/=-]{6,})"),
+    # The tokens of Hugging Face, OpenAI, Anthropic and GitHub, wherever they were read from.
+    re.compile(r"()\b((?:hf|gh[opsu])_[A-Za-z0-9]{30,}|sk-(?=[a-z-]*[A-Z0-9])[\w-]{30,})"),
 )
 # A name and then a quoted value, as in Python source or in a printed dict.
 _QUOTED = re.compile(
@@ -85,6 +90,14 @@ def redact(value: Any, path: tuple[str, ...] = ()) -> Any:
 
 def redact_dotted(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: redact(value, tuple(key.split("."))) for key, value in settings.items()}
+
+
+def known_secrets(settings: dict[str, Any]) -> list[str]:
+    """The secrets of an experiment's settings, and of the variables that its code can read."""
+    own = expanded(settings.get("runtime_env", {}).get("env_vars", {}))
+    # A variable such as PWD or GOOGLE_APPLICATION_CREDENTIALS only says where something is.
+    variables = {name: text for name, text in os.environ.items() if not os.path.exists(text)}  # noqa: PTH110
+    return [*secrets_in(settings), *secrets_in({"env_vars": own}), *secrets_in(variables)]
 
 
 def secrets_in(value: Any, path: tuple[str, ...] = ()) -> list[str]:

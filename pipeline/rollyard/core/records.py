@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from rollyard.core.errors import InputError
+
 if TYPE_CHECKING:
     from rollyard.config.schema import Experiment
     from rollyard.core.interfaces import Policy
@@ -15,6 +17,12 @@ if TYPE_CHECKING:
 StoppedBy = Literal[
     "target_return", "stop.patience", "stop.minutes", "curriculum", "callback", "optimum"
 ]
+
+
+class Refusal(str):
+    """A notice that the result would be wrong, with the fix. No new run starts in spite of one."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Plan:
     idle_cores: int = 1  # the cores that this run may use without being asked to
     is_thorough: bool = False  # whether to take the time that `rollyard check` has
     is_debugged: bool = False  # whether the user's code has to run in this process
+    has_trained: bool = False  # its work is then never lost to a `Refusal`
 
 
 @dataclass
@@ -41,6 +50,11 @@ class Checked:
     imports_ray: bool = False  # whether the user's code does, and so may call it
     provenance: Provenance | None = None
     sources: dict[str, bytes] = field(default_factory=dict)  # the text of `provenance.code`
+
+    def require_no_refusal(self, plan: Plan) -> None:
+        refusals = [text for text in self.notices.values() if isinstance(text, Refusal)]
+        if refusals and not plan.has_trained:
+            raise InputError("\n".join(refusals))
 
 
 @dataclass(frozen=True)

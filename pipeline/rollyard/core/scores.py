@@ -93,6 +93,7 @@ class Score:
     losses: int | None = None
     language: LanguageScore | None = field(default=None, hash=False)
     adaptation: list[EpisodeScore] | None = field(default=None, hash=False)
+    remarks: list[str] = field(default_factory=list, hash=False)  # on the episodes, in `warnings`
     # The "table" of episodes and the report's "examples". It is too large for the JSON and for
     # `repr`, so it is no field.
     _details: InitVar[dict[str, Any] | None] = None
@@ -116,8 +117,8 @@ class Score:
             behind = [f"This model is {shortfall} the starting model."] if shortfall else []
             return behind + self.language.warnings
         found = []
-        if _short_of_random(self):
-            found.append("This policy is not clearly better than acting at random.")
+        if shortfall := _short_of_random(self):
+            found.append(f"This policy is {shortfall} acting at random.")
         if shortfall := _short_of_baseline(self):
             found.append(f"This policy is {shortfall} the baseline.")
         if self.objective is not None and self.objective.broken:
@@ -130,9 +131,9 @@ class Score:
         if self.episodes_cut:
             found.append(
                 f"{self.episodes_cut} episodes had not ended and were cut short. "
-                "Set max_episode_steps to give the env a time limit."
+                "Set max_episode_steps to give the env a time limit, or raise evaluation.max_steps."
             )
-        return found + scenario_warnings(self, "This policy")
+        return found + self.remarks + scenario_warnings(self, "This policy")
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Score:
@@ -169,9 +170,8 @@ def details_of(score: Score) -> dict[str, Any]:
 
 def as_json(score: Score) -> dict[str, Any]:
     scenarios = {name: as_json(each) for name, each in score.scenarios.items()}
-    fields = {
-        k: v for k, v in asdict(score).items() if k not in (*_OF_AGENTS, "language", "adaptation")
-    }
+    elsewhere = *_OF_AGENTS, "language", "adaptation", "remarks"
+    fields = {name: value for name, value in asdict(score).items() if name not in elsewhere}
     return fields | about_the_task(score) | {"scenarios": scenarios, "warnings": score.warnings}
 
 

@@ -1,5 +1,7 @@
 """Goal envs: they observe a desired and an achieved goal, and can compute any goal's reward."""
 
+import math
+import time
 from typing import Any
 
 import gymnasium
@@ -7,10 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from rollyard.core.errors import RunError, is_users_failure, user_traceback
+from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.spaces.observations import ObservationEncoder
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _METHOD = "compute_reward"
+_TRIED_STEPS, _TRIED_SECONDS = 200, 1.0
 
 
 def why_it_is_no_goal_env(env: Any, encoder: ObservationEncoder) -> str | None:
@@ -25,8 +29,30 @@ def why_it_is_no_goal_env(env: Any, encoder: ObservationEncoder) -> str | None:
     return None
 
 
+def why_rewards_differ(envs: EnvBatch, has_dataset: bool) -> str | None:
+    """Whether random steps of one env get other rewards than hindsight would compute for them."""
+    rng, rewards_of = np.random.default_rng(0), GoalRewards(envs.env, envs.encoder)
+    deadline = time.monotonic() + _TRIED_SECONDS
+    envs.reset([0])
+    for _ in range(_TRIED_STEPS):
+        envs.step(envs.random_values(rng))
+        reached = envs.final_inputs if envs.terminated[0] or envs.truncated[0] else envs.inputs
+        (computed,) = rewards_of(reached.features, np.array(envs.whole_infos()))
+        if not math.isclose(computed, envs.rewards[0], rel_tol=1e-3, abs_tol=1e-4):
+            return (
+                f"a step's reward was {envs.rewards[0]:g}, where {_METHOD} gives {computed:g}. "
+                "Steps with a new goal would learn from the second, so make the two agree. Put "
+                "any part of the reward that does not depend on the goal into info."
+            )
+        if has_dataset and rewards_of(reached.features, np.array([{}])) != computed:
+            return f"{_METHOD} reads info, which a dataset's steps lack. Leave the dataset out."
+        if time.monotonic() > deadline:
+            break
+    return None
+
+
 class GoalRewards:
-    """An env's `compute_reward`, on rows of features. The `info` that it gets is empty.
+    """An env's `compute_reward`, on rows of features and the `info` of each row's step.
 
     By convention that method takes a batch, but many are written for one goal. So it is called
     for each row, until it has shown that it gives the same for a batch.
@@ -38,33 +64,33 @@ class GoalRewards:
         self.achieved, self.desired = fields[ACHIEVED,], fields[DESIRED,]
         self._takes_batches: bool | None = None
 
-    def __call__(self, features: np.ndarray) -> np.ndarray:
+    def __call__(self, features: np.ndarray, infos: np.ndarray) -> np.ndarray:
+        """`infos` is an array of dicts, which is what a batch gets by convention."""
         goals = [
             field.values_in(features).astype(field.space.dtype).reshape(len(features), *field.shape)
             for field in (self.achieved, self.desired)
         ]
         try:
-            rewards = self._for_batch(goals) if self._takes_batches else self._for_each(goals)
+            rewards = (self._for_batch if self._takes_batches else self._for_each)(goals, infos)
         except BaseException as error:
             if not is_users_failure(error):
                 raise
             raise RunError(
-                f"The env's {_METHOD} failed. It is given goals that no step had together, so its "
-                f"info is empty.\n{user_traceback(error)}"
+                f"The env's {_METHOD} failed. Its info has the step's numbers, text and arrays of "
+                f"up to 64 values, and is empty for a dataset's steps.\n{user_traceback(error)}"
             ) from error
         if not np.isfinite(rewards).all():
             raise RunError(f"The env's {_METHOD} returned {rewards[~np.isfinite(rewards)][0]}.")
         if self._takes_batches is None and np.ptp(rewards):  # equal rewards would prove nothing
             try:
-                self._takes_batches = np.array_equal(self._for_batch(goals), rewards)
+                self._takes_batches = np.array_equal(self._for_batch(goals, infos), rewards)
             except Exception:
                 self._takes_batches = False
         return rewards
 
-    def _for_each(self, goals: list[np.ndarray]) -> np.ndarray:
-        each = [self._compute(one, other, {}) for one, other in zip(*goals, strict=True)]
+    def _for_each(self, goals: list[np.ndarray], infos: np.ndarray) -> np.ndarray:
+        each = [self._compute(*row) for row in zip(*goals, infos, strict=True)]
         return np.array(each, np.float32).reshape(len(each))
 
-    def _for_batch(self, goals: list[np.ndarray]) -> np.ndarray:
-        infos = np.full(len(goals[0]), {})
+    def _for_batch(self, goals: list[np.ndarray], infos: np.ndarray) -> np.ndarray:
         return np.array(self._compute(*goals, infos), np.float32).reshape(len(infos))

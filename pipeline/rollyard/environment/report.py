@@ -1,5 +1,6 @@
 """What a batch of envs finds out beside the steps: notices, `info` values and episodes."""
 
+import copy
 import math
 import numbers
 from collections import deque
@@ -82,6 +83,21 @@ def flat_info(info: Any, keys: Sequence[str] | None) -> dict[str, Any]:
         elif isinstance(value, bool | int | float | str):
             flat[key] = value
     return flat
+
+
+def plain_copy(info: Any) -> dict[str, Any]:
+    """A copy of one step's `info` in its own form, without long arrays and other objects."""
+    kept: dict[str, Any] = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, Mapping):
+            kept[key] = plain_copy(value)
+        elif isinstance(value, numbers.Number | np.generic | str | None):
+            kept[key] = value
+        elif isinstance(value, np.ndarray | list | tuple):
+            size = value.size if isinstance(value, np.ndarray) else len(value)
+            if size <= _LONGEST_ARRAY:
+                kept[key] = copy.deepcopy(value)
+    return kept
 
 
 def _all_in(info: Any, prefix: str = "") -> dict[str, Any]:

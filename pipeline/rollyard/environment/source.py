@@ -3,11 +3,14 @@
 import abc
 import contextlib
 import copy
+import hashlib
 import importlib
 import inspect
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import gymnasium
@@ -17,21 +20,34 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rollyard.config.places import start_folder
 from rollyard.config.schema import Copies, Experiment, Wrapper, wrapper_parts
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.scrubbed_output import prints_scrubbed
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
 from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.batch.base import EnvBatch, Reading, close_env
 from rollyard.environment.batch.parallel import IsolatedBatch, ParallelBatch
 from rollyard.environment.batch.python import PythonBatch, has_mask_method
+from rollyard.environment.batch.saving import BatchSaver
+from rollyard.environment.batch.tracing import (
+    DEFAULT_MAX_STEPS,
+    difference_in,
+    order_of,
+    spread_over_cycle,
+    trace,
+)
 from rollyard.environment.batch.vector import VectorBatch
+from rollyard.environment.episode_order import DecidedBy, EpisodeOrder
+from rollyard.environment.generators import torch_generator_kept
 from rollyard.environment.loading import registry, vector_adapters
 from rollyard.environment.loading.constructors import EnvConfig, Factory, construct
 from rollyard.environment.loading.normalizing_wrappers import without_normalizers
 from rollyard.environment.loading.old_api import CurrentApi, looks_like_an_env, with_current_api
 from rollyard.environment.loading.references import find_callable, find_factory
+from rollyard.environment.loading.switches import with_switches
 from rollyard.environment.loading.vector_adapters import Sb3Env, is_sb3_env
 from rollyard.environment.multi_agent.games import game_class
 from rollyard.environment.spaces.observations import image_layout
+from rollyard.seeds import Episodes, global_generators_seeded
 
 FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
 
@@ -73,6 +89,7 @@ class EnvRecipe(abc.ABC):
     keeps_normalizers: bool = False
     # Added to `worker_index`, so that the trials on a machine have different ones.
     first_worker: int = 0
+    has_cycle: bool = False  # whether it is known to walk through its data
 
     @classmethod
     def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> Self:
@@ -91,6 +108,7 @@ class EnvRecipe(abc.ABC):
             processes=experiment.resources.env_processes or 1,
             copies=experiment.resources.env_copies,
             keeps_normalizers=experiment.keep_normalizers,
+            has_cycle=experiment.resources.env_has_cycle,
             first_worker=int(os.environ.get(FIRST_WORKER_VARIABLE, 0)),
         )
 
@@ -110,6 +128,10 @@ class EnvRecipe(abc.ABC):
         """The source for evaluating while the training copies are open, as one more worker."""
         runners = experiment.resources.env_runners
         return replace(self.for_evaluation(experiment), worker_index=runners + 1)
+
+    def for_whole_episodes(self) -> Self:
+        """A copy whose episode has ended then waits, since a reset may use up another episode."""
+        return replace(self, reading=replace(self.reading, restarts=False))
 
     def with_settings(self, **settings: Any) -> Self:
         return replace(self, config=self.config | settings)
@@ -132,7 +154,8 @@ class EnvRecipe(abc.ABC):
                 core._own_time_limit = None  # a CompiledEnv's, which the setting replaces
             key = "wrappers"
             for name, settings in map(wrapper_parts, self.wrappers):
-                env = find_callable(name, key)(env, **copy.deepcopy(settings))
+                wrapper = find_callable(name, key)
+                env = wrapper(env, **with_switches(wrapper, copy.deepcopy(settings)))
                 if not self._is_env(env):
                     raise InputError(f"wrappers: {name} must give an env, not {env!r:.80}.")
             if not self.keeps_normalizers:
@@ -208,9 +231,19 @@ class EnvSource(EnvRecipe):
             return CompiledBatch(env, core, size)
         return self.parallel_batch_of(env, python_size)
 
-    def training_batch(self, size: int) -> EnvBatch:
-        """`fastest_batch`, of exactly that size."""
+    def spread_batch(self, size: int) -> EnvBatch:
+        """`fastest_batch` for training: spread over any cycle of data, and able to be saved."""
+        order = self.episode_order() if self.has_cycle else EpisodeOrder()
         envs = self.fastest_batch(size)
+        if envs.kind != "compiled" and not self.is_standard and self.copies in (None, "any"):
+            self._save_with_checkpoints(envs)
+        if order.decided_by is DecidedBy.CYCLE and envs.kind == "python":
+            spread_over_cycle(envs, order, self.worker_index)
+        return envs
+
+    def training_batch(self, size: int) -> EnvBatch:
+        """`spread_batch`, of exactly that size."""
+        envs = self.spread_batch(size)
         if envs.size != size:
             envs.close()
             raise InputError(
@@ -219,22 +252,36 @@ class EnvSource(EnvRecipe):
             )
         return envs
 
+    def episode_order(self, first_steps: int = DEFAULT_MAX_STEPS) -> EpisodeOrder:
+        """What decides the episodes of one copy, unless the seed decides their `first_steps`."""
+
+        def open_one() -> EnvBatch:
+            with global_generators_seeded(0, Episodes.REPORT):
+                return self.for_whole_episodes().array_batch(1)
+
+        with global_generators_seeded(0, Episodes.REPORT), torch_generator_kept():
+            with contextlib.closing(open_one()) as envs:
+                steps = envs.time_limit or DEFAULT_MAX_STEPS
+                shown = difference_in(partial(trace, envs), min(steps, first_steps))
+            return EpisodeOrder() if shown is None else order_of(open_one, shown, steps)
+
     def array_batch(self, size: int) -> EnvBatch:
         """`plain_batch`, for a caller that needs only the arrays and not the envs themselves."""
         if not self.is_isolated:
             return self.parallel_batch_of(self.make(size=size), size)
-        return IsolatedBatch(self.make, 1 if self.copies == "one_at_a_time" else size, self.reading)
+        size = 1 if self.copies == "one_at_a_time" else size
+        return IsolatedBatch(self.make, size, self.batch_reading)
 
     def parallel_batch_of(self, first: Any, size: int) -> EnvBatch:
         """`batch_of`, in as many processes as this source has."""
         if (processes := min(self.processes, size)) == 1 or isinstance(first, VectorEnv):
             return self.batch_of(first, size)
-        return ParallelBatch(first, self.make, size, processes, self.reading)
+        return ParallelBatch(first, self.make, size, processes, self.batch_reading)
 
     def batch_of(self, first: Any, size: int = 1) -> EnvBatch:
         """`first` and further copies up to `size`, unless it is a vector env."""
         if isinstance(first, VectorEnv):
-            return VectorBatch(first, self.reading)
+            return VectorBatch(first, self.batch_reading)
         made = [first]
         try:
             for index in range(1, 1 if self.is_isolated else size):
@@ -246,7 +293,24 @@ class EnvSource(EnvRecipe):
                 f"{error}\nThat was copy {len(made) + 1} of {size}. If only so many can be open "
                 "at once, lower params.num_envs. Evaluation opens up to as many again."
             ) from error
-        return PythonBatch(made, self.reading)
+        return PythonBatch(made, self.batch_reading)
+
+    @property
+    def batch_reading(self) -> Reading:
+        return replace(self.reading, is_users=not self.is_standard)
+
+    def _save_with_checkpoints(self, envs: EnvBatch) -> None:
+        wrappers = [settings for _, settings in map(wrapper_parts, self.wrappers)]
+        # Without paths, which change when a project is moved, and as a digest, for any secrets.
+        text = re.sub(r"'/[^']*/", "'", repr((self.config, wrappers, self.max_episode_steps)))
+        new_batch, settings = (
+            partial(self.plain_batch, 1),
+            hashlib.sha256(text.encode()).hexdigest(),
+        )
+        if isinstance(envs, ParallelBatch):
+            envs.save_in_shares(new_batch, settings)
+        else:
+            envs.saver = BatchSaver(envs, new_batch, settings)
 
     def _is_env(self, made: Any) -> bool:
         return isinstance(made, gymnasium.Env | VectorEnv)
@@ -303,7 +367,7 @@ class EnvSource(EnvRecipe):
         module, name = _COMPILED_TWINS[str(self.env)]
         twin = getattr(importlib.import_module(f"rollyard.environment.classic.{module}"), name)
         takes_config = self.config.keys() <= inspect.signature(twin).parameters.keys()
-        return twin(**self.config) if takes_config else None
+        return twin(**with_switches(twin, self.config)) if takes_config else None
 
 
 def missing_dependency(error: Exception, key: str = "env") -> InputError:
@@ -326,9 +390,10 @@ def _bare(env: Any) -> Any:
 
 @contextlib.contextmanager
 def users_code(experiment: Experiment) -> Iterator[None]:
-    """Inside the block the experiment's variables are set, and its secrets kept out of errors."""
+    """Inside the block the experiment's variables are set, and its secrets are not shown."""
+    secrets = known_secrets(experiment.model_dump())
     try:
-        with variables_set(expanded(experiment.runtime_env.env_vars)):
+        with variables_set(expanded(experiment.runtime_env.env_vars)), prints_scrubbed(secrets):
             yield
     except (InputError, RunError) as error:
-        raise type(error)(scrub(str(error), secrets_in(experiment.model_dump()))) from None
+        raise type(error)(scrub(str(error), known_secrets(experiment.model_dump()))) from None

@@ -7,7 +7,7 @@ their output stay out of the caller's process, and the journal is all that conne
 import contextlib
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from rollyard.cluster.resources import cores, local_cpus
 from rollyard.cluster.variables import driver_variables
 from rollyard.config.places import cluster_address, is_address, is_job
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import scrub
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY
@@ -46,22 +46,38 @@ _RESERVED_BYTES = 2**21
 Listener = Callable[[journal.Event], None]
 
 
+class EarlyNotices:
+    """A listener that also keeps the notices that come before the journal can take them."""
+
+    def __init__(self, listen: Listener, experiment: Experiment) -> None:
+        self._listen, self._secrets = listen, known_secrets(experiment.model_dump())
+        self.events: list[journal.Event] = []
+
+    def __call__(self, event: journal.Event) -> None:
+        self.events += journal.scrubbed([event], self._secrets)
+        self._listen(self.events[-1])
+
+
 def launch(
     experiment: Experiment,
     factory: Any,
     initial: StartingPolicy | None,
     listen: Listener,
+    notices: Sequence[str] = (),
     is_debugged: bool = False,
     **facts: Any,
 ) -> RunFolder:
     """Returns the finished run. `facts` go into its manifest, and give a sweep its `kind`."""
+    early = EarlyNotices(listen, experiment)
+    for text in notices:
+        early(journal.notice(text))
     uri, storage = tracking_address(experiment.tracking_uri, experiment.storage), experiment.storage
     if is_address(storage):
         Bucket(storage).require()
     plan = Plan(facts.get("kind", "train"), initial.spaces if initial else [], "init_from:")
     if is_debugged:
         experiment, plan = for_debugging(experiment), replace(plan, is_debugged=True)
-    found, processes = check_before_start(experiment, factory, plan, listen)
+    found, processes = check_before_start(experiment, factory, plan, early)
     experiment = experiment if found is None else found.experiment
     run = RunFolder.create(experiment, uri, factory, env_processes=processes, **facts)
     if found is not None:
@@ -69,12 +85,12 @@ def launch(
     if initial is not None:
         initial.policy.save(run.initial_policy_dir)
     if is_job() and not (is_address(storage) or Path(storage).is_absolute()):
-        listen(journal.notice(f"A job's own folder is temporary, so storage is {run.storage}."))
+        early(journal.notice(f"A job's own folder is temporary, so storage is {run.storage}."))
     mirror = None
     if is_address(storage):
         mirror = Mirror(run, Bucket(address_under(storage, *run.path.parts[-2:])))
     with owned(run.path) as lock, mirrored(mirror, listen):
-        Supervisor(run, uri, lock, mirror, listen, is_debugged).run_to_end()
+        Supervisor(run, uri, lock, mirror, listen, is_debugged).run_to_end(early.events)
     return run
 
 
@@ -122,7 +138,7 @@ class Supervisor:
     is_debugged: bool = False
     _driver: Child | None = None  # Ray's driver, or else the trial's own process
 
-    def run_to_end(self, is_resumed: bool = False) -> None:
+    def run_to_end(self, notices: Sequence[journal.Event], is_resumed: bool = False) -> None:
         run = self.run
         try:
             run.reserve_file.write_bytes(bytes(_RESERVED_BYTES))
@@ -132,6 +148,7 @@ class Supervisor:
             )
             if is_resumed:
                 journal.append(run.journal_file, {"kind": "resumed"})
+            journal.append(run.journal_file, *notices)
             end = self._supervise(reader, is_resumed)
         except (OSError, InputError) as error:
             if not run.manifest_file.exists():

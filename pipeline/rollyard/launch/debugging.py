@@ -11,7 +11,7 @@ from rollyard.cluster.variables import driver_variables, worker_variables
 from rollyard.config.changes import changed
 from rollyard.config.places import cluster_address, start_folder, starting_from
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError
 from rollyard.core.variables import expanded, variables_set
 from rollyard.launch.local_trial import reports_of
@@ -70,6 +70,6 @@ def train_here(run: RunFolder, after_report: Callable[[], object]) -> None:
                     recorder.record(report)
                     after_report()
         except Exception as error:
-            secrets = secrets_in(experiment.model_dump())
+            secrets = known_secrets(experiment.model_dump())
             recorder.fail(scrub(f"{type(error).__name__}: {error}", secrets))
             raise

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.storage import journal
 from rollyard.storage.files import is_full_disk
@@ -40,7 +40,7 @@ def recording_its_end(recorder: "Recorder", launcher_gone: threading.Event) -> I
             text = str(error)
         else:
             traceback.print_exc()
-            secrets = secrets_in(recorder.experiment.model_dump())
+            secrets = known_secrets(recorder.experiment.model_dump())
             text = scrub(f"{type(error).__name__}: {error}", secrets)
         recorder.end(journal.FAILED, error=text, bad_input=isinstance(error, InputError))
 

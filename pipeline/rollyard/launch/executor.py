@@ -21,7 +21,7 @@ from rollyard.config.changes import changed, trial_at
 from rollyard.config.loading import from_yaml, to_yaml
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import ProcessLostError, RollyardError
 from rollyard.core.interfaces import Policy
 from rollyard.core.records import TrialReport, TrialRole
@@ -186,7 +186,7 @@ class TrialActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         experiment = from_yaml(config["experiment"], "the trial's config")
-        self._secrets = secrets_in(experiment.model_dump())
+        self._secrets = known_secrets(experiment.model_dump())
         self._has_gpu = bool(experiment.resources.gpus)
         self.trial: Trial | None = None
         self._failure: TrialReport | None = None
@@ -245,7 +245,7 @@ def video_for_report(policy_dir: Path, experiment: Experiment) -> bytes | str:
         try:
             experiment.task().record_video(_fetch_policy(policy_dir), file)
         except RollyardError as error:
-            reason = scrub(str(error), secrets_in(experiment.model_dump())).splitlines()[0]
+            reason = scrub(str(error), known_secrets(experiment.model_dump())).splitlines()[0]
             return f"The video was skipped: {reason.removeprefix('video: ')}"
         if file.stat().st_size > _LARGEST_VIDEO:
             return "The video was skipped: it would make this page too large."

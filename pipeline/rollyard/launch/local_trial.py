@@ -17,7 +17,7 @@ from rollyard.cluster.variables import driver_variables
 from rollyard.config.changes import changed
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import secrets_in
+from rollyard.config.secrets import known_secrets
 from rollyard.core.errors import ProcessLostError
 from rollyard.core.records import TrialReport
 from rollyard.core.variables import SPARE_CORE_VARIABLE, expanded
@@ -95,6 +95,6 @@ def reports_of(
             raise
         if isinstance(error, ProcessLostError) and int(os.environ[_RESTARTS_VARIABLE]):
             return
-        failure = failure_report(error, secrets_in(experiment.model_dump()))
+        failure = failure_report(error, known_secrets(experiment.model_dump()))
         report = replace(failure, events=trial.take_events() if trial else ())
     yield report

@@ -7,7 +7,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollyard.config.places import local_path, split_file_reference
 from rollyard.config.schema import Experiment, wrapper_parts
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError
 from rollyard.core.records import Checked, Plan
 from rollyard.storage import journal
@@ -26,7 +26,7 @@ def check_from_nodes(run: RunFolder, experiment: Experiment) -> Experiment:
         try:
             sees_run, missing = ray.get(reply)
         except (ray.exceptions.RuntimeEnvSetupError, ray.exceptions.RayTaskError) as error:
-            reason = scrub(str(error), secrets_in(experiment.model_dump()))[-2000:]
+            reason = scrub(str(error), known_secrets(experiment.model_dump()))[-2000:]
             raise InputError(f"runtime_env: {where} cannot be set up:\n{reason}") from None
         except ray.exceptions.RayError:
             continue

@@ -15,6 +15,7 @@ from rollyard.core.records import Checked, Plan
 from rollyard.core.variables import variables_set
 from rollyard.environment.loading import kept_code
 from rollyard.launch.command import (
+    EarlyNotices,
     Listener,
     Supervisor,
     check_before_start,
@@ -112,25 +113,26 @@ def resume(supervisor: Supervisor, longer: Experiment | None = None) -> None:
     if experiment == run.experiment() and (run.end() or {}).get("status") == journal.FINISHED:
         supervisor.catch_up()
         return
+    early = EarlyNotices(supervisor.listen, experiment)
     if experiment.steps != run.experiment().steps:
         text = "What is scheduled over the budget, such as a falling lr, now follows the new one."
-        supervisor.listen(journal.notice(text))
+        early(journal.notice(text))
     if (run.end() or {}).get("result", {}).get("stopped_by") == "callback":
         text = "A callback stopped this run, and will do so again unless you have changed its file."
-        supervisor.listen(journal.notice(text))
+        early(journal.notice(text))
     # Relative paths, the env's own among them, start where they did before.
     with starting_from(run.project):
-        with variables_set(_code_to_resume_with(run, supervisor.listen)):
+        with variables_set(_code_to_resume_with(run, early)):
             plan = plan_for_stored(run)
-            found, processes = check_before_start(experiment, None, plan, supervisor.listen)
+            found, processes = check_before_start(experiment, None, plan, early)
         if found is not None:
             for text in _other_versions(run, found):
-                supervisor.listen(journal.notice(text))
+                early(journal.notice(text))
             store_findings(run, found)
         elif longer is not None:
             run.store_experiment(longer)
         run.record(env_processes=processes)
-        supervisor.run_to_end(is_resumed=True)
+        supervisor.run_to_end(early.events, is_resumed=True)
 
 
 def plan_for_stored(run: RunFolder) -> Plan:
@@ -141,7 +143,7 @@ def plan_for_stored(run: RunFolder) -> Plan:
     elif any(run.path.rglob("checkpoint_*.zip")):
         spaces = (provenance_of(run) or Provenance()).spaces
     advice = "The env has changed, so this run cannot go on. Undo that, or train anew."
-    return Plan(run.kind, spaces, advice)
+    return Plan(run.kind, spaces, advice, has_trained=bool(spaces))
 
 
 def store_findings(run: RunFolder, found: Checked) -> None:

@@ -15,6 +15,7 @@ from rollyard.reports.comparison import Estimate
 from rollyard.reports.episode_plots import Plotted, plotted
 from rollyard.reports.ratings import ratings_with_intervals
 from rollyard.reports.trial_table import Importance
+from rollyard.storage.journal import notices_in
 from rollyard.storage.run_folder import RunFolder
 from rollyard.storage.trials import value_text
 
@@ -30,6 +31,7 @@ class Report:
     tone: str | None = None  # a verdict's name
     facts: list[tuple[str, str]] = field(default_factory=list)  # label and text
     warnings: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
     groups: Mapping[str, Sequence[RunFolder]] = field(default_factory=dict)
     changes: list[dict[str, Any]] = field(default_factory=list)
     seeds: list[dict[str, Any]] = field(default_factory=list)
@@ -110,6 +112,7 @@ class Report:
 def report_of_run(run: RunFolder, score: Score, warnings: list[str]) -> Report:
     (_, text), *facts = wording.of_score(score) + wording.of_training(run.events())
     report = Report(str(run.experiment().name), [f"Score {text}"], facts=facts, warnings=warnings)
+    report.notices = notices_in(run.events())
     report.curve = run.curve_file.read_bytes()
     report.agent_curves = figures.agent_curves([run])
     report.show_parts(score)

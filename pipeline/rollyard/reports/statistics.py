@@ -37,10 +37,17 @@ def iqm_interval(scores: np.ndarray) -> Interval:
     return min(centre - margin, ordered[skipped]), max(centre + margin, ordered[-1 - skipped])
 
 
-def mean_interval(samples: np.ndarray) -> Interval:
-    """Student's 95% interval for the mean of two or more samples, such as episodes."""
+def mean_interval(samples: np.ndarray, groups: np.ndarray | None = None) -> Interval:
+    """Student's 95% interval for the mean of two or more samples, such as episodes.
+
+    Samples with the same number in `groups` may depend on each other. The margin is then at least
+    the cluster-robust one of Liang and Zeger (1986), which counts each group as one observation.
+    """
     count, mean = len(samples), float(samples.mean())
     margin = _margin(samples.var(ddof=1) / count, count - 1)
+    if groups is not None and (kinds := len(np.unique(groups))) > 1:
+        squares = (np.bincount(groups, samples - mean) ** 2).sum()
+        margin = max(margin, _margin(squares / count**2 * kinds / (kinds - 1), kinds - 1))
     return mean - margin, mean + margin
 
 

@@ -14,7 +14,7 @@ from rollyard.kernels import kernel, specialize
 from rollyard.nn.network import Network
 from rollyard.sampling.compiled_play import CompiledPlay
 from rollyard.sampling.noise import draw_noise, pink_noise, start_pink_noise
-from rollyard.sampling.rollout import Rollout
+from rollyard.sampling.rollout import Infos, Rollout
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
 
 
@@ -41,7 +41,8 @@ class Actor(Protocol):
 class Collector:
     """Collects rollouts. `first_env` is this batch's offset among all envs, used for seeding.
 
-    With `keeps_terminal`, a rollout's `final_inputs` are those of every episode that ends.
+    With `for_hindsight`, a rollout's `final_inputs` are those of every episode that ends, and
+    `infos` has those of the latest rollout.
     """
 
     def __init__(
@@ -50,19 +51,20 @@ class Collector:
         actor: Actor,
         seed: int,
         first_env: int = 0,
-        keeps_terminal: bool = False,
+        for_hindsight: bool = False,
     ) -> None:
         self.envs, self.actor, self.seed, self.first_env = envs, actor, seed, first_env
-        network, self._keeps_terminal = actor.network, keeps_terminal
+        network, self._for_hindsight = actor.network, for_hindsight
         self._history = History(envs.inputs, network.settings.frames, network.memory_width)
         self.inputs = self._history.inputs  # what the policy is shown next
         self._play = self._play_step_by_step
-        if actor.compiled_play and isinstance(envs, CompiledBatch) and not keeps_terminal:
+        if actor.compiled_play and isinstance(envs, CompiledBatch) and not for_hindsight:
             self._play = CompiledPlay(*actor.compiled_play, envs, self.inputs).play
         self._sums = np.zeros((envs.size, 3))  # return, discounted return and length so far
         self._tally = specialize(tally, self._blank(1), self._sums, 1.0, 1.0)
         self._pink: np.ndarray | None = None
         self._started = False
+        self.infos: Infos | None = None
 
     def collect(self, steps: int, params: SamplingParams, env_steps: int) -> Rollout:
         """`steps` steps of every env, in a run that has taken `env_steps` so far."""
@@ -109,6 +111,7 @@ class Collector:
 
     def _play_step_by_step(self, rollout: Rollout, noise: np.ndarray) -> int:
         envs, history, finals = self.envs, self._history, 0
+        self.infos = [] if self._for_hindsight else None
         for t in range(len(noise)):
             envs.step(
                 self.actor.act(history.inputs, noise[t], rollout.decisions[t], rollout.log_probs[t])
@@ -117,7 +120,9 @@ class Collector:
             rollout.terminated[t] = envs.terminated
             rollout.truncated[t] = envs.truncated
             rollout.real[t] = envs.real
-            kept = envs.truncated | envs.terminated if self._keeps_terminal else envs.truncated
+            if self.infos is not None:
+                self.infos.append(envs.whole_infos())
+            kept = envs.truncated | envs.terminated if self._for_hindsight else envs.truncated
             if len(ended := kept.nonzero()[0]):
                 place = slice(finals, finals := finals + len(ended))
                 rollout.final_inputs.put(place, history.ending_with(envs.final_inputs, ended))

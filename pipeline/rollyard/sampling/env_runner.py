@@ -24,10 +24,10 @@ from rollyard.environment.source import EnvSource
 from rollyard.nn.network import Snapshot
 from rollyard.policy.torch_network import export_actor
 from rollyard.sampling.collector import Collector
-from rollyard.sampling.rollout import Rollout
+from rollyard.sampling.rollout import Infos, Rollout
 from rollyard.seeds import Episodes, episode_seeds, seed_global_generators
 from rollyard.tasks.single_agent.episodes import acting, play
-from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS
+from rollyard.tasks.single_agent.scoring_envs import MAX_PARALLEL_ENVS
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Sampled:
     episodes: list[Episode]
     ending_times: list[int]  # the step of the rollout at which each of them ended
     report: EnvReport
+    infos: Infos | None = None
 
     @classmethod
     def of(cls, rollout: Rollout, first_env: int, report: EnvReport) -> "Sampled":
@@ -132,7 +133,8 @@ class CollectingRunner(EnvRunner, Checkpointable):
         if self.config.overlap_sampling:  # a checkpoint may be saved before this one is used
             self.state_before_rollout = self.collector.get_state()
         rollout = self.collector.collect(steps, self._params, env_steps)
-        return Sampled.of(rollout, self.collector.first_env, self.collector.envs.take_report())
+        sampled = Sampled.of(rollout, self.collector.first_env, self.collector.envs.take_report())
+        return replace(sampled, infos=self.collector.infos)
 
     def sample(
         self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **kwargs: Any

@@ -1,11 +1,13 @@
 """The experience of one round of sampling."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollyard.environment.spaces.inputs import Inputs
+
+Infos = list[list[dict[str, Any]]]  # of a rollout's steps: [time][env]
 
 
 class Rollout(NamedTuple):

@@ -162,6 +162,7 @@ def _finish_report(
         report.show_episodes(exported)
         if exported.language is not None:
             report.facts += wording.of_completions(exported.language)
+    report.notices = journal.notices_in(sweep.events())
     export_in_full(sweep, experiment)
     write_whole(sweep.report_file, report.as_html().encode())
     return {

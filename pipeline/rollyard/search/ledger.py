@@ -65,7 +65,8 @@ class Ledger:
             record.device = event.get("facts", {}).get("device", record.device)
             if "subject" in event and event["subject"] not in self._noticed:
                 self._noticed.add(event["subject"])
-                journal.append(self._sweep.journal_file, event)
+                scrubbed = journal.scrubbed([event], recorder.secrets)
+                journal.append(self._sweep.journal_file, *scrubbed)
         if self._settings_at is not None and report.lineage:
             record.lineage = list(report.lineage)
             record.settings = self._settings_at(record.lineage[-1][1])

@@ -11,9 +11,12 @@
 
 import json
 import time
+from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from rollyard.config.secrets import scrub
 
 Event = dict[str, Any]
 
@@ -31,6 +34,26 @@ def append(file: Path, *events: Event) -> None:
 
 def notice(text: str) -> Event:
     return {"kind": "notice", "text": text}
+
+
+def scrubbed(events: list[Event], secrets: Collection[str]) -> list[Event]:
+    """A notice may quote what the env gave."""
+    texts = ("text", "subject")
+    return [
+        event | {key: scrub(event[key], secrets) for key in texts if key in event}
+        if event["kind"] == "notice"
+        else event
+        for event in events
+    ]
+
+
+def notices_in(events: list[Event]) -> list[str]:
+    """The first text on each subject. A check and training may both find the same thing."""
+    texts: dict[str, str] = {}
+    for event in events:
+        if event["kind"] == "notice":
+            texts.setdefault(event.get("subject") or event["text"], event["text"])
+    return list(dict.fromkeys(texts.values()))
 
 
 class JournalReader:

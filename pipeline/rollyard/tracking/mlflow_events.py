@@ -17,6 +17,7 @@ _METRICS_AT_ONCE = 900
 
 MAX_KEY = 250
 MAX_PARAM = 6000
+MAX_TAG = 5000
 
 
 def log_events(
@@ -61,11 +62,11 @@ def _tags_in(events: list[Event]) -> dict[str, str]:
     tags = {name: fact for event in events for name, fact in event.get("facts", {}).items()}
     end = end_among(events) or {}
     if warnings := end.get("result", {}).get("warnings"):
-        tags["warnings"] = "\n".join(warnings)[:5000]
+        tags["warnings"] = "\n".join(warnings)[:MAX_TAG]
     if "stopped_by" in end.get("result", {}):
         tags["stopped_by"] = end["result"]["stopped_by"] or "steps"
     if "error" in end:
-        tags["error"] = end["error"][-5000:]
+        tags["error"] = end["error"][-MAX_TAG:]
     return tags
 
 

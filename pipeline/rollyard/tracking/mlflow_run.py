@@ -10,12 +10,12 @@ from mlflow.entities import LoggedModelOutput, Run
 
 from rollyard.config import yaml_text
 from rollyard.config.loading import from_yaml
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.storage.files import write_whole
-from rollyard.storage.journal import FAILED, FINISHED, KILLED, Event
+from rollyard.storage.journal import FAILED, FINISHED, KILLED, Event, notices_in
 from rollyard.storage.provenance import PROVENANCE_FILE, provenance_of, short_name
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder, safe_name, shareable
-from rollyard.tracking.mlflow_events import clean_key, latest_steps, log_events, log_params
+from rollyard.tracking.mlflow_events import MAX_TAG, clean_key, latest_steps, log_events, log_params
 from rollyard.tracking.mlflow_store import (
     TimedClient,
     Timer,
@@ -63,7 +63,10 @@ class MlflowRun:
         run.record(mlflow=ids, tracking_uri=scrub(uri))
 
     def send(self, events: list[Event]) -> None:
-        log_events(self._client, self.id, events, beyond=self._steps_before)
+        tags = {}
+        if notices_in(events):  # the tag holds the earlier ones too
+            tags["notices"] = "\n".join(notices_in(self._run.events()))[:MAX_TAG]
+        log_events(self._client, self.id, events, tags, self._steps_before)
         self._trials.send(events)
 
     def mark_killed(self) -> None:
@@ -96,7 +99,7 @@ class MlflowRun:
             client.log_text(self.id, yaml_text.dump(best), run.best_file.name)
         if run.log_file.is_file():
             log = run.log_file.read_text(encoding="utf-8", errors="replace")
-            secrets = secrets_in(self._experiment.model_dump())
+            secrets = known_secrets(self._experiment.model_dump())
             client.log_text(self.id, scrub(log, secrets), run.log_file.name)
         if verdict := end.get("result", {}).get("verdict"):
             client.set_tag(self.id, "mlflow.note.content", verdict, synchronous=True)
@@ -144,7 +147,7 @@ class MlflowRun:
         self._has_provenance = (kept := provenance_of(run)) is not None
         if kept is None:
             return
-        secrets, project = secrets_in(self._experiment.model_dump()), run.project
+        secrets, project = known_secrets(self._experiment.model_dump()), run.project
         tags = {f"version.{name}": version for name, version in kept.versions.items()}
         for kind, digests in (("code", kept.code), ("data", kept.data)):
             for name, digest in list(digests.items())[:_MOST_FILE_TAGS]:
@@ -162,7 +165,7 @@ class MlflowRun:
         if completions:
             shown = "Prompt: {prompt}\nBefore: {before}\nAfter:  {after}\n"
             text = "\n".join(shown.format_map(each) for each in completions)
-            secrets = secrets_in(self._experiment.model_dump())
+            secrets = known_secrets(self._experiment.model_dump())
             self._client.log_text(self.id, scrub(text, secrets), "completions.txt")
 
     def _log_policy(self) -> str | None:

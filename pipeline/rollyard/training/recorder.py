@@ -8,7 +8,7 @@ from typing import Any
 
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import scrub
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import RollyardError, StoreError
 from rollyard.core.records import Summary, TrialReport
 from rollyard.core.scores import is_poor
@@ -42,6 +42,7 @@ class Recorder:
         self.run, self.experiment = run, experiment
         self.warnings: list[str] = []  # of a trial that has finished
         self._frontier = journal.Frontier(run.events())
+        self.secrets = known_secrets(experiment.model_dump())
         self._waiting_policy: str | None = None
         self._has_ended = self._has_policy = False
         self._tensorboard = None
@@ -57,7 +58,7 @@ class Recorder:
         if report.has_store_failed:
             raise StoreError(f"{report.error}\nFix that, and resume the run.")
         self._keep_policy(report)
-        events = self._frontier.beyond(list(report.events))
+        events = self._frontier.beyond(journal.scrubbed(list(report.events), self.secrets))
         journal.append(self.run.journal_file, *events)
         if self._tensorboard is not None:
             self._tensorboard.write(events)

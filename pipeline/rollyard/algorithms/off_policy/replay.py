@@ -83,7 +83,10 @@ class ReplayBuffer:
         self.rings = Rings(columns, frames, written, lengths, tree)
         batch, doubles = self.blank(1), np.zeros(1)
         rollout = Rollout.blank(batch.inputs, actions, 1)
-        self._add = specialize(_add, self.rings, rollout, rollout.real, doubles[None], 0, 1.0)
+        outputs = rollout.lengths
+        self._add = specialize(
+            _add, self.rings, rollout, rollout.real, doubles[None], 0, 1.0, outputs
+        )
         self._draw = specialize(fill_minibatch, self.rings, doubles, Returns(), 0, batch)
 
     @property
@@ -110,9 +113,14 @@ class ReplayBuffer:
 
     def add(
         self, rollout: Rollout, bonuses: np.ndarray, first_env: int, reward_limit: float
-    ) -> None:
-        """The rollout of the envs from `first_env` on. Its steps get the highest priority."""
-        self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit)
+    ) -> np.ndarray:
+        """The rollout of the envs from `first_env` on. Its steps get the highest priority.
+
+        Returns the row of each step, as [time, env], with -1 for a step that is not real.
+        """
+        rows = np.full(rollout.real.shape, -1)
+        self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit, rows)
+        return rows
 
     def note_gap(self) -> None:
         """Rollouts were lost, so the next ones follow on from no row here."""
@@ -173,6 +181,7 @@ def _add(
     bonuses: np.ndarray,
     first_env: int,
     reward_limit: float,
+    rows: np.ndarray,
 ) -> None:
     columns, finals = rings.columns, 0
     features, pixels, masks, _ = rollout.inputs
@@ -185,7 +194,7 @@ def _add(
             # Otherwise the step follows on from this env's newest row.
             if length == 1 or length != rings.lengths[env] + 1:
                 _append(rings, env, features[t, i], pixels[t, i], masks[t, i], 0)
-            row = _newest_row(rings, env)
+            rows[t, i] = row = _newest_row(rings, env)
             _copy(columns.decisions[row], rollout.decisions[t, i])
             columns.rewards[row] = min(max(rollout.rewards[t, i], -reward_limit), reward_limit)
             columns.bonuses[row] = bonuses[t, i]

@@ -79,7 +79,7 @@ class OffPolicy(Algorithm):
             sampling += time.perf_counter() - before
             # Ray's arrays are read-only, which to a kernel is another type.
             writable = zip(replies, copy.deepcopy(rollouts), strict=True)
-            by_first_env = {reply.first_env: rollout for reply, rollout in writable}
+            by_first_env = {reply.first_env: (rollout, reply.infos) for reply, rollout in writable}
             trainer.learn(by_first_env, episodes_in_order(replies))
         self.sampling_share = sampling / (time.perf_counter() - started)
         sampled = keys.ENV_RUNNER_RESULTS, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME

@@ -21,12 +21,14 @@ from rollyard.config.params import GAMMAS, Params
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.interfaces import Policy, Trainer
+from rollyard.core.records import Refusal
 from rollyard.tasks.single_agent.sampling_spec import SamplingSpec, require_plain_module
 from rollyard.tasks.single_agent.spec import (
     CONTINUOUS,
     ONE_CHOICE,
     network_memory,
     observation_bytes,
+    refusals_to_squash,
     rollout_memory,
 )
 
@@ -82,15 +84,10 @@ class ReplaySpec(SamplingSpec):
         if isinstance(params, SACParams) and params.target_entropy is not None:
             _check_target_entropy(params.target_entropy, envs)
         if params.her:
-            notices += _check_goals(envs)
+            notices += _check_goals(envs, experiment.dataset is not None)
         if experiment.dataset is not None:
             notices += _check_dataset(experiment, envs)
-        if unbounded := ", ".join(envs.decoder.unbounded_fields()):
-            notices.append(
-                f"{self.name} squashes its actions, so {unbounded} never leaves a range of 2. "
-                "Declare the bounds that it needs."
-            )
-        return notices
+        return notices + refusals_to_squash(self.name, envs.decoder)
 
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
         from rollyard.tasks.single_agent.fit import memory_limit  # imports Gymnasium
@@ -156,23 +153,16 @@ def _check_target_entropy(target: float, envs: "EnvBatch") -> None:
         )
 
 
-def _check_goals(envs: "EnvBatch") -> list[str]:
-    from rollyard.environment.goals import GoalRewards, why_it_is_no_goal_env
+def _check_goals(envs: "EnvBatch", has_dataset: bool) -> list[str]:
+    from rollyard.environment.goals import why_it_is_no_goal_env, why_rewards_differ
 
     if reason := why_it_is_no_goal_env(envs.env, envs.encoder):
         raise InputError(f"params.her: this is for a goal env, and {reason}.")
-    has_ended = envs.terminated[0] or envs.truncated[0]
-    reached = envs.final_inputs if has_ended else envs.inputs
     try:
-        (computed,) = GoalRewards(envs.env, envs.encoder)(reached.features[:1])
+        reason = why_rewards_differ(envs, has_dataset)
     except RunError as error:
         raise InputError(f"params.her: {error}") from None
-    if math.isclose(computed, envs.rewards[0], rel_tol=1e-3, abs_tol=1e-6):
-        return []
-    return [
-        f"params.her: a step's reward was {envs.rewards[0]:g}, where compute_reward gives "
-        f"{computed:g}. Steps with a new goal learn from the second, so make the two agree."
-    ]
+    return [] if reason is None else [Refusal(f"params.her: {reason}")]
 
 
 def _check_dataset(experiment: Experiment, envs: "EnvBatch") -> list[str]:

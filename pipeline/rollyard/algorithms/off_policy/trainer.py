@@ -35,7 +35,7 @@ from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.starting import starting_tensors
 from rollyard.policy.torch_network import export_actor
 from rollyard.sampling.collector import Collector, rollout_length
-from rollyard.sampling.rollout import Rollout
+from rollyard.sampling.rollout import Infos, Rollout
 from rollyard.seeds import Episodes, seed_global_generators
 
 FORMAT_VERSION, _STATE_FILE = 1, "off_policy.pkl"
@@ -71,13 +71,15 @@ class ReplayTrainer(Trainer):
             self.on_cpu = self.updater.network
         self._lacks_dataset = experiment.dataset is not None
 
-    def learn(self, rollouts: dict[int, Rollout], episodes: list[Episode]) -> None:
+    def learn(
+        self, rollouts: dict[int, tuple[Rollout, Infos | None]], episodes: list[Episode]
+    ) -> None:
         """`rollouts` is keyed by the first env of each."""
         if self._lacks_dataset:  # not before, since a checkpoint would have brought it
             self._store_dataset()
         before = self.env_steps
-        for first_env, rollout in rollouts.items():
-            self.updater.store(rollout, first_env)
+        for first_env, (rollout, infos) in rollouts.items():
+            self.updater.store(rollout, first_env, infos)
             self.env_steps += rollout.env_steps
         self.episodes.extend(episodes)
         progress = min(before / self.experiment.steps, 1.0)
@@ -184,7 +186,7 @@ class LocalTrainer(ReplayTrainer):
             rollout = collector.collect(self.next_rollout_length(), self.params, self.env_steps)
             self.found.masked |= collector.envs.mask_source is not None
             sampling += time.perf_counter() - before
-            self.learn({0: rollout}, rollout.finished_episodes())
+            self.learn({0: (rollout, collector.infos)}, rollout.finished_episodes())
         self.found.absorb(collector.envs.take_report())
         return self.progress(sampling / (time.perf_counter() - started))
 
@@ -216,7 +218,7 @@ def new_collector(
 ) -> Collector:
     assert isinstance(experiment.params, ReplayParams)
     actor = actor_for(experiment, network, envs.size, functools.partial(epsilon_at, experiment))
-    return Collector(envs, actor, experiment.seed, first_env, keeps_terminal=experiment.params.her)
+    return Collector(envs, actor, experiment.seed, first_env, for_hindsight=experiment.params.her)
 
 
 def actor_for(

@@ -24,7 +24,7 @@ from rollyard.nn.devices import ONE_LEARNER, facts_of
 from rollyard.nn.normalizers import InputStatistics
 from rollyard.nn.placement import choose_engine
 from rollyard.sampling.bonuses import bonus_named
-from rollyard.sampling.rollout import Rollout
+from rollyard.sampling.rollout import Infos, Rollout
 from rollyard.seeds import Draws, generator
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Updater:
     def facts(self) -> dict[str, str]:
         return {"engine": self.engine_name} | facts_of(self.network.weights.device)
 
-    def store(self, rollout: Rollout, first_env: int = 0) -> None:
+    def store(self, rollout: Rollout, first_env: int = 0, infos: Infos | None = None) -> None:
         params, counts, real = self.params, self._counts, rollout.real
         returns = rollout.discounted_returns[real]
         if not len(returns):  # a vector env spent the whole rollout on resets
@@ -134,7 +134,9 @@ class Updater:
         bonuses = np.zeros(real.shape)
         if self._bonus is not None:
             bonuses = self._bonus.rewards(rollout, params.gamma)
-        self.buffer.add(rollout, bonuses, first_env, params.clip_rewards or math.inf)
+        stored = self.buffer.add(rollout, bonuses, first_env, params.clip_rewards or math.inf)
+        if self._hindsight is not None:
+            self._hindsight.keep_infos(stored, infos)
 
     def update(self, before: int, after: int, lr: float, progress: float) -> None:
         """Learn as much as is due for going from env step `before` to `after`."""
@@ -222,6 +224,7 @@ class Updater:
             "input_moments": self._input_statistics.get_state(),
             "returns": astuple(self._return_sizes),
             "bonus": self._bonus and self._bonus.get_state(),
+            "infos": self._hindsight and self._hindsight.infos,
             "counts": self._counts,
             "diagnostics": self._diagnostics,
             "rng": self._rng.bit_generator.state,
@@ -240,6 +243,8 @@ class Updater:
         self._return_sizes = ReturnSizes(*state["returns"])
         if self._bonus is not None:
             self._bonus.set_state(state["bonus"])
+        if self._hindsight is not None:
+            self._hindsight.infos = state.get("infos") or {}
         self._counts, self._diagnostics = state["counts"], state["diagnostics"]
         if self._diagnostics:  # TD3's next minibatch may leave the policy's as they are
             self.engine.set_diagnostics(self._diagnostics)

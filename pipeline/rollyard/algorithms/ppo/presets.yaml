@@ -57,7 +57,12 @@ ppo:
   (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?:
     steps: 2e5
     params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.03}
-  (minigrid:)?MiniGrid-(DoorKey|MultiRoom|KeyCorridor|ObstructedMaze|Unlock|BlockedUnlock).*:
+  # Each has one thing to pick up, so the mission that names it says nothing more.
+  (minigrid:)?MiniGrid-(KeyCorridor|UnlockPickup|BlockedUnlock).*:
+    steps: 5e5
+    wrappers: [{FilterObservation: {filter_keys: [image, direction]}}]
+    params: {epochs: 4, entropy_coef: 0.01, exploration: count}
+  (minigrid:)?MiniGrid-(DoorKey|MultiRoom|ObstructedMaze|Unlock).*:
     steps: 5e5
     params: {epochs: 4, entropy_coef: 0.01, exploration: count}
   MinAtar/.*:

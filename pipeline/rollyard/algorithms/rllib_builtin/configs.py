@@ -18,7 +18,7 @@ from ray.rllib.algorithms.sac import SACConfig
 
 from rollyard.algorithms.rllib_builtin.further_settings import apply_further_settings
 from rollyard.algorithms.rllib_builtin.learners import with_vtrace_fixes
-from rollyard.algorithms.rllib_builtin.params import IQLParams, RllibParams
+from rollyard.algorithms.rllib_builtin.params import SQUASHING, IQLParams, RllibParams
 from rollyard.config.schema import Experiment
 from rollyard.environment.spaces.actions import ActionDecoder
 
@@ -175,7 +175,7 @@ def build_config(experiment: Experiment, decoder: ActionDecoder) -> AlgorithmCon
 
 def _model(experiment: Experiment, decoder: ActionDecoder) -> Settings:
     hidden, activation = experiment.policy.hidden, experiment.policy.activation
-    is_squashed = experiment.algorithm in ("sac", "cql", "iql")
+    is_squashed = experiment.algorithm in SQUASHING
     return {
         "fcnet_hiddens": hidden,
         "fcnet_activation": activation,

@@ -103,7 +103,7 @@ def can_wait(envs: EnvBatch) -> bool:
 
 def waiting_batch(source: EnvSource, size: int) -> EnvBatch:
     """The fastest batch for which `can_wait` holds. It must hold for the plain batch."""
-    if can_wait(envs := source.fastest_batch(size)):
+    if can_wait(envs := source.spread_batch(size)):
         return envs
     envs.close()
     return source.plain_batch(size)

@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field
 from rollyard.config.fields import AnyCase, Count, Keywords, NotNegative, Positive, Share, Switch
 from rollyard.config.params import EnvCount, EnvParams, Epochs, RolloutParams
 
+# The algorithms that pass continuous actions through a tanh.
+SQUASHING = ("sac", "cql", "iql")
+
 MinibatchSize = Annotated[Count, Field(le=2**20)]
 BufferSize = Annotated[Count, Field(le=10**8)]
 RllibSchedule = Annotated[Literal["constant", "linear"], AnyCase]

@@ -27,6 +27,7 @@ from rollyard.tasks.single_agent.spec import (
     EnvAlgorithmSpec,
     network_memory,
     observation_bytes,
+    refusals_to_squash,
     rollout_memory,
 )
 
@@ -67,7 +68,7 @@ class RllibSpec(EnvAlgorithmSpec):
                 config = build_config(experiment, envs.decoder)
                 if "env_to_module_connector" in experiment.params.rllib:
                     require_exportable(config, envs)
-        return []
+        return refusals_to_squash(self.name, envs.decoder) if self.name in models.SQUASHING else []
 
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
         params, needs = experiment.params, network_memory(experiment, envs, self.networks)

@@ -1,6 +1,7 @@
 """Trainers whose policy is a table: learned from the env's steps, or computed from its model."""
 
 import json
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from rollyard.policy.numpy_networks import TableNetwork
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator, seed_global_generators
 from rollyard.tasks.single_agent.episodes import acting, play
+
+_ENVS_FILE = "envs.pkl"
 
 
 class TableTrainer(Trainer):
@@ -69,7 +72,7 @@ class LearningTrainer(TableTrainer):
         self._params = experiment.params
         seed_global_generators(experiment.seed, Episodes.TRAINING)
         source = EnvSource.of(experiment).with_final_masks()
-        super().__init__(experiment, source.fastest_batch(self._params.num_envs))
+        super().__init__(experiment, source.spread_batch(self._params.num_envs))
         self._sums = EpisodeSums(self._envs.size)
         # Each env's state, and the action for its coming step.
         self._pending: tuple[np.ndarray, np.ndarray] | None = None
@@ -94,6 +97,19 @@ class LearningTrainer(TableTrainer):
         loss = squares / (self._steps - first)
         metrics = {"value/loss": loss, "update/lr": lr, "update/epsilon": epsilon}
         return self.found.progress(self._steps, self._episodes.metrics() | metrics)
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self._pending is not None and (envs := self._envs.get_state()) is not None:
+            (folder / _ENVS_FILE).write_bytes(pickle.dumps((envs, self._pending, vars(self._sums))))
+
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        if (folder / _ENVS_FILE).is_file():
+            envs, pending, sums = pickle.loads((folder / _ENVS_FILE).read_bytes())
+            if self._envs.set_state(envs):
+                self._pending = pending
+                vars(self._sums).update(sums)
 
     def _step(self, actions: np.ndarray) -> Step:
         envs = self._envs

@@ -4,7 +4,7 @@ import abc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import Space
@@ -91,11 +91,13 @@ def past_bound(name: str, value: float, low: float, high: float) -> str:
 
 @dataclass(frozen=True)
 class Reading:
-    """What to read from an env beside its observations and rewards."""
+    """How to step an env, and what to read from it beside its observations and rewards."""
 
     masks: bool = True
     info_keys: Sequence[str] = ()
     final_masks: bool = False  # also the mask that a truncated episode ends with
+    restarts: bool = True  # whether a single env is reset when its episode ends
+    is_users: bool = False  # the env may then ignore its seed, and count across episodes
 
 
 class Raw(NamedTuple):
@@ -104,6 +106,12 @@ class Raw(NamedTuple):
     observation: Any
     info: Any
     env: Any
+
+
+class Saver(Protocol):
+    def get_state(self) -> dict[str, Any]: ...
+
+    def set_state(self, state: dict[str, Any]) -> bool: ...
 
 
 class EnvBatch(abc.ABC):
@@ -118,6 +126,10 @@ class EnvBatch(abc.ABC):
     kind: str
     processes = 1  # how many processes step the copies
     env: Any = None  # the first copy or the vector env, in its wrappers
+    before_reset: Callable[[Sequence[int]], None] | None = None  # it is given the seeds
+    saver: Saver | None = None
+    # Beside the arrays, the attributes that the next step depends on.
+    _lasting: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -142,15 +154,17 @@ class EnvBatch(abc.ABC):
         self.watch = BoundsWatch(self.encoder)
         reading = reading or Reading()
         self._info_keys = reading.info_keys
-        self._reads_masks = reading.masks and self.decoder.num_options > 0
+        self.reads_masks = reading.masks and self.decoder.num_options > 0
         self._reads_final_masks = reading.final_masks
         # Where the masks come from, once that is known.
         self.mask_source: str | None = None
-        if self._reads_masks and observes_mask(observation_space):
+        if self.reads_masks and observes_mask(observation_space):
             self.mask_source = IN_OBSERVATION
 
     def reset(self, seeds: Sequence[int]) -> None:
         """Start an episode in at least the first `len(seeds)` envs."""
+        if self.before_reset is not None:
+            self.before_reset(seeds)
         self.rewards[:] = 0
         self._guarded(self._reset, seeds)
 
@@ -176,13 +190,33 @@ class EnvBatch(abc.ABC):
         """Each env's `flat_info` of the latest step, also where that step ended an episode."""
         return [{} for _ in range(self.size)]
 
+    def whole_infos(self) -> list[dict[str, Any]]:
+        """`step_infos`, as `plain_copy` gives them."""
+        return [{} for _ in range(self.size)]
+
     def get_state(self) -> dict[str, Any] | None:
         """What it takes to continue the episodes in flight, where that can be known."""
-        return None
+        return None if self.saver is None else self.saver.get_state()
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """Continue the episodes of `get_state`. False if that is not possible."""
-        return False
+        return self.saver is not None and self.saver.set_state(state)
+
+    @property
+    def made_envs(self) -> Sequence[Any]:
+        return [self.env]
+
+    def latest_step(self) -> dict[str, Any]:
+        names = "steps_taken", "mask_source", *self._lasting
+        return {name: getattr(self, name) for name in names} | {"arrays": self._arrays()}
+
+    def set_latest_step(self, step: dict[str, Any]) -> None:
+        for array, saved in zip(self._arrays(), step.pop("arrays"), strict=True):
+            array[:] = saved
+        vars(self).update(step)
+
+    def _arrays(self) -> list[np.ndarray]:
+        return [*self.inputs, self.rewards, self.terminated, self.truncated, self.real]
 
     @abc.abstractmethod
     def close(self) -> None: ...

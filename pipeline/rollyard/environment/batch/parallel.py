@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import cloudpickle
 import gymnasium
 import numpy as np
 
@@ -11,6 +12,7 @@ from rollyard.core.errors import RollyardError
 from rollyard.environment.batch.base import EnvBatch, Reading
 from rollyard.environment.batch.processes import BatchShare, EnvProcess, step_buffers
 from rollyard.environment.batch.python import PythonBatch, time_limit_of
+from rollyard.environment.batch.saving import STARTS_ANEW
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.structure import rebuild
 from rollyard.seeds import global_generators_mark
@@ -24,6 +26,7 @@ class ParallelBatch(EnvBatch):
     """This process steps the first share. The policy still acts once for all the envs."""
 
     kind = "python"
+    _is_saved = False
 
     def __init__(
         self, first: Env, make: Callable[[int], Env], size: int, processes: int, reading: Reading
@@ -61,6 +64,35 @@ class ParallelBatch(EnvBatch):
     def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
         return [info for share in self._ask("step_infos", lambda envs: (keys,)) for info in share]
 
+    def whole_infos(self) -> list[dict[str, Any]]:
+        return [info for share in self._ask("whole_infos", lambda envs: ()) for info in share]
+
+    def save_in_shares(self, new_batch: Callable[[], EnvBatch], settings: str) -> None:
+        """Give each share a `BatchSaver`, whose arguments these are."""
+        self._ask("keep_state", lambda envs: (cloudpickle.dumps(new_batch), settings))
+        self._is_saved = True
+
+    def get_state(self) -> dict[str, Any] | None:
+        if not self._is_saved:
+            return None
+        return {"shares": self._ask("get_state", lambda envs: ())}
+
+    def set_state(self, state: dict[str, Any]) -> bool:
+        if not self._is_saved:
+            return False
+        if len(shares := state.get("shares", ())) != len(self._shares):
+            self.report.note("env state", STARTS_ANEW.format("their processes have changed"))
+            return False
+        by_first_env = {
+            share.envs.start: each for share, each in zip(self._shares, shares, strict=True)
+        }
+        replies = self._ask("set_state", lambda envs: (by_first_env[envs.start],))
+        if None in replies:
+            return False
+        self._gather(replies)
+        self._find_mask_source()
+        return True
+
     def close(self) -> None:
         for share in self._shares:
             share.request("close", ())  # so that they wind down side by side
@@ -74,6 +106,9 @@ class ParallelBatch(EnvBatch):
     def _reset(self, seeds: Sequence[int]) -> None:
         mark = global_generators_mark()
         self._gather(self._ask("reset", lambda envs: (list(seeds)[envs], mark)))
+        self._find_mask_source()
+
+    def _find_mask_source(self) -> None:
         sources = self._ask("mask_source", lambda envs: ())
         self.mask_source = next(filter(None, sources), None)
 

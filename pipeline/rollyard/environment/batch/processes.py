@@ -20,14 +20,22 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from rollyard.config.scrubbed_output import prints_scrubbed
+from rollyard.config.secrets import known_secrets
 from rollyard.core.errors import ProcessLostError, RollyardError
 from rollyard.environment.batch.base import EnvBatch, Reading
 from rollyard.environment.batch.python import PythonBatch
+from rollyard.environment.batch.saving import BatchSaver
 from rollyard.environment.loading import kept_code
 from rollyard.environment.loading.separate_process import end_with
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.structure import describe
-from rollyard.seeds import Episodes, global_generators_mark, seed_global_generators
+from rollyard.seeds import (
+    Episodes,
+    global_generators_mark,
+    global_generators_seeded,
+    seed_global_generators,
+)
 
 CLOSED, GLOBAL_DRAWS = "closed", "global generators"
 _AWAKE_SECONDS = 3e-3
@@ -79,6 +87,18 @@ class BatchShare:
     def step_infos(self, keys: list[str] | None) -> list[dict[str, Any]]:
         return self.batch.step_infos(keys)
 
+    def whole_infos(self) -> list[dict[str, Any]]:
+        return self.batch.whole_infos()
+
+    def keep_state(self, pickled_new_batch: bytes, settings: str) -> None:
+        self.batch.saver = BatchSaver(self.batch, pickle.loads(pickled_new_batch), settings)
+
+    def get_state(self) -> dict[str, Any] | None:
+        return self.batch.get_state()
+
+    def set_state(self, state: dict[str, Any]) -> list[bytes] | None:
+        return list(map(bytes, self._buffers)) if self.batch.set_state(state) else None
+
     def mask_source(self) -> str | None:
         return self.batch.mask_source
 
@@ -92,13 +112,22 @@ class _RemoteShare(BatchShare):
 
     def __init__(self, pickled_make: bytes, envs: range, reading: Reading, mark: int) -> None:
         self._first, self._own_mark, self._has_drawn = envs.start, global_generators_mark(), False
+        self._is_users = reading.is_users
         self._seed(mark)
         make = pickle.loads(pickled_make)
         super().__init__(PythonBatch([*map(make, envs)], reading))
 
     def reset(self, seeds: list[int], mark: int) -> list[bytes]:
         self._seed(mark)
+        if seeds and self._is_users:  # the batch then seeds them again, which is no draw
+            with global_generators_seeded(seeds[-1], Episodes.REPORT):
+                self._own_mark = global_generators_mark()
         return super().reset(seeds, mark)
+
+    def set_state(self, state: dict[str, Any]) -> list[bytes] | None:
+        restored = super().set_state(state)
+        self._own_mark = global_generators_mark()
+        return restored
 
     def trace(self, steps: int) -> list[bytes]:
         """A digest of what each copy does, when all get one seed and the same random actions."""
@@ -133,7 +162,7 @@ def serve(descriptor: int, stays_awake: bool) -> None:
     connection, share = Connection(descriptor), None
     readable = select.poll()
     readable.register(connection, select.POLLIN)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError), prints_scrubbed(known_secrets({})):
         while (request := connection.recv())[0] != "close":
             method, arguments = request
             try:

@@ -11,15 +11,17 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
+from rollyard.environment.generators import seeded_reset
 from rollyard.environment.loading.old_api import NOTICE, is_adapted
 from rollyard.environment.meta import SameTask
-from rollyard.environment.report import EnvReport, flat_info
+from rollyard.environment.report import EnvReport, flat_info, plain_copy
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
 
 
 class PythonBatch(EnvBatch):
     kind = "python"
+    _lasting = "_steps_left", "_latest"
 
     def __init__(
         self, envs: Sequence[gymnasium.Env[Any, Any]], reading: Reading | None = None
@@ -28,25 +30,30 @@ class PythonBatch(EnvBatch):
         super().__init__(
             first.observation_space, first.action_space, len(envs), time_limit_of(first), reading
         )
-        self.env, self.envs = first, envs
+        self.env, self.envs, reading = first, envs, reading or Reading()
+        self._restarts = reading.restarts
+        self._resets = [seeded_reset(env, reading.is_users, not reading.restarts) for env in envs]
         self._cores, self._limits = zip(*map(_inside_standard_wrappers, envs), strict=True)
         self._steps_left = list(self._limits)
         self._rows = [self.inputs.at(index) for index in range(self.size)]
         self._writers = list(map(self.encoder.writer, self._rows))
         self._latest: list[tuple[Any, Any]] = [(None, {})] * self.size
         self._final_infos: list[Any] = [{}] * self.size
-        if self._reads_masks and self.mask_source is None and has_mask_method(first):
+        if self.reads_masks and self.mask_source is None and has_mask_method(first):
             self.mask_source = BY_METHOD
 
     def raw(self, env: int) -> Raw:
         return Raw(*self._latest[env], self.envs[env])
 
+    @property
+    def made_envs(self) -> Sequence[Any]:
+        return self.envs
+
     def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
-        ended = (self.terminated | self.truncated).tolist()
-        each = zip(ended, self._final_infos, self._latest, strict=True)
-        return [
-            flat_info(final if has_ended else info, keys) for has_ended, final, (_, info) in each
-        ]
+        return [flat_info(info, keys) for info in self._step_infos()]
+
+    def whole_infos(self) -> list[dict[str, Any]]:
+        return list(map(plain_copy, self._step_infos()))
 
     def take_report(self) -> EnvReport:
         if is_adapted(self.envs[0]):
@@ -57,9 +64,14 @@ class PythonBatch(EnvBatch):
         for env in self.envs:
             close_env(env)
 
+    def _step_infos(self) -> list[Any]:
+        ended = (self.terminated | self.truncated).tolist()
+        each = zip(ended, self._final_infos, self._latest, strict=True)
+        return [final if has_ended else info for has_ended, final, (_, info) in each]
+
     def _reset(self, seeds: Sequence[int]) -> None:
         for index, seed in enumerate(seeds):
-            observation, info = self.envs[index].reset(seed=seed)
+            observation, info = self._resets[index](seed)
             self._steps_left[index] = self._limits[index]
             self._observe(index, observation, info)
 
@@ -84,6 +96,8 @@ class PythonBatch(EnvBatch):
                 if self._reads_final_masks and self.mask_source and not terminated:
                     self._keep_final_mask(index, partial(self._mask_of, index, observation, info))
                 self._final_infos[index] = copy.copy(info)  # `reset` may empty that very dict
+                if not self._restarts:
+                    continue
                 observation, info = self.envs[index].reset()
                 steps_left[index] = self._limits[index]
             self._observe(index, observation, info)
@@ -92,7 +106,7 @@ class PythonBatch(EnvBatch):
         self._writers[index](observation)
         self._latest[index] = observation, info
         # Most envs have no mask, and this is called for every step of each.
-        if self.mask_source or (self._reads_masks and isinstance(info, dict) and MASK_KEY in info):
+        if self.mask_source or (self.reads_masks and isinstance(info, dict) and MASK_KEY in info):
             self._read_mask(index, observation, info)
 
     def _read_mask(self, index: int, observation: Any, info: Any) -> None:

@@ -15,6 +15,7 @@ from gymnasium.vector.utils import iterate
 
 from rollyard.core.errors import RunError
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
+from rollyard.environment.generators import seeded_reset
 from rollyard.environment.report import flat_info
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
@@ -26,6 +27,7 @@ class VectorBatch(EnvBatch):
     """All the envs are always reset and stepped together, from the first seed."""
 
     kind = "vector"
+    _lasting = "_observations", "_infos"
 
     def __init__(self, env: VectorEnv[Any, Any, Any], reading: Reading | None = None) -> None:
         if isinstance(env, gymnasium.wrappers.vector.DictInfoToList):
@@ -33,7 +35,8 @@ class VectorBatch(EnvBatch):
         spaces = env.single_observation_space, env.single_action_space
         limit = getattr(env.unwrapped, "max_episode_steps", None)
         super().__init__(*spaces, env.num_envs, limit, reading)
-        self.env = env
+        self.env, reading = env, reading or Reading()
+        self._seeded_reset = seeded_reset(env, reading.is_users, not reading.restarts)
         # SyncVectorEnv writes its mode into `metadata` that all envs of a class share.
         declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         self.mode, self._is_guess = AutoresetMode(declared or AutoresetMode.NEXT_STEP), not declared
@@ -42,7 +45,7 @@ class VectorBatch(EnvBatch):
         core = env.unwrapped
         if self.mode is AutoresetMode.SAME_STEP and isinstance(core, SyncVectorEnv):
             core.envs = [_CopyLastStep(each) for each in core.envs]
-        self._mask_method = _mask_method(env) if self._reads_masks else None
+        self._mask_method = _mask_method(env) if self.reads_masks else None
         if self.mask_source is None and self._mask_method is not None:
             self.mask_source = BY_METHOD
         self._observations: Any = None
@@ -74,7 +77,7 @@ class VectorBatch(EnvBatch):
 
     def _reset(self, seeds: Sequence[int]) -> None:
         self.terminated[:] = self.truncated[:] = False
-        observations, infos = self.env.reset(seed=seeds[0])
+        observations, infos = self._seeded_reset(seeds[0])
         self._infos = [infos] * self.size
         self._observe(observations, self.everyone)
 
@@ -138,7 +141,7 @@ class VectorBatch(EnvBatch):
         """Envs that are not `acting` are about to be reset, and their actions are ignored."""
         self._observations, envs = observations, acting.nonzero()[0]
         self.encoder.write_batch(observations, self.inputs, envs)
-        if self._reads_masks and self.mask_source is None and _has_mask(self._infos):
+        if self.reads_masks and self.mask_source is None and _has_mask(self._infos):
             self.mask_source = IN_INFO
         if (source := self.mask_source) is None:
             return

@@ -12,6 +12,7 @@ from rollyard.core.errors import RollyardError
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.processes import GLOBAL_DRAWS, EnvProcess
 from rollyard.environment.batch.python import PythonBatch
+from rollyard.environment.generators import reseed, shared_generators
 from rollyard.environment.loading.own_code import fingerprint
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes, global_generators_seeded, seed_global_generators
@@ -32,7 +33,7 @@ _TRACE_STEPS, _TRACE_SECONDS, _PATIENCE_SECONDS = 500, 0.25, 120
 
 class Finding(NamedTuple):
     source: EnvSource  # with its `copies` set
-    reason: str | None  # why its copies cannot simply share a process, or perhaps cannot
+    reason: str | None  # why its copies cannot simply share a process
 
 
 class _EnvIsAtFaultError(Exception):
@@ -47,9 +48,8 @@ def find_copies(source: EnvSource) -> Finding:
     with contextlib.suppress(_EnvIsAtFaultError), global_generators_seeded(0, Episodes.REPORT):
         for copies in ("any", "distinct_indices", "one_per_process"):
             trying = replace(source, copies=copies)
-            conflict, doubt = _conflict(trying)
-            if conflict is None:
-                return Finding(trying, reason if trying.is_isolated else doubt)
+            if (conflict := _conflict(trying)) is None:
+                return Finding(trying, reason if trying.is_isolated else None)
             reason = conflict
         with contextlib.closing(_open(trying, 0)) as alone:
             _trace_alone(alone, seed=1)
@@ -64,24 +64,24 @@ def _open(source: EnvSource, place: int) -> EnvBatch:
     return source.array_batch(1) if source.is_isolated else source.batch_of(source.make(place))
 
 
-def _conflict(source: EnvSource) -> tuple[str | None, str | None]:
-    """What goes wrong between two copies, if anything, and what could not be ruled out."""
+def _conflict(source: EnvSource) -> str | None:
+    """What goes wrong between two copies, or cannot be ruled out."""
     try:
         with contextlib.closing(_open(source, 0)) as first:
             if first.kind == "vector":  # a vector env manages its own copies
-                return None, None
+                return None
             alone = _trace_alone(first, seed=0)
             steps = len(alone) - 1
             with contextlib.closing(_open(source, 1)) as second:
                 if (together := _trace(first, second, steps)) == alone:
-                    return None, None
+                    return None
                 is_repeatable, doubt = _trace(first, second, steps) == together, _doubt(second)
         # It may differ from one episode to the next by itself, which a copy on its own shows.
         with contextlib.closing(_open(source, 0)) as first:
             repeats = _trace(first, None, steps) == _trace(first, None, steps)
-        return (_SHARED, None) if is_repeatable and repeats else (None, doubt)
+        return _SHARED if is_repeatable and repeats else doubt
     except RollyardError as error:
-        return f"a second copy fails ({str(error).strip().splitlines()[-1]:.200})", None
+        return f"a second copy fails ({str(error).strip().splitlines()[-1]:.200})"
 
 
 def _trace_alone(envs: EnvBatch, seed: int) -> Trace:
@@ -97,9 +97,11 @@ def _trace(
 ) -> Trace:
     """What `envs` gives from a seed, while `other` takes its own steps in between."""
     rng, other_rng, seen = np.random.default_rng(seed), np.random.default_rng(1), []
+    shared = [] if envs.env is None else shared_generators(envs.env)
     for step in range(steps + 1):
-        # Copies that only draw from the same global generator do each other no harm.
+        # Copies that only draw from the same generator do each other no harm.
         seed_global_generators(seed, Episodes.REPORT, step)
+        reseed(shared, step)
         if torch := sys.modules.get("torch"):
             torch.manual_seed(step)
         if step == 0:

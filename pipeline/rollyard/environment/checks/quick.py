@@ -1,20 +1,29 @@
 """A few steps of the env before anything slow is started."""
 
+import contextlib
+import copy
+import functools
+import itertools
+import json
 import math
+import operator
 import time
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rollyard.core.errors import InputError, RunError
+from rollyard.core.records import Refusal
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.batch.tracing import failures_left_for_later
 from rollyard.environment.spaces.masks import observes_mask
-from rollyard.environment.spaces.observations import Field, picture_layout
+from rollyard.environment.spaces.observations import picture_layout
 from rollyard.environment.spaces.structure import Leaf, all_fields, field_name
 
 _STEPS = 3
+_LONGER_LOOK_EPISODES, _LONGER_LOOK_STEPS, _LONGER_LOOK_SECONDS = 30, 10, 1.0
+_LARGE = 1e4  # below this, float32 keeps three decimals
 
 
 class Stopwatch(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -29,20 +38,23 @@ class Stopwatch(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def quick_check(envs: EnvBatch) -> dict[str, str]:
     """Raise if a plain batch cannot be stepped; return notices, by subject, of what is odd."""
-    seen: list[dict[Field, np.ndarray]] = []
-    first_steps(envs, lambda: seen.append(_exact_fields(envs)))
-    return design_notices(envs) | _lost_in_rounding(seen) | envs.take_report().notices
+    first_steps(envs)
+    notices = design_notices(envs) | envs.take_report().notices
+    # Most envs can lose nothing, and are spared the longer look.
+    has_other_fields = not all(isinstance(each, Leaf) for _, each in all_fields(envs.encoder.space))
+    if has_other_fields or np.abs(envs.inputs.features).max(initial=0) > _LARGE:
+        episodes = _first_observations(envs)
+        notices |= _left_out(envs, episodes) | _lost_in_rounding(envs, episodes)
+    return notices
 
 
-def first_steps(envs: EnvBatch, after_each: Callable[[], None] = lambda: None) -> None:
+def first_steps(envs: EnvBatch) -> None:
     """A reset and a few random steps. A failure so early counts as bad input."""
     rng = np.random.default_rng(0)
     try:
         envs.reset(range(envs.size))
-        after_each()
         for _ in range(_STEPS):
             envs.step(envs.random_values(rng))
-            after_each()
     except RunError as error:
         raise InputError(str(error)) from error
 
@@ -55,12 +67,8 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
     }
     for path, space in all_fields(envs.encoder.space):
         name = field_name("observation", path)
-        if not isinstance(space, Leaf):
-            notices[name] = (
-                f"{name} is a {type(space).__name__} space, which has no array form. It is left "
-                "out, and the policy does not see it."
-            )
-        elif space.dtype != np.uint8 and len(space.shape or ()) > 2 and picture_layout(space):
+        is_array = isinstance(space, Leaf) and len(space.shape or ()) > 2
+        if is_array and space.dtype != np.uint8 and picture_layout(space):
             notices[name] = (
                 f"{name} is shaped like an image but is {space.dtype}, so it is read as plain "
                 "numbers. For a CNN, give it as uint8 or set policy.custom."
@@ -69,38 +77,83 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
 
 
 def _wrapper_notices(envs: EnvBatch) -> dict[str, str]:
-    notices, env = {}, envs.env
+    notices, env = dict[str, str](), envs.env
     attribute = "single_observation_space" if envs.kind == "vector" else "observation_space"
     had_mask = observes_mask(getattr(env.unwrapped, attribute, None))
-    if had_mask and envs.mask_source is None and not observes_mask(envs.encoder.space):
-        notices["lost mask"] = (
-            "A wrapper hides the env's observation['action_mask'], so no mask is applied. Remove "
-            "the wrapper, or give the env an `action_masks` method."
+    is_lost = had_mask and envs.reads_masks and envs.mask_source is None
+    if is_lost and not observes_mask(envs.encoder.space):
+        notices["lost mask"] = Refusal(
+            "wrappers: one hides the env's observation['action_mask'], so no mask is applied. "
+            "Remove the wrapper, give the env an `action_masks` method, or set action_masks=false."
         )
     return notices
 
 
-def _exact_fields(envs: EnvBatch) -> dict[Field, np.ndarray]:
-    """The first env's Box fields, before they are rounded to float32."""
-    if envs.kind == "vector" and envs.terminated[0]:  # it may hold an episode's last observation
-        return {}
-    observation = envs.raw(0).observation
-    fields = (field for field in envs.encoder.others if not field.one_hot)
-    return {field: field.read(observation).astype(float).ravel() for field in fields}
+def _first_observations(envs: EnvBatch) -> list[list[Any]]:
+    """The first copy's, as the env gave them, from the first steps of several episodes."""
+    rng, deadline = np.random.default_rng(0), time.monotonic() + _LONGER_LOOK_SECONDS
+    episodes: list[list[Any]] = []
+    with failures_left_for_later():
+        for seed in range(_LONGER_LOOK_EPISODES):
+            envs.reset([seed * envs.size])
+            episodes.append([copy.deepcopy(envs.raw(0).observation)])
+            for _ in range(_LONGER_LOOK_STEPS):
+                envs.step(envs.random_values(rng))
+                if envs.terminated[0] or envs.truncated[0]:
+                    break
+                episodes[-1].append(copy.deepcopy(envs.raw(0).observation))
+            if seed and time.monotonic() > deadline:
+                break
+    return episodes
 
 
-def _lost_in_rounding(seen: list[dict[Field, np.ndarray]]) -> dict[str, str]:
-    notices = {}
-    for field in seen[0]:
-        values = np.array([step[field] for step in seen if step])
-        size, change = np.abs(values).max(axis=0), np.ptp(values, axis=0)
-        # Under about ten steps of float32 in all, at a size where that is no rounding noise.
-        is_lost = (size > 1e4) & (change > 0) & (change < 1e-6 * size)
-        if is_lost.any():
-            element = int(is_lost.argmax())
-            notices[f"precision of {field.name}"] = (
-                f"{field.element_name(element)} is about {size[element]:.3g} and changed by only "
-                f"{change[element]:.3g}, which is mostly lost in float32. Subtract a fixed value "
-                "from it in the env."
-            )
+def _left_out(envs: EnvBatch, episodes: list[list[Any]]) -> dict[str, str]:
+    """A field that has no array form loses the policy nothing only if it never changes."""
+    notices, fields = {}, list(all_fields(envs.encoder.space))
+    for path, space in fields:
+        if isinstance(space, Leaf):
+            continue
+        name, observations = field_name("observation", path), itertools.chain(*episodes)
+        values = dict.fromkeys(f"{_part_of(each, path)!r:.200}" for each in observations)
+        text = f"{name} is a {type(space).__name__} space, which a policy cannot read"
+        if len(values) < 2:
+            notices[name] = f"{text}. It was not seen to change, and is left out."
+            continue
+        first, second, *_ = values
+        kept = list(dict.fromkeys(other[0] for other, each in fields if isinstance(each, Leaf)))
+        notices[name] = Refusal(
+            f"{text}, and it changes: from {first:.60} to {second:.60}. Give it as a Discrete or "
+            "as numbers. If the policy does not need it, leave it out with the wrapper "
+            f"{{FilterObservation: {{filter_keys: {json.dumps(kept):.200}}}}}."
+        )
+    return notices
+
+
+def _part_of(observation: Any, path: tuple[Any, ...]) -> Any:
+    with contextlib.suppress(LookupError, TypeError):
+        return functools.reduce(operator.getitem, path, observation)
+    return None
+
+
+def _lost_in_rounding(envs: EnvBatch, episodes: list[list[Any]]) -> dict[str, str]:
+    """Large numbers whose usual change is about one step of float32, or less."""
+    notices: dict[str, str] = {}
+    for field in envs.encoder.others if episodes else ():
+        if field.one_hot:
+            continue
+        runs = [np.array([field.read(each).ravel() for each in run], float) for run in episodes]
+        values = np.concatenate(runs)
+        # Within episodes, unless those have only one step.
+        changes = np.concatenate([np.diff(run, axis=0) for run in runs])
+        changes = np.abs(changes if len(changes) else np.diff(values, axis=0))
+        for element in np.flatnonzero(np.abs(values).min(axis=0) > _LARGE).tolist():
+            size, moves = np.abs(values[:, element]).max(), changes[:, element]
+            if moves.any() and (usual := np.median(moves[moves > 0])) < 2 * np.spacing(
+                np.float32(size)
+            ):
+                notices[f"precision of {field.name}"] = Refusal(
+                    f"{field.element_name(element)} is about {size:.3g} and changes by only "
+                    f"{usual:.3g}, which is mostly lost in float32. Subtract a fixed value from it "
+                    "in the env, and do so before any cast to float32."
+                )
     return notices

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollyard.core.errors import InputError
+from rollyard.environment.loading.switches import with_switches
 
 Factory = Callable[..., Any]
 
@@ -28,6 +29,7 @@ class EnvConfig(dict[str, Any]):
 
 def construct(factory: Factory, config: EnvConfig) -> Any:
     """Call `factory` with keywords, or with one dict if it is written in RLlib's style."""
+    config.update(with_switches(factory, config))
     parameters = list(inspect.signature(factory).parameters.values())
     names = [parameter.name for parameter in parameters]
     if parameters and _takes_whole_config(parameters, config):

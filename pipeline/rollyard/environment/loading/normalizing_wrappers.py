@@ -1,10 +1,13 @@
 """Taking off wrappers that normalise by running statistics, which a saved policy would not have."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv
 from gymnasium.wrappers import vector
 
 from rollyard.core.errors import InputError
@@ -16,6 +19,7 @@ _NORMALIZERS: dict[str, Any] = {
     OBSERVATIONS: (wrappers.NormalizeObservation, vector.NormalizeObservation),
     REWARDS: (wrappers.NormalizeReward, vector.NormalizeReward),
 }
+_STATISTICS, _UPDATES = {OBSERVATIONS: "obs_rms", REWARDS: "return_rms"}, "update_running_mean"
 # Wrappers that may count on the scale of what passes through them.
 _TRANSFORMS: dict[str, Any] = {
     OBSERVATIONS: (gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper),
@@ -29,7 +33,7 @@ _SHAPE_ONLY = (
 
 def without_normalizers(env: Any) -> tuple[Any, set[str]]:
     """`env` without them or the clipping that goes with them, and what they normalised."""
-    layers, removed = _layers_of(env), set[str]()
+    layers, removed = layers_of(env), set[str]()
     result = layers.pop()
     if isinstance(result, Sb3Env) and type(sb3 := result.inner).__name__ == "VecNormalize":
         if sb3.training:
@@ -39,6 +43,8 @@ def without_normalizers(env: Any) -> tuple[Any, set[str]]:
     elif isinstance(result, gymnasium.vector.SyncVectorEnv):
         for index, copy in enumerate(result.envs):
             result.envs[index], removed = without_normalizers(copy)
+    elif isinstance(result, AsyncVectorEnv) and (removed := _normalized_in_workers(result)):
+        result = _rebuilt_without_normalizers(result)
     for layer in reversed(layers):
         if what := _normalized_by(layer):
             removed.add(what)
@@ -50,15 +56,44 @@ def without_normalizers(env: Any) -> tuple[Any, set[str]]:
 
 
 def has_normalizer(env: Any) -> bool:
-    return any(map(_normalized_by, _layers_of(env)))
+    return any(map(_normalized_by, layers_of(env)))
 
 
-def _layers_of(env: Any) -> list[Any]:
+def layers_of(env: Any) -> list[Any]:
     """The wrappers from the outermost inwards, and then the env itself."""
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         layers.append(layers[-1].env)
     return layers
+
+
+def _normalized_in_workers(env: AsyncVectorEnv) -> set[str]:
+    def any_has(name: str) -> bool:
+        return any(env.call("has_wrapper_attr", name))
+
+    found = {what for what, name in _STATISTICS.items() if any_has(name)}
+    is_frozen = (
+        found and all(env.call("has_wrapper_attr", _UPDATES)) and not any(env.call(_UPDATES))
+    )
+    return set() if is_frozen else found
+
+
+def _rebuilt_without_normalizers(env: AsyncVectorEnv) -> AsyncVectorEnv:
+    """The wrappers in its worker processes are out of reach, so it gets new workers."""
+    env.close()
+    return AsyncVectorEnv(
+        [partial(_made_without_normalizers, make) for make in env.env_fns],
+        shared_memory=env.shared_memory,
+        copy=env.copy,
+        context=env.context,
+        daemon=env.daemon,
+        worker=env.worker,
+        autoreset_mode=env.autoreset_mode,
+    )
+
+
+def _made_without_normalizers(make: Callable[[], Any]) -> Any:
+    return without_normalizers(make())[0]
 
 
 def _normalized_by(layer: Any) -> str | None:

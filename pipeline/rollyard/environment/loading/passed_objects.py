@@ -40,22 +40,7 @@ def as_passed(env: str | Factory) -> tuple[Any, list[str]]:
         _pickled(found)
     if not callable(thing) or not (changed := _changed_since_import(thing, "env")):
         return found, []
-    home = sys.modules.get(getattr(thing, "__module__", ""))
-    by_value = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
-    modules = [
-        module
-        for name, module in list(sys.modules.items())
-        if (is_own(module) or module is home) and module.__name__ == name and name not in by_value
-    ]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        content = _pickled(found if isinstance(found, EnvSpec) else env)
-    except InputError as error:
-        return found, [_from_the_file("env", changed, f"it cannot be pickled ({error.__cause__})")]
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+    content = _pickled_by_value(found if isinstance(found, EnvSpec) else env, thing, "env", changed)
     return Pickled(content), [f"env: {changed}. It is trained as it was passed, and stored so."]
 
 
@@ -67,16 +52,40 @@ def as_named(function: Any, key: str) -> tuple[str, list[str]]:
     if reference_to(function) is None and key != "policy.custom":
         return reference_for(_pickled(function, key), name), []
     reference = importable_name(function, key)
-    if changed := _changed_since_import(function, key):
-        return reference, [_from_the_file(key, changed, "it is stored by its name")]
-    return reference, []
+    if not (changed := _changed_since_import(function, key)):
+        return reference, []
+    if key == "policy.custom":
+        raise _differs_from_file(key, changed, "a policy keeps the source of its network")
+    reference = reference_for(_pickled_by_value(function, function, key, changed), name)
+    return reference, [f"{key}: {changed}. It is used as it was passed, and stored so."]
 
 
-def _from_the_file(key: str, changed: str, why: str) -> str:
-    """No error, since the difference is often only a cache or a counter that has been used."""
-    return (
-        f"{key}: {changed}. The run uses the file's version, since {why}. If you changed that on "
-        "purpose, stop the run and put the change into the file."
+def _pickled_by_value(sent: Any, thing: Any, key: str, changed: str) -> bytes:
+    """With the classes and functions of the user's modules, and of the one that defines `thing`."""
+    home = sys.modules.get(getattr(thing, "__module__", ""))
+    by_value = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if (is_own(module) or module is home) and module.__name__ == name and name not in by_value
+    ]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return _pickled(sent)
+    except InputError as error:
+        raise _differs_from_file(
+            key, changed, f"it cannot be pickled ({error.__cause__})"
+        ) from None
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _differs_from_file(key: str, changed: str, why: str) -> InputError:
+    return InputError(
+        f"{key}: {changed}, and the run cannot take it as it is, since {why}. Put the change into "
+        'the file, and give its name as text, such as "shop.py:Shop", to use the file\'s version.'
     )
 
 

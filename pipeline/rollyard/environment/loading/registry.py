@@ -18,6 +18,7 @@ from rollyard.core.errors import InputError
 from rollyard.environment.loading.constructors import EnvConfig, construct
 from rollyard.environment.loading.old_api import looks_like_an_env, with_current_api
 from rollyard.environment.loading.suites import adapted_spec
+from rollyard.environment.loading.switches import with_switches
 
 # For each suite's ids: the modules that register or run them, and what to install for those.
 _PROVIDERS = {
@@ -53,8 +54,10 @@ def find_spec(reference: str) -> EnvSpec:
                 importlib.import_module(module)
         if (adapted := adapted_spec(name)) is not None:
             return adapted
-    if registered(name) is None:
-        _load_plugins(name.rpartition("/")[0])
+    # An entry point named `__root__` may register ids in any namespace.
+    for namespace in (name.rpartition("/")[0], ""):
+        if registered(name) is None:
+            _load_plugins(namespace)
     return registered(name) or gymnasium.spec(name)  # which raises, with a suggestion
 
 
@@ -86,7 +89,9 @@ def is_known_everywhere(spec: EnvSpec) -> bool:
 
 def make_registered(spec: EnvSpec, config: EnvConfig, limit: int | None, vector_size: int) -> Any:
     """A vector env if `vector_size` is given, and otherwise a single one."""
-    options: dict[str, Any] = dict(config) | ({"max_episode_steps": limit} if limit else {})
+    entry: Any = spec.entry_point or spec.vector_entry_point
+    options = with_switches(entry if callable(entry) else load_env_creator(entry), config)
+    options |= {"max_episode_steps": limit} if limit else {}
     if vector_size:
         options = {"num_envs": vector_size} | options
         return gymnasium.make_vec(spec, vectorization_mode="vector_entry_point", **options)

@@ -20,6 +20,9 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from rollyard.config.places import START_FOLDER_VARIABLE, start_folder
+from rollyard.config.schema import Experiment
+from rollyard.config.scrubbed_output import scrubbed_pipe
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RollyardError, RunError
 from rollyard.environment.loading import kept_code
 
@@ -44,13 +47,21 @@ def call_in_new_process(env: str, function: Callable[..., Result], *arguments: A
 
     `env` is the name to report a crash under.
     """
-    with tempfile.TemporaryDirectory() as scratch:
+    settings = next((each.model_dump() for each in arguments if isinstance(each, Experiment)), {})
+    secrets = known_secrets(settings)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        scrubbed_pipe(1, secrets) as stdout,
+        scrubbed_pipe(2, secrets) as stderr,
+    ):
         request, reply = Path(scratch, "request"), Path(scratch, "reply")
         request.write_bytes(cloudpickle.dumps((function, arguments)))
         path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
         process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _ENTRY, path, scratch],
             env=os.environ | {START_FOLDER_VARIABLE: str(start_folder())},
+            stdout=stdout,
+            stderr=stderr,
         )
         try:
             while process.poll() is None and not reply.exists():
@@ -64,6 +75,7 @@ def call_in_new_process(env: str, function: Callable[..., Result], *arguments: A
             raise CrashError(f"env: {env} {_how_it_ended(process.returncode)}")
         result: Result = pickle.loads(reply.read_bytes())
     if isinstance(result, RollyardError):
+        result.args = (scrub(str(result), secrets),)
         raise result
     return result
 

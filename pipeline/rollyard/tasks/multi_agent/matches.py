@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.multi_agent.players import Contestant, RandomPlayer, player_for
 from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS
 
 Lineup = Mapping[str, Contestant]  # by agent
 # It is given each env's episode, as a place among the seeds, or -1 where none is running.

@@ -11,7 +11,7 @@ import numpy as np
 
 from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, ProcessLostError, RollyardError
 from rollyard.core.interfaces import Policy
 from rollyard.core.records import Checked, Evaluation, Plan
@@ -36,11 +36,11 @@ from rollyard.tasks.multi_agent.players import Contestant
 from rollyard.tasks.multi_agent.roster import Roster
 from rollyard.tasks.multi_agent.score import Result, Scorer
 from rollyard.tasks.single_agent.score import (
-    MAX_PARALLEL_ENVS,
     as_evaluation,
     is_clearly_better,
     mean_interval,
 )
+from rollyard.tasks.single_agent.scoring_envs import MAX_PARALLEL_ENVS
 from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
 if TYPE_CHECKING:
@@ -259,7 +259,9 @@ class MultiAgentTask(EnvTask):
             except ProcessLostError:
                 raise
             except RollyardError as error:  # a failed run would rank last, and so change a choice
-                failed[name] = scrub(str(error), secrets_in(self.experiment.model_dump()))[-1000:]
+                failed[name] = scrub(str(error), known_secrets(self.experiment.model_dump()))[
+                    -1000:
+                ]
         details = details_of(main)
         return replace(main, scenarios=scenarios, failed_scenarios=failed, _details=details)
 

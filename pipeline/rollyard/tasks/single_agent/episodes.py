@@ -7,14 +7,12 @@ import numpy as np
 
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
 from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.player import Player
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import RuleCaller
 from rollyard.seeds import Draws, generator
-
-# For an env that declares no time limit.
-DEFAULT_MAX_STEPS = 10_000
 
 # Maps (whether this is the first step, which envs are still running) to the envs' actions.
 Decide = Callable[[bool, np.ndarray], np.ndarray]

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,12 @@ class Examples:
         self._info = [INFO + key for key in dict.fromkeys(info_keys)][:_MOST_INFO_KEYS]
         self.episodes: list[dict[str, np.ndarray]] = []
 
-    def add(self, episode: Episode) -> None:
+    def start(self) -> Callable[[Episode], None]:
+        """Forget any earlier attempt. Returns what to call with each episode."""
+        self.episodes = []
+        return self._add
+
+    def _add(self, episode: Episode) -> None:
         if len(self.episodes) == _MOST_EPISODES:
             return
         steps = episode.steps

@@ -23,7 +23,7 @@ from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.core.errors import InputError, RunError
-from rollyard.core.records import Checked, Plan
+from rollyard.core.records import Checked, Plan, Refusal
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 from rollyard.environment.batch.base import EnvBatch, close_env
 from rollyard.environment.batch.python import PythonBatch
@@ -34,6 +34,8 @@ from rollyard.environment.checks.copies import (
     worthwhile_processes,
 )
 from rollyard.environment.checks.quick import Stopwatch, first_steps, quick_check
+from rollyard.environment.checks.repeats import order_notices
+from rollyard.environment.episode_order import DecidedBy
 from rollyard.environment.goals import why_it_is_no_goal_env
 from rollyard.environment.loading.constructors import Factory
 from rollyard.environment.loading.normalizing_wrappers import (
@@ -52,20 +54,17 @@ from rollyard.tasks.single_agent.fit import env_spec_of, require_fit, require_me
 from rollyard.tasks.single_agent.measures import check_objective
 from rollyard.tasks.single_agent.options import WithOptions
 from rollyard.tasks.single_agent.other_runs import policy_with_reward
-from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces, spaces_of
+from rollyard.tasks.single_agent.score import require_same_spaces, spaces_of
+from rollyard.tasks.single_agent.scoring_envs import MAX_PARALLEL_ENVS, AgentEnvs
 from rollyard.tasks.used_files import UsedFiles
 from rollyard.tasks.video import can_record
 
 EnvFactory = Factory | EnvSpec | None
 Source = TypeVar("Source", bound=EnvRecipe)
 _BASELINE_STEPS = 3
-_DOUBT = (
-    "The env does not repeat itself from a seed, and {}. If that is state of an episode, the "
-    "copies spoil each other: set resources.env_copies=one_per_process."
-)
+# How far into an episode the check looks for a sign that the seed does not decide it.
+_ORDER_SECONDS, _ORDER_STEPS = 0.05, 1000
 _COPIES_NOTICES = {
-    "any": _DOUBT,
-    "distinct_indices": _DOUBT,
     "one_per_process": "Each copy of the env gets a process of its own: in one process, {}.",
     "one_at_a_time": "One copy of the env is open at a time, since {}. Each evaluation closes the "
     "training copy, whose episode then restarts.",
@@ -105,8 +104,11 @@ def check_here(
             files.end_of_env()
             _check_learning(plan, found, envs)
             can_render = can_record(EnvSource.of(experiment, factory), envs.env)
+        found.require_no_refusal(plan)
         _take_size_of_vector_env(found, envs)
         _decide_copies(plan, found, factory)
+        _decide_order(found, factory, envs)
+        found.require_no_refusal(plan)
         source = EnvSource.of(found.experiment, factory)
         _check_other_configs(found.experiment, source, envs)
         if plan.kind == "tune":
@@ -180,9 +182,9 @@ def _notices_on(envs: EnvBatch, experiment: Experiment) -> dict[str, str]:
             f"the goals that it reaches by chance: try {fix}."
         )
     if asked and envs.time_limit and envs.time_limit < asked:
-        notices["max_episode_steps"] = (
-            f"max_episode_steps does nothing: the env has a TimeLimit of {envs.time_limit:,} steps "
-            "of its own. Raise that one."
+        notices["max_episode_steps"] = Refusal(
+            f"max_episode_steps: no episode would reach {asked:,} steps, since the env has a "
+            f"TimeLimit of {envs.time_limit:,} of its own. Raise that one, or leave this out."
         )
     return notices
 
@@ -257,6 +259,23 @@ def _decide_copies(plan: Plan, found: Checked, factory: EnvFactory) -> None:
         found.notices["copies"] = _COPIES_NOTICES[str(source.copies)].format(reason)
     if source.copies != "any":
         found.experiment = changed(experiment, {"resources.env_copies": source.copies}, "env")
+
+
+def _decide_order(found: Checked, factory: EnvFactory, envs: EnvBatch) -> None:
+    """Find `resources.env_has_cycle`. `envs` is the first batch, which has been closed."""
+    experiment = found.experiment
+    source = replace(EnvSource.of(experiment, factory), processes=1)
+    if source.is_standard:
+        return
+    if envs.kind == "vector":  # whether it can be scored at all
+        with contextlib.closing(AgentEnvs.to_report(source, 1, 0, _ORDER_STEPS)) as scoring:
+            order = scoring.order
+    else:
+        affordable = int(_ORDER_SECONDS / max(envs.env.quickest_step, 1e-9))
+        order = source.episode_order(max(_BASELINE_STEPS, affordable))
+    found.notices |= order_notices(source, order)
+    if order.decided_by is DecidedBy.CYCLE:
+        found.experiment = changed(experiment, {"resources.env_has_cycle": True}, "env")
 
 
 def _check_other_configs(experiment: Experiment, source: EnvSource, envs: EnvBatch) -> None:

@@ -13,10 +13,11 @@ from rollyard.data.reading import most_steps
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
 from rollyard.policy.policy import SingleAgentPolicy
-from rollyard.seeds import Draws, Episodes, episode_seeds, generator, global_generators_seeded
+from rollyard.seeds import Draws, Episodes, episode_seeds, generator
 from rollyard.tasks.recording import FILE_NAME, Recording, writing_into
 from rollyard.tasks.single_agent.episodes import Decide, acting, play
-from rollyard.tasks.single_agent.score import MAX_PARALLEL_ENVS, require_same_spaces
+from rollyard.tasks.single_agent.score import require_same_spaces
+from rollyard.tasks.single_agent.scoring_envs import AgentEnvs
 
 
 def record_episodes(
@@ -28,29 +29,35 @@ def record_episodes(
     sample: bool,
 ) -> Recording:
     seed, steps, total = experiment.seed, 0, 0.0
-    size = min(count, experiment.num_envs, MAX_PARALLEL_ENVS)
-    with (
-        writing_into(folder) as append,
-        global_generators_seeded(seed, Episodes.RECORDING),
-        contextlib.closing(source.plain_batch(size)) as envs,
-    ):
-        require_same_spaces(policy, envs, source)
-        if envs.encoder.images:
+    size, max_steps = min(count, experiment.num_envs), experiment.evaluation.max_steps
+    scoring = AgentEnvs.to_report(source, size, seed, max_steps, True, Episodes.RECORDING)
+
+    def player(envs: EnvBatch) -> Decide:
+        return acting(policy, envs, generator(seed, Draws.ACTIONS) if sample else None)
+
+    with writing_into(folder) as append, contextlib.closing(scoring):
+        require_same_spaces(policy, scoring.envs, source)
+        if scoring.envs.encoder.images:
             raise InputError("This env has images, which no offline algorithm here takes.")
-        decide = acting(policy, envs, generator(seed, Draws.ACTIONS) if sample else None)
-        for first in range(0, count, envs.size):
-            wave = range(first, min(first + envs.size, count))
-            append(table := _wave(envs, decide, experiment, wave))
-            steps, total = steps + len(table), total + table["reward"].to_numpy().sum()
-            if steps / wave.stop * count > (most := most_steps(envs.encoder)):
-                raise InputError(
-                    f"episodes: at {steps / wave.stop:,.0f} steps each, {count:,} are past a "
-                    f"dataset's limit of {most:,} steps. Record fewer."
-                )
+        seeds = scoring.order.in_laps(episode_seeds(seed, Episodes.RECORDING, range(count)))
+        bound = scoring.step_bound_for(player, seeds)
+        with scoring.for_a_player() as envs:
+            decide = player(envs)
+            for first in range(0, count, envs.size):
+                wave = seeds[first : first + envs.size]
+                append(table := _wave(envs, decide, wave, bound, first))
+                steps, total = steps + len(table), total + table["reward"].to_numpy().sum()
+                if (length := steps / (first + len(wave))) * count > most_steps(envs.encoder):
+                    raise InputError(
+                        f"episodes: at {length:,.0f} steps each, {count:,} are past a dataset's "
+                        f"limit of {most_steps(envs.encoder):,} steps. Record fewer."
+                    )
     return Recording((folder / FILE_NAME).resolve(), count, steps, float(total) / count)
 
 
-def _wave(envs: EnvBatch, decide: Decide, experiment: Experiment, episodes: range) -> pa.Table:
+def _wave(
+    envs: EnvBatch, decide: Decide, seeds: list[int], max_steps: int, first_episode: int
+) -> pa.Table:
     before, after = [], []
 
     def decide_and_keep(is_first_step: bool, running: np.ndarray) -> np.ndarray:
@@ -63,15 +70,14 @@ def _wave(envs: EnvBatch, decide: Decide, experiment: Experiment, episodes: rang
         reached = np.where(ended, envs.final_inputs.features, envs.inputs.features)
         after.append([part[running] for part in (envs.rewards, envs.terminated, reached)])
 
-    seeds = episode_seeds(experiment.seed, Episodes.RECORDING, episodes)
-    played = play(envs, decide_and_keep, seeds, experiment.evaluation.max_steps, after_step=keep)
+    played = play(envs, decide_and_keep, seeds, max_steps, after_step=keep)
     parts = [np.concatenate(part) for each in (before, after) for part in zip(*each, strict=True)]
     order = np.argsort(parts[0], kind="stable")
     places, features, actions, rewards, terminated, reached = (part[order] for part in parts)
     steps = np.concatenate([np.arange(length) for length in played.lengths])
     encoder = envs.encoder
     table = {
-        "episode": episodes.start + places,
+        "episode": first_episode + places,
         "step": steps,
         **columns.named(
             columns.observation_columns(encoder), columns.from_features(encoder, features)

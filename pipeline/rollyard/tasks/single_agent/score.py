@@ -1,7 +1,9 @@
 """The reported score: a policy on the plain env, beside a random one on the same seeds."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,11 @@ from gymnasium import Space
 from rollyard.config.goals import INFO, Objective, label_of
 from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import scrub, secrets_in
+from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, ProcessLostError, RollyardError
 from rollyard.core.interfaces import Policy
 from rollyard.core.records import Evaluation
-from rollyard.core.scores import EpisodeScore, ObjectiveScore, Score
+from rollyard.core.scores import EpisodeScore, Interval, ObjectiveScore, Score
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.meta import return_key
 from rollyard.environment.source import EnvSource
@@ -23,19 +25,22 @@ from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import Rule
 from rollyard.reports.statistics import mean_interval
-from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+from rollyard.seeds import Episodes
 from rollyard.tasks.single_agent.episodes import (
     Baseline,
-    Decide,
     acting_as_deployed,
     at_random,
 )
 from rollyard.tasks.single_agent.examples import Examples, best_median_worst
-from rollyard.tasks.single_agent.measures import CUT, Measured, check_objective, measure
+from rollyard.tasks.single_agent.measures import CUT, Measured, check_objective
+from rollyard.tasks.single_agent.scoring_envs import (
+    MAX_PARALLEL_ENVS,
+    THE_RETURN,
+    AgentEnvs,
+    PlayerFactory,
+)
 
-MAX_PARALLEL_ENVS = 16
 _MAX_COMPILED_ENVS = 256
-_THE_RETURN = Objective()
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 
@@ -48,7 +53,7 @@ def score(
     max_steps: int | None = None,
     num_envs: int = MAX_PARALLEL_ENVS,
     baseline: str | None = None,
-    objective: Objective = _THE_RETURN,
+    objective: Objective = THE_RETURN,
     with_all_info: bool = False,
     task_episodes: int = 0,
 ) -> Score:
@@ -56,24 +61,23 @@ def score(
 
     `task_episodes` is that of `meta`.
     """
-    seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
     plotted = [*objective.info_keys, *source.reading.info_keys]
+    keys = None if with_all_info or task_episodes else plotted
     examples = {name: Examples(plotted) for name in ("policy", "baseline")[: 2 if baseline else 1]}
-    envs = scoring_envs(policy, source, seed, min(episodes, num_envs), baseline)
-
-    def play_with(decide: Decide, name: str) -> Measured:
-        keys = None if with_all_info or task_episodes else plotted
-        with global_generators_seeded(seed, Episodes.REPORT):
-            return measure(envs, decide, seeds, max_steps, objective, keys, examples[name].add)
-
-    with contextlib.closing(envs):
-        played = play_with(deciding(policy, envs, source, seed), "policy")
-        with global_generators_seeded(seed, Episodes.REPORT):
-            random = measure(envs, at_random(envs, seed), seeds, max_steps, _THE_RETURN).returns
-        rival = None if baseline is None else play_with(Baseline(baseline, envs), "baseline")
+    scoring = scoring_envs(policy, source, seed, min(episodes, num_envs), max_steps, baseline)
+    with contextlib.closing(scoring):
+        player = player_of(policy, scoring, source, seed)
+        seeds, rival = scoring.seeds(episodes), None
+        played = scoring.measure(player, seeds, objective, keys, examples["policy"])
+        random = scoring.measure(partial(at_random, seed=seed), seeds).returns
+        if baseline is not None:
+            rule = partial(Baseline, baseline)
+            rival = scoring.measure(rule, seeds, objective, keys, examples["baseline"])
         # An override has had no check, and a key that the env never gives also sums to zero.
         if with_all_info and not all(played.columns[INFO + k].any() for k in objective.info_keys):
-            check_objective(envs, objective, max_steps)
+            with scoring.for_a_player() as envs:
+                check_objective(envs, objective, max_steps)
+    episodes, interval = len(seeds), scoring.interval
     table = {"episode": np.arange(episodes), "seed": np.array(seeds)} | played.columns
     table["random_return"] = random
     if rival is not None:
@@ -81,17 +85,16 @@ def score(
     return Score(
         episodes=episodes,
         return_mean=float(played.returns.mean()),
-        return_ci95=mean_interval(played.returns),
+        return_ci95=interval(played.returns),
         random_return_mean=float(random.mean()),
         episode_length_mean=float(played.lengths.mean()),
         episodes_cut=int(played.columns[CUT].sum()),
         baseline_return_mean=None if rival is None else float(rival.returns.mean()),
-        lead_over_baseline_ci95=(
-            None if rival is None else mean_interval(played.returns - rival.returns)
-        ),
+        lead_over_baseline_ci95=None if rival is None else interval(played.returns - rival.returns),
         sampled=policy.sampled,
-        objective=None if objective.is_the_return else objective_score(played, rival),
+        objective=None if objective.is_the_return else objective_score(played, rival, interval),
         adaptation=[_episode_score(played, rival, n + 1) for n in range(task_episodes)] or None,
+        remarks=scoring.remarks(episodes),
         _details={
             "table": {name: column.tolist() for name, column in table.items()},
             "examples": best_median_worst(played.values, seeds, examples),
@@ -108,23 +111,24 @@ def _episode_score(played: Measured, rival: Measured | None, number: int) -> Epi
 
 
 def scoring_envs(
-    policy: SingleAgentPolicy | Rule, source: EnvSource, seed: int, size: int, baseline: str | None
-) -> EnvBatch:
-    size = min(size, MAX_PARALLEL_ENVS)
-    with global_generators_seeded(seed, Episodes.REPORT):
-        # A rule may look at the envs themselves, so they must be in this process.
-        if baseline or isinstance(policy, Rule | OptionsPolicy):
-            return source.plain_batch(size)
-        return source.array_batch(size)
+    policy: SingleAgentPolicy | Rule,
+    source: EnvSource,
+    seed: int,
+    size: int,
+    max_steps: int | None,
+    baseline: str | None = None,
+) -> AgentEnvs:
+    has_rule = baseline is not None or isinstance(policy, Rule | OptionsPolicy)
+    return AgentEnvs.to_report(source, size, seed, max_steps, are_looked_at=has_rule)
 
 
-def deciding(
-    policy: SingleAgentPolicy | Rule, envs: EnvBatch, source: EnvSource, seed: int
-) -> Decide:
+def player_of(
+    policy: SingleAgentPolicy | Rule, scoring: AgentEnvs, source: EnvSource, seed: int
+) -> PlayerFactory:
     if isinstance(policy, Rule):
-        return Baseline(policy.given, envs, "the rule")
-    require_same_spaces(policy, envs, source)
-    return acting_as_deployed(policy, envs, seed)
+        return partial(Baseline, policy.given, key="the rule")
+    require_same_spaces(policy, scoring.envs, source)
+    return partial(acting_as_deployed, policy, seed=seed)
 
 
 def score_as_set(
@@ -152,39 +156,31 @@ def score_as_set(
         except ProcessLostError:
             raise
         except RollyardError as error:  # a failed run would rank last, and so change a choice
-            failed[name] = scrub(str(error), secrets_in(experiment.model_dump()))[-1000:]
+            failed[name] = scrub(str(error), known_secrets(experiment.model_dump()))[-1000:]
     return replace(main, scenarios=scenarios, failed_scenarios=failed)
 
 
 def quick_score(policy: SingleAgentPolicy, source: EnvSource, experiment: Experiment) -> Measured:
     """The policy alone, on the env's fastest version. It ranks trials, and is never reported."""
-    settings, seed = experiment.evaluation, experiment.seed
-    seeds = episode_seeds(seed, Episodes.REPORT, range(settings.episodes))
-    with global_generators_seeded(seed, Episodes.REPORT):
-        size = min(len(seeds), _MAX_COMPILED_ENVS)
-        with contextlib.closing(choosing_envs(source, experiment, size)) as envs:
-            decide = acting_as_deployed(policy, envs, seed)
-            return measure(envs, decide, seeds, settings.max_steps, experiment.objective)
+    episodes = experiment.evaluation.episodes
+    size = min(episodes, _MAX_COMPILED_ENVS)
+    with contextlib.closing(AgentEnvs.to_choose(source, size, experiment, Episodes.REPORT)) as envs:
+        player = partial(acting_as_deployed, policy, seed=experiment.seed)
+        return envs.measure(player, envs.seeds(episodes), experiment.objective)
 
 
-def choosing_envs(source: EnvSource, experiment: Experiment, size: int) -> EnvBatch:
-    """The env's fastest version that gives what the objective and any options read."""
-    in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
-    if experiment.options:
-        return source.plain_batch(in_python)
-    if experiment.objective.info_keys or experiment.objective.functions:
-        return source.array_batch(in_python)
-    return source.fastest_batch(size, in_python)
-
-
-def objective_score(played: Measured, rival: Measured | None) -> ObjectiveScore:
+def objective_score(
+    played: Measured,
+    rival: Measured | None,
+    interval: Callable[[np.ndarray], Interval] = mean_interval,
+) -> ObjectiveScore:
     objective, means = played.objective, played.means
     label = label_of(objective.measure)
     found = ObjectiveScore(
         name=label,
         is_minimized=objective.sign < 0,
         mean=means[label],
-        ci95=mean_interval(played.columns[label]),
+        ci95=interval(played.columns[label]),
         constraints={name: means[name] for name in map(label_of, objective.subject_to)},
         broken=objective.broken(means),
     )
@@ -193,7 +189,7 @@ def objective_score(played: Measured, rival: Measured | None) -> ObjectiveScore:
     return replace(
         found,
         baseline_mean=rival.means[label],
-        lead_over_baseline_ci95=mean_interval(played.values - rival.values),
+        lead_over_baseline_ci95=interval(played.values - rival.values),
         baseline_broken=objective.broken(rival.means),
     )
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from rollyard.core.interfaces import AlgorithmSpec, Task
+from rollyard.core.records import Refusal
 
 if TYPE_CHECKING:
     from rollyard.config.schema import Experiment
@@ -63,6 +64,19 @@ def kind_of_actions(decoder: ActionDecoder) -> str:
     if not decoder.num_continuous:
         return ONE_CHOICE if decoder.size == 1 else CHOICES
     return MIXED if decoder.num_options else CONTINUOUS
+
+
+def refusals_to_squash(algorithm: str, decoder: ActionDecoder) -> list[str]:
+    """For an algorithm that squashes its actions into their bounds."""
+    if not (unbounded := ", ".join(decoder.unbounded_fields())):
+        return []
+    return [
+        Refusal(
+            f"algorithm: {algorithm} squashes its actions into their bounds, and {unbounded} has "
+            "none of a usable size, so it would never leave a range of 2. Declare the bounds that "
+            "it needs in the action space, or use ppo."
+        )
+    ]
 
 
 def observation_bytes(envs: EnvBatch | Group) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from rollyard.core.interfaces import Policy
 from rollyard.core.records import Checked, Evaluation, Plan, Progress
 from rollyard.core.registry import ALGORITHMS, algorithms_with_param
 from rollyard.core.scores import Score
-from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
 from rollyard.environment.checks.copies import find_copies
 from rollyard.environment.checks.survey import Survey, survey
 from rollyard.environment.loading.separate_process import call_in_new_process
@@ -28,21 +29,20 @@ from rollyard.storage.journal import Event, Frontier, series
 from rollyard.storage.trials import value_text
 from rollyard.tasks.env_task import EnvTask
 from rollyard.tasks.single_agent import preflight
-from rollyard.tasks.single_agent.episodes import DEFAULT_MAX_STEPS, acting_as_deployed, play
-from rollyard.tasks.single_agent.measures import Measured, measure
+from rollyard.tasks.single_agent.episodes import acting_as_deployed, play
+from rollyard.tasks.single_agent.measures import Measured
 from rollyard.tasks.single_agent.options import load_options
 from rollyard.tasks.single_agent.score import (
-    MAX_PARALLEL_ENVS,
     as_evaluation,
-    choosing_envs,
-    deciding,
     is_clear,
     is_clearly_better,
+    player_of,
     quick_score,
     require_same_spaces,
     score_as_set,
     scoring_envs,
 )
+from rollyard.tasks.single_agent.scoring_envs import MAX_PARALLEL_ENVS, AgentEnvs
 from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
 from rollyard.tasks.single_agent.steps import play_with_steps
 from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
@@ -64,7 +64,7 @@ class SingleAgentTask(EnvTask):
         super().__init__(experiment, factory)
         self._settings = experiment.evaluation
         self._may_choose_sampling = self._settings.actions == "auto" and experiment.spec.can_sample
-        self._envs: EnvBatch | None = None
+        self._scoring: AgentEnvs | None = None
         self._options: Options | None = None
 
     def check(self, plan: Plan) -> Checked:
@@ -90,8 +90,8 @@ class SingleAgentTask(EnvTask):
     def open(self) -> dict[str, str]:
         take_worker_indices(self.experiment)
         self._source = EnvSource.of(self.experiment).beside_training(self.experiment)
-        with self._opened() as envs:
-            self._env_kind, self._time_limit = envs.kind, envs.time_limit
+        with self._opened() as scoring:
+            self._env_kind, self._time_limit = scoring.envs.kind, scoring.envs.time_limit
         return {"env_kind": self._env_kind}
 
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
@@ -99,18 +99,18 @@ class SingleAgentTask(EnvTask):
         assert isinstance(policy, SingleAgentPolicy)
         if self._settings.actions != "auto":
             policy = policy.with_sampling(self._settings.actions == "sampled")
-        with self._opened() as envs:
+        with self._opened() as scoring:
             if self.experiment.options and not isinstance(policy, OptionsPolicy):
-                policy = self._with_options(policy, envs)
-            require_same_spaces(policy, envs, self._source)
-            played = self._play(policy, envs)
+                policy = self._with_options(policy, scoring)
+            require_same_spaces(policy, scoring.envs, self._source)
+            played = self._play(policy, scoring)
             cost = int(played.lengths.sum())
             is_promising = training_return is not None and is_clear(
                 training_return - played.returns
             )
             if is_promising and self._may_choose_sampling:
                 sampling = policy.with_sampling(True)
-                with_sampling = self._play(sampling, envs)
+                with_sampling = self._play(sampling, scoring)
                 if is_clearly_better(with_sampling, played):
                     policy, played = sampling, with_sampling
         metrics = {
@@ -131,19 +131,18 @@ class SingleAgentTask(EnvTask):
         is_ruled_out &= experiment.objective.is_the_return
         if is_ruled_out and not (policy.sampled or trained_elsewhere or experiment.curriculum):
             return policy
-        with self._opened() as envs:
+        with self._opened() as scoring:
             for times in (1, _MORE_EPISODES):
-                sampled = self._play(policy.with_sampling(True), envs, times)
-                greedy = self._play(policy.with_sampling(False), envs, times)
+                sampled = self._play(policy.with_sampling(True), scoring, times)
+                greedy = self._play(policy.with_sampling(False), scoring, times)
                 is_better = is_clearly_better(sampled, greedy)
                 if is_better or sampled.values.mean() <= greedy.values.mean():
                     break
         return policy.with_sampling(is_better)
 
     def close(self) -> None:
-        if self._envs is not None:
-            envs, self._envs = self._envs, None
-            envs.close()
+        if self._scoring is not None:
+            self._scoring.close()
 
     def score(self, policy: Policy) -> Score:
         assert isinstance(policy, SingleAgentPolicy)
@@ -190,19 +189,20 @@ class SingleAgentTask(EnvTask):
         import pandas as pd
 
         seed, max_steps = self.experiment.seed, self._settings.max_steps
-        seeds = episode_seeds(seed, Episodes.REPORT, range(episodes))
         size = min(episodes, self.experiment.num_envs)
         with (
             self.outside_a_run() as source,
-            contextlib.closing(scoring_envs(player, source, seed, size, None)) as envs,
-            global_generators_seeded(seed, Episodes.REPORT),
+            contextlib.closing(scoring_envs(player, source, seed, size, max_steps)) as scoring,
         ):
-            decide = deciding(player, envs, source, seed)
-            played = play_with_steps(envs, decide, seeds, max_steps, None, with_observations=True)
-            tables = [
-                pd.DataFrame({"episode": number, "seed": episode.seed} | episode.steps)
-                for number, episode in enumerate(played)
-            ]
+            acting = player_of(player, scoring, source, seed)
+            seeds = scoring.seeds(max(episodes, self._settings.episodes))[:episodes]
+            bound = scoring.step_bound_for(acting, seeds)
+            with scoring.for_a_player() as envs:
+                played = play_with_steps(envs, acting(envs), seeds, bound, None, True)
+                tables = [
+                    pd.DataFrame({"episode": number, "seed": episode.seed} | episode.steps)
+                    for number, episode in enumerate(played)
+                ]
         return pd.concat(tables, ignore_index=True)
 
     def record_video(self, policy: Policy, file: Path) -> None:
@@ -222,7 +222,7 @@ class SingleAgentTask(EnvTask):
             return {}
         return {
             "endless": f"No episode has finished in {each:,} steps of each env. If the env can go "
-            "on for ever, set max_episode_steps. Evaluation cuts its episodes at "
+            "on for ever, set max_episode_steps. Evaluation cuts an endless episode at "
             f"{self._settings.max_steps or DEFAULT_MAX_STEPS:,} steps."
         }
 
@@ -248,13 +248,13 @@ class SingleAgentTask(EnvTask):
         missing = [key for key in experiment.info_metrics if not series(events, f"info/{key}/mean")]
         return warnings + [never_counted(key) for key in missing]
 
-    def _with_options(self, chooser: SingleAgentPolicy, envs: EnvBatch) -> OptionsPolicy:
+    def _with_options(self, chooser: SingleAgentPolicy, scoring: AgentEnvs) -> OptionsPolicy:
         """The trainer knows only the chooser."""
-        experiment = self.experiment
+        experiment, seeds = self.experiment, scoring.seeds(self._settings.periodic_episodes)
+        with scoring.for_a_player() as envs:
+            envs.reset(seeds[: envs.size])
         if self._options is None:
             self._options = load_options(experiment.options, envs.encoder.space, envs.decoder.space)
-        with global_generators_seeded(experiment.seed, Episodes.SELECTION):
-            envs.reset(episode_seeds(experiment.seed, Episodes.SELECTION, range(envs.size)))
         masked = envs.mask_source is not None  # which may show only in a reset's `info`
         return OptionsPolicy(
             envs.decoder.space, chooser, self._options, experiment.option_steps, masked
@@ -264,26 +264,25 @@ class SingleAgentTask(EnvTask):
         return EnvSource.of(self.experiment, self.factory).for_evaluation(self.experiment)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[EnvBatch]:
+    def _opened(self) -> Iterator[AgentEnvs]:
         """The envs stay open for the next time, unless training needs their place."""
-        if self._envs is None:
-            with global_generators_seeded(self.experiment.seed, Episodes.SELECTION):
-                size = min(self._settings.periodic_episodes, MAX_PARALLEL_ENVS)
-                self._envs = choosing_envs(self._source, self.experiment, size)
-        yield self._envs
+        if self._scoring is None:
+            size = min(self._settings.periodic_episodes, MAX_PARALLEL_ENVS)
+            self._scoring = AgentEnvs.to_choose(
+                self._source, size, self.experiment, Episodes.SELECTION
+            )
+        yield self._scoring
         if self._source.copies == "one_at_a_time":
             self.close()
 
-    def _play(self, policy: SingleAgentPolicy, envs: EnvBatch, times: int = 1) -> Measured:
-        seed, count = self.experiment.seed, times * self._settings.periodic_episodes
-        seeds = episode_seeds(seed, Episodes.SELECTION, range(count))
-        with global_generators_seeded(seed, Episodes.SELECTION):
-            decide = acting_as_deployed(policy, envs, seeds[0])
-            return measure(envs, decide, seeds, self._settings.max_steps, self.experiment.objective)
+    def _play(self, policy: SingleAgentPolicy, scoring: AgentEnvs, times: int = 1) -> Measured:
+        seeds = scoring.seeds(times * self._settings.periodic_episodes)
+        player = partial(acting_as_deployed, policy, seed=seeds[0])
+        return scoring.measure(player, seeds, self.experiment.objective)
 
 
 def record_video(policy: SingleAgentPolicy, source: EnvSource, file: Path, seed: int) -> None:
-    """Record the first of the episodes that `score` plays with this seed."""
+    """Record an episode on the first of the seeds that `score` plays with this seed."""
     with making_a_rendering_env(file):
         env = source.with_settings(render_mode="rgb_array").make()
     with (

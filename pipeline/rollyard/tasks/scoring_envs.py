@@ -1,0 +1,230 @@
+"""The envs that a score is played on, where every player meets the same distinct episodes."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from rollyard.core.errors import InputError
+from rollyard.core.scores import Interval
+from rollyard.environment.batch.tracing import (
+    DEFAULT_MAX_STEPS,
+    difference_in,
+    failures_left_for_later,
+    order_of,
+)
+from rollyard.environment.episode_order import DecidedBy, EpisodeOrder, Trace, digest_of
+from rollyard.environment.generators import draws_mark, shared_generators, torch_generator_kept
+from rollyard.reports.statistics import mean_interval
+from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+
+# An env without a time limit counts as endless once an episode has taken this many steps.
+LONGEST_EPISODE = 250_000
+_WITNESS_STEPS, _BLOCKS = 200, 5
+
+_REMARKS = {
+    DecidedBy.PAST: "The env's episodes depend on the earlier ones, and were not seen to come "
+    "round. So each player was given a new copy, and the score is that of the first {count:,} "
+    "episodes in a row. To be scored on all of them, let `reset` choose with self.np_random.",
+    DecidedBy.CHANCE: "The env does not repeat an episode from its seed, so each player met other "
+    "episodes, and another evaluation gives another score. The intervals allow for that.",
+}
+
+Batch = TypeVar("Batch", bound=Any)
+Result = TypeVar("Result")
+
+
+class ScoringEnvs(abc.ABC, Generic[Batch]):
+    """It finds out what decides the env's episodes when they are first asked for.
+
+    `open_batch` gives about that many copies, which must not reset themselves. `is_trusted` says
+    that the seed is known to decide. `max_steps` is the user's bound on an episode.
+    """
+
+    def __init__(
+        self,
+        open_batch: Callable[[int], Batch],
+        size: int,
+        seed: int,
+        purpose: Episodes,
+        max_steps: int | None,
+        is_trusted: bool,
+    ) -> None:
+        self._open_batch, self._size, self._seed, self._purpose = open_batch, size, seed, purpose
+        self._max_steps, self._may_be_longer = max_steps, max_steps is None
+        self._order = EpisodeOrder() if is_trusted else None
+        self._envs: Batch | None = None
+        self._episodes_started = 0  # by the one copy of a cycle
+        self._witness: int | None = None  # the digest of an episode, which must stay the same
+        self._needs_new_copies = False  # for each player
+
+    @abc.abstractmethod
+    def _trace(self, envs: Batch, seed: int, action_seed: int, steps: int, row: int = 0) -> Trace:
+        """The `Tracer` of one copy."""
+
+    @property
+    def envs(self) -> Batch:
+        if self._envs is None:
+            with self._seeded():
+                self._envs, self._episodes_started = self._open_batch(self._size), 0
+        return self._envs
+
+    @property
+    def order(self) -> EpisodeOrder:
+        if self._order is None:
+            with self._seeded():
+                self._order = self._find_order()
+        return self._order
+
+    @property
+    def step_bound(self) -> int:
+        return self._max_steps or self.envs.time_limit or DEFAULT_MAX_STEPS
+
+    def seeds(self, count: int) -> list[int]:
+        """Up to `count`, since a short cycle has no more episodes that differ."""
+        return self.order.to_score(episode_seeds(self._seed, self._purpose, range(count)))
+
+    def interval(self, samples: np.ndarray) -> Interval:
+        """For the mean of a number for each episode, allowing for what episodes have in common."""
+        decided_by, places = self.order.decided_by, np.arange(len(samples))
+        if decided_by is DecidedBy.PAST and self._size == 1:
+            return mean_interval(samples, places * _BLOCKS // len(samples))
+        if decided_by in (DecidedBy.SEED, DecidedBy.CYCLE):
+            return mean_interval(samples)
+        return mean_interval(samples, places % self._size)
+
+    def remarks(self, count: int) -> list[str]:
+        """What the reader of a score over `count` episodes has to know."""
+        text = _REMARKS.get(self.order.decided_by)
+        return [] if text is None else [text.format(count=count)]
+
+    @contextlib.contextmanager
+    def for_a_player(self) -> Iterator[Batch]:
+        """The copies as every other player gets them. Play them in the order of `seeds`."""
+        order = self.order
+        if self._needs_new_copies:
+            self.close()
+        envs = self.envs
+        if order.decided_by is DecidedBy.CYCLE:
+            envs.before_reset = self._skip_to_place
+        try:
+            with self._seeded():
+                yield envs
+        finally:
+            envs.before_reset = None
+
+    def play(
+        self,
+        seeds: Sequence[int],
+        play: Callable[[Batch, Sequence[int], int], Result],
+        cut_in: Callable[[Result], np.ndarray],
+        length_of: Callable[[Batch, int], int | None],
+    ) -> Result:
+        """`play(envs, seeds, step bound)`, which is repeated if it proves to have been unfair.
+
+        `cut_in` says which episodes met the bound. `length_of` plays one seed with the same player
+        for up to `LONGEST_EPISODE` steps, and gives None if that episode does not end.
+        """
+        while True:
+            with self.for_a_player() as envs:
+                result = play(envs, seeds, self.step_bound)
+                is_worn = self._is_worn()
+            if is_worn:
+                self._needs_new_copies, self._witness = True, None
+                continue
+            if not (self._may_be_longer and envs.time_limit is None and cut_in(result).any()):
+                return result
+            with self.for_a_player() as envs:
+                length = length_of(envs, seeds[int(cut_in(result).argmax())])
+            if length is None or length <= self.step_bound:
+                self._may_be_longer = False
+                return result
+            self._max_steps = min(4 * length, LONGEST_EPISODE)
+
+    def close(self) -> None:
+        """The next player gets new copies. What has been found out is kept."""
+        if self._envs is not None:
+            envs, self._envs = self._envs, None
+            envs.close()
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        with global_generators_seeded(self._seed, self._purpose), torch_generator_kept():
+            yield
+
+    def _find_order(self) -> EpisodeOrder:
+        envs, steps = self.envs, self.step_bound
+        if envs.kind == "compiled":
+            return EpisodeOrder()
+        if (shown := difference_in(partial(self._trace, envs), steps)) is None:
+            with failures_left_for_later():
+                return self._order_among_copies(envs, min(steps, _WITNESS_STEPS))
+            return EpisodeOrder()
+        size, self._size = envs.size, 1
+        self.close()
+        if self.envs.size > 1:
+            return self._order_of_vector_env(steps)
+        self.close()
+        order = order_of(self._open_one, shown, steps, self._trace)
+        self._size = size if order.decided_by is DecidedBy.CHANCE else 1
+        self._needs_new_copies = order.starts_anew
+        return order
+
+    def _open_one(self) -> Batch:
+        with self._seeded():
+            return self._open_batch(1)
+
+    def _order_among_copies(self, envs: Batch, steps: int) -> EpisodeOrder:
+        """The order of an env whose copies each repeat themselves."""
+        self._size = envs.size
+        shared = [] if envs.env is None else shared_generators(envs.env)
+        self._trace(envs, 0, 0, 0)
+        after_reset = draws_mark(shared)
+        witness = digest_of(self._trace(envs, 0, 0, steps))
+        steps_draw_together = draws_mark(shared) != after_reset
+        if envs.kind == "vector" or envs.size == 1:
+            self._witness = witness
+            return EpisodeOrder()
+        if witness != digest_of(self._trace(envs, 0, 0, steps, row=1)):
+            return EpisodeOrder(DecidedBy.COPY)
+        self._witness = witness
+        if steps_draw_together:  # side by side, one episode's luck would depend on the others
+            self._size = 1
+            self.close()
+        return EpisodeOrder()
+
+    def _order_of_vector_env(self, steps: int) -> EpisodeOrder:
+        """It insists on its size and resets its copies itself, so none can be led to a place."""
+        self._size, self._needs_new_copies, digests = self.envs.size, True, []
+        for row in (0, 0, 1):
+            digests.append([digest_of(self._trace(self.envs, n, n, steps, row)) for n in range(8)])
+            self.close()
+        if digests[0] != digests[1]:
+            return EpisodeOrder(DecidedBy.CHANCE, starts_anew=False)
+        if digests[0] == digests[2]:
+            raise InputError(
+                "env: the copies in this vector env ignore their seeds and all go through the same "
+                "episodes, so a score would count each of them several times. Name the single env "
+                "instead, or give the constructor an argument named num_envs."
+            )
+        return EpisodeOrder(DecidedBy.PAST)
+
+    def _is_worn(self) -> bool:
+        """Whether the copies have changed with use, as by a curriculum of the env's own."""
+        if self._witness is not None:
+            with failures_left_for_later():
+                steps = min(self.step_bound, _WITNESS_STEPS)
+                return self._witness != digest_of(self._trace(self.envs, 0, 0, steps))
+        return False
+
+    def _skip_to_place(self, seeds: Sequence[int]) -> None:
+        envs, order, (seed,) = self.envs, self.order, seeds
+        skips = (order.place_of(seed) - self._episodes_started) % order.length
+        self._episodes_started += skips + 1
+        envs.before_reset = None
+        for _ in range(skips):
+            self._trace(envs, seed, seed, order.steps_to_skip)
+        envs.before_reset = self._skip_to_place

@@ -1,0 +1,85 @@
+"""The envs that one agent is scored on."""
+
+from collections.abc import Callable, Sequence
+
+from rollyard.config.goals import Objective
+from rollyard.config.schema import Experiment
+from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.batch.tracing import trace
+from rollyard.environment.episode_order import Trace
+from rollyard.environment.source import EnvSource
+from rollyard.seeds import Episodes
+from rollyard.tasks.scoring_envs import LONGEST_EPISODE, ScoringEnvs
+from rollyard.tasks.single_agent.episodes import Decide, play
+from rollyard.tasks.single_agent.examples import Examples
+from rollyard.tasks.single_agent.measures import CUT, Measured, measure
+
+MAX_PARALLEL_ENVS = 16
+THE_RETURN = Objective()
+
+# It gives a player's way of acting in these envs, from the start of the player's random numbers.
+PlayerFactory = Callable[[EnvBatch], Decide]
+
+
+class AgentEnvs(ScoringEnvs[EnvBatch]):
+    @classmethod
+    def to_report(
+        cls,
+        source: EnvSource,
+        size: int,
+        seed: int,
+        max_steps: int | None = None,
+        are_looked_at: bool = False,
+        purpose: Episodes = Episodes.REPORT,
+    ) -> "AgentEnvs":
+        """The plain env. Copies that `are_looked_at`, as by a rule, must be in this process."""
+        source, size = source.for_whole_episodes(), min(size, MAX_PARALLEL_ENVS)
+        open_batch = source.plain_batch if are_looked_at else source.array_batch
+        return cls(open_batch, size, seed, purpose, max_steps, source.is_standard)
+
+    @classmethod
+    def to_choose(
+        cls, source: EnvSource, size: int, experiment: Experiment, purpose: Episodes
+    ) -> "AgentEnvs":
+        """The env's fastest version that gives what the objective and any options read."""
+        source, objective = source.for_whole_episodes(), experiment.objective
+
+        def open_batch(size: int) -> EnvBatch:
+            in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
+            if experiment.options:
+                return source.plain_batch(in_python)
+            if objective.info_keys or objective.functions:
+                return source.array_batch(in_python)
+            return source.fastest_batch(size, in_python)
+
+        max_steps = experiment.evaluation.max_steps
+        return cls(open_batch, size, experiment.seed, purpose, max_steps, source.is_standard)
+
+    def measure(
+        self,
+        player: PlayerFactory,
+        seeds: Sequence[int],
+        objective: Objective = THE_RETURN,
+        info_keys: Sequence[str] | None = (),
+        examples: Examples | None = None,
+    ) -> Measured:
+        def play_all(envs: EnvBatch, seeds: Sequence[int], max_steps: int) -> Measured:
+            on_episode = None if examples is None else examples.start()
+            return measure(envs, player(envs), seeds, max_steps, objective, info_keys, on_episode)
+
+        def length_of(envs: EnvBatch, seed: int) -> int | None:
+            played = play(envs, player(envs), [seed], LONGEST_EPISODE)
+            return None if played.cut[0] else int(played.lengths[0])
+
+        return self.play(seeds, play_all, lambda played: played.columns[CUT], length_of)
+
+    def step_bound_for(self, player: PlayerFactory, seeds: Sequence[int]) -> int:
+        """For a caller that can play its episodes only once."""
+        if self._may_be_longer and self.envs.time_limit is None:
+            self.measure(player, seeds[:1])
+        return self.step_bound
+
+    def _trace(
+        self, envs: EnvBatch, seed: int, action_seed: int, steps: int, row: int = 0
+    ) -> Trace:
+        return trace(envs, seed, action_seed, steps, row)
