@@ -124,7 +124,7 @@ def test_nested_spaces_have_a_column_for_each_number(tmp_path):
         ("8,1,", ",1,", "line 5: episode is empty"),
         ("0.25", "0,25", "line 3: there are 9 cells under 8 names"),
         ("obs_1", "speed", "lacks the columns obs_1, which this env needs. It has episode"),
-        ("terminated,", "done,", "lacks the columns terminated"),
+        ("terminated,truncated", "done,note", "lacks the columns terminated.*time limit"),
         ("truncated", "obs_2", "has the column obs_2, which this env's spaces have no place for"),
         ("truncated", "next_obs_0", "lacks the columns next_obs_1"),
         ("truncated", "reward", "has 2 columns named reward"),
@@ -163,8 +163,8 @@ def test_what_cannot_be_read_says_why(tmp_path, monkeypatch):
 
 def test_returns_stop_at_a_termination_and_lean_on_the_critic_elsewhere(tmp_path):
     sums, discounts, last = read(saved(tmp_path, LOG)).to_go(0.5)
-    assert (sums.tolist(), last.tolist()) == ([0.5, -2, 4, 0], [1, 1, 3, 3])
-    assert discounts.tolist() == [0, 0, 0.5, 1]
+    assert (sums.tolist(), last.tolist()) == ([0.5, -2, 8, 8], [1, 1, 3, 3])
+    assert discounts.tolist() == [0, 0, 0.25, 0.5]
     ahead = ["next_obs_0,next_obs_1", "0.25,2", ",", "5,6", "7,8"]
     dataset = read(
         saved(tmp_path, "\n".join(map(",".join, zip([HEADER, *ROWS], ahead, strict=True))))

@@ -184,7 +184,13 @@ def test_a_dataset_gives_the_transitions_that_it_logged(has_next, frames, her, t
     ):
         buffer.add(part, np.zeros(part.real.shape), env, math.inf)
     batch = drawn(buffer, n_step=3)
-    check_transitions(batch, frames, 3, has_masks=False)
-    whole = len(log) - (0 if has_next else log["truncated"].sum())
-    assert whole - 3 * (frames - 1) <= len(set(batch.rows)) <= whole
+    if has_next:
+        check_transitions(batch, frames, 3, has_masks=False)
     assert (batch.inputs.masks == (np.arange(3) == batch.decisions)).all()
+    # Each step is there once, with its reward and all its frames.
+    batch = drawn(buffer)
+    _, once = np.unique(batch.rows, return_index=True)
+    stacks = batch.inputs.features[once].reshape(-1, frames, 4)
+    assert sorted(stacks[:, -1].tolist()) == sorted(log.filter(regex="^obs").to_numpy().tolist())
+    assert (batch.rewards[once] == (time := stacks[:, -1, 1]) + 1).all()
+    assert (stacks[:, :, 1] == np.maximum(time[:, None] - np.arange(frames)[::-1], 0)).all()

@@ -11,7 +11,20 @@ from rollyard.environment.spaces.observations import Field, ObservationEncoder
 from rollyard.environment.spaces.structure import bounds_of, size_of
 
 FORMAT_VERSION, VERSION_KEY = 1, b"rollyard_dataset_version"
-REQUIRED = "reward", "terminated"
+
+# Each role's names: Rollyard's, and then those of D4RL, Tianshou, RLlib, Minari and SB3.
+ACTION, REWARD = ("action", "act"), ("reward", "rew")
+NEXT_OBS = "next_obs", "obs_next", "new_obs"
+TERMINATED = "terminated", "terminals", "terminal", "terminateds", "terminations", "termination"
+TRUNCATED = (
+    *("truncated", "timeouts", "timeout", "truncateds", "truncations", "truncation"),
+    *(f"{info}TimeLimit.truncated" for info in ("", "info.", "infos.")),
+)
+DONE = "done", "dones"
+MASK = (
+    *(f"{place}action_mask" for place in ("", "info.", "infos.", "obs.")),
+    *("action_masks", "mask", "masks", "obs.mask", "avail_actions", "available_actions"),
+)
 
 _SPELLINGS = {"observation": "obs", "observations": "obs", "actions": "action", "rewards": "reward"}
 
@@ -31,8 +44,15 @@ def loosely(name: str) -> str:
     return "_".join(_SPELLINGS.get(word, word) for word in words)
 
 
+def stem_of(name: str) -> str:
+    """The same for all the numbers of one array."""
+    return re.sub(r"(_\d+)+$", "", loosely(name))
+
+
 def may_hold_arrays(name: str) -> bool:
-    return loosely(name).startswith(("obs", "next_obs", "action"))
+    key = loosely(name)
+    is_action = key.startswith("action") or key.partition("_")[0] in ACTION
+    return is_action or key.startswith(("obs", *NEXT_OBS)) or key in map(loosely, MASK)
 
 
 def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Columns:
@@ -46,8 +66,8 @@ def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Colum
     return Columns(_names(root, encoder.others), *map(np.concatenate, zip(*parts, strict=True)))
 
 
-def action_columns(decoder: ActionDecoder) -> Columns:
-    return Columns(_names("action", decoder.fields), *decoder.scaling[2:])
+def action_columns(decoder: ActionDecoder, root: str = "action") -> Columns:
+    return Columns(_names(root, decoder.fields), *decoder.scaling[2:])
 
 
 def named(wanted: Columns, values: np.ndarray) -> dict[str, np.ndarray]:

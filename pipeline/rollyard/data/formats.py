@@ -13,7 +13,15 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from rollyard.core.errors import InputError
-from rollyard.data.columns import FORMAT_VERSION, REQUIRED, VERSION_KEY, loosely, may_hold_arrays
+from rollyard.data.columns import (
+    DONE,
+    FORMAT_VERSION,
+    REWARD,
+    TERMINATED,
+    VERSION_KEY,
+    loosely,
+    may_hold_arrays,
+)
 from rollyard.data.records import find_header
 from rollyard.data.sheet import NUMBER, Sheet
 
@@ -43,23 +51,31 @@ def _of_parquet(file: Path, most_rows: int) -> Sheet | None:
         table = opened.read()
     named = zip(table.column_names, table.columns, strict=True)
     parts = [part for name, column in named for part in _flat(name, column)]
-    flat = pa.table([column for _, column in parts], [name for name, _ in parts])
-    return Sheet(file, flat, range(1, table.num_rows + 1), "row")
+    kept = [(name, column) for name, column in parts if column is not None]
+    flat = pa.table([column for _, column in kept], [name for name, _ in kept])
+    lists = [name for name, column in parts if column is None]
+    return Sheet(file, flat, range(1, table.num_rows + 1), "row", lists)
 
 
-def _flat(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray]]:
-    """A column for each field of a struct, and for each element of a list, however nested."""
+def _flat(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray | None]]:
+    """A column for each field of a struct, and for each element of a list, however nested.
+
+    None stands for a column of lists or maps that no observation, action or mask could be.
+    """
     if pa.types.is_struct(column.type):
         for field, part in zip(column.type, column.flatten(), strict=True):
             yield from _flat(f"{name}.{field.name}", part)
     elif isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        # Elsewhere a list may be of any length, and is not needed.
-        if may_hold_arrays(name):
-            elements: list[tuple[str, pa.ChunkedArray]] = []
+        if not may_hold_arrays(name):
+            yield name, None
+        else:
+            elements: list[tuple[str, pa.ChunkedArray | None]] = []
             for index in range(pc.max(pc.list_value_length(column)).as_py() or 0):
                 one = pc.list_slice(column, index, index + 1, return_fixed_size_list=True)
                 elements += _flat(name, pc.list_element(one, 0))
             yield from ((f"{name}_{index}", each) for index, (_, each) in enumerate(elements))
+    elif pa.types.is_nested(column.type):
+        yield name, None
     elif pa.types.is_dictionary(column.type):
         yield from _flat(name, column.cast(column.type.value_type))
     else:
@@ -80,7 +96,8 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     header, places = next(reader), list[int]()
     for number, cells in enumerate(csv.reader(lines[:start], delimiter=delimiter), 1):
-        reward = dict(zip(map(loosely, header), cells, strict=False)).get("reward", "")
+        row = dict(zip(map(loosely, header), cells, strict=False))
+        reward = next((row[name] for name in REWARD if name in row), "")
         if len(cells) == len(header) and re.match(NUMBER, reward.strip(" []").lower()):
             raise InputError(
                 f"{file}, line {number}: this row stands above the names of the columns, which "
@@ -105,11 +122,11 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
         if len(places) > most_rows:
             return None
     columns = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(header))]
-    return Sheet(file, pa.table(columns, header), places, "line")
+    return Sheet(file, pa.table(columns, header), places, "line", [])
 
 
 def _header_of(file: Path, lines: list[str]) -> tuple[int, str]:
-    if (best := find_header(lines, {"episode", *REQUIRED}, loosely)) is None:
+    if (best := find_header(lines, {"episode", *REWARD, *TERMINATED, *DONE}, loosely)) is None:
         raise InputError(
             f"{file} has no line that names its columns, such as "
             "episode,obs_0,obs_1,action,reward,terminated. Add one at the top."

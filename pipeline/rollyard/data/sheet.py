@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollyard.core.errors import InputError
-from rollyard.data.columns import loosely, may_hold_arrays
+from rollyard.data.columns import REWARD, loosely, may_hold_arrays
 
 _MINUS = "\N{MINUS SIGN}"  # as spreadsheets write it in some languages
 NUMBER = rf"^[-+{_MINUS}]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?$"
@@ -20,9 +20,15 @@ _AROUND_THE_NUMBERS = re.compile(r"(dtype|device|shape)=(\(.*?\)|[^,)]*)|[\w.]+\
 
 
 class Sheet:
-    """`places` numbers its rows as the user sees them, by `unit`: "line" or "row"."""
+    """`places` numbers its rows as the user sees them, by `unit`: "line" or "row".
 
-    def __init__(self, file: Path, table: pa.Table, places: Sequence[int], unit: str) -> None:
+    `lists` names the file's columns that are not in the table, since they hold no plain values.
+    """
+
+    def __init__(
+        self, file: Path, table: pa.Table, places: Sequence[int], unit: str, lists: Sequence[str]
+    ) -> None:
+        self.lists = lists
         self.file, self.size, self.notices = file, table.num_rows, list[str]()
         self._places, self._unit = places, unit
         self._printed: set[str] = set()  # columns from printed arrays, which have decimal points
@@ -66,19 +72,40 @@ class Sheet:
             shown = "empty" if value is None or not str(value).strip() else f"{value!r:.80}"
             raise self.error(row, f"{name} is {shown}, and must be {expected}.")
 
-    def labels(self, name: str, may_be_empty: bool = False) -> np.ndarray:
-        """A number for each distinct value, in the order of their first rows."""
-        text = _plain(self._table.column(self.find(name)).cast(pa.string()))
-        if not may_be_empty:
-            self.require(name, ~np.isin(text.to_numpy(), ("", "nan")), "its number or its name")
-        labels: np.ndarray = text.combine_chunks().dictionary_encode().indices.to_numpy()
-        return labels
+    def is_blank(self, index: int) -> bool:
+        return self.labels_at(index)[1] == [""]
+
+    def labels(self, name: str) -> tuple[np.ndarray, list[str]]:
+        """`labels_at` for a column in which no cell may be empty."""
+        labels, values = self.labels_at(self._index_of(name))
+        self.require(name, ~np.isin(values, ("", "nan"))[labels], "its number or its name")
+        return labels, values
+
+    def labels_at(self, index: int) -> tuple[np.ndarray, list[str]]:
+        """Each row's index among the distinct values, and those in order of appearance."""
+        try:
+            text = _plain(self._table.column(index).cast(pa.string()))
+        except pa.ArrowException:  # bytes that are no text
+            text = pa.chunked_array([list(map(str, self._table.column(index).to_pylist()))])
+        encoded = text.combine_chunks().dictionary_encode()
+        return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+
+    def flags(self, name: str, may_be_empty: bool = False) -> np.ndarray:
+        values = self.numbers(name)
+        fits = (values == 0) | (values == 1)
+        if may_be_empty:
+            labels, texts = self.labels_at(self._index_of(name))
+            fits |= np.isin(texts, ("", "nan"))[labels]
+        self.require(name, fits, "true or false, or 1 or 0")
+        flags: np.ndarray = values == 1
+        return flags
 
     def numbers(self, name: str) -> np.ndarray:
         """A column as float64, with NaN for any cell that is not a number."""
-        index = self.find(name)
-        assert index is not None
-        column = self._table.column(index)
+        return self.numbers_at(self._index_of(name))
+
+    def numbers_at(self, index: int) -> np.ndarray:
+        column, name = self._table.column(index), self.names[index]
         if pa.types.is_string(column.type):
             text = _plain(column)
             for word, digit in _WORDS.items():
@@ -91,9 +118,14 @@ class Sheet:
             raise InputError(f"{self.file}: {name} holds {column.type}, not numbers.") from None
         return values
 
+    def _index_of(self, name: str) -> int:
+        index = self.find(name)
+        assert index is not None
+        return index
+
     def _spread(self, name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray]]:
         """A column for each element where the cells are printed arrays, as pandas saves them."""
-        is_reward = loosely(name) == "reward"
+        is_reward = loosely(name) in REWARD
         if not (
             (is_reward or may_hold_arrays(name))
             and pa.types.is_string(column.type)

@@ -1,4 +1,4 @@
-"""What Rollyard needs of RLlib's learners: their whole state, their metrics, and two fixes."""
+"""What Rollyard needs of RLlib's learners: their whole state, metrics, masks and two fixes."""
 
 import contextlib
 import math
@@ -11,6 +11,8 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rollyard.core.errors import RunError
+
+MASKS = "action_masks"  # the column of a batch
 
 _HUGE = 1e10
 # Tensors that these learners adapt, and leave out of their own state.
@@ -106,3 +108,20 @@ class _VtraceFixes:
 
 def with_vtrace_fixes(learner_class: type) -> type:
     return type(learner_class.__name__, (_VtraceFixes, learner_class), {})
+
+
+class _Masks:
+    """For BC and MARWIL: that the logs lack a forbidden action says nothing against that action."""
+
+    def compute_loss_for_module(self, *, batch: Any, fwd_out: Any, **arguments: Any) -> Any:
+        outputs, masks = fwd_out[Columns.ACTION_DIST_INPUTS], batch[MASKS].bool()
+        # The logits of the choices come first, and any means and deviations after them.
+        forbidden = torch.nn.functional.pad(~masks, (0, outputs.shape[1] - masks.shape[1]))
+        masked = dict(fwd_out) | {
+            Columns.ACTION_DIST_INPUTS: outputs.masked_fill(forbidden, -_HUGE)
+        }
+        return super().compute_loss_for_module(batch=batch, fwd_out=masked, **arguments)  # type: ignore[misc]
+
+
+def with_masks(learner_class: type) -> type:
+    return type(learner_class.__name__, (_Masks, learner_class), {})

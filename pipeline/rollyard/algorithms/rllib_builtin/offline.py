@@ -55,11 +55,15 @@ class OfflineTrainer(Trainer):
             isinstance(params, RewardedParams) and params.normalize_rewards,
         )
         self._has_q_network = has_q_network
-        self._usable = data.with_next() if self._has_q_network else np.arange(len(data.rewards))
+        if has_q_network:
+            self._has_no_future = data.has_no_future()
         if experiment.algorithm == "marwil":
             self._to_go = data.to_go(gamma)
         seed_torch(experiment.seed)
         config = build_config(experiment, envs.decoder)
+        self._learns_under_masks = self._masked and not data.masks.all()
+        if self._learns_under_masks:
+            config.learners(learner_class=learners.with_masks(config.learner_class))
         self.learner = config.build_learner(spaces={DEFAULT_MODULE_ID: flat_spaces(*self._coders)})
 
     def train_until(self, step: int) -> Progress:
@@ -68,7 +72,7 @@ class OfflineTrainer(Trainer):
         rng = generator(experiment.seed, Draws.MINIBATCHES, self._steps)
         with learners.divergence_named(self.learner):
             while self._steps < step:
-                batch = SampleBatch(self._minibatch(rng.choice(self._usable, size)))
+                batch = SampleBatch(self._minibatch(rng.choice(len(self._data.rewards), size)))
                 self._steps += size
                 steps = {keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: self._steps}
                 report = self.learner.update(batch=batch.as_multi_agent(), timesteps=steps)
@@ -107,9 +111,11 @@ class OfflineTrainer(Trainer):
             decisions = decisions.clip(-_WITHIN_BOUNDS, _WITHIN_BOUNDS)
             batch[Columns.NEXT_OBS] = scales.standardize(data.next_features[rows])
             batch[Columns.REWARDS] = (data.rewards[rows] / scales.reward).astype(np.float32)
-            batch[Columns.TERMINATEDS] = data.terminated[rows]
+            batch[Columns.TERMINATEDS] = self._has_no_future[rows]
         elif self._experiment.algorithm == "marwil":
             batch[Columns.VALUE_TARGETS] = self._returns(rows)
+        if self._learns_under_masks:
+            batch[learners.MASKS] = data.masks[rows]
         return batch | {Columns.ACTIONS: flat_actions(self._coders[1], decisions)}
 
     @torch.no_grad()

@@ -173,7 +173,8 @@ class OfflineSpec(RllibSpec):
         super().check_settings(experiment)
 
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
-        from rollyard.data.reading import read_dataset_with_notices  # pyarrow is slow to import
+        # pyarrow is slow to import
+        from rollyard.data.reading import check_masks, read_dataset_with_notices
 
         notices, path = super().check_on(experiment, envs), str(experiment.dataset)
         dataset, of_dataset = read_dataset_with_notices(path, envs.encoder, envs.decoder)
@@ -182,7 +183,8 @@ class OfflineSpec(RllibSpec):
                 f"dataset: {self.name} needs to know where steps lead, and every episode here is "
                 "one step that is cut short. Add the next_obs columns."
             )
-        return notices + of_dataset
+        of_masks = check_masks(dataset, envs.mask_source is not None, experiment.action_masks)
+        return notices + of_dataset + of_masks
 
 
 def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
