@@ -13,6 +13,7 @@ from rollyard.config.tags import Tags
 from rollyard.core.errors import InputError
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.storage.bucket import Bucket
+from rollyard.storage.dependents import dependents_in_bucket, dependents_on_disk
 from rollyard.storage.files import write_whole
 from rollyard.storage.finding import fetched
 from rollyard.storage.mirror import require_idle
@@ -85,6 +86,7 @@ def delete(location: str, confirm: Callable[[str], bool]) -> None:
             if is_in_use(copy.path):
                 raise still_running(location)
             stack.enter_context(owned(copy.path))
+        _require_unneeded(location, copies)
         with variables_set(_MLFLOW_VARIABLES):
             from rollyard.tracking.mlflow_edits import edited
 
@@ -101,6 +103,16 @@ def delete(location: str, confirm: Callable[[str], bool]) -> None:
             # If this is cut short, what is left must not pass for a run.
             copy.manifest_file.unlink()
             shutil.rmtree(copy.path)
+
+
+def _require_unneeded(location: str, copies: list[RunFolder]) -> None:
+    dependents = dependents_in_bucket(location) if is_address(location) else {}
+    for copy in copies:
+        dependents |= dependents_on_disk(copy)
+    if dependents:
+        lines = (f"  {run} ({', '.join(dict.fromkeys(keys))})" for run, keys in dependents.items())
+        first = "Nothing is deleted, since these runs need it. Delete them first:"
+        raise InputError("\n".join([first, *lines]))
 
 
 class _Found(NamedTuple):

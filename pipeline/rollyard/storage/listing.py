@@ -48,19 +48,19 @@ def list_runs(storage: str) -> list[dict[str, Any]]:
     if is_address(storage):
         bucket = Bucket(storage)
         with bucket.explained("read"), ThreadPoolExecutor(16) as pool:
-            rows = pool.map(functools.partial(_row_in_bucket, bucket), folders_in_bucket(bucket))
+            rows = pool.map(functools.partial(row_in_bucket, bucket), folders_in_bucket(bucket))
             found = [row for row in rows if row is not None]
     else:
         folder = lasting_path(storage)
         is_a_run = RunFolder(folder).manifest_file.is_file()
         found = [
-            _row_on_disk(each.path)
+            row_on_disk(each.path)
             for each in ([RunFolder(folder)] if is_a_run else runs_under(folder))
         ]
     return sorted(found, key=lambda row: row["started"] or 0)
 
 
-def _row_on_disk(folder: Path) -> dict[str, Any]:
+def row_on_disk(folder: Path) -> dict[str, Any]:
     def read(name: str, last: int | None) -> bytes | None:
         try:
             with (folder / name).open("rb") as stream:
@@ -73,7 +73,7 @@ def _row_on_disk(folder: Path) -> dict[str, Any]:
     return _row(str(folder), read, lambda: is_in_use(folder))
 
 
-def _row_in_bucket(bucket: Bucket, folder: str) -> dict[str, Any] | None:
+def row_in_bucket(bucket: Bucket, folder: str) -> dict[str, Any] | None:
     if bucket.read(f"{folder}/{MANIFEST_FILE}") is None:
         return None
     return _row(
