@@ -1,14 +1,52 @@
 """How Rollyard's own numba functions are compiled and cached."""
 
+import atexit
+import contextlib
 import functools
 import hashlib
+import os
+import shutil
+import stat
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _TemporaryCacheLocator(caching.UserWideCacheLocator):
+    """Numba's last resort, where neither a source's folder nor the user's can be written to.
+
+    Without one, any function with `cache=True` fails at import, also in the user's own env.
+    """
+
+    def __init__(self, py_func: Any, py_file: str) -> None:
+        super().__init__(py_func, py_file)
+        self._subfolder = self.get_suitable_cache_subpath(py_file)
+
+    def get_cache_path(self) -> str:
+        return str(_private_folder() / self._subfolder)
+
+
+caching.CacheImpl._locator_classes.append(_TemporaryCacheLocator)
+
+
+@functools.cache
+def _private_folder() -> Path:
+    """A cache is code, so the folder that a user's processes share must be that user's alone."""
+    folder = Path(tempfile.gettempdir(), f"rollyard-kernels-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77:
+            return folder
+    own = tempfile.mkdtemp(prefix="rollyard-kernels-")
+    atexit.register(shutil.rmtree, own, ignore_errors=True)
+    return Path(own)
 
 
 @functools.cache

@@ -38,8 +38,9 @@ def open_client(uri: str) -> MlflowClient:
             if is_new:
                 write_whole(file, _empty_store().read_bytes())
         client = MlflowClient(uri)
-        if is_new and not _empty_store().exists():
-            _keep_as_empty_store(file)
+        with contextlib.suppress(OSError, sqlite3.Error):
+            if is_new and not _empty_store().exists():
+                _keep_as_empty_store(file)
         client.search_experiments(max_results=1)
         follow_artifacts(file)
     return client
@@ -52,7 +53,6 @@ def _empty_store() -> Path:
 
 def _keep_as_empty_store(new: Path) -> None:
     with (
-        contextlib.suppress(OSError, sqlite3.Error),
         contextlib.closing(sqlite3.connect(new)) as source,
         contextlib.closing(sqlite3.connect(":memory:")) as copy,
     ):

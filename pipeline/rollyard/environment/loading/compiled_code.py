@@ -16,6 +16,8 @@ import numba
 import numpy as np
 from numba.extending import is_jitted
 
+import rollyard.kernels  # noqa: F401  (it gives numba a cache for files in read-only folders)
+
 # Numba has its own versions of their functions, and its cache already depends on numba's version.
 _LIBRARIES = ("builtins", "cmath", "math", "numba", "numpy", "operator", "_operator", "random")
 _PLAIN = (int, float, complex, str, bytes, np.generic, type(None), type(Ellipsis))
@@ -30,7 +32,7 @@ class _UnknownValueError(Exception):
 def jitted(function: FunctionType) -> Any:
     """With bounds checks, and cached on disk wherever that is safe."""
     module = sys.modules.get(function.__module__)  # loading from the cache imports it
-    # Numba raises a RuntimeError for a function that has no file, or no folder to write to.
+    # Numba raises a RuntimeError for a function that has no file.
     with contextlib.suppress(_UnknownValueError, RuntimeError):
         if module is not None and vars(module) is getattr(function, "__globals__", None):
             text = "\n".join([np.__version__, function.__module__, *_of_function(function, set())])
