@@ -1,9 +1,10 @@
 """A folder in an object store: S3 or Google Cloud Storage, through pyarrow."""
 
 import contextlib
+import functools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import parse_qsl, quote, unquote
@@ -13,6 +14,8 @@ from rollyard.core.errors import InputError
 
 _GCS_RETRY_SECONDS = 5
 _PART_BYTES = 2**23
+_ANSWER_SECONDS = 10
+_SLOWEST_COPY = 2**22  # bytes a second, within the store
 _LARGEST_MOVE = 5 * 2**30  # on S3
 _DRAFT_SUFFIX = ".rollyard-draft"
 
@@ -44,9 +47,11 @@ class Bucket:
         self._secrets = [unquote(part) for part in login.split(":", 1) if part]
         self._root, _, options = place.partition("?")
         self._root, self._selector = self._root.rstrip("/"), fs.FileSelector
+        self._s3: Callable[..., Any] | None = None
         with self.explained("open"):
             if scheme == "s3":
-                self._files = _s3(names_in(address)[0], self._secrets, dict(parse_qsl(options)))
+                self._s3 = _s3(names_in(address)[0], self._secrets, dict(parse_qsl(options)))
+                self._files = self._s3(request_timeout=_ANSWER_SECONDS)
             else:
                 uri = quote(address, safe="/:@?&=%")
                 if "retry_limit_seconds=" not in options:  # its default is 15 minutes
@@ -93,13 +98,16 @@ class Bucket:
         target = draft = f"{self._root}/{name}"
         if _PART_BYTES < size <= _LARGEST_MOVE and not has_checksums:
             draft = target + _DRAFT_SUFFIX
-        first = source.read(min(size, _PART_BYTES))
-        with self._files.open_output_stream(draft, None) as stream:
+        files, first = self._files, source.read(min(size, _PART_BYTES))
+        if self._s3 is not None and size > _PART_BYTES:
+            # The store may be silent while it joins the parts, and while it copies for a rename.
+            files = self._s3(request_timeout=_ANSWER_SECONDS + size / _SLOWEST_COPY)
+        with files.open_output_stream(draft, None) as stream:
             stream.write(first)
             for sent in range(_PART_BYTES, size, _PART_BYTES):
                 stream.write(source.read(min(size - sent, _PART_BYTES)))
         if draft != target:
-            self._files.move(draft, target)
+            files.move(draft, target)
 
     def download(self, names: list[str], folder: Path) -> None:
         """Each file appears only once it is whole. One that has been deleted is left out."""
@@ -131,8 +139,11 @@ class Bucket:
             ) from None
 
 
-def _s3(bucket: str, keys: list[str], options: dict[str, str]) -> Any:
-    """Pyarrow's `from_uri` is not used, since it waits for minutes on a server that hangs."""
+def _s3(bucket: str, keys: list[str], options: dict[str, str]) -> Callable[..., Any]:
+    """Opens the file system, given its `request_timeout`.
+
+    Pyarrow's `from_uri` is not used, since it waits for minutes on a server that hangs.
+    """
     from pyarrow import fs
 
     def given(option: str, *variables: str) -> str | None:
@@ -146,13 +157,13 @@ def _s3(bucket: str, keys: list[str], options: dict[str, str]) -> Any:
         )
     if endpoint:
         region = region or "us-east-1"
-    return fs.S3FileSystem(
+    return functools.partial(
+        fs.S3FileSystem,
         **dict(zip(("access_key", "secret_key"), keys, strict=False)),
         region=region or fs.resolve_s3_region(bucket),
         endpoint_override=endpoint,
         scheme=scheme,
         background_writes=False,  # or a large file's parts would pile up in memory
         connect_timeout=5,
-        request_timeout=10,
         retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=2),
     )
