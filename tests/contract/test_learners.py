@@ -15,13 +15,7 @@ from rollyard.rllib import PPOConfig
 from rollyard.sampling.rollout import Rollout
 from tests.trials import trial_of
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        any(link.isup and name != "lo" for name, link in psutil.net_if_stats().items()),
-        reason="torch's rendezvous would listen beyond loopback; run this under `unshare --net`",
-    ),
-]
+pytestmark = pytest.mark.slow
 
 
 def states(algorithm):
@@ -32,6 +26,14 @@ def states(algorithm):
         return np.concatenate([snapshot.weights, *snapshot.constants, *moments])
 
     return [reply.get() for reply in algorithm.learner_group.foreach_learner(state)]
+
+
+def addresses_listened_on(algorithm):
+    """By Ray's worker, torch's rendezvous and Gloo, in all the learners."""
+    replies = algorithm.learner_group.foreach_learner(lambda _: os.getpid())
+    sockets = [each for reply in replies for each in psutil.Process(reply.get()).net_connections()]
+    listening = (each for each in sockets if each.status == psutil.CONN_LISTEN)
+    return {each.laddr.ip.removeprefix("::ffff:") for each in listening}
 
 
 def test_replicas_stay_identical_and_make_the_update_of_one_learner():
@@ -51,6 +53,7 @@ def test_replicas_stay_identical_and_make_the_update_of_one_learner():
         np.testing.assert_allclose(first, states(alone)[0], rtol=1e-3, atol=2e-5)
         assert np.abs(first - before).max() > 0.1
         assert two == pytest.approx(one, rel=1e-3, abs=1e-5)
+        assert addresses_listened_on(team) == {"127.0.0.1"}
     finally:
         alone.stop()
         team.stop()

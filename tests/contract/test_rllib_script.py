@@ -195,10 +195,6 @@ def test_a_remote_evaluation_runner_plays_the_current_policy(build):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    any(link.isup and name != "lo" for name, link in psutil.net_if_stats().items()),
-    reason="torch's rendezvous listens on every interface; .ci/run gives it loopback alone",
-)
 def test_a_remote_learner_makes_the_same_updates(build):
     local, remote = build(cart_pole()), build(cart_pole().learners(num_learners=1))
     for _ in range(3):

@@ -53,8 +53,9 @@ def local_ray(
         token.write_text(secrets.token_hex(32))
         lasting = {"RAY_TMPDIR": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token)}
         for_workers = {
-            "HOME": str(Path.home()),
+            "HOME": os.path.expanduser("~"),  # noqa: PTH111  (`Path.home` raises if there is none)
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
             **worker_variables,
         }
         patient = {name: value for name, value in _PATIENCE.items() if name not in os.environ}

@@ -1,20 +1,16 @@
 """Learners and env runners as Ray actors."""
 
 import contextlib
-import socket
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
-
-import ray
-import torch
-import torch.distributed
 
 from rollyard.algorithms.language.groups import Group, recipe_of
 from rollyard.algorithms.language.learner import Learner, Recipe
 from rollyard.config.schema import Experiment
 from rollyard.nn.devices import Learners, training_device
 from rollyard.nn.language.loading import CPU
+from rollyard.sampling import rendezvous
 from rollyard.sampling.actors import Actors
 from rollyard.tasks.language.spec import ModelCall
 
@@ -85,22 +81,10 @@ class _Member:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
 
-    def listen(self) -> tuple[str, int] | None:
-        """The first learner holds the rendezvous. Left to torch, it listens on every interface."""
-        if self._rank:
-            return None
-        self._server = socket.create_server((ray.util.get_node_ip_address(), 0))
-        host, port = self._server.getsockname()[:2]
-        return host, port
+    def listen(self) -> rendezvous.Address | None:
+        return None if self._rank else rendezvous.listen()
 
-    def join(self, address: tuple[str, int], recipe: Recipe, has_gpu: bool) -> None:
-        device, is_first = training_device(has_gpu), self._rank == 0
-        listening = self._server.detach() if is_first else None
-        store = torch.distributed.TCPStore(
-            *address, self._size, is_first, master_listen_fd=listening
-        )
-        backend = "nccl" if has_gpu else "gloo"
-        torch.distributed.init_process_group(
-            backend, store=store, rank=self._rank, world_size=self._size
-        )
+    def join(self, address: rendezvous.Address, recipe: Recipe, has_gpu: bool) -> None:
+        device = training_device(has_gpu)
+        rendezvous.join(address, self._rank, self._size, has_gpu)
         self.learner = Learner(recipe, device, Learners(self._size, device))

@@ -10,6 +10,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from rollyard.algorithms.ppo.engine import Coefficients
 from rollyard.algorithms.ppo.params import GradientParams, PPOParams
+from rollyard.algorithms.ppo.rllib.backend import own_rendezvous
 from rollyard.algorithms.ppo.rllib.env_runner import ArrayEnvRunner
 from rollyard.algorithms.ppo.rllib.learner import PPOLearner
 from rollyard.algorithms.ppo.rllib.module import MODEL_KEYS, PPOModule, policy_settings_in
@@ -101,6 +102,10 @@ class PPOConfig(AlgorithmConfig):
 
     def get_default_learner_class(self) -> type:
         return PPOLearner
+
+    def build_learner_group(self, **arguments: Any) -> Any:
+        with own_rendezvous():
+            return super().build_learner_group(**arguments)
 
     def validate(self) -> None:
         super().validate()
