@@ -19,12 +19,33 @@ A key that is *live* can change during training, by a `schedule` or in a populat
 has the values that a sweep without a `search.space` tries beside the starting one. Such a sweep
 also tries `lr` from a tenth to ten times its value.
 """
-BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-BOUNDS |= {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+# Each name that a schema has for a bound, and whether the bound itself is left out.
+LOWER = {"minimum": False, "exclusiveMinimum": True, "ge": False, "gt": True}
+UPPER = {"maximum": False, "exclusiveMaximum": True, "le": False, "lt": True}
+NO_LIMIT = 10**15
 
 
 def written(value):
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def tightest(schema, names, sign):
+    """The bound as text, and whether it is itself left out. None if there is none."""
+    bounds = [(sign * schema[name], is_open) for name, is_open in names.items() if name in schema]
+    bound, is_open = max(bounds, default=(NO_LIMIT, False))
+    return None if abs(bound) == NO_LIMIT else (f"{sign * bound:,.12g}", is_open)
+
+
+def range_of(schema):
+    low, high = tightest(schema, LOWER, 1), tightest(schema, UPPER, -1)
+    if low and high and not (low[1] or high[1]):
+        return f"from {low[0]} to {high[0]}"
+    parts = [
+        f"{words[bound[1]]} {bound[0]}"
+        for bound, words in ((low, ("at least", "above")), (high, ("at most", "below")))
+        if bound
+    ]
+    return " and ".join(parts)
 
 
 def allowed(schema):
@@ -34,10 +55,14 @@ def allowed(schema):
         return ", ".join(map(written, schema["enum"]))
     if schema["type"] == "array":
         return f"a list of up to {schema['maxItems']}, each {allowed(schema['items'])}"
-    kinds = {"integer": "whole", "number": "", "boolean": "`true`, `false`", "null": "`null`"}
-    limits = [f"{sign} {schema[key]:,}" for key, sign in BOUNDS.items() if key in schema]
-    limits = [limit for limit in limits if limit != f"≤ {10**15:,}"]
-    return ", ".join(filter(None, [kinds.get(schema["type"], "keys and values"), *limits]))
+    if schema["type"] == "number":
+        return range_of(schema) or "any number"
+    if schema["type"] == "integer":
+        limits = range_of(schema)
+        return f"a whole number{',' if limits.startswith('a') else ''} {limits}".strip()
+    return {"boolean": "`true`, `false`", "null": "`null`", "object": "keys and values"}[
+        schema["type"]
+    ]
 
 
 def table_of(spec):
