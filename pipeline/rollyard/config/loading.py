@@ -152,7 +152,6 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     notices += _unused_settings(experiment, layers) + experiment.spec.notices(experiment)
     resources = experiment.resources
     if resources.learners == 1:
-        # A learner actor opens torch's rendezvous port on every interface.
         notices.append("resources.learners: a single learner runs in the trial's own process.")
         resources = resources.model_copy(update={"learners": 0})
     completed = {

@@ -27,6 +27,7 @@ from rollyard.launch.endings import death_text, full_disk_text, restart_text
 from rollyard.policy.loading import StartingPolicy
 from rollyard.storage import journal
 from rollyard.storage.bucket import Bucket, address_under
+from rollyard.storage.dependents import note_dependent
 from rollyard.storage.files import is_full_disk
 from rollyard.storage.mirror import Mirror
 from rollyard.storage.origin import origin
@@ -80,6 +81,7 @@ def launch(
     found, processes = check_before_start(experiment, factory, plan, early)
     experiment = experiment if found is None else found.experiment
     run = RunFolder.create(experiment, uri, factory, env_processes=processes, **facts)
+    note_dependent(run, experiment.model_dump())
     if found is not None:
         keep_provenance(run, found)
     if initial is not None:

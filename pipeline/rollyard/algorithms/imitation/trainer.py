@@ -55,7 +55,7 @@ class ImitationTrainer(PPOTrainer):
             self.close()
             raise
         columns = logged.features, logged.decisions, logged.next_features, logged.terminated
-        self._teachers = Transitions(*columns).at(logged.with_next())
+        self._teachers = Transitions(*columns)
         self._past, self._metrics = self._teachers.at(slice(0)), dict[str, float]()
         self.discriminator = Discriminator(
             self._own_params,

@@ -166,7 +166,8 @@ def _check_goals(envs: "EnvBatch", has_dataset: bool) -> list[str]:
 
 
 def _check_dataset(experiment: Experiment, envs: "EnvBatch") -> list[str]:
-    from rollyard.data.reading import read_dataset_with_notices  # pyarrow is slow to import
+    # pyarrow is slow to import
+    from rollyard.data.reading import check_masks, read_dataset_with_notices
 
     if envs.encoder.images:
         raise InputError("dataset: a dataset holds no images, and this env has some. Leave it out.")
@@ -174,7 +175,7 @@ def _check_dataset(experiment: Experiment, envs: "EnvBatch") -> list[str]:
         str(experiment.dataset), envs.encoder, envs.decoder
     )
     rows, size = len(dataset.rewards) + int(dataset.ends.sum()), _params_of(experiment).buffer_size
-    if _params_of(experiment).her and (dataset.terminated & ~dataset.has_next).any():
+    if _params_of(experiment).her and not dataset.has_next.all():
         raise InputError(
             "dataset: params.her needs the goal that each episode's last step achieved. Add the "
             "next_obs columns."
@@ -184,7 +185,7 @@ def _check_dataset(experiment: Experiment, envs: "EnvBatch") -> list[str]:
             f"dataset: it takes {rows:,} rows of a replay buffer that has {size:,}. Raise "
             "params.buffer_size, with room for the steps of training too."
         )
-    return notices
+    return notices + check_masks(dataset, envs.mask_source is not None, experiment.action_masks)
 
 
 def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
