@@ -12,10 +12,10 @@ from rollyard.reports.wording import count_of, number
 _SEEDING = {
     "works": "works: the same seed repeats an episode, and another seed does not",
     "no randomness": "repeats, and another seed changed nothing: no randomness was seen",
-    "global generators": "the env draws from `random` or `np.random`. Runs repeat, but episodes do "
-    "not follow their seeds. Draw from `self.np_random`",
-    "broken": "the same seed gave different episodes, so runs will not repeat. Call "
-    "`super().reset(seed=seed)`, draw from `self.np_random`, and clear all state in `reset`",
+    "global generators": "the env draws from `random` or `np.random`, which Rollyard seeds for it. "
+    "With `self.np_random` it would repeat anywhere",
+    "broken": "the env does not repeat an episode from its seed. Rollyard seeds the generators "
+    "that it holds, and a note below says if that is not enough",
     None: "not tried",
 }
 _INDENT, _MOST_AGENTS = 14, 12

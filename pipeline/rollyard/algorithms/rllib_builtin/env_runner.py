@@ -53,6 +53,16 @@ def take_progress(runner: Any) -> Any:
     return None if runner.env is None else runner.env.unwrapped.take_progress()
 
 
+def env_state(runner: Any) -> tuple[int, Any]:
+    """The runner's index, and what its envs have counted. RLlib starts new episodes in any case."""
+    return runner.worker_index or 0, runner.env and runner.env.unwrapped.envs.get_state()
+
+
+def restore_envs(runner: Any, states: dict[int, Any]) -> None:
+    if runner.env is not None and (state := states.get(runner.worker_index or 0)) is not None:
+        runner.env.unwrapped.envs.set_state(state)
+
+
 def seed_torch(seed: int, *position: int) -> None:
     """RLlib's own `seed` is not used, since it leaves torch in its slower deterministic mode."""
     torch.manual_seed(int(generator(seed, Draws.TORCH_GENERATOR, *position).integers(2**63)))

@@ -4,6 +4,7 @@ import contextlib
 import math
 import pickle
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from rollyard.algorithms.rllib_builtin.configs import build_config
 from rollyard.algorithms.rllib_builtin.env_runner import (
     EnvPlan,
     FlatEnvRunner,
+    env_state,
+    restore_envs,
     seed_torch,
     take_progress,
 )
@@ -132,6 +135,7 @@ class OnlineTrainer(Trainer):
             "scales": tuple(self._scales),
             "steps": self._steps,
             "episodes": self._episodes.arguments(),
+            "envs": dict(self.algorithm.env_runner_group.foreach_env_runner(env_state)),
         }
         (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
 
@@ -148,6 +152,8 @@ class OnlineTrainer(Trainer):
         algorithm.env_runner_group.foreach_env_runner(
             lambda runner: runner.set_state({keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: state["steps"]})
         )
+        restore = partial(restore_envs, states=state.get("envs", {}))
+        algorithm.env_runner_group.foreach_env_runner(restore)
         if text := restore_buffer(algorithm, state["buffer"], state.get("format_version", 1)):
             self.found.note("replay buffer", text)
 
