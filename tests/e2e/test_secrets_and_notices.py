@@ -34,9 +34,9 @@ KEY, PASSWORD = "k7f3-9921-zzqa", "tr0ub4dor"
 
 
 def test_a_run_hides_the_secrets_of_variables_and_keeps_its_notices(tmp_path):
-    def finished(*arguments):
+    def finished(*arguments, status=0):
         command = Command(*arguments, cwd=tmp_path, variables={"BROKER_API_KEY": KEY})
-        command.process.wait()
+        command.finish(status)
         assert KEY not in command.stdout + command.stderr
         assert PASSWORD not in command.stdout + command.stderr
         return command
@@ -45,7 +45,7 @@ def test_a_run_hides_the_secrets_of_variables_and_keeps_its_notices(tmp_path):
     (tmp_path / "outage").touch()
     address = f"env_config.address=postgresql://feed:{PASSWORD}@db/prices"
     settings = "steps=4096", "params.num_envs=2", "params.rollout_steps=64", "policy.memory_size=8"
-    failed = finished("train", "feed.py:Feed", address, *settings)
+    failed = finished("train", "feed.py:Feed", address, *settings, status=1)
     assert "connecting to postgresql://db/prices" in failed.stderr
     assert "the broker rejects <hidden>" in failed.stderr
 
@@ -59,4 +59,4 @@ def test_a_run_hides_the_secrets_of_variables_and_keeps_its_notices(tmp_path):
         assert text in run.report_file.read_text()
         assert text in stored.data.tags["notices"]
     files = (file for file in (tmp_path / "runs").rglob("*") if file.is_file())
-    assert [file.name for file in files if KEY.encode() in file.read_bytes()] == ["run.log"]
+    assert [file.name for file in files if KEY.encode() in file.read_bytes()] == []

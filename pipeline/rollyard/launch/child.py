@@ -13,6 +13,8 @@ from collections.abc import Mapping
 
 import psutil
 
+from rollyard.config.scrubbed_output import prints_scrubbed
+from rollyard.config.secrets import known_secrets
 from rollyard.storage.run_folder import RunFolder
 
 _ENTRY = f"from {__name__} import enter; enter()"
@@ -95,7 +97,8 @@ def enter() -> None:
     threading.Thread(target=watch, daemon=True).start()
     module, run_path = sys.argv[1:]
     try:
-        sys.exit(importlib.import_module(module).main(run_path, launcher_gone))
+        with prints_scrubbed(known_secrets({})):  # a variable's secret is in no file of the run
+            sys.exit(importlib.import_module(module).main(run_path, launcher_gone))
     finally:
         _end_session(os.getpid())
         gc.freeze()  # or Python spends a second collecting its modules on the way out
