@@ -18,7 +18,7 @@ def released(request):
 def test_every_name_flag_and_setting_is_still_there(released):
     now = interface()
     for section in ("members", "commands", "settings"):
-        for name, entries in released[section].items(released):
+        for name, entries in released[section].items():
             for entry in entries:
                 if section == "commands":
                     assert any(set(entry) <= set(flags) for flags in now[section][name]), entry
@@ -27,7 +27,7 @@ def test_every_name_flag_and_setting_is_still_there(released):
 
 
 def test_every_call_that_was_valid_still_is(released):
-    for name, before in released["signatures"].items(released):
+    for name, before in released["signatures"].items():
         now = interface()["signatures"][name]
         positional = [each for each in before if each[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[: len(positional)] == positional, name

@@ -1,5 +1,6 @@
 """The envs that one agent is scored on."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 from rollyard.config.goals import Objective
@@ -7,6 +8,7 @@ from rollyard.config.schema import Experiment
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.tracing import trace
 from rollyard.environment.episode_order import Trace
+from rollyard.environment.loading.normalizing_wrappers import has_normalizer
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes
 from rollyard.tasks.scoring_envs import LONGEST_EPISODE, ScoringEnvs
@@ -33,16 +35,16 @@ class AgentEnvs(ScoringEnvs[EnvBatch]):
         purpose: Episodes = Episodes.REPORT,
     ) -> "AgentEnvs":
         """The plain env. Copies that `are_looked_at`, as by a rule, must be in this process."""
-        source, size = source.for_whole_episodes(), min(size, MAX_PARALLEL_ENVS)
+        (source, is_trusted), size = _to_score_on(source), min(size, MAX_PARALLEL_ENVS)
         open_batch = source.plain_batch if are_looked_at else source.array_batch
-        return cls(open_batch, size, seed, purpose, max_steps, source.is_standard)
+        return cls(open_batch, size, seed, purpose, max_steps, is_trusted)
 
     @classmethod
     def to_choose(
         cls, source: EnvSource, size: int, experiment: Experiment, purpose: Episodes
     ) -> "AgentEnvs":
         """The env's fastest version that gives what the objective and any options read."""
-        source, objective = source.for_whole_episodes(), experiment.objective
+        (source, is_trusted), objective = _to_score_on(source), experiment.objective
 
         def open_batch(size: int) -> EnvBatch:
             in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
@@ -53,7 +55,7 @@ class AgentEnvs(ScoringEnvs[EnvBatch]):
             return source.fastest_batch(size, in_python)
 
         max_steps = experiment.evaluation.max_steps
-        return cls(open_batch, size, experiment.seed, purpose, max_steps, source.is_standard)
+        return cls(open_batch, size, experiment.seed, purpose, max_steps, is_trusted)
 
     def measure(
         self,
@@ -83,3 +85,15 @@ class AgentEnvs(ScoringEnvs[EnvBatch]):
         self, envs: EnvBatch, seed: int, action_seed: int, steps: int, row: int = 0
     ) -> Trace:
         return trace(envs, seed, action_seed, steps, row)
+
+
+def _to_score_on(source: EnvSource) -> tuple[EnvSource, bool]:
+    """The source of the copies, and whether it is known that nothing can be found out about them.
+
+    Running statistics that the user keeps make every episode differ, and settle only with use.
+    """
+    if source.keeps_normalizers and not source.is_isolated:
+        with contextlib.closing(source.batch_of(source.make())) as envs:
+            if has_normalizer(envs.env):
+                return source, True
+    return source.for_whole_episodes(), source.is_standard
