@@ -93,7 +93,8 @@ class Score:
     losses: int | None = None
     language: LanguageScore | None = field(default=None, hash=False)
     adaptation: list[EpisodeScore] | None = field(default=None, hash=False)
-    remarks: list[str] = field(default_factory=list, hash=False)  # on the episodes, in `warnings`
+    # What `warnings` says about the episodes.
+    remarks: list[str] = field(default_factory=list, hash=False, kw_only=True)
     # The "table" of episodes and the report's "examples". It is too large for the JSON and for
     # `repr`, so it is no field.
     _details: InitVar[dict[str, Any] | None] = None
