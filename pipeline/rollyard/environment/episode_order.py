@@ -180,6 +180,7 @@ def _cycle_length(
         latest = trace(seed, seed, depth)
         if len(first_traces) < _SETTLING_EPISODES:
             first_traces.append(latest)
+            walk = _SHORT_WALK if _settles(first_traces) else walk  # data seldom looks like that
         count, digest, steps = repeated[-1], digest_of(latest), steps + len(latest)
         while count and seen[count] != digest:
             count = repeated[count - 1]
