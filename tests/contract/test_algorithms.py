@@ -65,7 +65,8 @@ for line in sys.stdin:
     folder, name = json.loads(line)
     policy, env = rollyard.load_policy(folder), gymnasium.make(name)
     policy.reset(seed=0)
-    action = policy.act(env.reset(seed=0)[0])
+    observation, info = env.reset(seed=0)
+    action = policy.act(observation, action_mask=info.get("action_mask"))
     assert action in env.action_space and not {"ray", "torch"} & sys.modules.keys()
     print(json.dumps(action, default=lambda array: array.tolist()), flush=True)
 """
@@ -132,7 +133,8 @@ def test_it_trains_saves_resumes_and_exports(name, act_alone, tmp_path):
     policy = load_policy(tmp_path / "policy")
     assert policy.algorithm == experiment.algorithm
     policy.reset(seed=0)
-    first_action = policy.act(gymnasium.make(env).reset(seed=0)[0])
+    observation, info = gymnasium.make(env).reset(seed=0)
+    first_action = policy.act(observation, action_mask=info.get("action_mask"))
     assert np.array_equal(act_alone(tmp_path / "policy", env), first_action)
 
 

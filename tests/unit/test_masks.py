@@ -1,5 +1,3 @@
-import warnings
-
 import gymnasium
 import numpy as np
 import pytest
@@ -69,15 +67,14 @@ def test_a_mask_that_allows_nothing_is_the_envs_error(convention):
         Workbench(Shelves, {"convention": convention, "empty_at": 12}).collect()
 
 
-def test_acting_without_the_mask_warns_once_and_chooses_among_all():
+def test_acting_without_the_mask_is_refused():
     bench = Workbench(Shelves, {"convention": "info"})
     bench.collect()
     policy = bench.policy()
     assert {policy.act([0], action_mask=[0, 1, 0, 0, 1], sample=True) for _ in range(50)} == {0, 3}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert {policy.act([0], sample=True) for _ in range(200)} == {-1, 0, 1, 2, 3}
-    assert ["action_mask=" in str(warning.message) for warning in caught] == [True]
+    assert policy.act({"observation": [0], "action_mask": [0, 0, 0, 1, 0]}) == 2
+    with pytest.raises(InputError, match="action_mask is missing"):
+        policy.act([0])
     with pytest.raises(InputError, match="allows nothing"):
         policy.act([0], action_mask=[0] * 5)
 

@@ -22,10 +22,12 @@ from rollyard.storage.trials import TrialRecord
 from rollyard.tracking.addresses import sqlite_file, store_under, tracking_address
 from rollyard.tracking.dashboard import find_store
 from rollyard.tracking.mlflow_events import clean_key
+from rollyard.tracking.mlflow_model import save_model
 from rollyard.tracking.mlflow_run import MlflowRun
 from rollyard.tracking.mlflow_store import TimedClient, open_client
 from rollyard.tracking.shown_source import without_secrets
 from rollyard.tracking.writer import follow
+from tests.tasks import Shelves
 from tests.workbench import Workbench
 
 
@@ -140,6 +142,22 @@ def test_the_writer_uploads_a_policy_that_mlflow_loads(client, new_run, monkeypa
     assert rollyard.load_policy(f"runs:/{stored.info.run_id}").algorithm == "ppo"
     with pytest.raises(InputError, match="Cannot fetch"):
         rollyard.load_policy("runs:/0000/policy")
+
+
+def test_the_model_of_a_masked_policy_takes_masks_and_fails_without(tmp_path):
+    bench = Workbench(Shelves, {"convention": "info"})
+    bench.collect()
+    bench.policy().save(tmp_path / "policy")
+    save_model(tmp_path / "policy", tmp_path / "model")
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+    observations, masks = np.zeros((5, 1)), np.eye(5, dtype=bool)
+    batch = {"observation": observations, "action_mask": masks}
+    table = pd.DataFrame({key: rows.tolist() for key, rows in batch.items()})
+    columns = pd.DataFrame({"level": observations[:, 0], "action_mask": masks.tolist()})
+    for each in (batch, table, table.to_dict("records"), columns):
+        assert model.predict(each).tolist() == [-1, 0, 1, 2, 3]
+    with pytest.raises(InputError, match="action_mask is missing"):
+        model.predict(observations)
 
 
 def test_a_deleted_experiment_comes_back(client, new_run):

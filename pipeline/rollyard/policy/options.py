@@ -205,7 +205,7 @@ class OptionsPolicy(SingleAgentPolicy):
         sample: bool | None = None,
         env: Any = None,
     ) -> Any:
-        self._read(observation, action_mask)
+        observation = self._read(observation, action_mask)
         shown = self._execution.show(
             _as_arrays(self.observation_space, observation), self._latest.masks[0], env
         )

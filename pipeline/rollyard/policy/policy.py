@@ -2,8 +2,8 @@
 
 import json
 import os
-import warnings
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,7 +37,7 @@ from rollyard.policy.searching_networks import SEARCHING_NETWORKS, AlphaZeroNetw
 FORMAT_VERSION = 4
 WEIGHTS_FILE = "weights.safetensors"
 SOURCE_DIR = "source"
-_PAIR_KEY = "pair"
+_PAIR_KEY, _OBSERVATION_KEY = "pair", "observation"
 _READ_ATTEMPTS = 5
 
 
@@ -76,7 +76,7 @@ class SingleAgentPolicy(interfaces.Policy):
         self._latest = self._encoder.blank(1, self._decoder.num_options)
         self._player = Player(network, self._decoder, self._latest)
         self._rng = np.random.default_rng()
-        self._is_first_step, self._has_warned = True, False
+        self._is_first_step = True
 
     def reset(self, seed: int | None = None) -> None:
         """Call at the start of each episode: it clears the memory and the stacked frames.
@@ -97,7 +97,8 @@ class SingleAgentPolicy(interfaces.Policy):
     ) -> Any:
         """The action for one observation: sampled or the most likely, by default as it was scored.
 
-        `action_mask` is for an env whose mask is not part of the observation. With the live `env`,
+        A policy that was trained with masks outside its observation needs `action_mask`. The two
+        may also come in one dict, as {"observation": ..., "action_mask": ...}. With the live `env`,
         AlphaZero searches from its position. A policy that has no use for it ignores it.
         """
         self._read(observation, action_mask)
@@ -121,10 +122,27 @@ class SingleAgentPolicy(interfaces.Policy):
         ends = np.array([bool(terminated)])
         return float(self._reward(self._decoder, seen.features, decisions, ends, gamma)[0])
 
-    def _read(self, observation: Any, action_mask: Any) -> None:
-        """It changes no memory, so bad input costs an episode nothing."""
+    def _read(self, observation: Any, action_mask: Any) -> Any:
+        """The observation without any mask that came with it.
+
+        It changes no memory, so bad input costs an episode nothing.
+        """
+        if action_mask is None and isinstance(observation, Mapping) and MASK_KEY in observation:
+            observation, action_mask = self._split_off_mask(observation)
         self._write(observation, self._latest.at(0))
         self._read_mask(observation, action_mask)
+        return observation
+
+    def _split_off_mask(self, given: Mapping[Any, Any]) -> tuple[Any, Any]:
+        """A row of an MLflow model's input has the mask beside the observation or its fields."""
+        space = self.observation_space
+        if observes_mask(space) or not self._decoder.num_options:
+            return given, None
+        fields = space.keys() if isinstance(space, gymnasium.spaces.Dict) else ()
+        is_pair = given.keys() == {_OBSERVATION_KEY, MASK_KEY}
+        if is_pair and (_OBSERVATION_KEY not in fields or len(fields) > 1):
+            return given[_OBSERVATION_KEY], given[MASK_KEY]
+        return given, given[MASK_KEY]
 
     def _write(self, observation: Any, row: Inputs) -> None:
         try:
@@ -232,14 +250,13 @@ class SingleAgentPolicy(interfaces.Policy):
             except ObservationError as error:
                 raise InputError(f"{error}.") from None
             return
-        masks[:] = True
-        if self.masked and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "This policy was trained with action masks and is given none, so it chooses among "
-                "all actions, illegal ones too. Call act(observation, action_mask=...).",
-                stacklevel=4,
+        if self.masked and masks.size:
+            raise InputError(
+                "action_mask is missing. This policy was trained with masks, and without one it "
+                "would choose illegal actions. Call act(observation, action_mask=...), or give "
+                '{"observation": ..., "action_mask": ...}. Where all is allowed, give all ones.'
             )
+        masks[:] = True
 
 
 Policy = SingleAgentPolicy  # the name that release 0.1.0 pickles

@@ -12,6 +12,7 @@ import pandas as pd
 from gymnasium import spaces
 
 BUNDLE = "rollyard.zip"
+_OBSERVATION, _MASK = "observation", "action_mask"
 
 
 class PolicyModel:
@@ -21,6 +22,7 @@ class PolicyModel:
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """Actions for a batch: an array, a list, or a DataFrame with a row for each.
 
+        Masks come as `action_mask`, in a column or a key beside `observation` or beside its fields.
         For a policy with memory or stacked frames, the rows are one episode's steps from its start.
         `params` may say whether to `sample`, and give a `seed` for that.
         """
@@ -33,13 +35,8 @@ class PolicyModel:
             return self._answers_of_language_model(model_input, params.get("sample"))
         if self.policy.kind == "multi_agent":
             return self._actions_of_team(model_input, params.get("sample"))
-        space = self.policy.observation_space
         if isinstance(model_input, pd.DataFrame):
-            model_input = (
-                model_input.to_dict("records")
-                if isinstance(space, spaces.Dict)
-                else model_input.to_numpy()
-            )
+            model_input = self._rows_of(model_input)
         if isinstance(model_input, dict):  # a batch of each field
             model_input = [
                 dict(zip(model_input, row, strict=True))
@@ -51,6 +48,14 @@ class PolicyModel:
             raise InputError(f"`predict` takes a batch of observations. In one: {error}") from None
         is_nested = isinstance(self.policy.action_space, spaces.Dict | spaces.Tuple)
         return actions if is_nested else np.array(actions)
+
+    def _rows_of(self, table: pd.DataFrame) -> Any:
+        is_dict = isinstance(self.policy.observation_space, spaces.Dict)
+        if is_dict or set(table.columns) == {_OBSERVATION, _MASK}:
+            return table.to_dict("records")
+        if _MASK in table.columns:
+            return {_OBSERVATION: table.drop(columns=_MASK).to_numpy(), _MASK: table[_MASK]}
+        return table.to_numpy()
 
     def _answers_of_language_model(self, texts: Any, sample: bool | None) -> Any:
         """A list of prompts, or a table with `prompt`. A reward model also needs `completion`."""
@@ -64,12 +69,21 @@ class PolicyModel:
         return self.policy.generate(texts["prompt"], sample=sample)
 
     def _actions_of_team(self, steps: Any, sample: bool | None) -> Any:
-        """Each step is a dict of observations by agent. In a DataFrame, an absent one is empty."""
+        """Each step is a dict of observations by agent. In a DataFrame, an absent one is empty.
+
+        With masks, a step has one such dict as `observation` and another as `action_mask`.
+        """
+
+        def act(step: Any) -> Any:
+            if isinstance(step, dict) and step.keys() == {_OBSERVATION, _MASK}:
+                return self.policy.act(step[_OBSERVATION], action_mask=step[_MASK], sample=sample)
+            return self.policy.act(step, sample=sample)
+
         if isinstance(steps, dict):
-            return self.policy.act(steps, sample=sample)
+            return act(steps)
         if isinstance(steps, pd.DataFrame):
             steps = [row.dropna().to_dict() for _, row in steps.iterrows()]
-        return [self.policy.act(observations, sample=sample) for observations in steps]
+        return list(map(act, steps))
 
 
 def _load_pyfunc(path: str) -> PolicyModel:
