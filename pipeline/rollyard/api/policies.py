@@ -220,9 +220,11 @@ def _observed_as_in_training(policy_dir: Path, experiment: Experiment) -> Experi
     """On another env a policy keeps the settings that shaped its observations."""
     kept: dict[str, Any] = {"keep_normalizers": True} if _kept_normalizers(policy_dir) else {}
     file = policy_dir / EXPERIMENT_FILE
-    meta = file_layer(file).values.get("meta") if file.is_file() else None
-    if meta is not None and experiment.meta is None:
-        kept["meta"] = MetaSettings.model_validate(meta)
+    stored = file_layer(file).values if file.is_file() else {}
+    if stored.get("meta") is not None and experiment.meta is None:
+        kept["meta"] = MetaSettings.model_validate(stored["meta"])
+    if huge_bound := stored.get("policy", {}).get("huge_bound"):
+        kept["policy"] = experiment.policy.model_copy(update={"huge_bound": huge_bound})
     return experiment.model_copy(update=kept)
 
 

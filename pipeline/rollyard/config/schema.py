@@ -115,6 +115,7 @@ class PolicySettings(Section):
     hidden: Annotated[list[Width], Field(max_length=16)] = [64, 64]
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
     log_std_init: Annotated[Number, Field(ge=-10, le=5)] = 0.0
+    huge_bound: Annotated[Number, Field(ge=1000, le=1e300)] | None = None
     frames: Annotated[Count, Field(le=64)] = 1
     memory: Annotated[Literal["none", "lstm", "gru", "transformer"], AnyCase, OrNone] = "none"
     memory_size: Width = 64

@@ -32,7 +32,9 @@ def return_key(episode: int) -> str:
 class SameTask(gymnasium.Wrapper[Any, Any, Any, Any]):
     """The task is what the env's `reset_task(seed)` draws, or else all that its `reset` draws."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], episodes: int) -> None:
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], episodes: int, huge_bound: float | None = None
+    ) -> None:
         if not isinstance(env, gymnasium.Env):
             raise InputError("meta: this takes a single env, and not a vector env.")
         super().__init__(env)
@@ -47,7 +49,7 @@ class SameTask(gymnasium.Wrapper[Any, Any, Any, Any]):
         if self._has_mask:
             fields[MASK_KEY] = env.observation_space[MASK_KEY]  # type: ignore[index]
         self.observation_space = spaces.Dict(fields)
-        decoder = ActionDecoder(env.action_space)
+        decoder = ActionDecoder(env.action_space, huge_bound)
         (self._no_action,) = decoder.to_actions(decoder.to_values(np.zeros((1, decoder.size))))
         self._has_own_tasks = env.has_wrapper_attr("reset_task")
         self._uses_global_generators: bool | None = None  # until the first task has shown it

@@ -96,15 +96,16 @@ class EnvRecipe(abc.ABC):
         """`env` stands in for one that the experiment cannot name."""
         if (named := env or experiment.env) is None:
             raise InputError(f"{experiment.algorithm} learns without an env, so there is none.")
-        wrappers = experiment.wrappers
+        wrappers, huge_bound = experiment.wrappers, experiment.policy.huge_bound
         if experiment.meta is not None:
-            wrappers = [*wrappers, {_SAME_TASK: experiment.meta.model_dump()}]
+            settings = experiment.meta.model_dump() | {"huge_bound": huge_bound}
+            wrappers = [*wrappers, {_SAME_TASK: settings}]
         return cls(
             named,
             experiment.env_config,
             experiment.max_episode_steps,
             wrappers,
-            Reading(experiment.action_masks, experiment.info_metrics),
+            Reading(experiment.action_masks, experiment.info_metrics, huge_bound=huge_bound),
             processes=experiment.resources.env_processes or 1,
             copies=experiment.resources.env_copies,
             keeps_normalizers=experiment.keep_normalizers,
@@ -228,7 +229,7 @@ class EnvSource(EnvRecipe):
         is_compiled = (type(core).step, type(core).reset) == (CompiledEnv.step, CompiledEnv.reset)
         if is_compiled and not has_mask_method(core) and not image_layout(env.observation_space):
             assert isinstance(core, CompiledEnv)
-            return CompiledBatch(env, core, size)
+            return CompiledBatch(env, core, size, self.reading.huge_bound)
         return self.parallel_batch_of(env, python_size)
 
     def spread_batch(self, size: int) -> EnvBatch:

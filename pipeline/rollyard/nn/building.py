@@ -54,7 +54,8 @@ def build_as(
 
     The same seed gives the same weights, and torch's global generator is left as it was.
     """
-    parts = ObservationEncoder(observation_space), ActionDecoder(action_space), settings, normalized
+    decoder = ActionDecoder(action_space, settings.huge_bound)
+    parts = ObservationEncoder(observation_space), decoder, settings, normalized
     with torch.random.fork_rng(devices=[]), global_generators_seeded(seed, Episodes.TRAINING):
         torch.default_generator.manual_seed(int(generator(seed, Draws.TRUNK).integers(2**63)))
         if settings.custom is None:

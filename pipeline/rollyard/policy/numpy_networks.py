@@ -1,5 +1,6 @@
 """The exported networks that act in numpy, so that loading them needs no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,8 @@ class MlpNetwork:
     """`tensors`: observation_mean, observation_std, log_std, layers.I.weight, layers.I.bias.
 
     With log_std_weight, the deviations depend on the last hidden layer. With atoms, each action
-    has a logit for each of those values, and its score is their mean.
+    has a logit for each of those values, and its score is their mean. `unclipped` lists the
+    features that `observation_clip` leaves alone.
     """
 
     tensors: dict[str, np.ndarray]
@@ -30,6 +32,7 @@ class MlpNetwork:
     observation_clip: float | None
     frames: int = 1
     head: str = "distribution"
+    unclipped: Sequence[int] = ()
     memory_width: int = field(default=0, init=False)
     files: dict[str, bytes] = field(default_factory=dict, init=False)
 
@@ -59,13 +62,19 @@ class MlpNetwork:
             "activation": self.activation,
             "observation_clip": self.observation_clip,
             "head": self.head,
-        }
+        } | ({"unclipped": list(self.unclipped)} if self.unclipped else {})
+
+    def clips(self) -> np.ndarray:
+        """How far from zero each normalised feature may lie."""
+        clips = np.full(self.sizes[0], self.observation_clip or np.inf, np.float32)
+        clips[list(self.unclipped)] = np.inf
+        return clips
 
     def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         tensors = self.tensors
         x = (inputs.features - tensors["observation_mean"]) / tensors["observation_std"]
-        if self.observation_clip is not None:
-            x = np.minimum(np.maximum(x, -self.observation_clip), self.observation_clip)
+        if (clip := self.clips() if self.unclipped else self.observation_clip) is not None:
+            x = np.minimum(np.maximum(x, -clip), clip)
         for index in range(len(self.sizes) - 1):
             if index > 0:
                 x = np.tanh(x) if self.activation == "tanh" else np.maximum(x, 0)

@@ -41,7 +41,8 @@ def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signa
         raise InputError("export: this needs: pip install onnx onnxscript onnxruntime") from None
     both, network = (policy.observation_space, policy.action_space), policy._network
     if isinstance(network, MlpNetwork):
-        network = TorchNetwork.like(both, network)
+        clips, network = network.clips(), TorchNetwork.like(both, network)
+        network.module.observation_clip = torch.from_numpy(clips)  # type: ignore[assignment]
     if not isinstance(network, TorchNetwork):
         raise InputError(
             "export: a table, DreamerV3, a search and options cannot be written as ONNX. Use "
@@ -108,7 +109,7 @@ def _compare(
     session: Any, graph: PolicyGraph, policy: SingleAgentPolicy, rng: np.random.Generator, rows: int
 ) -> None:
     """Scores within rounding, and actions as the scores imply: a near tie then cannot mislead."""
-    decoder = graph.network.decoder
+    decoder = graph.decoder
     latest = graph.network.encoder.blank(rows, decoder.num_options)
     player = Player(policy._network, decoder, latest)
     state: dict[str, np.ndarray] = {}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollyard.environment.spaces.actions import ActionField
+from rollyard.environment.spaces.actions import ActionDecoder, ActionField
 from rollyard.environment.spaces.masks import mask_parts, observes_mask
 from rollyard.environment.spaces.observations import MASK_KEY, Field
 from rollyard.environment.spaces.structure import FieldPath
@@ -30,6 +30,7 @@ class PolicyGraph(nn.Module):
         weight = exported.tensors.get("log_std_weight")
         self._log_std_weight = None if weight is None else torch.tensor(weight)
         self.network, encoder = network, network.encoder
+        self.decoder: ActionDecoder = policy._decoder  # only that one knows the policy's scale
         older = network.settings.frames - 1
         widths = [older * encoder.num_features, older * encoder.num_pixels, network.memory_width]
         self._state_parts = [1, *widths]
@@ -117,7 +118,7 @@ class PolicyGraph(nn.Module):
         return None
 
     def _action(self, field: ActionField, scores: Tensor, mask: Tensor | None) -> Tensor:
-        decoder, dtype = self.network.decoder, np.dtype(field.space.dtype)
+        decoder, dtype = self.decoder, np.dtype(field.space.dtype)
         offset, scale, low, high, whole = (part[field.columns] for part in decoder.scaling)
         if field.is_choice:
             logits = scores[:, decoder.options_of(field.columns)]

@@ -32,9 +32,10 @@ from rollyard.policy.player import ExportedNetwork, Player
 from rollyard.policy.reward import REWARD_FILE, LearnedReward
 from rollyard.policy.searching_networks import SEARCHING_NETWORKS, AlphaZeroNetwork
 
-# Version 2 added `sampled`, 3 a torch network's `head` and the transformer, and 4 DreamerV3's image
-# and the networks that search. A policy is written as the lowest version that has all it needs.
-FORMAT_VERSION = 4
+# Version 2 added `sampled`, 3 a torch network's `head` and the transformer, 4 DreamerV3's image
+# and the networks that search, and 5 `huge_bound` and an MLP's `unclipped`. A policy is written as
+# the lowest version that has all it needs.
+FORMAT_VERSION = 5
 WEIGHTS_FILE = "weights.safetensors"
 SOURCE_DIR = "source"
 _PAIR_KEY, _OBSERVATION_KEY = "pair", "observation"
@@ -66,13 +67,14 @@ class SingleAgentPolicy(interfaces.Policy):
         env_steps: int,
         sampled: bool = False,
         reward: LearnedReward | None = None,
+        huge_bound: float | None = None,
     ) -> None:
         self.sampled, self._reward = sampled, reward
         self.observation_space, self.action_space = observation_space, action_space
         self.masked, self.algorithm, self.env_steps = masked, algorithm, env_steps
         self._network = network
         self._encoder = ObservationEncoder(observation_space)
-        self._decoder = ActionDecoder(action_space)
+        self._decoder = ActionDecoder(action_space, huge_bound)
         self._latest = self._encoder.blank(1, self._decoder.num_options)
         self._player = Player(network, self._decoder, self._latest)
         self._rng = np.random.default_rng()
@@ -191,6 +193,7 @@ class SingleAgentPolicy(interfaces.Policy):
             description["env_steps"],
             description.get("sampled", False),
             LearnedReward.load(folder / REWARD_FILE) if "reward" in description else None,
+            description.get("huge_bound"),
         )
 
     def with_sampling(self, sampled: bool | None) -> Self:
@@ -205,15 +208,15 @@ class SingleAgentPolicy(interfaces.Policy):
 
     def _copy(self, sampled: bool) -> Self:
         """It shares the weights, and has an episode's memory of its own."""
-        both = self.observation_space, self.action_space
-        return type(self)(
-            *both, self._network, self.masked, self.algorithm, self.env_steps, sampled, self._reward
-        )
+        parts = self.observation_space, self.action_space, self._network, self.masked
+        huge_bound = self._decoder.huge_bound
+        return type(self)(*parts, self.algorithm, self.env_steps, sampled, self._reward, huge_bound)
 
     def _files(self) -> dict[str, bytes]:
-        network = self._network
+        network, decoder = self._network, self._decoder
+        has_huge_bound = not decoder.is_same_under(None)
         description: dict[str, Any] = {
-            "format_version": _lowest_version(network.describe(), self.sampled),
+            "format_version": _lowest_version(network.describe(), self.sampled, has_huge_bound),
             "kind": self.kind,
             "algorithm": self.algorithm,
             "env_steps": self.env_steps,
@@ -229,6 +232,8 @@ class SingleAgentPolicy(interfaces.Policy):
                 "numpy": np.__version__,
             },
         }
+        if has_huge_bound:
+            description["huge_bound"] = decoder.huge_bound
         files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
         if self._reward is not None:
             description["reward"], files[REWARD_FILE] = REWARD_FILE, self._reward.as_bytes()
@@ -262,7 +267,9 @@ class SingleAgentPolicy(interfaces.Policy):
 Policy = SingleAgentPolicy  # the name that release 0.1.0 pickles
 
 
-def _lowest_version(network: dict[str, Any], sampled: bool) -> int:
+def _lowest_version(network: dict[str, Any], sampled: bool, has_huge_bound: bool) -> int:
+    if has_huge_bound or "unclipped" in network:
+        return 5
     if "image" in network or network["kind"] in SEARCHING_NETWORKS:
         return 4
     if network["kind"] == "torch" and ("head" in network or "memory_steps" in network["settings"]):

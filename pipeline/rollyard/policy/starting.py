@@ -33,15 +33,20 @@ def settings_to_start_from(
 
 
 def _settings_to_fit(policy: SingleAgentPolicy, asked: PolicySettings) -> PolicySettings:
-    """`asked`, with the shape of the policy's network."""
-    network = policy._network
+    """`asked`, with the shape of the policy's network and the scale of its actions."""
+    network, decoder = policy._network, policy._decoder
+    is_same = decoder.is_same_under(asked.huge_bound)
+    kept: dict[str, Any] = {
+        "log_std_init": asked.log_std_init,
+        "huge_bound": asked.huge_bound if is_same else decoder.huge_bound,
+    }
     if isinstance(network, MlpNetwork):
         shape: dict[str, Any] = {"hidden": network.sizes[1:-1], "activation": network.activation}
-        return PolicySettings(**shape, frames=network.frames, log_std_init=asked.log_std_init)
+        return PolicySettings(**shape, frames=network.frames, **kept)
     saved = network.describe()["settings"]
     if saved["custom"] and not asked.custom:
         raise InputError("init_from: that policy has a custom network. Name it as policy.custom.")
-    kept = {"custom": asked.custom if saved["custom"] else None, "log_std_init": asked.log_std_init}
+    kept["custom"] = asked.custom if saved["custom"] else None
     return PolicySettings(**saved | kept)
 
 
@@ -53,6 +58,11 @@ def _is_normalized(policy: SingleAgentPolicy) -> bool:
     network = policy._network
     if not isinstance(network, MlpNetwork):
         return bool(network.describe()["normalized"])
+    if network.unclipped:
+        raise InputError(
+            "init_from: that policy clips only some of its observations, which this network "
+            f"cannot. {_CLONE_IT}"
+        )
     if network.observation_clip not in (None, OBSERVATION_CLIP):
         raise InputError(
             f"init_from: that policy clips its observations at {network.observation_clip:g}, which "

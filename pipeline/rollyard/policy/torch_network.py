@@ -20,6 +20,7 @@ from rollyard.nn.custom import example_inputs
 from rollyard.nn.network import CRITIC, InputTensors, Network
 from rollyard.nn.sources import SourceImports
 from rollyard.policy.numpy_networks import MlpNetwork
+from rollyard.policy.player import ExportedNetwork
 from rollyard.policy.policy import SingleAgentPolicy
 
 
@@ -95,7 +96,7 @@ class TorchNetwork:
         return network
 
     def describe(self) -> dict[str, Any]:
-        settings = self._settings.model_dump()
+        settings = self._settings.model_dump(exclude={"huge_bound"})  # which the policy stores
         if settings["memory"] != "transformer":
             settings.pop("memory_steps", None)
         description = {
@@ -133,8 +134,15 @@ def export_actor(
 ) -> SingleAgentPolicy:
     """A frozen copy of the actor and its normaliser."""
     spaces = network.encoder.space, network.decoder.space
+
+    def policy_of(exported: ExportedNetwork) -> SingleAgentPolicy:
+        huge_bound = network.decoder.huge_bound
+        return SingleAgentPolicy(
+            *spaces, exported, masked, algorithm, env_steps, huge_bound=huge_bound
+        )
+
     if network.is_plain_mlp:
-        return SingleAgentPolicy(*spaces, _in_numpy(network), masked, algorithm, env_steps)
+        return policy_of(_in_numpy(network))
     tensors = network.exported_arrays()
     custom, files = network.sources or (None, {})
     settings = network.settings.model_dump() | {"custom": custom}
@@ -149,7 +157,7 @@ def export_actor(
         ) from None
     if custom is not None:
         _require_same(network, exported)
-    return SingleAgentPolicy(*spaces, exported, masked, algorithm, env_steps)
+    return policy_of(exported)
 
 
 @torch.no_grad()

@@ -38,7 +38,8 @@ def export_module(
         sizes = [encoder.num_features, *hidden, len(tensors[f"layers.{len(hidden)}.bias"])]
         head = _HEADS.get(name, "distribution")
         network = MlpNetwork(tensors, sizes, activation, observation_clip, head=head)
-    return SingleAgentPolicy(encoder.space, decoder.space, network, masked, name, env_steps)
+    both = encoder.space, decoder.space
+    return SingleAgentPolicy(*both, network, masked, name, env_steps, huge_bound=decoder.huge_bound)
 
 
 _HEADS = {"dqn": "values", "sac": "squashed", "cql": "squashed", "iql": "squashed"}

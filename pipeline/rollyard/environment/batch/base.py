@@ -98,6 +98,7 @@ class Reading:
     final_masks: bool = False  # also the mask that a truncated episode ends with
     restarts: bool = True  # whether a single env is reset when its episode ends
     is_users: bool = False  # the env may then ignore its seed, and count across episodes
+    huge_bound: float | None = None  # as for an `ActionDecoder`
 
 
 class Raw(NamedTuple):
@@ -141,7 +142,7 @@ class EnvBatch(abc.ABC):
     ) -> None:
         self.size, self.time_limit = size, time_limit
         self.encoder = ObservationEncoder(observation_space)
-        self.decoder = ActionDecoder(action_space)
+        self.decoder = ActionDecoder(action_space, (reading or Reading()).huge_bound)
         self.inputs = self.encoder.blank(size, self.decoder.num_options)
         self.final_inputs = self.encoder.blank(size, self.decoder.num_options)
         self.rewards = np.zeros(size)

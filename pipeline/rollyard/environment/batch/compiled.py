@@ -9,7 +9,7 @@ import numpy as np
 from numba import typed
 
 from rollyard.core.errors import RunError, user_traceback
-from rollyard.environment.batch.base import EnvBatch, close_env
+from rollyard.environment.batch.base import EnvBatch, Reading, close_env
 from rollyard.environment.batch.python import time_limit_of
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
 from rollyard.kernels import kernel, kernel_that_allocates, specialize
@@ -80,8 +80,11 @@ class CompiledBatch(EnvBatch):
 
     kind = "compiled"
 
-    def __init__(self, env: gymnasium.Env[Any, Any], core: CompiledEnv, size: int) -> None:
-        super().__init__(env.observation_space, env.action_space, size, time_limit_of(env))
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], core: CompiledEnv, size: int, huge_bound: float | None
+    ) -> None:
+        both = env.observation_space, env.action_space
+        super().__init__(*both, size, time_limit_of(env), Reading(huge_bound=huge_bound))
         self._reset_one = core._reset
         self.rng = np.random.default_rng(0)
         self.world = World(

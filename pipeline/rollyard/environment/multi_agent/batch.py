@@ -27,8 +27,8 @@ class Group(NamedTuple):
     values: np.ndarray  # the next actions, for the caller to fill
 
     @classmethod
-    def blank(cls, places: slice, both: Spaces, envs: int) -> "Group":
-        encoder, decoder = ObservationEncoder(both[0]), ActionDecoder(both[1])
+    def blank(cls, places: slice, both: Spaces, envs: int, huge_bound: float | None) -> "Group":
+        encoder, decoder = ObservationEncoder(both[0]), ActionDecoder(both[1], huge_bound)
         rows = envs * (places.stop - places.start)
         inputs, final_inputs = (encoder.blank(rows, decoder.num_options) for _ in range(2))
         return cls(places, encoder, decoder, inputs, final_inputs, np.zeros((rows, decoder.size)))
@@ -68,8 +68,9 @@ class GameBatch(abc.ABC):
         groups: Sequence[Sequence[str]],
         size: int,
         time_limit: int | None,
+        huge_bound: float | None,
     ) -> None:
-        self.size, self.time_limit = size, time_limit
+        self.size, self.time_limit, self._huge_bound = size, time_limit, huge_bound
         self.spaces, self.ids = game.spaces, game.ids  # in the env's own order
         self.agents = [agent for group in groups for agent in group]
         self.places = {agent: place for place, agent in enumerate(self.agents)}
@@ -151,7 +152,10 @@ class GameBatch(abc.ABC):
     def _step(self, active: np.ndarray) -> None: ...
 
     def _new_groups(self, places: list[slice]) -> list[Group]:
-        return [Group.blank(at, self.spaces[self.agents[at.start]], self.size) for at in places]
+        return [
+            Group.blank(at, self.spaces[self.agents[at.start]], self.size, self._huge_bound)
+            for at in places
+        ]
 
     def _start_counting(self, envs: np.ndarray) -> None:
         self._returns[:, envs] = self._lengths[envs] = self._took_part[:, envs] = 0

@@ -81,9 +81,10 @@ class CompiledGames(GameBatch):
         core: CompiledParallelEnv,
         groups: Sequence[Sequence[str]],
         size: int,
-        with_states: bool = False,
+        with_states: bool,
+        huge_bound: float | None,
     ) -> None:
-        super().__init__(game, groups, size, game.time_limit or core._own_time_limit)
+        super().__init__(game, groups, size, game.time_limit or core._own_time_limit, huge_bound)
         agents, whole = len(self.agents), self._whole
         self._reset_one, self._rng = core._reset, np.random.default_rng(0)
         self._arrays = _Arrays(
@@ -127,7 +128,9 @@ class CompiledGames(GameBatch):
 
     def _new_groups(self, places: list[slice]) -> list[Group]:
         everyone = slice(0, len(self.agents))
-        self._whole = Group.blank(everyone, self.spaces[self.agents[0]], self.size)
+        self._whole = Group.blank(
+            everyone, self.spaces[self.agents[0]], self.size, self._huge_bound
+        )
         return list(map(self._whole.part, places))
 
     def _reset(self, seeds: Sequence[int]) -> None:

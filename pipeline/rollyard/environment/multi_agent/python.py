@@ -45,7 +45,7 @@ class PythonGames(GameBatch):
         with_states: bool = False,
     ) -> None:
         first = games[0]
-        super().__init__(first, groups, len(games), first.time_limit)
+        super().__init__(first, groups, len(games), first.time_limit, reading.huge_bound)
         self.env, self.games, self._reading = first.env, games, reading
         self._place_of = {first.ids[agent]: place for agent, place in self.places.items()}
         # These three have an entry for each agent, and in that one for each env.

@@ -78,7 +78,8 @@ class GameSource(EnvRecipe):
         if not is_compiled or image_layout(next(iter(first.spaces.values()))[0]):
             return self.plain_batch(first, min(size, most_in_python or size), groups, with_states)
         close_env(first)
-        return CompiledGames(first, core, groups or _alike(first.spaces), size, with_states)
+        groups = groups or _alike(first.spaces)
+        return CompiledGames(first, core, groups, size, with_states, self.reading.huge_bound)
 
     def _is_env(self, made: Any) -> bool:
         return game_class(made) is not None

@@ -28,7 +28,11 @@ from rollyard.environment.spaces.structure import (
 MAX_BOX_CHOICES = 32
 MAX_OUTPUTS = 2**16
 # Envs write "no bound" as the largest value of the dtype as often as they write infinity.
-_NO_BOUND = 1e30
+AS_GOOD_AS_INFINITE = 1e30
+# From here on a bound may stand for none, since some libraries refuse infinity.
+HUGE_BOUND = 1e6
+# A range such as 2.4e9 to 2.5e9 is a real one. A stand-in for infinity dwarfs the other end.
+_DWARFS = 1000
 
 
 class ActionField(NamedTuple):
@@ -39,12 +43,16 @@ class ActionField(NamedTuple):
 
 
 class ActionDecoder:
-    def __init__(self, space: Space[Any]) -> None:
-        self.space = space
+    """A bound of `huge_bound` or more stands for none: it clips, but does not set the scale."""
+
+    huge_bound: float | None = None  # of one that an earlier release pickled
+
+    def __init__(self, space: Space[Any], huge_bound: float | None = None) -> None:
+        self.space, self.huge_bound = space, huge_bound
         fields = sorted(leaves(space, "action"), key=lambda field: not _is_choice(field[1]))
         self.fields: list[ActionField] = []
         self.size = 0
-        parts = [_scaling(leaf) for _, leaf in fields]
+        parts = [_scaling(leaf, huge_bound or AS_GOOD_AS_INFINITE) for _, leaf in fields]
         for (path, leaf), part in zip(fields, parts, strict=True):
             columns = slice(self.size, self.size + len(part.low))
             self.fields.append(ActionField(path, leaf, columns, _is_choice(leaf)))
@@ -140,7 +148,18 @@ class ActionDecoder:
         means = np.where(bounded, rng.uniform(-1, 1, shape), rng.standard_normal(shape))
         return self.best_decisions(np.hstack([rng.random(masks.shape), means]), masks)
 
+    def is_same_under(self, huge_bound: float | None) -> bool:
+        """Whether decisions would mean the same with that `huge_bound`."""
+        other = ActionDecoder(self.space, huge_bound)
+        return all(map(np.array_equal, self.scaling, other.scaling))
+
+    @property
+    def has_huge_bounds(self) -> bool:
+        """Whether it matters to this space if a huge bound is taken as real."""
+        return not ActionDecoder(self.space, HUGE_BOUND).is_same_under(None)
+
     def unbounded_fields(self) -> list[str]:
+        """Those that lack a bound, or have a huge one in its place."""
         return [
             field_name("action", field.path)
             for field in self.fields
@@ -159,14 +178,14 @@ def _is_choice(leaf: Leaf) -> bool:
     return _is_whole(leaf) and bool((high - low < MAX_BOX_CHOICES).all())
 
 
-def _scaling(leaf: Leaf) -> Scaling:
+def _scaling(leaf: Leaf, huge_bound: float) -> Scaling:
     low, high = bounds_of(leaf)
     whole = np.full(len(low), _is_whole(leaf))
     if _is_choice(leaf):
         return Scaling(low, np.ones(len(low)), low, high, whole)
     assert isinstance(leaf, spaces.Box)
-    has_low = leaf.bounded_below.ravel() & (low > -_NO_BOUND)
-    has_high = leaf.bounded_above.ravel() & (high < _NO_BOUND)
+    has_low = leaf.bounded_below.ravel() & ~_stands_for_none(-low, -high, huge_bound)
+    has_high = leaf.bounded_above.ravel() & ~_stands_for_none(high, low, huge_bound)
     if _is_whole(leaf):  # an unbounded integer Box reports the ends of its dtype
         has_low &= low > -(2**31)
         has_high &= high < 2**31 - 1
@@ -176,5 +195,10 @@ def _scaling(leaf: Leaf) -> Scaling:
     if _is_whole(leaf):
         low, high = np.maximum(low, -(2.0**53)), np.minimum(high, 2.0**53)
     else:
-        low, high = np.where(has_low, low, -np.inf), np.where(has_high, high, np.inf)
+        low = np.where(has_low | (low > -AS_GOOD_AS_INFINITE), low, -np.inf)
+        high = np.where(has_high | (high < AS_GOOD_AS_INFINITE), high, np.inf)
     return Scaling((start + end) / 2, (end - start) / 2, low, high, whole)
+
+
+def _stands_for_none(high: np.ndarray, low: np.ndarray, huge_bound: float) -> np.ndarray:
+    return (high >= huge_bound) & (low < high / _DWARFS)

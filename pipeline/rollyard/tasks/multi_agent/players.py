@@ -60,7 +60,7 @@ class RandomPlayer(SeatPlayer):
 class PolicyPlayer(SeatPlayer):
     def __init__(self, envs: GameBatch, agent: str, policy: SingleAgentPolicy) -> None:
         super().__init__(envs, agent)
-        self._player = Player(policy._network, self.seat.decoder, self.seat.inputs)
+        self._player = Player(policy._network, policy._decoder, self.seat.inputs)
         self._is_sampled = policy.sampled
 
     def get_state(self) -> Any:

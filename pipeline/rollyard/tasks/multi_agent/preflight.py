@@ -15,6 +15,7 @@ from rollyard.config.search import search_of
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.registry import algorithms_for_agents, spec_for
+from rollyard.environment.checks.huge_bounds import require_decided
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.games import RLlibGame, TurnBasedGame
@@ -100,6 +101,8 @@ def _check_game(
     with contextlib.closing(game := source.game()):
         roster = Roster.of(game.spaces, experiment.agents)
         envs = PythonGames([game], roster.groups, source.reading, needs_state)
+        for group in () if plan.spaces else envs.groups:
+            require_decided(group.decoder)
         _try_players(experiment, envs, roster)
         Scorer(experiment).check_objective(envs, roster)
         found.notices |= envs.take_report().notices

@@ -32,7 +32,7 @@ def acting(
     """Act greedily, or sample the actions if `rng` is given."""
     if isinstance(policy, OptionsPolicy):
         return _with_options(policy, envs, rng)
-    player = Player(policy._network, envs.decoder, envs.inputs)
+    player = Player(policy._network, policy._decoder, envs.inputs)
     return lambda is_first_step, running: player.decide(is_first_step, rng)
 
 

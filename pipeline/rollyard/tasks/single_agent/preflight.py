@@ -33,6 +33,7 @@ from rollyard.environment.checks.copies import (
     steps_alike_anywhere,
     worthwhile_processes,
 )
+from rollyard.environment.checks.huge_bounds import find_huge_bound
 from rollyard.environment.checks.quick import Stopwatch, first_steps, quick_check
 from rollyard.environment.checks.repeats import order_notices
 from rollyard.environment.episode_order import DecidedBy
@@ -46,7 +47,7 @@ from rollyard.environment.loading.normalizing_wrappers import (
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.loading.separate_process import CrashError, call_in_new_process
 from rollyard.environment.source import EnvRecipe, EnvSource, users_code
-from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE, ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.single_agent.episodes import Baseline, play
@@ -99,7 +100,7 @@ def check_here(
     if is_alone_in_process:
         files.watch()
     with users_code(experiment):
-        with contextlib.closing(_first_batch(found, factory)) as envs:
+        with contextlib.closing(_first_batch(found, factory, plan)) as envs:
             found.notices |= quick_check(envs) | _notices_on(envs, experiment)
             files.end_of_env()
             _check_learning(plan, found, envs)
@@ -137,7 +138,7 @@ def env_processes(
     return count if steps_alike_anywhere(source, step_seconds) else 1
 
 
-def _first_batch(found: Checked, factory: EnvFactory) -> EnvBatch:
+def _first_batch(found: Checked, factory: EnvFactory, plan: Plan) -> EnvBatch:
     """One copy, or a vector env of an env runner's size."""
     experiment = found.experiment
     source = replace(EnvSource.of(experiment, factory), keeps_normalizers=True)
@@ -160,7 +161,14 @@ def _first_batch(found: Checked, factory: EnvFactory) -> EnvBatch:
                 found.experiment = changed(found.experiment, {key: True}, "wrappers")
                 text += f" {key} does its job."
             found.notices[key] = text
-    return source.batch_of(env if isinstance(env, VectorEnv) else Stopwatch(env))
+    envs = source.batch_of(env if isinstance(env, VectorEnv) else Stopwatch(env))
+    # A policy that the run continues from has already fixed the scale of its actions.
+    if plan.spaces or envs.decoder.huge_bound or not envs.decoder.has_huge_bounds:
+        return envs
+    with contextlib.closing(envs):
+        huge_bound, found.notices["huge bounds"] = find_huge_bound(envs)
+    found.experiment = changed(found.experiment, {"policy.huge_bound": huge_bound}, "env")
+    return _first_batch(found, factory, plan)
 
 
 def _share_of_envs(experiment: Experiment) -> int:
@@ -204,6 +212,11 @@ def _check_learning(plan: Plan, found: Checked, envs: EnvBatch) -> None:
             require_same_spaces(teacher, envs, EnvSource.of(experiment))
         except InputError as error:
             raise InputError(f"reward_from: {error}") from None
+        if not teacher._decoder.is_same_under(envs.decoder.huge_bound):
+            raise InputError(
+                "reward_from: that reward reads actions on another scale. Set policy.huge_bound="
+                f"{teacher._decoder.huge_bound or AS_GOOD_AS_INFINITE:g}."
+            )
     trained_in = envs
     if experiment.options:
         trained_in = PythonBatch(
