@@ -1,8 +1,11 @@
 """What comes from Stable-Baselines3, RL Zoo and Minari, made here with those very libraries."""
 
 import contextlib
+import copy
 import os
 import pickle
+import shutil
+from pathlib import Path
 
 import gymnasium
 import minari
@@ -12,6 +15,9 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import rollyard
@@ -26,9 +32,14 @@ from rollyard.environment.source import EnvSource
 OBSERVATIONS = {
     "box": spaces.Box(10, 50, (2, 3)),
     "dict": spaces.Dict(b=spaces.Box(10, 50, (2,)), a=spaces.Discrete(4)),
+    "boxes": spaces.Dict(b=spaces.Box(10, 50, (2,)), a=spaces.Box(-5, 5, (2,))),
+    "grid": spaces.Box(0, 255, (5, 6, 2), np.uint8),
+    "shares": spaces.Box(2, 3, (3,)),
+    "level": spaces.Box(-1, 1, (1,)),
 }
 ACTIONS = {
     "box": spaces.Box(np.float32([-0.5, 0]), np.float32([2, 10])),
+    "huge": spaces.Box(np.float32([-1e7, -5]), np.float32([1e7, 1e5])),
     "discrete": spaces.Discrete(4),
     "several": spaces.MultiDiscrete([2, 3]),
     "binary": spaces.MultiBinary(3),
@@ -37,10 +48,11 @@ ACTIONS = {
 
 class Noise(gymnasium.Env):
     def __init__(self, observations="box", actions="box"):
-        self.observation_space, self.action_space = OBSERVATIONS[observations], ACTIONS[actions]
+        self.observation_space = copy.deepcopy(OBSERVATIONS[observations])
+        self.action_space = ACTIONS[actions]
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(0)
+        self.observation_space.seed(seed)
         return self.observation_space.sample(), {}
 
     def step(self, action):
@@ -51,16 +63,16 @@ def saved_model(folder, algorithm, observations="box", actions="box", normalized
     """The model has random weights that are large enough for its actions to vary."""
     env = DummyVecEnv([lambda: Noise(observations, actions)])
     if normalized:
-        env = VecNormalize(
-            env, clip_obs=1.5, norm_obs_keys=["b"] if observations == "dict" else None
-        )
-    policy = "MultiInputPolicy" if observations == "dict" else "MlpPolicy"
+        given = {"norm_obs_keys": ["b"] if observations == "dict" else None}
+        env = VecNormalize(env, clip_obs=1.5, **given if normalized is True else normalized)
+    policy = "MultiInputPolicy" if observations in ("dict", "boxes") else "MlpPolicy"
     small = {"n_steps": 32, "batch_size": 32} if algorithm == "PPO" else {}
     small |= {"buffer_size": 100} if algorithm in ("DQN", "SAC", "TD3") else {}
     keywords = {"net_arch": [16, 8]} | keywords
     model = getattr(sb3, algorithm)(policy, env, policy_kwargs=keywords, seed=0, **small).learn(32)
     for name, weights in model.policy.named_parameters():
-        torch.nn.init.normal_(weights, 0, 0.4 if normalized or "0.weight" not in name else 0.02)
+        is_scaled = normalized is True or "0.weight" not in name
+        torch.nn.init.normal_(weights, 0, 0.4 if is_scaled else 0.02)
     model.save(folder / "model")
     if normalized:
         env.save(folder / "vec_normalize.pkl")
@@ -70,10 +82,9 @@ def saved_model(folder, algorithm, observations="box", actions="box", normalized
     return model, env
 
 
-def imported(folder, env=None):
-    return import_file(
-        folder / "model", env or str(folder / "env.yaml"), folder / "out", None, None
-    )
+def imported(folder, env=None, statistics=None):
+    env = env or str(folder / "env.yaml")
+    return import_file(folder / "model", env, folder / "out", statistics, None)
 
 
 @pytest.mark.parametrize(
@@ -100,14 +111,128 @@ def test_an_imported_model_gives_the_same_actions_on_1000_observations(
     np.testing.assert_allclose([policy.act(each) for each in samples], theirs, atol=1e-4)
 
 
-def test_an_off_policy_model_does_not_take_the_statistics_of_another(tmp_path):
-    saved_model(tmp_path, "SAC")
-    assert "--vec-normalize" in imported(tmp_path).not_carried_over[-1]
-    (shared := tmp_path / "shared").mkdir()
-    saved_model(shared, "A2C", normalized=True)
-    saved_model(shared, "SAC")
-    with pytest.raises(InputError, match="does not fit its last observation"):
-        imported(shared)
+def require_actions_of(model, env, made):
+    policy, space = rollyard.load_policy(made.policy_dir), env.get_attr("observation_space")[0]
+    space.seed(1)
+    samples = [space.sample() for _ in range(50)]
+    normalize = getattr(env, "normalize_obs", lambda seen: seen)
+    theirs = [model.predict(normalize(each), deterministic=True)[0] for each in samples]
+    assert len(np.unique(theirs, axis=0)) > 1
+    np.testing.assert_allclose([policy.act(each) for each in samples], theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("algorithm", ["A2C", "SAC"])
+def test_a_model_takes_its_own_statistics_and_never_those_of_another_run(algorithm, tmp_path):
+    other = VecNormalize(DummyVecEnv([Noise]))
+    other.reset()
+    for _ in range(50):
+        other.step(np.zeros((1, 2)))
+    other.obs_rms.mean += 8
+    other.save(tmp_path / "a_vec_normalize.pkl")
+    model, env = saved_model(tmp_path, algorithm, normalized=True)
+    made = imported(tmp_path)
+    assert made.vec_normalize == tmp_path / "vec_normalize.pkl"
+    require_actions_of(model, env, made)
+
+    shutil.rmtree(made.policy_dir)
+    (far := tmp_path / "far").mkdir()
+    made.vec_normalize.rename(far / "kept.pkl")
+    with pytest.raises(InputError, match=r"a_vec_normalize\.pkl cannot be shown to fit"):
+        imported(tmp_path)
+    (tmp_path / "a_vec_normalize.pkl").unlink()
+    with pytest.raises(InputError, match="no statistics lie beside it"):
+        imported(tmp_path)
+    require_actions_of(model, env, imported(tmp_path, statistics=far / "kept.pkl"))
+
+
+def test_a_model_without_vec_normalize_takes_no_statistics(tmp_path):
+    saved_model(tmp_path, "A2C", normalized=True)
+    model, env = saved_model(tmp_path, "PPO")
+    with pytest.raises(InputError, match="trained without VecNormalize"):
+        imported(tmp_path, statistics=tmp_path / "vec_normalize.pkl")
+    made = imported(tmp_path)
+    assert made.vec_normalize is None
+    require_actions_of(model, env, made)
+
+
+def test_a_best_model_takes_the_statistics_from_the_end_of_its_training(tmp_path):
+    saved_model(tmp_path, "A2C")
+    env = VecNormalize(DummyVecEnv([Noise]))
+    sb3.A2C("MlpPolicy", env).learn(48, CheckpointCallback(30, tmp_path))
+    env.save(tmp_path / "vecnormalize.pkl")
+    (tmp_path / "rl_model_30_steps.zip").replace(tmp_path / "model.zip")
+    made = imported(tmp_path)
+    assert made.vec_normalize == tmp_path / "vecnormalize.pkl"
+    assert made.not_carried_over[-1].endswith("are from step 50.")
+
+
+def test_only_the_keys_that_were_normalised_are_normalised_and_clipped(tmp_path):
+    model, env = saved_model(tmp_path, "A2C", "boxes", normalized={"norm_obs_keys": ["b"]})
+    require_actions_of(model, env, imported(tmp_path))
+
+
+@pytest.mark.parametrize("observations", ["box", "shares"])
+def test_a_model_that_normalised_only_rewards_needs_no_file(observations, tmp_path):
+    model, env = saved_model(tmp_path, "A2C", observations, normalized={"norm_obs": False})
+    (tmp_path / "vec_normalize.pkl").unlink()
+    require_actions_of(model, env, imported(tmp_path))
+
+
+def test_the_user_decides_where_raw_and_normalised_observations_look_alike(tmp_path):
+    model, env = saved_model(tmp_path, "A2C", "level", normalized={"norm_obs": False})
+    (tmp_path / "vec_normalize.pkl").unlink()
+    with pytest.raises(InputError, match="--vec-normalize none"):
+        imported(tmp_path)
+    require_actions_of(model, env, imported(tmp_path, statistics=Path("none")))
+
+
+def test_a_small_grid_of_bytes_is_transposed_and_scaled_as_theirs_is(tmp_path):
+    model, env = saved_model(tmp_path, "A2C", "grid")
+    require_actions_of(model, env, imported(tmp_path))
+
+
+def test_means_keep_their_digits_under_huge_bounds(tmp_path):
+    model, env = saved_model(tmp_path, "A2C", actions="huge")
+    made = imported(tmp_path)
+    require_actions_of(model, env, made)
+    assert resolve(made.experiment).experiment.policy.huge_bound == 1000
+
+
+class Clipping(FlattenExtractor):
+    def forward(self, observations):
+        return super().forward(observations).clip(0, 20)
+
+
+class Shifted(ActorCriticPolicy):
+    def extract_features(self, observations, extractor=None):
+        return super().extract_features(observations, extractor) - 30
+
+
+@pytest.mark.parametrize(
+    ("policy", "keywords", "message"),
+    [
+        (Shifted, {}, "the policy class .*Shifted"),
+        ("MlpPolicy", {"features_extractor_class": Clipping}, "the features extractor .*Clipping"),
+    ],
+)
+def test_code_that_leaves_no_weights_is_refused(policy, keywords, message, tmp_path):
+    saved_model(tmp_path, "A2C")
+    sb3.A2C(policy, Noise(), policy_kwargs=keywords).save(tmp_path / "model")
+    with pytest.raises(InputError, match=message):
+        imported(tmp_path)
+
+
+def test_a_weight_or_a_setting_that_is_not_known_is_refused(tmp_path):
+    model, _ = saved_model(tmp_path, "A2C")
+    model.policy_kwargs["dropout"] = 0.1
+    model.save(tmp_path / "model")
+    with pytest.raises(InputError, match="the policy_kwargs dropout"):
+        imported(tmp_path)
+    del model.policy_kwargs["dropout"]
+    model.policy.mlp_extractor.policy_net[1] = torch.nn.PReLU()
+    model.save(tmp_path / "model")
+    with pytest.raises(InputError, match=r"the weights mlp_extractor\.policy_net\.1\.weight"):
+        imported(tmp_path)
 
 
 def test_an_imported_policy_is_evaluated_and_never_written_over(tmp_path):
@@ -130,16 +255,18 @@ class Trap:
 
 def test_a_model_that_cannot_act_the_same_is_refused_and_no_pickle_is_run(tmp_path):
     saved_model(tmp_path, "A2C", normalized=True, activation_fn=torch.nn.ELU)
-    with pytest.raises(InputError, match="Only Tanh and ReLU"):
+    with pytest.raises(InputError, match=r"the activation .*ELU"):
         imported(tmp_path)
     saved_model(tmp_path, "A2C", normalized=True)
-    with pytest.raises(InputError, match="takes 6 inputs"):
+    with pytest.raises(InputError, match="observes Box"):
         imported(tmp_path, "CartPole-v1")
+    (tmp_path / "other.yaml").write_text(f"env: {__name__}:Noise\nenv_config: {{actions: huge}}")
     with pytest.raises(InputError, match="other actions"):
-        imported(tmp_path, "Acrobot-v1")
+        imported(tmp_path, str(tmp_path / "other.yaml"))
+    (tmp_path / "other.yaml").unlink()
     (tmp_path / "vec_normalize.pkl").write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
     with pytest.raises(InputError, match="does not hold the VecNormalize statistics"):
-        imported(tmp_path)
+        imported(tmp_path, statistics=tmp_path / "vec_normalize.pkl")
     (tmp_path / "vec_normalize.pkl").unlink()
     with pytest.raises(InputError, match="trained behind VecNormalize"):
         imported(tmp_path)

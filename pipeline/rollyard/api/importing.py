@@ -1,10 +1,11 @@
 """`rollyard import`."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollyard.config import yaml_text
+from rollyard.config.changes import changed
 from rollyard.config.layers import Layer
 from rollyard.config.loading import resolve
 from rollyard.config.places import anchored_reference
@@ -18,6 +19,7 @@ class Imported:
     policy_dir: Path | None  # of a model
     experiment: Path
     not_carried_over: list[str]
+    vec_normalize: Path | None = None  # the file whose statistics the policy has
 
 
 def import_file(
@@ -38,7 +40,7 @@ def import_file(
     try:
         if is_settings:
             return Imported(None, output / EXPERIMENT_FILE, _settings(file, env, output, algorithm))
-        return Imported(output, output / EXPERIMENT_FILE, _model(file, env, output, statistics))
+        return _model(file, env, output, statistics)
     except OSError as error:
         raise InputError(f"output: cannot write to {output}: {error.strerror}.") from None
 
@@ -53,17 +55,28 @@ def _settings(file: Path, env: str, output: Path, algorithm: str | None) -> list
     return left
 
 
-def _model(file: Path, env: str, output: Path, statistics: Path | None) -> list[str]:
+def _model(file: Path, env: str, output: Path, statistics: Path | None) -> Imported:
+    from rollyard.environment.loading import normalizing_wrappers as normalizing
     from rollyard.environment.source import EnvSource, users_code
     from rollyard.policy.sb3_models import import_model
 
     experiment = resolve(env).experiment
-    with (
-        users_code(experiment),
-        contextlib.closing(EnvSource.of(experiment).plain_batch(1)) as envs,
-    ):
-        policy, left = import_model(file, statistics, envs.encoder, envs.decoder)
+    source = replace(EnvSource.of(experiment), keeps_normalizers=True)
+    with users_code(experiment), contextlib.closing(source.make()) as made:
+        has_wrapper = normalizing.has_normalizer(made)
+        plain, normalized = normalizing.without_normalizers(made)
+        if has_wrapper and normalizing.OBSERVATIONS in normalized:
+            raise InputError(
+                f"env: it has NormalizeObservation, whose running statistics are not in {file}. "
+                "Give the wrapper those of training, and set its update_running_mean to False."
+            )
+        policy, taken, left = import_model(file, statistics, source.batch_of(plain))
+    if policy._decoder.num_options and not policy.masked:
+        # The model acts without masks, so its score must not have their help.
+        experiment = changed(experiment, {"action_masks": False}, str(file))
+    if not policy._decoder.is_same_under(experiment.policy.huge_bound):
+        experiment = changed(experiment, {"policy.huge_bound": policy._decoder.huge_bound}, "env")
     output.mkdir(parents=True, exist_ok=True)
     policy.save(output)
     write_shareable(experiment, output)
-    return left
+    return Imported(output, output / EXPERIMENT_FILE, left, taken)

@@ -134,7 +134,8 @@ def import_file(
     env: Annotated[str, typer.Option(help="The env that it is for.")],
     output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     vec_normalize: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="[default: the one beside the model]")
+        Path | None,
+        typer.Option(metavar="FILE", help="Or none. [default: the one beside the model that fits]"),
     ] = None,
     algorithm: Annotated[
         str | None, typer.Option(help="That the settings are for. [default: the file's name]")

@@ -84,6 +84,7 @@ def of_import(made: "Imported") -> str:
     written = made.policy_dir or made.experiment
     facts = [
         ("Wrote", written),
+        *([("Took", f"the statistics in {made.vec_normalize}")] if made.vec_normalize else []),
         *(("Left out", value_text(each)) for each in made.not_carried_over),
     ]
     command = "train" if made.policy_dir is None else "evaluate"

@@ -1,11 +1,6 @@
-"""A Stable-Baselines3 MLP model as a policy. Nothing in its files is run as code."""
+"""A Stable-Baselines3 model as a policy, if all of its actor is known to be reproduced."""
 
-import base64
-import io
-import json
-import pickle
 import re
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,159 +8,215 @@ import numpy as np
 from gymnasium import spaces
 
 from rollyard.core.errors import InputError
+from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.spaces.actions import ActionDecoder
-from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.sb3_files import SavedModel, name_of
+from rollyard.policy.sb3_spaces import ModelField, is_image, model_fields, require_same_actions
+from rollyard.policy.sb3_statistics import statistics_for
+from rollyard.policy.sb3_vec_normalize import Statistics
 
 Tensors = dict[str, np.ndarray]
+Layer = tuple[np.ndarray, np.ndarray]  # its weight and its bias
 
-_MAX_BYTES = 2**30
-# What a pickled array is made of. Every other name in a pickle stands for an `_Inert`.
-_ARRAY_PARTS = re.compile(
-    r"numpy\.(ndarray|dtype)|numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer)"
-    r"|collections\.OrderedDict"
-)
 _INSTEAD = "Play it to log a dataset, and clone that with algorithm=bc."
 _TD3_NOISE = 0.1  # it has no distribution, so this is what `sample` adds
+# Means in the env's own units would lose their digits in float32 as shares of a wider range.
+_HUGE_FOR_MEANS = 1e3
+_HUGE_FOR_SQUASHED = 1e300  # a tanh spans its bounds, however far apart they are
 
 
 class _Family(NamedTuple):
     name: str
-    layers: str  # a pattern for the names of the actor's layers, which are saved in their order
     head: str
-    activation: str
+    activation: str  # the default
+    stacks: tuple[str, ...]  # the actor's `nn.Sequential`s, where layers and activations alternate
+    last: str | None  # the layer that follows them
+    others: str  # a pattern for the weights that a greedy action does not depend on
+    is_masked: bool = False
+    has_quantiles: bool = False
 
 
-_FAMILIES = {
-    "action_net.weight": _Family(
-        "sb3_actor_critic",
-        r"mlp_extractor\.(shared|policy)_net\.\d+|action_net",
-        "distribution",
-        "tanh",
-    ),
-    "q_net.q_net.0.weight": _Family("sb3_dqn", r"q_net\.q_net\.\d+", "values", "relu"),
-    "actor.log_std.weight": _Family("sb3_sac", r"actor\.(latent_pi\.\d+|mu)", "squashed", "relu"),
-    "actor_target.mu.0.weight": _Family("sb3_td3", r"actor\.mu\.\d+", "squashed", "relu"),
+_LINEAR = r"\d+\.(weight|bias)"
+_ACTOR_CRITIC = _Family(
+    "sb3_actor_critic",
+    "distribution",
+    "tanh",
+    ("mlp_extractor.shared_net", "mlp_extractor.policy_net"),
+    "action_net",
+    rf"log_std|mlp_extractor\.value_net\.{_LINEAR}|value_net\.(weight|bias)",
+)
+_MASKABLE = _ACTOR_CRITIC._replace(is_masked=True)
+_CRITICS = rf"critic(_target)?\.qf\d+\.{_LINEAR}"
+_DQN = _Family("sb3_dqn", "values", "relu", ("q_net.q_net",), None, r"q_net_target\..*")
+_QRDQN = _DQN._replace(
+    stacks=("quantile_net.quantile_net",), others=r"quantile_net_target\..*", has_quantiles=True
+)
+_SAC = _Family(
+    "sb3_sac",
+    "squashed",
+    "relu",
+    ("actor.latent_pi",),
+    "actor.mu",
+    rf"actor\.log_std\.(weight|bias)|{_CRITICS}",
+)
+_TD3 = _Family("sb3_td3", "squashed", "relu", ("actor.mu",), None, rf"actor_target\..*|{_CRITICS}")
+
+# A model does not name its algorithm, whose `predict` only calls that of its policy.
+_POLICY_CLASSES = {
+    "stable_baselines3.common.policies.ActorCriticPolicy": _ACTOR_CRITIC,
+    "stable_baselines3.common.policies.MultiInputActorCriticPolicy": _ACTOR_CRITIC,
+    "stable_baselines3.dqn.policies.DQNPolicy": _DQN,
+    "stable_baselines3.dqn.policies.MultiInputPolicy": _DQN,
+    "stable_baselines3.sac.policies.SACPolicy": _SAC,
+    "stable_baselines3.sac.policies.MultiInputPolicy": _SAC,
+    "stable_baselines3.td3.policies.TD3Policy": _TD3,
+    "stable_baselines3.td3.policies.MultiInputPolicy": _TD3,
+    "sb3_contrib.common.maskable.policies.MaskableActorCriticPolicy": _MASKABLE,
+    "sb3_contrib.common.maskable.policies.MaskableMultiInputActorCriticPolicy": _MASKABLE,
+    "sb3_contrib.qrdqn.policies.QRDQNPolicy": _QRDQN,
+    "sb3_contrib.qrdqn.policies.MultiInputPolicy": _QRDQN,
+    "sb3_contrib.tqc.policies.TQCPolicy": _SAC,
+    "sb3_contrib.tqc.policies.MultiInputPolicy": _SAC,
+}
+_EXTRACTORS = (
+    "stable_baselines3.common.torch_layers.FlattenExtractor",
+    "stable_baselines3.common.torch_layers.CombinedExtractor",
+)
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.Tanh": "tanh",
+    "torch.nn.modules.activation.ReLU": "relu",
+}
+_KEYWORDS = {
+    # These are read here.
+    *("activation_fn", "features_extractor_class", "normalize_images", "squash_output", "use_sde"),
+    # These show in the weights.
+    *("net_arch", "sde_net_arch", "n_quantiles", "features_extractor_kwargs"),
+    # These bear only on training, on the critic or on the noise of use_sde.
+    *("ortho_init", "optimizer_class", "optimizer_kwargs", "device", "n_critics"),
+    *("share_features_extractor", "log_std_init", "full_std", "use_expln", "clip_mean"),
 }
 
 
-def import_model(
-    file: Path, statistics: Path | None, encoder: ObservationEncoder, decoder: ActionDecoder
-) -> tuple[SingleAgentPolicy, list[str]]:
-    """`statistics` is a VecNormalize file. Also returns what was not carried over."""
-    data, saved = _read_zip(file)
-    family = next((each for key, each in _FAMILIES.items() if key in saved), None)
-    has_more = any(re.search("features_extractor|lstm", name) for name in saved)
-    if family is None or has_more or encoder.images:
-        raise InputError(
-            f"{file} is not a plain MLP of PPO, A2C, DQN, SAC, TD3 or DDPG: it has images, memory, "
-            f"its own feature extractor, SAC's use_sde or another algorithm. {_INSTEAD}"
-        )
-    names = [name.removesuffix(".weight") for name in saved if name.endswith(".weight")]
-    layers = [
-        (saved[f"{name}.weight"], saved[f"{name}.bias"])
-        for name in names
-        if re.fullmatch(family.layers, name)
-    ]
-    _require_same_spaces(file, data, layers, encoder, decoder)
-    keywords, left = data.get("policy_kwargs") or {}, ["The critic and the optimiser's state."]
-    if keywords.get("squash_output"):
-        family = family._replace(head="squashed")
-    layers[-1], tensors = _output_layer(family, layers[-1], saved, decoder, left)
+class ImportedModel(NamedTuple):
+    policy: SingleAgentPolicy
+    vec_normalize: Path | None  # the file whose statistics it has
+    not_carried_over: list[str]
+
+
+def import_model(file: Path, named: Path | None, envs: EnvBatch) -> ImportedModel:
+    """`named` is the VecNormalize file that the user has given. It may step `envs`."""
+    model = SavedModel.read(file)
+    family, keywords = _family_of(model)
+    layers = _actor_of(model, family)
+    if envs.encoder.images:
+        raise _refused(model, f"the image {envs.encoder.images[0].name}")
+    fields = model_fields(model, envs.encoder)
+    require_same_actions(model, envs.decoder.space)
+    decoder = _decoder_for(model, family, envs.decoder)
+    left = ["The critic and the optimiser's state."]
+    layers[-1], tensors = _output_layer(model, family, layers[-1], decoder, left)
+    sizes = [envs.encoder.num_features, *(len(bias) for _, bias in layers)]
+    if [weight.shape[1] for weight, _ in layers] + [decoder.num_outputs] != sizes:
+        raise _refused(model, "layers that do not fit its spaces")
     for index, (weight, bias) in enumerate(layers):
         tensors |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
-    if statistics is None and data.get("_last_original_obs") is not None:
-        if family.name == "sb3_actor_critic":  # it keeps that observation only behind VecNormalize
-            statistics = _statistics_beside(file)
-        elif (statistics := _statistics_that_fit(file, data, encoder)) is None:
-            left.append(
-                "The statistics of VecNormalize, if it was trained behind that. This kind of model "
-                "does not say, and none lie beside it. --vec-normalize names their file."
-            )
-    tensors["observation_mean"], tensors["observation_std"], clip = _normalizer(statistics, encoder)
-    network = MlpNetwork(
-        {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()},
-        [encoder.num_features, *(len(bias) for _, bias in layers)],
-        _activation(keywords, family),
-        clip,
-        head=family.head,
+    order = np.concatenate([field.columns for field in fields]).argsort()
+    for name in tensors.keys() & ["layers.0.weight", "log_std_weight" if len(layers) == 1 else ""]:
+        tensors[name] = tensors[name][:, order]
+
+    def policy_with(statistics: Statistics | None) -> SingleAgentPolicy:
+        scales, clip, unclipped = _normalizer(statistics, fields, keywords, sizes[0])
+        arrays = {k: np.ascontiguousarray(v, np.float32) for k, v in (tensors | scales).items()}
+        network = MlpNetwork(arrays, sizes, family.activation, clip, 1, family.head, unclipped)
+        parts = envs.encoder.space, decoder.space, network, family.is_masked
+        return SingleAgentPolicy(*parts, family.name, model.steps, huge_bound=decoder.huge_bound)
+
+    statistics, remarks = statistics_for(model, fields, named, envs, policy_with(None))
+    taken = statistics.file if statistics else None
+    return ImportedModel(policy_with(statistics), taken, left + remarks)
+
+
+def _refused(model: SavedModel, what: str) -> InputError:
+    return InputError(
+        f"{model.file} has {what:.300}, which cannot be imported. Only the plain MLP policies of "
+        "PPO, A2C, DQN, SAC, TD3, DDPG, TRPO, TQC, QRDQN and MaskablePPO can, with Tanh or ReLU. "
+        f"{_INSTEAD}"
     )
-    is_masked = "maskable" in str(data.get("policy_class", {}).get("__module__"))
-    steps = int(data.get("num_timesteps", 0))
-    policy = SingleAgentPolicy(encoder.space, decoder.space, network, is_masked, family.name, steps)
-    return policy, left
 
 
-def _read_zip(file: Path) -> tuple[dict[str, Any], Tensors]:
-    import torch
+def _family_of(model: SavedModel) -> tuple[_Family, dict[str, Any]]:
+    """Also its `policy_kwargs`."""
+    name = name_of(model.require("policy_class"))
+    if (family := _POLICY_CLASSES.get(name)) is None:
+        raise _refused(model, f"the policy class {name}")
+    keywords = model.require("policy_kwargs")
+    if not isinstance(keywords, dict):
+        raise _refused(model, "policy_kwargs that are no plain dict")
+    if unknown := keywords.keys() - _KEYWORDS:
+        raise _refused(model, f"the policy_kwargs {', '.join(sorted(map(str, unknown)))}")
+    extractor = keywords.get("features_extractor_class")
+    if extractor is not None and name_of(extractor) not in _EXTRACTORS:
+        raise _refused(model, f"the features extractor {name_of(extractor)}")
+    if family is _SAC and keywords.get("use_sde"):
+        raise _refused(model, "use_sde in an actor of SAC's kind")
+    if "activation_fn" in keywords:
+        if (name := name_of(keywords["activation_fn"])) not in _ACTIVATIONS:
+            raise _refused(model, f"the activation {name}")
+        family = family._replace(activation=_ACTIVATIONS[name])
+    return family._replace(head="squashed") if keywords.get("squash_output") else family, keywords
 
-    try:
-        with zipfile.ZipFile(file) as archive:
-            if any(archive.getinfo(name).file_size > _MAX_BYTES for name in ("data", "policy.pth")):
-                raise ValueError("it unpacks to more than 1 GiB")
-            data = dict(json.loads(archive.read("data")))
-            stream = io.BytesIO(archive.read("policy.pth"))
-        weights = torch.load(stream, map_location="cpu", weights_only=True)
-        return data, {name: tensor.double().numpy() for name, tensor in weights.items()}
-    except Exception as error:  # which one depends on the byte that is wrong
-        reason = str(error).partition("\n")[0]
+
+def _actor_of(model: SavedModel, family: _Family) -> list[Layer]:
+    """Each weight of the model is in these layers, or is known to play no part in acting."""
+    weights, names = model.weights, list[str]()
+    for stack in family.stacks:
+        index = 0
+        while f"{stack}.{index}.weight" in weights:
+            names.append(f"{stack}.{index}")
+            index += 2
+    names += filter(None, [family.last])
+    used = [f"{name}.{part}" for name in names for part in ("weight", "bias")]
+    unknown = [name for name in weights if not (name in used or re.fullmatch(family.others, name))]
+    if unknown:
+        raise _refused(model, f"the weights {', '.join(unknown)}")
+    if not used or [np.ndim(weights.get(name, 0)) for name in used] != [2, 1] * len(names):
+        raise _refused(model, "other layers than linear ones with a bias")
+    if not all(np.isfinite(weights[name]).all() for name in used):
+        raise InputError(f"{model.file} has weights that are not finite. Give an earlier model.")
+    return [(weights[f"{name}.weight"], weights[f"{name}.bias"]) for name in names]
+
+
+def _decoder_for(model: SavedModel, family: _Family, of_env: ActionDecoder) -> ActionDecoder:
+    space = of_env.space
+    if not (family.head == "squashed" and isinstance(space, spaces.Box)):
+        return ActionDecoder(space, _HUGE_FOR_MEANS)
+    decoder = ActionDecoder(space, _HUGE_FOR_SQUASHED)
+    with np.errstate(over="ignore"):
+        width = space.high - space.low  # in the dtype of the space, as they compute it
+    if decoder.unbounded_fields() or not np.isfinite(width).all():
         raise InputError(
-            f"{file} is not a whole Stable-Baselines3 model ({reason:.200}). "
-            "Give the .zip that `model.save` wrote."
-        ) from None
-
-
-def _require_same_spaces(
-    file: Path,
-    data: dict[str, Any],
-    layers: list[tuple[np.ndarray, np.ndarray]],
-    encoder: ObservationEncoder,
-    decoder: ActionDecoder,
-) -> None:
-    observed, acted = (
-        vars(_pickled_under(key, data, file)) for key in ("observation_space", "action_space")
-    )
-    space, inputs, outputs = decoder.space, layers[0][0].shape[1], len(layers[-1][1])
-    if inputs != encoder.num_features or list(observed.get("spaces", ())) != list(
-        getattr(encoder.space, "spaces", ())
-    ):
-        raise InputError(
-            f"{file} takes {inputs} inputs, and this env's {encoder.space!s:.200} does not give "
-            "those. Name the env that it was trained on, in an experiment file if it had wrappers."
+            f"{model.file} spreads its actions over {space!s:.200}, whose width overflows, so they "
+            "are not finite. Declare the bounds that the env needs, and train it again."
         )
-    is_alike = outputs == (
-        decoder.size if isinstance(space, spaces.MultiBinary) else decoder.num_outputs
-    )
-    if isinstance(space, spaces.Box):
-        is_alike &= np.array_equal(acted.get("low", ()), space.low) and not decoder.num_options
-        is_alike &= np.array_equal(acted.get("high", ()), space.high)
-    else:
-        is_alike &= "low" not in acted and np.array_equal(
-            acted.get("nvec", ()), getattr(space, "nvec", ())
-        )
-    if not is_alike:
-        raise InputError(
-            f"{file} was trained on other actions than this env's {space!s:.200}. Name the env "
-            "that it was trained on, in an experiment file if it had wrappers."
-        )
+    return decoder
 
 
 def _output_layer(
-    family: _Family,
-    layer: tuple[np.ndarray, np.ndarray],
-    saved: Tensors,
-    decoder: ActionDecoder,
-    left: list[str],
-) -> tuple[tuple[np.ndarray, np.ndarray], Tensors]:
+    model: SavedModel, family: _Family, layer: Layer, decoder: ActionDecoder, left: list[str]
+) -> tuple[Layer, Tensors]:
     """The last layer in the terms of an `ActionDecoder`, and the tensors of the deviations."""
-    weight, bias = layer
-    if isinstance(decoder.space, spaces.MultiBinary):  # one logit each becomes two options
-        pairs = np.kron(np.eye(decoder.size), [[0], [1]])
-        return (pairs @ weight, pairs @ bias), {"log_std": np.zeros(0)}
+    (weight, bias), saved = layer, model.weights
+    if family.has_quantiles:  # an action's value is their mean
+        weight = weight.reshape(-1, decoder.num_options, weight.shape[1]).mean(axis=0)
+        bias = bias.reshape(-1, decoder.num_options).mean(axis=0)
+    if isinstance(decoder.space, spaces.MultiBinary) and not family.is_masked:
+        pairs = np.kron(np.eye(len(bias)), [[0], [1]])  # one logit each becomes two options
+        weight, bias = pairs @ weight, pairs @ bias
     if not decoder.num_continuous:
-        return layer, {"log_std": np.zeros(0)}
-    if family.name == "sb3_sac":
+        return (weight, bias), {"log_std": np.zeros(0)}
+    if "actor.log_std.weight" in saved:
         return layer, {
             "log_std": saved["actor.log_std.bias"],
             "log_std_weight": saved["actor.log_std.weight"],
@@ -182,107 +233,21 @@ def _output_layer(
     return (weight / scale[:, None], (bias - offset) / scale), {"log_std": log_std - np.log(scale)}
 
 
-def _activation(keywords: dict[str, Any], family: _Family) -> str:
-    """Beside the pickle of its `policy_kwargs`, the model has each one as text."""
-    if "activation_fn" not in keywords:
-        return family.activation
-    text = str(keywords["activation_fn"])
-    if not (match := re.search(r"torch\.nn\.modules\.activation\.(Tanh|ReLU)'", text)):
-        raise InputError(f"Only Tanh and ReLU can be imported, and not {text:.100}. {_INSTEAD}")
-    return match[1].lower()
-
-
-def _files_beside(file: Path) -> list[Path]:
-    """RL Zoo puts the statistics in a folder beside the model, which is named after the env."""
-    nearby = sorted([*file.parent.glob("*.pkl"), *file.parent.glob("*/vecnormalize.pkl")])
-    nearby = [each for each in nearby if "buffer" not in each.name.lower()]
-    return [each for each in nearby if "norm" in each.name.lower()] or nearby
-
-
-def _statistics_beside(file: Path) -> Path:
-    named = _files_beside(file)
-    if len(named) != 1:
-        raise InputError(
-            f"{file} was trained behind VecNormalize, and {len(named)} files beside it could hold "
-            "those statistics. Name the one that `VecNormalize.save` wrote with --vec-normalize."
-        )
-    return named[0]
-
-
-def _statistics_that_fit(
-    file: Path, data: dict[str, Any], encoder: ObservationEncoder
-) -> Path | None:
-    """An off-policy model keeps its last observation, both raw and as its network saw it."""
-    nearby = _files_beside(file)
-    if not nearby:
-        return None
-    raw, seen = encoder.blank(1, 0), encoder.blank(1, 0)
-    for key, inputs in (("_last_original_obs", raw), ("_last_obs", seen)):
-        last = _pickled_under(key, data, file)  # [envs, ...]
-        first = {k: v[0] for k, v in last.items()} if isinstance(last, dict) else last[0]
-        encoder.write(first, inputs.at(0))
-    for statistics in nearby:
-        mean, std, clip = _normalizer(statistics, encoder)
-        normalized = np.clip((raw.features - mean) / std, -(clip or np.inf), clip or np.inf)
-        if np.allclose(normalized, seen.features, atol=1e-4):
-            return statistics
-    raise InputError(
-        f"{file} does not say whether it was trained behind VecNormalize, and {nearby[0]} does not "
-        "fit its last observation. If that file belongs to it, name it with --vec-normalize. If "
-        "none does, move the model to a folder of its own."
-    )
-
-
 def _normalizer(
-    file: Path | None, encoder: ObservationEncoder
-) -> tuple[np.ndarray, np.ndarray, float | None]:
-    """The mean and the standard deviation of each feature, and where the result is clipped."""
-    mean, std = np.zeros(encoder.num_features), np.ones(encoder.num_features)
-    if file is None:
-        return mean, std, None
-    try:
-        saved = _unpickled(file.read_bytes(), file)
-        if not saved.norm_obs:
-            return mean, std, None
-        for field in encoder.fields:
-            if isinstance(field.space, spaces.Box):
-                moments = saved.obs_rms[field.path[0]] if field.path else saved.obs_rms
-                mean[field.columns] = np.reshape(moments.mean, field.shape).ravel()
-                std[field.columns] = np.sqrt(moments.var + saved.epsilon).ravel()
-        return mean, std, float(saved.clip_obs)
-    except InputError:
-        raise
-    except (OSError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{file} does not hold the VecNormalize statistics of every Box of this env's "
-            f"observations ({error!r:.200}). Name the right file with --vec-normalize."
-        ) from None
-
-
-class _Inert:
-    """It stands for any class or function, and only keeps the attributes that it is given."""
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        if isinstance(state, dict):
-            vars(self).update(state)
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if _ARRAY_PARTS.fullmatch(f"{module}.{name}"):
-            return super().find_class(module.replace("numpy.core", "numpy._core"), name)
-        return _Inert
-
-
-def _pickled_under(key: str, data: dict[str, Any], file: Path) -> Any:
-    return _unpickled(base64.b64decode(data[key][":serialized:"]), file)
-
-
-def _unpickled(content: bytes, file: Path) -> Any:
-    try:
-        return _ArraysOnly(io.BytesIO(content)).load()
-    except Exception as error:  # which one depends on the byte that is wrong
-        raise InputError(f"{file} is damaged ({error!r:.200}). Copy it again.") from None
+    statistics: Statistics | None, fields: list[ModelField], keywords: dict[str, Any], width: int
+) -> tuple[Tensors, float | None, list[int]]:
+    """An `MlpNetwork`'s mean and standard deviation, its clip, and what it leaves unclipped."""
+    mean, std, clip, unclipped = np.zeros(width), np.ones(width), None, list[int]()
+    if statistics is not None and statistics.is_normalized.any():
+        mean, std, clip = statistics.mean, statistics.std.copy(), statistics.clip
+        for field in fields:
+            # Only a clip below 1 would change the zeros and ones of a discrete field.
+            may_be_cut = field.is_box or clip < 1
+            if may_be_cut and not statistics.is_normalized[field.columns].any():
+                unclipped += field.columns.tolist()
+    for field in fields:
+        if is_image(field.space) and keywords.get("normalize_images", True):
+            std[field.columns] *= 255
+    if clip == np.inf:
+        clip, unclipped = None, []
+    return {"observation_mean": mean, "observation_std": std}, clip, unclipped
