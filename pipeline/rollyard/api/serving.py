@@ -1,32 +1,37 @@
 """`rollyard serve`: a policy behind HTTP."""
 
-import contextlib
 import json
 import socket
+import sys
 import time
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import uvicorn
-from fastapi import FastAPI, HTTPException, Request
-from fastapi.middleware.trustedhost import TrustedHostMiddleware
+from fastapi import Depends, FastAPI, HTTPException, Request
 from gymnasium import spaces
 
+from rollyard.api.serving_access import LOOPBACK, require_access
 from rollyard.core.errors import InputError, did_you_mean
 from rollyard.environment.spaces.masks import observes_mask
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.team import Team
 
-LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8000
 MAX_SESSIONS, IDLE_SECONDS = 1000, 3600
-_FIELDS = "observation", "action_mask", "session", "reset"
-_LONGEST_SESSION_NAME = 200
+_FIELDS = "observation", "action_mask", "session", "reset", "step"
+_LONGEST_SESSION_NAME, _MOST_DROPPED_NAMES = 200, 100_000
 # A request may have this much room for each number of an observation and a mask, and this beside.
 _BYTES_PER_NUMBER, _SPARE_BYTES = 32, 2**20
 
 
 Served = SingleAgentPolicy | Team
+
+
+class _Episode(NamedTuple):
+    policy: Served
+    steps: int
+    last_used: float
 
 
 class Sessions:
@@ -35,34 +40,62 @@ class Sessions:
     def __init__(self, policy: Served, most: int, idle_seconds: float) -> None:
         self._policy, self._most, self._idle_seconds = policy, most, idle_seconds
         networks = [each._network for each in _by_agent(policy).values()]
-        self._has_memory = any(each.frames > 1 or each.memory_width > 0 for each in networks)
-        self._open: OrderedDict[str, tuple[Served, float]] = OrderedDict()
+        self.are_needed = any(each.frames > 1 or each.memory_width > 0 for each in networks)
+        self._open: OrderedDict[str, _Episode] = OrderedDict()
+        self._dropped: OrderedDict[str, None] = OrderedDict()
 
-    def act(self, name: str | None, resets: bool, observation: Any, mask: Any) -> Any:
-        if name is None or not self._has_memory:
+    def act(
+        self, name: str | None, resets: bool, observation: Any, mask: Any, step: int | None = None
+    ) -> Any:
+        """`step` is the number of earlier steps in the episode, as the client counts them."""
+        if not self.are_needed:
             self._policy.reset()
             return self._policy.act(observation, action_mask=mask)
+        if name is None:
+            raise InputError(
+                "session is missing. This policy acts on what it has seen earlier in the episode, "
+                'so name each episode, as in "session": "episode-1".'
+            )
+        episode = None if resets or step == 0 else self._continued(name)
+        policy, steps, _ = episode or (self._policy._copy(self._policy.sampled), 0, 0.0)
+        if step not in (None, steps):
+            raise HTTPException(
+                409,
+                f"step is {step}, and this session is at step {steps}. A request was lost or "
+                "repeated, or the server was restarted. Start the episode again with step 0.",
+            )
         if name not in self._open:
             self._make_room()
-        is_new = resets or name not in self._open
-        policy = self._policy._copy(self._policy.sampled) if is_new else self._open[name][0]
         action = policy.act(observation, action_mask=mask)
-        self._open[name] = policy, time.monotonic()  # only now, so a bad request changes nothing
-        self._open.move_to_end(name)
+        self.end(name)  # only now, so a bad request changes nothing
+        self._open[name] = _Episode(policy, steps + 1, time.monotonic())
         return action
 
     def end(self, name: str) -> None:
         self._open.pop(name, None)
+        self._dropped.pop(name, None)
+
+    def _continued(self, name: str) -> _Episode | None:
+        if name in self._dropped:
+            raise HTTPException(
+                409,
+                "This session was idle and was dropped to make room, so its episode is forgotten. "
+                'Start another with "reset": true.',
+            )
+        return self._open.get(name)
 
     def _make_room(self) -> None:
         if len(self._open) < self._most:
             return
-        oldest, (_, used) = next(iter(self._open.items()))
-        if time.monotonic() - used < self._idle_seconds:
+        oldest, episode = next(iter(self._open.items()))
+        if time.monotonic() - episode.last_used < self._idle_seconds:
             raise HTTPException(
                 429, f"There are {self._most:,} sessions. End one with DELETE /sessions/NAME."
             )
         self.end(oldest)
+        self._dropped[oldest] = None
+        if len(self._dropped) > _MOST_DROPPED_NAMES:
+            self._dropped.popitem(last=False)
 
 
 def application(
@@ -70,11 +103,15 @@ def application(
     host: str = LOOPBACK,
     most_sessions: int = MAX_SESSIONS,
     idle_seconds: float = IDLE_SECONDS,
+    token: str | None = None,
 ) -> FastAPI:
     """Its handlers are coroutines, so they take turns and no two use the policy at once."""
-    app = FastAPI(openapi_url=None)  # whose pages would load scripts from the internet
-    if host == LOOPBACK:  # or a web page could reach it through a name that it points here
-        app.add_middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])
+
+    async def admit(request: Request) -> None:
+        require_access(request, host, token)
+
+    # The pages of OpenAPI would load scripts from the internet.
+    app = FastAPI(openapi_url=None, dependencies=[Depends(admit)])
     sessions = Sessions(policy, most_sessions, idle_seconds)
     numbers = sum(
         each._encoder.num_features + each._encoder.num_pixels + each._decoder.num_options
@@ -84,19 +121,20 @@ def application(
 
     @app.get("/")
     async def about() -> dict[str, Any]:
+        shared = {"needs_session": sessions.are_needed}
         if isinstance(policy, Team):
-            return {"agents": {agent: _about(each) for agent, each in _by_agent(policy).items()}}
-        return _about(policy)
+            return shared | {"agents": {k: _about(each) for k, each in _by_agent(policy).items()}}
+        return _about(policy) | shared
 
     @app.post("/act")
     async def act(request: Request) -> dict[str, Any]:
         fields = _fields_in(await _body_of(request, limit))
         session, mask = fields.get("session"), fields.get("action_mask")
-        name = None if session is None else str(session)
+        name, resets = None if session is None else str(session), fields.get("reset", False)
         try:
             observation = _observation_for(policy, fields["observation"], mask)
             with np.errstate(over="ignore"):  # a number too large for float32 is refused by name
-                action = sessions.act(name, fields.get("reset", False), observation, mask)
+                action = sessions.act(name, resets, observation, mask, fields.get("step"))
         except InputError as error:
             raise HTTPException(400, _printable(str(error))) from None
         return {"action": _plain(action)}
@@ -147,19 +185,6 @@ def _observation_for(policy: Served, given: Any, mask: Any) -> Any:
     return _with_keys_of(policy.observation_space, given)
 
 
-def listen_on(host: str, port: int | None) -> socket.socket:
-    """By default on the usual port, or on any free one if that is taken."""
-    if port is None:
-        with contextlib.suppress(OSError):
-            return socket.create_server((host, DEFAULT_PORT))
-    try:
-        return socket.create_server((host, port or 0))
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}, port {port or 'any'}: {error.strerror}. Choose another."
-        ) from None
-
-
 def serve(app: FastAPI, listening: socket.socket) -> None:
     # Without it each reply waits 40 ms for the acknowledgement of its headers.
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -169,11 +194,14 @@ def serve(app: FastAPI, listening: socket.socket) -> None:
 
 async def _body_of(request: Request, limit: int) -> bytes:
     body = bytearray()
-    async for part in request.stream():
-        body += part
+    while (message := await request.receive())["type"] != "http.disconnect":
+        body += message.get("body", b"")
         if len(body) > limit:
             raise HTTPException(413, f"The request is past the limit of {limit:,} bytes.")
-    return bytes(body)
+        if not message.get("more_body"):
+            return bytes(body)
+    print("A client hung up before it had sent its whole request.", file=sys.stderr)
+    raise HTTPException(400, "The request is incomplete.")
 
 
 def _fields_in(body: bytes) -> dict[str, Any]:
@@ -193,6 +221,8 @@ def _fields_in(body: bytes) -> dict[str, Any]:
         raise HTTPException(400, f"session must be up to {_LONGEST_SESSION_NAME} characters.")
     if not isinstance(fields.get("reset", False), bool):
         raise HTTPException(400, "reset must be true or false.")
+    if (step := fields.get("step")) is not None and not (type(step) is int and step >= 0):
+        raise HTTPException(400, "step must be a whole number, from 0 at an episode's start.")
     return fields
 
 

@@ -1,6 +1,5 @@
 """The commands that use a trained policy."""
 
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -112,18 +111,18 @@ def serve(
     sample: Sample = None,
 ) -> None:
     """Answer POST /act with a policy's actions."""
-    from rollyard.api import policies, serving
+    from rollyard.api import policies, serving, serving_access
     from rollyard.policy.policy import require_single_agent
     from rollyard.policy.team import Team
 
     policy = policies.load_policy(run).with_sampling(sample)
     if not isinstance(policy, Team):
         require_single_agent(policy, "serve")
-    if host != serving.LOOPBACK:
-        print(f"Note: whoever can reach {host} can use this. It has no login.", file=sys.stderr)
-    with serving.listen_on(host, port) as listening:
-        application = serving.application(policy, host)
-        print(f"http://{host}:{listening.getsockname()[1]}/act", flush=True)
+    with serving_access.listen_on(host, port) as listening:
+        address, bound_port = listening.getsockname()[:2]
+        application = serving.application(policy, host, token=serving_access.token_for(address))
+        name = f"[{host}]" if ":" in host else host or address
+        print(f"http://{name}:{bound_port}/act", flush=True)
         serving.serve(application, listening)
 
 
