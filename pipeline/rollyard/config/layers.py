@@ -11,6 +11,7 @@ from typing import Any
 
 from rollyard.config import yaml_text
 from rollyard.config.agents import packaged_game
+from rollyard.config.rewards import names_another_kind
 from rollyard.config.yaml_text import KeyPath
 from rollyard.core.errors import InputError
 from rollyard.core.registry import ALGORITHMS, rllib_version, spec_for
@@ -136,12 +137,16 @@ def command_line_layer(overrides: Iterable[str]) -> Layer:
     return _dotted_layer(source, pairs)
 
 
+def is_override(argument: str) -> bool:
+    """A path may hold an equals sign too."""
+    return bool(re.match(r"[\w.]+=", argument)) and not os.path.exists(argument)  # noqa: PTH110
+
+
 def without_overrides(arguments: Iterable[str]) -> tuple[list[str], Layer]:
-    """The arguments that name runs, and the layer of the others. A path may hold an equals sign."""
+    """The arguments that name runs, and the layer of the others."""
     names, overrides = list[str](), list[str]()
     for argument in arguments:
-        is_override = re.match(r"[\w.]+=", argument) and not os.path.exists(argument)  # noqa: PTH110
-        (overrides if is_override else names).append(argument)
+        (overrides if is_override(argument) else names).append(argument)
     return names, command_line_layer(overrides)
 
 
@@ -152,9 +157,11 @@ def keyword_layer(settings: Mapping[str, Any]) -> Layer:
 
 
 def merge(layers: Iterable[Layer]) -> dict[str, Any]:
-    """Later layers win, key by key; a list is replaced whole."""
+    """Later layers win, key by key. A list is replaced whole, and so is another kind of reward."""
     merged: dict[str, Any] = {}
     for layer in layers:
+        if names_another_kind(layer.values.get("reward"), merged.get("reward")):
+            del merged["reward"]
         merged = overlay(merged, copy.deepcopy(layer.values))
         for *sections, name in _CLEARED_BY_NULL:
             given, kept = _section(layer.values, sections), _section(merged, sections)

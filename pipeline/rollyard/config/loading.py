@@ -16,6 +16,7 @@ from rollyard.config.layers import (
     Layer,
     algorithm_in,
     file_layer,
+    is_override,
     merge,
     starting_layers,
     text_layer,
@@ -30,6 +31,7 @@ from rollyard.config.places import (
 )
 from rollyard.config.rewards import anchored_model, anchored_rewards
 from rollyard.config.schema import Experiment
+from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
 from rollyard.core.registry import ALGORITHMS
 
@@ -42,6 +44,7 @@ _MAPPINGS = (
 )
 # The keys that hold one reference to code of the user's.
 REFERENCES = ("policy.custom", "evaluation.baseline", "objective.maximize", "objective.minimize")
+_DATASET_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl", ".npz", ".hdf5", ".h5")
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ def from_yaml(text: str | bytes, source: str) -> Experiment:
 
 def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
     path = Path(argument).expanduser()
+    _refuse_what_is_no_experiment(argument, path)
     named_like_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
     if named_like_yaml or (os.path.isfile(path) and not split_file_reference(argument)):  # noqa: PTH113
         layer = file_layer(path)
@@ -89,7 +93,33 @@ def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
         return _anchored(layer, path.parent)
     is_model = "reward" in overrides or ALGORITHMS[algorithm_in(overrides)].takes_model
     key = "model" if is_model and "model" not in overrides else "env"
+    if key == "env" and "/" in argument and [*path.glob("run.json"), *path.glob("*/run.json")]:
+        raise InputError(
+            f"{argument} is a stored run. Go on with it by `rollyard resume`, or train anew from "
+            "the experiment.yaml in a run's folder."
+        )
     return _anchored(Layer("command line", {key: argument}), Path.cwd())
+
+
+def _refuse_what_is_no_experiment(argument: str, path: Path) -> None:
+    """Each of these would be taken for an env's name or for YAML, and fail as that."""
+    key, _, value = argument.partition("=")
+    if is_override(argument):
+        fix = f"{value} without `{key}=`" if key in ("env", "model") else f"CartPole-v1 {argument}"
+        raise InputError(
+            f"{scrub(argument)} is a setting, and the experiment is missing. Put an experiment "
+            f"file, an env or a language model first, such as {scrub(fix)}."
+        )
+    if path.suffix.lower() in _DATASET_SUFFIXES or argument.startswith("minari:"):
+        raise InputError(
+            f"{argument} is a dataset. Name the env that it was logged in, or a language model, "
+            f"and then the dataset, such as CartPole-v1 algorithm=bc dataset={argument}."
+        )
+    if path.suffix.lower() == ".zip":
+        raise InputError(
+            f"{argument} is an archive, and no experiment. A Stable-Baselines3 model becomes a "
+            "policy with `rollyard import`."
+        )
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:
@@ -146,7 +176,7 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     """Fill in what follows from other settings, so that the stored file says what really ran."""
     check_schedule(experiment, place_of(("schedule",), layers) or "")
     notices = [text for layer in layers for text in layer.notices]
-    notices += experiment.params.fitted()[1]
+    notices += experiment.params.fitted()[1] + experiment.params.about_budget(experiment.steps)
     if experiment.evaluation.env_config not in (None, experiment.env_config):
         notices.append("Scores are on evaluation.env_config, which differs from env_config.")
     notices += _unused_settings(experiment, layers) + experiment.spec.notices(experiment)

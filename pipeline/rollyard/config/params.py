@@ -49,6 +49,10 @@ class Params(Section):
         """The params as they will really be used, and a notice for each that had to change."""
         return self, []
 
+    def about_budget(self, steps: int) -> list[str]:
+        """What keeps them from learning in that many steps."""
+        return []
+
     def following(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults that have to change along with a search's dotted `settings`."""
         return {}
@@ -82,6 +86,15 @@ class RolloutParams(EnvParams):
         return self.model_copy(update={"minibatch_size": self.batch_size}), [
             f"params.minibatch_size {asked} is larger than the batch of {self.num_envs} envs x "
             f"{self.rollout_steps} steps; using {self.batch_size}."
+        ]
+
+    def about_budget(self, steps: int) -> list[str]:
+        if steps > self.batch_size:
+            return []
+        return [
+            f"One rollout of {self.num_envs:,} envs x {self.rollout_steps:,} steps uses the whole "
+            f"budget of {steps:,}, so the policy learns only from untrained actions. Raise "
+            "steps, or lower params.rollout_steps or params.num_envs."
         ]
 
     @model_validator(mode="after")

@@ -106,6 +106,14 @@ Rewards = Annotated[
 ]
 
 
+def names_another_kind(later: Any, earlier: Any) -> bool:
+    """Whether both are single, unchecked rewards, and the later one is of a kind of its own."""
+    if not (isinstance(later, dict) and isinstance(earlier, dict)):
+        return False
+    asked, before = ({k for k in _KINDS if each.get(k) is not None} for each in (later, earlier))
+    return bool(asked and before and asked != before)
+
+
 def anchored_model(name: Any, folder: Path) -> Any:
     """A folder by a path that every process finds. A name on the Hugging Face Hub stays as it is.
 
