@@ -18,6 +18,7 @@ HOME = tempfile.mkdtemp(prefix="rollyard-home")
 os.environ.update(RAY_NO_TELEMETRY | MLFLOW_NO_TELEMETRY)
 os.environ.update(HOME=HOME, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", SDL_VIDEODRIVER="dummy")
 os.environ.update(HUB_NO_TELEMETRY, HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ["ROLLYARD_TRUST_FILE"] = f"{HOME}/trusted"
 PLACES = ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS")
 for name in PLACES:
     os.environ.pop(name, None)

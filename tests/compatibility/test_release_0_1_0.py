@@ -62,9 +62,11 @@ def recorded(section, name):
 
 @pytest.mark.parametrize("name", [*FINISHED, SCRIPT, *STOPPED])
 def test_a_stored_policy_acts_and_scores_as_it_did(name, project):
-    policy, then = rollyard.load_policy(run_named(name)), recorded("behaviour", name)
+    # These two hold code, and come from another machine.
+    flag = {"trust_remote_code": True} if name in ("custom", "script") else {}
+    policy, then = rollyard.load_policy(run_named(name), **flag), recorded("behaviour", name)
     assert [policy.act(np.array(each)) for each in then["observations"]] == then["actions"]
-    assert rollyard.evaluate(run_named(name)).return_mean == pytest.approx(then["score"])
+    assert rollyard.evaluate(run_named(name), **flag).return_mean == pytest.approx(then["score"])
 
 
 def test_stored_runs_are_compared(project):
@@ -114,7 +116,7 @@ def test_a_finished_run_gives_the_result_that_it_did(name, project):
 def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
     run, whole = run_named(name), recorded("printed", name.removeprefix("stopped-"))
     before, saved = curve(run), len(list(run.glob("checkpoints/*.zip")))
-    result = rollyard.resume(run, progress=False)
+    result = rollyard.resume(run, progress=False, trust_remote_code=True)
     assert (result.env_steps, result.eval_return_mean) == (whole["env_steps"], 20)
     assert curve(run)[: len(before)] == before != []
     assert saved >= 1
@@ -126,7 +128,8 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
 
 @pytest.mark.slow
 def test_a_stopped_sweep_goes_on_to_the_same_winner(project):
-    result, whole = rollyard.resume(run_named("stopped-sweep")), recorded("printed", "sweep")
+    result = rollyard.resume(run_named("stopped-sweep"), trust_remote_code=True)
+    whole = recorded("printed", "sweep")
     assert len(result.trials) == whole["trials"]
     assert result.best_settings["params.lr"] == whole["best_settings"]["params.lr"]
     assert result.confirmation.best.iqm == whole["confirmation"]["best"]["iqm"]

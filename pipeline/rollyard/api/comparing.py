@@ -70,7 +70,10 @@ class CompareResult:
 
 
 def compare(
-    *runs: str | os.PathLike[str], report: str | os.PathLike[str] | None = None, **settings: Any
+    *runs: str | os.PathLike[str],
+    report: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    **settings: Any,
 ) -> CompareResult:
     """Group runs by their settings, and compare each group with the first over its seeds.
 
@@ -78,6 +81,7 @@ def compare(
         runs: folders of runs, of runs on several seeds, of sweeps, or any that hold such folders.
             Each may be an address in a bucket.
         report: an HTML file to write, with the learning curves.
+        trust_remote_code: as for `evaluate`, where policies have to play.
         settings: as for `evaluate`. With any, every seed's policy is scored again on them.
     """
     if report is not None and Path(report).suffix.lower() not in (".html", ".htm"):
@@ -87,7 +91,7 @@ def compare(
     def rescore(run: RunFolder) -> tuple[Score, Experiment]:
         from rollyard.api.policies import opened
 
-        with opened(run.path, None, overrides) as (policy, task):
+        with opened(run.path, None, overrides, trust_remote_code) as (policy, task):
             assert isinstance(policy, Policy)
             return task.score_stored(policy), task.experiment
 
@@ -100,13 +104,15 @@ def compare(
             else:
                 folders.append(Path(run))
         groups, warnings = gather(folders, rescore if settings else None)
-        tournament = _tournament(groups, overrides, warnings)
+        tournament = _tournament(groups, overrides, warnings, trust_remote_code)
         for folder, address in addresses.items():
             warnings = [text.replace(str(folder), address.partition("?")[0]) for text in warnings]
         return _compared(groups, warnings, tournament, addresses, report)
 
 
-def _tournament(groups: list[Group], overrides: Layer, warnings: list[str]) -> _Tournament | None:
+def _tournament(
+    groups: list[Group], overrides: Layer, warnings: list[str], trust_remote_code: bool
+) -> _Tournament | None:
     """Play each run against each other, if their agents compete in the first one's game."""
     runs = {
         f"{_letter(index)} seed {seed}": run
@@ -124,8 +130,10 @@ def _tournament(groups: list[Group], overrides: Layer, warnings: list[str]) -> _
     from rollyard.tasks.multi_agent.task import MultiAgentTask
 
     try:
-        teams = [load_policy(run.path) for run in runs.values()]
-        with opened(first.path, None, overrides) as (_, task):
+        teams = [
+            load_policy(run.path, trust_remote_code=trust_remote_code) for run in runs.values()
+        ]
+        with opened(first.path, None, overrides, trust_remote_code) as (_, task):
             assert isinstance(task, MultiAgentTask)
             rounds = task.experiment.evaluation.episodes // (len(runs) - 1)
             results = task.tournament(teams, max(rounds, _LEAST_ROUNDS))

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from rollyard.config.places import is_address
+from rollyard.config.places import is_address, newest_if_an_experiment
+from rollyard.config.secrets import scrub
 from rollyard.config.tags import Tags
 from rollyard.core.errors import InputError
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.storage.bucket import Bucket
 from rollyard.storage.dependents import dependents_in_bucket, dependents_on_disk
 from rollyard.storage.files import write_whole
-from rollyard.storage.finding import fetched
+from rollyard.storage.finding import fetched, newest_at
 from rollyard.storage.mirror import require_idle
 from rollyard.storage.ownership import is_in_use, owned, still_running
 from rollyard.storage.run_folder import (
@@ -50,7 +51,7 @@ def tag(location: str, pairs: Sequence[str]) -> dict[str, str]:
     if wrong := [pair for pair in pairs if "=" not in pair]:
         raise InputError(f"{wrong[0]!r:.80} is not KEY=VALUE. To take a tag off, write KEY=.")
     changes = dict(pair.split("=", 1) for pair in pairs)
-    with _exactly(location) as (run, copies, bucket):
+    with _exactly(_newest(location)) as (run, copies, bucket):
         tags = {name: value for name, value in (run.tags() | changes).items() if value}
         try:
             content = tags_as_json(TypeAdapter(Tags).validate_python(tags))
@@ -77,6 +78,11 @@ def tag(location: str, pairs: Sequence[str]) -> dict[str, str]:
 
 def delete(location: str, confirm: Callable[[str], bool]) -> None:
     """`confirm` is asked before a registered model goes. MLflow's part goes first."""
+    if (newest := _newest(location)) != location:
+        raise InputError(
+            f"{scrub(location)} is not the folder of one run, and deleting cannot be undone. "
+            f"Name the run, such as the newest there: {scrub(newest)}"
+        )
     with _exactly(location) as (run, copies, bucket), contextlib.ExitStack() as stack:
         if bucket is None and (address := run.manifest().get("address")):
             raise InputError(f"{location} is a working copy. Give the run's address, {address}.")
@@ -113,6 +119,13 @@ def _require_unneeded(location: str, copies: list[RunFolder]) -> None:
         lines = (f"  {run} ({', '.join(dict.fromkeys(keys))})" for run, keys in dependents.items())
         first = "Nothing is deleted, since these runs need it. Delete them first:"
         raise InputError("\n".join([first, *lines]))
+
+
+def _newest(location: str) -> str:
+    if is_address(location):
+        return newest_at(location)
+    folder = Path(location).expanduser()
+    return location if (run := newest_if_an_experiment(folder)) == folder else str(run)
 
 
 class _Found(NamedTuple):

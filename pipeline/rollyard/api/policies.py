@@ -4,21 +4,18 @@ import contextlib
 import numbers
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.api.arguments import settings_layer
+from rollyard.api.stored_policy import StoredPolicy, stored_policy
 from rollyard.config.agents import AgentSettings
 from rollyard.config.changes import changed
 from rollyard.config.layers import Layer, file_layer, keyword_layer, overlay
 from rollyard.config.loading import FORMAT_1_DEFAULTS, resolve
 from rollyard.config.places import (
-    Moves,
     anchored_reference,
-    default_storage,
     is_address,
     starting_from,
 )
@@ -27,17 +24,16 @@ from rollyard.config.secrets import HIDDEN
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Task
 from rollyard.core.scores import Score
-from rollyard.core.variables import MLFLOW_NO_TELEMETRY, expanded, variables_set
+from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
-from rollyard.policy.loading import StartingPolicy, is_compact, read_policy, stored_spaces
+from rollyard.launch.trust import is_trusting, require_own_inputs
+from rollyard.policy.loading import StartingPolicy, is_compact, stored_spaces
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
-from rollyard.storage.finding import fetched, policy_folder_in
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
 from rollyard.tasks.env_task import EnvTask
-from rollyard.tracking.addresses import sqlite_file, tracking_address
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,17 +54,16 @@ def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
 
     A folder may be in an object store: `s3://...` or `gs://...`.
 
-    Torch is imported only for a language model, a CNN, memory or a custom network, whose saved
-    source is run.
-    MLflow is imported only for an address, and Ray only by a custom RLModule. A language model
-    that comes with code of its own needs `trust_remote_code`.
+    Torch is imported only for a language model, a CNN, memory or a custom network. MLflow is
+    imported only for an address, and Ray only by a custom RLModule. `trust_remote_code` is needed
+    for code that no run of yours has stored, and for any that comes with a language model.
     """
-    with _policy_folder(run) as folder:
-        policy: Any = read_policy(folder)
+    with stored_policy(run, trust_remote_code) as stored:
+        policy: Any = stored.read()
         if policy.kind != "language":
             return policy
-        own = RunFolder(folder.resolve().parent)
-        if not (is_compact(folder) and own.manifest_file.is_file()):
+        own = stored.run
+        if not (is_compact(stored.folder) and own.manifest_file.is_file()):
             return policy.opened(trust_remote_code)
         with starting_from(own.project):  # its starting model may have moved along with it
             experiment = own.experiment().model_copy(
@@ -87,6 +82,7 @@ def evaluate(
     env: Env = None,
     sample: bool | None = None,
     opponent: Env = None,
+    trust_remote_code: bool = False,
     **settings: Any,
 ) -> Score:
     """Score a policy on the plain env, beside a random policy on the same seeds.
@@ -98,12 +94,13 @@ def evaluate(
         env: an experiment file, or an env's name, class or factory, in place of the run's own.
         sample: whether actions are sampled or the most likely ones; by default as in the run.
         opponent: where agents compete, who plays the other sides: "random", a rule or a run.
+        trust_remote_code: whether code may run that no run of yours has stored.
         settings: changes to what is scored, such as `env_config={"wind": 3}`.
     """
     file = None if video is None else Path(video).absolute()
     given = {"evaluation.episodes": episodes, "seed": seed, "evaluation.opponent": opponent}
     given = _if_given(given) | settings
-    with opened(run, env, settings_layer(given)) as (player, task):
+    with opened(run, env, settings_layer(given), trust_remote_code) as (player, task):
         if isinstance(player, Policy):
             return task.score_stored(player.with_sampling(sample), file)
         if video is not None or sample is not None:
@@ -119,6 +116,7 @@ def trajectories(
     env: Env = None,
     sample: bool | None = None,
     opponent: Env = None,
+    trust_remote_code: bool = False,
     **settings: Any,
 ) -> "pd.DataFrame":
     """A row for each step, with the observation, the action, the reward and `info`.
@@ -127,7 +125,7 @@ def trajectories(
     """
     _require_count(episodes)
     given = _if_given({"seed": seed, "evaluation.opponent": opponent}) | settings
-    with opened(run, env, settings_layer(given)) as (player, task):
+    with opened(run, env, settings_layer(given), trust_remote_code) as (player, task):
         if isinstance(player, Policy):
             player = player.with_sampling(sample)
         return _in_an_env(task).steps_of(player, int(episodes))
@@ -141,12 +139,14 @@ def record(
     sample: bool | None = None,
     seed: int | None = None,
     env: Env = None,
+    trust_remote_code: bool = False,
     **settings: Any,
 ) -> "Recording":
     """Write a policy's episodes into the folder `output`, as a `dataset` for offline learning.
 
     Args:
-        run, seed, env, sample, settings: as for `evaluate`, whose episodes these are not.
+        run, seed, env, sample, trust_remote_code, settings: as for `evaluate`, whose episodes
+            these are not.
     """
     _require_count(episodes)
     if is_address(output):
@@ -155,7 +155,7 @@ def record(
     overrides = settings_layer(_if_given({"seed": seed}) | settings)
     if overrides.locate(("evaluation", "episodes")):
         raise InputError("evaluation.episodes is for a score. Say how many with --episodes.")
-    with opened(run, env, overrides) as (player, task):
+    with opened(run, env, overrides, trust_remote_code) as (player, task):
         if not isinstance(player, Policy):
             raise InputError(
                 "record takes a run. For a rule's steps, use `rollyard evaluate --steps`."
@@ -163,10 +163,10 @@ def record(
         return _in_an_env(task).record(player, int(episodes), folder, sample)
 
 
-def make_env(run: Location, **env_config: Any) -> Any:
+def make_env(run: Location, *, trust_remote_code: bool = False, **env_config: Any) -> Any:
     """The env that a policy was trained on, in its wrappers. Keywords add to its `env_config`."""
-    with _policy_folder(run) as folder:
-        experiment, project = _stored_with(folder, run, keyword_layer({}))
+    with stored_policy(run, trust_remote_code) as stored:
+        experiment, project = stored.settings(keyword_layer({}))
     _require_secrets(experiment)
     with starting_from(project), variables_set(expanded(experiment.runtime_env.env_vars)):
         source = (EnvSource if experiment.agents is None else GameSource).of(experiment)
@@ -175,7 +175,7 @@ def make_env(run: Location, **env_config: Any) -> Any:
 
 @contextlib.contextmanager
 def opened(
-    run: Location | Callable[..., Any], env: Env, overrides: Layer
+    run: Location | Callable[..., Any], env: Env, overrides: Layer, trust_remote_code: bool
 ) -> Iterator[tuple[Policy | Rule, Task]]:
     """The policy or the rule and its task, in the task's folder."""
     if others := [key for key in overrides.values if key not in _SCORED_SETTINGS]:
@@ -186,7 +186,10 @@ def opened(
     player: Policy | Rule
     project = Path.cwd()
     if env is not None:
-        experiment = resolve("python:env" if callable(env) else env, overrides).experiment
+        resolved = resolve("python:env" if callable(env) else env, overrides)
+        experiment = resolved.experiment
+        trust_remote_code = trust_remote_code or is_trusting(resolved)
+        experiment = experiment.model_copy(update={"trust_remote_code": trust_remote_code})
     if callable(run) or _names_a_rule(os.fspath(run)):
         if env is None:
             raise InputError(
@@ -194,21 +197,23 @@ def opened(
             )
         player = Rule(run if callable(run) else anchored_reference(os.fspath(run), project))
     else:
-        with _policy_folder(run) as folder:
-            player = read_policy(folder)
+        with stored_policy(run, trust_remote_code) as stored:
+            player = stored.read()
             if env is None:
-                experiment, project = _stored_with(folder, run, overrides)
-                _say_what_has_changed(RunFolder(folder.resolve().parent), project)
+                experiment, project = stored.settings(overrides)
+                _say_what_has_changed(stored.run, project)
             elif isinstance(player, Team):
-                experiment = _with_agents_of(folder, run, experiment)
+                experiment = _with_agents_of(stored, experiment)
             else:
-                experiment = _observed_as_in_training(folder, experiment)
+                experiment = _observed_as_in_training(stored.folder, experiment)
     if changes := overrides.values.get("env_config"):  # also where evaluation has its own
         scored = overlay(experiment.scored_env_config, changes)
         experiment = changed(experiment, {"evaluation.env_config": scored}, overrides.source)
     if not callable(env):
         _require_secrets(experiment)
     with starting_from(project):
+        if not trust_remote_code:
+            require_own_inputs(experiment)
         yield player, experiment.task(env if callable(env) else None)
 
 
@@ -228,14 +233,11 @@ def _observed_as_in_training(policy_dir: Path, experiment: Experiment) -> Experi
     return experiment.model_copy(update=kept)
 
 
-def _with_agents_of(policy_dir: Path, run: Location, experiment: Experiment) -> Experiment:
+def _with_agents_of(stored: StoredPolicy, experiment: Experiment) -> Experiment:
     """On another env a team keeps its fixed agents and its sides, unless that env names its own."""
     if experiment.agents not in (None, AgentSettings()):
         return experiment
-    agents: dict[str, Any] = {}
-    if (policy_dir / EXPERIMENT_FILE).is_file():
-        stored = _stored_with(policy_dir, run, keyword_layer({}))[0].agents or AgentSettings()
-        agents = stored.model_dump(include={"fixed", "sides"})
+    agents = stored.agents().model_dump(include={"fixed", "sides"})
     return changed(experiment, {"agents": agents}, "--env")
 
 
@@ -254,40 +256,17 @@ def _require_count(episodes: int) -> None:
         raise InputError(f"episodes: expected how many, from 1 up, got {episodes!r:.80}.")
 
 
-def load_starting_policy(run: Location) -> tuple[StartingPolicy, bool]:
+def load_starting_policy(run: Location, trust_remote_code: bool) -> tuple[StartingPolicy, bool]:
     """Also returns whether it was trained behind the env's own normalising wrappers."""
-    with _policy_folder(run) as folder:
-        return StartingPolicy(read_policy(folder), stored_spaces(folder)), _kept_normalizers(folder)
+    with stored_policy(run, trust_remote_code) as stored:
+        starting = StartingPolicy(stored.read(), stored_spaces(stored.folder))
+        return starting, _kept_normalizers(stored.folder)
 
 
 def _kept_normalizers(policy_dir: Path) -> bool:
     if not (file := policy_dir / EXPERIMENT_FILE).is_file():
         return False
     return bool((FORMAT_1_DEFAULTS | file_layer(file).values)["keep_normalizers"])
-
-
-def _stored_with(policy_dir: Path, named: Location, overrides: Layer) -> tuple[Experiment, Path]:
-    """The settings that a policy was trained with, and the folder that their paths start from.
-
-    The run's own file comes first, since the policy's copy has its secrets hidden.
-    """
-    run, project = RunFolder(policy_dir.resolve().parent), Path.cwd()
-    file, moves = policy_dir / EXPERIMENT_FILE, Moves()
-    if run.manifest_file.is_file():
-        file, moves, project = run.experiment_file, run.moves, run.project
-        if run.best_file.is_file():
-            # The winner's seed scored highest, so a score on its episodes would be biased upwards.
-            seed = {"seed": run.experiment().seed}
-            file, overrides = run.best_file, replace(overrides, values=seed | overrides.values)
-    if not file.is_file():
-        raise InputError(f"Nothing in {policy_dir} says which env to use. Name it with --env.")
-    resolved = resolve(file, overrides)
-    store = sqlite_file(tracking_address(None, default_storage())) if _is_in_mlflow(named) else None
-    if store is not None and resolved.experiment.tracking_uri is None:  # it lies in the storage
-        moves = Moves.of_storage(resolved.experiment.storage, store.parent)
-    values = moves.settings(resolved.experiment.model_dump())
-    values |= {k: v for k, v in FORMAT_1_DEFAULTS.items() if k not in resolved.layers[0].values}
-    return Experiment.model_validate(values), project
 
 
 def _say_what_has_changed(run: RunFolder, project: Path) -> None:
@@ -302,10 +281,6 @@ def _say_what_has_changed(run: RunFolder, project: Path) -> None:
             )
 
 
-def _is_in_mlflow(run: Location) -> bool:
-    return os.fspath(run).startswith(("runs:/", "models:/"))
-
-
 def _require_secrets(experiment: Experiment) -> None:
     configs = experiment.env_config, experiment.scored_env_config, experiment.evaluation.scenarios
     if HIDDEN in repr((configs, experiment.wrappers, experiment.runtime_env)):
@@ -313,22 +288,3 @@ def _require_secrets(experiment: Experiment) -> None:
             "The env's settings hold a secret, which does not travel with a policy. Evaluate the "
             "run's own folder, or give an experiment file with --env."
         )
-
-
-@contextlib.contextmanager
-def _policy_folder(run: Location) -> Iterator[Path]:
-    run = os.fspath(run)
-    if not _is_in_mlflow(run):
-        here = contextlib.nullcontext(Path(run).expanduser())
-        with fetched(str(run)) if is_address(run) else here as folder:
-            yield policy_folder_in(folder)
-        return
-    uri = tracking_address(None, default_storage())
-    if (file := sqlite_file(uri)) and not file.is_file():
-        raise InputError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI to yours.")
-    with tempfile.TemporaryDirectory() as scratch:
-        with variables_set(MLFLOW_NO_TELEMETRY):
-            from rollyard.tracking.mlflow_store import download
-
-            folder = download(str(run), uri, Path(scratch))
-        yield folder

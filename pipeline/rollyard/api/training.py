@@ -70,24 +70,29 @@ def tune(experiment: ExperimentArgument, *, progress: bool = True, **settings: A
 
 
 def resume(
-    run: str | os.PathLike[str] | None = None, *, progress: bool = True, **settings: Any
+    run: str | os.PathLike[str] | None = None,
+    *,
+    progress: bool = True,
+    trust_remote_code: bool = False,
+    **settings: Any,
 ) -> "TrainResult | SeedsResult | TuneResult":
     """Go on with a run or a sweep that was cut short. For a finished one, update MLflow.
 
     Args:
         run: its folder or address, or a storage, whose newest run is meant. By default `runs`.
+        trust_remote_code: whether to load checkpoints and code that no run of yours has stored.
         settings: `steps`, `stop` or `target_return`, to train a run longer, also a finished one.
 
     Raises:
         InputError: there is no such run, or it is still running.
     """
-    result = resume_with(run, progress, keyword_layer(settings))
+    result = resume_with(run, progress, keyword_layer(settings), trust_remote_code)
     _say(progress, result.warnings, getattr(result, "verdict", None))
     return result
 
 
 def resume_with(
-    location: str | os.PathLike[str] | None, show: bool, overrides: Layer
+    location: str | os.PathLike[str] | None, show: bool, overrides: Layer, trust_remote_code: bool
 ) -> "TrainResult | SeedsResult | TuneResult":
     from rollyard.storage.finding import find_run
 
@@ -106,7 +111,7 @@ def resume_with(
         longer = resuming.extended(run, overrides) if overrides.values else None
         with kind(longer or run.experiment(), show) as display:
             supervisor.listen = display.listen
-            resuming.resume(supervisor, longer)
+            resuming.resume(supervisor, longer, trust_remote_code)
     return result_of(run)
 
 
@@ -173,9 +178,11 @@ def start(
     # Only now that the settings are known to be good is anything slow imported.
     from rollyard.environment.loading.passed_objects import as_passed
     from rollyard.launch.command import launch
+    from rollyard.launch.trust import remember_inputs
 
     resolved, initial = with_initial_policy(resolved, facts.get("kind") == "tune")
     experiment = resolved.experiment
+    remember_inputs(experiment)
     factory, notices = None, list(resolved.notices)
     if experiment.env is not None:
         with prints_scrubbed(known_secrets(experiment.model_dump())):  # it imports the env's file
@@ -192,15 +199,21 @@ def start(
 def with_initial_policy(
     resolved: Resolved, is_sweep: bool = False
 ) -> tuple[Resolved, "StartingPolicy | None"]:
-    """The policy that `init_from` names, and the settings as that policy decides them."""
+    """The policy that `init_from` names, and the settings as that policy decides them.
+
+    It refuses code from elsewhere, in that policy and in the other runs that the settings name.
+    """
     from rollyard.api.policies import load_starting_policy
+    from rollyard.launch.trust import is_trusting, require_own_inputs
 
     experiment, notices = resolved.experiment, list(resolved.notices)
+    if not (is_trusted := is_trusting(resolved)):
+        require_own_inputs(experiment)
     if (named := experiment.init_from) is None:
         return resolved, None
     try:
         initial, kept_normalizers = load_starting_policy(
-            named if ":/" in named else local_path(named)
+            named if ":/" in named else local_path(named), is_trusted
         )
     except InputError as error:
         raise InputError(f"init_from: {error}") from None

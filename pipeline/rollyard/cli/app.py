@@ -21,8 +21,10 @@ from rollyard.cli.arguments import (
     ExperimentName,
     Overrides,
     Seeds,
+    Trust,
     answer,
     stdout_to_stderr,
+    with_trust,
 )
 from rollyard.core.errors import InputError, RunError, require_supported_platform
 
@@ -61,12 +63,17 @@ def init(folder: Annotated[Path, typer.Argument()] = Path()) -> None:
 
 
 @app.command()
-def check(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def check(
+    experiment: ExperimentName,
+    overrides: Overrides = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
     """Run an env with random actions, and report on it and its faults, without Ray."""
     from rollyard.config.layers import command_line_layer
     from rollyard.config.loading import resolve
 
-    resolved = resolve(experiment, command_line_layer(overrides or []))
+    resolved = resolve(experiment, command_line_layer(with_trust(overrides, trust)))
 
     from rollyard.api import checking
     from rollyard.cli import check_report
@@ -85,6 +92,7 @@ def train(
     debug: Annotated[
         bool, typer.Option("--debug", help="Train in this process, so that breakpoint() works.")
     ] = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Train one policy, score it, and record the run in MLflow."""
@@ -93,7 +101,7 @@ def train(
 
     if debug and seeds is not None:
         raise InputError("--debug trains one seed. Leave --seeds out, and choose it with seed=N.")
-    layer = command_line_layer(overrides or [])
+    layer = command_line_layer(with_trust(overrides, trust))
     with stdout_to_stderr():
         result = (
             train_with(experiment, layer, show=True, debug=debug)
@@ -104,13 +112,18 @@ def train(
 
 
 @app.command()
-def tune(experiment: ExperimentName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def tune(
+    experiment: ExperimentName,
+    overrides: Overrides = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
     """Search for better settings, and confirm the best on new seeds."""
     from rollyard.api.training import tune_with
     from rollyard.config.layers import command_line_layer
 
     with stdout_to_stderr():
-        result = tune_with(experiment, command_line_layer(overrides or []), show=True)
+        result = tune_with(experiment, command_line_layer(with_trust(overrides, trust)), show=True)
     _conclude(result, as_json)
 
 
@@ -123,6 +136,7 @@ def resume(
             help="A run's folder or address, by default the newest in runs; and such as steps=2e6.",
         ),
     ] = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Go on with a run or a sweep that was cut short, or train a run longer."""
@@ -133,7 +147,7 @@ def resume(
     if len(runs) > 1:
         raise InputError(f"resume takes one run, and was given {len(runs)}. Choose one.")
     with stdout_to_stderr():
-        result = resume_with(runs[0] if runs else None, True, overrides)
+        result = resume_with(runs[0] if runs else None, True, overrides, trust)
     _conclude(result, as_json)
 
 
@@ -149,6 +163,7 @@ def submit(
     ] = None,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Leave the job running.")] = False,
     seeds: Seeds = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Send this folder and Rollyard to a Ray cluster, and run a command there as a job."""
@@ -157,6 +172,8 @@ def submit(
     if seeds is not None and command != "train":
         raise InputError(f"--seeds is for train. Leave it out of {command}.")
     options = [] if seeds is None else ["--seeds", str(seeds)]
+    if trust:
+        options.append("--trust-remote-code")
     if as_json:
         options.append("--json")
     job = submitting.submit(command, arguments or [], options, address)

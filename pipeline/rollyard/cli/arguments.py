@@ -35,14 +35,24 @@ Sample = Annotated[
         help="Sample each action, or take the most likely. [default: the run's]",
     ),
 ]
+Trust = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Run stored code that no run of yours has stored."),
+]
 RunName = Annotated[
     str, typer.Argument(help="A run's folder, a policy folder, or a runs:/ or models:/ address.")
 ]
 
 
+def with_trust(overrides: list[str] | None, trust: bool) -> list[str]:
+    """For a command that trains, the flag is the setting of its name."""
+    return [*(overrides or []), *(["trust_remote_code=true"] if trust else [])]
+
+
 def as_keywords(overrides: "Layer") -> dict[str, Any]:
     """A key that is also an option of the command would be taken for that."""
-    if keys := overrides.values.keys() & {"episodes", "video", "output", "report", "run"}:
+    options = {"episodes", "video", "output", "report", "run", "trust_remote_code"}
+    if keys := overrides.values.keys() & options:
         raise InputError(f"{min(keys)} is not a setting. For the options, see --help.")
     return overrides.values
 

@@ -11,6 +11,7 @@ from rollyard.cli.arguments import (
     RunName,
     Sample,
     ScoredOverrides,
+    Trust,
     answer,
     as_keywords,
     stdout_to_stderr,
@@ -36,6 +37,7 @@ def evaluate(
     steps: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a row for each step, as CSV.")
     ] = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Score a policy, or with --env a rule, beside a random policy. It starts no Ray."""
@@ -46,7 +48,7 @@ def evaluate(
 
     tables.require_csv(table, steps)
     given: dict[str, Any] = {"seed": seed, "env": env, "sample": sample, "opponent": opponent}
-    given |= as_keywords(command_line_layer(overrides or []))
+    given |= as_keywords(command_line_layer(overrides or [])) | {"trust_remote_code": trust}
     with stdout_to_stderr():
         score = policies.evaluate(run, episodes=episodes, video=video, **given)
         if table is not None:
@@ -65,6 +67,7 @@ def record(
     sample: Sample = None,
     seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
     env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a policy's episodes as Parquet, for bc, marwil, cql and iql to learn from."""
@@ -73,7 +76,7 @@ def record(
     from rollyard.config.layers import command_line_layer
 
     given: dict[str, Any] = {"seed": seed, "env": env, "sample": sample}
-    given |= as_keywords(command_line_layer(overrides or []))
+    given |= as_keywords(command_line_layer(overrides or [])) | {"trust_remote_code": trust}
     with stdout_to_stderr():
         made = policies.record(run, output=output, episodes=episodes, **given)
     answer(summary.of_recording(made), asdict(made) if as_json else None)
@@ -86,6 +89,7 @@ def export(
         str | None, typer.Option(help="Whose policy, if the run's agents have several.")
     ] = None,
     sample: Sample = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a policy for use without Python, and check that it acts the same."""
@@ -93,7 +97,7 @@ def export(
     from rollyard.cli import summary
 
     with stdout_to_stderr():
-        policy = load_policy(run).with_sampling(sample)
+        policy = load_policy(run, trust_remote_code=trust).with_sampling(sample)
         from rollyard.policy.onnx_export import export_onnx
         from rollyard.policy.team import one_policy_of
 
@@ -109,13 +113,14 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     sample: Sample = None,
+    trust: Trust = False,
 ) -> None:
     """Answer POST /act with a policy's actions."""
     from rollyard.api import policies, serving, serving_access
     from rollyard.policy.policy import require_single_agent
     from rollyard.policy.team import Team
 
-    policy = policies.load_policy(run).with_sampling(sample)
+    policy = policies.load_policy(run, trust_remote_code=trust).with_sampling(sample)
     if not isinstance(policy, Team):
         require_single_agent(policy, "serve")
     with serving_access.listen_on(host, port) as listening:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rollyard.cli.arguments import AsJson, answer, as_keywords, stdout_to_stderr
+from rollyard.cli.arguments import AsJson, Trust, answer, as_keywords, stdout_to_stderr
 from rollyard.core.errors import InputError, RunError
 
 
@@ -40,6 +40,7 @@ def compare(
     report: Annotated[
         Path, typer.Option(metavar="FILE", help="The page to write, with the curves.")
     ] = Path("comparison.html"),
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Group runs by their settings, and say which group is better over its seeds."""
@@ -49,7 +50,9 @@ def compare(
 
     folders, overrides = without_overrides(runs)
     with stdout_to_stderr():
-        result = comparing.compare(*folders, report=report, **as_keywords(overrides))
+        result = comparing.compare(
+            *folders, report=report, trust_remote_code=trust, **as_keywords(overrides)
+        )
     answer(summary.of_comparison(result), asdict(result) if as_json else None)
 
 

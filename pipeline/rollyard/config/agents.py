@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from rollyard.config.fields import AnyCase, Count, OrNoKeys, OrNone, Section, Text
-from rollyard.config.places import anchored_path, anchored_reference
+from rollyard.config.places import anchored_reference, anchored_run
 
 RANDOM = "random"
 
@@ -52,7 +52,7 @@ def anchored_player(player: Any, folder: Path) -> Any:
         return player
     if player.lower() == RANDOM:
         return RANDOM
-    return anchored_reference(player, folder) if is_rule(player) else anchored_path(player, folder)
+    return anchored_reference(player, folder) if is_rule(player) else anchored_run(player, folder)
 
 
 def packaged_game(env: str) -> str | None:

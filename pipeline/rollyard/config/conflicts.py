@@ -29,9 +29,7 @@ POLICY_SETTINGS = frozenset(
         *("memory_steps", "convolutions", "custom", "custom_config"),
     )
 )
-MODEL_SETTINGS = frozenset(
-    {"model", "model_revision", "trust_remote_code", "reward", "evaluation.dataset"}
-)
+MODEL_SETTINGS = frozenset({"model", "model_revision", "reward", "evaluation.dataset"})
 ONE_AGENT_SETTINGS = "reward_from", "meta", "options", "option_steps"
 OPTIONAL_SETTINGS = (
     *sorted(ENV_SETTINGS | POLICY_SETTINGS),

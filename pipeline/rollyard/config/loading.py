@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from rollyard.config.places import (
     Moves,
     anchored_path,
     anchored_reference,
+    anchored_run,
     default_storage,
     split_file_reference,
     storage_around,
@@ -128,15 +130,17 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     def anchor(reference: Any) -> Any:
         return anchored_reference(reference, folder)
 
-    def anchor_path(path: Any) -> Any:
+    def anchor_path(path: Any, anchored: Callable[[str, Path], str] = anchored_path) -> Any:
         is_local = isinstance(path, str) and path and not re.match(r"\w{2,}:/|minari:", path)
-        return anchored_path(path, folder) if is_local else path
+        return anchored(path, folder) if is_local else path
 
     values = dict(layer.values)
     if "env" in values:
         values["env"] = anchor(values["env"])
-    for key in {"dataset", "init_from", "reward_from"} & values.keys():
-        values[key] = anchor_path(values[key])
+    if "dataset" in values:
+        values["dataset"] = anchor_path(values["dataset"])
+    for key in {"init_from", "reward_from"} & values.keys():
+        values[key] = anchor_path(values[key], anchored_run)
     if isinstance(given := values.get("evaluation"), dict) and "dataset" in given:
         values["evaluation"] = given | {"dataset": anchor_path(given["dataset"])}
     if "model" in values:

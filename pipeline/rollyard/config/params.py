@@ -93,7 +93,7 @@ class RolloutParams(EnvParams):
             return []
         return [
             f"One rollout of {self.num_envs:,} envs x {self.rollout_steps:,} steps uses the whole "
-            f"budget of {steps:,}, so the policy learns only from untrained actions. Raise "
+            f"budget of {steps:,}, so the policy never acts on what it has learned. Raise "
             "steps, or lower params.rollout_steps or params.num_envs."
         ]
 

@@ -140,3 +140,16 @@ def sweep_around(run_path: Path) -> Path | None:
 def storage_around(run_path: Path) -> Path:
     """A run or a sweep lies at STORAGE/NAME/ID."""
     return (sweep_around(run_path) or run_path.resolve()).parent.parent
+
+
+def newest_if_an_experiment(folder: Path) -> Path:
+    """An experiment's folder, STORAGE/NAME, stands for its newest run. Any other for itself."""
+    if any(os.path.exists(folder / name) for name in ("run.json", "policy.json")):  # noqa: PTH110
+        return folder
+    runs = [file.parent for file in folder.glob("*/run.json")] if os.path.isdir(folder) else []  # noqa: PTH112
+    return max((run for run in runs if sweep_around(run) is None), default=folder)
+
+
+def anchored_run(path: str, folder: Path) -> str:
+    """The run is chosen now, or an experiment could come to name the very run that it starts."""
+    return anchored_path(newest_if_an_experiment(local_path(anchored_path(path, folder))), folder)

@@ -245,11 +245,15 @@ class Experiment(Section):
         return [*filter(None, named), *self.objective.functions, *filter(is_rule, self._players)]
 
     @property
+    def other_policies(self) -> list[str]:
+        """The folders of the players and of a recovered reward."""
+        return [*filter(is_run, self._players), *filter(None, [self.reward_from])]
+
+    @property
     def other_runs(self) -> list[str]:
-        """The folders of the players, of a recovered reward, and of models not on the Hub."""
+        """Those, and the folders of models that are not on the Hub."""
         models = filter(None, [self.model, *(reward.model_name for reward in self.reward)])
-        runs = [*filter(is_run, self._players), *filter(None, [self.reward_from])]
-        return [*runs, *filter(is_folder, models)]
+        return [*self.other_policies, *filter(is_folder, models)]
 
     @property
     def datasets(self) -> list[str]:

@@ -22,6 +22,7 @@ from rollyard.launch.command import (
     keep_provenance,
     mirrored,
 )
+from rollyard.launch.trust import recognize, require_own_run
 from rollyard.policy.loading import DESCRIPTION_FILE, stored_spaces
 from rollyard.storage import journal, trials
 from rollyard.storage.bucket import Bucket
@@ -57,6 +58,7 @@ def taken_up(location: str | Path, listen: Listener) -> Iterator[Supervisor]:
             mirror.take_over(say)
             if run.manifest().get("address") != scrub(str(address)):  # it has been moved
                 run.record(address=scrub(str(address)))
+        recognize(run)
         update_paths(run)
         with mirrored(mirror, listen):
             yield Supervisor(run, store_of(run), lock, mirror, listen)
@@ -104,7 +106,9 @@ def _was_cut_short_in_training_longer(run: RunFolder) -> bool:
     return has_finished and (run.end() or {}).get("status") != journal.FINISHED
 
 
-def resume(supervisor: Supervisor, longer: Experiment | None = None) -> None:
+def resume(
+    supervisor: Supervisor, longer: Experiment | None = None, trust_remote_code: bool = False
+) -> None:
     """`longer` is what `extended` gave."""
     run = supervisor.run
     if "id" not in run.manifest():
@@ -113,6 +117,7 @@ def resume(supervisor: Supervisor, longer: Experiment | None = None) -> None:
     if experiment == run.experiment() and (run.end() or {}).get("status") == journal.FINISHED:
         supervisor.catch_up()
         return
+    require_own_run(run, trust_remote_code)
     early = EarlyNotices(supervisor.listen, experiment)
     if experiment.steps != run.experiment().steps:
         text = "What is scheduled over the budget, such as a falling lr, now follows the new one."

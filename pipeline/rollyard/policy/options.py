@@ -25,13 +25,13 @@ from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.nn.sources import SourceImports, Sources, are_imported
 from rollyard.policy.loading import DESCRIPTION_FILE, read_policy
 from rollyard.policy.policy import (
-    SOURCE_DIR,
     SingleAgentPolicy,
     read_description,
     read_source_files,
     require_single_agent,
 )
 from rollyard.policy.rules import RuleCaller
+from rollyard.policy.stored_code import SOURCE_DIR, remember_code_of
 
 FORMAT_VERSION = 1
 _CHOOSER_DIR, _OPTIONS_DIR = "chooser", "options"
@@ -245,6 +245,7 @@ class OptionsPolicy(SingleAgentPolicy):
             "versions": {"rollyard": __version__},
         }
         Path(folder, DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")
+        remember_code_of(Path(folder))
 
     @classmethod
     def load(cls, folder: Path) -> Self:

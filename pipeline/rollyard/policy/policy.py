@@ -31,13 +31,13 @@ from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork, WorldModelN
 from rollyard.policy.player import ExportedNetwork, Player
 from rollyard.policy.reward import REWARD_FILE, LearnedReward
 from rollyard.policy.searching_networks import SEARCHING_NETWORKS, AlphaZeroNetwork
+from rollyard.policy.stored_code import SOURCE_DIR, remember_code_of
 
 # Version 2 added `sampled`, 3 a torch network's `head` and the transformer, 4 DreamerV3's image
 # and the networks that search, and 5 `huge_bound` and an MLP's `unclipped`. A policy is written as
 # the lowest version that has all it needs.
 FORMAT_VERSION = 5
 WEIGHTS_FILE = "weights.safetensors"
-SOURCE_DIR = "source"
 _PAIR_KEY, _OBSERVATION_KEY = "pair", "observation"
 _READ_ATTEMPTS = 5
 
@@ -179,10 +179,12 @@ class SingleAgentPolicy(interfaces.Policy):
         for name, content in self._files().items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
+        if self._network.describe()["kind"] == "torch":
+            remember_code_of(Path(folder))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """Use `rollyard.load_policy`, which also takes runs and addresses."""
+        """Use `rollyard.load_policy`, which also takes runs and checks whose code it runs."""
         description, weights = _read_pair(folder)
         both = rebuild(description["observation_space"]), rebuild(description["action_space"])
         return cls(

@@ -24,7 +24,7 @@ from rollyard.search.executor import Executor
 from rollyard.storage import journal, trials
 from rollyard.storage.files import Disk, write_whole, written_together
 from rollyard.storage.provenance import warnings_about_files
-from rollyard.storage.run_folder import RunFolder, write_shareable
+from rollyard.storage.run_folder import RunFolder, remember_settings, write_shareable
 from rollyard.training.recorder import export_in_full
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ def export(sweep: RunFolder, name: str, experiment: Experiment) -> None:
         write_shareable(experiment, folder)
     if sweep.kind == "tune":
         write_whole(sweep.best_file, to_yaml(experiment).encode())
+        remember_settings(sweep.best_file)
 
 
 def write_table(sweep: RunFolder) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollyard.core import trust
 from rollyard.core.errors import StoreError
 from rollyard.core.interfaces import CheckpointStore
 from rollyard.storage.files import Disk, sync
@@ -58,6 +59,7 @@ class Checkpoints(CheckpointStore):
     def commit(self, draft: str, is_best: bool = False) -> None:
         """Make a draft the newest checkpoint. The one before stays, in case this is damaged."""
         self.folder.mkdir(exist_ok=True)
+        trust.remember([trust.digest_of_file(self._drafts / draft)])
         mark = _BEST if is_best else ""
         (self._drafts / draft).replace(self.folder / f"checkpoint_{self.next_number:06}{mark}.zip")
         self.keep(latest=2)
@@ -98,7 +100,7 @@ class Checkpoints(CheckpointStore):
         """The newest that is whole, and the names of any later ones, which are set aside."""
         damaged: list[str] = []
         for file in reversed(self.files):
-            if _is_whole(file):
+            if is_whole(file):
                 return file, damaged
             file.replace(self.folder / "torn")
             damaged.append(file.name)
@@ -122,7 +124,7 @@ def _new_draft(drafts: Path) -> Path:
     return drafts / f"{secrets.token_hex(8)}.zip"
 
 
-def _is_whole(file: Path) -> bool:
+def is_whole(file: Path) -> bool:
     with file.open("rb") as stream:
         try:
             return zipfile.ZipFile(stream).testzip() is None

@@ -5,7 +5,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollyard.config.places import default_storage, is_address, lasting_path
+from rollyard.config.places import (
+    default_storage,
+    is_address,
+    lasting_path,
+    newest_if_an_experiment,
+)
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
 from rollyard.storage.bucket import Bucket, address_under, names_in
@@ -108,8 +113,20 @@ def _folders_in(bucket: Bucket, name: str) -> list[str]:
     return []
 
 
+def newest_at(address: str) -> str:
+    """The address of the newest run under an experiment's address. Any other stays as it is."""
+    bucket = Bucket(address)
+    with bucket.explained("read"):
+        top = bucket.names(is_deep=False)
+        for name in [] if {MANIFEST_FILE, "policy.json"} & set(top) else sorted(top, reverse=True):
+            if bucket.read(f"{name}/{MANIFEST_FILE}") is not None:
+                return address_under(address, name)
+    return address
+
+
 def policy_folder_in(path: Path) -> Path:
-    """`path` is a run's folder or a policy's."""
+    """`path` is a run's folder, a policy's, or an experiment's, which means its newest run."""
+    path = newest_if_an_experiment(path)
     run = RunFolder(path)
     if run.manifest_file.is_file():
         run.manifest()

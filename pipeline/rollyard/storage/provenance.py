@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.config.places import Moves, local_path
+from rollyard.core import trust
 from rollyard.core.errors import InputError
 from rollyard.storage.files import write_whole
 from rollyard.storage.run_folder import RunFolder
@@ -87,6 +88,7 @@ def keep(run: RunFolder, found: Provenance, sources: dict[str, bytes]) -> None:
     for name, copy in copies.items():
         (run.path / copy).parent.mkdir(parents=True, exist_ok=True)
         (run.path / copy).write_bytes(sources[name])
+    trust.remember(hashlib.sha256(source).hexdigest() for source in sources.values())
     _write(run, replace(found, copies=copies))
 
 

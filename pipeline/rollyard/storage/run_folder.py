@@ -12,6 +12,7 @@ import cloudpickle
 
 from rollyard.config import yaml_text
 from rollyard.config.loading import from_yaml, to_yaml
+from rollyard.config.named_code import digest_of_settings, pickles_in
 from rollyard.config.objects import with_objects_in
 from rollyard.config.places import (
     Moves,
@@ -25,6 +26,7 @@ from rollyard.config.places import (
 )
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact, scrub
+from rollyard.core import trust
 from rollyard.core.errors import InputError
 from rollyard.core.scores import Score, details_of
 from rollyard.storage import journal
@@ -39,7 +41,7 @@ FORMAT_VERSION = 2
 EXPERIMENT_FILE, JOURNAL_FILE, MANIFEST_FILE = "experiment.yaml", "journal.jsonl", "run.json"
 TAGS_FILE, _PICKLED_ENV = "tags.json", "env.pkl"
 # So that `ray job submit --working-dir .` leaves results at home.
-_NOT_FOR_JOBS, _STORE_FILES = ".rayignore", "/mlflow.db*\n/mlartifacts/\n"
+NOT_FOR_JOBS, _STORE_FILES = ".rayignore", "/mlflow.db*\n/mlartifacts/\n"
 
 
 class RunFolder:
@@ -166,14 +168,16 @@ class RunFolder:
             manifest["address"] = address_under(scrub(experiment.storage), *run.path.parts[-2:])
         try:
             run.path.mkdir(parents=True)
-            (run.path / _NOT_FOR_JOBS).write_text("*\n")
-            if not (storage / _NOT_FOR_JOBS).exists():
-                (storage / _NOT_FOR_JOBS).write_text(_STORE_FILES)
+            (run.path / NOT_FOR_JOBS).write_text("*\n")
+            if not (storage / NOT_FOR_JOBS).exists():
+                (storage / NOT_FOR_JOBS).write_text(_STORE_FILES)
             if pickled:
                 (run.path / _PICKLED_ENV).write_bytes(pickled)
                 settings["env"] = str(run.path / _PICKLED_ENV)
             write_whole(run.tags_file, tags_as_json(experiment.tags))
             run._begin(with_objects_in(run.objects_dir, settings), manifest | facts | origin())
+            pickles = {*pickles_in(run.experiment()), *run.objects_dir.glob("*.pkl")}
+            trust.remember(map(trust.digest_of_file, pickles))
         except OSError as error:
             fix = "Free some space, or choose" if is_full_disk(error) else "Choose"
             raise InputError(
@@ -195,6 +199,7 @@ class RunFolder:
 
     def _begin(self, settings: dict[str, Any], manifest: dict[str, Any]) -> None:
         self.experiment_file.write_text(yaml_text.dump(settings), encoding="utf-8")
+        remember_settings(self.experiment_file)
         self.journal_file.touch()
         manifest = {"kind": "train", "started": time.time()} | manifest
         write_whole(self.manifest_file, json.dumps(manifest, indent=2).encode())
@@ -226,7 +231,11 @@ class RunFolder:
         return dict(with_objects_in(folder, settings)) if folder.is_dir() else settings
 
     def store_experiment(self, experiment: Experiment) -> None:
+        """Bringing the paths of someone else's run up to date does not make it the user's own."""
+        is_own = not trust.unknown_among([digest_of_settings(self.experiment_file)])
         write_whole(self.experiment_file, to_yaml(experiment).encode())
+        if is_own:
+            remember_settings(self.experiment_file)
         self.record(format_version=FORMAT_VERSION)
 
     def _stored_experiment(self) -> Experiment:
@@ -327,3 +336,9 @@ def runs_under(folder: Path) -> list[RunFolder]:
 def write_shareable(experiment: Experiment, policy_dir: Path) -> None:
     """With its settings, a policy can be evaluated wherever it is copied or uploaded."""
     (policy_dir / EXPERIMENT_FILE).write_text(yaml_text.dump(shareable(experiment)), "utf-8")
+    remember_settings(policy_dir / EXPERIMENT_FILE)
+
+
+def remember_settings(file: Path) -> None:
+    """For a file that this user's run has just written: the code that it names may run."""
+    trust.remember([digest_of_settings(file)])

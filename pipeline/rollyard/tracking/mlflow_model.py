@@ -17,7 +17,7 @@ from rollyard.config import yaml_text
 from rollyard.environment.loading.own_code import names_imported
 from rollyard.environment.spaces.structure import Leaf, rebuild
 from rollyard.policy.loading import DESCRIPTION_FILE, stored_spaces
-from rollyard.policy.policy import SOURCE_DIR
+from rollyard.policy.stored_code import SOURCE_DIR
 from rollyard.tracking import model_loader
 
 # The models of release 0.1.0 name this module as their loader.

@@ -13,6 +13,7 @@ from rollyard.core.errors import RollyardError, StoreError
 from rollyard.core.records import Summary, TrialReport
 from rollyard.core.scores import is_poor
 from rollyard.policy.loading import is_compact, own_files, read_policy
+from rollyard.policy.stored_code import remember_code_of
 from rollyard.storage import journal, trials
 from rollyard.storage.files import is_full_disk, sync, written_together
 from rollyard.storage.provenance import warnings_about_files
@@ -35,6 +36,7 @@ def export_in_full(run: RunFolder, experiment: Experiment) -> None:
         policy = experiment.task().adopt(read_policy(run.policy_dir))
         with written_together(run.policy_dir, own_files(run.policy_dir)) as folder:
             policy.save(folder)
+            remember_code_of(folder)
 
 
 class Recorder:
@@ -119,6 +121,7 @@ class Recorder:
             return
         with written_together(self.run.policy_dir, own_files(self.run.policy_dir)) as folder:
             store.unpack_draft(self._waiting_policy, folder)
+            remember_code_of(folder)
             if not self._has_policy:
                 write_shareable(self.experiment, folder)
         store.discard_draft(self._waiting_policy)

@@ -92,7 +92,8 @@ class PolicyGradientSpec(SamplingSpec):
     def diagnose(self, events: list["Event"], experiment: Experiment) -> list[str]:
         from rollyard.algorithms.ppo.diagnosis import diagnose
 
-        return diagnose(events, experiment.steps)
+        starved = experiment.params.about_budget(experiment.steps)
+        return starved or diagnose(events, experiment.steps)
 
 
 @dataclass(frozen=True, kw_only=True)
