@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from rollyard.config.places import Moves, default_storage, is_address, starting_
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy
+from rollyard.core.scratch import Scratch
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.launch.trust import require_own_policy, require_own_settings
 from rollyard.policy.loading import read_policy
@@ -121,9 +121,9 @@ def _policy_folder(run: str) -> Iterator[Path]:
     uri = tracking_address(None, default_storage())
     if (file := sqlite_file(uri)) and not file.is_file():
         raise InputError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI to yours.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with Scratch() as scratch:
         with variables_set(MLFLOW_NO_TELEMETRY):
             from rollyard.tracking.mlflow_store import download
 
-            folder = download(run, uri, Path(scratch))
+            folder = download(run, uri, scratch)
         yield folder

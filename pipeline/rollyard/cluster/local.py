@@ -15,6 +15,7 @@ import psutil
 import ray
 
 from rollyard.core.errors import RunError
+from rollyard.core.scratch import Scratch
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 
 # Ray's sockets lie some 70 characters below its folder, and a socket's path holds about 104.
@@ -47,11 +48,15 @@ def local_ray(
     if not RAY_NO_TELEMETRY.items() <= os.environ.items():
         raise RuntimeError("RAY_NO_TELEMETRY must be set before Ray is imported")
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ry", dir=parent, ignore_cleanup_errors=True) as home:
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        token = Path(home) / "auth_token"
+    with Scratch("ry", parent) as home:
+        (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        token = home / "auth_token"
         token.write_text(secrets.token_hex(32))
-        lasting = {"RAY_TMPDIR": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token)}
+        lasting = {
+            "RAY_TMPDIR": str(home),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(token),
+        }
         for_workers = {
             "HOME": os.path.expanduser("~"),  # noqa: PTH111  (`Path.home` raises if there is none)
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
@@ -60,7 +65,7 @@ def local_ray(
         }
         patient = {name: value for name, value in _PATIENCE.items() if name not in os.environ}
         while_starting = {
-            "HOME": home,
+            "HOME": str(home),
             "PYTHONUSERBASE": site.getuserbase(),
             # Ray points this at its remote debugger. Naming it here restores it afterwards.
             "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),
@@ -72,7 +77,7 @@ def local_ray(
                         "env_vars": for_workers,
                         "worker_process_setup_hook": worker_hook,
                     }
-                    _start(Path(home), logs, num_cpus=cpus, num_gpus=gpus, runtime_env=runtime_env)
+                    _start(home, logs, num_cpus=cpus, num_gpus=gpus, runtime_env=runtime_env)
                 yield
             finally:
                 ray.shutdown()

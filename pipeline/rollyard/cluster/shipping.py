@@ -4,7 +4,6 @@ import collections
 import contextlib
 import os
 import re
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import requires
@@ -16,6 +15,7 @@ from packaging.utils import canonicalize_name
 from pathspec import GitIgnoreSpec
 
 from rollyard.core.errors import InputError
+from rollyard.core.scratch import Scratch
 
 # Ray's limit for a job's upload.
 LARGEST_UPLOAD = 100 * 2**20
@@ -39,7 +39,7 @@ def shipment(storage: Path) -> Iterator[dict[str, Any]]:
     """Yields fields of a runtime environment. Our own archive holds just what was measured."""
     folder = Path.cwd()
     files = files_to_send(folder, storage)
-    with tempfile.TemporaryDirectory() as scratch:
+    with Scratch() as scratch:
         archive_file = Path(scratch, "code.zip")
         with zipfile.ZipFile(archive_file, "w", strict_timestamps=False) as archive:
             archive.writestr(zipfile.ZipInfo(".shipped"), "")  # Ray strips a lone top folder

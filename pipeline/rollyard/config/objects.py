@@ -8,15 +8,16 @@ import hashlib
 import json
 import re
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
+
+from rollyard.core.scratch import Scratch
 
 _FILE_NAME = re.compile(r"object-[0-9a-f]{12}\.pkl")
 
 
 def reference_for(pickled: bytes, name: str) -> str:
-    file = Path(_folder().name, f"object-{hashlib.sha256(pickled).hexdigest()[:12]}.pkl")
+    file = _folder().path / f"object-{hashlib.sha256(pickled).hexdigest()[:12]}.pkl"
     file.write_bytes(pickled)
     return f"{file}:{re.sub(r'[^A-Za-z0-9_]', '', name) or 'function'}"
 
@@ -45,5 +46,5 @@ def without_folders(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @functools.cache  # which keeps the folder until this process ends
-def _folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="rollyard-objects")
+def _folder() -> Scratch:
+    return Scratch("rollyard-objects")

@@ -1,7 +1,6 @@
 """Running a single trial in the command's own process, where a debugger can reach it."""
 
 import contextlib
-import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from rollyard.config.places import cluster_address, start_folder, starting_from
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError
+from rollyard.core.scratch import Scratch
 from rollyard.core.variables import expanded, variables_set
 from rollyard.launch.local_trial import reports_of
 from rollyard.storage.run_folder import RunFolder
@@ -63,7 +63,7 @@ def train_here(run: RunFolder, after_report: Callable[[], object]) -> None:
 
                     # RLlib would otherwise start a Ray of its own, with telemetry.
                     stack.enter_context(local_ray(1, {}))
-                    scratch = stack.enter_context(tempfile.TemporaryDirectory())
+                    scratch = str(stack.enter_context(Scratch()))
                     storage = _Storage(scratch, scratch)
                 reports = reports_of(run, experiment, storage)
                 for report in stack.enter_context(contextlib.closing(reports)):

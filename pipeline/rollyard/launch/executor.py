@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import math
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import ProcessLostError, RollyardError
 from rollyard.core.interfaces import Policy
 from rollyard.core.records import TrialReport, TrialRole
+from rollyard.core.scratch import Scratch
 from rollyard.launch import tune_adapters
 from rollyard.policy.loading import read_policy
 from rollyard.search.ledger import Ledger
@@ -150,14 +150,14 @@ class TuneExecutor:
         resources, attempt = self.experiment.resources, journal.attempts_in(self.run.events())
         tune_config.trial_dirname_creator = lambda trial: trial.trial_id
         # Tune's own state is not kept: a sweep resumes from its journals and checkpoints.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with Scratch() as scratch:
             tune.Tuner(
                 tune.with_resources(TrialActor, tune.PlacementGroupFactory(bundles(resources))),
                 param_space=config | {"folder": str(self.run.path), "attempt": attempt},
                 tune_config=tune_config,
                 run_config=tune.RunConfig(
                     "stage",
-                    scratch,
+                    str(scratch),
                     failure_config=tune.FailureConfig(max_failures=resources.restarts),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
@@ -240,7 +240,7 @@ class TrialActor(tune.Trainable):
 
 
 def video_for_report(policy_dir: Path, experiment: Experiment) -> bytes | str:
-    with tempfile.TemporaryDirectory() as scratch:
+    with Scratch() as scratch:
         file = Path(scratch, "episode.mp4")
         try:
             experiment.task().record_video(_fetch_policy(policy_dir), file)
@@ -253,6 +253,6 @@ def video_for_report(policy_dir: Path, experiment: Experiment) -> bytes | str:
 
 
 def _fetch_policy(folder: Path) -> Policy:
-    with tempfile.TemporaryDirectory() as scratch:
-        driver_disk().fetch_folder(folder, Path(scratch))
-        return read_policy(Path(scratch))
+    with Scratch() as scratch:
+        driver_disk().fetch_folder(folder, scratch)
+        return read_policy(scratch)

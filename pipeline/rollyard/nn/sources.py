@@ -3,9 +3,7 @@
 import ast
 import importlib
 import importlib.util
-import shutil
 import sys
-import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +11,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from rollyard.config.places import start_folder
+from rollyard.core.scratch import Scratch
 from rollyard.environment.loading.kept_code import exists, source_of
 from rollyard.environment.loading.own_code import is_own
 from rollyard.environment.loading.references import find_module
@@ -64,8 +63,9 @@ class SourceImports:
     """Inside a `with` block, the files stand in for any modules of the same names."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
-        self._folder = tempfile.mkdtemp(prefix="rollyard-source")
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        scratch = Scratch("rollyard-source")
+        self._folder = str(scratch.path)
+        weakref.finalize(self, scratch.close)
         for path, text in files.items():
             Path(self._folder, path).parent.mkdir(parents=True, exist_ok=True)
             Path(self._folder, path).write_bytes(text)

@@ -1,7 +1,6 @@
 """From what the user typed to the stored run that they mean."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from rollyard.config.places import (
 )
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
+from rollyard.core.scratch import Scratch
 from rollyard.storage.bucket import Bucket, address_under, names_in
 from rollyard.storage.provenance import PROVENANCE_FILE
 from rollyard.storage.run_folder import (
@@ -44,7 +44,7 @@ def find_run(location: str | None) -> Path | str:
 def fetched(address: str) -> Iterator[Path]:
     """A temporary copy of a run or a policy in an object store, without trials or checkpoints."""
     bucket = Bucket(address)
-    with tempfile.TemporaryDirectory() as scratch:
+    with Scratch() as scratch:
         with bucket.explained("read"):
             top = bucket.names(is_deep=False)
             if not {MANIFEST_FILE, "policy.json"} & set(top):
@@ -52,15 +52,15 @@ def fetched(address: str) -> Iterator[Path]:
             names = bucket.names()
             if MANIFEST_FILE in top:
                 names = [name for name in names if "/" not in name or name.startswith(_PLAYED)]
-            bucket.download(names, Path(scratch))
-        yield Path(scratch)
+            bucket.download(names, scratch)
+        yield scratch
 
 
 @contextlib.contextmanager
 def fetched_records(address: str, with_policies: bool = False) -> Iterator[Path]:
     """A temporary copy of the settings and the curves of every run and trial under an address."""
     bucket = Bucket(address)
-    with tempfile.TemporaryDirectory() as scratch:
+    with Scratch() as scratch:
         folder = Path(scratch, *names_in(address)[-2:])
         with bucket.explained("read"):
             stored = bucket.names()

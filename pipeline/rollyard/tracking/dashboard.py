@@ -14,6 +14,7 @@ from pathlib import Path
 from rollyard.config.places import default_storage, is_address, local_storage
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError, RunError
+from rollyard.core.scratch import Scratch
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY
 from rollyard.storage.run_folder import RunFolder, runs_under
 from rollyard.tracking.addresses import DEFAULT_PORT, sqlite_file, store_of
@@ -60,7 +61,7 @@ def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
     if file := sqlite_file(uri):
         follow_artifacts(file)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+    with Scratch() as scratch, tempfile.TemporaryFile() as log:
         server = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             env=os.environ | variables,

@@ -1,7 +1,6 @@
 """One run's view in MLflow."""
 
 import contextlib
-import tempfile
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,6 +10,7 @@ from mlflow.entities import LoggedModelOutput, Run
 from rollyard.config import yaml_text
 from rollyard.config.loading import from_yaml
 from rollyard.config.secrets import known_secrets, scrub
+from rollyard.core.scratch import Scratch
 from rollyard.storage.files import write_whole
 from rollyard.storage.journal import FAILED, FINISHED, KILLED, Event, notices_in
 from rollyard.storage.provenance import PROVENANCE_FILE, provenance_of, short_name
@@ -172,8 +172,8 @@ class MlflowRun:
         """Returns the id of the logged model. A server older than MLflow 3 has none."""
         from rollyard.tracking.mlflow_model import save_model
 
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch) / "policy"
+        with Scratch() as scratch:
+            folder = scratch / "policy"
             save_model(self._run.policy_dir, folder)
             self._client.log_artifacts(self.id, str(folder), "policy")
             with unless_it_is("ENDPOINT_NOT_FOUND"):

@@ -1,11 +1,9 @@
 """One trial from start to end: train, evaluate, checkpoint, and at last score."""
 
 import contextlib
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rollyard.config.changes import changed, training_settings
@@ -14,6 +12,7 @@ from rollyard.config.space import Point
 from rollyard.core.interfaces import CheckpointStore, Policy, Trainer
 from rollyard.core.records import Evaluation, Progress, Standing, Summary, TrialReport, TrialRole
 from rollyard.core.scores import final_metrics, value_of
+from rollyard.core.scratch import Scratch
 from rollyard.seeds import Draws, generator
 from rollyard.storage.journal import Event
 from rollyard.training.callbacks import Callbacks
@@ -94,9 +93,9 @@ class Trial:
             report = self._score() if state.trained else self._train()
         if self.best is not None and self.best is not self._reported_policy:
             self._reported_policy = self.best
-            with tempfile.TemporaryDirectory() as scratch:
-                self.best.save_compact(Path(scratch))
-                report = replace(report, policy=self._store.put(Path(scratch)))
+            with Scratch() as scratch:
+                self.best.save_compact(scratch)
+                report = replace(report, policy=self._store.put(scratch))
         if state.evaluations and state.best is not None:
             report = replace(report, curve_mean=sum(state.evaluations) / len(state.evaluations))
             if report.summary is None:
@@ -279,8 +278,8 @@ class Trial:
         is_time = seconds is not None and started - self._saved_at >= max(seconds, self._pause)
         if not (is_due or is_time):
             return None
-        with tempfile.TemporaryDirectory() as scratch:
-            self.trainer.save(folder := Path(scratch))
+        with Scratch() as folder:
+            self.trainer.save(folder)
             self._state.save(folder, self._experiment, self._name, self._attempt)
             self._task.save(folder)
             self._callbacks.save(folder)
@@ -293,8 +292,8 @@ class Trial:
     def _restore(self) -> bool:
         """Load the newest checkpoint, keeping this trial's settings. False if there is none."""
         point = self._state.lineage[-1][1]
-        with tempfile.TemporaryDirectory() as scratch:
-            damaged = self._store.get(folder := Path(scratch))
+        with Scratch() as folder:
+            damaged = self._store.get(folder)
             is_there = (folder / STATE_FILE).is_file()
             if damaged:
                 instead = "the one before" if is_there else "the beginning"
@@ -325,12 +324,12 @@ class Trial:
     @contextlib.contextmanager
     def _trainer_closed(self) -> Iterator[None]:
         """Close the trainer for the block, then rebuild it from its state with current settings."""
-        with tempfile.TemporaryDirectory() as folder:
-            self.trainer.save(Path(folder))
+        with Scratch() as folder:
+            self.trainer.save(folder)
             self._close_trainer()
             yield
             self._build_trainer()
-            self.trainer.load(Path(folder))
+            self.trainer.load(folder)
 
     def _build_trainer(self) -> None:
         experiment = changed(self._experiment, self._changes, "schedule")

@@ -9,7 +9,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -24,6 +23,7 @@ from rollyard.config.schema import Experiment
 from rollyard.config.scrubbed_output import scrubbed_pipe
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RollyardError, RunError
+from rollyard.core.scratch import Scratch
 from rollyard.environment.loading import kept_code
 
 _ENTRY = f"""
@@ -50,7 +50,7 @@ def call_in_new_process(env: str, function: Callable[..., Result], *arguments: A
     settings = next((each.model_dump() for each in arguments if isinstance(each, Experiment)), {})
     secrets = known_secrets(settings)
     with (
-        tempfile.TemporaryDirectory() as scratch,
+        Scratch() as scratch,
         scrubbed_pipe(1, secrets) as stdout,
         scrubbed_pipe(2, secrets) as stderr,
     ):
