@@ -78,6 +78,23 @@ def test_the_envs_reward_has_no_part_in_training(algorithm, tmp_path):
     assert files(0) == files(-7)
 
 
+@pytest.mark.slow
+def test_the_envs_reward_chooses_neither_the_checkpoint_nor_sampling(tmp_path):
+    brief = SHORT | {"steps": 2048, "evaluation.every": 256, "evaluation.actions": "auto"}
+    brief |= {"evaluation.episodes": 2}
+    dataset = demonstrations(tmp_path, stay_at_five)
+
+    def exported(pay, **settings):
+        result, _ = train(LEDGE, env_config={"pay": pay}, **brief, **settings)
+        assert (result.policy_env_steps, result.score.sampled) == (2048, False)
+        assert not any("nothing to learn" in warning for warning in result.warnings)
+        return result.policy_dir
+
+    gail = [exported(pay, algorithm="gail", dataset=dataset) for pay in (0, -1)]
+    assert len({(folder / "weights.safetensors").read_bytes() for folder in gail}) == 1
+    exported(-1, reward_from=str(exported(-1, algorithm="airl", dataset=dataset)))
+
+
 @pytest.mark.parametrize("algorithm", ["gail", "airl"])
 def test_the_policy_learns_with_ppos_clip(algorithm, tmp_path):
     settings = {"dataset": demonstrations(tmp_path, stay_at_five), "params.clip": 0.001}

@@ -32,6 +32,7 @@ class ImitationSpec(PolicyGradientSpec):
         *("discriminator_lr", "discriminator_updates", "gradient_penalty"),
     )
     takes_images: bool = False
+    learns_its_reward: bool = True
 
     @property
     def needs_dataset(self) -> bool:

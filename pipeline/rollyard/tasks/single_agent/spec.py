@@ -28,11 +28,13 @@ class EnvAlgorithmSpec(AlgorithmSpec):
     Attributes:
         actions: the kinds of action space that it takes.
         collects_experience: whether it learns from `params.num_envs` copies of the env.
+        learns_its_reward: whether it trains on a reward of its own, in place of the env's.
     """
 
     actions: tuple[str, ...] = ANY_ACTIONS
     takes_images: bool = False
     collects_experience: bool = True
+    learns_its_reward: bool = False
 
     @property
     def needs_dataset(self) -> bool:

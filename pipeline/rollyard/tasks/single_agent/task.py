@@ -1,6 +1,7 @@
 """The task of one agent in an env: when a policy is evaluated, how it acts, and its score."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -63,7 +64,11 @@ class SingleAgentTask(EnvTask):
     def __init__(self, experiment: Experiment, factory: Any = None) -> None:
         super().__init__(experiment, factory)
         self._settings = experiment.evaluation
-        self._may_choose_sampling = self._settings.actions == "auto" and experiment.spec.can_sample
+        # Who trains on a learned reward has no true one, so the env's may choose nothing.
+        self._keeps_latest = _has_learned_reward(experiment) and experiment.objective.is_the_return
+        self._may_choose_sampling = (
+            self._settings.actions == "auto" and experiment.spec.can_sample
+        ) and not self._keeps_latest
         self._scoring: AgentEnvs | None = None
         self._options: Options | None = None
 
@@ -118,7 +123,8 @@ class SingleAgentTask(EnvTask):
             "eval/episode_length_mean": float(played.lengths.mean()),
         }
         found = as_evaluation(policy, played, "eval")
-        return replace(found, metrics=metrics | found.metrics, cost=cost)
+        margin = math.inf if self._keeps_latest else found.margin
+        return replace(found, metrics=metrics | found.metrics, cost=cost, margin=margin)
 
     def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
         """It samples its actions only if that is clearly better than being greedy."""
@@ -240,7 +246,7 @@ class SingleAgentTask(EnvTask):
                 f"ended training on {trained:.300}. To score it there, set evaluation.env_config "
                 "to that."
             )
-        if (reward := _only_reward(events)) is not None:
+        if (reward := _only_reward(events)) is not None and not _has_learned_reward(experiment):
             warnings.append(
                 f"Every reward in training was {reward:g}, so there was nothing to learn from. If "
                 f"the goal is hard to find, explore more: {_ways_to_explore(experiment)}."
@@ -292,6 +298,12 @@ def record_video(policy: SingleAgentPolicy, source: EnvSource, file: Path, seed:
     ):
         seeds = episode_seeds(seed, Episodes.REPORT, range(1))
         play(envs, acting_as_deployed(policy, envs, seed), seeds, MAX_FRAMES, record_frame)
+
+
+def _has_learned_reward(experiment: Experiment) -> bool:
+    spec = experiment.spec
+    is_imitation = isinstance(spec, EnvAlgorithmSpec) and spec.learns_its_reward
+    return is_imitation or experiment.reward_from is not None
 
 
 def _ways_to_explore(experiment: Experiment) -> str:
