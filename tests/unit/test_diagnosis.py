@@ -22,7 +22,8 @@ def findings(name, values, is_poor=True, **settings):
         for step, value in enumerate(values, start=1)
     ]
     run = RunFolder.create(Experiment(env="A", storage=str(scratch_run().path)), "")
-    recorder = Recorder(run, Experiment(env="A", steps=len(values), **settings))
+    params = {"num_envs": 1, "rollout_steps": 2}  # so that the budget is not what is blamed
+    recorder = Recorder(run, Experiment(env="A", steps=len(values), params=params, **settings))
     score = Score(100, 20, (5 if is_poor else 15, 25), 10, 20, 0)
     recorder.record(TrialReport(tuple(events), summary=Summary(1, 1, 1, 20, score)))
     return " ".join(text for text in recorder.warnings if text not in score.warnings)
@@ -52,7 +53,7 @@ def test_only_an_early_and_lasting_collapse_of_entropy_is_named(name):
 
 
 def test_an_info_key_that_never_came_is_named():
-    text = findings("info/cost/mean", [1], info_metrics=["cost", "cots"])
+    text = findings("info/cost/mean", [1] * 3, info_metrics=["cost", "cots"])
     assert text == "info_metrics: no step's info had a number under cots."
 
 

@@ -255,3 +255,8 @@ def test_a_model_that_mlflow_has_begun_to_run_is_not_refused(copy, mark, monkeyp
     with_marking_network(copy, mark)
     monkeypatch.setattr(sys, "path", [*sys.path, str(copy.policy_dir / "code/rollyard.zip")])
     assert rollyard.load_policy(copy.policy_dir).act([0, 0, 0, 0]) in (0, 1)
+
+
+def test_a_journal_cannot_name_a_trial_outside_its_sweep(copy):
+    with pytest.raises(InputError, match="is no trial's name"):
+        copy.trial("../../theirs")

@@ -132,6 +132,8 @@ class RunFolder:
         return cls(Path(location))
 
     def trial(self, name: str) -> "RunFolder":
+        if "/" in name or name.startswith("."):  # it would lead to files that nothing has checked
+            raise InputError(f"{self.journal_file} is damaged: {name!r:.80} is no trial's name.")
         return RunFolder(self.path / "trials" / name)
 
     @classmethod
