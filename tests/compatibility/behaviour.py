@@ -14,9 +14,9 @@ def run_named(name):
     return run
 
 
-def behaviour_of(run):
-    policy = rollyard.load_policy(run)
-    found = {"actions": actions_of(policy), "score": rollyard.evaluate(run).return_mean}
+def behaviour_of(run, **flag):
+    policy = rollyard.load_policy(run, **flag)
+    found = {"actions": actions_of(policy), "score": rollyard.evaluate(run, **flag).return_mean}
     if policy.algorithm == "airl":
         found["rewards"] = [float(policy.reward(wanted, 0)) for wanted in range(4)]
     return found

@@ -29,6 +29,8 @@ SCRIPT = pytest.param(
     ),
 )
 STOPPED = [f"stopped-{name}" for name in (*RESUMABLE, "sweep")]
+# They come from another machine, so they need the flag, as does every checkpoint.
+HOLDING_CODE = "custom", "script", "options", "stopped-options"
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,8 @@ def assert_alike(found, expected):
 
 @pytest.mark.parametrize("name", [*RESUMABLE, "sweep", *FINISHED, SCRIPT, *STOPPED])
 def test_a_stored_policy_acts_and_scores_as_it_did(name, project):
-    assert_alike(behaviour_of(run_named(name)), recorded("behaviour", name))
+    flag = {"trust_remote_code": True} if name in HOLDING_CODE else {}
+    assert_alike(behaviour_of(run_named(name), **flag), recorded("behaviour", name))
 
 
 def test_the_registered_model_opens_in_rollyard_and_in_mlflow(project, monkeypatch):
@@ -100,7 +103,7 @@ def test_a_finished_run_gives_the_result_that_it_did(name, project):
 def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
     run, whole = run_named(f"stopped-{name}"), recorded("printed", name)
     before = curve(run)
-    result = rollyard.resume(run, progress=False)
+    result = rollyard.resume(run, progress=False, trust_remote_code=True)
     assert result.env_steps >= whole["env_steps"] * 0.95  # some pass their budget by a batch
     assert curve(run)[: len(before)] == before != []
     assert len(curve(run)) > len(before)
@@ -113,7 +116,8 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
 
 @pytest.mark.slow
 def test_a_stopped_sweep_goes_on_to_the_same_winner(project):
-    result, whole = rollyard.resume(run_named("stopped-sweep")), recorded("printed", "sweep")
+    result = rollyard.resume(run_named("stopped-sweep"), trust_remote_code=True)
+    whole = recorded("printed", "sweep")
     assert len(result.trials) == whole["trials"]
     assert result.best_settings["params.lr"] == whole["best_settings"]["params.lr"]
     assert result.confirmation.best.iqm == whole["confirmation"]["best"]["iqm"]
