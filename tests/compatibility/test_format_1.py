@@ -54,7 +54,7 @@ def test_a_stored_run_opens():
 def test_a_stored_run_is_resumed_elsewhere_from_its_checkpoint(tmp_path):
     (run,) = map(RunFolder, shutil.copytree(STORED, tmp_path / "runs").glob("CartPole-v1/*"))
     before = curve(run.path)
-    result = rollyard.resume(run.path, progress=False, trust_remote_code=True)
+    result = rollyard.resume(run.path, progress=False)
     assert (result.env_steps, curve(run.path)[: len(before)]) == (40_960, before)
     assert run.checkpoints.next_number == 11  # one for each tenth, and none made twice
     assert result.tracking_uri == f"sqlite:///{tmp_path}/runs/mlflow.db"

@@ -116,7 +116,7 @@ def test_a_finished_run_gives_the_result_that_it_did(name, project):
 def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
     run, whole = run_named(name), recorded("printed", name.removeprefix("stopped-"))
     before, saved = curve(run), len(list(run.glob("checkpoints/*.zip")))
-    result = rollyard.resume(run, progress=False, trust_remote_code=True)
+    result = rollyard.resume(run, progress=False)
     assert (result.env_steps, result.eval_return_mean) == (whole["env_steps"], 20)
     assert curve(run)[: len(before)] == before != []
     assert saved >= 1
@@ -128,7 +128,7 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
 
 @pytest.mark.slow
 def test_a_stopped_sweep_goes_on_to_the_same_winner(project):
-    result = rollyard.resume(run_named("stopped-sweep"), trust_remote_code=True)
+    result = rollyard.resume(run_named("stopped-sweep"))
     whole = recorded("printed", "sweep")
     assert len(result.trials) == whole["trials"]
     assert result.best_settings["params.lr"] == whole["best_settings"]["params.lr"]

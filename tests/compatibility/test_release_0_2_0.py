@@ -29,7 +29,7 @@ SCRIPT = pytest.param(
     ),
 )
 STOPPED = [f"stopped-{name}" for name in (*RESUMABLE, "sweep")]
-# They come from another machine, so they need the flag, as does every checkpoint.
+# They come from another machine, so they need the flag.
 HOLDING_CODE = "custom", "script", "options", "stopped-options"
 
 
@@ -103,7 +103,7 @@ def test_a_finished_run_gives_the_result_that_it_did(name, project):
 def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
     run, whole = run_named(f"stopped-{name}"), recorded("printed", name)
     before = curve(run)
-    result = rollyard.resume(run, progress=False, trust_remote_code=True)
+    result = rollyard.resume(run, progress=False, trust_remote_code=name in HOLDING_CODE)
     assert result.env_steps >= whole["env_steps"] * 0.95  # some pass their budget by a batch
     assert curve(run)[: len(before)] == before != []
     assert len(curve(run)) > len(before)
@@ -116,7 +116,7 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
 
 @pytest.mark.slow
 def test_a_stopped_sweep_goes_on_to_the_same_winner(project):
-    result = rollyard.resume(run_named("stopped-sweep"), trust_remote_code=True)
+    result = rollyard.resume(run_named("stopped-sweep"))
     whole = recorded("printed", "sweep")
     assert len(result.trials) == whole["trials"]
     assert result.best_settings["params.lr"] == whole["best_settings"]["params.lr"]

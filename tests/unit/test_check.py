@@ -180,7 +180,7 @@ def test_the_rest_of_the_users_code_is_tried_too(settings, message):
         check(resolve("tests.known_envs:Dial", keyword_layer(settings)))
 
 
-def test_a_signal_that_float32_would_lose_gets_a_notice():
+def test_a_signal_that_float32_would_lose_is_refused():
     class Clock(Counter):
         observation_space = spaces.Box(0, np.inf, (1,), np.float64)
 
@@ -192,7 +192,7 @@ def test_a_signal_that_float32_would_lose_gets_a_notice():
             return 1.7e9 + super().reset()[0].astype(float), {}
 
     (notice,) = quick_check(EnvSource(Clock).plain_batch(1)).values()
-    assert notice.startswith("observation[0] is about 1.7e+09 and changed by only 60")
+    assert notice.startswith("observation[0] is about 1.7e+09 and changes by only 30")
 
 
 def test_an_env_that_fails_to_close_keeps_its_report():

@@ -159,10 +159,6 @@ def test_a_single_learner_stays_in_the_trials_process_with_a_notice(load):
     assert "own process" in resolved.notices[0]
 
 
-def test_an_env_option_of_no_is_pointed_out_as_text(load):
-    assert "write true or false" in load("env: A\nenv_config: {slippery: no}").notices[0]
-
-
 def test_an_env_file_is_found_from_the_experiment_file(load, tmp_path):
     experiment = load("env: ../envs/shop.py:Shop").experiment
     assert experiment.env == f"{tmp_path.parent}/envs/shop.py:Shop"

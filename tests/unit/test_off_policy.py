@@ -228,7 +228,7 @@ def test_compute_reward_gets_a_batch_only_once_it_has_shown_that_it_takes_one(ta
     env = runpy.run_path(REACH)["Reach"]() if takes_batches else Bits(3)
     rewards = GoalRewards(env, ObservationEncoder(env.observation_space))
     features = np.float32([[0, 1, 0, 0, 1, 0], [0, 1, 0, 1, 1, 0]])
-    assert [rewards(features).tolist() for _ in range(2)] == [[0, -1]] * 2
+    assert [rewards(features, np.array([{}, {}])).tolist() for _ in range(2)] == [[0, -1]] * 2
     assert rewards._takes_batches == takes_batches
 
 
@@ -248,17 +248,17 @@ def test_a_goal_env_is_recognised(env, settings, advice):
 
 class NeedsInfo(Bits):
     def step(self, action):
-        return self.reset()[0], -1.0, False, False, {"cost": 1}
+        return self.reset()[0], -1.0, False, False, {"costs": np.ones(100)}
 
     def compute_reward(self, achieved, desired, info):
-        return -info["cost"]
+        return -info["costs"].mean()
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("CartPole-v1 algorithm=dqn params.her=true", "for a goal env, and its observation must"),
-        (f"{__name__}:NeedsInfo algorithm=dqn params.her=true", r"(?s)info is empty.*KeyError"),
+        (f"{__name__}:NeedsInfo algorithm=dqn params.her=true", r"(?s)up to 64 values.*KeyError"),
         ("CartPole-v1 algorithm=sac params.target_entropy=-1", "between 0 and 0.693"),
         (
             "Acrobot-v1 policy.memory=transformer policy.memory_steps=1024 params.num_envs=4096",

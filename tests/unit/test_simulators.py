@@ -38,7 +38,7 @@ def tried(name, **settings):
         ("Signal", "any", None),
         ("DrawsGlobally", "any", None),
         ("Unseeded", "any", None),
-        ("UnseededSharedLamp", "any", "write to SharedLamp.board"),
+        ("UnseededSharedLamp", "one_per_process", "write to SharedLamp.board"),
         ("ListeningByIndex", "distinct_indices", None),
         ("SharedLamp", "one_per_process", "they share state"),
         ("NewestOwnsTheEngine", "one_per_process", "they share state"),
@@ -195,10 +195,10 @@ def test_a_setting_that_does_nothing_gets_a_notice(settings, notice):
     assert [notice in text for text in notices] == ([] if notice is None else [True])
 
 
-def test_a_longer_limit_than_the_envs_own_gets_a_notice():
+def test_a_longer_limit_than_the_envs_own_is_only_a_notice_for_a_run_that_has_trained():
     experiment = resolved("Any-v0", max_episode_steps=900).experiment
-    found = checked(experiment, lambda: gymnasium.make("CartPole-v1"))
-    assert "a TimeLimit of 500 steps" in found.notices["max_episode_steps"]
+    found = checked(experiment, lambda: gymnasium.make("CartPole-v1"), has_trained=True)
+    assert "a TimeLimit of 500 of its own" in found.notices["max_episode_steps"]
 
 
 def test_what_cannot_fit_into_memory_is_refused_with_its_size(monkeypatch):

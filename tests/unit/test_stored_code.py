@@ -8,10 +8,12 @@ import shutil
 import sys
 import time
 import zipfile
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -20,15 +22,17 @@ from rollyard import InputError
 from rollyard.api.training import with_initial_policy
 from rollyard.cli.app import app
 from rollyard.config import yaml_text
+from rollyard.config.changes import changed
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
 from rollyard.core import trust
+from rollyard.core.pickles import is_plain_data, require_nested
 from rollyard.launch import resuming
 from rollyard.launch.trust import require_own_run
 from rollyard.policy.team import Team
 from rollyard.storage.provenance import Provenance, keep
 from rollyard.storage.run_folder import RunFolder
-from tests.trials import experiment_of, train
+from tests.trials import experiment_of, go_on, train
 
 NETWORK = """
 from torch import nn
@@ -231,6 +235,27 @@ def test_a_resume_checks_checkpoints_and_kept_code(copy, mark):
     next(copy.path.glob("code*/**/env.py")).write_text("import os")
     with pytest.raises(InputError, match=f"would run env.py.*{FLAG}"):
         require_own_run(copy, is_trusted=False)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_only_a_pickle_of_plain_data_passes_also_inside_another(protocol, mark):
+    plain = {"rng": np.random.default_rng(), "window": deque([np.ones(3), np.float32(1)])}
+    for held, is_plain in ((plain, True), (None, True), (7, True), ([Marking(mark)], False)):
+        inner = pickle.dumps(held, protocol)
+        assert require_nested(inner) == inner
+        assert is_plain_data(inner) == is_plain_data(pickle.dumps({"env": inner})) == is_plain
+    with pytest.raises(pickle.UnpicklingError):  # which the inspection would not have opened
+        require_nested(pickle.dumps(Marking(mark), protocol=0))
+    assert not mark.exists()
+
+
+def test_a_run_of_plain_data_resumes_on_another_machine(tmp_path, monkeypatch):
+    result, _ = train("tests.mistakes:Apprentice", storage=str(tmp_path / "runs"), **SHORT)
+    run = RunFolder(shutil.copytree(result.run_dir, tmp_path / "fetched/Apprentice/first"))
+    shutil.rmtree(tmp_path / "runs")
+    monkeypatch.setenv(trust.FILE_VARIABLE, str(tmp_path / "no digests"))
+    require_own_run(run, is_trusted=False)
+    assert go_on(run, changed(run.experiment(), {"steps": 128}, "")).env_steps == 128
 
 
 def test_a_run_without_digests_is_known_by_where_it_was_written(trained, copy, without_digests):

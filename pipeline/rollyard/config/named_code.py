@@ -1,5 +1,6 @@
 """The code that settings name, which runs when they are used."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def references_in(experiment: Experiment) -> list[str]:
     wrappers = [wrapper_parts(wrapper)[0] for wrapper in experiment.wrappers]
     named = [] if env is None or _is_a_known_env(env) else [env]
     named += [name for name in wrappers if not _GYMNASIUMS_WRAPPER.fullmatch(name)]
-    return named + experiment.own_code
+    searched = re.findall(r'"([^"]+:\w+)"', json.dumps(experiment.search))
+    return named + experiment.own_code + searched
 
 
 def pickles_in(experiment: Experiment) -> list[Path]:

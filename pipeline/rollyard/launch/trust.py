@@ -6,6 +6,7 @@ A command checks here, in its own process. What it starts on other nodes then lo
 import contextlib
 import os
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,13 +16,18 @@ from rollyard.config.places import is_address, local_path, split_file_reference,
 from rollyard.config.schema import Experiment
 from rollyard.core import trust
 from rollyard.core.errors import InputError
+from rollyard.core.pickles import is_plain_data
+from rollyard.core.scratch import Scratch
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.stored_code import MODEL_CODE, StoredCode, code_of_policy, remember_code_of
 from rollyard.storage.checkpoints import is_whole
 from rollyard.storage.finding import policy_folder_in
-from rollyard.storage.provenance import provenance_of
+from rollyard.storage.provenance import changed_on_disk, provenance_of
 from rollyard.storage.run_folder import EXPERIMENT_FILE, MANIFEST_FILE, RunFolder
 from rollyard.storage.written_here import original_of, was_written_here
+
+# Only RLlib's `from_checkpoint` reads it.
+_NEVER_RESUMED_FROM = "class_and_ctor_args.pkl"
 
 
 def is_trusting(resolved: Resolved) -> bool:
@@ -65,7 +71,11 @@ def _other_policies(experiment: Experiment) -> Iterator[Path]:
 
 
 def require_own_settings(
-    file: Path, experiment: Experiment, is_in_project: bool, is_fetched: bool
+    file: Path,
+    experiment: Experiment,
+    is_in_project: bool,
+    is_fetched: bool,
+    instead: str = " Or name the env yourself, with --env.",
 ) -> bool:
     """`experiment` is what is used of the stored `file`. Returns whether the file is the user's.
 
@@ -81,23 +91,36 @@ def require_own_settings(
         named.append("whatever code its models come with")
     if named:
         what = f"{named[0]}, which its {file.name} names"
-        raise _refusal(what, file.parent, is_fetched, " Or name the env yourself, with --env.")
+        raise _refusal(what, file.parent, is_fetched, instead)
     return False
 
 
 def require_own_run(run: RunFolder, is_trusted: bool) -> None:
-    """Before it trains on. What the user trusts then becomes a run of their own."""
-    code = list(_code_of_run(run))
+    """Before it trains on. What the user trusts then becomes a run of their own.
+
+    A run that holds only data resumes anywhere, as it must when its machine has been lost.
+    """
+    is_in_project = run.project == Path.cwd()
     with starting_from(run.project):
         experiment = run.experiment()
-        code += map(_as_code, pickles_in(experiment))
         if is_trusted:
+            code = [*_code_of_run(run), *map(_as_code, pickles_in(experiment))]
             trust.remember(each.digest for each in code)
             remember_inputs(experiment)
             return
-        # A damaged checkpoint is never loaded.
-        if unknown := [each for each in _unknown(code, run.path) if not _is_torn(each)]:
-            raise _refusal(unknown[0].what, run.path, False)
+        for each in (run, *_trials_of(run)):
+            if each.experiment_file.is_file():
+                require_own_settings(
+                    each.experiment_file, each.experiment(), is_in_project, False, ""
+                )
+            _require(
+                code_of_policy(each.policy_dir) + code_of_policy(each.initial_policy_dir), run.path
+            )
+            for unknown in _unknown(list(map(_as_code, each.checkpoints.files)), run.path):
+                _require(_code_in_checkpoint(unknown), run.path)
+        kept = provenance_of(run)
+        if kept is not None and changed_on_disk(kept.digests):  # only then are its copies run
+            _require(list(map(_as_code, _copies_in(run))), run.path)
         require_own_inputs(experiment)
 
 
@@ -138,16 +161,41 @@ def _remember_if_written_here(run: RunFolder) -> None:
 
 
 def _code_of_run(run: RunFolder) -> Iterator[StoredCode]:
-    for each in (run, *map(RunFolder, run.path.glob("trials/*"))):
+    for each in (run, *_trials_of(run)):
         settings = each.experiment_file, each.best_file, each.policy_dir / EXPERIMENT_FILE
         for file in filter(Path.is_file, settings):
             with contextlib.suppress(InputError):  # what cannot be read cannot be used
                 yield _settings_in(file)
         yield from code_of_policy(each.policy_dir) + code_of_policy(each.initial_policy_dir)
         yield from map(_as_code, each.checkpoints.files)
-    copies = [] if (kept := provenance_of(run)) is None else kept.copies.values()
     files = [*run.path.glob("*.pkl"), *run.objects_dir.glob("*.pkl")]
-    yield from map(_as_code, filter(Path.is_file, [*files, *(run.path / copy for copy in copies)]))
+    yield from map(_as_code, [*filter(Path.is_file, files), *_copies_in(run)])
+
+
+def _trials_of(run: RunFolder) -> list[RunFolder]:
+    return list(map(RunFolder, run.path.glob("trials/*")))
+
+
+def _copies_in(run: RunFolder) -> list[Path]:
+    copies = [] if (kept := provenance_of(run)) is None else kept.copies.values()
+    return list(filter(Path.is_file, (run.path / copy for copy in copies)))
+
+
+def _code_in_checkpoint(checkpoint: StoredCode) -> list[StoredCode]:
+    """The checkpoint itself if a pickle in it could run code, and otherwise its policies' code."""
+    if not is_whole(file := checkpoint.files[0]):  # it is set aside unread
+        return []
+    with zipfile.ZipFile(file) as archive, Scratch() as folder:
+        for member in archive.infolist():
+            name = member.filename
+            if name.rpartition("/")[2] == _NEVER_RESUMED_FROM:
+                continue
+            if ".msgpack" in name or (".pkl" in name and not is_plain_data(archive.read(member))):
+                return [checkpoint]
+            if not name.endswith((".pkl", ".npy", ".npz", ".safetensors")):
+                archive.extract(member, folder)
+        policies = (each.parent for each in folder.rglob(DESCRIPTION_FILE))
+        return [code for each in policies for code in code_of_policy(each)]
 
 
 def _as_code(file: Path) -> StoredCode:
@@ -159,10 +207,6 @@ def _settings_in(file: Path) -> StoredCode:
     return StoredCode(f"what {file.name} names", [file], digest_of_settings(file))
 
 
-def _is_torn(code: StoredCode) -> bool:
-    return [file.suffix for file in code.files] == [".zip"] and not is_whole(code.files[0])
-
-
 def _run_around(folder: Path) -> RunFolder | None:
     """The run or the whole sweep whose folder this is, or lies directly in."""
     for run in map(RunFolder, (folder.resolve(), folder.resolve().parent)):
@@ -172,9 +216,9 @@ def _run_around(folder: Path) -> RunFolder | None:
 
 
 def _is_beside(run: RunFolder, reference: str) -> bool:
-    """Whether it names a file of the current folder, outside the folder there that has the run."""
+    """Whether it names a file of the current folder, outside any folder there that has the run."""
     here = Path.cwd()
-    if is_address(reference) or not run.storage.parent.is_relative_to(here):
+    if is_address(reference) or here.is_relative_to(run.storage):
         return False
     module = reference.partition(":")[0].partition(".")[0]
     file, _ = split_file_reference(reference) or (here / f"{module}.py", "")
@@ -182,5 +226,7 @@ def _is_beside(run: RunFolder, reference: str) -> bool:
         if module in sys.stdlib_module_names:
             return False
         file = file if file.is_file() else here / module / "__init__.py"
-    file, top = file.resolve(), here / run.storage.relative_to(here).parts[0]
+    file, top = file.resolve(), run.storage
+    if top.is_relative_to(here):
+        top = here / top.relative_to(here).parts[0]
     return file.is_file() and file.is_relative_to(here) and not file.is_relative_to(top)

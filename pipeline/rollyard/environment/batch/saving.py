@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from rollyard.core.errors import RollyardError
+from rollyard.core.pickles import require_nested
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.loading.normalizing_wrappers import layers_of
 from rollyard.seeds import Episodes, global_generators_seeded
@@ -47,7 +48,7 @@ class _Pickler(cloudpickle.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, content: bytes, layers: list[Any]) -> None:
-        super().__init__(io.BytesIO(content))
+        super().__init__(io.BytesIO(require_nested(content)))
         self._layers = layers
 
     def persistent_load(self, place: Any) -> Any:
@@ -156,7 +157,7 @@ class BatchSaver:
         ]
         for env, changed in zip(self._envs, changes, strict=True):
             env.restore(changed)
-        self._batch.set_latest_step(pickle.loads(state["batch"]))
+        self._batch.set_latest_step(pickle.loads(require_nested(state["batch"])))
         random.setstate(state["generators"][0])
         np.random.set_state(state["generators"][1])  # noqa: NPY002
 

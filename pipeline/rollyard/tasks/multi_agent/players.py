@@ -12,6 +12,7 @@ from rollyard.config.agents import RANDOM, is_rule
 from rollyard.config.places import local_path
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy
+from rollyard.core.pickles import require_nested
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.games import Spaces
 from rollyard.policy.loading import read_policy
@@ -102,7 +103,7 @@ class RulePlayer(SeatPlayer):
 
     def set_state(self, state: Any) -> None:
         with contextlib.suppress(Exception):  # its class may have been edited since
-            self._functions = cloudpickle.loads(state)
+            self._functions = cloudpickle.loads(require_nested(state))
 
     def _values(self, rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         return [self._ask(env) for env in rows.nonzero()[0].tolist()]
