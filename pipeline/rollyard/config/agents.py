@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rollyard.config.fields import AnyCase, Count, OrNoKeys, OrNone, Section, Text
+from rollyard.config.fields import AnyCase, Count, OrNoKeys, OrNone, Section, Switch, Text
 from rollyard.config.places import anchored_reference, anchored_run
 
 RANDOM = "random"
+# The package behind each namespace of PettingZoo's registry.
+_PACKAGES = {name: f"pettingzoo.{name}" for name in ("atari", "butterfly", "classic", "sisl")}
+_PACKAGES["mpe"] = "mpe2"
 
 
 def _as_text(name: Any) -> Any:
@@ -27,11 +30,17 @@ Patterns = Annotated[list[Pattern], BeforeValidator(_as_list), Field(min_length=
 
 
 class AgentSettings(Section):
-    """`sides` is None until `check` has found them. An agent that they omit plays for itself."""
+    """`check` fills in `sides`, and `seats` and `respawn` where the env calls for them.
+
+    An agent that the sides omit plays for itself.
+    """
 
     policies: Annotated[dict[Pattern, Patterns], OrNoKeys] = {}
     fixed: Annotated[dict[Pattern, Text], OrNoKeys] = {}
+    identity: Switch = True
     sides: list[Patterns] | None = None
+    seats: dict[Pattern, Count] | None = None
+    respawn: Switch | None = None
     self_play: Annotated[Literal["none", "latest", "league"], AnyCase, OrNone] = "none"
     league_size: Annotated[Count, Field(le=200)] = 20
     league_every: Count | None = None
@@ -57,5 +66,7 @@ def anchored_player(player: Any, folder: Path) -> Any:
 
 def packaged_game(env: str) -> str | None:
     """For an env of PettingZoo's or mpe2's, its module and any `:factory`. Otherwise None."""
+    if (named := re.fullmatch(r"(\w+)/(\w+?)(?:[-_](v\d+))?", env)) and named[1] in _PACKAGES:
+        return f"{_PACKAGES[named[1]]}.{'_'.join(filter(None, named.group(2, 3)))}"
     match = re.fullmatch(r"((?:pettingzoo|mpe2)(?:\.\w+)*?)[.:](\w+_v\d+)(:\w+)?", env)
     return f"{match[1]}.{match[2]}{match[3] or ''}" if match else None

@@ -61,6 +61,7 @@ class GameBatch(abc.ABC):
 
     kind: str
     env: Any = None  # the first copy, in its wrappers
+    pays_late = False  # whether an agent has been given a reward after its end
 
     def __init__(
         self,

@@ -3,14 +3,16 @@
 import abc
 import math
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
+from rollyard.config.agents import AgentSettings
 from rollyard.core.errors import InputError
+from rollyard.environment.multi_agent.seating import Seating
 from rollyard.environment.spaces.observations import ObservationError
 
 MAX_AGENTS = 1000
@@ -35,9 +37,11 @@ class Game(abc.ABC):
     """`breaches` has the departures from the env's API that training can live with, by subject."""
 
     api: str
+    seating: Seating | None = None
+    pays_late = False  # whether an agent has been given a reward after its end
 
-    def __init__(self, env: Any, time_limit: int | None) -> None:
-        self.env, self.time_limit = env, time_limit
+    def __init__(self, env: Any, time_limit: int | None, settings: AgentSettings) -> None:
+        self.env, self.time_limit, self.settings = env, time_limit, settings
         self.breaches: dict[str, str] = {}
         ids = self._possible_agents()
         self.ids = {str(agent): agent for agent in ids}
@@ -67,13 +71,8 @@ class Game(abc.ABC):
     def step(self, actions: dict[AgentId, Any]) -> Turn:
         turn, present = self._step(actions), self._present
         self._elapsed += 1
-        for agent in self._gone:
-            if turn.rewards.get(agent) and agent not in turn.acting and agent not in present:
-                self.breaches["late rewards"] = (
-                    f"{agent} was given a reward after it had ended. That counts in its return, "
-                    "and only vdn, qmix and maddpg can learn from it. Keep the agent in the game "
-                    "until then, and ignore its actions"
-                )
+        if self._gone and not self.pays_late:
+            self.pays_late = any(turn.rewards.get(each) for each in self._gone - present.keys())
         for agent in turn.ended:
             present.pop(agent, None)
             self._gone.add(agent)
@@ -137,13 +136,23 @@ class Game(abc.ABC):
 
 
 class ParallelGame(Game):
-    """Everyone in the env's `agents` acts at each step."""
+    """Everyone in the env's `agents` acts at each step.
+
+    One that has ended and stays there starts a new life if the env `respawns`, and otherwise gets
+    no more actions. Where that is None, the first agent to come back decides.
+    """
 
     api = "PettingZoo Parallel"
+    keeps_ended_agents = False
+
+    def __init__(self, env: Any, time_limit: int | None, settings: AgentSettings) -> None:
+        super().__init__(env, time_limit, settings)
+        self.respawns = settings.respawn
+        self._kept: list[AgentId] = []  # those who ended at the latest step, and stayed
 
     def _reset(self, seed: int) -> Turn:
         observations, infos = _dicts(self.env.reset(seed=seed), "reset", _OF_RESET)
-        acting = list(getattr(self.env, "agents", ()))
+        acting, self._kept = list(getattr(self.env, "agents", ())), []
         return Turn(acting, observations, infos, {}, {}, not acting)
 
     def _step(self, actions: dict[AgentId, Any]) -> Turn:
@@ -152,19 +161,31 @@ class ParallelGame(Game):
         )
         listed = self.env.agents
         acting = [each for each in listed if not (terminations.get(each) or truncations.get(each))]
+        if self._kept:
+            is_back = any(each in acting and each in terminations for each in self._kept)
+            if is_back and self.respawns is None:
+                self.respawns = True
+                del self.breaches["ended agents"]
+            self._kept = []
         ended = {}
         if acting != list(self._present):
             for agent in [each for each in self._present if each not in acting]:
                 ended[agent] = bool(truncations.get(agent) and not terminations.get(agent))
                 if agent in listed:
-                    self.breaches["ended agents"] = (
-                        f"{agent} has ended and is still in `agents`. It gets no more actions"
-                    )
+                    self._kept.append(agent)
                 elif not (terminations.get(agent) or truncations.get(agent)):
                     self.breaches["vanished agents"] = (
                         f"{agent} left `agents` with no termination or truncation. That counts as "
                         "a termination, which is wrong for a time limit"
                     )
+        if self._kept and not self.respawns:
+            self.keeps_ended_agents = True
+            self.breaches["ended agents"] = (
+                f"{self._kept[0]} has ended and is still in `agents`. It gets no more actions"
+            )
+        elif self._kept and not all(map(truncations.get, listed)):
+            living = {*acting, *filter(observations.__contains__, self._kept)}
+            acting = [each for each in listed if each in living]
         return Turn(acting, observations, infos, rewards, ended, not acting)
 
 
@@ -228,26 +249,39 @@ class TurnBasedGame(Game):
 
 
 class RLlibGame(Game):
-    """Those who are given an observation act next."""
+    """Those who are given an observation act next. With `seating`, they go by their seats."""
 
     api = "RLlib MultiAgentEnv"
 
+    @staticmethod
+    def listed_agents(env: Any) -> list[AgentId]:
+        names = "possible_agents", "observation_spaces", "_agent_ids", "agents"
+        return in_order(next(filter(None, (getattr(env, name, None) for name in names)), ()))
+
     def _possible_agents(self) -> list[AgentId]:
-        """Sorted, since RLlib often takes them from a set, whose order differs by process."""
-        env = self.env
-        agents = env.possible_agents or env.observation_spaces or env.agents
-        return sorted(
-            agents, key=lambda agent: re.sub(r"\d+", lambda n: n[0].zfill(20), str(agent))
-        )
+        if self.settings.seats is None:
+            return self.listed_agents(self.env)
+        self.seating = Seating(self.settings.seats, self.settings.sides or [])
+        return list(self.seating.names)
 
     def _spaces(self, agent: AgentId) -> Spaces:
-        return self.env.get_observation_space(agent), self.env.get_action_space(agent)
+        env = self.env
+        if self.seating is not None:  # the env's own key may be a number
+            by_agent = env.observation_spaces or getattr(env.observation_space, "spaces", ())
+            agent = next((key for key in by_agent if str(key) == agent), agent)
+        return env.get_observation_space(agent), env.get_action_space(agent)
 
     def _reset(self, seed: int) -> Turn:
         observations, infos = _dicts(self.env.reset(seed=seed), "reset", _OF_RESET)
+        if (seating := self.seating) is not None:
+            seating.clear()
+            seating.admit(observations)
+            observations, infos = seating.by_seat(observations), seating.by_seat(infos)
         return Turn(list(observations), observations, infos, {}, {}, False)
 
     def _step(self, actions: dict[AgentId, Any]) -> Turn:
+        if (seating := self.seating) is not None:
+            actions = {seating.holders[str(seat)]: action for seat, action in actions.items()}
         observations, rewards, terminations, truncations, infos = _dicts(
             self.env.step(actions), "step", _OF_STEP
         )
@@ -255,19 +289,37 @@ class RLlibGame(Game):
             raise ObservationError(
                 "the terminations lack the key '__all__', which says whether the episode is over"
             )
-        is_over = bool(terminations["__all__"] or truncations.get("__all__"))
+        is_terminated = terminations["__all__"]
+        is_over = bool(is_terminated or truncations.get("__all__"))
+        if seating is not None:
+            if not is_over:
+                seating.admit(
+                    a for a in observations if not (terminations.get(a) or truncations.get(a))
+                )
+            rewards = seating.rewards_by_seat(rewards)
+            observations, terminations, truncations, infos = map(
+                seating.by_seat, (observations, terminations, truncations, infos)
+            )
         ended = {}
         for agent in self._present:
             if terminations.get(agent):
                 ended[agent] = False
             elif truncations.get(agent) or is_over:
-                ended[agent] = bool(truncations.get(agent) or not terminations["__all__"])
+                ended[agent] = bool(truncations.get(agent) or not is_terminated)
+        if seating is not None:
+            for seat in ended:
+                seating.release(str(seat))
         acting = [
             agent
             for agent in observations
             if not (is_over or terminations.get(agent) or truncations.get(agent))
         ]
         return Turn(acting, observations, infos, rewards, ended, is_over)
+
+
+def in_order(agents: Iterable[Any]) -> list[Any]:
+    """Sorted, since RLlib often takes them from a set, whose order differs by process."""
+    return sorted(agents, key=lambda agent: re.sub(r"\d+", lambda n: n[0].zfill(20), str(agent)))
 
 
 _OF_RESET = "observations", "infos"

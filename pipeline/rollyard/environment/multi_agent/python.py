@@ -9,8 +9,9 @@ import numpy as np
 
 from rollyard.core.errors import RunError
 from rollyard.environment.batch.base import Raw, Reading, close_env
-from rollyard.environment.multi_agent.batch import GameBatch
-from rollyard.environment.multi_agent.games import AgentId, Game, Turn
+from rollyard.environment.multi_agent.batch import Finished, GameBatch
+from rollyard.environment.multi_agent.games import AgentId, Game, Turn, TurnBasedGame
+from rollyard.environment.multi_agent.waiting import passing_action
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.masks import (
     IN_INFO,
@@ -57,13 +58,16 @@ class PythonGames(GameBatch):
         self._latest: list[list[tuple[Any, Any]]] = [[(None, {})] * self.size for _ in self.seats]
         self._final_infos: list[Mapping[AgentId, Any]] = [{} for _ in games]
         self._waiting: list[list[AgentId]] = [[] for _ in games]
+        # The actions of those who are asked for one and have no legal one.
+        self._passes: list[dict[AgentId, Any]] = [{} for _ in games]
+        self._arrivals: list[Mapping[str, int]] = [{} for _ in games]  # as of the latest step
         self._seeds = [0] * self.size
         self._actions: list[list[dict[AgentId, Any]]] = [[] for _ in games]
         self._reads_masks = [reading.masks and seat.decoder.num_options > 0 for seat in self.seats]
         for agent, seat, reads in zip(self.agents, self.seats, self._reads_masks, strict=True):
             if reads and observes_mask(seat.encoder.space):
                 self.mask_sources[agent] = IN_OBSERVATION
-        self.has_own_state = False
+        self._asks_everyone, self.has_own_state = not isinstance(first, TurnBasedGame), False
         if with_states:
             self._guarded(self._make_room_for_states)
 
@@ -73,6 +77,21 @@ class PythonGames(GameBatch):
     def final_info(self, place: int, env: int) -> Any:
         """That of an agent whose episode the latest step ended."""
         return self._final_infos[env].get(self.ids[self.agents[place]], {})
+
+    def so_far(self, env: int) -> Finished:
+        """Where agents share seats, the mean over those seats is the mean over the agents.
+
+        Teammates' seats all have that mean, since it is chance how many agents sat in each.
+        """
+        finished = super().so_far(env)
+        if (seating := self.games[env].seating) is not None:
+            for pattern, count in self._arrivals[env].items():
+                places = [self.places[seat] for seat in seating.shared[pattern]]
+                totals = finished.returns[places]
+                if pattern in seating.of_teammates:
+                    totals[np.isfinite(totals)] = np.nanmean(totals)
+                finished.returns[places] = totals * np.isfinite(totals).sum() / count
+        return finished
 
     def take_report(self) -> EnvReport:
         for game in self.games:
@@ -111,8 +130,9 @@ class PythonGames(GameBatch):
         self.rewards[:] = self.terminated[:] = self.truncated[:] = self.ended[:] = 0
         self.acting[:, active] = False
         for env in active.nonzero()[0].tolist():
-            waiting = self._waiting[env]
-            self._advance(env, {agent: actions[places[agent] * size + env] for agent in waiting})
+            chosen = {agent: actions[places[agent] * size + env] for agent in self._waiting[env]}
+            chosen.update(self._passes[env])
+            self._advance(env, chosen)
         self._require_options()
 
     def _replay(self, episodes: list[tuple[int, list[dict[AgentId, Any]]]]) -> None:
@@ -132,11 +152,19 @@ class PythonGames(GameBatch):
         for place in range(len(self.agents)):
             self._clear(place, env)
         self._show(env, self.games[env].reset(seed))
+        if self._passes[env] and not self.acting[:, env].any():
+            raise ObservationError(
+                "after `reset`, the action mask allows nothing for any agent. A mask holds 1 where "
+                "an action is allowed"
+            )
 
     def _advance(self, env: int, actions: dict[AgentId, Any]) -> None:
         if len(self._actions[env]) <= _LONGEST_REPLAY:
             self._actions[env].append(dict(actions))
-        turn = self.games[env].step(actions)
+        turn = (game := self.games[env]).step(actions)
+        self.pays_late |= game.pays_late
+        if game.seating is not None:
+            self._arrivals[env] = game.seating.arrivals
         for agent, reward in turn.rewards.items():
             place = self._place(agent, "a reward")
             try:
@@ -158,13 +186,17 @@ class PythonGames(GameBatch):
             self._show(env, turn)
 
     def _show(self, env: int, turn: Turn) -> None:
-        self._waiting[env] = turn.acting
+        self._waiting[env], self._passes[env] = turn.acting, {}
         for agent in turn.acting:
             place = self._place(agent, "a turn")
             if agent not in turn.observations:
                 raise ObservationError(f"{agent} is to act, and the env gave it no observation")
             self._write(place, env, turn.observations[agent], turn.infos.get(agent, {}))
-            self.acting[place, env] = True
+            if self.mask_sources and self._has_to_wait(place, env):
+                self._passes[env][agent] = passing_action(self.seats[place].decoder)
+                self._rows[place][env].masks[:] = True
+            else:
+                self.acting[place, env] = True
         if self.states.size:
             state = self._state_of(env)
             if len(state) != self.states.shape[1]:
@@ -172,6 +204,11 @@ class PythonGames(GameBatch):
                     f"state() has {len(state)} numbers, where it had {self.states.shape[1]}"
                 )
             self.states[env] = state
+
+    def _has_to_wait(self, place: int, env: int) -> bool:
+        """An env that asks all its agents at once says by an empty mask whose turn it is not."""
+        masks = self._rows[place][env].masks
+        return self._asks_everyone and masks.size > 0 and not np.count_nonzero(masks)
 
     def _end_agents(self, env: int, turn: Turn) -> None:
         """One that is truncated with no last observation is valued by the one before."""

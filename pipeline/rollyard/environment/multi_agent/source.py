@@ -4,19 +4,22 @@ import contextlib
 import importlib.util
 import inspect
 import re
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from gymnasium.envs.registration import EnvSpec
 
-from rollyard.config.agents import packaged_game
+from rollyard.config.agents import AgentSettings, packaged_game
+from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import close_env
-from rollyard.environment.loading.constructors import EnvConfig, construct
+from rollyard.environment.loading.constructors import EnvConfig, Factory, construct
 from rollyard.environment.loading.references import find_factory, find_module
 from rollyard.environment.multi_agent.batch import GameBatch
-from rollyard.environment.multi_agent.games import Game, Spaces, game_class
+from rollyard.environment.multi_agent.discovery import find_seats
+from rollyard.environment.multi_agent.games import Game, RLlibGame, Spaces, game_class
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.source import EnvRecipe
 from rollyard.environment.spaces.observations import image_layout
@@ -29,6 +32,12 @@ _WITH_TWIN = r"mpe2\.simple_spread_v4(:parallel_env)?"
 
 @dataclass(frozen=True)
 class GameSource(EnvRecipe):
+    agents: AgentSettings = field(default_factory=AgentSettings)
+
+    @classmethod
+    def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> Self:
+        return replace(super().of(experiment, env), agents=experiment.agents or AgentSettings())
+
     def make(self, index: int = 0, size: int = 1, fast: bool = False) -> Any:
         """Gymnasium's normalising wrappers take no game, so there are none to look for."""
         return EnvRecipe.make(replace(self, keeps_normalizers=True), index)
@@ -38,7 +47,11 @@ class GameSource(EnvRecipe):
         kind = game_class(env)
         assert kind is not None
         try:
-            return kind(env, self.max_episode_steps)
+            settings = self.agents
+            if kind is RLlibGame and settings.seats is None and not RLlibGame.listed_agents(env):
+                seats = find_seats(env, self.max_episode_steps)
+                settings = settings.model_copy(update={"seats": seats})
+            return kind(env, self.max_episode_steps, settings)
         except InputError:
             close_env(env)
             raise
@@ -48,10 +61,10 @@ class GameSource(EnvRecipe):
     ) -> PythonGames:
         """`first` and further copies. By default, agents with equal spaces are a group."""
         with contextlib.ExitStack() as stack:
-            games = [first]
+            games, alike = [first], replace(self, agents=first.settings)
             stack.callback(close_env, first)
             for index in range(1, size):
-                games.append(self.game(index))
+                games.append(alike.game(index))
                 stack.callback(close_env, games[-1])
             envs = PythonGames(games, groups or _alike(first.spaces), self.reading, with_states)
             stack.pop_all()
@@ -87,7 +100,7 @@ class GameSource(EnvRecipe):
     def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any:
         named: Any = self.env
         if isinstance(named, str):
-            named = _packaged_factory(named) or find_factory(named)
+            named = _packaged_factory(named) or find_factory(named) or _registered(named)
         env = None if named is None or isinstance(named, EnvSpec) else construct(named, config)
         if not self._is_env(env):
             if hasattr(env, "close"):
@@ -120,12 +133,34 @@ def _packaged_factory(given: str) -> Any:
         return None
     if importlib.util.find_spec(re.split(r"[.:]", reference)[0]) is None:
         raise InputError(f"env: {given} needs: pip install pettingzoo mpe2 pygame-ce")
+    if "/" in given:
+        importlib.import_module(reference.partition(".")[0])  # which registers its envs
+        return _registered(given)
     if ":" in reference:
         return find_factory(reference)
     module, _ = find_module(f"{reference}:", "env")
     return find_factory(
         f"{reference}:{'parallel_env' if hasattr(module, 'parallel_env') else 'env'}"
     )
+
+
+def _registered(given: str) -> Factory | None:
+    """What makes that id of PettingZoo's registry: the Parallel env, or else the AEC env."""
+    if (pettingzoo := sys.modules.get("pettingzoo")) is None:
+        return None
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    name = given.rpartition(":")[2]
+    for api in ("parallel", "aec"):
+        try:
+            pettingzoo.spec(api, name)
+        except PettingZooRegistryError as error:
+            failure = str(error)
+        else:
+            return lambda **settings: pettingzoo.make(api, name, **settings)
+    if packaged_game(given):
+        raise InputError(f"env: {failure}")
+    return None
 
 
 def _alike(spaces: dict[str, Spaces]) -> list[list[str]]:

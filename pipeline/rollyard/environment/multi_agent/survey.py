@@ -17,6 +17,7 @@ from rollyard.environment.checks.survey import (
     Survey,
     seeding_of,
 )
+from rollyard.environment.multi_agent.discovery import decide_at_random
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
 
@@ -61,7 +62,7 @@ def _explore(envs: PythonGames, found: Survey, findings: list[Findings]) -> None
             own.step = found.steps
             own.note(own.in_observation(envs.raw(place, 0).observation, is_used=True))
             found.agents[envs.agents[place]].decisions += 1
-        _decide_at_random(envs, rng)
+        decide_at_random(envs, rng)
         before = time.perf_counter()
         envs.step()
         seconds += time.perf_counter() - before
@@ -81,15 +82,10 @@ def _trace(envs: PythonGames, seed: int, steps: int) -> list[bytes]:
     envs.reset([seed])
     for _ in range(steps):
         seen += [part.tobytes() for group in envs.groups for part in group.inputs]
-        _decide_at_random(envs, rng)
+        decide_at_random(envs, rng)
         envs.step()
         seen.append(envs.rewards.tobytes())
     return seen
-
-
-def _decide_at_random(envs: PythonGames, rng: np.random.Generator) -> None:
-    for _, _, decoder, inputs, _, values in envs.groups:
-        values[:] = decoder.to_values(decoder.random_decisions(rng, inputs.masks))
 
 
 def _look_at_state(envs: PythonGames, found: Survey) -> None:

@@ -28,6 +28,7 @@ class _Decision:
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = True  # as it is if the step bound cuts the episode
+    has_ended: bool = False  # after which only its reward can change
     info: dict[str, Any] = field(default_factory=dict)
 
 
@@ -43,7 +44,8 @@ class _Log:
             seat, step = envs.seats[place], envs.so_far(env).length
             features, values = seat.inputs.features[env].copy(), seat.values[env].copy()
             decision = _Decision(int(rounds[env]), step, features, values, features)
-            if (before := self._open.get((place, decision.round))) is not None:
+            before = self._open.get((place, decision.round))
+            if before is not None and not before.has_ended:
                 before.truncated = False
             self._open[place, decision.round] = decision
             self.decisions[place].append(decision)
@@ -55,10 +57,11 @@ class _Log:
                 continue
             seat = envs.seats[place]
             decision.reward += envs.rewards[place, env]
+            if decision.has_ended:
+                continue
             decision.terminated = envs.terminated[place, env]
             if decision.terminated or envs.truncated[place, env]:
-                del self._open[place, rounds[env]]
-                decision.truncated = not decision.terminated
+                decision.has_ended, decision.truncated = True, not decision.terminated
                 decision.info = flat_info(envs.final_info(place, env), None)
                 if decision.truncated:
                     decision.next_features = seat.final_inputs.features[env].copy()
