@@ -92,6 +92,7 @@ def test_a_killed_league_run_resumes_to_the_same_curve(tmp_path):
 def test_a_population_tunes_an_rllib_env_that_nothing_says_has_several_agents(tmp_path):
     search = "search={method: pbt, trials: 2, finalist_seeds: 0, confirm_seeds: 2}"
     settings = "steps=1024", "evaluation={every: 256, episodes: 4}", "params.rollout_steps=8"
+    settings += ("agents.sides=[['*']]",)
     command = Command("tune", "tests.games:rllib_turns", search, *settings, "--json", cwd=tmp_path)
     result = command.finish().json()
     assert (result["trials_failed"], result["agent_return_means"]) == (0, {"0": -51, "1": -84})

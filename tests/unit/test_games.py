@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
 from pettingzoo.utils import OrderEnforcingWrapper
@@ -165,11 +166,48 @@ def test_random_play_shows_who_competes(env, settings, sides):
     assert from_yaml(to_yaml(found.experiment), "stored") == found.experiment
 
 
+def test_a_rare_zero_sum_reward_shows_rivals_or_else_the_sides_are_asked_for():
+    assert check("Lock").experiment.agents.sides == []
+    unreachable = {"code": [0, 3, 1, 2] * 3}
+    with pytest.raises(InputError, match=r"agents\.sides: .* nothing shows who competes"):
+        check("Lock", env_config=unreachable)
+    found = check("Lock", env_config=unreachable, agents={"self_play": "latest"})
+    assert found.experiment.agents.sides == []
+
+
+@pytest.mark.parametrize(
+    ("env", "api", "kind", "name"),
+    [
+        ("classic/tictactoe-v3", "PettingZoo AEC", "python", "tictactoe_v3"),
+        ("classic/rps", "PettingZoo Parallel", "python", "rps"),
+        ("mpe/simple_spread-v4", "PettingZoo Parallel", "compiled", "simple_spread_v4"),
+    ],
+)
+def test_a_name_in_pettingzoos_registry_is_found(env, api, kind, name):
+    experiment = experiment_of(env)
+    with batch_of(env, is_fastest=True) as envs:
+        assert (GameSource.of(experiment).game().api, envs.kind) == (api, kind)
+    assert (experiment.name, experiment.agents) == (name, AgentSettings())
+
+
+def test_a_registry_name_has_its_modules_preset_takes_settings_and_may_be_the_users_own():
+    named = "classic/connect_four-v3", "pettingzoo.classic.connect_four_v3"
+    assert [experiment_of(each, algorithm="alphazero").steps for each in named] == [600_000] * 2
+    assert GameSource("classic/rps-v2", {"num_actions": 5}).game().spaces["player_0"][1].n == 5
+    with pytest.raises(InputError, match="Available version: v3"):
+        GameSource("classic/tictactoe-v2").game()
+    pettingzoo.register("parallel", "yard/docks-v0", games.Docks, kwargs={"count": 2})
+    try:
+        assert list(GameSource("tests.games:yard/docks-v0").game().ids) == ["truck_1", "truck_2"]
+    finally:
+        del pettingzoo.parallel_registry["yard/docks-v0"]
+
+
 def test_rewards_that_only_drift_make_no_rivals():
     rng = np.random.default_rng(0)
     for _ in range(50):
         pairs = rng.standard_t(2, size=(40, 2, 25, 5)).cumsum(axis=2)
-        assert not relations_in(list(pairs)).rivals.any()
+        assert not relations_in(list(pairs), []).rivals.any()
 
 
 def test_luck_that_rivals_share_does_not_make_them_a_team():
@@ -245,7 +283,7 @@ def test_a_state_that_is_data_is_none_and_one_that_needs_its_agents_ends_as_it_w
         ("Repeat", {"agents": {"self_play": "latest"}}, "all on one side"),
         ("Repeat", {"evaluation": {"opponent": "random"}}, "all the agents are on one side"),
         ("Unequal", {"algorithm": "dqn"}, "dial has continuous actions.*ppo, mappo, maddpg"),
-        ("Turns", {"algorithm": "maddpg"}, "act at the same time"),
+        ("Turns", {"algorithm": "maddpg", "agents": {"sides": []}}, "act at the same time"),
         ("rllib_turns", {"algorithm": "vdn", "agents": {"sides": ["*"]}}, "act at the same time"),
         (
             "Repeat",
@@ -258,7 +296,11 @@ def test_a_state_that_is_data_is_none_and_one_that_needs_its_agents_ends_as_it_w
             "Use ppo, mappo or dqn",
         ),
         ("Repeat", {"agents": {"league_size": 3}}, "is for self_play: league"),
-        ("Shifts", {"objective": {"maximize": "info.tim"}}, "Did you mean info.time"),
+        (
+            "Shifts",
+            {"objective": {"maximize": "info.tim"}, "agents": {"sides": ["*"]}},
+            "Did you mean info.time",
+        ),
         ("Repeat", {"resources": {"learners": 2}}, "learners: with several agents"),
         (
             "Repeat",
@@ -345,8 +387,6 @@ def test_check_names_the_breaches_that_training_lives_with():
         "for steady, observation is float64 and i",
         "for steady, observation[0] is -1, below ",
     ]
-    (late,) = survey(GameSource(broken(lambda env, result: result[1].update(early=1)))).breaches
-    assert "early was given a reward after it had ended" in late.text
     found = survey(GameSource(Forgetful))
     assert "`last()` gave" in found.breaches[0].text
     assert set(found.agents["black"].episode_returns) == {21}

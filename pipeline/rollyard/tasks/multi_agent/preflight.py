@@ -7,8 +7,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from rollyard.config.agents import AgentSettings
-from rollyard.config.changes import changed, searched
+from rollyard.config.changes import searched
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
@@ -24,11 +23,12 @@ from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import users_code
 from rollyard.environment.spaces.structure import children, describe, rebuild
 from rollyard.policy.rules import Rule
-from rollyard.seeds import Episodes, global_generators_seeded
+from rollyard.seeds import Episodes
+from rollyard.tasks.multi_agent.findings import notice_of_sides, with_findings
 from rollyard.tasks.multi_agent.matches import Lineup, play
-from rollyard.tasks.multi_agent.roster import Roster, fixed_agents, suit_one_policy
+from rollyard.tasks.multi_agent.roster import Roster, suit_one_policy
 from rollyard.tasks.multi_agent.score import Scorer
-from rollyard.tasks.multi_agent.sides import Evidence, as_patterns, watch_random_play
+from rollyard.tasks.multi_agent.sides import Evidence
 from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
 from rollyard.tasks.single_agent.fit import require_room_for
 from rollyard.tasks.single_agent.preflight import (
@@ -53,13 +53,14 @@ def check_here(
     source = GameSource.of(experiment, factory)
     with users_code(experiment):
         try:
-            found.experiment, evidence = with_sides(experiment, source)
+            found.experiment, evidence = with_findings(experiment, source)
+            source = GameSource.of(found.experiment, factory)
             files.end_of_env()
             roster, stored, can_render = _check_game(found, source, plan, evidence)
         except RunError as error:  # a failure so early counts as bad input
             raise InputError(str(error)) from error
         if evidence is not None:
-            found.notices["sides"] = _notice_of_sides(roster, evidence)
+            found.notices["sides"] = notice_of_sides(roster, evidence)
         _check_other_configs(found.experiment, source, roster)
         if plan.kind == "tune":
             check_searched_arguments(found.experiment, source)
@@ -69,24 +70,6 @@ def check_here(
     found.imports_ray = is_alone_in_process and "ray" in sys.modules
     found.provenance = replace(used, spaces=stored, can_render=can_render)
     return found
-
-
-def with_sides(experiment: Experiment, source: GameSource) -> tuple[Experiment, Evidence | None]:
-    """Unless the experiment says who competes, find that out. Also returns what showed it."""
-    settings = experiment.agents or AgentSettings()
-    with contextlib.closing(source.plain_batch(source.game(), 1)) as envs:
-        if settings.sides is not None:
-            return experiment, None
-        agents = list(envs.spaces)
-        fixed = list(fixed_agents(agents, settings))
-        Roster.of(envs.spaces, settings.model_copy(update={"self_play": "none"}))  # fails sooner
-        with global_generators_seeded(0, Episodes.REPORT):
-            evidence = watch_random_play(envs, agents)
-    has_opponent = experiment.evaluation.opponent is not None
-    sides = evidence.sides(has_opponent or settings.self_play != "none")
-    if has_opponent and fixed and len(sides) == 1:
-        sides = [[agent for agent in agents if agent not in fixed], fixed]
-    return changed(experiment, {"agents.sides": as_patterns(sides)}, "the env"), evidence
 
 
 def _check_game(
@@ -99,7 +82,7 @@ def _check_game(
     tried = [*(searched(experiment, {"algorithm": name}, "search") for name in others), experiment]
     needs_state = any(game_spec_of(each).needs_state for each in tried)
     with contextlib.closing(game := source.game()):
-        roster = Roster.of(game.spaces, experiment.agents)
+        roster = Roster.of(game.spaces, game.settings)
         envs = PythonGames([game], roster.groups, source.reading, needs_state)
         for group in () if plan.spaces else envs.groups:
             require_decided(group.decoder)
@@ -229,18 +212,3 @@ def _check_other_configs(experiment: Experiment, source: GameSource, roster: Ros
                 _try_players(experiment, envs, theirs)
         except (InputError, RunError) as error:
             raise InputError(f"{key}: {error}") from None
-
-
-def _notice_of_sides(roster: Roster, evidence: Evidence) -> str:
-    basis = "By the rewards of random play,"
-    if not evidence.has_seen_rewards:
-        basis = "Random play saw no reward that varied, so it is only a guess that"
-    elif not (roster.is_competitive or evidence.have_a_common_reward(evidence.agents)):
-        basis = "Random play showed neither rivals nor a common reward, so it is only a guess that"
-    found = "the agents are one team. The score is their mean return."
-    if roster.is_competitive:
-        sides = " against ".join(", ".join(side) for side in roster.sides)
-        found = f"the agents compete: {sides:.300}. Each side is scored against fixed opponents."
-    if evidence.ran_out_of_time:
-        found += " That play was cut short by the clock, so another run may find otherwise."
-    return f"{basis} {found} To say otherwise, set agents.sides."

@@ -3,6 +3,9 @@
 Each seed is played twice, so that what differs is the actions and not the env's luck. Two agents
 are allies if the one tends to get more where the other does, and rivals if it then gets less.
 That is counted for each round, and for each episode's return.
+
+In part of the play each agent keeps to its choice for a while. That reaches rewards which take
+the same action many times, and which fresh random choices almost never meet.
 """
 
 import math
@@ -16,12 +19,16 @@ import numpy as np
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.policy.team import stem_of
 from rollyard.seeds import Draws, generator
-from rollyard.tasks.multi_agent.players import RandomPlayer
 
-# In a round each agent acts at most once.
+# In a round each agent acts at most once. The limits are for each of the two ways to play.
 _ROUNDS_AT_ONCE, _MOST_ROUNDS, _MOST_SECONDS = 500, 6000, 30
+_LEAST_STEADY_ROUNDS = 1500  # where the sides are still unclear, and every reward has been seen
 _LONGEST_EPISODE = 1000
 _BLOCK = 20  # rounds, after which rewards are taken to have forgotten their course
+# An agent that keeps to its choices makes a new one at a step with one of these probabilities.
+_CHANGE_RATES = 0.2, 0.05, 0.0
+# A reward that varied in this many blocks would have shown a rival who loses what it gains.
+_ENOUGH_BLOCKS = 32
 
 
 class Relations(NamedTuple):
@@ -30,26 +37,38 @@ class Relations(NamedTuple):
     allies: np.ndarray
     rivals: np.ndarray
     same: np.ndarray  # their rewards were equal in every round
+    varied: np.ndarray  # [agents]: in how many blocks the actions changed its reward
 
 
 @dataclass(frozen=True)
 class Evidence:
     agents: list[str]
     relations: Relations
-    has_seen_rewards: bool  # any that varied
-    takes_turns: bool
-    ran_out_of_time: bool
+    rounds_played: np.ndarray  # by each agent
+
+    @property
+    def has_seen_rewards(self) -> bool:
+        """Any that depended on the actions."""
+        return bool(self.relations.varied.any())
 
     def have_a_common_reward(self, agents: list[str]) -> bool:
         places = [self.agents.index(agent) for agent in agents]
-        allies, _, same = self.relations
-        return bool((allies | same)[np.ix_(places, places)].all())
+        return bool((self.relations.allies | self.relations.same)[np.ix_(places, places)].all())
+
+    def in_doubt(self, agents: list[str]) -> list[str]:
+        """Those of `agents` whose rewards have not shown that they have no rival."""
+        allies, _, same, varied = self.relations
+        others = ~np.eye(len(varied), dtype=bool)
+        has_allies = ((allies | same) & others).any(axis=1) & (varied > 0)
+        is_known = varied >= _ENOUGH_BLOCKS
+        is_known |= has_allies & (allies | same)[:, varied > 0].all(axis=1)
+        if is_known.any():  # one that seldom joins the game would never show it
+            is_known |= self.rounds_played < self.rounds_played.max() / 4
+        return [agent for agent in agents if not is_known[self.agents.index(agent)]]
 
     def sides(self, is_known_to_compete: bool) -> list[list[str]]:
-        """With nothing to go by, those who take turns are rivals, as in most board games."""
-        allies, rivals, same = self.relations
-        is_board_game = self.takes_turns and not self.has_seen_rewards
-        if not (rivals.any() or is_known_to_compete or is_board_game):
+        allies, rivals, same, _ = self.relations
+        if not (rivals.any() or is_known_to_compete):
             return [self.agents]
         stems = np.array(list(map(stem_of, self.agents)))
         together = same & self.has_seen_rewards
@@ -83,66 +102,85 @@ def watch_random_play(envs: GameBatch, agents: list[str]) -> Evidence:
     rng, deadline = generator(0, Draws.OPPONENTS), time.monotonic() + _MOST_SECONDS
     stems = np.array(list(map(stem_of, agents)))
     are_namesakes = (stems[:, None] == stems) & (len(set(stems)) > 1)
-    pairs: list[np.ndarray] = []
-    rounds = judged = most_at_once = 0
+    places, acted = [envs.places[agent] for agent in agents], np.zeros(len(agents), np.int64)
+    fresh, steady, rounds = list[np.ndarray](), list[np.ndarray](), [0, 0]
+    goals, is_in_doubt = [0, 0], True
     while True:
-        (first, one), (second, other) = (
-            _random_episode(envs, agents, len(pairs), rng, deadline) for _ in range(2)
+        goals[0] = rounds[0] + _ROUNDS_AT_ONCE
+        if goals[1] < _LEAST_STEADY_ROUNDS or is_in_doubt:
+            goals[1] = goals[0]
+        for index, pairs in enumerate((fresh, steady)):
+            while rounds[index] < goals[index] and not (fresh and time.monotonic() > deadline):
+                rate = _CHANGE_RATES[len(steady) % len(_CHANGE_RATES)] if index else 1.0
+                seed = len(fresh) + len(steady)
+                both = [_random_episode(envs, seed, rate, rng, deadline, acted) for _ in range(2)]
+                pairs.append(pair := np.zeros((2, max(map(len, both)), len(agents))))
+                for row, rewards in zip(pair, both, strict=True):
+                    row[: len(rewards)] = rewards[:, places]
+                rounds[index] += sum(map(len, both))
+        evidence = Evidence(agents, relations := relations_in(fresh, steady), acted[places])
+        is_clear = (
+            relations.allies | relations.rivals | (relations.same & evidence.has_seen_rewards)
         )
-        pairs.append(pair := np.zeros((2, max(len(first), len(second)), len(agents))))
-        pair[0, : len(first)], pair[1, : len(second)] = first, second
-        rounds, most_at_once = rounds + len(first) + len(second), max(most_at_once, one, other)
-        is_late = time.monotonic() > deadline
-        if not (is_late or rounds >= judged + _ROUNDS_AT_ONCE):
-            continue
-        judged, relations = rounds, relations_in(pairs)
-        has_seen_rewards = bool(np.ptp(np.concatenate(pairs, axis=1), axis=(0, 1)).any())
-        is_clear = relations.allies | relations.rivals | (relations.same & has_seen_rewards)
-        is_done = (is_clear | are_namesakes).all() or rounds >= _MOST_ROUNDS
-        if is_done or is_late:
-            break
-    is_parallel = getattr(envs.env, "metadata", {}).get("is_parallelizable", False)
-    takes_turns = most_at_once == 1 and len(agents) > 1 and not is_parallel
-    return Evidence(agents, relations, has_seen_rewards, takes_turns, not is_done)
+        is_done = (is_clear | are_namesakes).all() or rounds[0] >= _MOST_ROUNDS
+        if is_done or time.monotonic() > deadline:
+            return evidence
+        is_in_doubt = bool(evidence.in_doubt(agents))
 
 
 def _random_episode(
-    envs: GameBatch, agents: list[str], seed: int, rng: np.random.Generator, deadline: float
-) -> tuple[np.ndarray, int]:
-    """Its [rounds, agents] rewards, and the most agents that acted in one step."""
-    players = [RandomPlayer(envs, agent) for agent in agents]
-    rounds, has_acted, most_at_once = [np.zeros(len(agents))], np.zeros(len(agents), bool), 0
+    envs: GameBatch,
+    seed: int,
+    change_rate: float,
+    rng: np.random.Generator,
+    deadline: float,
+    acted: np.ndarray,
+) -> np.ndarray:
+    """Its [rounds, agents] rewards. It adds each agent's decisions to `acted`."""
+    rounds, has_acted = [np.zeros(len(acted))], np.zeros(len(acted), bool)
+    # Each agent takes the legal option that it likes best.
+    likings = [rng.uniform(-1, 1, (g.num_agents, g.decoder.num_outputs)) for g in envs.groups]
     envs.reset([seed])
     while len(rounds) <= _LONGEST_EPISODE:
         acting = envs.acting[:, 0]
         if (has_acted & acting).any() or not acting.any():
-            rounds.append(np.zeros(len(agents)))
+            rounds.append(np.zeros(len(acted)))
             has_acted[:] = False
         has_acted |= acting
-        most_at_once = max(most_at_once, int(acting.sum()))
-        for player in players:
-            player.decide(envs.everyone, rng)
+        acted += acting
+        for (places, _, decoder, inputs, _, values), own in zip(envs.groups, likings, strict=True):
+            changes = acting[places] & (rng.random(len(own)) < change_rate)
+            own[changes] = rng.uniform(-1, 1, own[changes].shape)
+            values[:] = decoder.to_values(decoder.best_decisions(own, inputs.masks))
         envs.step()
         rounds[-1] += envs.rewards[:, 0]
         if envs.finished or time.monotonic() > deadline:
             break
-    return np.array(rounds)[:, [envs.places[agent] for agent in agents]], most_at_once
+    return np.array(rounds)
 
 
-def relations_in(pairs: list[np.ndarray]) -> Relations:
-    """Each of `pairs` is the [2, rounds, agents] rewards of two episodes with one seed."""
-    agents, differences = pairs[0].shape[2], [(pair[0] - pair[1]).round(9) for pair in pairs]
-    blocks = [each[at : at + _BLOCK] for each in differences for at in range(0, len(each), _BLOCK)]
-    returns = [each.sum(axis=0, keepdims=True).round(9) for each in differences]
-    # Signs show a small effect that is always there, and sizes a large one that is rare.
-    scores = [_agreement(map(np.sign, blocks)), _agreement(blocks), _agreement(returns)]
+def relations_in(fresh: list[np.ndarray], steady: list[np.ndarray]) -> Relations:
+    """Each array is the [2, rounds, agents] rewards of two episodes with one seed.
+
+    In the `steady` ones the agents kept to their choices, so each is a single block.
+    """
+    agents, varied, scores = fresh[0].shape[2], np.zeros(fresh[0].shape[2], np.int64), []
+    for pairs, size in ((fresh, _BLOCK), (steady, _LONGEST_EPISODE + 1)):
+        if not pairs:
+            continue
+        differences = [(pair[0] - pair[1]).round(9) for pair in pairs]
+        blocks = [each[at : at + size] for each in differences for at in range(0, len(each), size)]
+        returns = [each.sum(axis=0, keepdims=True).round(9) for each in differences]
+        # Signs show a small effect that is always there, and sizes a large one that is rare.
+        scores += [_agreement(map(np.sign, blocks)), _agreement(blocks), _agreement(returns)]
+        varied += np.sum([block.any(axis=0) for block in blocks], axis=0)
     # Four standard errors, since this is asked many times, and more among many agents.
     needed = math.sqrt(4**2 + 2 * math.log(max(agents * (agents - 1) // 2, 1)))
     rivals = np.min(scores, axis=0) < -needed
     allies = (np.max(scores, axis=0) > needed) & ~rivals
-    rewards = np.concatenate(pairs, axis=1).reshape(-1, agents).round(9) + 0.0
+    rewards = np.concatenate(fresh + steady, axis=1).reshape(-1, agents).round(9) + 0.0
     kinds = np.unique(rewards, axis=1, return_inverse=True)[1].ravel()
-    return Relations(allies, rivals, kinds[:, None] == kinds)
+    return Relations(allies, rivals, kinds[:, None] == kinds, varied)
 
 
 def _agreement(blocks: Iterable[np.ndarray]) -> np.ndarray:

@@ -31,6 +31,7 @@ from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, series
 from rollyard.tasks.env_task import EnvTask
 from rollyard.tasks.multi_agent import preflight
+from rollyard.tasks.multi_agent.findings import with_findings
 from rollyard.tasks.multi_agent.matches import duel, play
 from rollyard.tasks.multi_agent.players import Contestant
 from rollyard.tasks.multi_agent.roster import Roster
@@ -283,11 +284,9 @@ class MultiAgentTask(EnvTask):
 
     @contextlib.contextmanager
     def _outside_a_run(self) -> Iterator["MultiAgentTask"]:
-        """This task, once it is known who competes."""
+        """This task, once it is known who plays and who competes."""
         with users_code(self.experiment):
-            experiment = self.experiment
-            if experiment.agents is None or experiment.agents.sides is None:
-                experiment, _ = preflight.with_sides(experiment, self._scored_source())
+            experiment, _ = with_findings(self.experiment, self._scored_source())
             yield MultiAgentTask(experiment, self.factory)
 
     def _scored_source(self) -> GameSource:
