@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import numpy as np
+import pettingzoo
 import pytest
 import torch
 from pettingzoo.utils.wrappers import AssertOutOfBoundsWrapper
@@ -16,6 +17,7 @@ from rollyard.policy.searching_networks import symexp
 from rollyard.tree_search.rules import copy_of, move_in
 from tests.duels import Cached, CompiledNim, Nim, PickledAsNew, Retiring
 from tests.trials import checked, experiment_of, train, trainer_of
+from tests.unit.test_serving import served
 
 NIM = {"steps": 9000, "params": {"num_envs": 16, "simulations": 4, "updates_per_step": 0.1}}
 NIM["params"] |= {"minibatch_size": 64, "epsilon": 0.3, "play_simulations": 8, "lr": 5e-3}
@@ -125,6 +127,43 @@ def test_an_untrained_alphazero_finds_the_best_move_only_with_the_live_env(make)
         policy.act(observation, action_mask=mask, env="env")
 
 
+def untrained_alphazero(env, folder, **params):
+    with trainer_of(env, "alphazero", params=params, **{"agents.sides": []}) as trainer:
+        trainer.export_policy().save(folder)
+    return rollyard.load_policy(folder)
+
+
+def test_a_served_alphazero_searches_in_a_game_whose_rules_it_carries(tmp_path):
+    team = untrained_alphazero("classic/connect_four-v3", tmp_path)
+    with served(team) as ask:
+        for column in range(1, 7):  # three of the mover's pieces lie there
+            (env := pettingzoo.make("aec", "classic/connect_four-v3")).reset()
+            for move in (column, 0) * 3:
+                env.step(move)
+            seen = {key: part.tolist() for key, part in env.observe("player_0").items()}
+            reply = ask(json={"observation": {"player_0": seen}})
+            assert reply.json() == {"action": {"player_0": column}}
+
+
+def test_alphazero_is_scored_with_the_live_env_only_if_it_refuses_to_act_without(tmp_path):
+    def moves_in_the_score(folder):
+        steps = rollyard.trajectories(folder, env="tests.duels:Nim", episodes=40)
+        return set(steps[steps["is_scored"]][["obs", "action"]].itertuples(index=False))
+
+    def move(team, stones):
+        return team.act({"south": stones}, action_mask={"south": np.arange(3) < stones})["south"]
+
+    team = untrained_alphazero("tests.duels:Nim", tmp_path / "alone")
+    alone = moves_in_the_score(tmp_path / "alone")
+    assert alone == {(stones, move(team, stones)) for stones, _ in alone}
+    team = untrained_alphazero("tests.duels:Nim", tmp_path / "searching", play_with_env=True)
+    searched = moves_in_the_score(tmp_path / "searching")
+    assert all(taken == stones % 4 for stones, taken in searched if stones in (2, 3, 5, 6, 7))
+    assert searched - alone
+    with pytest.raises(InputError, match=r"call act\(\.\.\., env=env\)"):
+        move(team, 7)
+
+
 @pytest.mark.parametrize(
     ("env", "reason"),
     [
@@ -159,7 +198,7 @@ def test_a_searching_policy_is_no_start_for_another_algorithm(tmp_path):
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        ("tests.games:Shifts", {}, "two players who move in turn.*These fit this env: ppo"),
+        ("tests.games:Higher", {}, "two players who move in turn.*These fit this env: ppo"),
         ("tests.duels:Nim", {"agents.sides": [["*"]]}, "both are on one side"),
         ("tests.duels:Nim", {"agents.self_play": "league"}, "both seats with its latest network"),
         ("tests.duels:Nim", {"agents.fixed.south": "random"}, "set evaluation.opponent"),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from rollyard.core.errors import InputError
 from rollyard.environment.spaces.inputs import OBSERVATION_CLIP, Inputs
 
 if TYPE_CHECKING:
@@ -68,11 +69,35 @@ class SearchingNetwork:
         return x
 
 
+@dataclass
 class AlphaZeroNetwork(SearchingNetwork):
+    """It is scored as it is deployed: with the live env only if it `needs_env`.
+
+    Attributes:
+        board: the settings of a game that it can search in from the observation alone.
+        needs_env: None for one of release 0.2.0, which is scored with the env and acts without.
+    """
+
     kind = "alphazero"
 
+    board: list[int] | None = None
+    needs_env: bool | None = None
+
+    def describe(self) -> dict[str, Any]:
+        added = {"board": self.board, "needs_env": self.needs_env}
+        return super().describe() | ({} if self.needs_env is None else added)
+
     def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
-        """The network alone, since it has no game to try moves in."""
+        if self.board is not None:
+            from rollyard.tree_search.rules import rules_on  # imports numba
+
+            rules = rules_on(self.board, inputs)
+            return _as_scores(self.search(inputs, np.zeros(inputs.masks.shape), rules))
+        if self.needs_env:
+            raise InputError(
+                "This policy was scored with a search in the live env (params.play_with_env), so "
+                "call act(..., env=env). To serve one, train without that setting, or with muzero."
+            )
         return self._predict(self.normalized(inputs.features), inputs.masks)[0], np.zeros(0)
 
     def search(self, inputs: Inputs, gumbel: np.ndarray, rules: "Rules") -> "Searched":
@@ -93,9 +118,7 @@ class MuZeroNetwork(SearchingNetwork):
     kind = "muzero"
 
     def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
-        actions = self.search(inputs, np.zeros(inputs.masks.shape)).actions
-        is_chosen = actions[:, None] == np.arange(inputs.masks.shape[1])
-        return is_chosen.astype(np.float32), np.zeros(0)
+        return _as_scores(self.search(inputs, np.zeros(inputs.masks.shape)))
 
     def search(self, inputs: Inputs, gumbel: np.ndarray) -> "Searched":
         from rollyard.tree_search.tree import Nodes, search  # imports numba
@@ -122,6 +145,11 @@ SEARCHING_NETWORKS: dict[str, type[AlphaZeroNetwork | MuZeroNetwork]] = {
     "alphazero": AlphaZeroNetwork,
     "muzero": MuZeroNetwork,
 }
+
+
+def _as_scores(found: "Searched") -> tuple[np.ndarray, np.ndarray]:
+    is_chosen = found.actions[:, None] == np.arange(found.policies.shape[1])
+    return is_chosen.astype(np.float32), np.zeros(0)
 
 
 def _layer_norm(x: np.ndarray) -> np.ndarray:

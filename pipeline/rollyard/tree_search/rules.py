@@ -22,8 +22,8 @@ from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncode
 from rollyard.kernels import kernel_that_allocates, specialize
 
 _TWINS = {
-    "pettingzoo.classic.tictactoe.tictactoe": (3, 3, 3, False),
-    "pettingzoo.classic.connect_four.connect_four": (6, 7, 4, True),
+    "pettingzoo.classic.tictactoe.tictactoe": (3, 3, 3, 0),
+    "pettingzoo.classic.connect_four.connect_four": (6, 7, 4, 1),
 }
 # PettingZoo puts these around its games, and they change nothing for a legal move.
 _USUAL_WRAPPERS = "OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "TerminateIllegalWrapper"
@@ -65,12 +65,25 @@ def compiled_version(env: Any) -> CompiledGame | None:
         return env if is_plain else None
     while type(env).__name__ in _USUAL_WRAPPERS:
         env = env.env
-    return _twin(type(env).__module__) if type(env).__module__ in _TWINS else None
+    return _in_a_row(*_TWINS[type(env).__module__]) if type(env).__module__ in _TWINS else None
+
+
+def board_of(game: CompiledGame | None) -> list[int] | None:
+    """The settings of a game whose rules ship with Rollyard, and whose observation is its state."""
+    return [int(each) for each in game.parameters] if type(game) is InARow else None
+
+
+def rules_on(board: Sequence[int], inputs: Inputs) -> Rules:
+    """From the positions that `inputs` show, in the game of that `board_of`."""
+    game = _in_a_row(*board)
+    encoder = ObservationEncoder(game.observation_space(game.possible_agents[0]))
+    (cells,) = (field.columns for field in encoder.fields if MASK_KEY not in field.path)
+    return CompiledRules(game, encoder, inputs.features[:, cells].astype(float))
 
 
 @functools.cache
-def _twin(module: str) -> CompiledGame:
-    return InARow(*_TWINS[module])
+def _in_a_row(rows: int, columns: int, length: int, fall: int) -> CompiledGame:
+    return InARow(rows, columns, length, bool(fall))
 
 
 class CompiledRules:

@@ -22,6 +22,7 @@ from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.tree_search.rules import (
     CompiledRules,
     Rules,
+    board_of,
     compiled_version,
     inputs_of,
     move_compiled,
@@ -42,6 +43,7 @@ class Arena(abc.ABC):
     encoder: ObservationEncoder
     decoder: ActionDecoder
     agents: Sequence[str] = ()
+    board: list[int] | None = None  # as in `AlphaZeroNetwork`
 
     @property
     @abc.abstractmethod
@@ -79,10 +81,14 @@ def arena_for(experiment: Experiment) -> Arena:
     source = GameSource.of(experiment)
     game = source.game()
     compiled = compiled_version(game.env)
+    arena: Arena
     if compiled is None or game.time_limit or experiment.info_metrics:
-        return PythonDuels(source.plain_batch(game, size, [list(game.spaces)]))
-    close_env(game)
-    return CompiledDuels(game, compiled)
+        arena = PythonDuels(source.plain_batch(game, size, [list(game.spaces)]))
+    else:
+        close_env(game)
+        arena = CompiledDuels(game, compiled)
+    arena.board = board_of(compiled)
+    return arena
 
 
 class OneAgent(Arena):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, layer_norm, one_hot
+from torch.nn.functional import cross_entropy, layer_norm
 
-from rollyard.algorithms.planning.params import AlphaZeroParams, MuZeroParams
+from rollyard.algorithms.planning.params import MuZeroParams, SearchParams
 from rollyard.algorithms.planning.replay import Sample
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.actor_critic import DenseLayers
@@ -25,7 +25,7 @@ Losses = dict[str, Tensor]  # by the name of the metric
 class Learner:
     def __init__(
         self,
-        params: AlphaZeroParams,
+        params: SearchParams,
         settings: PolicySettings,
         features: int,
         actions: int,
@@ -102,7 +102,8 @@ class Learner:
         steps, represent = sample.steps, self._parts["representation"]
         states, predicted = [_layer_norm(represent(features[0]))], []
         width = states[0].shape[1]
-        for action in one_hot(torch.from_numpy(steps.actions[:-1]), self._actions).float():
+        for taken in torch.from_numpy(steps.actions[:-1]):
+            action = (taken[:, None] == torch.arange(self._actions)).float()
             outputs = self._parts["dynamics"](torch.cat([states[-1], action], dim=1))
             states.append(_layer_norm(states[-1] + outputs[:, :width]))
             predicted.append(outputs[:, width:])

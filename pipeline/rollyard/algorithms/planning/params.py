@@ -4,14 +4,23 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rollyard.config.fields import Count, NotNegative, Positive, Schedule, Share, Whole, Width
+from rollyard.config.fields import (
+    Count,
+    NotNegative,
+    Positive,
+    Schedule,
+    Share,
+    Switch,
+    Whole,
+    Width,
+)
 from rollyard.config.params import EnvCount, RolloutParams
 
 _MOST_SIMULATIONS = 10_000
 BufferSize = Annotated[Count, Field(le=10**8)]
 
 
-class AlphaZeroParams(RolloutParams):
+class SearchParams(RolloutParams):
     num_envs: EnvCount = 128
     rollout_steps: Count = 4
     simulations: Annotated[Count, Field(ge=2, le=_MOST_SIMULATIONS)] = 16
@@ -29,7 +38,11 @@ class AlphaZeroParams(RolloutParams):
     max_grad_norm: Positive = 5.0
 
 
-class MuZeroParams(AlphaZeroParams):
+class AlphaZeroParams(SearchParams):
+    play_with_env: Switch = False
+
+
+class MuZeroParams(SearchParams):
     num_envs: EnvCount = 32
     td_lambda: Share = 0.95
     buffer_size: BufferSize = 20_000

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.algorithms.planning.params import AlphaZeroParams, MuZeroParams
+from rollyard.algorithms.planning.params import AlphaZeroParams, MuZeroParams, SearchParams
 from rollyard.config.agents import AgentSettings
 from rollyard.config.conflicts import ENV_SETTINGS
 from rollyard.config.fields import ConflictError
@@ -62,7 +62,8 @@ class DuelSpec(_TreeSearch, GameAlgorithmSpec):
 
     def check_settings(self, experiment: Experiment) -> None:
         agents = experiment.agents or AgentSettings()
-        given = agents.model_dump(exclude_defaults=True, exclude={"sides"})
+        harmless = {"sides", "seats", "respawn", "identity"}
+        given = agents.model_dump(exclude_defaults=True, exclude=harmless)
         if given.get("self_play") == "latest":
             del given["self_play"]
         if given:
@@ -102,10 +103,13 @@ class DuelSpec(_TreeSearch, GameAlgorithmSpec):
 
 def _memory_needs(experiment: Experiment, envs: "EnvBatch | Group") -> dict[str, int]:
     params, policy_bytes = experiment.params, 4 * envs.decoder.num_options
-    assert isinstance(params, AlphaZeroParams)
+    assert isinstance(params, SearchParams)
     rows = min(params.buffer_size, experiment.steps)
     nodes = params.num_envs * params.simulations
+    positions = params.minibatch_size * (1 + getattr(params, "unroll_steps", 0))
     return network_memory(experiment, envs, networks=1) | {
+        # The search's policies, the logits, their log softmax and two gradients.
+        "params.minibatch_size": positions * 5 * policy_bytes,
         "params.buffer_size": rows * (observation_bytes(envs) + policy_bytes),
         "params.num_envs and params.simulations": nodes * 3 * policy_bytes,
     }

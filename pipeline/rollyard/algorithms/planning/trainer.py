@@ -10,7 +10,7 @@ import numpy as np
 
 from rollyard.algorithms.planning.arenas import Outcome, arena_for
 from rollyard.algorithms.planning.learner import Learner
-from rollyard.algorithms.planning.params import AlphaZeroParams
+from rollyard.algorithms.planning.params import AlphaZeroParams, SearchParams
 from rollyard.algorithms.planning.replay import Replay, Steps
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
@@ -32,7 +32,7 @@ FORMAT_VERSION, _STATE_FILE = 1, "planning.pkl"
 
 class PlanningTrainer(Trainer):
     def __init__(self, experiment: Experiment) -> None:
-        assert isinstance(experiment.params, AlphaZeroParams)
+        assert isinstance(experiment.params, SearchParams)
         self._experiment, self._params = experiment, experiment.params
         params, seed = self._params, experiment.seed
         seed_global_generators(seed, Episodes.TRAINING)
@@ -63,10 +63,14 @@ class PlanningTrainer(Trainer):
     def export_policy(self) -> Policy:
         arena, network = self._arena, self.network()
         tensors = {name: array.copy() for name, array in network.tensors.items()}
+        network = replace(network, tensors=tensors, simulations=self._params.play_simulations)
+        if isinstance(network, AlphaZeroNetwork):
+            assert isinstance(self._params, AlphaZeroParams)
+            network.board, network.needs_env = arena.board, self._params.play_with_env
         policy = SingleAgentPolicy(
             arena.encoder.space,
             arena.decoder.space,
-            replace(network, tensors=tensors, simulations=self._params.play_simulations),
+            network,
             self._found.masked,
             self._experiment.algorithm,
             self._env_steps,
