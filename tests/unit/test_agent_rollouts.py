@@ -8,6 +8,7 @@ import pytest
 from rollyard.algorithms.multi_agent.collector import Request
 from rollyard.algorithms.multi_agent.league import LATEST, League
 from rollyard.algorithms.multi_agent.sampler import Sampler
+from rollyard.algorithms.multi_agent.states import state_rows
 from rollyard.algorithms.ppo.advantages import generalized_advantages
 from tests.trials import experiment_of
 
@@ -29,10 +30,19 @@ def sampled(experiment, *lengths, league=None):
         return [sampler.sample(Request(snapshots, league.opponents(), *each)) for each in steps]
 
 
+def with_states(inputs, table):
+    own, states = inputs.features[..., :-1], table[state_rows(inputs)]
+    return inputs._replace(features=np.concatenate([own, states], axis=-1))
+
+
 def transitions(replies, policy, column=0):
     """Each as what was seen, the reward, and what came next: None after a termination."""
     found = []
-    for rollout in (reply.rollouts[policy] for reply in replies):
+    for reply in replies:
+        rollout = reply.rollouts[policy]
+        if reply.states.size:
+            parts = (with_states(each, reply.states) for each in (rollout[0], rollout[-1]))
+            rollout = rollout._make([next(parts), *rollout[1:-1], next(parts)])
         reached = rollout.inputs.features[1:].copy()
         reached[rollout.truncated] = rollout.final_inputs.features
         for t in np.flatnonzero(rollout.real[:, column]):
@@ -92,7 +102,9 @@ def test_a_time_limit_truncates_both_players():
     assert transitions(replies, 0) == [([0], -19, [2]), ([2], 3, [3])]
     assert transitions(replies, 1) == [([1], -28, [3])]
     # RLlib's env shows the end to one player. The other is valued by what it last saw.
-    replies = sampled(experiment_on("rllib_turns", env_config={"cut": True}), 5)
+    replies = sampled(
+        experiment_on("rllib_turns", {"identity": False}, env_config={"cut": True}), 5
+    )
     assert transitions(replies, 0, column=0)[-1] == ([4], 5, [4])
     assert transitions(replies, 0, column=1)[-1] == ([3], -46, [5])
 
@@ -111,7 +123,7 @@ def test_memory_moves_only_on_an_agents_own_turns_and_training_replays_it():
         "params.lr": 1e-30,
         "params.normalize_observations": False,
     }
-    experiment = experiment_on("Turns", {"policies": {"both": "*"}}, **settings)
+    experiment = experiment_on("Turns", {"policies": {"both": "*"}, "identity": False}, **settings)
     with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as trainer:
         (network,) = trainer.learner.networks
         network.actor.linears[-1].weight.data *= 100  # so that a wrong memory would show

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollyard.algorithms.multi_agent.identity import Identities
 from rollyard.algorithms.multi_agent.joint.learner import JointLearner
 from rollyard.algorithms.multi_agent.joint.losses import Central, TeamBatch, mixed
 from rollyard.algorithms.multi_agent.learners import Layout
@@ -33,6 +34,7 @@ def learner_of(algorithm, counts, actions, steps, engine, hidden=(), width=1, st
         [(spaces.Box(-9, 9, (width + i,)), each) for i, each in enumerate(actions)],
         list(map(slice, edges, edges[1:])),
         state,
+        [Identities(np.zeros((count, 0), np.float32), 1) for count in counts],
     )
     return JointLearner(experiment, layout, CPU)
 
@@ -207,4 +209,7 @@ def test_mappo_learns_the_same_on_both_engines_and_only_its_critic_sees_the_stat
 
     reference, compiled = network("torch"), network("compiled")
     assert torch.allclose(reference.weights, compiled.weights, atol=2e-4)
-    assert [each.linears[0].in_features for each in (compiled.actor, compiled.critic)] == [3, 3 + 6]
+    assert [each.linears[0].in_features for each in (compiled.actor, compiled.critic)] == [
+        3 + 2,
+        5 + 6,
+    ]

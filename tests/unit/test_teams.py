@@ -289,7 +289,7 @@ def test_a_team_acts_for_any_of_its_agents_and_each_has_an_ordinary_policy(unequ
             team.act(given)
     description = tmp_path / "team/policy.json"
     description.write_text(
-        description.read_text().replace('"format_version": 1', '"format_version": 2')
+        description.read_text().replace('"format_version": 1', '"format_version": 3')
     )
     with pytest.raises(InputError, match="Upgrade Rollyard"):
         rollyard.load_policy(tmp_path / "team")

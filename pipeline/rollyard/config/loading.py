@@ -77,6 +77,11 @@ def from_yaml(text: str | bytes, source: str) -> Experiment:
     """Settings that are already resolved, as `to_yaml` wrote them."""
     layer = text_layer(text, source)
     values = FORMAT_1_DEFAULTS | layer.values
+    # What release 0.2.0, which had no such keys, trained and scored with.
+    if isinstance(agents := values.get("agents"), dict):
+        values["agents"] = {"identity": False} | agents
+    if values.get("algorithm") == "alphazero" and isinstance(params := values.get("params"), dict):
+        values["params"] = {"play_with_env": True} | params
     try:
         return Experiment.model_validate(values)
     except ValidationError as error:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollyard.algorithms.multi_agent.identity import Identities
 from rollyard.algorithms.multi_agent.league import LATEST, Opponents
 from rollyard.environment.multi_agent.batch import Finished, GameBatch, Group
 from rollyard.environment.spaces.inputs import History, Inputs
@@ -47,6 +48,7 @@ class Record(NamedTuple):
     ended: np.ndarray  # [time, envs]
     states: np.ndarray  # [time + 1, envs, state]
     final_states: np.ndarray  # [time, envs, state], where an agent was truncated
+    pays_late: bool  # whether the env has given an agent a reward after its end
 
 
 class Episode(NamedTuple):
@@ -65,6 +67,7 @@ class GameCollector:
         self,
         envs: GameBatch,
         roster: Roster,
+        identities: list[Identities],
         new_actors: Callable[[], list[Actor]],
         fixed: Sequence[SeatPlayer],
         seed: int,
@@ -74,6 +77,9 @@ class GameCollector:
         self._new_actors, self._actors = new_actors, {LATEST: new_actors()}
         self._groups = envs.groups[: len(roster.policies)]
         self._sides = [[envs.places[agent] for agent in side] for side in roster.trained_sides]
+        self._identities = identities
+        # The agent of each of a group's rows.
+        self._agents = [np.arange(len(group.values)) // envs.size for group in self._groups]
         self._trained = len(roster.trained)  # they come first in the batch
         self._histories = [
             History(group.inputs, actor.network.settings.frames, actor.network.memory_width)
@@ -114,7 +120,7 @@ class GameCollector:
                 self._deal(finished.env, rng)
             self._advance_histories()
         self._record_inputs(record, request.steps)
-        return record, episodes
+        return record._replace(pays_late=envs.pays_late), episodes
 
     def get_state(self) -> dict[str, Any] | None:
         if not self._started:
@@ -165,6 +171,7 @@ class GameCollector:
     def _act(self, index: int, noise: np.ndarray, taken: Decisions, t: int) -> None:
         """Fill in the actions of that policy's agents, for each version that plays any."""
         group, shown = self._groups[index], self._histories[index].inputs
+        shown = self._identities[index].added_to(shown, self._agents[index])
         decisions, log_probs = taken.decisions[t], taken.log_probs[t]
         acting = self.envs.acting[group.places].ravel()
         if len(self._actors) == 1 and np.count_nonzero(acting) == len(acting):
@@ -259,4 +266,5 @@ class GameCollector:
             np.zeros((steps, envs.size), bool),
             np.zeros((steps + 1, *envs.states.shape), np.float32),
             np.zeros((steps, *envs.states.shape), np.float32),
+            pays_late=False,
         )

@@ -4,14 +4,21 @@ import abc
 import functools
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from rollyard.algorithms.multi_agent.central_critic import CentralCritic, StateScaler
+from rollyard.algorithms.multi_agent.central_critic import (
+    CentralCritic,
+    EngineWithStates,
+    StateScaler,
+)
+from rollyard.algorithms.multi_agent.identity import Arrays, Identities
 from rollyard.algorithms.multi_agent.rollouts import AgentRollouts, Rollouts
+from rollyard.algorithms.multi_agent.states import state_rows
 from rollyard.algorithms.off_policy import trainer as off_policy
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.algorithms.off_policy.update import Updater as ReplayUpdater
@@ -20,8 +27,9 @@ from rollyard.algorithms.ppo.update import Updater as PPOUpdater
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
 from rollyard.environment.multi_agent.games import Spaces
-from rollyard.nn.actor_critic import AnyActorCritic
-from rollyard.nn.building import build_as, build_network
+from rollyard.nn.actor_critic import ActorCritic
+from rollyard.nn.building import build_as
+from rollyard.nn.custom import RLModuleNetwork, is_rl_module
 from rollyard.nn.network import Network
 from rollyard.nn.placement import choose_engine
 from rollyard.policy.policy import SingleAgentPolicy
@@ -32,6 +40,9 @@ from rollyard.seeds import Draws, generator
 from rollyard.tasks.multi_agent.roster import Roster
 
 _STATE_FILE = "learners.pkl"
+# While teammates choose uniformly, none gains by taking a role, so no gradient tells them apart.
+# This undoes the small start of the logits' weights, and each agent leans its own way at first.
+_FIRST_LEANING = 100
 
 
 class Layout(NamedTuple):
@@ -41,12 +52,23 @@ class Layout(NamedTuple):
     spaces: list[Spaces]
     places: list[slice]  # of its agents, among the trained ones
     state_size: int
+    identities: list[Identities]
+
+    def has_teammates(self, index: int) -> bool:
+        """Whether that policy plays several agents of one side."""
+        agents = set(list(self.roster.policies.values())[index])
+        return any(len(agents.intersection(side)) > 1 for side in self.roster.sides)
+
+    def without_identities(self) -> "Layout":
+        blank = [each._replace(codes=each.codes[:, :0]) for each in self.identities]
+        return self._replace(identities=blank)
 
 
 class Learner(abc.ABC):
     """Its class methods are all that an env runner needs of it."""
 
     networks: Sequence[Network]  # one for each policy
+    points_to_states = False  # whether its rollouts' rows do, where there is a state
 
     def __init__(self, experiment: Experiment, layout: Layout, device: torch.device) -> None:
         self.experiment, self.layout = experiment, layout
@@ -66,10 +88,11 @@ class Learner(abc.ABC):
         """Each gives one of the rollouts that `learn` takes."""
         params: Any = experiment.params
         settings = params.gamma, params.clip_rewards or math.inf, layout.state_size > 0
-        return [AgentRollouts(index, at, *settings) for index, at in enumerate(layout.places)]
+        each = enumerate(zip(layout.places, layout.identities, strict=True))
+        return [AgentRollouts(index, *parts, *settings) for index, parts in each]
 
     @abc.abstractmethod
-    def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
+    def learn(self, rollouts: list[Rollout], states: np.ndarray, before: int, after: int) -> None:
         """From the experience between those env steps."""
 
     @abc.abstractmethod
@@ -78,8 +101,12 @@ class Learner(abc.ABC):
     @abc.abstractmethod
     def facts(self) -> dict[str, str]: ...
 
+    def tensors_of(self, policy: SingleAgentPolicy) -> Arrays:
+        """What training takes over from a policy that it starts from."""
+        return starting_tensors(policy, self.experiment.policy)
+
     @abc.abstractmethod
-    def start_from(self, index: int, policy: SingleAgentPolicy) -> None: ...
+    def start_from(self, index: int, tensors: Arrays) -> None: ...
 
     @abc.abstractmethod
     def save(self, folder: Path) -> None: ...
@@ -98,8 +125,16 @@ def seed_of_policy(experiment: Experiment, index: int) -> int:
     return int(generator(experiment.seed, Draws.WEIGHTS, index).integers(2**31))
 
 
+def _built(kind: Callable[..., Any], experiment: Experiment, layout: Layout, index: int) -> Any:
+    normalized = dict(experiment.params)["normalize_observations"]
+    parts = *layout.spaces[index], experiment.policy, seed_of_policy(experiment, index), normalized
+    return build_as(layout.identities[index].reading(kind), *parts)
+
+
 class IndependentPPO(Learner):
     """With a state it is MAPPO (Yu et al., 2022, arXiv:2103.01955), whose critics see that too."""
+
+    points_to_states = True
 
     def __init__(self, experiment: Experiment, layout: Layout, device: torch.device) -> None:
         super().__init__(experiment, layout, device)
@@ -115,39 +150,44 @@ class IndependentPPO(Learner):
                 PPOUpdater(network, self.params, engine, seed, has_second_core=second_core)
             )
         self.networks = [updater.network for updater in self._updaters]
+        for updater in self._updaters if layout.state_size else ():
+            updater.engine = EngineWithStates(updater.engine, updater.network.num_features)
         self._scalers = [StateScaler(layout.state_size) for _ in self._updaters]
         self._reports: list[dict[str, float]] = [{} for _ in self._updaters]
 
     @classmethod
-    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> AnyActorCritic:
-        seed, normalized = (
-            seed_of_policy(experiment, index),
-            dict(experiment.params)["normalize_observations"],
-        )
-        parts = *layout.spaces[index], experiment.policy, seed, normalized
-        if not layout.state_size:
-            return build_network(*parts)
-        rng = generator(seed, Draws.WEIGHTS)
-        return build_as(
-            functools.partial(CentralCritic, rng=rng, state_size=layout.state_size), *parts
-        )
+    def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> Any:
+        rng = generator(seed_of_policy(experiment, index), Draws.WEIGHTS)
+
+        def kind(*parts: Any) -> Network:
+            if layout.state_size:
+                return CentralCritic(*parts, rng=rng, state_size=layout.state_size)
+            if is_rl_module(parts[-1]):
+                return RLModuleNetwork(*parts)
+            return ActorCritic(*parts, rng=rng)  # type: ignore[misc]
+
+        network = _built(kind, experiment, layout, index)
+        if layout.identities[index].width and layout.has_teammates(index):
+            network.actor.linears[-1].weight.data[: network.decoder.num_options] *= _FIRST_LEANING
+        return network
 
     @classmethod
     def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor:
         params: Any = experiment.params
         return ppo.actor_for(params, network, rows)
 
-    def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
+    def learn(self, rollouts: list[Rollout], states: np.ndarray, before: int, after: int) -> None:
         coefficients = ppo.coefficients_at(self.params, before / self.experiment.steps)
         for index, (updater, rollout) in enumerate(zip(self._updaters, rollouts, strict=True)):
             if rollout.env_steps == 0:  # none of its agents has finished a transition
                 continue
-            if size := self.layout.state_size:
-                states, finals = rollout.inputs.features, rollout.final_inputs.features
-                self._scalers[index].add(states[:-1, :, -size:][rollout.real])
-                for each in (states[..., -size:], finals[:, -size:]):
-                    each[:] = self._scalers[index].scaled(each)
+            if isinstance(engine := updater.engine, EngineWithStates):
+                seen = np.unique(state_rows(rollout.inputs)[:-1][rollout.real])
+                self._scalers[index].add(states[seen])
+                engine.use(self._scalers[index].scaled(states))
             self._reports[index] = updater.update(rollout, coefficients, before)
+            if isinstance(engine, EngineWithStates):
+                engine.use(states[:0])  # or each policy would keep a table
 
     def metrics(self) -> dict[str, float]:
         return self._by_policy(list(map(ppo.metrics_of_update, self._reports)))
@@ -155,8 +195,11 @@ class IndependentPPO(Learner):
     def facts(self) -> dict[str, str]:
         return self._updaters[0].facts()
 
-    def start_from(self, index: int, policy: SingleAgentPolicy) -> None:
-        self._updaters[index].start_from(ppo.tensors_to_start_from(policy, self.experiment.policy))
+    def tensors_of(self, policy: SingleAgentPolicy) -> Arrays:
+        return ppo.tensors_to_start_from(policy, self.experiment.policy)
+
+    def start_from(self, index: int, tensors: Arrays) -> None:
+        self._updaters[index].start_from(tensors)
 
     def save(self, folder: Path) -> None:
         states = [
@@ -181,9 +224,13 @@ class ReplayLearner(Learner):
 
     @classmethod
     def new_network(cls, experiment: Experiment, layout: Layout, index: int) -> ReplayNetwork:
-        return off_policy.new_network(
-            experiment, layout.spaces[index], seed_of_policy(experiment, index)
-        )
+        params: Any = experiment.params
+
+        def kind(encoder: Any, decoder: Any, *rest: Any) -> ReplayNetwork:
+            return ReplayNetwork(encoder, decoder, *rest, variant=params.variant(decoder))
+
+        network: ReplayNetwork = _built(kind, experiment, layout, index)
+        return network
 
     @classmethod
     def new_actor(cls, experiment: Experiment, network: Any, rows: int) -> Actor:
@@ -218,7 +265,7 @@ class IndependentDQN(ReplayLearner):
     def epsilon_at(cls, experiment: Experiment, env_steps: int) -> float:
         return off_policy.epsilon_at(experiment, env_steps)
 
-    def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
+    def learn(self, rollouts: list[Rollout], states: np.ndarray, before: int, after: int) -> None:
         progress = min(before / self.experiment.steps, 1.0)
         lr = scheduled(self.params.lr, self.params.lr_schedule, progress)
         for updater, rollout in zip(self._updaters, rollouts, strict=True):
@@ -233,8 +280,8 @@ class IndependentDQN(ReplayLearner):
     def facts(self) -> dict[str, str]:
         return self._updaters[0].facts()
 
-    def start_from(self, index: int, policy: SingleAgentPolicy) -> None:
-        self._updaters[index].start_from(starting_tensors(policy, self.experiment.policy))
+    def start_from(self, index: int, tensors: Arrays) -> None:
+        self._updaters[index].start_from(tensors)
 
     def save(self, folder: Path) -> None:
         for index, updater in enumerate(self._updaters):

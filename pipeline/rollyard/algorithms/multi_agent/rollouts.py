@@ -1,7 +1,8 @@
 """From the steps of a game to each agent's own transitions, in the form that one agent has them.
 
 An agent's transition runs from one of its decisions to its next, or to the end of its episode. Its
-reward is the sum of all that the agent got in between, and it is discounted as one step.
+reward is the sum of all that the agent got in between, and it is discounted as one step. Where the
+env pays an agent that has left, its last transition lasts until the whole game is over.
 """
 
 import copy
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rollyard.algorithms.multi_agent.collector import Record
+from rollyard.algorithms.multi_agent.identity import Identities
+from rollyard.algorithms.multi_agent.states import StateTable, pointing_to
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import kernel
 from rollyard.sampling.collector import tally
@@ -19,7 +22,7 @@ from rollyard.sampling.rollout import Rollout
 class Rollouts(Protocol):
     """It turns records into what a learner takes, and may carry something over to the next."""
 
-    def of(self, record: Record) -> Rollout: ...
+    def of(self, record: Record, states: StateTable) -> Rollout: ...
 
     def get_state(self) -> Any: ...
 
@@ -43,37 +46,46 @@ class _Waiting(NamedTuple):
     inputs: Inputs
     decisions: np.ndarray
     log_probs: np.ndarray
+    states: Any  # of the open columns alone
+    has_left: np.ndarray | None  # None unless the env pays late
 
 
 class AgentRollouts:
     """The rollouts of the policy `index`, with a column for each of its agents in each env.
 
     A column's transitions lie at the end of the rollout, after rows that are not `real`. With
-    `with_states`, the state of the game follows the features in each row.
+    `with_states`, a row's last feature is the place of its state in the `StateTable`.
     """
 
     def __init__(
-        self, index: int, places: slice, gamma: float, reward_limit: float, with_states: bool
+        self,
+        index: int,
+        places: slice,
+        identities: Identities,
+        gamma: float,
+        reward_limit: float,
+        with_states: bool,
     ) -> None:
         self._index, self._places, self._with_states = index, places, with_states
-        self._gamma, self._reward_limit = gamma, reward_limit
+        self._identities, self._gamma, self._reward_limit = identities, gamma, reward_limit
         self._waiting: _Waiting | None = None
         self._sums = np.zeros((0, 3))  # as in a `Collector`
 
-    def of(self, record: Record) -> Rollout:
+    def of(self, record: Record, states: StateTable) -> Rollout:
         inputs, decisions, log_probs, final_inputs = record.policies[self._index]
         steps, columns = log_probs.shape
+        agents, envs = np.divmod(everyone := np.arange(columns), record.ended.shape[1])
         turns = _Turns._make(
             part[:, self._places].reshape(-1, columns).copy() for part in record[1:5]
         )
-        if self._with_states:
-            inputs = _with_states(inputs, record.states)
-        if self._waiting is None:
-            blank = inputs.at(0), decisions[0], log_probs[0]
-            self._waiting = _Waiting(np.zeros(columns, bool), np.zeros(columns), *blank)
-            self._sums = np.zeros((columns, 3))
-        waiting = self._waiting
-        is_open, rewards = waiting.is_open, waiting.rewards
+        waiting = self._waiting_before(record)
+        is_open, rewards, has_left = waiting.is_open, waiting.rewards, waiting.has_left
+        if has_left is None and record.pays_late:
+            has_left = np.zeros(columns, bool)
+        if has_left is not None:
+            _postpone_ends(turns, record.ended[:, envs], has_left)
+        waiting_rows = np.zeros(columns, np.int64)
+        waiting_rows[is_open] = states.add(waiting.states)
         # In these, time 0 is the decision that was waiting.
         inputs = Inputs._make(map(_after, waiting.inputs, inputs))
         decisions, log_probs = (
@@ -84,25 +96,24 @@ class AgentRollouts:
         rollout = Rollout.blank(inputs.at(0), decisions.shape[2], steps)
         times, end_times = np.zeros((2, steps + 1, columns), np.int64)
         _find_transitions(turns, is_open, rewards, rollout, times, end_times)
-        everyone = np.arange(columns)
-        chosen = times[:-1], everyone
-        ends = end_times[:-1][rollout.truncated], rollout.truncated.nonzero()[1]
-        final_inputs = final_inputs.at(ends)
+        chosen, cut = (times[:-1], everyone), rollout.truncated.nonzero()[1]
+        ends = end_times[:-1][rollout.truncated]
+        shown = self._identities.added_to(inputs.at((times, everyone)), agents)
+        finals = self._identities.added_to(final_inputs.at((ends, cut)), agents[cut])
+        rows = np.where(times, (times - 1) * record.ended.shape[1] + envs, waiting_rows)
         if self._with_states:
-            states = record.final_states[ends[0], ends[1] % record.ended.shape[1]]
-            final_inputs = final_inputs._replace(
-                features=np.hstack([final_inputs.features, states])
-            )
+            shown = pointing_to(shown, rows)
+            finals = pointing_to(finals, states.finals[ends, envs[cut]])
         rollout = rollout._replace(
-            inputs=inputs.at((times, everyone)),
+            inputs=shown,
             decisions=decisions[chosen],
             log_probs=log_probs[chosen],
-            final_inputs=final_inputs,
+            final_inputs=finals,
         ).contiguous()
         last = np.where(is_open, times[-1], 0), everyone
-        self._waiting = _Waiting(
-            is_open, rewards, inputs.at(last), decisions[last], log_probs[last]
-        )
+        open_decisions = inputs.at(last), decisions[last], log_probs[last]
+        open_states = states.at(rows[-1, is_open])
+        self._waiting = _Waiting(is_open, rewards, *open_decisions, open_states, has_left)
         tally(rollout, self._sums, self._gamma, self._reward_limit)
         return rollout
 
@@ -111,7 +122,33 @@ class AgentRollouts:
 
     def set_state(self, state: Any) -> None:
         waiting, self._sums = copy.deepcopy(state)
+        if waiting and len(waiting) < len(_Waiting._fields):  # of format 1
+            waiting = *waiting, None, None
         self._waiting = waiting and _Waiting._make(waiting)
+
+    def _waiting_before(self, record: Record) -> _Waiting:
+        inputs, decisions, log_probs, _ = record.policies[self._index]
+        if (waiting := self._waiting) is None:
+            self._sums = np.zeros((columns := log_probs.shape[1], 3))
+            blank = inputs.at(0), decisions[0], log_probs[0], record.states[0, :0], None
+            return _Waiting(np.zeros(columns, bool), np.zeros(columns), *blank)
+        if waiting.states is None:  # in format 1, the state followed each column's features
+            features, states = np.hsplit(waiting.inputs.features, [inputs.features.shape[2]])
+            inputs = waiting.inputs._replace(features=features)
+            return waiting._replace(inputs=inputs, states=states[waiting.is_open])
+        return waiting
+
+
+def _postpone_ends(turns: _Turns, is_over: np.ndarray, has_left: np.ndarray) -> None:
+    """Move an agent's end to that of the game, or to the step before it joins again.
+
+    All that it is still paid then counts, so even one that was truncated has no value left.
+    """
+    for t, (terminated, truncated) in enumerate(zip(*turns[2:], strict=True)):
+        is_settled = is_over[t] | turns.acting[t + 1]
+        has_left |= (terminated | truncated) & ~is_settled
+        terminated[has_left], truncated[has_left] = is_settled[has_left], False
+        has_left &= ~is_settled
 
 
 @kernel
@@ -157,9 +194,3 @@ def _find_transitions(
 
 def _after(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
     return np.concatenate([first[None], rest])
-
-
-def _with_states(inputs: Inputs, states: np.ndarray) -> Inputs:
-    agents = inputs.features.shape[1] // states.shape[1]
-    features = np.concatenate([inputs.features, np.tile(states, (1, agents, 1))], axis=2)
-    return inputs._replace(features=features)

@@ -3,9 +3,13 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rollyard.algorithms.multi_agent.collector import Episode, GameCollector, Request
+from rollyard.algorithms.multi_agent.identity import Identities
 from rollyard.algorithms.multi_agent.learners import Layout
 from rollyard.algorithms.multi_agent.spec import TeamSpec
+from rollyard.algorithms.multi_agent.states import StateTable
 from rollyard.config.agents import AgentSettings
 from rollyard.config.schema import Experiment
 from rollyard.environment.multi_agent.batch import GameBatch
@@ -21,6 +25,7 @@ from rollyard.tasks.multi_agent.roster import Roster
 
 class Sampled(NamedTuple):
     rollouts: list[Rollout]
+    states: np.ndarray  # the table that their rows point to, and no wider than zero if they do not
     episodes: list[Episode]
     report: EnvReport
     masked: set[str]  # the agents that have been given action masks
@@ -37,7 +42,7 @@ class Sampler:
         source = GameSource.of(experiment)
         source = replace(source, worker_index=worker, num_workers=experiment.resources.env_runners)
         game = source.game()
-        roster = Roster.of(game.spaces, settings)
+        roster = Roster.of(game.spaces, game.settings)
         # A rule may look at the envs themselves, so they cannot be compiled ones.
         has_rules = any(isinstance(each, Rule) for each in named.values())
         batch_of = source.plain_batch if has_rules else source.fastest_batch
@@ -49,6 +54,10 @@ class Sampler:
                 [(group.encoder.space, group.decoder.space) for group in groups],
                 [group.places for group in groups],
                 self._envs.states.shape[1],
+                [
+                    Identities(roster.codes_of(agents), experiment.policy.frames)
+                    for agents in roster.policies.values()
+                ],
             )
 
             def new_actors() -> list[Actor]:
@@ -60,9 +69,16 @@ class Sampler:
 
             fixed = [player_for(self._envs, a, named[name]) for a, name in roster.fixed.items()]
             self._collector = GameCollector(
-                self._envs, roster, new_actors, fixed, experiment.seed, envs.start
+                self._envs,
+                roster,
+                layout.identities,
+                new_actors,
+                fixed,
+                experiment.seed,
+                envs.start,
             )
             self._rollouts = learner.new_rollouts(experiment, layout)
+            self._points_to_states = learner.points_to_states
         except BaseException:
             self._envs.close()
             raise
@@ -74,8 +90,9 @@ class Sampler:
         record, episodes = self._collector.collect(request)
         report = self._envs.take_report()
         report.count_rewards(float(record.rewards.min()), float(record.rewards.max()))
-        rollouts = [each.of(record) for each in self._rollouts]
-        return Sampled(rollouts, episodes, report, set(self._envs.mask_sources))
+        states = StateTable(record, self._layout.state_size if self._points_to_states else 0)
+        rollouts = [each.of(record, states) for each in self._rollouts]
+        return Sampled(rollouts, states.whole(), episodes, report, set(self._envs.mask_sources))
 
     def get_state(self) -> dict[str, Any]:
         rollouts = [each.get_state() for each in self._rollouts]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollyard.algorithms.multi_agent.memory import memory_needs
 from rollyard.algorithms.multi_agent.params import (
     MADDPGParams,
     MAPPOParams,
@@ -28,8 +29,6 @@ from rollyard.tasks.single_agent.sampling_spec import check_engine, require_plai
 from rollyard.tasks.single_agent.spec import (
     CONTINUOUS,
     ONE_CHOICE,
-    network_memory,
-    observation_bytes,
 )
 
 if TYPE_CHECKING:
@@ -105,6 +104,14 @@ class TeamSpec(GameAlgorithmSpec):
         params, groups = dict(experiment.params), envs.groups[: len(roster.policies)]
         if not isinstance(experiment.params, PPOParams) or self.needs_state:
             require_plain_module(experiment)
+        elif any(roster.roles.values()):
+            try:
+                require_plain_module(experiment)
+            except InputError as error:
+                raise InputError(
+                    f"{error} A shared policy needs those layers to tell its agents apart. If they "
+                    "need no roles of their own, set agents.identity=false."
+                ) from None
         has_images = any(group.encoder.images for group in groups)
         if has_images and params["engine"] == "compiled":
             raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
@@ -114,20 +121,7 @@ class TeamSpec(GameAlgorithmSpec):
     def memory_needs(
         self, experiment: Experiment, envs: "GameBatch", roster: "Roster"
     ) -> dict[str, int]:
-        params, groups = dict(experiment.params), envs.groups[: len(roster.policies)]
-        step = sum(group.num_agents * observation_bytes(group) for group in groups)
-        stacked = experiment.policy.frames * step
-        rows = min(params["num_envs"] * params["rollout_steps"], experiment.steps)
-        needs = {
-            "params.num_envs and params.rollout_steps": rows * stacked,
-            "policy.hidden": sum(sum(network_memory(experiment, g, 2).values()) for g in groups),
-        }
-        stored = min(params.get("buffer_size", 0), experiment.steps)
-        if self.one_agent is None:
-            needs["params.buffer_size"] = stored * (stacked + envs.states[0].nbytes)
-        elif stored:
-            needs["params.buffer_size"] = stored * sum(map(observation_bytes, groups))
-        return needs
+        return memory_needs(experiment, envs, roster)
 
     def notices(self, experiment: Experiment) -> list[str]:
         return (self.one_agent or _DQN).notices(experiment)

@@ -15,6 +15,7 @@ from rollyard.algorithms.multi_agent.league import LATEST, League
 from rollyard.algorithms.multi_agent.learners import Layout
 from rollyard.algorithms.multi_agent.sampler import Sampled, Sampler
 from rollyard.algorithms.multi_agent.spec import TeamSpec
+from rollyard.algorithms.multi_agent.states import side_by_side
 from rollyard.config.agents import AgentSettings
 from rollyard.config.params import RolloutParams
 from rollyard.config.schema import Experiment
@@ -26,10 +27,10 @@ from rollyard.environment.report import EnvReport, RecentEpisodes
 from rollyard.policy.team import Team
 from rollyard.policy.torch_network import export_actor
 from rollyard.sampling.collector import rollout_length
-from rollyard.sampling.rollout import Rollout
 from rollyard.tasks.multi_agent.players import policy_for
 
-FORMAT_VERSION, _STATE_FILE = 1, "team.pkl"
+# Version 2 added the roles, and keeps a waiting decision's state apart from its features.
+FORMAT_VERSION, _STATE_FILE = 2, "team.pkl"
 _VERSIONS_IN_A_RUN = 50  # that join the league, unless `agents.league_every` is set
 _WINDOW = 100
 
@@ -95,33 +96,47 @@ class TeamTrainer(Trainer):
             replies: list[Sampled] = self._samplers.on_all("sample", request)
             self._take_note_of(replies)
             parts = zip(*(reply.rollouts for reply in replies), strict=True)
-            rollouts = list(map(Rollout.side_by_side, parts))
+            tables = [reply.states for reply in replies]
+            rollouts = [side_by_side(each, tables) for each in parts]
+            states = np.concatenate(tables) if len(tables) > 1 else tables[0]
             sampling += time.perf_counter() - began
             self._env_steps += steps * params.num_envs
-            self.learner.learn(rollouts, before, self._env_steps)
+            self.learner.learn(rollouts, states, before, self._env_steps)
+            del replies, parts, tables, rollouts, states  # or they would outlast the next sampling
         metrics = self._episodes.metrics() | self._agent_metrics() | self.league.metrics()
         metrics["speed/sampling_share"] = sampling / (time.perf_counter() - started)
         return self._found.progress(self._env_steps, metrics | self.learner.metrics())
 
     def export_policy(self) -> Policy:
         experiment, roster, policies = self._experiment, self._layout.roster, {}
+        roles = {}
         for index, (name, agents) in enumerate(roster.policies.items()):
             network = self.learner.networks[index]
-            if not network.weights.is_cpu:
+            if (identities := self._layout.identities[index]).width:
+                plain = self.learner.new_network(
+                    experiment, self._layout.without_identities(), index
+                )
+                roles[name], network = identities.fold(network, plain), plain
+            elif not network.weights.is_cpu:
                 on_cpu = self.learner.new_network(experiment, self._layout, index)
                 on_cpu.load_snapshot(network.snapshot())
                 network = on_cpu
             masked = not self._masked.isdisjoint(agents)
             policies[name] = export_actor(network, self._env_steps, masked, experiment.algorithm)
         names = {agent: name for name, agents in roster.policies.items() for agent in agents}
-        return Team(policies, names, list(roster.fixed))
+        return Team(policies, names, list(roster.fixed), roles, roster.newcomers)
 
     def start_from(self, policy: Policy) -> None:
         layout = self._layout
         for index, agents in enumerate(layout.roster.policies.values()):
-            own = policy_for(agents[0], layout.spaces[index], policy)
-            self.learner.start_from(index, own)
-            if own.masked:
+            first = policy_for(agents[0], layout.spaces[index], policy)
+            tensors = [self.learner.tensors_of(first)] * len(agents)
+            if isinstance(policy, Team) and policy._roles:
+                own = (policy_for(agent, layout.spaces[index], policy) for agent in agents)
+                tensors = list(map(self.learner.tensors_of, own))
+            network = self.learner.networks[index]
+            self.learner.start_from(index, layout.identities[index].unfolded(network, tensors))
+            if first.masked:
                 self._masked.update(agents)
 
     def facts(self) -> dict[str, str]:
@@ -131,6 +146,7 @@ class TeamTrainer(Trainer):
         state = {
             "format_version": FORMAT_VERSION,
             "groups": self._layout.roster.groups,
+            "has_roles": self._has_roles(),
             "env_steps": self._env_steps,
             "episodes": self._episodes.arguments(),
             "returns": list(self._returns),
@@ -146,6 +162,10 @@ class TeamTrainer(Trainer):
         if state["format_version"] > FORMAT_VERSION:
             raise InputError("This run was saved by a newer Rollyard. Upgrade it to restore this.")
         self._require_same_agents(state["groups"])
+        if (had_roles := state.get("has_roles", False)) != self._has_roles():
+            raise InputError(
+                f"agents.identity: this run was trained with {str(had_roles).lower()}. Keep that."
+            )
         self._env_steps, self._episodes = state["env_steps"], RecentEpisodes(**state["episodes"])
         self._returns, self._masked = deque(state["returns"], _WINDOW), state["masked"]
         self.league = League(**state["league"])
@@ -159,6 +179,9 @@ class TeamTrainer(Trainer):
 
     def close(self) -> None:
         self._samplers.close()
+
+    def _has_roles(self) -> bool:
+        return any(each.width for each in self._layout.identities)
 
     def _require_same_agents(self, groups: list[list[str]]) -> None:
         """Weights and rollouts go by position, so another order would swap the agents."""

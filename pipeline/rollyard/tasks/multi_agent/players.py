@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -77,7 +78,7 @@ class PolicyPlayer(SeatPlayer):
 
 
 class SearchingPlayer(SeatPlayer):
-    """AlphaZero, which looks ahead from the env itself."""
+    """An AlphaZero that is deployed with the env itself to look ahead from."""
 
     def __init__(self, envs: GameBatch, agent: str, policy: SingleAgentPolicy) -> None:
         super().__init__(envs, agent)
@@ -148,12 +149,16 @@ def player_for(envs: GameBatch, agent: str, contestant: Contestant) -> SeatPlaye
     if isinstance(contestant, Rule):
         return RulePlayer(envs, agent, contestant)
     policy = policy_for(agent, envs.spaces[agent], contestant)
-    kind = SearchingPlayer if isinstance(policy._network, AlphaZeroNetwork) else PolicyPlayer
-    return kind(envs, agent, policy)
+    network = policy._network
+    has_env = isinstance(network, AlphaZeroNetwork) and network.needs_env is not False
+    return (SearchingPlayer if has_env else PolicyPlayer)(envs, agent, policy)
 
 
 def policy_for(agent: str, spaces: Spaces, given: Policy) -> SingleAgentPolicy:
-    """Of a team: that agent's policy, or else that of its namesakes, or the only one that fits."""
+    """Of a team: that agent's policy, or else that of its namesakes, or the only one that fits.
+
+    An agent that the team was not trained with takes the role of one that it was.
+    """
 
     def fits(policy: SingleAgentPolicy) -> bool:
         return suit_one_policy((policy.observation_space, policy.action_space), spaces)
@@ -166,8 +171,11 @@ def policy_for(agent: str, spaces: Spaces, given: Policy) -> SingleAgentPolicy:
         ]
         names = own or dict.fromkeys(namesakes) or given.policies
         candidates = [given.policies[name] for name in names]
-    if len(fitting := list(filter(fits, candidates))) == 1:
-        return fitting[0]
+        if len(fitting := [name for name in names if fits(given.policies[name])]) == 1:
+            models = [other for other, name in given.agents.items() if name == fitting[0]]
+            return given.for_agent(agent if own else _model_for(agent, models))
+    elif candidates and fits(candidates[0]):
+        return candidates[0]
     if len(candidates) == 1:
         raise InputError(
             f"{agent} has the spaces {spaces[0]!s:.200} and {spaces[1]!s:.200}, and the policy "
@@ -178,3 +186,10 @@ def policy_for(agent: str, spaces: Spaces, given: Policy) -> SingleAgentPolicy:
         f"The run that is to play {agent} has no one policy for it. Save the one that you mean "
         "with load_policy(RUN).for_agent(NAME).save(FOLDER), and name that folder."
     )
+
+
+def _model_for(agent: str, agents: list[str]) -> str:
+    """Further agents go round the roles of their namesakes, in the order of their numbers."""
+    models = [each for each in agents if stem_of(each) == stem_of(agent)] or agents
+    number, first = (int(re.findall(r"\d+$|$", each)[0] or 0) for each in (agent, models[0]))
+    return models[(number - first) % len(models)]

@@ -1,14 +1,20 @@
 """Which agents share a policy, which are fixed, and which play on one side."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+
+import numpy as np
 
 from rollyard.config.agents import AgentSettings
 from rollyard.core.errors import InputError, did_you_mean
 from rollyard.environment.multi_agent.games import Spaces
+from rollyard.environment.multi_agent.seating import shared_seats
 from rollyard.environment.spaces.observations import form_of
 from rollyard.policy.team import stem_of
+
+# It holds the binary number of any agent that an env may have.
+_LONGEST_CODE = 10
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,9 @@ class Roster:
     policies: dict[str, list[str]]  # the agents of each
     fixed: dict[str, str]  # by agent: `random`, a rule or a run
     sides: list[list[str]]
+    # By agent, what its policy is told: a number from 0, which differs among that policy's roles.
+    roles: dict[str, int] = field(default_factory=dict)
+    newcomers: dict[str, str] = field(default_factory=dict)  # by pattern, one of its seats
 
     @classmethod
     def of(cls, spaces: Mapping[str, Spaces], settings: AgentSettings) -> "Roster":
@@ -27,10 +36,17 @@ class Roster:
         placed = {agent for side in sides for agent in side}
         sides += [[agent] for agent in agents if agent not in placed]
         policies = _policies({a: s for a, s in spaces.items() if a not in fixed}, fixed, settings)
-        roster = cls(policies, fixed, sides)
-        if settings.self_play == "none":
-            return roster
-        return cls(_shared_across_sides(roster, spaces, settings), fixed, sides)
+        if settings.self_play != "none":
+            policies = _shared_across_sides(cls(policies, fixed, sides), spaces, settings)
+        newcomers = {pattern: seats[0] for pattern, seats in shared_seats(settings.seats).items()}
+        return cls(policies, fixed, sides, _roles(policies, sides, settings), newcomers)
+
+    def codes_of(self, agents: list[str]) -> np.ndarray:
+        """[agents, width]: a policy's roles, one-hot if they are few and otherwise in binary."""
+        roles = np.array([self.roles.get(agent, 0) for agent in agents])[:, None]
+        if (count := roles.max() + 1) > _LONGEST_CODE:
+            return (roles >> np.arange(_LONGEST_CODE) & 1).astype(np.float32)
+        return (roles == np.arange(count if count > 1 else 0)).astype(np.float32)
 
     @property
     def trained(self) -> list[str]:
@@ -117,6 +133,20 @@ def _policies(
             name += "_"
         policies[name] = agents
     return policies
+
+
+def _roles(
+    policies: dict[str, list[str]], sides: list[list[str]], settings: AgentSettings
+) -> dict[str, int]:
+    """In self-play all sides have the same roles. Seats that change hands are a single role."""
+    roles: dict[str, int] = {}
+    kinds = {seat: each for each, seats in shared_seats(settings.seats).items() for seat in seats}
+    for agents in policies.values() if settings.identity else ():
+        for side in [agents] if settings.self_play == "none" else sides:
+            numbers: dict[str, int] = {}
+            for agent in filter(set(agents).__contains__, side):
+                roles[agent] = numbers.setdefault(kinds.get(agent, agent), len(numbers))
+    return roles
 
 
 def _shared_across_sides(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rollyard.algorithms.multi_agent.joint import losses
 from rollyard.algorithms.multi_agent.joint.losses import OUTPUT_PENALTY, Networks, TeamBatch
+from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import AdamState
 from rollyard.nn.compiled.mlp import MlpPasses, view_normalizer
 from rollyard.nn.compiled.patches import use_distinct_patches
@@ -98,7 +99,8 @@ class CompiledEngine:
         )
         self._central = self._target_central = None
         if online.central is not None and target.central is not None:
-            self._central = MlpPasses(online.central, online.central.layers, steps * sum(agents))
+            self._central = MlpPasses(online.central, online.central.layers, steps)
+            self._layers = online.central.layers
             self._target_central = MlpPasses(target.central, target.central.layers, steps)
 
     def team_value_gradients(self, batch: TeamBatch) -> tuple[Any, Any]:
@@ -142,7 +144,6 @@ class CompiledEngine:
 
     def actor_gradients(self, batch: TeamBatch, gumbels: list[np.ndarray]) -> Any:
         assert self._central is not None
-        steps, agents = batch.acting.shape
         outputs = [
             each.forward(x.features) for each, x in zip(self._online, batch.inputs, strict=True)
         ]
@@ -150,24 +151,9 @@ class CompiledEngine:
             _one_best(scores + gumbel, inputs.masks) if inputs.masks.size else np.tanh(scores)
             for scores, gumbel, inputs in zip(outputs, gumbels, batch.inputs, strict=True)
         ]
-        # A copy of the minibatch for each agent, in which its own action is replaced.
-        rows = np.tile(np.hstack([batch.context, *self._taken(batch)]), (agents, 1, 1))
-        columns, first = [], batch.context.shape[1]
-        for agent, action in enumerate(self._of_agents(own, batch.acting)):
-            columns.append(slice(first, first := first + action.shape[1]))
-            rows[agent, :, columns[-1]] = action
-        values = self._central.forward(rows.reshape(agents * steps, -1))
-        by_values = -np.eye(agents, dtype=np.float32)[:, None] * batch.acting / (agents * steps)
-        loss = np.vdot(values, by_values)
-        # The critic has taken its step, so its gradient's memory is free.
-        self._central.backward(by_values.reshape(-1, agents), self._gradients[-1])
-        by_actions = [
-            self._central.by_inputs(slice(agent * steps, (agent + 1) * steps), columns[agent])
-            for agent in range(agents)
-        ]
-        for index, members in enumerate(np.split(np.arange(agents), self._edges)):
+        loss, by_actions = _own_values(self._layers, batch, self._by_policy(batch), own)
+        for index, by_own in enumerate(by_actions):
             scores, masks = outputs[index], batch.inputs[index].masks
-            by_own = np.stack([by_actions[each] for each in members], axis=1).reshape(scores.shape)
             if masks.size:
                 soft = _softmax(np.where(masks, scores + gumbels[index], -np.inf))
                 by_scores = soft * (by_own - (soft * by_own).sum(axis=1, keepdims=True))
@@ -179,16 +165,52 @@ class CompiledEngine:
         return loss
 
     def _taken(self, batch: TeamBatch) -> list[np.ndarray]:
-        actions = [
+        return self._of_agents(self._by_policy(batch), batch.acting)
+
+    def _by_policy(self, batch: TeamBatch) -> list[np.ndarray]:
+        return [
             (decisions == np.arange(options)).astype(np.float32) if options else decisions
             for decisions, options in zip(batch.decisions, self._options, strict=True)
         ]
-        return self._of_agents(actions, batch.acting)
 
     def _of_agents(self, actions: list[np.ndarray], acting: np.ndarray) -> list[np.ndarray]:
         by_agent = (rows.reshape(self._steps, -1, rows.shape[1]).swapaxes(0, 1) for rows in actions)
         each = [own for agents in by_agent for own in agents]
         return [own * acting[:, agent, None] for agent, own in enumerate(each)]
+
+
+def _own_values(
+    critic: DenseLayers, batch: TeamBatch, taken: list[np.ndarray], own: list[np.ndarray]
+) -> tuple[Any, list[np.ndarray]]:
+    """The critic's part of `actor_loss`, and its gradient for each policy's `own` actions."""
+    (weight, bias), *later = [[part.detach().numpy() for part in each] for each in critic.terms]
+    (steps, agents), first = batch.acting.shape, batch.context.shape[1]
+    before = batch.context @ weight[:, :first].T + bias
+    changes, parts, place = [], [], 0
+    for old, new in zip(taken, own, strict=True):
+        count, width = len(old) // steps, old.shape[1]
+        acting = batch.acting[:, place : (place := place + count), None]
+        columns = weight[:, first : (first := first + count * width)]
+        before += (old.reshape(steps, count, width) * acting).reshape(steps, -1) @ columns.T
+        change = ((new - old).reshape(steps, count, width) * acting).swapaxes(0, 1)
+        parts.append(columns.reshape(-1, count, width).swapaxes(0, 1))  # [agents, hidden, width]
+        changes.append(change @ parts[-1].swapaxes(1, 2))
+    x, hidden = (np.concatenate(changes) + before).reshape(agents * steps, -1), []
+    for index, (weight, bias) in enumerate(later):
+        hidden.append(np.tanh(x) if critic.activation == "tanh" else np.maximum(x, 0))
+        x = hidden[-1] @ weight.T + bias if index < len(later) - 1 else hidden[-1]
+    last, last_bias = later[-1] if later else (np.eye(agents, dtype=np.float32), np.zeros(agents))
+    by_values = batch.acting.T / np.float32(-agents * steps)
+    by_x = (by_values[:, :, None] * last[:, None]).reshape(x.shape)
+    loss = np.vdot(by_x, x) + last_bias @ by_values.sum(axis=1)
+    for index, each in reversed(list(enumerate(hidden))):
+        by_x *= 1 - each**2 if critic.activation == "tanh" else each > 0
+        by_x = by_x @ later[index - 1][0] if index else by_x
+    by_policy = np.split(by_x.reshape(agents, steps, -1), np.cumsum(list(map(len, parts)))[:-1])
+    return loss, [
+        (rows @ part).swapaxes(0, 1).reshape(-1, part.shape[2])
+        for rows, part in zip(by_policy, parts, strict=True)
+    ]
 
 
 class _Mixing:
@@ -224,7 +246,7 @@ class _Mixing:
 
 def _one_best(scores: np.ndarray, masks: np.ndarray) -> np.ndarray:
     best = np.where(masks, scores, -np.inf).argmax(axis=1)
-    one_hot: np.ndarray = np.eye(scores.shape[1], dtype=np.float32)[best]
+    one_hot: np.ndarray = (best[:, None] == np.arange(scores.shape[1])).astype(np.float32)
     return one_hot
 
 

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from rollyard.algorithms.multi_agent.central_critic import StateScaler
+from rollyard.algorithms.multi_agent.identity import Arrays, Identities
 from rollyard.algorithms.multi_agent.joint.engines import CompiledEngine, Engine, TorchEngine
 from rollyard.algorithms.multi_agent.joint.losses import Central, Networks, TeamBatch
 from rollyard.algorithms.multi_agent.joint.steps import JointRollouts, JointRows, Widths
 from rollyard.algorithms.multi_agent.learners import Layout, ReplayLearner, seed_of_policy
+from rollyard.algorithms.multi_agent.memory import HYPERNETWORK_WIDTH
 from rollyard.algorithms.multi_agent.params import JointParams, MADDPGParams, QMIXParams
 from rollyard.algorithms.multi_agent.rollouts import Rollouts
 from rollyard.algorithms.off_policy.network import ReplayNetwork
@@ -31,13 +33,10 @@ from rollyard.nn.adam import AdamState, CompiledAdam, adam_step
 from rollyard.nn.devices import ONE_LEARNER, facts_of
 from rollyard.nn.normalizers import InputStatistics
 from rollyard.nn.placement import choose_engine
-from rollyard.policy.policy import SingleAgentPolicy
-from rollyard.policy.starting import starting_tensors
 from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
 
 _STATE_FILE, _BUFFER_DIR = "learner.pkl", "replay"
-_HYPERNETWORK_WIDTH = 64
 # As for DQN: a rare reward is not scaled up to more than this.
 _LARGEST_SCALED_RETURN = 10.0
 
@@ -54,7 +53,8 @@ class JointLearner(ReplayLearner):
             for each in (self.online, self.target)
         )
         self.adams = list(map(AdamState.fresh, self._weights))
-        self._rows = JointRows(list(map(_widths_of, policies)), self._agents, layout.state_size)
+        widths = list(map(_widths_of, policies, layout.identities))
+        self._rows = JointRows(widths, layout.identities, layout.state_size)
         self.buffer = ReplayBuffer(
             params.buffer_size,
             params.num_envs,
@@ -101,7 +101,7 @@ class JointLearner(ReplayLearner):
             return 1.0
         return self._return_sizes.scale(self._counts["stored"], _LARGEST_SCALED_RETURN)
 
-    def learn(self, rollouts: list[Rollout], before: int, after: int) -> None:
+    def learn(self, rollouts: list[Rollout], states: np.ndarray, before: int, after: int) -> None:
         params = self.params
         self._store(*rollouts)
         lr = scheduled(params.lr, params.lr_schedule, before / self.experiment.steps)
@@ -129,9 +129,9 @@ class JointLearner(ReplayLearner):
     def facts(self) -> dict[str, str]:
         return {"engine": self._engine_name} | facts_of(self._weights[0].device)
 
-    def start_from(self, index: int, policy: SingleAgentPolicy) -> None:
+    def start_from(self, index: int, tensors: Arrays) -> None:
         network = self.online.policies[index]
-        network.load_exported(starting_tensors(policy, self.experiment.policy))
+        network.load_exported(tensors)
         self.target.policies[index].load_arrays(network.arrays())
         self._input_statistics[index].trust_network()
         self._counts["actors_wait"] = CRITICS_HEAD_START
@@ -178,7 +178,7 @@ class JointLearner(ReplayLearner):
         ]
         context = agents + layout.state_size
         if isinstance(self.params, QMIXParams):
-            sizes = [context, _HYPERNETWORK_WIDTH, (agents + 2) * self.params.mixer_size + 1]
+            sizes = [context, HYPERNETWORK_WIDTH, (agents + 2) * self.params.mixer_size + 1]
         elif self._has_actors:
             each = zip(policies, self._agents, strict=True)
             actions = sum(count * network.decoder.num_outputs for network, count in each)
@@ -239,6 +239,7 @@ class JointLearner(ReplayLearner):
         return found | {"value/loss": loss, "value/q_mean": value, "update/grad_norm": norm}
 
 
-def _widths_of(network: ReplayNetwork) -> Widths:
+def _widths_of(network: ReplayNetwork, identities: Identities) -> Widths:
+    features = network.num_features - identities.frames * identities.width
     pixels = network.settings.frames * network.encoder.num_pixels
-    return Widths(network.num_features, pixels, network.decoder.num_options, network.decoder.size)
+    return Widths(features, pixels, network.decoder.num_options, network.decoder.size)

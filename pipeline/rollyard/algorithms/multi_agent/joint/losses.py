@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import elu
+from torch.nn.functional import elu, linear
 
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.nn.actor_critic import DenseLayers
@@ -111,11 +111,21 @@ def actor_loss(online: Networks, batch: TeamBatch, gumbels: list[Tensor]) -> Ten
             own.append(_one_best(outputs + gumbel, inputs.masks) + soft - soft.detach())
         else:
             own.append(outputs.tanh())
-    taken, values = _taken(online, batch), []
-    for agent, action in enumerate(_of_agents(own, batch.acting)):
-        actions = [*taken[:agent], action, *taken[agent + 1 :]]
-        values.append(online.central.layers(torch.cat([batch.context, *actions], dim=1))[:, agent])
-    loss: Tensor = penalty - (torch.stack(values, dim=1) * batch.acting).mean()
+    taken, layers = _taken(online, batch), online.central.layers
+    (weight, bias), *later = layers.terms
+    # Only an agent's own columns of the first layer see its new action.
+    before = linear(torch.cat([batch.context, *taken], dim=1), weight, bias)
+    columns = weight[:, batch.context.shape[1] :].split([each.shape[1] for each in taken], dim=1)
+    each = zip(_of_agents(own, batch.acting), taken, columns, strict=True)
+    x = before + torch.stack([(new - old) @ part.T for new, old, part in each])
+    activate = torch.tanh if layers.activation == "tanh" else torch.relu
+    for weight, bias in later[:-1]:
+        x = linear(activate(x), weight, bias)
+    if later:  # and only its own row of the last layer gives its value
+        values = torch.einsum("ash,ah->sa", activate(x), later[-1][0]) + later[-1][1]
+    else:
+        values = x.diagonal(dim1=0, dim2=2)
+    loss: Tensor = penalty - (values * batch.acting).mean()
     return loss
 
 

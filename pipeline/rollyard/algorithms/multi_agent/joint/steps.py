@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollyard.algorithms.multi_agent.collector import Record
+from rollyard.algorithms.multi_agent.identity import Identities
 from rollyard.algorithms.multi_agent.joint.losses import TeamBatch
+from rollyard.algorithms.multi_agent.states import StateTable
 from rollyard.algorithms.off_policy.replay import Minibatch
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.sampling.collector import tally
@@ -29,7 +31,7 @@ class JointRollouts:
         self._gamma, self._is_common = gamma, is_common
         self._sums = np.zeros((0, 3))  # as in a `Collector`
 
-    def of(self, record: Record) -> Rollout:
+    def of(self, record: Record, states: StateTable) -> Rollout:
         steps, envs = record.ended.shape
         truncated = record.ended & record.truncated.any(axis=1)
         inputs = self._joined(
@@ -94,7 +96,8 @@ class Widths(NamedTuple):
 class JointRows:
     """Where each policy's part of a row lies."""
 
-    def __init__(self, widths: list[Widths], agents: list[int], state_size: int) -> None:
+    def __init__(self, widths: list[Widths], identities: list[Identities], state_size: int) -> None:
+        self._identities, agents = identities, [len(each.codes) for each in identities]
         self._agents, self.num_agents = agents, sum(agents)
         totals = [
             [count * width for width in own] for own, count in zip(widths, agents, strict=True)
@@ -113,7 +116,9 @@ class JointRows:
     def inputs_of(self, joint: Inputs, index: int) -> Inputs:
         """That policy's, with a row for each of its agents in each of the `joint` rows."""
         features, pixels, masks = (self._part(joint[part], part, index) for part in range(3))
-        return Inputs(features, pixels, masks, np.zeros((len(features), 0), np.float32))
+        inputs = Inputs(features, pixels, masks, np.zeros((len(features), 0), np.float32))
+        agents = np.arange(len(features)) % self._agents[index]
+        return self._identities[index].added_to(inputs, agents)
 
     def acting_in(self, joint: Inputs) -> np.ndarray:
         return joint.features[:, self._flags]
