@@ -74,6 +74,7 @@ def test_what_an_agent_is_paid_after_it_left_goes_to_its_last_decision(is_cut, l
     assert steps[steps["agent"] == "author"]["reward"].tolist() == [10]
 
 
+@pytest.mark.slow
 def test_agents_with_new_names_train_and_are_scored_and_deployed_by_the_agent():
     result = trained("tests.staff:clinic")
     assert result._folder.experiment().agents.seats == {"nurse": 1, "patient-*": 6}
@@ -86,11 +87,12 @@ def test_agents_with_new_names_train_and_are_scored_and_deployed_by_the_agent():
     assert score.agent_return_means == {"nurse": 7} | {f"patient-{i}": 2 for i in range(4)}
 
 
+@pytest.mark.slow
 def test_rivals_with_new_names_are_scored_from_each_seat():
-    score = rollyard.evaluate(games.low, env="tests.staff:auction", episodes=8)
+    score = trained("tests.staff:auction", steps=1024).score
     assert list(score.agent_return_means) == ["bidder_0", "bidder_1"]
-    assert (score.wins, score.return_mean) == (0, -score.losses / 8)
-    assert score.losses
+    assert (score.losses, score.return_mean) == (0, pytest.approx(score.wins / 20))
+    assert score.wins >= 8
 
 
 def test_too_few_seats_name_the_setting():
@@ -99,6 +101,7 @@ def test_too_few_seats_name_the_setting():
         assert message in survey(source).breaches[0].text
 
 
+@pytest.mark.slow
 def test_the_keys_of_the_spaces_name_the_agents():
     result = trained("tests.staff:numbered_spaces", steps=1024)
     assert result.agent_return_means == {"7": 1, "10": 3}

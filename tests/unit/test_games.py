@@ -166,6 +166,7 @@ def test_random_play_shows_who_competes(env, settings, sides):
     assert from_yaml(to_yaml(found.experiment), "stored") == found.experiment
 
 
+@pytest.mark.slow
 def test_a_rare_zero_sum_reward_shows_rivals_or_else_the_sides_are_asked_for():
     assert check("Lock").experiment.agents.sides == []
     unreachable = {"code": [0, 3, 1, 2] * 3}
@@ -173,6 +174,12 @@ def test_a_rare_zero_sum_reward_shows_rivals_or_else_the_sides_are_asked_for():
         check("Lock", env_config=unreachable)
     found = check("Lock", env_config=unreachable, agents={"self_play": "latest"})
     assert found.experiment.agents.sides == []
+
+
+def test_play_that_the_clock_cuts_short_does_not_make_a_team(monkeypatch):
+    monkeypatch.setattr("rollyard.tasks.multi_agent.sides._MOST_SECONDS", 0)
+    with pytest.raises(InputError, match=r"agents\.sides: this env is too slow"):
+        check("Lock")
 
 
 @pytest.mark.parametrize(

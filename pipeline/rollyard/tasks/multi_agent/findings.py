@@ -47,9 +47,11 @@ def _sides_by(evidence: Evidence, experiment: Experiment, source: GameSource) ->
     is_moot = len(trained) == 1 or (is_known_to_compete and len(evidence.agents) == 2)
     if evidence.relations.rivals.any() or is_moot or not (unknown := evidence.in_doubt(trained)):
         return sides
+    cause = f"random play seldom or never changed the rewards of {', '.join(unknown):.200}"
+    if evidence.is_too_short:
+        cause = "this env is too slow for enough random play"
     raise InputError(
-        f"agents.sides: random play seldom or never changed the rewards of "
-        f"{', '.join(unknown):.200}, so nothing shows who competes, and the score depends on that. "
+        f"agents.sides: {cause}, so nothing shows who competes, and the score depends on that. "
         "Set it to [['*']] for one team, to [] if each plays for itself, or to a list of patterns "
         "for each side, such as [['red_*'], ['blue_*']]."
     )

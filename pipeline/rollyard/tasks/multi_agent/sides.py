@@ -4,14 +4,14 @@ Each seed is played twice, so that what differs is the actions and not the env's
 are allies if the one tends to get more where the other does, and rivals if it then gets less.
 That is counted for each round, and for each episode's return.
 
-In part of the play each agent keeps to its choice for a while. That reaches rewards which take
-the same action many times, and which fresh random choices almost never meet.
+If that shows no rivals, each agent then keeps to its choice for a while. That reaches rewards
+which take the same action many times, and which fresh random choices almost never meet.
 """
 
 import math
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +20,9 @@ from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.policy.team import stem_of
 from rollyard.seeds import Draws, generator
 
-# In a round each agent acts at most once. The limits are for each of the two ways to play.
-_ROUNDS_AT_ONCE, _MOST_ROUNDS, _MOST_SECONDS = 500, 6000, 30
+# In a round each agent acts at most once. The rounds are for each of the two ways to play.
+_ROUNDS_AT_ONCE, _MOST_ROUNDS = 500, 6000
+_MOST_SECONDS, _MOST_WAITING_SECONDS = 45, 120
 _LEAST_STEADY_ROUNDS = 1500  # where the sides are still unclear, and every reward has been seen
 _LONGEST_EPISODE = 1000
 _BLOCK = 20  # rounds, after which rewards are taken to have forgotten their course
@@ -45,6 +46,7 @@ class Evidence:
     agents: list[str]
     relations: Relations
     rounds_played: np.ndarray  # by each agent
+    is_too_short: bool = False  # the time ran out before the rounds of fresh choices did
 
     @property
     def has_seen_rewards(self) -> bool:
@@ -57,6 +59,8 @@ class Evidence:
 
     def in_doubt(self, agents: list[str]) -> list[str]:
         """Those of `agents` whose rewards have not shown that they have no rival."""
+        if self.is_too_short:
+            return agents
         allies, _, same, varied = self.relations
         others = ~np.eye(len(varied), dtype=bool)
         has_allies = ((allies | same) & others).any(axis=1) & (varied > 0)
@@ -99,33 +103,40 @@ def as_patterns(sides: list[list[str]]) -> list[list[str]]:
 def watch_random_play(envs: GameBatch, agents: list[str]) -> Evidence:
     """`envs` is a batch of one, and `agents` are in the env's order."""
     # The envs are seeded 0, 1, 2 and so on, and the players must not draw what they draw.
-    rng, deadline = generator(0, Draws.OPPONENTS), time.monotonic() + _MOST_SECONDS
+    rng, is_late = generator(0, Draws.OPPONENTS), _timer()
     stems = np.array(list(map(stem_of, agents)))
     are_namesakes = (stems[:, None] == stems) & (len(set(stems)) > 1)
     places, acted = [envs.places[agent] for agent in agents], np.zeros(len(agents), np.int64)
-    fresh, steady, rounds = list[np.ndarray](), list[np.ndarray](), [0, 0]
-    goals, is_in_doubt = [0, 0], True
-    while True:
-        goals[0] = rounds[0] + _ROUNDS_AT_ONCE
-        if goals[1] < _LEAST_STEADY_ROUNDS or is_in_doubt:
-            goals[1] = goals[0]
-        for index, pairs in enumerate((fresh, steady)):
-            while rounds[index] < goals[index] and not (fresh and time.monotonic() > deadline):
-                rate = _CHANGE_RATES[len(steady) % len(_CHANGE_RATES)] if index else 1.0
-                seed = len(fresh) + len(steady)
-                both = [_random_episode(envs, seed, rate, rng, deadline, acted) for _ in range(2)]
-                pairs.append(pair := np.zeros((2, max(map(len, both)), len(agents))))
-                for row, rewards in zip(pair, both, strict=True):
-                    row[: len(rewards)] = rewards[:, places]
-                rounds[index] += sum(map(len, both))
-        evidence = Evidence(agents, relations := relations_in(fresh, steady), acted[places])
-        is_clear = (
-            relations.allies | relations.rivals | (relations.same & evidence.has_seen_rewards)
-        )
-        is_done = (is_clear | are_namesakes).all() or rounds[0] >= _MOST_ROUNDS
-        if is_done or time.monotonic() > deadline:
-            return evidence
-        is_in_doubt = bool(evidence.in_doubt(agents))
+    fresh, steady = list[np.ndarray](), list[np.ndarray]()
+    for pairs, rates in ((fresh, (1.0,)), (steady, _CHANGE_RATES)):
+        rounds = judged = 0
+        while judged < _MOST_ROUNDS:
+            rate, seed = rates[len(pairs) % len(rates)], len(fresh) + len(steady)
+            both = [_random_episode(envs, seed, rate, rng, is_late, acted) for _ in range(2)]
+            pairs.append(pair := np.zeros((2, max(map(len, both)), len(agents))))
+            for row, rewards in zip(pair, both, strict=True):
+                row[: len(rewards)] = rewards[:, places]
+            rounds += sum(map(len, both))
+            if rounds < judged + _ROUNDS_AT_ONCE and not is_late():
+                continue
+            judged, relations = rounds, relations_in(fresh, steady)
+            evidence = Evidence(agents, relations, acted[places])
+            is_same = relations.same & evidence.has_seen_rewards
+            if (relations.allies | relations.rivals | is_same | are_namesakes).all():
+                return evidence
+            if is_late():
+                return replace(evidence, is_too_short=not steady and rounds < _MOST_ROUNDS)
+            if steady and rounds >= _LEAST_STEADY_ROUNDS and not evidence.in_doubt(agents):
+                return evidence
+        if relations.rivals.any():
+            break
+    return evidence
+
+
+def _timer() -> Callable[[], bool]:
+    """It counts processor time, so that a busy machine finds what an idle one does."""
+    worked, waited = time.thread_time() + _MOST_SECONDS, time.monotonic() + _MOST_WAITING_SECONDS
+    return lambda: time.thread_time() > worked or time.monotonic() > waited
 
 
 def _random_episode(
@@ -133,7 +144,7 @@ def _random_episode(
     seed: int,
     change_rate: float,
     rng: np.random.Generator,
-    deadline: float,
+    is_late: Callable[[], bool],
     acted: np.ndarray,
 ) -> np.ndarray:
     """Its [rounds, agents] rewards. It adds each agent's decisions to `acted`."""
@@ -154,7 +165,7 @@ def _random_episode(
             values[:] = decoder.to_values(decoder.best_decisions(own, inputs.masks))
         envs.step()
         rounds[-1] += envs.rewards[:, 0]
-        if envs.finished or time.monotonic() > deadline:
+        if envs.finished or is_late():
             break
     return np.array(rounds)
 
