@@ -81,9 +81,10 @@ _REPLAY = {"steps": 2048, "params.updates_per_step": 0.01}
 CASES = {
     # Two rollouts. The target ends an update after one epoch, which takes the memory of all ten.
     "mappo": Case("Swarm", (3, 30, 100, 300), {"steps": 4096, "params.target_kl": 1e-12}, 1),
-    # Where all the memory is linear, subtracting the tiny run's leaves a ratio of 11 and not 10.
-    "qmix": Case("Swarm", (3, 30, 300), _REPLAY, 1.25),
-    "maddpg": Case("Swarm", (3, 30, 300), _REPLAY, 1.25),
+    # These have almost no fixed cost, so they need some allowance for noise.
+    # What 30 agents add is too little to divide by.
+    "qmix": Case("Swarm", (3, 100, 300), _REPLAY, 1.25),
+    "maddpg": Case("Swarm", (3, 100, 300), _REPLAY, 1.25),
     "muzero": Case("Catalogue", (10, 1000, 10_000), _REPLAY, 1.25),
 }
 

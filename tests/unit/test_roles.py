@@ -18,13 +18,14 @@ from tests.unit.test_games import roster_of
 from tests.unit.test_teams import PARAMS, REPEAT, trained
 
 DOCKS, TRUCKS = "tests.games:Docks", ["truck_1", "truck_2", "truck_3"]
+ONE_TEAM = {"sides": ["*"]}
 
 
 @pytest.mark.parametrize("algorithm", PARAMS)
 def test_like_agents_learn_different_roles(algorithm):
     # With three trucks MADDPG can settle for two docks, even if each has a policy of its own.
     count = 2 if algorithm == "maddpg" else 3
-    settings = {"agents": {}, "params": PARAMS[algorithm], "env_config.count": count}
+    settings = {"agents": ONE_TEAM, "params": PARAMS[algorithm], "env_config.count": count}
     with trainer_of(DOCKS, algorithm, steps=2048, **settings) as trainer:
         trainer.train_until(2048)
         team = trainer.export_policy()
@@ -32,6 +33,18 @@ def test_like_agents_learn_different_roles(algorithm):
     assert len(set(team.act(dict.fromkeys(TRUCKS[:count], (0,))).values())) == count
 
 
+@pytest.mark.slow
+def test_rivals_that_share_a_policy_start_alike_and_learn_apart():
+    with trainer_of("tests.games:Tug", "ppo", agents={"sides": []}, steps=30_000) as trainer:
+        team = trainer.export_policy()
+        one, other = (team.for_agent(each)._network.tensors for each in team.agents)
+        assert np.array_equal(one["layers.0.bias"], other["layers.0.bias"])
+        trainer.train_until(30_000)
+        actions = trainer.export_policy().act({"puller_0": [0], "puller_1": [0]})
+    assert actions == {"puller_0": 0, "puller_1": 1}
+
+
+@pytest.mark.slow
 def test_a_role_is_saved_exported_and_taken_by_a_further_agent(tmp_path):
     result = trained(DOCKS, **{"evaluation.scenarios": {"busy": {"count": 5}}})
     assert (result.score.return_mean, result.score.scenarios["busy"].return_mean) == (1, 1)
@@ -74,7 +87,7 @@ def outputs_in_training(trainer, shown):
 def test_an_exported_team_and_a_run_that_starts_from_it_equal_the_trained_network(
     algorithm, count, policy, params, tmp_path
 ):
-    settings = {"agents": {}, "policy": policy, "env_config.count": count}
+    settings = {"agents": ONE_TEAM, "policy": policy, "env_config.count": count}
     settings["params"], shown = PARAMS[algorithm] | params, [0, 2, 1]
     with trainer_of(REPEAT, algorithm, **settings) as trainer:
         trainer.train_until(1)

@@ -61,6 +61,13 @@ class Identities(NamedTuple):
 
         return wider if self.width else kind
 
+    def start_alike(self, network: Network) -> None:
+        """Zero the code's weights, so that what one rival discovers serves the others at first."""
+        _, in_embedding = self._columns(network)
+        for name, tensor in network.state_dict().items():
+            if name in _READERS:
+                tensor[:, in_embedding] = 0
+
     def fold(self, network: Network, plain: Network) -> Arrays:
         """Give `plain`, which takes no code, the weights of `network` as it plays the first agent.
 

@@ -54,11 +54,6 @@ class Layout(NamedTuple):
     state_size: int
     identities: list[Identities]
 
-    def has_teammates(self, index: int) -> bool:
-        """Whether that policy plays several agents of one side."""
-        agents = set(list(self.roster.policies.values())[index])
-        return any(len(agents.intersection(side)) > 1 for side in self.roster.sides)
-
     def without_identities(self) -> "Layout":
         blank = [each._replace(codes=each.codes[:, :0]) for each in self.identities]
         return self._replace(identities=blank)
@@ -89,7 +84,7 @@ class Learner(abc.ABC):
         params: Any = experiment.params
         settings = params.gamma, params.clip_rewards or math.inf, layout.state_size > 0
         each = enumerate(zip(layout.places, layout.identities, strict=True))
-        return [AgentRollouts(index, *parts, *settings) for index, parts in each]
+        return [AgentRollouts(index, at, codes, *settings) for index, (at, codes) in each]
 
     @abc.abstractmethod
     def learn(self, rollouts: list[Rollout], states: np.ndarray, before: int, after: int) -> None:
@@ -167,8 +162,11 @@ class IndependentPPO(Learner):
             return ActorCritic(*parts, rng=rng)  # type: ignore[misc]
 
         network = _built(kind, experiment, layout, index)
-        if layout.identities[index].width and layout.has_teammates(index):
+        identities, agents = layout.identities[index], list(layout.roster.policies.values())[index]
+        if identities.width and layout.roster.has_teammates(agents):
             network.actor.linears[-1].weight.data[: network.decoder.num_options] *= _FIRST_LEANING
+        elif identities.width:
+            identities.start_alike(network)
         return network
 
     @classmethod

@@ -15,6 +15,9 @@ from rollyard.policy.team import stem_of
 
 # It holds the binary number of any agent that an env may have.
 _LONGEST_CODE = 10
+# Rivals' codes are faint, so that they learn alike faster than they learn to differ. Otherwise the
+# first to find a rare win keeps it to itself, and the other never learns it.
+_OF_RIVALS = 0.01
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,15 @@ class Roster:
         """[agents, width]: a policy's roles, one-hot if they are few and otherwise in binary."""
         roles = np.array([self.roles.get(agent, 0) for agent in agents])[:, None]
         if (count := roles.max() + 1) > _LONGEST_CODE:
-            return (roles >> np.arange(_LONGEST_CODE) & 1).astype(np.float32)
-        return (roles == np.arange(count if count > 1 else 0)).astype(np.float32)
+            codes = roles >> np.arange(_LONGEST_CODE) & 1
+        else:
+            codes = roles == np.arange(count if count > 1 else 0)
+        return np.asarray(codes * (1 if self.has_teammates(agents) else _OF_RIVALS), np.float32)
+
+    def has_teammates(self, agents: list[str]) -> bool:
+        """Whether any two of them are on one side."""
+        among = set(agents)
+        return any(len(among.intersection(side)) > 1 for side in self.sides)
 
     @property
     def trained(self) -> list[str]:
