@@ -6,6 +6,7 @@ import random
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 MODULE_RNG = np.random.default_rng(3)
 
@@ -212,3 +213,28 @@ def scaled_in_workers(num_envs=2):
         return gymnasium.wrappers.ClipReward(gymnasium.wrappers.NormalizeReward(env), -10, 10)
 
     return gymnasium.vector.AsyncVectorEnv([make] * num_envs)
+
+
+class Partners(ParallelEnv):
+    """Two agents in one of these markets, as a PettingZoo Parallel env. Both get their mean pay."""
+
+    metadata, possible_agents = {}, ["buyer", "seller"]
+
+    def __init__(self, market, **settings):
+        self.market, self.steps = globals()[market](**settings), 0
+
+    def observation_space(self, agent):
+        return self.market.observation_space
+
+    def action_space(self, agent):
+        return self.market.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return [dict.fromkeys(self.agents, each) for each in self.market.reset(seed=seed)]
+
+    def step(self, actions):
+        self.steps += 1
+        *outcome, _ = self.market.step(sum(actions.values()) / 2)
+        self.agents = [] if outcome[2] else self.agents
+        return [dict.fromkeys(actions, each) for each in (*outcome, {"steps": self.steps})]

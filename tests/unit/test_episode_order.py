@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import random
 
 import numpy as np
@@ -13,6 +14,7 @@ from rollyard.core.errors import InputError
 from rollyard.environment import episode_order
 from rollyard.environment.episode_order import DecidedBy, EpisodeOrder
 from rollyard.environment.generators import seeded_reset
+from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
 from rollyard.policy.rules import Rule
 from rollyard.reports.statistics import mean_interval
@@ -202,3 +204,41 @@ def test_running_statistics_of_the_users_own_are_refused(env, wrappers, blamed, 
     experiment = experiment_of(f"tests.orders:{env}", wrappers=wrappers)
     kept = checked(experiment, has_trained=True)  # a stored run can still be resumed
     assert "a used copy" in json.dumps(kept.notices)
+
+
+def of_partners(market, **settings):
+    config, agents = {"market": market} | settings.pop("env_config", {}), {"sides": [["*"]]}
+    return experiment_of("tests.orders:Partners", env_config=config, agents=agents, **settings)
+
+
+@pytest.mark.parametrize("market", ["SeedsItself", "DrawsGlobally", "Cycles", "CyclesBySteps"])
+def test_a_team_meets_distinct_episodes_too(market):
+    task = of_partners(market, evaluation={"episodes": 40}, env_config={"noise": 0.01}).task()
+    first, again = (task.score_rule(Rule(RULE)) for _ in range(2))
+    assert first.table["return"].nunique() == 40
+    assert first.table["return"].tolist() == again.table["return"].tolist()
+    if "Cycles" in market:
+        assert first.return_mean == pytest.approx(orders.Cycles().true_mean(), abs=0.01)
+
+
+def test_a_team_is_not_cut_in_a_game_that_ends_by_itself(monkeypatch):
+    monkeypatch.setattr(scoring_envs, "DEFAULT_MAX_STEPS", 10)
+    experiment = of_partners("Honours", env_config={"length": 70, "spread": 0.0})
+    assert experiment.task().score_rule(Rule(RULE)).return_mean == 350
+
+
+def test_games_in_training_are_spread_over_their_cycle_and_keep_their_counts():
+    source = GameSource.of(checked(of_partners("Cycles")).experiment)
+    first, second = (source.plain_batch(source.game(), 4) for _ in range(2))
+    for envs in (first, second):
+        source.prepare_for_training(envs)
+    first.reset(range(4))
+    data = first.env.market.data.tolist()
+    assert (
+        np.diff([data.index(game.env.market.level) for game in first.games]).tolist() == [-10] * 3
+    )
+    for _ in range(7):
+        first.step()
+    second.set_state(pickle.loads(pickle.dumps(first.get_state())))
+    assert [game.env.steps for game in second.games] == [7] * 4
+    assert second.env.market.level == first.env.market.level

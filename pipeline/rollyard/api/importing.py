@@ -57,7 +57,8 @@ def _settings(file: Path, env: str, output: Path, algorithm: str | None) -> list
 
 def _model(file: Path, env: str, output: Path, statistics: Path | None) -> Imported:
     from rollyard.environment.loading import normalizing_wrappers as normalizing
-    from rollyard.environment.source import EnvSource, users_code
+    from rollyard.environment.recipe import users_code
+    from rollyard.environment.source import EnvSource
     from rollyard.policy.sb3_models import import_model
 
     experiment = resolve(env).experiment

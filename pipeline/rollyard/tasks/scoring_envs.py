@@ -119,18 +119,18 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
     def play(
         self,
         seeds: Sequence[int],
-        play: Callable[[Batch, Sequence[int], int], Result],
+        play: Callable[[Batch, int], Result],
         cut_in: Callable[[Result], np.ndarray],
         length_of: Callable[[Batch, int], int | None],
     ) -> Result:
-        """`play(envs, seeds, step bound)`, which is repeated if it proves to have been unfair.
+        """`play(envs, step bound)` plays the seeds, and is repeated if it proves unfair.
 
         `cut_in` says which episodes met the bound. `length_of` plays one seed with the same player
         for up to `LONGEST_EPISODE` steps, and gives None if that episode does not end.
         """
         while True:
             with self.for_a_player() as envs:
-                result = play(envs, seeds, self.step_bound)
+                result = play(envs, self.step_bound)
                 is_worn = self._is_worn()
             if is_worn:
                 self._needs_new_copies, self._witness = True, None

@@ -14,7 +14,7 @@ import numpy as np
 
 from rollyard.core.errors import InputError, user_traceback
 from rollyard.environment.loading.references import find_factory
-from rollyard.environment.source import EnvRecipe, missing_dependency
+from rollyard.environment.recipe import EnvRecipe, missing_dependency
 
 MAX_FRAMES = 2000
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9", ".gif": None}

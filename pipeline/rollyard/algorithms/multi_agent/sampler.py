@@ -48,6 +48,7 @@ class Sampler:
         batch_of = source.plain_batch if has_rules else source.fastest_batch
         self._envs: GameBatch = batch_of(game, len(envs), roster.groups, spec.needs_state)
         try:
+            source.prepare_for_training(self._envs)
             groups, learner = self._envs.groups[: len(roster.policies)], spec.learner_class()
             self._layout = layout = Layout(
                 roster,

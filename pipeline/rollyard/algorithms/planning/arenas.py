@@ -83,7 +83,8 @@ def arena_for(experiment: Experiment) -> Arena:
     compiled = compiled_version(game.env)
     arena: Arena
     if compiled is None or game.time_limit or experiment.info_metrics:
-        arena = PythonDuels(source.plain_batch(game, size, [list(game.spaces)]))
+        source.prepare_for_training(games := source.plain_batch(game, size, [list(game.spaces)]))
+        arena = PythonDuels(games)
     else:
         close_env(game)
         arena = CompiledDuels(game, compiled)

@@ -112,7 +112,7 @@ class Raw(NamedTuple):
 class Saver(Protocol):
     def get_state(self) -> dict[str, Any]: ...
 
-    def set_state(self, state: dict[str, Any]) -> bool: ...
+    def set_state(self, state: dict[str, Any], report: EnvReport) -> bool: ...
 
 
 class EnvBatch(abc.ABC):
@@ -201,7 +201,7 @@ class EnvBatch(abc.ABC):
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """Continue the episodes of `get_state`. False if that is not possible."""
-        return self.saver is not None and self.saver.set_state(state)
+        return self.saver is not None and self.saver.set_state(state, self.report)
 
     @property
     def made_envs(self) -> Sequence[Any]:

@@ -19,6 +19,7 @@ from rollyard.core.errors import RollyardError
 from rollyard.core.pickles import require_nested
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.loading.normalizing_wrappers import layers_of
+from rollyard.environment.report import EnvReport
 from rollyard.seeds import Episodes, global_generators_seeded
 
 _LARGEST_STATE = 2**28  # bytes
@@ -56,7 +57,7 @@ class _Unpickler(pickle.Unpickler):
         return vars(self._layers[layer])[name[0]] if name else self._layers[layer]
 
 
-class SavedEnv:
+class _SavedEnv:
     """Make it before the env's first reset."""
 
     def __init__(self, env: Any, digests: dict[int, int | None]) -> None:
@@ -82,10 +83,7 @@ class SavedEnv:
         return file.getvalue()
 
     def read(self, content: bytes) -> dict[Place, Any]:
-        try:
-            return dict(_Unpickler(content, self._layers).load())
-        except Exception as error:
-            raise _NotSavedError(f"they do not fit the env's code ({error!r:.200})") from None
+        return _read(content, self._layers)
 
     def restore(self, changed: dict[Place, Any]) -> None:
         for (layer, name), value in changed.items():
@@ -108,22 +106,20 @@ class SavedEnv:
         return digests[id(value)]
 
 
-class BatchSaver:
-    """`new_batch` gives a batch of a new copy. `settings` stands for all that made the copies."""
+class SavedAttributes:
+    """Those of all copies. `settings` stands for everything that the copies were made with."""
 
-    def __init__(self, envs: EnvBatch, new_batch: Callable[[], EnvBatch], settings: str) -> None:
+    def __init__(self, envs: Sequence[Any], settings: str) -> None:
         digests: dict[int, int | None] = {}
-        self._batch, self._new_batch, self._settings = envs, new_batch, settings
-        self._envs = [SavedEnv(env, digests) for env in envs.made_envs]
+        self._envs, self._settings = [_SavedEnv(env, digests) for env in envs], settings
 
     def get_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"settings": self._settings}
         try:
-            return state | self._saved()
+            return {"settings": self._settings} | self._saved()
         except _NotSavedError as reason:
-            return state | {"reason": str(reason)}
+            return {"settings": self._settings, "reason": str(reason)}
 
-    def set_state(self, state: dict[str, Any]) -> bool:
+    def set_state(self, state: dict[str, Any], report: EnvReport) -> bool:
         if state.get("settings") != self._settings:  # as in the next stage of a curriculum
             return False
         try:
@@ -132,7 +128,7 @@ class BatchSaver:
             self._require_faithful_copy()
             self._restore(state)
         except _NotSavedError as reason:
-            self._batch.report.note("env state", STARTS_ANEW.format(reason))
+            report.note("env state", STARTS_ANEW.format(reason))
             return False
         return True
 
@@ -142,24 +138,39 @@ class BatchSaver:
             envs.append(env.save(digests))
             if len(envs[-1]) * len(self._envs) > _LARGEST_STATE:
                 raise _NotSavedError(f"they would take more than {_LARGEST_STATE >> 20} MiB of it")
-        generators = random.getstate(), np.random.get_state()  # noqa: NPY002
-        try:
-            batch = cloudpickle.dumps(self._batch.latest_step())
-        except Exception as error:
-            raise _NotSavedError(f"a step's info cannot be pickled ({error!s:.200})") from None
-        return {"envs": envs, "batch": batch, "generators": generators}
+        return {"envs": envs, "generators": (random.getstate(), np.random.get_state())}  # noqa: NPY002
 
     def _restore(self, state: dict[str, Any]) -> None:
         if len(state["envs"]) != len(self._envs):
             raise _NotSavedError("their number has changed")
-        changes = [
-            env.read(content) for env, content in zip(self._envs, state["envs"], strict=True)
-        ]
+        changes = [env.read(each) for env, each in zip(self._envs, state["envs"], strict=True)]
         for env, changed in zip(self._envs, changes, strict=True):
             env.restore(changed)
-        self._batch.set_latest_step(pickle.loads(require_nested(state["batch"])))
         random.setstate(state["generators"][0])
         np.random.set_state(state["generators"][1])  # noqa: NPY002
+
+    def _require_faithful_copy(self) -> None:
+        """Copies that are reset after they are restored need no such proof."""
+
+
+class BatchSaver(SavedAttributes):
+    """It also saves the episodes in flight. `new_batch` gives a batch of one new copy."""
+
+    def __init__(self, envs: EnvBatch, new_batch: Callable[[], EnvBatch], settings: str) -> None:
+        super().__init__(envs.made_envs, settings)
+        self._batch, self._new_batch = envs, new_batch
+
+    def _saved(self) -> dict[str, Any]:
+        try:
+            batch = cloudpickle.dumps(self._batch.latest_step())
+        except Exception as error:
+            raise _NotSavedError(f"a step's info cannot be pickled ({error!s:.200})") from None
+        return super()._saved() | {"batch": batch}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        latest_step = _read(state["batch"], [])
+        super()._restore(state)
+        self._batch.set_latest_step(latest_step)
 
     def _require_faithful_copy(self) -> None:
         """Native code may hold state that no attribute shows. So two new copies try it out."""
@@ -177,6 +188,13 @@ class BatchSaver:
             is_faithful = False
         if not is_faithful:
             raise _NotSavedError("a restored copy does not go on as the original does")
+
+
+def _read(content: bytes, layers: list[Any]) -> dict[Any, Any]:
+    try:
+        return dict(_Unpickler(content, layers).load())
+    except Exception as error:
+        raise _NotSavedError(f"they do not fit the env's code ({error!r:.200})") from None
 
 
 def _steps_of(envs: EnvBatch) -> Sequence[bytes]:

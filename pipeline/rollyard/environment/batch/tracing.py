@@ -91,8 +91,22 @@ def order_of(
     return EpisodeOrder(DecidedBy.PAST)  # such as an env that has run out of data
 
 
-def spread_over_cycle(envs: EnvBatch, order: EpisodeOrder, worker: int) -> None:
+def step_at_random(envs: EnvBatch, rng: np.random.Generator, running: np.ndarray) -> np.ndarray:
+    """Returns the copies whose episodes have ended."""
+    envs.step(envs.random_values(rng), running)
+    ended: np.ndarray = envs.terminated | envs.truncated
+    return ended
+
+
+def spread_over_cycle(
+    envs: Any,
+    order: EpisodeOrder,
+    worker: int,
+    step: Callable[[Any, np.random.Generator, np.ndarray], np.ndarray] = step_at_random,
+) -> None:
     """Give each new copy another part of the cycle. Otherwise all would train on its beginning."""
+    if order.decided_by is not DecidedBy.CYCLE or envs.kind != "python":
+        return
     share, rng = order.length / envs.size, np.random.default_rng(worker)
     # Falling, since a batch can reset only its first copies.
     skips = ((np.arange(envs.size)[::-1] + rng.random()) * share).astype(int)
@@ -100,8 +114,6 @@ def spread_over_cycle(envs: EnvBatch, order: EpisodeOrder, worker: int) -> None:
         running = skips > skipped
         envs.reset(range(np.count_nonzero(running)))
         for _ in range(order.steps_to_skip):
-            envs.step(envs.random_values(rng), running)
-            running = running & ~(envs.terminated | envs.truncated)
-            if not running.any():
+            if not (running := running & ~step(envs, rng, running)).any():
                 break
     envs.take_report()  # none of this was training

@@ -5,18 +5,26 @@ from functools import partial
 
 import gymnasium
 
-from rollyard.core.records import Refusal
+from rollyard.config.changes import changed
+from rollyard.core.records import Checked, Refusal
 from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.batch.tracing import difference_in, trace
 from rollyard.environment.episode_order import DecidedBy, EpisodeOrder
 from rollyard.environment.loading.normalizing_wrappers import layers_of
+from rollyard.environment.recipe import EnvRecipe
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes, global_generators_seeded
 
 _STEPS = 200
 
 
-def order_notices(source: EnvSource, order: EpisodeOrder) -> dict[str, str]:
+def note_order(found: Checked, source: EnvRecipe, order: EpisodeOrder) -> None:
+    found.notices |= _notices(source, order)
+    if order.decided_by is DecidedBy.CYCLE:
+        found.experiment = changed(found.experiment, {"resources.env_has_cycle": True}, "env")
+
+
+def _notices(source: EnvRecipe, order: EpisodeOrder) -> dict[str, str]:
     if order.decided_by is DecidedBy.CYCLE:
         return {
             "episode order": f"The env walks through a cycle of {order.length:,} episodes, "
@@ -42,9 +50,9 @@ def order_notices(source: EnvSource, order: EpisodeOrder) -> dict[str, str]:
     }
 
 
-def _wrapper_that_remembers(source: EnvSource) -> str | None:
+def _wrapper_that_remembers(source: EnvRecipe) -> str | None:
     """A wrapper that only transforms observations or rewards, around an env that does repeat."""
-    if source.is_isolated:
+    if not isinstance(source, EnvSource) or source.is_isolated:
         return None
     reading = source.for_whole_episodes().batch_reading
 

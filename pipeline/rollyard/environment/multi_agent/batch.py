@@ -61,6 +61,7 @@ class GameBatch(abc.ABC):
 
     kind: str
     env: Any = None  # the first copy, in its wrappers
+    before_reset: Callable[[Sequence[int]], None] | None = None  # it is given the seeds
     pays_late = False  # whether an agent has been given a reward after its end
 
     def __init__(
@@ -97,6 +98,8 @@ class GameBatch(abc.ABC):
 
     def reset(self, seeds: Sequence[int]) -> None:
         """Start an episode in at least the first `len(seeds)` envs."""
+        if self.before_reset is not None:
+            self.before_reset(seeds)
         self._start_counting(self.everyone)
         self.rewards[:], self.finished = 0, []
         self._guarded(self._reset, seeds)

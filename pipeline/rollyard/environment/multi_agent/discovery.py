@@ -88,7 +88,7 @@ def find_respawning(envs: PythonGames) -> bool | None:
     came_back_alone, game.respawns = bool(game.respawns), True
     all_ended = went_on = False
     emptied: list[bool] = []
-    envs.before_reset = lambda: emptied.append(not game.env.agents)
+    envs.at_last_step = lambda: emptied.append(not game.env.agents)
     with contextlib.suppress(RunError):  # an env need not take a step after its end
         for _ in _random_steps(envs, _STEPS_TO_AN_END):
             if emptied:

@@ -61,6 +61,10 @@ class Game(abc.ABC):
     def metadata(self) -> Mapping[str, Any]:
         return getattr(self.env, "metadata", None) or {}
 
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
     def reset(self, seed: int) -> Turn:
         turn = self._reset(seed)
         if turn.is_over:
@@ -87,7 +91,7 @@ class Game(abc.ABC):
 
     def state(self) -> np.ndarray | None:
         """The env's own `state()` as flat numbers, if it has one."""
-        own = getattr(getattr(self.env, "unwrapped", self.env), "state", None)
+        own = getattr(self.unwrapped, "state", None)
         is_own = callable(own) and getattr(own, "__module__", None) != "pettingzoo.utils.env"
         try:
             state = self.env.state()

@@ -9,6 +9,8 @@ import numpy as np
 
 from rollyard.core.errors import RunError
 from rollyard.environment.batch.base import Raw, Reading, close_env
+from rollyard.environment.batch.saving import SavedAttributes
+from rollyard.environment.generators import seeded_reset
 from rollyard.environment.multi_agent.batch import Finished, GameBatch
 from rollyard.environment.multi_agent.games import AgentId, Game, Turn, TurnBasedGame
 from rollyard.environment.multi_agent.waiting import passing_action
@@ -36,7 +38,7 @@ class PythonGames(GameBatch):
     """
 
     kind = "python"
-    before_reset: Callable[[], None] | None = None  # called while a game shows its last step
+    at_last_step: Callable[[], None] | None = None  # called while a game shows its last step
 
     def __init__(
         self,
@@ -48,6 +50,10 @@ class PythonGames(GameBatch):
         first = games[0]
         super().__init__(first, groups, len(games), first.time_limit, reading.huge_bound)
         self.env, self.games, self._reading = first.env, games, reading
+        self._resets = [
+            seeded_reset(each, reading.is_users, not reading.restarts) for each in games
+        ]
+        self._attributes: SavedAttributes | None = None
         self._place_of = {first.ids[agent]: place for agent, place in self.places.items()}
         # These three have an entry for each agent, and in that one for each env.
         self._rows = [[seat.inputs.at(env) for env in range(self.size)] for seat in self.seats]
@@ -99,20 +105,21 @@ class PythonGames(GameBatch):
                 self.report.note(f"breach: {subject}", f"The env breaks its API: {text}.")
         return super().take_report()
 
+    def keep_attributes(self, settings: str) -> None:
+        """From now on `get_state` also has what the envs count across episodes."""
+        self._attributes = SavedAttributes([game.unwrapped for game in self.games], settings)
+
     def get_state(self) -> dict[str, Any]:
         episodes = list(zip(self._seeds, map(list, self._actions), strict=True))
-        return super().get_state() | {"episodes": episodes, "shown": self._shown()}
+        state = super().get_state() | {"episodes": episodes, "shown": self._shown()}
+        return state | {"attributes": self._attributes and self._attributes.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """It plays the episodes again, which holds if they then show the same."""
-        episodes = state.get("episodes", ())
-        if len(episodes) != self.size or max(len(each) for _, each in episodes) > _LONGEST_REPLAY:
-            return False
-        with contextlib.suppress(RunError):  # an action may be illegal in an episode that differs
-            self._guarded(self._replay, episodes)
-            self.report = EnvReport()
-            return self._shown() == state["shown"] and super().set_state(state)
-        return False
+        self._restore_attributes(state)
+        is_restored = self._is_replayed(state)
+        self._restore_attributes(state)  # again, since they have counted the replayed steps
+        return is_restored and super().set_state(state)
 
     def close(self) -> None:
         for game in self.games:
@@ -121,7 +128,7 @@ class PythonGames(GameBatch):
     def _reset(self, seeds: Sequence[int]) -> None:
         self.acting[:] = False
         for env, seed in enumerate(seeds):
-            self._start(env, seed)
+            self._start(env, seed, self._resets[env])
         self._require_options()
 
     def _step(self, active: np.ndarray) -> None:
@@ -135,6 +142,20 @@ class PythonGames(GameBatch):
             self._advance(env, chosen)
         self._require_options()
 
+    def _restore_attributes(self, state: dict[str, Any]) -> None:
+        if self._attributes is not None and state.get("attributes"):
+            self._attributes.set_state(state["attributes"], self.report)
+
+    def _is_replayed(self, state: dict[str, Any]) -> bool:
+        episodes = state.get("episodes", ())
+        if len(episodes) != self.size or max(len(each) for _, each in episodes) > _LONGEST_REPLAY:
+            return False
+        with contextlib.suppress(RunError):  # an action may be illegal in an episode that differs
+            self._guarded(self._replay, episodes)
+            self.report = EnvReport()
+            return bool(self._shown() == state["shown"])
+        return False
+
     def _replay(self, episodes: list[tuple[int, list[dict[AgentId, Any]]]]) -> None:
         for env, (seed, actions) in enumerate(episodes):
             self.acting[:, env] = False
@@ -147,11 +168,11 @@ class PythonGames(GameBatch):
         inputs = (part for group in self.groups for part in group.inputs)
         return [array.tobytes() for array in (self.acting, self.states, *inputs)]
 
-    def _start(self, env: int, seed: int) -> None:
+    def _start(self, env: int, seed: int, reset: Callable[[int], Turn] | None = None) -> None:
         self._seeds[env], self._actions[env] = seed, []
         for place in range(len(self.agents)):
             self._clear(place, env)
-        self._show(env, self.games[env].reset(seed))
+        self._show(env, (reset or self.games[env].reset)(seed))
         if self._passes[env] and not self.acting[:, env].any():
             raise ObservationError(
                 "after `reset`, the action mask allows nothing for any agent. A mask holds 1 where "
@@ -179,9 +200,10 @@ class PythonGames(GameBatch):
             self._end_agents(env, turn)
         if turn.is_over:
             self.ended[env] = True
-            if self.before_reset is not None:
-                self.before_reset()
-            self._start(env, next_episode_seed(self._seeds[env]))
+            if self.at_last_step is not None:
+                self.at_last_step()
+            if self._reading.restarts:
+                self._start(env, next_episode_seed(self._seeds[env]))
         else:
             self._show(env, turn)
 

@@ -15,13 +15,16 @@ from rollyard.config.agents import AgentSettings, packaged_game
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import close_env
+from rollyard.environment.batch.tracing import spread_over_cycle
+from rollyard.environment.episode_order import Trace
 from rollyard.environment.loading.constructors import EnvConfig, Factory, construct
 from rollyard.environment.loading.references import find_factory, find_module
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.discovery import find_seats
 from rollyard.environment.multi_agent.games import Game, RLlibGame, Spaces, game_class
 from rollyard.environment.multi_agent.python import PythonGames
-from rollyard.environment.source import EnvRecipe
+from rollyard.environment.multi_agent.tracing import step_games_at_random, trace_game
+from rollyard.environment.recipe import EnvRecipe
 from rollyard.environment.spaces.observations import image_layout
 from rollyard.environment.spaces.structure import describe
 
@@ -41,6 +44,17 @@ class GameSource(EnvRecipe):
     def make(self, index: int = 0, size: int = 1, fast: bool = False) -> Any:
         """Gymnasium's normalising wrappers take no game, so there are none to look for."""
         return EnvRecipe.make(replace(self, keeps_normalizers=True), index)
+
+    @property
+    def is_standard(self) -> bool:
+        return isinstance(self.env, str) and bool(packaged_game(self.env)) and not self.wrappers
+
+    def prepare_for_training(self, envs: GameBatch) -> None:
+        """Let new copies be saved with a checkpoint, and spread them over any cycle of data."""
+        if isinstance(envs, PythonGames) and not self.is_standard:
+            envs.keep_attributes(self.settings_digest)
+        if self.has_cycle:
+            spread_over_cycle(envs, self.episode_order(), self.worker_index, step_games_at_random)
 
     def game(self, index: int = 0) -> Game:
         env = self.make(index)
@@ -66,7 +80,9 @@ class GameSource(EnvRecipe):
             for index in range(1, size):
                 games.append(alike.game(index))
                 stack.callback(close_env, games[-1])
-            envs = PythonGames(games, groups or _alike(first.spaces), self.reading, with_states)
+            envs = PythonGames(
+                games, groups or _alike(first.spaces), self.batch_reading, with_states
+            )
             stack.pop_all()
         return envs
 
@@ -93,6 +109,12 @@ class GameSource(EnvRecipe):
         close_env(first)
         groups = groups or _alike(first.spaces)
         return CompiledGames(first, core, groups, size, with_states, self.reading.huge_bound)
+
+    def _batch_of_one(self) -> PythonGames:
+        return self.plain_batch(self.game(), 1)
+
+    def _trace(self, envs: GameBatch, seed: int, action_seed: int, steps: int) -> Trace:
+        return trace_game(envs, seed, action_seed, steps)
 
     def _is_env(self, made: Any) -> bool:
         return game_class(made) is not None

@@ -12,7 +12,7 @@ from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.registry import algorithms_for_models, spec_for
 from rollyard.environment.loading.references import make_callback
-from rollyard.environment.source import users_code
+from rollyard.environment.recipe import users_code
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
 from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes

@@ -8,7 +8,7 @@ from rollyard.config.changes import changed
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError, RunError
 from rollyard.environment.checks.survey import Breach, Survey
-from rollyard.environment.source import users_code
+from rollyard.environment.recipe import users_code
 from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Tokens
 from rollyard.reports.wording import count_of, number, of_interval

@@ -15,7 +15,7 @@ from rollyard.core.records import Checked, Evaluation, Plan, Progress
 from rollyard.core.scores import Score
 from rollyard.environment.checks.survey import Survey
 from rollyard.environment.loading.separate_process import call_in_new_process
-from rollyard.environment.source import users_code
+from rollyard.environment.recipe import users_code
 from rollyard.seeds import Episodes
 from rollyard.storage.journal import Event, series
 from rollyard.tasks.language.spec import REWARD, ModelCall, spec_of

@@ -91,13 +91,13 @@ def outcome(own: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 def duel(
     envs: GameBatch,
+    play_lineup: Callable[[Lineup, bool], Played],
     roster: Roster,
     fixed: Lineup,
     contestants: tuple[Contestant, Contestant],
-    seeds: Sequence[int],
-    max_steps: int | None,
+    rounds: int,
 ) -> np.ndarray:
-    """The first contestant's `outcome` in each round.
+    """The first contestant's `outcome` in each round. `play_lineup` plays them all.
 
     In a round, each of the two plays every side on the same seed while the other plays the rest,
     and the one with the higher total wins. So neither the luck of a seed nor a stronger side
@@ -106,16 +106,14 @@ def duel(
     sides = roster.trained_sides
 
     def totals(has_random_openings: bool) -> tuple[np.ndarray, list[Played]]:
-        sums, games = np.zeros((2, len(seeds))), dict[tuple[int, ...], Played]()
+        sums, games = np.zeros((2, rounds)), dict[tuple[int, ...], Played]()
         for alone in range(2):
             for side in sides:
                 who = tuple(alone if each is side else 1 - alone for each in sides)
                 if who not in games:  # with two sides, one game serves both contestants
                     seats = zip(sides, who, strict=True)
                     lineup = {agent: contestants[one] for each, one in seats for agent in each}
-                    games[who] = play(
-                        envs, {**fixed, **lineup}, seeds, max_steps, has_random_openings
-                    )
+                    games[who] = play_lineup({**fixed, **lineup}, has_random_openings)
                 sums[alone] += mean_return(games[who].returns, [envs.places[a] for a in side])
         return sums, list(games.values())
 

@@ -15,12 +15,13 @@ from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.registry import algorithms_for_agents, spec_for
 from rollyard.environment.checks.huge_bounds import require_decided
+from rollyard.environment.checks.repeats import note_order
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.games import RLlibGame, TurnBasedGame
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
-from rollyard.environment.source import users_code
+from rollyard.environment.recipe import users_code
 from rollyard.environment.spaces.structure import children, describe, rebuild
 from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes
@@ -41,6 +42,7 @@ from rollyard.tasks.used_files import UsedFiles
 from rollyard.tasks.video import can_record
 
 _TURNS_TRIED = 3  # of each agent
+_ORDER_STEPS = 50  # how far into an episode the check looks for a sign that no seed decides it
 
 
 def check_here(
@@ -61,6 +63,9 @@ def check_here(
             raise InputError(str(error)) from error
         if evidence is not None:
             found.notices["sides"] = notice_of_sides(roster, evidence)
+        if not source.is_standard:
+            note_order(found, source, source.episode_order(_ORDER_STEPS))
+        found.require_no_refusal(plan)
         _check_other_configs(found.experiment, source, roster)
         if plan.kind == "tune":
             check_searched_arguments(found.experiment, source)

@@ -11,13 +11,14 @@ from rollyard.config.goals import INFO, LENGTH, RETURN
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.scores import Score
+from rollyard.environment.episode_order import DecidedBy, EpisodeOrder
 from rollyard.environment.multi_agent.batch import GameBatch
-from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.policy.rules import Rule
-from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
-from rollyard.tasks.multi_agent.matches import Lineup, Played, Seat, mean_return, outcome, play
+from rollyard.seeds import Episodes, episode_seeds
+from rollyard.tasks.multi_agent.matches import Lineup, Played, Seat, mean_return, outcome
 from rollyard.tasks.multi_agent.players import Contestant, contestant_named
 from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
 from rollyard.tasks.single_agent.measures import (
     CUT,
     WHOLE_EPISODES,
@@ -25,7 +26,9 @@ from rollyard.tasks.single_agent.measures import (
     missing_key,
     require_finite,
 )
-from rollyard.tasks.single_agent.score import mean_interval, objective_score
+from rollyard.tasks.single_agent.score import objective_score
+
+_BY_SEED = EpisodeOrder()
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,9 @@ class Scorer:
     def fixed(self, roster: Roster) -> Lineup:
         return {agent: self._named[name] for agent, name in roster.fixed.items()}
 
-    def seats(self, roster: Roster, purpose: Episodes, episodes: int) -> list[Seat]:
+    def seats(
+        self, roster: Roster, purpose: Episodes, episodes: int, order: EpisodeOrder = _BY_SEED
+    ) -> list[Seat]:
         """`episodes` is rounded up, so that each seat has as many."""
         opponent, fixed = self._settings.opponent, self.fixed(roster)
         if opponent is not None and not roster.is_competitive:
@@ -82,14 +87,19 @@ class Scorer:
             others = dict.fromkeys(rivals, self._named[opponent or RANDOM])
             others |= {a: each for a, each in fixed.items() if a in side or opponent is None}
             trained = [agent for agent in side if agent not in fixed]
-            seats.append(Seat(trained, others, seeds[index :: len(sides)]))
+            own = seeds[index :: len(sides)]
+            if order.decided_by is DecidedBy.CYCLE:  # each seat meets the same, distinct places
+                own = (order.in_laps if purpose is Episodes.RECORDING else order.to_score)(
+                    seeds[:rounds]
+                )
+            seats.append(Seat(trained, others, own))
         return seats
 
-    def play(self, envs: GameBatch, seats: list[Seat], contestant: Contestant) -> Result:
+    def play(self, games: GameEnvs, seats: list[Seat], contestant: Contestant) -> Result:
         each, measures = zip(
-            *(self._play_seat(envs, seat, contestant) for seat in seats), strict=True
+            *(self._play_seat(games, seat, contestant) for seat in seats), strict=True
         )
-        played = Played._make(map(np.stack, zip(*each, strict=True)))
+        envs, played = games.envs, Played._make(map(np.stack, zip(*each, strict=True)))
         returns = [
             mean_return(table, [envs.places[agent] for agent in seat.agents])
             for seat, table in zip(seats, played.returns, strict=True)
@@ -110,18 +120,24 @@ class Scorer:
     def check_objective(self, envs: GameBatch, roster: Roster) -> None:
         """Try it on random actions. A key that `info` never has would make all policies tie."""
         if self._reads_steps:
-            seats = self.seats(roster, Episodes.REPORT, WHOLE_EPISODES)
-            seen = {name for seat in seats for name in self._measure(envs, seat, None)[1]}
+            from rollyard.tasks.multi_agent.steps import measures_in, play_with_steps  # pandas
+
+            seen = set[str]()
+            for seat in self.seats(roster, Episodes.REPORT, WHOLE_EPISODES):
+                _, table = play_with_steps(envs, seat, None, self._settings.max_steps)
+                seen.update(measures_in(table, seat, self._objective))
             if missing := {INFO + key for key in self._objective.info_keys} - seen:
                 raise missing_key(min(missing), [name for name in seen if name.startswith(INFO)])
 
     def _play_seat(
-        self, envs: GameBatch, seat: Seat, contestant: Contestant
+        self, games: GameEnvs, seat: Seat, contestant: Contestant
     ) -> tuple[Played, dict[str, np.ndarray]]:
-        with global_generators_seeded(seat.seeds[0], Episodes.REPORT):
-            if not self._reads_steps:
-                return play(envs, seat.lineup(contestant), seat.seeds, self._settings.max_steps), {}
-            played, found = self._measure(envs, seat, contestant)
+        if not self._reads_steps:
+            return games.played_by(seat.lineup(contestant), seat.seeds), {}
+        from rollyard.tasks.multi_agent.steps import measures_in, steps_of_seat  # imports pandas
+
+        played, table = steps_of_seat(games, seat, contestant)
+        found = measures_in(table, seat, self._objective)
         zeros = np.zeros(len(seat.seeds))
         found = {INFO + key: zeros for key in self._objective.info_keys} | found
         for index, seed in enumerate(seat.seeds):
@@ -129,20 +145,12 @@ class Scorer:
             require_finite(row, self._objective, seed)
         return played, found
 
-    def _measure(
-        self, envs: GameBatch, seat: Seat, contestant: Contestant
-    ) -> tuple[Played, dict[str, np.ndarray]]:
-        from rollyard.tasks.multi_agent.steps import measures_in, play_with_steps  # imports pandas
-
-        assert isinstance(envs, PythonGames)
-        played, table = play_with_steps(envs, seat, contestant, self._settings.max_steps)
-        return played, measures_in(table, seat, self._objective)
-
     def score(
-        self, envs: GameBatch, roster: Roster, contestant: Contestant, baseline: str | None
+        self, games: GameEnvs, roster: Roster, contestant: Contestant, baseline: str | None
     ) -> Score:
-        seats = self.seats(roster, Episodes.REPORT, self._settings.episodes)
-        result, random = self.play(envs, seats, contestant), self.play(envs, seats, None)
+        seats = self.seats(roster, Episodes.REPORT, self._settings.episodes, games.order)
+        result, random = self.play(games, seats, contestant), self.play(games, seats, None)
+        envs, interval = games.envs, games.interval
         columns = {"seed": np.array([seat.seeds for seat in seats])} | result.measured.columns
         facts: dict[str, Any] = {}
         if roster.is_competitive:
@@ -156,24 +164,25 @@ class Scorer:
         for agent in envs.spaces:
             columns[f"return.{agent}"] = result.played.returns[..., envs.places[agent]]
         columns["random_return"] = random.returns
-        rival = None if baseline is None else self.play(envs, seats, Rule(baseline))
+        rival = None if baseline is None else self.play(games, seats, Rule(baseline))
         if not self._objective.is_the_return:
             to_beat = None if rival is None else rival.measured
             facts["objective"] = objective_score(result.measured, to_beat)
         if rival is not None:
             columns |= {f"baseline_{name}": each for name, each in rival.measured.columns.items()}
             facts["baseline_return_mean"] = float(rival.returns.mean())
-            facts["lead_over_baseline_ci95"] = mean_interval(result.by_round - rival.by_round)
+            facts["lead_over_baseline_ci95"] = interval(result.by_round - rival.by_round)
         table = {name: column.T.ravel().tolist() for name, column in columns.items()}
         return Score(
             episodes=result.returns.size,
             return_mean=float(result.returns.mean()),
-            return_ci95=mean_interval(result.by_round),
+            return_ci95=interval(result.by_round),
             random_return_mean=float(random.returns.mean()),
             episode_length_mean=float(result.played.lengths.mean()),
             episodes_cut=int(result.played.cut.sum()),
             sampled=contestant is not None and contestant.sampled,
             agent_return_means=result.agent_means,
+            remarks=games.remarks(len(result.by_round)),
             **facts,
             _details={"table": {"episode": list(range(result.returns.size))} | table},
         )

@@ -9,10 +9,12 @@ import pandas as pd
 from rollyard.config.goals import INFO, Objective, label_of
 from rollyard.data import columns
 from rollyard.environment.loading.references import find_callable
+from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.report import flat_info
 from rollyard.tasks.multi_agent.matches import Played, Seat, mean_return, play
 from rollyard.tasks.multi_agent.players import Contestant
+from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
 from rollyard.tasks.single_agent.measures import call_measure
 
 
@@ -96,7 +98,7 @@ class _Log:
 
 
 def play_with_steps(
-    envs: PythonGames,
+    envs: GameBatch,
     seat: Seat,
     contestant: Contestant,
     max_steps: int | None,
@@ -106,6 +108,7 @@ def play_with_steps(
 
     A column that an agent's spaces lack is empty for it.
     """
+    assert isinstance(envs, PythonGames)
     log, lineup = _Log(envs), seat.lineup(contestant)
     played = play(envs, lineup, seat.seeds, max_steps, False, log.before_step, log.after_step)
     tables = []
@@ -119,18 +122,27 @@ def play_with_steps(
     return played, joined.sort_values(["episode", "step"], kind="stable", ignore_index=True)
 
 
+def steps_of_seat(
+    games: GameEnvs, seat: Seat, contestant: Contestant, for_a_dataset: bool = False
+) -> tuple[Played, pd.DataFrame]:
+    def play_all(envs: GameBatch, bound: int) -> tuple[Played, pd.DataFrame]:
+        return play_with_steps(envs, seat, contestant, bound, for_a_dataset)
+
+    return games.watched(seat.lineup(contestant), seat.seeds, play_all)
+
+
 def steps_table(
-    envs: PythonGames,
+    games: GameEnvs,
     seats: list[Seat],
     contestant: Contestant,
-    max_steps: int | None,
     for_a_dataset: bool,
 ) -> tuple[pd.DataFrame, float]:
     """The decisions of episodes that take the seats in turn, and the mean return."""
     tables, returns = [], []
     for index, seat in enumerate(seats):
-        played, table = play_with_steps(envs, seat, contestant, max_steps, for_a_dataset)
-        returns.append(mean_return(played.returns, [envs.places[agent] for agent in seat.agents]))
+        played, table = steps_of_seat(games, seat, contestant, for_a_dataset)
+        places = [games.envs.places[agent] for agent in seat.agents]
+        returns.append(mean_return(played.returns, places))
         tables.append(table.assign(episode=table["episode"] * len(seats) + index))
     joined = pd.concat(tables).sort_values("episode", kind="stable", ignore_index=True)
     return joined, float(np.concatenate(returns).mean())

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,26 +20,26 @@ from rollyard.environment.checks.survey import Survey
 from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.loading.worker_indices import take_worker_indices
 from rollyard.environment.multi_agent.batch import GameBatch
-from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.multi_agent.survey import survey
+from rollyard.environment.recipe import users_code
 from rollyard.environment.report import never_counted
-from rollyard.environment.source import users_code
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
-from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+from rollyard.reports.statistics import mean_interval
+from rollyard.seeds import Episodes, global_generators_seeded
 from rollyard.storage.journal import Event, series
 from rollyard.tasks.env_task import EnvTask
 from rollyard.tasks.multi_agent import preflight
 from rollyard.tasks.multi_agent.findings import with_findings
-from rollyard.tasks.multi_agent.matches import duel, play
+from rollyard.tasks.multi_agent.matches import Lineup, Played, duel, play
 from rollyard.tasks.multi_agent.players import Contestant
 from rollyard.tasks.multi_agent.roster import Roster
 from rollyard.tasks.multi_agent.score import Result, Scorer
+from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
 from rollyard.tasks.single_agent.score import (
     as_evaluation,
     is_clearly_better,
-    mean_interval,
 )
 from rollyard.tasks.single_agent.scoring_envs import MAX_PARALLEL_ENVS
 from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
@@ -61,7 +61,7 @@ class MultiAgentTask(EnvTask):
     def __init__(self, experiment: Experiment, factory: Any = None) -> None:
         super().__init__(experiment, factory)
         self._settings = experiment.evaluation
-        self._open: tuple[GameBatch, Roster, Scorer] | None = None
+        self._open: tuple[GameEnvs, Roster, Scorer] | None = None
         self._versions: list[Team] = []
 
     def check(self, plan: Plan) -> Checked:
@@ -75,7 +75,7 @@ class MultiAgentTask(EnvTask):
 
     def open(self) -> dict[str, str]:
         take_worker_indices(self.experiment)
-        self._env_kind = self._opened()[0].kind
+        self._env_kind = self._opened()[0].envs.kind
         return {"env_kind": self._env_kind}
 
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
@@ -124,8 +124,7 @@ class MultiAgentTask(EnvTask):
 
     def close(self) -> None:
         if self._open is not None:
-            (envs, *_), self._open = self._open, None
-            envs.close()
+            self._open[0].close()
 
     def score(self, policy: Policy) -> Score:
         """With the results between this team and its earlier versions, if it has any."""
@@ -139,10 +138,10 @@ class MultiAgentTask(EnvTask):
         return replace(score, _details=details_of(score) | {"versions": versions})
 
     def quick_score(self, policy: Policy) -> Evaluation:
-        with contextlib.closing(self):
-            envs, roster, scorer = self._opened(self._settings.episodes)
-            seats = scorer.seats(roster, Episodes.REPORT, self._settings.episodes)
-            return as_evaluation(policy, scorer.play(envs, seats, policy).measured, "search")
+        games, roster, scorer = self._to_choose(self._settings.episodes, Episodes.REPORT)
+        with contextlib.closing(games):
+            seats = scorer.seats(roster, Episodes.REPORT, self._settings.episodes, games.order)
+            return as_evaluation(policy, scorer.play(games, seats, policy).measured, "search")
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
         with self._outside_a_run() as task:
@@ -157,14 +156,19 @@ class MultiAgentTask(EnvTask):
 
     def tournament(self, teams: Sequence[Policy], rounds: int) -> np.ndarray:
         """[teams, teams, 3]: the rounds that the first won, drew and lost against the second."""
-        seeds = episode_seeds(self.experiment.seed, Episodes.REPORT, range(max(rounds, 2)))
+        rounds = max(rounds, 2)
         results = np.zeros((len(teams), len(teams), 3), np.int64)
-        with users_code(self.experiment), self._plain_games(len(seeds)) as (envs, roster, scorer):
+        with users_code(self.experiment), self._plain_games(rounds) as (games, roster, scorer):
             if len(roster.trained_sides) < 2:
                 return results
+            seeds = games.seeds(rounds)
+
+            def play_lineup(lineup: Lineup, has_random_openings: bool) -> Played:
+                return games.played_by(lineup, seeds, has_random_openings)
+
             for one, other in itertools.combinations(range(len(teams)), 2):
                 pair, fixed = (teams[one], teams[other]), scorer.fixed(roster)
-                outcomes = duel(envs, roster, fixed, pair, seeds, self._settings.max_steps)
+                outcomes = duel(games.envs, play_lineup, roster, fixed, pair, len(seeds))
                 results[one, other] = [(outcomes == value).sum() for value in (1, 0.5, 0)]
                 results[other, one] = results[one, other, ::-1]
         return results
@@ -198,7 +202,7 @@ class MultiAgentTask(EnvTask):
                 frames_into(file, game.env) as record_frame,
                 global_generators_seeded(seat.seeds[0], Episodes.REPORT),
             ):
-                lineup, envs.before_reset = seat.lineup(policy), record_frame
+                lineup, envs.at_last_step = seat.lineup(policy), record_frame
                 play(envs, lineup, seat.seeds[:1], MAX_FRAMES, before_step=lambda _: record_frame())
 
     def warnings(self, events: list[Event]) -> list[str]:
@@ -213,45 +217,61 @@ class MultiAgentTask(EnvTask):
             self._versions.append(team)
 
     def _play_to_choose(self, policy: Policy, episodes: int) -> Result:
-        envs, roster, scorer = self._opened()
-        return scorer.play(envs, scorer.seats(roster, Episodes.SELECTION, episodes), policy)
+        games, roster, scorer = self._opened()
+        seats = scorer.seats(roster, Episodes.SELECTION, episodes, games.order)
+        return scorer.play(games, seats, policy)
 
-    def _opened(self, size: int | None = None) -> tuple[GameBatch, Roster, Scorer]:
-        """The env's fastest version. It stays open for the next time."""
+    def _opened(self) -> tuple[GameEnvs, Roster, Scorer]:
+        """It stays open for the next time."""
         if self._open is None:
-            experiment, scorer = self.experiment, Scorer(self.experiment)
-            source = GameSource.of(experiment, self.factory).beside_training(experiment)
-            size = min(size or self._settings.periodic_episodes, _MAX_COMPILED_ENVS)
-            in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
-            with global_generators_seeded(experiment.seed, Episodes.SELECTION):
-                game = source.game()
-                if scorer.needs_plain_envs:
-                    envs: GameBatch = source.plain_batch(game, in_python)
-                else:
-                    envs = source.fastest_batch(game, size, most_in_python=in_python)
-            self._open = envs, self._roster_of(envs), scorer
+            self._open = self._to_choose(self._settings.periodic_episodes, Episodes.SELECTION)
         return self._open
+
+    def _to_choose(self, size: int, purpose: Episodes) -> tuple[GameEnvs, Roster, Scorer]:
+        """The env's fastest version."""
+        experiment, scorer = self.experiment, Scorer(self.experiment)
+        source = GameSource.of(experiment, self.factory).beside_training(experiment)
+        source = source.for_whole_episodes()
+
+        def open_batch(size: int) -> GameBatch:
+            in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
+            if scorer.needs_plain_envs:
+                return source.plain_batch(source.game(), in_python)
+            return source.fastest_batch(source.game(), size, most_in_python=in_python)
+
+        games = self._games(source, open_batch, min(size, _MAX_COMPILED_ENVS), purpose)
+        return games, self._roster_of(games.envs), scorer
 
     @contextlib.contextmanager
     def _plain_games(
-        self, size: int, changes: dict[str, Any] | None = None
-    ) -> Iterator[tuple[PythonGames, Roster, Scorer]]:
+        self, size: int, changes: dict[str, Any] | None = None, purpose: Episodes = Episodes.REPORT
+    ) -> Iterator[tuple[GameEnvs, Roster, Scorer]]:
         """The scored env as its author wrote it, with any `changes` to its settings."""
-        experiment, source = self.experiment, self._scored_source()
+        experiment, source = self.experiment, self._scored_source().for_whole_episodes()
         source = replace(source, config=overlay(source.config, changes or {}))
         size = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
-        with (
-            global_generators_seeded(experiment.seed, Episodes.REPORT),
-            contextlib.closing(source.plain_batch(source.game(), size)) as envs,
-        ):
-            yield envs, self._roster_of(envs), Scorer(experiment)
+        games = self._games(
+            source, lambda size: source.plain_batch(source.game(), size), size, purpose
+        )
+        with contextlib.closing(games):
+            yield games, self._roster_of(games.envs), Scorer(experiment)
+
+    def _games(
+        self,
+        source: GameSource,
+        open_batch: Callable[[int], GameBatch],
+        size: int,
+        purpose: Episodes,
+    ) -> GameEnvs:
+        seed, max_steps = self.experiment.seed, self._settings.max_steps
+        return GameEnvs(open_batch, size, seed, purpose, max_steps, source.is_standard)
 
     def _score_as_set(self, contestant: Contestant, baseline: str | None) -> Score:
         """The score on the scored env and in each scenario, all on the same seeds."""
 
         def score_with(changes: dict[str, Any]) -> Score:
-            with self._plain_games(self._settings.episodes, changes) as (envs, roster, scorer):
-                return scorer.score(envs, roster, contestant, baseline)
+            with self._plain_games(self._settings.episodes, changes) as (games, roster, scorer):
+                return scorer.score(games, roster, contestant, baseline)
 
         main, scenarios, failed = score_with({}), {}, {}
         for name, changes in self._settings.scenarios.items():
@@ -272,15 +292,18 @@ class MultiAgentTask(EnvTask):
         from rollyard.tasks.multi_agent.steps import steps_table  # imports pandas
 
         for_a_dataset = purpose == Episodes.RECORDING
-        with self._outside_a_run() as task, task._plain_games(episodes) as (envs, roster, scorer):
-            if for_a_dataset and any(group.encoder.images for group in envs.groups):
+        with (
+            self._outside_a_run() as task,
+            task._plain_games(episodes, purpose=purpose) as (games, roster, scorer),
+        ):
+            if for_a_dataset and any(group.encoder.images for group in games.envs.groups):
                 raise InputError("This env has images, which a dataset does not hold.")
-            seats = scorer.seats(roster, purpose, episodes)
+            seats = scorer.seats(roster, purpose, episodes, games.order)
             seats = [
                 seat._replace(seeds=seat.seeds[: len(range(index, episodes, len(seats)))])
                 for index, seat in enumerate(seats[:episodes])
             ]
-            return steps_table(envs, seats, player, self._settings.max_steps, for_a_dataset)
+            return steps_table(games, seats, player, for_a_dataset)
 
     @contextlib.contextmanager
     def _outside_a_run(self) -> Iterator["MultiAgentTask"]:

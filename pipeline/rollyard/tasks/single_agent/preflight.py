@@ -35,8 +35,7 @@ from rollyard.environment.checks.copies import (
 )
 from rollyard.environment.checks.huge_bounds import find_huge_bound
 from rollyard.environment.checks.quick import Stopwatch, first_steps, quick_check
-from rollyard.environment.checks.repeats import order_notices
-from rollyard.environment.episode_order import DecidedBy
+from rollyard.environment.checks.repeats import note_order
 from rollyard.environment.goals import why_it_is_no_goal_env
 from rollyard.environment.loading.constructors import Factory
 from rollyard.environment.loading.normalizing_wrappers import (
@@ -46,7 +45,8 @@ from rollyard.environment.loading.normalizing_wrappers import (
 )
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.loading.separate_process import CrashError, call_in_new_process
-from rollyard.environment.source import EnvRecipe, EnvSource, users_code
+from rollyard.environment.recipe import EnvRecipe, users_code
+from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE, ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import describe, rebuild
@@ -286,9 +286,7 @@ def _decide_order(found: Checked, factory: EnvFactory, envs: EnvBatch) -> None:
     else:
         affordable = int(_ORDER_SECONDS / max(envs.env.quickest_step, 1e-9))
         order = source.episode_order(max(_BASELINE_STEPS, affordable))
-    found.notices |= order_notices(source, order)
-    if order.decided_by is DecidedBy.CYCLE:
-        found.experiment = changed(experiment, {"resources.env_has_cycle": True}, "env")
+    note_order(found, source, order)
 
 
 def _check_other_configs(experiment: Experiment, source: EnvSource, envs: EnvBatch) -> None:

@@ -65,7 +65,7 @@ class AgentEnvs(ScoringEnvs[EnvBatch]):
         info_keys: Sequence[str] | None = (),
         examples: Examples | None = None,
     ) -> Measured:
-        def play_all(envs: EnvBatch, seeds: Sequence[int], max_steps: int) -> Measured:
+        def play_all(envs: EnvBatch, max_steps: int) -> Measured:
             on_episode = None if examples is None else examples.start()
             return measure(envs, player(envs), seeds, max_steps, objective, info_keys, on_episode)
 

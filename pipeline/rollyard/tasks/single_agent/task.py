@@ -20,8 +20,9 @@ from rollyard.environment.checks.copies import find_copies
 from rollyard.environment.checks.survey import Survey, survey
 from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.loading.worker_indices import take_worker_indices
+from rollyard.environment.recipe import users_code
 from rollyard.environment.report import never_counted
-from rollyard.environment.source import EnvSource, SeveralAgentsError, users_code
+from rollyard.environment.source import EnvSource, SeveralAgentsError
 from rollyard.policy.options import Options, OptionsPolicy
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
 from rollyard.policy.rules import Rule
