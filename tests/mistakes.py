@@ -1,5 +1,6 @@
 """Envs on which a careless pipeline would learn the wrong thing without a word."""
 
+import os
 import sqlite3
 import threading
 from typing import Literal
@@ -73,6 +74,11 @@ class Ticker(Toll):
     def step(self, action):
         self.now += self.tick
         return np.array([1.0, self.now]), 0.0, False, self.now > 1.8e12 + 20 * self.tick, {}
+
+
+class Chatty(Toll):
+    def step(self, action):
+        return *super().step(action)[:4], {"sent": f"key {os.environ['TOLL_API_KEY']}", "lane": "a"}
 
 
 class Throttle(Toll):

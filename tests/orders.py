@@ -144,6 +144,43 @@ class CyclesBySteps(Cycles):
         return super().step(action)
 
 
+class Stream(Cycles):
+    """Each step takes the next row, and action 0 ends the episode."""
+
+    row = 0
+
+    def new_level(self, seed):
+        return self.data[self.row % self.rows]
+
+    def step(self, action):
+        self.row += 1
+        observation, reward, terminated, *rest = super().step(action)
+        return observation, reward, terminated or action == 0, *rest
+
+
+class Reshuffles(Cycles):
+    """It goes through its rows in order once, and after that in a new order each time."""
+
+    def prepare(self):
+        super().prepare()
+        self.queue, self.laps = self.data.tolist(), 0
+
+    def new_level(self, seed):
+        if not self.queue:
+            self.laps += 1
+            self.queue = np.random.default_rng(self.laps).permutation(self.data).tolist()
+        return self.queue.pop(0)
+
+
+class SeedsAlike(Market):
+    def new_level(self, seed):
+        if self.key:
+            self.rng = np.random.default_rng(7)
+            return self.rng.normal()
+        random.seed(7)
+        return random.random()
+
+
 class SharedCursor(Cycles):
     cursor = 0
 

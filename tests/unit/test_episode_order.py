@@ -101,6 +101,20 @@ def test_a_score_is_spread_over_all_of_a_long_cycle(kind):
     assert found.warnings == []
 
 
+@pytest.mark.parametrize(("kind", "rows"), [(orders.Stream, 400), (orders.Reshuffles, 45)])
+def test_a_score_covers_data_that_is_streamed_or_reshuffled(kind, rows, short_walks, monkeypatch):
+    monkeypatch.setattr(episode_order, "_LONG_WALK", episode_order._Walk(600, 5000, 30))
+    found = scored(kind, episodes=20, rows=rows, spread=10.0, mean=100.0, length=8)
+    assert (found.return_mean, found.remarks) == (pytest.approx(800, abs=50), [])
+
+
+@pytest.mark.parametrize("key", [0, 1])
+def test_an_env_that_gives_every_episode_the_same_seed_is_pointed_out(key):
+    (remark,) = scored(orders.SeedsAlike, episodes=4, key=key).remarks
+    assert "all 4 episodes are one and the same" in remark
+    assert scored(orders.Voyage, episodes=4, days=3).remarks == []  # which draws nothing
+
+
 def test_a_short_cycle_is_played_once_and_gives_its_exact_mean():
     found = scored(orders.Cycles, episodes=100, rows=7)
     assert (found.episodes, len(found.table)) == (7, 7)

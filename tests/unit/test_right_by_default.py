@@ -8,12 +8,13 @@ import gymnasium
 import numpy as np
 import pytest
 
+import rollyard
 from rollyard.config.layers import command_line_layer
 from rollyard.config.loading import resolve
 from rollyard.core.errors import InputError
 from rollyard.environment.loading import registry
 from rollyard.environment.source import EnvSource
-from tests.mistakes import Apprentice, ApprenticeInDatabase, Toll, apprentices
+from tests.mistakes import Apprentice, ApprenticeInDatabase, Ferry, Toll, apprentices
 from tests.trials import checked, experiment_of, train, trainer_of
 
 M = "tests.mistakes:"
@@ -39,6 +40,7 @@ def test_a_word_is_a_switch_where_the_env_takes_a_bool(env, word, is_on):
 def test_a_word_works_as_both_where_nothing_says_which_it_is():
     env = made(M + "ConfiguredToll", "env_config={road: {toll: off}, lights: off}")
     assert (reward_of(env), env.lights) == (3, "off")
+    assert env.toll in (False, "on")
 
 
 def test_wrappers_and_registered_envs_take_switches_too():
@@ -106,6 +108,12 @@ def test_a_root_entry_point_registers_ids_in_any_namespace(monkeypatch, tmp_path
     assert reward_of(EnvSource("roads/Toll-v0").make()) == 3
 
 
+def test_a_secret_in_info_is_hidden_in_the_table_of_steps(monkeypatch):
+    monkeypatch.setenv("TOLL_API_KEY", "zq81-77aa")
+    steps = rollyard.trajectories("tests.orders:take_all", env=M + "Chatty", episodes=2)
+    assert steps[["info.sent", "info.lane"]].to_numpy().tolist() == [["key <hidden>", "a"]] * 2
+
+
 HER = {"algorithm": "dqn", "params": {"her": True, "gamma": 0.9, "learning_starts": 200}}
 
 
@@ -118,6 +126,15 @@ def test_hindsight_gives_compute_reward_the_info_of_each_step():
 def test_hindsight_is_refused_where_compute_reward_differs_from_any_steps_reward():
     with pytest.raises(InputError, match=r"a step's reward was .* make the two agree"):
         checked(experiment_of(M + "Ferry", env_config={"tip": 0.5}, **HER))
+
+
+def test_hindsight_is_refused_where_compute_reward_ignores_the_goals():
+    class Flat(Ferry):
+        def compute_reward(self, achieved, desired, info):
+            return -1.0
+
+    with pytest.raises(InputError, match="gives the same whether the goal is reached or not"):
+        checked(experiment_of("python:Flat", **HER), Flat)
 
 
 def stepped(envs, steps):

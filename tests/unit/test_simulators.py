@@ -177,7 +177,7 @@ def test_the_setting_replaces_a_compiled_envs_own_time_limit(limit):
 @pytest.mark.parametrize(
     ("settings", "notice"),
     [
-        ({"steps": 100, "schedule": {100: {"params.lr": 1}}}, "schedule.100 does nothing"),
+        ({"steps": 10**5, "schedule": {10**5: {"params.lr": 1}}}, "schedule.100000 does nothing"),
         ({"policy.memory_size": 8}, "policy.memory_size does nothing while policy.memory is none"),
         ({"params.sequence_steps": 8}, "params.sequence_steps does nothing"),
         ({"policy.log_std_init": -1}, "policy.log_std_init does nothing"),

@@ -20,7 +20,7 @@ from rollyard.config.places import (
     starting_from,
 )
 from rollyard.config.schema import Experiment, MetaSettings
-from rollyard.config.secrets import HIDDEN
+from rollyard.config.secrets import HIDDEN, known_secrets, scrub
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Task
 from rollyard.core.scores import Score
@@ -128,7 +128,13 @@ def trajectories(
     with opened(run, env, settings_layer(given), trust_remote_code) as (player, task):
         if isinstance(player, Policy):
             player = player.with_sampling(sample)
-        return _in_an_env(task).steps_of(player, int(episodes))
+        steps = _in_an_env(task).steps_of(player, int(episodes))
+    secrets = known_secrets(task.experiment.model_dump())
+    for name in steps.select_dtypes(["object", "string"]):  # what `info` had as text
+        texts = {each for each in steps[name] if isinstance(each, str)}
+        if hidden := {text: safe for text in texts if (safe := scrub(text, secrets)) != text}:
+            steps[name] = steps[name].replace(hidden)
+    return steps
 
 
 def record(

@@ -188,7 +188,10 @@ def _observation_for(policy: Served, given: Any, mask: Any) -> Any:
 def serve(app: FastAPI, listening: socket.socket) -> None:
     # Without it each reply waits 40 ms for the acknowledgement of its headers.
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    config = uvicorn.Config(app, log_level="warning", limit_concurrency=MAX_SESSIONS + 100)
+    # Its own logging config would close the handlers that a policy's code has set up.
+    config = uvicorn.Config(
+        app, log_config=None, log_level="warning", limit_concurrency=MAX_SESSIONS + 100
+    )
     uvicorn.Server(config).run([listening])
 
 

@@ -23,6 +23,9 @@ class _ScrubbedStream:
         self._stream.write(scrub(text, self._secrets))
         return len(text)
 
+    def close(self) -> None:
+        """A logging handler may close the stream that it was made with, which is not its own."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 

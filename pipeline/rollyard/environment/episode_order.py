@@ -10,7 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -40,6 +40,13 @@ class _Walk(NamedTuple):
     seconds: float
 
 
+class _Walked(NamedTuple):
+    period: int | None
+    first_traces: list[Trace]
+    digests: list[int]  # of each episode
+    steps: list[int]
+
+
 # An env that a new copy does not repeat is seldom in a cycle, and may be a real system.
 _LONG_WALK, _SHORT_WALK = _Walk(20_000, 250_000, 30.0), _Walk(2_000, 20_000, 2.0)
 
@@ -59,6 +66,7 @@ class EpisodeOrder:
     Attributes:
         length: of the cycle, in episodes.
         steps_to_skip: the steps that it takes to pass over one episode. With 0 a reset is enough.
+        steps_per_lap: where each step moves on in the data, the steps of the cycle. Otherwise 0.
         is_noisy: whether the seed also matters, at one place in the cycle.
         starts_anew: whether each new copy goes the same way from the start.
         settles: whether its numbers change less with each episode, as under running statistics.
@@ -70,6 +78,7 @@ class EpisodeOrder:
     is_noisy: bool = False
     starts_anew: bool = True
     settles: bool = False
+    steps_per_lap: int = 0
 
     def place_of(self, seed: int) -> int:
         """Seeds that count up get different places, evenly spread however many there are."""
@@ -140,21 +149,52 @@ def follow(
     # The first steps are quick to compare, but may come round sooner than whole episodes do.
     for depth in dict.fromkeys([shown.steps if resets_advance else most_steps, most_steps]):
         with new_copy() as trace:
-            length, first_traces = _cycle_length(trace, seed, depth, walk)
-            if length is None:
+            walked = _walk(trace, seed, depth, walk)
+            if (length := walked.period) is None:
                 break
             here = _after_a_lap(trace, seed, seed, 1, steps_to_skip, most_steps)
-            if here == _after_a_lap(trace, seed, seed, length, steps_to_skip, most_steps):
-                other = _after_a_lap(trace, seed + 1, seed, length, steps_to_skip, most_steps)
-                return EpisodeOrder(
-                    DecidedBy.CYCLE, length, steps_to_skip, other != here, starts_anew
-                )
+            if here != _after_a_lap(trace, seed, seed, length, steps_to_skip, most_steps):
+                continue
+            is_noisy = here != _after_a_lap(
+                trace, seed + 1, seed, length, steps_to_skip, most_steps
+            )
+        order = EpisodeOrder(DecidedBy.CYCLE, length, steps_to_skip, is_noisy, starts_anew)
+        if steps_to_skip and starts_anew and _moves_with_each_step(new_copy, seed, most_steps):
+            return replace(order, steps_per_lap=sum(walked.steps[:length]))
+        return order
+    if length := _length_of_reshuffled_data(walked.digests):
+        return EpisodeOrder(DecidedBy.CYCLE, length, steps_to_skip, False, starts_anew)
     decided_by = DecidedBy.PAST if starts_anew else DecidedBy.CHANCE
-    return EpisodeOrder(decided_by, starts_anew=starts_anew, settles=_settles(first_traces))
+    return EpisodeOrder(decided_by, starts_anew=starts_anew, settles=_settles(walked.first_traces))
 
 
 def digest_of(trace: Trace) -> int:
     return zlib.crc32(np.concatenate(trace).tobytes())
+
+
+def _moves_with_each_step(
+    new_copy: Callable[[], AbstractContextManager[Tracer]], seed: int, most_steps: int
+) -> bool:
+    """Whether whole episodes lead to the same place as so many episodes of one step."""
+    steps = 0
+    with new_copy() as trace:
+        for action_seed in range(_FIRST_LOOK_EPISODES):
+            if steps < _FIRST_LOOK_EPISODES:
+                steps += len(trace(seed, action_seed, most_steps)) - 1
+        reached = digest_of(trace(seed, seed, most_steps))
+    with new_copy() as trace:
+        for _ in range(steps):
+            trace(seed, seed, 1)
+        return reached == digest_of(trace(seed, seed, most_steps))
+
+
+def _length_of_reshuffled_data(digests: list[int]) -> int:
+    """If the first episodes all differ, and only those come again in other orders, their number."""
+    count = len(set(digests))
+    if not _SETTLING_EPISODES <= count <= len(digests) // 3:
+        return 0
+    first, last = set(digests[:count]), set(digests[-2 * count :])
+    return count if min(len(first), len(last)) >= 0.9 * count else 0
 
 
 def _after_a_lap(
@@ -166,14 +206,12 @@ def _after_a_lap(
     return digest_of(trace(seed, action_seed, most_steps))
 
 
-def _cycle_length(
-    trace: Tracer, seed: int, depth: int, walk: _Walk
-) -> tuple[int | None, list[Trace]]:
+def _walk(trace: Tracer, seed: int, depth: int, walk: _Walk) -> _Walked:
     """The period of one seed's traces, by the prefix function of Knuth, Morris and Pratt."""
     deadline = time.monotonic() + walk.seconds
     # An env's very first episode is often unlike any later one.
     first_traces = [trace(seed, seed, depth) for _ in range(2)]
-    seen = [digest_of(first_traces[1])]
+    seen, lengths = [digest_of(first_traces[1])], [len(first_traces[1]) - 1]
     # For each episode: how many of the first ones have just come again, and how many differed.
     repeated, distinct, known, steps = [0], [1], set(seen), 0
     while len(seen) < walk.episodes and steps < walk.steps and time.monotonic() < deadline:
@@ -186,17 +224,18 @@ def _cycle_length(
             count = repeated[count - 1]
         count += seen[count] == digest
         seen.append(digest)
+        lengths.append(len(latest) - 1)
         known.add(digest)
         repeated.append(count)
         distinct.append(len(known))
         period = len(seen) - count
         is_long = count >= max(period, _REPEATS)
         if period > 1 and count and (is_long or distinct[count - 1] >= _DISTINCT_REPEATS):
-            return period, first_traces
+            return _Walked(period, first_traces, seen, lengths)
         has_waited = len(seen) >= _STILL_EPISODES or (steps >= _STILL_STEPS and len(seen) > 4)
         if len(known) == 1 and has_waited:
             break
-    return None, first_traces
+    return _Walked(None, first_traces, seen, lengths)
 
 
 def _settles(traces: list[Trace]) -> bool:

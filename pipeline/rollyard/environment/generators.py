@@ -89,6 +89,13 @@ def draws_mark(generators: Iterable[Any]) -> int:
     return zlib.crc32(pickle.dumps(states))
 
 
+def states_of_generators(env: Any) -> set[bytes]:
+    """Those of the global ones, and of all that the env now holds."""
+    held = generators_in([env], type(getattr(env, "unwrapped", env)).__module__)
+    states = [random.getstate(), np.random.get_state(), *map(_state_of, held)]  # noqa: NPY002
+    return set(map(pickle.dumps, states))
+
+
 def reseed(generators: Iterable[Any], seed: int) -> None:
     """Each gets a stream of its own, in place, since the env may hold it under several names."""
     for index, generator in enumerate(generators):
@@ -142,6 +149,8 @@ def _held_by(value: Any, home: str) -> list[Any]:
         return held
     if issubclass(kind, gymnasium.Space):  # it makes its generator when that is first asked for
         return [value.np_random, getattr(value, "spaces", None)]
+    if issubclass(kind, gymnasium.Env):  # and so does an env, such as one inside another
+        return [getattr(value, "np_random", None), *gc.get_referents(value)]
     if kind in (list, tuple, dict) and len(value) > _LONGEST_CONTAINER:
         return []
     return [] if issubclass(kind, set | frozenset) else gc.get_referents(value)

@@ -15,6 +15,7 @@ from rollyard.environment.spaces.observations import ObservationEncoder
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _METHOD = "compute_reward"
 _TRIED_STEPS, _TRIED_SECONDS = 200, 1.0
+_LEAST_MISSES = 20
 
 
 def why_it_is_no_goal_env(env: Any, encoder: ObservationEncoder) -> str | None:
@@ -33,6 +34,7 @@ def why_rewards_differ(envs: EnvBatch, has_dataset: bool) -> str | None:
     """Whether random steps of one env get other rewards than hindsight would compute for them."""
     rng, rewards_of = np.random.default_rng(0), GoalRewards(envs.env, envs.encoder)
     deadline = time.monotonic() + _TRIED_SECONDS
+    missed = rewarded = 0  # steps that missed their goal, and those that would gain by reaching it
     envs.reset([0])
     for _ in range(_TRIED_STEPS):
         envs.step(envs.random_values(rng))
@@ -46,8 +48,18 @@ def why_rewards_differ(envs: EnvBatch, has_dataset: bool) -> str | None:
             )
         if has_dataset and rewards_of(reached.features, np.array([{}])) != computed:
             return f"{_METHOD} reads info, which a dataset's steps lack. Leave the dataset out."
+        as_if_reached, achieved = reached.features.copy(), rewards_of.achieved.columns
+        as_if_reached[:, rewards_of.desired.columns] = as_if_reached[:, achieved]
+        if not np.array_equal(as_if_reached, reached.features):
+            missed += 1
+            rewarded += bool(rewards_of(as_if_reached, np.array(envs.whole_infos())) != computed)
         if time.monotonic() > deadline:
             break
+    if missed >= _LEAST_MISSES and not rewarded:
+        return (
+            f"{_METHOD} gives the same whether the goal is reached or not, so a new goal would "
+            "teach nothing. Judge success by the two goals that it is given, and not by info."
+        )
     return None
 
 

@@ -17,7 +17,12 @@ from rollyard.environment.batch.tracing import (
     order_of,
 )
 from rollyard.environment.episode_order import DecidedBy, EpisodeOrder, Trace, digest_of
-from rollyard.environment.generators import draws_mark, shared_generators, torch_generator_kept
+from rollyard.environment.generators import (
+    draws_mark,
+    shared_generators,
+    states_of_generators,
+    torch_generator_kept,
+)
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 
@@ -32,6 +37,10 @@ _REMARKS = {
     DecidedBy.CHANCE: "The env does not repeat an episode from its seed, so each player met other "
     "episodes, and another evaluation gives another score. The intervals allow for that.",
 }
+_FIXED_SEED = (
+    "The env seeds a generator with the same number in every `reset`, so all {count:,} episodes "
+    "are one and the same. Pass it the `seed` that `reset` is given."
+)
 
 Batch = TypeVar("Batch", bound=Any)
 Result = TypeVar("Result")
@@ -60,6 +69,7 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
         self._episodes_started = 0  # by the one copy of a cycle
         self._witness: int | None = None  # the digest of an episode, which must stay the same
         self._needs_new_copies = False  # for each player
+        self._has_fixed_seed = False
 
     @abc.abstractmethod
     def _trace(self, envs: Batch, seed: int, action_seed: int, steps: int, row: int = 0) -> Trace:
@@ -98,7 +108,7 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
 
     def remarks(self, count: int) -> list[str]:
         """What the reader of a score over `count` episodes has to know."""
-        text = _REMARKS.get(self.order.decided_by)
+        text = _FIXED_SEED if self._has_fixed_seed else _REMARKS.get(self.order.decided_by)
         return [] if text is None else [text.format(count=count)]
 
     @contextlib.contextmanager
@@ -185,6 +195,10 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
         after_reset = draws_mark(shared)
         witness = digest_of(self._trace(envs, 0, 0, steps))
         steps_draw_together = draws_mark(shared) != after_reset
+        if envs.env is not None:
+            states = states_of_generators(envs.env)
+            is_same = witness == digest_of(self._trace(envs, 1, 0, steps))
+            self._has_fixed_seed = is_same and bool(states & states_of_generators(envs.env))
         if envs.kind == "vector" or envs.size == 1:
             self._witness = witness
             return EpisodeOrder()
@@ -225,6 +239,11 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
         skips = (order.place_of(seed) - self._episodes_started) % order.length
         self._episodes_started += skips + 1
         envs.before_reset = None
-        for _ in range(skips):
-            self._trace(envs, seed, seed, order.steps_to_skip)
+        if order.steps_per_lap:  # a player's long episodes then move on further than short ones
+            place = (self._episodes_started - 1) * order.steps_per_lap // order.length
+            while (left := place - envs.steps_taken) > 0:
+                self._trace(envs, seed, seed, min(left, order.steps_to_skip))
+        else:
+            for _ in range(skips):
+                self._trace(envs, seed, seed, order.steps_to_skip)
         envs.before_reset = self._skip_to_place

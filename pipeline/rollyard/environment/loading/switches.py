@@ -21,6 +21,14 @@ class SwitchWord(str):
     def __bool__(self) -> bool:
         return _WORDS[self.lower()]
 
+    def __eq__(self, other: object) -> bool:
+        return other is bool(self) or super().__eq__(other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
 
 def with_switches(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A word becomes a bool where the default or the annotation of its argument is one."""

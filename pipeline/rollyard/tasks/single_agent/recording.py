@@ -1,6 +1,8 @@
 """Writing a policy's episodes as a dataset."""
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from rollyard.core.errors import InputError
 from rollyard.data import columns
 from rollyard.data.reading import most_steps
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.episode_order import EpisodeOrder
 from rollyard.environment.source import EnvSource
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
@@ -18,6 +21,8 @@ from rollyard.tasks.recording import FILE_NAME, Recording, writing_into
 from rollyard.tasks.single_agent.episodes import Decide, acting, play
 from rollyard.tasks.single_agent.score import require_same_spaces
 from rollyard.tasks.single_agent.scoring_envs import AgentEnvs
+
+_SEEDS_AT_ONCE = 1000
 
 
 def record_episodes(
@@ -39,12 +44,12 @@ def record_episodes(
         require_same_spaces(policy, scoring.envs, source)
         if scoring.envs.encoder.images:
             raise InputError("This env has images, which no offline algorithm here takes.")
-        seeds = scoring.order.in_laps(episode_seeds(seed, Episodes.RECORDING, range(count)))
-        bound = scoring.step_bound_for(player, seeds)
+        bound = scoring.step_bound_for(player, scoring.seeds(1))
+        seeds = _seeds(scoring.order, seed, count)
         with scoring.for_a_player() as envs:
             decide = player(envs)
             for first in range(0, count, envs.size):
-                wave = seeds[first : first + envs.size]
+                wave = list(itertools.islice(seeds, envs.size))
                 append(table := _wave(envs, decide, wave, bound, first))
                 steps, total = steps + len(table), total + table["reward"].to_numpy().sum()
                 if (length := steps / (first + len(wave))) * count > most_steps(envs.encoder):
@@ -53,6 +58,14 @@ def record_episodes(
                         f"limit of {most_steps(envs.encoder):,} steps. Record fewer."
                     )
     return Recording((folder / FILE_NAME).resolve(), count, steps, float(total) / count)
+
+
+def _seeds(order: EpisodeOrder, seed: int, count: int) -> Iterator[int]:
+    """A lap at a time, since `count` may be far more than a dataset can hold."""
+    lap = order.length or _SEEDS_AT_ONCE
+    for first in range(0, count, lap):
+        places = range(first, min(first + lap, count))
+        yield from order.in_laps(episode_seeds(seed, Episodes.RECORDING, places))
 
 
 def _wave(
