@@ -176,7 +176,7 @@ def test_compare_tells_runs_apart_by_their_files(name, verdict, project):
 def resumed(run):
     """All that a resume does before it starts Ray. Gives its notices."""
     heard = []
-    supervisor = SimpleNamespace(run=run, listen=heard.append, run_to_end=lambda is_resumed: None)
+    supervisor = SimpleNamespace(run=run, listen=heard.append, run_to_end=lambda *_, **__: None)
     resuming.resume(supervisor)
     return [event["text"] for event in heard]
 
@@ -298,7 +298,7 @@ def test_an_object_is_trained_as_it_was_passed(project):
         assert "Stall.bonus, costs.RENT is not" in notice
         assert call_in_new_process("Stall", lambda factory: factory().step(0)[1], env) == 3
     (notice,) = settings_layer({"evaluation": {"baseline": stall.rule}}).notices
-    assert re.match(r"evaluation.baseline: Stall.bonus.*uses the file's version", notice)
+    assert re.match(r"evaluation.baseline: Stall.bonus.*is used as it was passed", notice)
 
 
 @pytest.mark.parametrize(
