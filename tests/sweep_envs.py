@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -43,10 +44,15 @@ class Moody(Dial):
 
 
 class Sluggish(Dial):
-    """Its first `slow` steps take a second each. It hangs with a simulator of its own running."""
+    """Its first `slow` steps take a second each. It hangs with a simulator of its own running.
 
-    def __init__(self, slow=0, hangs_at=None):
+    It is so only in a trial, unless it is `always`.
+    """
+
+    def __init__(self, slow=0, hangs_at=None, always=False):
         super().__init__()
+        if not (always or "ROLLYARD_JOURNAL" in os.environ):
+            slow, hangs_at = 0, None
         self.slow, self.hangs_at, self.total = slow, hangs_at, 0
 
     def step(self, action):
@@ -56,6 +62,11 @@ class Sluggish(Dial):
             subprocess.Popen(["sleep", "1000"])
             threading.Event().wait()
         return super().step(action)
+
+
+def _is_a_worker():
+    ray = sys.modules.get("ray")
+    return ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id()
 
 
 class Risky(Dial):
@@ -81,8 +92,10 @@ class Risky(Dial):
         observation, reward, *rest = super().step(action)
         self.total += 1
         if self.total == self.at and self.fate != "lives":
-            if self.fate == "dies":
+            if self.fate == "dies" or (self.fate == "dies in a runner" and _is_a_worker()):
                 os._exit(1)
+            if self.fate == "dies in a runner":
+                return observation, reward, *rest
             if self.fate == "raises":
                 raise ZeroDivisionError("the env's own fault")
             reward = np.nan

@@ -29,6 +29,7 @@ SCRIPT = pytest.param(
     ),
 )
 STOPPED = [f"stopped-{name}" for name in (*RESUMABLE, "sweep")]
+SPEED = "speed/steps_per_second"  # each point has it, also before any episode has ended
 # They come from another machine, so they need the flag.
 HOLDING_CODE = "custom", "script", "options", "stopped-options"
 
@@ -102,11 +103,11 @@ def test_a_finished_run_gives_the_result_that_it_did(name, project):
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_a_stopped_run_goes_on_from_its_checkpoint(name, project):
     run, whole = run_named(f"stopped-{name}"), recorded("printed", name)
-    before = curve(run)
+    before = curve(run, SPEED)
     result = rollyard.resume(run, progress=False, trust_remote_code=name in HOLDING_CODE)
     assert result.env_steps >= whole["env_steps"] * 0.95  # some pass their budget by a batch
-    assert curve(run)[: len(before)] == before != []
-    assert len(curve(run)) > len(before)
+    assert curve(run, SPEED)[: len(before)] == before != []
+    assert len(curve(run, SPEED)) > len(before)
     numbers = [int(file.stem.split("_")[1]) for file in run.glob("checkpoints/*.zip")]
     assert max(numbers) <= 10  # one for each tenth, and none made twice
     stored = mlflow.MlflowClient(result.tracking_uri).get_run(result.mlflow_run_id)

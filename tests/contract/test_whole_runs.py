@@ -99,7 +99,7 @@ def test_many_observers_stop_when_the_env_is_solved():
 def test_a_lost_runner_is_replaced_only_so_often(tmp_path):
     settings = {
         "resources": {"env_runners": 1, "restarts": 1, "env_copies": "any"},
-        "env_config": {"fate": "dies", "at": 40},
+        "env_config": {"fate": "dies in a runner", "at": 40},
         "params": {"num_envs": 2, "rollout_steps": 16},
         "evaluation": {"env_config": {}, "every": 32, "periodic_episodes": 1},
     }

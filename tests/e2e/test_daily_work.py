@@ -85,12 +85,13 @@ def test_the_example_notebook_runs_and_its_result_shows_the_score_and_the_curve(
 
 
 STOPPING = """
+import os
 from tests.market import Market
 
 class Stopping(Market):
     def step(self, action):
         self.total = getattr(self, "total", 0) + 1
-        if self.total == 200:
+        if self.total == 200 and os.path.exists("runs"):  # in training, and not in the check
             breakpoint()
         return super().step(action)
 """

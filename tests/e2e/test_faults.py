@@ -166,6 +166,13 @@ def test_a_slow_env_is_waited_for_and_a_hung_one_is_shown_and_restarted_only_so_
     assert (len(simulators), command.survivors()) == (2, [])
 
 
+def test_an_env_that_hangs_while_it_is_checked_is_shown_and_ends_with_its_simulator(tmp_path):
+    settings = "resources.step_timeout=3", "env_config={hangs_at: 2, always: true}"
+    command = Command("train", "tests.sweep_envs:Sluggish", *settings, cwd=tmp_path).finish(2)
+    assert re.search(r"(?s)Event\(\).wait.*hung while it was being tried", command.stderr)
+    assert command.survivors() == []
+
+
 LINGERING = """
 import os, threading, time
 from pathlib import Path

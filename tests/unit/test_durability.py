@@ -17,6 +17,7 @@ import rollyard
 from rollyard import InputError
 from rollyard.core.errors import StoreError
 from rollyard.core.records import TrialReport
+from rollyard.environment.loading.watchdog import HUNG_STATUS
 from rollyard.storage import journal
 from rollyard.storage.checkpoints import Checkpoints
 from rollyard.storage.files import written_together
@@ -145,11 +146,12 @@ def test_a_folder_that_cannot_be_written_to_is_named(tmp_path):
 
 
 WATCHED = """
-import time
+import os, time
 from gymnasium import spaces
 from rollyard import CompiledEnv
 from rollyard.algorithms.ppo.trainer import coefficients_at
-from rollyard.launch import worker
+from rollyard.environment.loading import watchdog
+from rollyard.launch.worker import TIMEOUT_VARIABLE
 from tests.workbench import Workbench
 
 def reset(state, parameters, rng, observation):
@@ -176,9 +178,8 @@ def until_it_takes_seconds(call):
 
 slow, hung = (Workbench(make, {"end": end}, rollout_steps=32, epochs=1) for end in (1e-4, -1))
 rollout = slow.collect()
-worker._STARVED_SECONDS = 2
-worker._say = lambda text: None  # which would start Ray
-worker.start_watchdog()
+watchdog._STARVED_SECONDS = 2
+watchdog.watch_this_thread(float(os.environ[TIMEOUT_VARIABLE]), lambda text: None)
 
 def update(size):
     slow.updater.params = slow.params.model_copy(update={"epochs": 100 * size})
@@ -200,7 +201,7 @@ def test_only_compiled_code_that_makes_no_progress_counts_as_hung():
         capture_output=True,
         timeout=280,
     )
-    assert (done.stdout, done.returncode) == (b"healthy\n", 1), done.stderr.decode()
+    assert (done.stdout, done.returncode) == (b"healthy\n", HUNG_STATUS), done.stderr.decode()
 
 
 def test_a_failing_disk_stops_the_run_and_is_not_held_against_the_trial(tmp_path):

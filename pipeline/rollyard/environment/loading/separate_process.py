@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import json
 import os
@@ -25,6 +26,7 @@ from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RollyardError, RunError
 from rollyard.core.scratch import Scratch
 from rollyard.environment.loading import kept_code
+from rollyard.environment.loading.watchdog import HUNG_STATUS, watch_this_thread
 
 _ENTRY = f"""
 import json, sys
@@ -71,6 +73,8 @@ def call_in_new_process(env: str, function: Callable[..., Result], *arguments: A
         finally:
             process.kill()
             process.wait()
+        if not reply.exists() and process.returncode == HUNG_STATUS:
+            raise InputError(f"env: {env} hung while it was being tried, at the call shown above.")
         if not reply.exists():
             raise CrashError(f"env: {env} {_how_it_ended(process.returncode)}")
         result: Result = pickle.loads(reply.read_bytes())
@@ -87,6 +91,9 @@ def serve(scratch: str) -> None:
     threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
     try:
         function, arguments = pickle.loads(Path(scratch, "request").read_bytes())
+        for experiment in (each for each in arguments if isinstance(each, Experiment)):
+            say = functools.partial(print, file=sys.stderr)
+            watch_this_thread(experiment.resources.step_timeout or 0, say)
         result = function(*arguments)
     except RollyardError as error:
         result = error
