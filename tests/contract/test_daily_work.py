@@ -57,6 +57,7 @@ def test_a_policy_that_wins_in_training_and_loses_in_a_scenario_is_warned_of():
     assert (rule.return_mean, rule.baseline_return_mean) == (15, None)
 
 
+@pytest.mark.slow
 def test_changing_a_scenario_changes_no_choice(tmp_path):
     space, found = {"params.lr": {"choice": [1e-8, 3e-3, 1e-2]}}, []
     # In the first the best trial loses most, in the second it gains most, and the third fails.
@@ -75,6 +76,7 @@ def test_changing_a_scenario_changes_no_choice(tmp_path):
     assert any("scenario next has no score" in text for text in failing.warnings)
 
 
+@pytest.mark.slow
 def test_a_constrained_sweep_picks_another_winner_than_the_unconstrained_one(tmp_path):
     space = {"env_config.wear_cost": {"choice": [0, 2, 4]}}
     settings = {"env_config.wear_cost": 0, "evaluation.baseline": RULE}

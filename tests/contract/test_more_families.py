@@ -85,6 +85,7 @@ def test_a_finished_run_trains_longer_and_its_stored_policy_repeats_its_score(na
 
 
 @pytest.mark.parametrize("name", ["alphazero", "muzero", "gail", "airl", "meta", "options"])
+@pytest.mark.slow
 def test_a_sweep_of_its_default_space_confirms_a_winner(name, tmp_path):
     env, settings = case(name, tmp_path)
     search = {"method": "random", "trials": 2, "finalist_seeds": 0, "confirm_seeds": 2}

@@ -175,6 +175,7 @@ def test_an_endless_env_is_pointed_to_the_time_limit():
         ({"policy.convolutions": [[8, 3, 1]]}, "Nothing here would use them"),
     ],
 )
+@pytest.mark.slow
 def test_the_rest_of_the_users_code_is_tried_too(settings, message):
     with pytest.raises(InputError, match=message):
         check(resolve("tests.known_envs:Dial", keyword_layer(settings)))

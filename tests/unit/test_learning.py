@@ -75,6 +75,7 @@ def test_the_critic_learns_returns_in_the_hundreds():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_defaults_learn_whatever_the_scale(config):
     bench = Workbench(Dial, config)
     bench.train(60_000)

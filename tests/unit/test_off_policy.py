@@ -55,6 +55,7 @@ def values_at(trainer, *features):
     [(name, "Endless") for name in ("dqn", "rainbow", "sac")]
     + [(name, "Throttle") for name in ("ddpg", "td3", "sac")],
 )
+@pytest.mark.slow
 def test_a_reward_of_one_for_ever_is_worth_ten_whatever_the_time_limit(name, env, n_step):
     params = EARLY | {"gamma": 0.9, "n_step": n_step, "minibatch_size": 32}
     params |= {"target_update_steps": 20} if ENVS[name] == "CartPole-v1" else {"tau": 0.3}

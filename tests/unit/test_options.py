@@ -82,6 +82,7 @@ def test_an_option_runs_until_it_ends_or_for_its_steps_and_each_step_is_the_envs
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.slow
 def test_it_learns_to_choose_and_its_folder_holds_all_that_it_needs(algorithm, rule, tmp_path):
     walker, _ = train(LINE, steps=2000, **SHORT)
     options = {"back": rule("back"), "walk": str(walker.run_dir)}

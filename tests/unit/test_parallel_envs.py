@@ -133,6 +133,7 @@ def test_an_env_that_forks_is_still_closed(tmp_path):
     ],
     ids=["nothing", "random", "generator", "data", "seed", "licence"],
 )
+@pytest.mark.slow
 def test_only_an_env_whose_curve_stays_the_same_is_shared_out_unasked(config, processes):
     found = checked(Experiment(env=ENV, env_config={"seconds": 0.01} | config), idle_cores=4)
     assert found.env_processes == processes

@@ -163,6 +163,7 @@ def test_a_runs_processes_import_the_code_as_it_was(project, monkeypatch):
         ("unused.py", "differ only in their seeds"),
     ],
 )
+@pytest.mark.slow
 def test_compare_tells_runs_apart_by_their_files(name, verdict, project):
     settings = {"evaluation.baseline": "rules.py:first"}
     first = stored_run(seed=0, **settings)

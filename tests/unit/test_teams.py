@@ -62,6 +62,7 @@ def league():
 
 
 @pytest.mark.parametrize("algorithm", PARAMS)
+@pytest.mark.slow
 def test_each_algorithm_learns_within_the_masks(algorithm):
     result = trained(REPEAT, algorithm)
     assert (result.score.return_mean, result.warnings) == (4, [])

@@ -120,6 +120,7 @@ def test_a_run_is_found_again_and_repeats_no_step_that_its_journal_had_lost(clie
     assert sorted((point.step, point.value) for point in history) == [(1, 1), (2, 1), (3, 2)]
 
 
+@pytest.mark.slow
 def test_the_writer_uploads_a_policy_that_mlflow_loads(client, new_run, monkeypatch):
     run, policy = new_run(name="costs $5 or $\\6 <b>"), Workbench("CartPole-v1").policy()
     policy.save(run.policy_dir)
