@@ -83,7 +83,7 @@ def update(
     for _ in range(2):  # the first time, kernels are loaded
         started = time.perf_counter()
         if algorithm in ("grpo", "ppo"):
-            learner.on_policy(requests, sample, None, Sampling(None))
+            learner.on_policy(requests, sample, None, Sampling())
             sampling = _ROWS / (time.perf_counter() - started)
         started = time.perf_counter()
         learner.update(units, step)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,9 @@ OPENINGS = [
 CHAT = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+BYTE_CHAT = CHAT.replace("<{{ m.role }}>", "<|{{ m.role }}|>").replace(
+    "<assistant>", "<|assistant|>"
 )
 END = 0
 SIZES = {
@@ -94,6 +98,60 @@ def tiny(architecture="gpt2", labels=(), seed=0, **changes):
     return folder
 
 
+def byte_tokenizer(template=BYTE_CHAT, tags=(), special=("<|assistant|>",), adds_start=False):
+    """It has a token for each byte, and one for each of `tags` and `special`."""
+    import tokenizers
+    import transformers
+
+    letters = ["<end>", "<start>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({t: at for at, t in enumerate(letters)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens([*letters[:2], *special])
+    core.add_tokens(list(tags))
+    if adds_start:
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            "<start> $A", special_tokens=[("<start>", 1)]
+        )
+    names = {"eos_token": "<end>", "bos_token": "<start>", "chat_template": template}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **names)
+
+
+def of_bytes(own=None, ends=(), change=None):
+    """The folder of a model for a `byte_tokenizer`, which also stops at `ends`."""
+    import torch
+    import transformers
+
+    own, folder = own or byte_tokenizer(), tempfile.mkdtemp(dir=Path.home())
+    sizes = SIZES | LLAMA_LIKE | {"num_hidden_layers": 1, "vocab_size": len(own)}
+    stops = [END, *own.convert_tokens_to_ids(list(ends))]
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(eos_token_id=stops, **sizes))
+    if change is not None:
+        with torch.no_grad():
+            change(model)
+    model.save_pretrained(folder)
+    own.save_pretrained(folder)
+    return folder
+
+
+def scripted(chain, tags=(), template=BYTE_CHAT, special=("<|assistant|>",)):
+    """A model that looks only at the last token. `chain` has the probabilities of the next."""
+    own = byte_tokenizer(template, tags, special)
+
+    def script(model):
+        for weights in (*model.model.layers.parameters(), model.lm_head.weight):
+            weights.zero_()
+        model.model.embed_tokens.weight.zero_()
+        for place, (token, following) in enumerate(chain.items()):
+            model.model.embed_tokens.weight[own.encode(token)[0], place] = 1
+            for other, probability in following.items():
+                logit = 30 + math.log(probability)
+                model.lm_head.weight[own.encode(other)[0], place] = logit / 32**0.5
+
+    return of_bytes(own, change=script)
+
+
 def written(rows):
     file = Path(tempfile.mkdtemp(dir=Path.home()), "rows.jsonl")
     file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
@@ -132,6 +190,22 @@ def train(algorithm, params=None, model=None, **settings):
     return trials.train(model or tiny(), **settings_of(algorithm, params, **settings))
 
 
+def examples_in(file, form, **reading):
+    from rollyard.data.language.layouts import Reading
+    from rollyard.data.language.table import read_table
+
+    given = file if isinstance(file, list) else str(file)
+    return list(read_table(given, ["train"], Reading(form, **reading)))
+
+
+def training_cases(dataset):
+    return list(filter(None, map(dataset.encoder, map(dataset.table.at, dataset.training_rows))))
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
 def flat(weights):
     import torch
 
@@ -145,6 +219,6 @@ def greedy_by_transformers(folder, prompts):
     kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
     own, model = transformers.AutoTokenizer.from_pretrained(folder), kind.from_pretrained(folder)
     inputs = own(prompts, return_tensors="pt", padding=True)
-    ids = model.generate(**inputs, do_sample=False)
+    ids = model.generate(**inputs, do_sample=False, max_new_tokens=4)
     new = ids[:, inputs.input_ids.shape[1] :] if is_causal else ids
     return own.batch_decode(new, skip_special_tokens=True)

@@ -53,6 +53,8 @@ def allowed(schema):
         return ", or ".join(map(allowed, schema["anyOf"]))
     if "enum" in schema:
         return ", ".join(map(written, schema["enum"]))
+    if schema["type"] == "array" and schema["items"].get("type") == "string":
+        return "a text, or a list of them"
     if schema["type"] == "array":
         return f"a list of up to {schema['maxItems']}, each {allowed(schema['items'])}"
     if schema["type"] == "number":

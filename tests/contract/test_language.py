@@ -75,6 +75,7 @@ def test_sharded_learners_evaluate_and_score_as_one_process_does():
     assert alone.table["margin"].min() > 0.01
 
 
+@pytest.mark.slow
 def test_a_sweep_confirms_its_winner_and_only_that_is_kept_whole(tmp_path):
     search = {"method": "grid", "space": {"params.lr": {"choice": [1e-6, 0.01]}}}
     search |= {"finalist_seeds": 0, "confirm_seeds": 5}

@@ -13,10 +13,20 @@ from rollyard.config.changes import searched
 from rollyard.config.layers import command_line_layer
 from rollyard.config.loading import resolve
 from rollyard.config.search import with_search
-from rollyard.data.texts import read_examples
+from rollyard.core.conversation import as_given
+from rollyard.policy.language_origin import Seen
 from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.split import keys_to_remember
 from rollyard.tasks.language.survey import survey
-from tests.language import OPENINGS, ROWS, experiment_of, tokenizer, written
+from tests.language import (
+    OPENINGS,
+    ROWS,
+    examples_in,
+    experiment_of,
+    tokenizer,
+    training_cases,
+    written,
+)
 from tests.trials import checked
 
 EXAMPLES = Path(__file__).parents[2] / "tuning/language"
@@ -51,7 +61,7 @@ LINES = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in RATED)
 )
 def test_a_file_as_people_save_it_gives_the_same_examples(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
-    found = read_examples(tmp_path / name, "rewarded")
+    found = examples_in(tmp_path / name, "rewarded")
     assert [(e.prompt, *e.completions, e.reward) for e in found] == [
         tuple(r.values()) for r in RATED
     ]
@@ -62,8 +72,11 @@ def test_a_conversation_survives_pandas(tmp_path):
     table.to_csv(tmp_path / "a.csv")
     table.to_parquet(tmp_path / "a.parquet")
     for name in ("a.csv", "a.parquet"):
-        (example,) = read_examples(tmp_path / name, "demonstrations")
-        assert (example.prompt, example.completions) == ([USER], ([GOOD],))
+        (example,) = examples_in(tmp_path / name, "demonstrations")
+        assert [each.messages for each in (example.prompt, *example.completions)] == [
+            [USER],
+            [GOOD],
+        ]
 
 
 @pytest.mark.parametrize(
@@ -95,8 +108,9 @@ def test_a_conversation_survives_pandas(tmp_path):
     ],
 )
 def test_the_columns_of_trl(form, row, expected):
-    (example,) = read_examples(Path(written([row])), form)
-    assert (example.prompt, example.completions, example.learns_prompt) == expected
+    (example,) = examples_in(Path(written([row])), form)
+    completions = tuple(map(as_given, example.completions))
+    assert (as_given(example.prompt), completions, example.is_whole) == expected
 
 
 @pytest.mark.parametrize(
@@ -111,8 +125,8 @@ def test_the_columns_of_trl(form, row, expected):
         (
             "prompts",
             "a.jsonl",
-            '{"prompt": "a"}\n{"question": "b"}',
-            "line 2: there is no prompt.*question",
+            '{"prompt": "a"}\n{"topic": "b"}',
+            "line 2: there is no prompt.*topic",
         ),
         ("prompts", "a.json", '[\n{"prompt": "a"},\n{"prompt": 4}]', "line 3: prompt must be text"),
         (
@@ -133,7 +147,7 @@ def test_the_columns_of_trl(form, row, expected):
             "pairs",
             "a.jsonl",
             '{"chosen": "a", "rejected": "a"}',
-            "line 1: chosen and rejected are the same",
+            "no rows but those in which chosen and rejected are the same",
         ),
         (
             "rewarded",
@@ -152,17 +166,17 @@ def test_the_columns_of_trl(form, row, expected):
 def test_a_bad_row_is_named_by_its_file_and_line(form, name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content.encode("latin-1"))
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        read_examples(tmp_path / name, form)
+        examples_in(tmp_path / name, form)
 
 
 def keys_of(cases):
-    return {case.example.key for case in cases}
+    return {case.example.prompt.lower().replace("  ", " ") for case in cases}
 
 
 def test_the_split_is_by_prompt_and_a_policy_keeps_it():
     rows = [*ROWS["ilql"], {"prompt": "The  FILM was", "completion": "", "reward": 0}]
     dataset = Dataset(experiment_of("ilql", rows=rows))
-    parts = list(map(keys_of, (dataset.training, dataset.selection, dataset.report)))
+    parts = list(map(keys_of, (training_cases(dataset), dataset.selection, dataset.report)))
     assert list(map(len, parts)) == [46, 6, 12]
     assert set.union(*parts) == set(OPENINGS)
     assert keys_of(Dataset(experiment_of("ilql", rows=rows, seed=1)).report) != parts[2]
@@ -176,10 +190,13 @@ def test_a_prompt_that_is_held_out_is_never_trained_on():
     experiment = experiment_of("grpo", evaluation={"dataset": held_out})
     dataset = Dataset(experiment)
     assert len(dataset.report) == 5
-    assert keys_of(dataset.training + dataset.selection) == set(OPENINGS[3:])
+    assert keys_of(training_cases(dataset) + dataset.selection) == set(OPENINGS[3:])
     assert "The prompts of 3 rows are also in evaluation" in checked(experiment).notices["overlap"]
     other = written({"prompt": prompt} for prompt in [*OPENINGS[5:9], "my", "our"])
-    later = Dataset(experiment_of("grpo", evaluation={"dataset": other}), dataset.split)
+    seen = Seen(
+        keys_to_remember(case.example for case in training_cases(dataset) + dataset.selection)
+    )
+    later = Dataset(experiment_of("grpo", evaluation={"dataset": other}), dataset.split, seen)
     assert (keys_of(later.report), later.trained_on) == ({"my", "our"}, 4)
 
 
@@ -201,10 +218,10 @@ def test_nothing_is_cut_silently_and_a_cut_never_erases_the_completion():
     for choice, done, count in (("skip", "left out", 62), ("cut", "cut", 64)):
         assert checked(experiment(choice)).notices["too long"].endswith(f"Such rows are {done}.")
         dataset = Dataset(experiment(choice))
-        cases = dataset.training + dataset.selection
+        cases = training_cases(dataset) + dataset.selection
         assert len(cases) == count
-    cut = [case.rows[0] for case in cases if case.example.place in dataset.too_long]
-    assert {tuple(map(tokenizer().decode, row)) for row in cut} == {
+    cut = [case.rows[0] for case in cases if case.example.place in dataset.encoder.too_long]
+    assert {tuple(map(tokenizer().decode, row[:2])) for row in cut} == {
         (" film" * 5 + " was", " good<end>"),
         ("my song", " good" * 6),
     }
@@ -215,9 +232,11 @@ def test_a_cut_conversation_keeps_its_reply():
         return {"messages": [USER | {"content": text}, GOOD | {"content": " good"}]}
 
     rows = [*map(chat, OPENINGS), chat("my" + " film" * 20)]
-    dataset = Dataset(experiment_of("sft", {"max_length": 8, "too_long": "cut"}, rows=rows))
-    cases = dataset.training + dataset.selection + dataset.report
-    (case,) = (case for case in cases if case.example.place in dataset.too_long)
+    dataset = Dataset(
+        experiment_of("sft", {"max_length": 8, "too_long": "cut", "loss_on": "all"}, rows=rows)
+    )
+    cases = training_cases(dataset) + dataset.selection + dataset.report
+    (case,) = (case for case in cases if case.example.place in dataset.encoder.too_long)
     kept = "<user> film film film<end><assistant>"
     assert tokenizer().decode(case.prompt) == kept
     assert tokenizer().decode(case.rows[0].completion) == f"{kept.removeprefix('<user>')} good<end>"

@@ -1,5 +1,6 @@
 """The losses against numbers worked by hand, and against TRL's on the same batch."""
 
+import itertools
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from rollyard.algorithms.language import losses
 from rollyard.algorithms.language.learner import Step
 from rollyard.algorithms.language.objectives import Sample
+from rollyard.core.conversation import as_given
 from rollyard.nn.language.model import LanguageModel, log_probs_at
 from rollyard.nn.language.packing import Tokens
 from rollyard.reports.statistics import share_interval
@@ -177,9 +179,8 @@ def test_an_offline_loss_and_its_gradient_are_those_of_trl(algorithm, is_chat, t
         rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
     rows = list(map(as_chat, rows)) if is_chat else rows
     both = Rivals(algorithm, {}, rows, tmp_path)
-    first = [both.ours.cases[index].example for index in both.ours.next_cases(8)]
-    batch = [{"prompt": example.prompt} | example.columns for example in first]
-    both.ours._cases_taken = 0
+    first = [case.example for _, case in itertools.islice(both.ours.dataset.training_cases(), 8)]
+    batch = [{"prompt": as_given(example.prompt)} | example.columns for example in first]
     kind, config = {
         "sft": (trl.SFTTrainer, lambda: trl.SFTConfig(loss_type="nll", **both.settings)),
         "dpo": (trl.DPOTrainer, lambda: trl.DPOConfig(beta=0.1, **both.settings)),
@@ -205,7 +206,7 @@ def test_an_online_loss_and_its_gradient_are_those_of_trl(form, tmp_path):
     rows = [{"prompt": prompt} for prompt in OPENINGS]
     both = Rivals(algorithm, params | ({} if form == "rloo" else {"loss": form}), rows, tmp_path)
     ours, rng = both.ours, np.random.default_rng(0)
-    cases = [case for case in ours.cases[:2] for _ in range(4)]
+    cases = [case for case in ours.next_cases(2) for _ in range(4)]
     sampled, _ = ours.sampler.complete(ours.learners.policy(), cases, Episodes.TRAINING)
     lengths = np.minimum(rng.integers(1, 7, 8), [len(each.ids) for each in sampled])
     tokens = [

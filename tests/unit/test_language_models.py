@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard import InputError
+from rollyard.core.conversation import Conversation
 from rollyard.nn.language import packing
 from rollyard.nn.language.loading import CPU, Source, load_module
 from rollyard.nn.language.model import open_model
@@ -83,7 +84,7 @@ def test_a_completion_depends_only_on_its_own_prompt_and_noise(architecture):
     prompts = [(9,), (9,), (9,), tuple(range(10, 22)), (20, END, 9)]
     requests = [Request(prompt, rng.random(rng.integers(1, 9))) for prompt in prompts * 2]
     requests.append(Request((9,), np.concatenate([requests[0].noise[:2], [0.3, 0.6]])))
-    sampling = Sampling(END, temperature=0.8)
+    sampling = Sampling(temperature=0.8)
     for request, found in zip(requests, sample(model, requests, sampling), strict=True):
         assert found.ids == sample(model, [request], sampling)[0].ids
         expected = alone(model.module, Tokens(request.prompt, found.ids), 0.8)
@@ -96,7 +97,7 @@ def test_finished_rows_leave_the_batch_and_a_group_shares_its_prompt():
         lambda _, args, inputs: shapes.append(tuple(inputs["input_ids"].shape)), with_kwargs=True
     )
     noises = [[0.2], [0.4, 0.5], [0.7, 0.5, 0.5], [0.9, 0.5, 0.5]]
-    sample(model, [Request((9, 10, 11), np.array(noise)) for noise in noises], Sampling(END))
+    sample(model, [Request((9, 10, 11), np.array(noise)) for noise in noises], Sampling())
     hook.remove()
     assert shapes == [(1, 3), (3, 1), (2, 1)]
 
@@ -107,7 +108,7 @@ def test_it_samples_the_whole_distribution_whatever_the_model_s_own_settings(tmp
     (folder / "generation_config.json").write_text(json.dumps(own))
     model, count = opened(str(folder)), 4000
     evenly = [Request((9,), np.array([(index + 0.5) / count])) for index in range(count)]
-    found = sample(model, evenly, Sampling(END, temperature=2.0))
+    found = sample(model, evenly, Sampling(temperature=2.0))
     probabilities = (model.module(torch.tensor([[9]])).logits[0, 0] / 2).softmax(-1).numpy()
     shares = np.bincount([each.ids[0] for each in found]) / count
     assert len(shares) > 50
@@ -123,36 +124,31 @@ def test_dropout_is_off():
 
 def test_a_completion_ends_in_the_end_token_and_starts_where_the_tokens_differ():
     own, ids = Tokenizer(Source(tiny())), lambda text: tuple(tokenizer()(text)["input_ids"])
-    assert own.with_completion("the film was", " good") == (
-        ids("the film was"),
-        (*ids(" good"), END),
-    )
+    expected = [Tokens(ids("the film was"), (*ids(" good"), END))]
+    assert own.with_completion("the film was", " good") == expected
     assert ids("the film was ") != ids("the film was")
-    assert own.with_completion("the film was ", "good") == own.with_completion(
-        "the film was", " good"
-    )
-    assert own.with_completion("", "the film") == ((END,), (*ids("the film"), END))
-    whole = own.with_completion("", "the film was", learns_prompt=True)
-    assert whole == (ids("the"), (*ids(" film was"), END))
+    assert own.with_completion("the film was ", "good") == expected
+    assert own.with_completion("", "the film") == [Tokens((END,), (*ids("the film"), END))]
+    assert own.every_token("", "the film was") == Tokens(ids("the"), (*ids(" film was"), END))
 
 
 def test_only_a_conversation_gets_the_chat_template():
     own = Tokenizer(Source(tiny()))
     user, assistant = (
-        {"role": "user", "content": "the film"},
-        {"role": "assistant", "content": "one"},
+        Conversation.of_turn("user", "the film"),
+        Conversation.of_turn("assistant", "one"),
     )
 
     def shown(ids):
-        return own.text_of(ids, with_special=True)
+        return own.text_of(ids, with_frame=True)
 
     assert shown(own.prompt("the film")) == "the film"
-    assert shown(own.prompt([user, assistant])) == "<user>the film<end><assistant>one"
-    parts = own.with_completion([user], [assistant])
+    assert shown(own.prompt(user + assistant)) == "<user>the film<end><assistant>one"
+    parts = own.with_completion(user, assistant)[0][:2]
     assert list(map(shown, parts)) == ["<user>the film<end><assistant>", "one<end>"]
     assert shown(own.prompt("the film<end>")) == "the film<end>"
     own.inner.chat_template = own.inner.chat_template.replace("<end>", "<system>")
-    assert shown(own.with_completion([user], [assistant]).completion) == "one<system><end>"
+    assert shown(own.with_completion(user, assistant)[0].completion) == "one<system><end>"
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "bert"])

@@ -11,7 +11,7 @@ from rollyard.core.interfaces import Policy
 _SECTIONS = "", "policy", "evaluation", "objective", "agents", "agents.fixed", "reward"
 _NAMING_CODE = (
     *("wrappers", "objective.subject_to", "evaluation.opponent", "reward", "reward.function"),
-    *REFERENCES,
+    *("tools", *REFERENCES),
 )
 
 
@@ -27,7 +27,7 @@ def _named(value: Any, notices: list[str], key: str = "") -> Any:
         return {
             name: _named(item, notices, f"{key}.{name}".lstrip(".")) for name, item in value.items()
         }
-    if key in ("wrappers", "callbacks", "reward") and isinstance(value, list | tuple):
+    if key in ("wrappers", "callbacks", "reward", "tools") and isinstance(value, list | tuple):
         return [_named(item, notices, key) for item in value]
     if key in ("wrappers", "objective.subject_to") and isinstance(value, dict):
         return {_named(name, notices, key): settings for name, settings in value.items()}

@@ -14,7 +14,7 @@ def check(resolved: Resolved) -> Survey:
     resolved, initial = with_initial_policy(resolved, resolved.experiment.search is not None)
     experiment = resolved.experiment
     found = experiment.task().survey() or Survey("", "")
-    if found.can_train:
+    if found.can_train and not found.has_run_checks:
         kind = "train" if experiment.search is None else "tune"
         plan = Plan(kind, initial.spaces if initial else [], "init_from:", is_thorough=True)
         found.notices = beside_breaches(experiment.task().check(plan).notices) | found.notices

@@ -4,10 +4,11 @@ import contextlib
 import numbers
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollyard.api import any_model
 from rollyard.api.arguments import settings_layer
 from rollyard.api.stored_policy import StoredPolicy, stored_policy
 from rollyard.config.agents import AgentSettings
@@ -47,6 +48,12 @@ _SCORED_SETTINGS = (
     *("env_config", "max_episode_steps", "wrappers", "action_masks", "info_metrics", "seed"),
     *("objective", "evaluation", "resources", "runtime_env", "agents", "meta", "model", "reward"),
 )
+_SCORED_PARAMS = (
+    *("temperature", "max_new_tokens", "stop_strings", "loss_on", "max_length", "too_long"),
+    *("micro_batch_tokens", "mixed_precision"),
+)
+# These say how a language model that no run has trained is scored.
+_FOR_A_PLAIN_MODEL = "algorithm", "dataset", "chat_template", "chat_template_kwargs", "tools"
 
 
 def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
@@ -89,6 +96,7 @@ def evaluate(
 
     Args:
         run: as for `load_policy`. With `env` it may also be a rule, or its `file.py:name`.
+            It may be any language model, given `env` or `evaluation.dataset`.
         episodes, seed: by default the run's own, which repeats the score that it reported.
         video: an .mp4, .webm or .gif file to record the first episode in.
         env: an experiment file, or an env's name, class or factory, in place of the run's own.
@@ -184,11 +192,6 @@ def opened(
     run: Location | Callable[..., Any], env: Env, overrides: Layer, trust_remote_code: bool
 ) -> Iterator[tuple[Policy | Rule, Task]]:
     """The policy or the rule and its task, in the task's folder."""
-    if others := [key for key in overrides.values if key not in _SCORED_SETTINGS]:
-        raise InputError(
-            f"{others[0]} has no part in playing a policy, so leave it out. These have: "
-            f"{', '.join(_SCORED_SETTINGS)}."
-        )
     player: Policy | Rule
     project = Path.cwd()
     if env is not None:
@@ -196,7 +199,17 @@ def opened(
         experiment = resolved.experiment
         trust_remote_code = trust_remote_code or is_trusting(resolved)
         experiment = experiment.model_copy(update={"trust_remote_code": trust_remote_code})
-    if callable(run) or _names_a_rule(os.fspath(run)):
+    has_data = "dataset" in overrides.values or overrides.locate(("evaluation", "dataset"))
+    is_plain_model = any_model.is_plain_model(run, bool(experiment.model if env else has_data))
+    _require_a_part_in_playing(overrides, _FOR_A_PLAIN_MODEL if is_plain_model else ())
+    if is_plain_model:
+        if env is None:
+            experiment = any_model.experiment_without_file(str(run), overrides)
+            experiment = experiment.model_copy(update={"trust_remote_code": trust_remote_code})
+        elif experiment.model is None:
+            raise InputError(f"{run} is a language model, and --env names no experiment for one.")
+        player, experiment = any_model.as_policy(str(run), experiment)
+    elif callable(run) or _names_a_rule(os.fspath(run)):
         if env is None:
             raise InputError(
                 "A rule has no env of its own. Name one, or an experiment, with --env."
@@ -208,10 +221,14 @@ def opened(
             if env is None:
                 experiment, project = stored.settings(overrides)
                 _say_what_has_changed(stored.run, project)
+            elif experiment.model is not None:
+                experiment = any_model.against_its_model(experiment)
             elif isinstance(player, Team):
                 experiment = _with_agents_of(stored, experiment)
             else:
                 experiment = _observed_as_in_training(stored.folder, experiment)
+    if "params" in overrides.values and experiment.model is None:
+        raise _has_no_part("params")
     if changes := overrides.values.get("env_config"):  # also where evaluation has its own
         scored = overlay(experiment.scored_env_config, changes)
         experiment = changed(experiment, {"evaluation.env_config": scored}, overrides.source)
@@ -221,6 +238,23 @@ def opened(
         if not trust_remote_code:
             require_own_inputs(experiment)
         yield player, experiment.task(env if callable(env) else None)
+
+
+def _require_a_part_in_playing(overrides: Layer, further: Sequence[str]) -> None:
+    for key, value in overrides.values.items():
+        if key == "params" and isinstance(value, dict):
+            if others := [name for name in value if name not in _SCORED_PARAMS]:
+                raise _has_no_part(f"params.{others[0]}")
+        elif key not in (*_SCORED_SETTINGS, *further):
+            raise _has_no_part(key)
+
+
+def _has_no_part(key: str) -> InputError:
+    return InputError(
+        f"{key} has no part in playing a policy, so leave it out. These have: "
+        f"{', '.join(_SCORED_SETTINGS)}, and for a language model the params "
+        f"{', '.join(_SCORED_PARAMS)}."
+    )
 
 
 def _names_a_rule(text: str) -> bool:

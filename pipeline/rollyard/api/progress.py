@@ -77,6 +77,9 @@ class Display(abc.ABC):
         elif not self._show:
             return
         elif event["kind"] == "started":
+            # The check may have turned a budget in epochs into steps.
+            self._experiment = self._experiment.model_copy(update={"steps": event["steps"]})
+            self._bar.update(self._task, total=event["steps"])
             self._print(f"Run folder: {event['run_dir']}")
             self._recall(event["past"])
             self._status(_PHASES["starting"])
@@ -137,7 +140,7 @@ class RunProgress(Display):
         minutes, seconds = divmod(round(max(budget - steps, 0) / speed), 60)
         label = self._experiment.spec.return_label
         returned = "no episode finished" if mean is None else f"{label} {number(mean)}"
-        text = f"{returned}  {speed:,.0f} steps/s  {minutes}:{seconds:02} left"
+        text = f"{returned}  {number(speed)} steps/s  {minutes}:{seconds:02} left"
         self._bar.update(self._task, completed=steps, description=text)
         due = steps * _PLAIN_LINES // budget
         silence = time.monotonic() - self._last_line

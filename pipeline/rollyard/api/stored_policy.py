@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollyard.config.agents import AgentSettings
 from rollyard.config.layers import Layer, keyword_layer
-from rollyard.config.loading import FORMAT_1_DEFAULTS, resolve
+from rollyard.config.loading import FORMAT_1_DEFAULTS, earlier_params_of_model, resolve
 from rollyard.config.places import Moves, default_storage, is_address, starting_from
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
@@ -95,6 +95,9 @@ class StoredPolicy:
                 moves = Moves.of_storage(resolved.experiment.storage, store.parent)
         values = moves.settings(resolved.experiment.model_dump())
         values |= {k: v for k, v in FORMAT_1_DEFAULTS.items() if k not in resolved.layers[0].values}
+        asked = overrides.values.get("params", {})
+        earlier = earlier_params_of_model(resolved.layers[0].values)
+        values["params"] |= {name: value for name, value in earlier.items() if name not in asked}
         return Experiment.model_validate(values), project
 
 

@@ -84,7 +84,18 @@ def record(
 
 def export(
     run: RunName,
-    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    onnx: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The ONNX file to write.")
+    ] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a language model's PEFT adapter.")
+    ] = None,
+    model: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a language model, merged.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Of --model: bfloat16 or float16. [default: float32]")
+    ] = None,
     agent: Annotated[
         str | None, typer.Option(help="Whose policy, if the run's agents have several.")
     ] = None,
@@ -92,12 +103,20 @@ def export(
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a policy for use without Python, and check that it acts the same."""
+    """Write a policy for use without Rollyard: as ONNX, or as a language model or its adapter."""
+    from rollyard.api.language_export import export_language_model, require_fitting_options
     from rollyard.api.policies import load_policy
     from rollyard.cli import summary
 
     with stdout_to_stderr():
         policy = load_policy(run, trust_remote_code=trust).with_sampling(sample)
+    require_fitting_options(policy.kind, onnx, agent, adapter, model, dtype)
+    if onnx is None:
+        with stdout_to_stderr():
+            written = export_language_model(policy, adapter, model, dtype or "float32")
+        answer(summary.of_language_export(written), written if as_json else None)
+        return
+    with stdout_to_stderr():
         from rollyard.policy.onnx_export import export_onnx
         from rollyard.policy.team import one_policy_of
 
@@ -115,19 +134,25 @@ def serve(
     sample: Sample = None,
     trust: Trust = False,
 ) -> None:
-    """Answer POST /act with a policy's actions."""
+    """Answer POST /act with a policy's actions, or OpenAI's API with a language model."""
     from rollyard.api import policies, serving, serving_access
     from rollyard.policy.policy import require_single_agent
     from rollyard.policy.team import Team
 
     policy = policies.load_policy(run, trust_remote_code=trust).with_sampling(sample)
-    if not isinstance(policy, Team):
+    if not (isinstance(policy, Team) or policy.kind == "language"):
         require_single_agent(policy, "serve")
     with serving_access.listen_on(host, port) as listening:
         address, bound_port = listening.getsockname()[:2]
-        application = serving.application(policy, host, token=serving_access.token_for(address))
         name = f"[{host}]" if ":" in host else host or address
-        print(f"http://{name}:{bound_port}/act", flush=True)
+        url, token = f"http://{name}:{bound_port}", serving_access.token_for(address)
+        if policy.kind == "language":
+            from rollyard.api import language_serving
+
+            language_serving.serve(policy, listening, host, token, f"{url}/v1")
+            return
+        application = serving.application(policy, host, token=token)
+        print(f"{url}/act", flush=True)
         serving.serve(application, listening)
 
 

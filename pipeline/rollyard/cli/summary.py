@@ -91,6 +91,15 @@ def of_import(made: "Imported") -> str:
     return f"{_lines(facts)}\n\nNext\n  rollyard {command} {shlex.quote(str(written))}"
 
 
+def of_language_export(written: dict[str, str]) -> str:
+    lines = []
+    if "adapter" in written:
+        lines += [f"Adapter  {written['adapter']}", f"Base     {written['base']}"]
+    if "model" in written:
+        lines.append(f"Model    {written['model']}  ({written['dtype']})")
+    return "\n".join(lines)
+
+
 def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:
     lines = [f"Wrote    {file}, which onnxruntime runs as the policy acts"]
     for heading, signature in (("Input", inputs), ("Output", outputs)):
@@ -104,8 +113,8 @@ def of_run(result: "TrainResult") -> str:
         "",
         of_score(result.score, result.warnings, wording.of_training(result._folder.events())),
         *(f"{label:8} {text}" for label, text in scored_on(result._folder)),
-        f"Trained  {result.env_steps:,} steps at {result.steps_per_second:,.0f} steps/s; "
-        f"the best policy was at step {result.policy_env_steps:,}",
+        f"Trained  {result.env_steps:,} steps at {wording.number(result.steps_per_second)} "
+        f"steps/s; the best policy was at step {result.policy_env_steps:,}",
     ]
     if result.stopped_by is not None:
         lines.append(f"Stopped  early: {wording.STOPS[result.stopped_by]}")

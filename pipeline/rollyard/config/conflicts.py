@@ -29,7 +29,10 @@ POLICY_SETTINGS = frozenset(
         *("memory_steps", "convolutions", "custom", "custom_config"),
     )
 )
-MODEL_SETTINGS = frozenset({"model", "model_revision", "reward", "evaluation.dataset"})
+MODEL_SETTINGS = frozenset(
+    {"model", "model_revision", "reward", "evaluation.dataset"}
+    | {"chat_template", "chat_template_kwargs", "tools"}
+)
 ONE_AGENT_SETTINGS = "reward_from", "meta", "options", "option_steps"
 OPTIONAL_SETTINGS = (
     *sorted(ENV_SETTINGS | POLICY_SETTINGS),
@@ -70,6 +73,8 @@ def _require_an_env_or_a_model(experiment: Experiment) -> None:
         raise ConflictError(
             given[:1], "this is for a language model. Name one as `model`, or leave this out."
         )
+    if experiment.model is None and isinstance(experiment.dataset, list):
+        raise ConflictError(["dataset"], "a list is for a language model. Name a folder instead.")
 
 
 def _given_among(experiment: Experiment, keys: Iterable[str]) -> list[str]:

@@ -48,6 +48,10 @@ AnyCase = BeforeValidator(_lower)
 OrEmpty = BeforeValidator(lambda value: [] if value is None else value)
 OrNoKeys = BeforeValidator(lambda value: {} if value is None else value)
 OrNone = BeforeValidator(lambda value: "none" if value is None or value is False else value)
+# One text stands for a list of one.
+Texts = Annotated[
+    list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])
+]
 Keywords = Annotated[dict[str, Any], OrNoKeys]
 Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
 

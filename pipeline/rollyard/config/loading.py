@@ -24,6 +24,7 @@ from rollyard.config.layers import (
 )
 from rollyard.config.places import (
     Moves,
+    anchored_dataset,
     anchored_path,
     anchored_reference,
     anchored_run,
@@ -31,7 +32,7 @@ from rollyard.config.places import (
     split_file_reference,
     storage_around,
 )
-from rollyard.config.rewards import anchored_model, anchored_rewards
+from rollyard.config.rewards import anchored_model, anchored_rewards, is_template_text
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
@@ -60,7 +61,7 @@ def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) 
     """Stack defaults, the preset, the file (or env name) and `overrides`, and check the result."""
     layers = [_first_layer(os.fspath(experiment), {} if overrides is None else overrides.values)]
     if overrides is not None:
-        layers.append(_anchored(overrides, Path.cwd()))
+        layers.append(_anchored(overrides, Path.cwd(), bool(layers[0].values.get("model"))))
     defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
     asked = merge([defaults, *starting_layers(merge([defaults, *layers])), *layers])
     try:
@@ -76,16 +77,28 @@ def to_yaml(experiment: Experiment) -> str:
 def from_yaml(text: str | bytes, source: str) -> Experiment:
     """Settings that are already resolved, as `to_yaml` wrote them."""
     layer = text_layer(text, source)
-    values = FORMAT_1_DEFAULTS | layer.values
+    values: dict[str, Any] = FORMAT_1_DEFAULTS | layer.values
     # What release 0.2.0, which had no such keys, trained and scored with.
     if isinstance(agents := values.get("agents"), dict):
         values["agents"] = {"identity": False} | agents
     if values.get("algorithm") == "alphazero" and isinstance(params := values.get("params"), dict):
         values["params"] = {"play_with_env": True} | params
+    if earlier := earlier_params_of_model(values):
+        values["params"] |= earlier
     try:
         return Experiment.model_validate(values)
     except ValidationError as error:
         raise InputError(explain(error, [layer])) from None
+
+
+def earlier_params_of_model(stored: dict[str, Any]) -> dict[str, Any]:
+    """What a language run of release 0.2.0, which had no such keys, was trained with."""
+    if not (stored.get("model") and isinstance(params := stored.get("params"), dict)):
+        return {}
+    earlier: dict[str, Any] = {"lora_modules": ["all-linear"]}
+    if stored.get("algorithm") == "sft":
+        earlier["loss_on"] = "completion"
+    return {name: value for name, value in earlier.items() if name not in params}
 
 
 def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
@@ -97,7 +110,7 @@ def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
         if (path.parent / "run.json").is_file():  # a run's own file, whose paths are absolute
             moves = Moves.of_storage(layer.values.get("storage"), storage_around(path.parent))
             layer = replace(layer, values=moves.settings(layer.values))
-        return _anchored(layer, path.parent)
+        return _anchored(layer, path.parent, bool(overrides.get("model")))
     is_model = "reward" in overrides or ALGORITHMS[algorithm_in(overrides)].takes_model
     key = "model" if is_model and "model" not in overrides else "env"
     if key == "env" and "/" in argument and [*path.glob("run.json"), *path.glob("*/run.json")]:
@@ -129,7 +142,7 @@ def _refuse_what_is_no_experiment(argument: str, path: Path) -> None:
         )
 
 
-def _anchored(layer: Layer, folder: Path) -> Layer:
+def _anchored(layer: Layer, folder: Path, has_model: bool = False) -> Layer:
     """`layer` with the files that it names made absolute, so that every process finds the same."""
 
     def anchor(reference: Any) -> Any:
@@ -139,17 +152,26 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
         is_local = isinstance(path, str) and path and not re.match(r"\w{2,}:/|minari:", path)
         return anchored(path, folder) if is_local else path
 
-    values = dict(layer.values)
+    def anchor_data(given: Any) -> Any:
+        if isinstance(given, list):
+            return list(map(anchor_data, given))
+        return anchor_path(given, anchored_dataset if has_model else anchored_path)
+
+    values, has_model = dict(layer.values), has_model or bool(layer.values.get("model"))
     if "env" in values:
         values["env"] = anchor(values["env"])
     if "dataset" in values:
-        values["dataset"] = anchor_path(values["dataset"])
+        values["dataset"] = anchor_data(values["dataset"])
     for key in {"init_from", "reward_from"} & values.keys():
         values[key] = anchor_path(values[key], anchored_run)
     if isinstance(given := values.get("evaluation"), dict) and "dataset" in given:
-        values["evaluation"] = given | {"dataset": anchor_path(given["dataset"])}
+        values["evaluation"] = given | {"dataset": anchor_data(given["dataset"])}
     if "model" in values:
         values["model"] = anchored_model(values["model"], folder)
+    if isinstance(template := values.get("chat_template"), str) and not is_template_text(template):
+        values["chat_template"] = anchor_path(template)
+    if isinstance(tools := values.get("tools"), str | list):
+        values["tools"] = list(map(anchor, [tools] if isinstance(tools, str) else tools))
     if "reward" in values:
         values["reward"] = anchored_rewards(values["reward"], folder)
     if isinstance(values.get("callbacks"), list):
@@ -162,6 +184,8 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     for section, key in (place.split(".") for place in REFERENCES):
         if isinstance(given := values.get(section), dict) and key in given:
             values[section] = given | {key: anchor(given[key])}
+    if has_model and isinstance(given := values.get("evaluation"), dict) and "baseline" in given:
+        values["evaluation"] = given | {"baseline": anchored_model(given["baseline"], folder)}
     if isinstance(given := values.get("evaluation"), dict) and "opponent" in given:
         values["evaluation"] = given | {"opponent": anchored_player(given["opponent"], folder)}
     if isinstance(agents := values.get("agents"), dict) and isinstance(agents.get("fixed"), dict):

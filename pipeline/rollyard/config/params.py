@@ -17,6 +17,7 @@ from rollyard.config.fields import (
     Section,
     Share,
     Switch,
+    Texts,
     Whole,
     unquoted,
 )
@@ -132,18 +133,24 @@ class SamplingParams(RolloutParams):
 class ModelParams(Params):
     """What every algorithm for a language model has, and its task reads too."""
 
-    dependencies: ClassVar[Dependencies] = (("params.lora_alpha", "params.lora_rank", 0),)
+    dependencies: ClassVar[Dependencies] = (
+        ("params.lora_alpha", "params.lora_rank", 0),
+        ("params.lora_modules", "params.lora_rank", 0),
+    )
 
     batch_size: Annotated[Count, Field(le=65_536)] = 16
     lr: Annotated[Positive, Field(le=1)] = 3e-4
     lr_schedule: Schedule = "constant"
+    warmup: Annotated[Share, Field(lt=1)] = 0.0
     weight_decay: NotNegative = 0.0
     max_grad_norm: Positive = 1.0
     lora_rank: Annotated[Whole, Field(ge=0, le=4096)] = 16
     lora_alpha: Positive | None = None
+    lora_modules: Annotated[Texts, Field(min_length=1)] = ["all"]
     top_layers: Annotated[Count, Field(le=1024)] | None = None
     max_new_tokens: Annotated[Count, Field(le=2**17)] = 32
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1.0
+    stop_strings: Annotated[Texts, Field(max_length=16)] = []
     max_length: Annotated[Count, Field(ge=2)] | None = None
     too_long: Annotated[Literal["refuse", "skip", "cut"], AnyCase] = "refuse"
     micro_batch_tokens: Annotated[Count, Field(le=2**20)] = 1024

@@ -19,6 +19,7 @@ START_FOLDER_VARIABLE = "ROLLYARD_START_FOLDER"
 # Stands for the folder where the command started, which each node and each job has elsewhere.
 _START_FOLDER = "$PWD"
 _FILE_REFERENCE = re.compile(r"(?P<file>.+\.(?:py|pkl))(?::(?P<name>[\w./-]*))?")
+_HUB_DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:(?::([\w.-]*))?:([\w.+-]+(?:\[[\d%:-]*\])?))?")
 
 SQLITE = "sqlite:///"
 
@@ -83,6 +84,20 @@ def anchored_path(path: str | Path, folder: Path) -> str:
     if cluster_address() and file.is_relative_to(start_folder()):
         file = _START_FOLDER / file.relative_to(start_folder())
     return str(file)
+
+
+def hub_dataset(name: str) -> tuple[str, str | None, str | None] | None:
+    """The repository, the config and the split in OWNER/NAME[[:CONFIG]:SPLIT]. None for a path."""
+    found = _HUB_DATASET.fullmatch(name)
+    if found is None or re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrow|gz)$", found[1]):
+        return None
+    return found[1], found[2], found[3]
+
+
+def anchored_dataset(name: str, folder: Path) -> str:
+    """A name on the Hugging Face Hub stays as it is, unless its owner is a folder here."""
+    is_on_hub = hub_dataset(name) and not (folder / name.partition("/")[0]).exists()
+    return name if is_on_hub else anchored_path(name, folder)
 
 
 def anchored_reference(reference: Any, folder: Path) -> Any:

@@ -50,7 +50,7 @@ class Reward(Section):
     label: Text | None = None
     with_prompt: Switch = False
     principles: Annotated[list[Text], BeforeValidator(_as_list), Field(max_length=100)] = []
-    must_finish: Switch = False
+    must_finish: Switch | None = None  # by default a check fails a cut completion
     weight: Number = 1.0
     name: Annotated[Text, Field(max_length=60)] | None = None
 
@@ -61,6 +61,10 @@ class Reward(Section):
     @property
     def model_name(self) -> str | None:
         return self.model or self.classifier or self.judge
+
+    @property
+    def fails_if_cut(self) -> bool:
+        return self.check is not None if self.must_finish is None else self.must_finish
 
     @property
     def title(self) -> str:
@@ -133,6 +137,11 @@ def anchored_model(name: Any, folder: Path) -> Any:
 def is_folder(model: str) -> bool:
     """Whether an `anchored_model` names one."""
     return model.startswith(("/", "$PWD"))
+
+
+def is_template_text(chat_template: str) -> bool:
+    """Otherwise it names a file."""
+    return "{{" in chat_template
 
 
 def anchored_rewards(given: Any, folder: Path) -> Any:

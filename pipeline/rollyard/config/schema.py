@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    JsonValue,
     SerializeAsAny,
     ValidationInfo,
     field_validator,
@@ -31,6 +32,7 @@ from rollyard.config.fields import (
     Share,
     Switch,
     Text,
+    Texts,
     Whole,
     Width,
 )
@@ -107,8 +109,17 @@ def _name(name: Any) -> str:
     return str(name)
 
 
+def _datasets(value: Any) -> Any:
+    names = value if isinstance(value, list) else [value]
+    if not (names and all(isinstance(name, str) and name for name in names)):
+        raise ValueError("expected a path as text, or for a language model a list of them")
+    return value
+
+
 Name = Annotated[str, BeforeValidator(_name)]
 Scenarios = dict[Name, Keywords]
+Datasets = Annotated[str | list[str], BeforeValidator(_datasets)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
 
 class PolicySettings(Section):
@@ -134,7 +145,7 @@ class EvaluationSettings(Section):
     periodic_episodes: Annotated[Count, Field(le=10_000)] = 10
     every: Count | None = None
     max_steps: Count | None = None
-    dataset: Text | None = None
+    dataset: Datasets | None = None
     baseline: Text | None = None
     opponent: Text | None = None
     env_config: dict[str, Any] | None = None
@@ -192,10 +203,13 @@ class Experiment(Section):
     model: Text | None = None
     model_revision: Text | None = None
     trust_remote_code: Switch = False
+    chat_template: Text | None = None
+    chat_template_kwargs: Annotated[dict[Variable, JsonValue], OrNoKeys] = {}
+    tools: Annotated[Texts, Field(max_length=128)] = []
     reward: Rewards = []
     algorithm: AlgorithmName = "ppo"
     agents: AgentSettings | None = None  # None until the env is known to have several
-    dataset: Text | None = None
+    dataset: Datasets | None = None
     init_from: Text | None = None
     reward_from: Text | None = None
     meta: MetaSettings | None = None
@@ -240,7 +254,8 @@ class Experiment(Section):
     @property
     def own_code(self) -> list[str]:
         """The references to code of the user's, apart from the env and its wrappers."""
-        named = [self.policy.custom, self.evaluation.baseline, *self.callbacks]
+        rule = None if self.model else self.evaluation.baseline
+        named = [self.policy.custom, rule, *self.callbacks, *self.tools]
         named += [reward.function for reward in self.reward]
         return [*filter(None, named), *self.objective.functions, *filter(is_rule, self._players)]
 
@@ -252,12 +267,14 @@ class Experiment(Section):
     @property
     def other_runs(self) -> list[str]:
         """Those, and the folders of models that are not on the Hub."""
-        models = filter(None, [self.model, *(reward.model_name for reward in self.reward)])
+        named = [self.model, self.model and self.evaluation.baseline]
+        models = filter(None, [*named, *(reward.model_name for reward in self.reward)])
         return [*self.other_policies, *filter(is_folder, models)]
 
     @property
     def datasets(self) -> list[str]:
-        return list(filter(None, [self.dataset, self.evaluation.dataset]))
+        given = filter(None, [self.dataset, self.evaluation.dataset])
+        return [name for each in given for name in ([each] if isinstance(each, str) else each)]
 
     @property
     def _players(self) -> list[str]:

@@ -65,6 +65,7 @@ class Progress:
     metrics: dict[str, float]
     notices: dict[str, str] = field(default_factory=dict)  # by subject; each is shown once
     is_optimal: bool = False  # the policy is the exact optimum, so training ends here
+    samples: list[dict[str, Any]] = field(default_factory=list)  # what a language model wrote
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ class ObjectiveScore:
 class LanguageScore:
     """What a language model's `Score` measures, and what its completions are like.
 
-    `policy` and `start` hold the same figures for the exported and for the starting model.
+    `policy` and `start` hold the same figures for the exported model and for the baseline, which is
+    the starting model unless `baseline` names another.
     docs/language-models.md explains each.
     """
 
@@ -48,6 +49,7 @@ class LanguageScore:
     policy: dict[str, float]
     start: dict[str, float]
     warnings: list[str]
+    baseline: str | None = None
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,8 @@ class Score:
     def warnings(self) -> list[str]:
         if self.language is not None:
             shortfall = _short_of_baseline(self)
-            behind = [f"This model is {shortfall} the starting model."] if shortfall else []
+            rival = "the baseline" if self.language.baseline else "the starting model"
+            behind = [f"This model is {shortfall} {rival}."] if shortfall else []
             return behind + self.language.warnings
         found = []
         if shortfall := _short_of_random(self):

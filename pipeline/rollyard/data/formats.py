@@ -22,7 +22,7 @@ from rollyard.data.columns import (
     loosely,
     may_hold_arrays,
 )
-from rollyard.data.records import find_header
+from rollyard.data.csv_header import find_header
 from rollyard.data.sheet import NUMBER, Sheet
 
 SUFFIXES = ".parquet", ".pq", ".csv", ".tsv"

@@ -43,7 +43,7 @@ _DRIVER_EXIT_SECONDS = 30
 _WRITER_EXIT_SECONDS = 300
 _RESERVED_BYTES = 2**21
 
-# Hears the journal's events, and {"kind": "started", "run_dir": ..., "past": the earlier events}.
+# Hears the journal's events, and {"kind": "started", "run_dir", "steps", "past": earlier events}.
 Listener = Callable[[journal.Event], None]
 
 
@@ -145,9 +145,8 @@ class Supervisor:
         try:
             run.reserve_file.write_bytes(bytes(_RESERVED_BYTES))
             reader = journal.JournalReader(run.journal_file)
-            self.listen(
-                {"kind": "started", "run_dir": run.located(run.path), "past": reader.read()}
-            )
+            facts = {"run_dir": run.located(run.path), "steps": run.experiment().steps}
+            self.listen({"kind": "started", "past": reader.read()} | facts)
             if is_resumed:
                 journal.append(run.journal_file, {"kind": "resumed"})
             journal.append(run.journal_file, *notices)

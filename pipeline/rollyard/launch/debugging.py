@@ -42,6 +42,8 @@ def for_debugging(experiment: Experiment) -> Experiment:
         raise InputError(
             f"--debug keeps all in this process, and {keys[0]} asks for others. Leave one out."
         )
+    if experiment.model is not None:
+        return experiment
     return changed(experiment, {"resources.env_copies": resources.env_copies or "any"}, "--debug")
 
 

@@ -1,11 +1,12 @@
 """Looking at a cluster from its own nodes, before any of them trains."""
 
+import glob
 from pathlib import Path
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollyard.config.places import local_path, split_file_reference
+from rollyard.config.places import hub_dataset, local_path, split_file_reference
 from rollyard.config.schema import Experiment, wrapper_parts
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError
@@ -55,11 +56,16 @@ def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
     missing = [each for each, parts in files.items() if parts and not parts[0].is_file()]
     missing += [run for run in experiment.other_runs if not local_path(run).exists()]
     datasets = [each for each in experiment.datasets if not each.startswith("minari:")]
-    missing += [dataset for dataset in datasets if not local_path(dataset).exists()]
+    paths = [each for each in datasets if not (experiment.model and hub_dataset(each))]
+    missing += [each for each in paths if not _matches_anything(local_path(each))]
     try:
         return RunFolder(folder).manifest_file.is_file(), missing
     except OSError:
         return False, missing
+
+
+def _matches_anything(path: Path) -> bool:
+    return path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
 
 
 def _preflight_on_a_node(run: RunFolder, experiment: Experiment) -> Experiment:

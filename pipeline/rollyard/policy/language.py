@@ -12,61 +12,59 @@ from typing import Any, Self
 import numpy as np
 import safetensors.torch
 import torch
-from transformers import GenerationConfig
 
+from rollyard.core.conversation import Conversation, Message, Text
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy
-from rollyard.core.texts import Text, checked_text
-from rollyard.nn.language.loading import CPU, Purpose, Source, fingerprint, quietly
-from rollyard.nn.language.model import LanguageModel, open_model
-from rollyard.nn.language.sampling import Request, Sampling, end_tokens, sample
+from rollyard.core.messages import read_text, read_tools
+from rollyard.nn.language import saving
+from rollyard.nn.language.adapter import Adapter
+from rollyard.nn.language.loading import CPU, Purpose, Source, fingerprint
+from rollyard.nn.language.model import MICRO_BATCH_TOKENS, LanguageModel, open_model, uses_bfloat16
+from rollyard.nn.language.sampling import Request, Sampling, sample, text_of
 from rollyard.nn.language.tokenizer import Tokenizer
-from rollyard.nn.language.tuning import TunedModel, Tuning, sharing_weights
+from rollyard.nn.language.tuning import STEERING, TunedModel, Tuning, sharing_weights
+from rollyard.policy.language_origin import Origin, Seen
 from rollyard.policy.loading import DESCRIPTION_FILE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Under peft's names for an adapter, Transformers would apply it to the merged model once more.
-TRAINED_FILE = "trained.safetensors"
+TRAINED_FILE, ADAPTER_DIR = "trained.safetensors", "adapter"
+_MOST_NEW_TOKENS = 1024  # where the run has set no length
+_SHARE_OF_FREE_MEMORY = 0.8  # that a model's weights may take of a GPU's
 
-
-@dataclass(frozen=True)
-class Origin:
-    """How a policy came about. The names of its fields are part of the format."""
-
-    model: str  # the starting model, as the experiment names it
-    revision: str | None
-    fingerprint: str
-    tuning: dict[str, Any]  # the fields of a `Tuning`
-    split: dict[str, Any]  # the fields of a `Split`, which says what it was not trained on
-
-    def require_start(self, found: str, name: str) -> None:
-        """`found` is the fingerprint of the model of that name."""
-        if found != self.fingerprint:
-            raise InputError(
-                f"model: the weights of {name} are not those that this run started from, so what "
-                "it has learned does not fit them. Put the earlier model back, or train anew."
-            )
+# Text, or a list of messages.
+Given = str | list[Message]
 
 
 @dataclass(eq=False)
 class LanguagePolicy(Policy):
-    """It is either a whole model at `source`, or trained `weights` over the starting one there."""
+    """It is either a whole model at `source`, or trained `weights` over the starting one there.
+
+    Attributes:
+        is_scored_by_reward: whether its score is of what it generates. Its folder then has the
+            settings of that generation, and otherwise those of the starting model.
+    """
 
     algorithm: str
     env_steps: int
     origin: Origin
     is_reward_model: bool
-    max_new_tokens: int
+    max_new_tokens: int | None
     temperature: float
     source: Source
     weights: dict[str, torch.Tensor] | None = field(repr=False)
     sampled: bool = True
+    seen: Seen = field(default_factory=Seen, repr=False)
+    stop_strings: Sequence[str] = ()
+    tools: list[dict[str, Any]] | None = field(default=None, repr=False)
+    is_scored_by_reward: bool = True
 
     kind = "language"
 
     def generate(
         self,
-        prompts: Sequence[Text] | Text,
+        prompts: Sequence[Given] | Given,
         max_new_tokens: int | None = None,
         sample: bool | None = None,
     ) -> Any:
@@ -75,19 +73,33 @@ class LanguagePolicy(Policy):
         A single prompt gives a single text. `max_new_tokens` and `sample` are by default as in the
         run's evaluation.
         """
-        if self.is_reward_model:
-            raise InputError("A reward model generates nothing. Use score(prompts, completions).")
-        most = self.max_new_tokens if max_new_tokens is None else max_new_tokens
-        if not (isinstance(most, int | np.integer) and most >= 1):
-            raise InputError(f"max_new_tokens: expected how many, from 1 up, got {most!r:.80}.")
-        texts = self._completions(_as_batch(prompts, "prompt"), most, sample)
+        texts = self._completions(self._as_batch(prompts, "prompt"), max_new_tokens, sample)
         return texts[0] if _is_single(prompts) else texts
 
-    def score(self, prompts: Sequence[Text] | Text, completions: Sequence[Text] | Text) -> Any:
+    def chat(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        max_new_tokens: int | None = None,
+        sample: bool | None = None,
+    ) -> Message:
+        """The assistant's next message. `tools` are JSON schemas, by default the run's."""
+        if not isinstance(asked := read_text(messages, "messages"), Conversation):
+            raise InputError('messages must be a list of {"role": ..., "content": ...}.')
+        asked = replace(asked, tools=self.tools if tools is None else read_tools(tools, "tools"))
+        return {
+            "role": "assistant",
+            "content": self._completions([asked], max_new_tokens, sample)[0],
+        }
+
+    def score(self, prompts: Sequence[Given] | Given, completions: Sequence[Given] | Given) -> Any:
         """A reward model's number for each completion. Only differences have a meaning."""
         if not self.is_reward_model:
             raise InputError(f"A model of {self.algorithm} scores nothing. Use generate(prompts).")
-        asked, answers = _as_batch(prompts, "prompt"), _as_batch(completions, "completion")
+        asked, answers = (
+            self._as_batch(prompts, "prompt"),
+            self._as_batch(completions, "completion"),
+        )
         if len(asked) != len(answers):
             raise InputError(f"There are {len(asked)} prompts for {len(answers)} completions.")
         rows = [self.tokenizer.to_score(*both) for both in zip(asked, answers, strict=True)]
@@ -96,7 +108,7 @@ class LanguagePolicy(Policy):
         scores = [float(logits[0]) for logits in self._to_use.scores(rows)]
         return scores[0] if _is_single(prompts) else scores
 
-    def act(self, observation: Text) -> Any:
+    def act(self, observation: Given) -> Any:
         return self.generate([observation])[0]
 
     def reset(self, seed: int | None = None) -> None:
@@ -115,7 +127,12 @@ class LanguagePolicy(Policy):
         policy = self
         if trust_remote_code:
             policy = replace(self, source=replace(self.source, trust_remote_code=True))
-        policy._on_cpu  # noqa: B018
+        _ = (
+            policy._on_cpu,
+            policy._adapter_of_source,
+            policy._processor_files,
+            policy.tokenizer.ends,
+        )
         return policy
 
     @functools.cached_property
@@ -123,37 +140,61 @@ class LanguagePolicy(Policy):
         return Tokenizer(self.source)
 
     def over(self, start: LanguageModel) -> LanguageModel:
-        """Its model, on the device of the starting one. Trained weights share that one's memory."""
-        if self.weights is None:
-            return self._on(start.device)
+        """Its trained weights on the starting model, whose memory they share."""
         return replace(start, module=self._tuned(start).module)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def on(
+        self,
+        device: torch.device,
+        is_mixed_precision: bool = False,
+        micro_batch_tokens: int = MICRO_BATCH_TOKENS,
+    ) -> LanguageModel:
+        """Its model on that device. With mixed precision its weights take half the memory."""
+        placement = device, is_mixed_precision, micro_batch_tokens
+        if self.weights is not None:
+            return self.over(open_model(self.tokenizer, self._purpose, *placement))
+        module = sharing_weights(self._on_cpu.module)
+        for weights in module.parameters() if is_mixed_precision else ():
+            weights.data = weights.data.to(device, torch.bfloat16)
+        return type(self._on_cpu)(module.to(device), self.tokenizer, *placement)
+
+    def save(self, folder: str | os.PathLike[str], dtype: str = "float32") -> None:
         """Write a folder that Transformers opens on its own."""
-        tokenizer = copy.deepcopy(self.tokenizer.inner)
+        folder, tokenizer, adapter = Path(folder), self.tokenizer, self._adapter()
         if self.weights is None:
             module = sharing_weights(self._on_cpu.module)
         else:
-            module = self._tuned(open_model(self.tokenizer, self._purpose)).merged()
-        tokenizer.pad_token_id = self.tokenizer.pad
-        if self.is_reward_model:
-            tokenizer.padding_side = "right"
-        else:
-            module.generation_config = self._generation_config(module)
-            if not self.tokenizer.is_encoder_decoder:
-                tokenizer.padding_side = "left"
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        with quietly():
-            module.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-        self._describe(Path(folder), is_compact=False)
+            module = self._tuned(open_model(tokenizer, self._purpose)).merged()
+        if not self.is_reward_model:
+            module.generation_config = self._generation_config(module.generation_config)
+            module = saving.with_all_modalities(module, tokenizer)
+        pads_left = not (self.is_reward_model or tokenizer.is_encoder_decoder)
+        saving.save_model(module, tokenizer, folder, dtype, "left" if pads_left else "right")
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
+        if adapter is not None and dtype == "float32":  # rounded weights are no longer its sum
+            adapter.save(folder / ADAPTER_DIR)
+        self._describe(folder, is_compact=False)
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> str:
+        """Write a PEFT adapter, with the tokenizer. Returns the model that it is applied to."""
+        if (adapter := self._adapter()) is None:
+            reason = "it was stored by release 0.2.0 or in a smaller dtype, with its adapter merged"
+            if not self.origin.tuning.get("lora_rank"):
+                reason = "it was trained with params.lora_rank 0"
+            elif self.algorithm == "ilql":
+                reason = "ilql's critics are merged into its output layer"
+            raise InputError(f"This model has no adapter: {reason}. Export it with --model.")
+        adapter.save(Path(folder))
+        self.tokenizer.inner.save_pretrained(folder)
+        return adapter.base
 
     def save_compact(self, folder: Path) -> None:
         if self.weights is None:
             self.save(folder)
             return
         folder.mkdir(exist_ok=True)
-        safetensors.torch.save_file(self.weights, folder / TRAINED_FILE)
+        (folder / TRAINED_FILE).write_bytes(safetensors.torch.save(self.weights))
         self._describe(folder, is_compact=True)
 
     @classmethod
@@ -164,10 +205,10 @@ class LanguagePolicy(Policy):
         origin = Origin(**stored["origin"])
         source, weights = Source(str(folder.resolve())), None
         if stored["is_compact"]:
-            source = Source(origin.model, origin.revision)
+            source = Source(origin.model, origin.revision, chat_template=origin.chat_template)
             weights = safetensors.torch.load((folder / TRAINED_FILE).read_bytes())
-        own = {name: stored[name] for name in _STORED}
-        policy = cls(**own, origin=origin, source=source, weights=weights)
+        own = {name: stored[name] for name in _STORED if name in stored}
+        policy = cls(**own, origin=origin, source=source, weights=weights, seen=Seen.load(folder))
         return policy if stored["is_compact"] or stored["has_code"] else policy.opened()
 
     def __post_init__(self) -> None:
@@ -181,17 +222,44 @@ class LanguagePolicy(Policy):
     def _on_cpu(self) -> LanguageModel:
         if self.weights is None:
             return open_model(self.tokenizer, self._purpose)
-        return self._on(CPU)
+        return self.on(CPU)
 
     @functools.cached_property
     def _to_use(self) -> LanguageModel:
-        return self._on(torch.device("cuda")) if torch.cuda.is_available() else self._on_cpu
+        """On a GPU if that has room for it, in bfloat16 where the GPU has that."""
+        if not torch.cuda.is_available():
+            return self._on_cpu
+        gpu = torch.device("cuda")
+        is_mixed = uses_bfloat16(None, gpu)
+        size = (2 if is_mixed else 4) * sum(w.numel() for w in self._on_cpu.module.parameters())
+        has_room = size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(gpu)[0]
+        return self.on(gpu, is_mixed) if has_room else self._on_cpu
 
-    def _on(self, device: torch.device) -> LanguageModel:
-        if self.weights is not None:
-            return self.over(open_model(self.tokenizer, self._purpose, device))
-        module = sharing_weights(self._on_cpu.module).to(device)
-        return replace(self._on_cpu, module=module, device=device)
+    @functools.cached_property
+    def _adapter_of_source(self) -> Adapter | None:
+        folder = self.source.folder
+        return None if folder is None else Adapter.load(folder / ADAPTER_DIR)
+
+    @functools.cached_property
+    def _processor_files(self) -> dict[str, bytes]:
+        return saving.processor_files(self.tokenizer)
+
+    def _adapter(self) -> Adapter | None:
+        """It includes those of the runs before it in its chain, as far as each has one."""
+        if self.weights is None:
+            return self._adapter_of_source
+        if STEERING in self.weights or not self.origin.tuning["lora_rank"]:
+            return None
+        source, tuned = self.source, self._tuned(open_model(self.tokenizer, self._purpose))
+        head = sorted({name.partition(".")[0] for name in self.weights if ".lora_" not in name})
+        generating = "SEQ_2_SEQ_LM" if self.tokenizer.is_encoder_decoder else "CAUSAL_LM"
+        settings = tuned.lora_settings | {
+            "modules_to_save": head or None,
+            "task_type": "SEQ_CLS" if self.is_reward_model else generating,
+            "base_model_name_or_path": str(source.folder or source.name),
+            "revision": source.revision,
+        }
+        return Adapter.of_trained(settings, self.weights).after(self._adapter_of_source)
 
     def _tuned(self, start: LanguageModel) -> TunedModel:
         assert self.weights is not None
@@ -200,36 +268,47 @@ class LanguagePolicy(Policy):
         tuned.take(self.weights)
         return tuned
 
-    def _completions(self, prompts: list[Text], most: int, is_sampled: bool | None) -> list[str]:
+    def _as_batch(self, texts: Any, name: str) -> list[Text]:
+        each = [texts] if _is_single(texts) else texts
+        read = [read_text(text, f"{name} {index}") for index, text in enumerate(each)]
+        return [replace(t, tools=self.tools) if isinstance(t, Conversation) else t for t in read]
+
+    def _completions(self, prompts: list[Text], most: Any, is_sampled: bool | None) -> list[str]:
+        if self.is_reward_model:
+            raise InputError("A reward model generates nothing. Use score(prompts, completions).")
+        most = (self.max_new_tokens or _MOST_NEW_TOKENS) if most is None else most
+        if not (isinstance(most, int | np.integer) and most >= 1):
+            raise InputError(f"max_new_tokens: expected how many, from 1 up, got {most!r:.80}.")
         tokenizer, requests = self.tokenizer, []
         for index, prompt in enumerate(map(tokenizer.prompt, prompts)):
             room = tokenizer.room_after(prompt) if len(prompt) <= tokenizer.limit else 0
             self._require_room(f"prompt {index}", room)
             requests.append(Request(prompt, self._rng.random(min(most, room))))
         is_greedy = not (self.sampled if is_sampled is None else is_sampled)
-        sampling = Sampling(tokenizer.inner.eos_token_id, self.temperature, is_greedy)
+        sampling = Sampling(self.temperature, is_greedy, self.stop_strings)
         both = zip(requests, sample(self._to_use, requests, sampling), strict=True)
-        return [tokenizer.text_of(each.content, request.prompt) for request, each in both]
+        return [text_of(tokenizer, request.prompt, each, sampling) for request, each in both]
 
     def _require_room(self, name: str, room: int) -> None:
         if room < 1:
             limit = self.tokenizer.limit
             raise InputError(f"{name} is too long for a model of {limit:,} tokens. Shorten it.")
 
-    def _generation_config(self, module: Any) -> Any:
-        """With it, `generate` of Transformers draws from the distribution that was scored."""
-        before = module.generation_config
+    def _generation_config(self, before: Any) -> Any:
+        ends = {"eos_token_id": sorted(self.tokenizer.ends), "pad_token_id": self.tokenizer.pad}
+        if not self.is_scored_by_reward:
+            return type(before)(**before.to_diff_dict() | ends | {"_from_model_config": False})
         sampling = {"do_sample": True, "temperature": self.temperature, "top_k": 0}
-        return GenerationConfig(
+        return type(before)(
             bos_token_id=before.bos_token_id,
             decoder_start_token_id=before.decoder_start_token_id,
-            eos_token_id=end_tokens(module, Sampling(self.tokenizer.inner.eos_token_id)),
-            pad_token_id=self.tokenizer.pad,
             max_new_tokens=self.max_new_tokens,
-            **(sampling if self.sampled else {}),
+            **ends | (sampling if self.sampled else {}),
         )
 
     def _describe(self, folder: Path, is_compact: bool) -> None:
+        self.seen.save(folder)
+        files = *folder.iterdir(), *folder.glob(f"{ADAPTER_DIR}/*")
         description = {
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
@@ -237,19 +316,17 @@ class LanguagePolicy(Policy):
             "origin": asdict(self.origin),
             "is_compact": is_compact,
             "has_code": any(folder.glob("*.py")),
-            "files": sorted(file.name for file in folder.iterdir()),
+            "files": sorted(str(file.relative_to(folder)) for file in files if file.is_file()),
         }
         (folder / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2))
 
 
-_STORED = "algorithm", "env_steps", "is_reward_model", "max_new_tokens", "temperature", "sampled"
+_STORED = (
+    *("algorithm", "env_steps", "is_reward_model", "max_new_tokens", "temperature", "sampled"),
+    *("stop_strings", "tools", "is_scored_by_reward"),
+)
 
 
 def _is_single(texts: Any) -> bool:
     is_chat = isinstance(texts, list) and bool(texts) and isinstance(texts[0], dict)
     return is_chat or isinstance(texts, str)
-
-
-def _as_batch(texts: Any, name: str) -> list[Text]:
-    each = [texts] if _is_single(texts) else texts
-    return [checked_text(text, f"{name} {index}") for index, text in enumerate(each)]

@@ -13,7 +13,7 @@ _MOST_AGENTS = 8
 SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
 # The label and the meaning of each figure of a `LanguageScore`, apart from the rewards.
 _FIGURES = {
-    "kl": ("KL", "nats a completion, to the starting model"),
+    "kl": ("KL", "nats a completion, to the baseline"),
     "length": ("Length", "tokens"),
     "unfinished": ("Cut", "share that reached params.max_new_tokens"),
     "diversity": ("Variety", "share of distinct token pairs"),
@@ -73,17 +73,17 @@ def of_score(score: Score) -> list[tuple[str, str]]:
 
 
 def _of_language_model(score: Score, language: LanguageScore) -> list[tuple[str, str]]:
-    assert score.baseline_return_mean is not None
-    assert score.lead_over_baseline_ci95 is not None
     measure = language.measure + (", model-labelled" if language.is_model_labelled else "")
-    held_out = count_of(language.prompts, "held-out prompt")
-    lead = f"the starting model's; the lead is {of_range(score.lead_over_baseline_ci95)}"
-    interval = of_interval(score.return_ci95)
-    return [
-        ("Score", f"{number(score.return_mean)}  ({measure}; {interval}, over {held_out})"),
-        ("Baseline", f"{number(score.baseline_return_mean)}  ({lead})"),
-        *of_completions(language),
-    ]
+    held_out, interval = (
+        count_of(language.prompts, "held-out prompt"),
+        of_interval(score.return_ci95),
+    )
+    lines = [("Score", f"{number(score.return_mean)}  ({measure}; {interval}, over {held_out})")]
+    if score.baseline_return_mean is not None and score.lead_over_baseline_ci95 is not None:
+        whose = f"that of {language.baseline}" if language.baseline else "the starting model's"
+        lead = f"{whose}; the lead is {of_range(score.lead_over_baseline_ci95)}"
+        lines.append(("Baseline", f"{number(score.baseline_return_mean)}  ({lead})"))
+    return lines + of_completions(language)
 
 
 def of_completions(language: LanguageScore) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 {"kind": "metrics", "time": ..., "step": env steps, "values": {name: number}}
 {"kind": "phase",   "time": ..., "text": what the run is doing, "facts": {name: text}}
 {"kind": "notice",  "time": ..., "subject": what it is about, "text": for the user}
+{"kind": "samples", "time": ..., "step": env steps, "rows": a language model's completions}
 {"kind": "trial",   "time": ..., the fields of a `TrialRecord`; only in a sweep's journal}
 {"kind": "rung" or "round", ...}: what a sweep's pruning or population has decided
 {"kind": "resumed", "time": ...}: any end before this no longer stands
@@ -37,14 +38,19 @@ def notice(text: str) -> Event:
 
 
 def scrubbed(events: list[Event], secrets: Collection[str]) -> list[Event]:
-    """A notice may quote what the env gave."""
-    texts = ("text", "subject")
-    return [
-        event | {key: scrub(event[key], secrets) for key in texts if key in event}
-        if event["kind"] == "notice"
-        else event
-        for event in events
-    ]
+    """A notice may quote what the env gave, and a sample what the dataset holds."""
+
+    def of_texts(values: dict[str, Any]) -> dict[str, Any]:
+        return {k: scrub(v, secrets) if isinstance(v, str) else v for k, v in values.items()}
+
+    def of_event(event: Event) -> Event:
+        if event["kind"] == "samples":
+            return event | {"rows": list(map(of_texts, event["rows"]))}
+        if event["kind"] == "notice":
+            return event | of_texts({k: event[k] for k in ("text", "subject") if k in event})
+        return event
+
+    return list(map(of_event, events))
 
 
 def notices_in(events: list[Event]) -> list[str]:
@@ -121,7 +127,7 @@ class Frontier:
                 steps.update(dict.fromkeys(values, step))
                 if values:
                     kept.append(event | {"values": values})
-            else:
+            elif event["kind"] != "samples" or event["step"] > self.env_steps:
                 kept.append(event)
         return kept
 

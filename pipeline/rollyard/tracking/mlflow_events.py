@@ -15,6 +15,7 @@ from rollyard.storage.journal import Event, end_among
 # One request's worth, so that a long backlog is not taken for one call that hangs.
 _METRICS_AT_ONCE = 900
 
+SAMPLES_FILE = "samples.json"
 MAX_KEY = 250
 MAX_PARAM = 6000
 MAX_TAG = 5000
@@ -39,6 +40,16 @@ def log_events(
     for start in range(0, len(metrics) or 1, _METRICS_AT_ONCE):
         part = metrics[start : start + _METRICS_AT_ONCE]
         client.log_batch(run_id, part, tags=[] if start else run_tags, synchronous=True)
+    samples = [
+        {"step": event["step"]} | row
+        for event in events
+        if event["kind"] == "samples" and event["step"] > max(beyond.values(), default=-1)
+        for row in event["rows"]
+    ]
+    if samples:  # MLflow adds them to the rows that the table has
+        names = dict.fromkeys(name for row in samples for name in row)
+        columns = {name: [row.get(name) for row in samples] for name in names}
+        client.log_table(run_id, columns, SAMPLES_FILE)
 
 
 def latest_steps(run: Run) -> dict[str, int]:

@@ -154,6 +154,8 @@ class Trial:
         if experiment.curriculum:
             metrics["curriculum/stage"] = state.stage + 1
         metrics |= self._callbacks.call("on_report", steps, metrics | {"env_steps": steps})
+        if progress.samples:
+            self._events.append({"kind": "samples", "step": steps, "rows": progress.samples})
         self._log(metrics)
         minutes = experiment.stop.minutes
         if progress.is_optimal:

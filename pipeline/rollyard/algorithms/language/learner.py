@@ -1,5 +1,6 @@
 """One process's model, its optimiser, and its part of each update."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from rollyard.algorithms.language.objectives import OBJECTIVES, Rows, Sample
 from rollyard.core.errors import RunError
 from rollyard.nn.devices import ONE_LEARNER, Learners, facts_of
 from rollyard.nn.language.loading import CPU, Source, fingerprint
-from rollyard.nn.language.model import Batch, open_model, uses_bfloat16
+from rollyard.nn.language.model import Batch, LanguageModel, open_model, uses_bfloat16
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.nn.language.tuning import (
@@ -89,8 +90,7 @@ class Learner:
                 replace(start, module=sharing_weights(start.module)), device, learners
             )
         elif recipe.tuning.top_layers is not None:
-            module = reference_over_trunk(start.module, tuned.module, recipe.tuning.top_layers)
-            self._reference = replace(start, module=module)
+            self._reference = self._over_the_trunk(recipe.tuning.top_layers)
         self._trained = tuned.trained
         of_heads = {f"heads.{n}": w for n, w in self._heads.named_parameters() if w.requires_grad}
         self._optimized = self._trained | of_heads
@@ -194,6 +194,19 @@ class Learner:
             state |= {f"{key}/{name}": each for key, each in moments.items()}
         return state
 
+    @torch.no_grad()
+    def _over_the_trunk(self, top_layers: int) -> LanguageModel:
+        """The whole starting model, if its top layers need more of the trunk than its output."""
+        start, batch = self._start, self._start.filler()
+        if self._is_scorer:
+            return start
+        module = reference_over_trunk(start.module, self._model.module, top_layers)
+        expected, shorter = self._model.forward(batch).log_probs, replace(start, module=module)
+        with contextlib.suppress(KeyError):  # Gemma 4's take the keys and values of earlier ones
+            if torch.allclose(shorter.forward(batch).log_probs, expected, atol=0.05):
+                return shorter
+        return start
+
     def _new_heads(self) -> Heads:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._recipe.seed)
@@ -201,7 +214,8 @@ class Learner:
             if self._recipe.algorithm == "ppo":
                 return ValueHead(output_layer.weight.shape[1])
             if self._recipe.algorithm == "ilql":
-                return QHeads(output_layer, self._params.beta, self._params.tau)
+                beta = self._params.beta / self._start.logit_scale()
+                return QHeads(output_layer, beta, self._params.tau)
         return Heads()
 
     def _forward(self, batch: Batch, units: Sequence[Unit], step: Step) -> Rows:
@@ -227,7 +241,7 @@ class Learner:
         tensors = rows.log_probs, rows.reference, values
         arrays = [None if each is None else iter(each.numpy(force=True)) for each in tensors]
         for index in batch.units:
-            lengths = [len(sample.tokens.completion) for sample in units[index]]
+            lengths = [len(sample.tokens.targets) for sample in units[index]]
             parts: Any = [each and [next(each)[:length] for length in lengths] for each in arrays]
             yield UnitResult(*parts)
 

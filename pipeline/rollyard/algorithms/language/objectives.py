@@ -20,7 +20,7 @@ from rollyard.nn.language.packing import Tokens
 
 @dataclass
 class Sample:
-    """One row to learn from. An array has a number for each token of the completion."""
+    """One row to learn from. An array has a number for each of its targets."""
 
     tokens: Tokens
     weight: float

@@ -12,13 +12,14 @@ from rollyard.algorithms.language.trainer import LanguageTrainer, Metrics
 from rollyard.config.schema import Experiment
 from rollyard.nn.language.packing import Tokens
 from rollyard.seeds import Episodes
+from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.spec import spec_of
 
 
 class SFTTrainer(LanguageTrainer):
     def learn(self) -> Metrics:
-        rows = [self.cases[index].rows[0] for index in self.next_cases(self.params.batch_size)]
-        weight = 1 / sum(len(row.completion) for row in rows)
+        rows = [row for case in self.next_cases(self.params.batch_size) for row in case.rows]
+        weight = 1 / sum(len(row.targets) for row in rows)
         return self.update([[Sample(row, weight)] for row in rows])[1]
 
 
@@ -26,20 +27,22 @@ class ILQLTrainer(LanguageTrainer):
     """Rewards are standardised over the dataset, so that `beta` means the same at any scale."""
 
     @functools.cached_property
-    def _rewards(self) -> np.ndarray:
-        rewards = np.array([case.example.reward for case in self.cases], np.float64)
+    def _mean_and_deviation(self) -> tuple[float, float]:
+        examples = map(self.dataset.table.at, self.dataset.training_rows)
+        rewards = np.array([example.reward for example in examples], np.float64)
         if rewards.min() == rewards.max():
             self.notices["equal"] = "Every row has the same reward, so ILQL can only imitate them."
-            return np.zeros(len(rewards))
-        return (rewards - rewards.mean()) / rewards.std()
+            return rewards[0], 1.0
+        return rewards.mean(), rewards.std()
 
     def learn(self) -> Metrics:
-        indices = self.next_cases(self.params.batch_size)
-        rows = [self.cases[index].rows[0] for index in indices]
+        cases, (mean, deviation) = self.next_cases(self.params.batch_size), self._mean_and_deviation
+        rows = [case.rows[0] for case in cases]
         if not self.steps:
             self.learners.tell("calibrate", rows)
-        weight = 1 / sum(len(row.completion) for row in rows)
-        each = zip(rows, self._rewards[indices].tolist(), strict=True)
+        weight = 1 / sum(len(row.targets) for row in rows)
+        rewards = (np.array([case.example.reward for case in cases], np.float64) - mean) / deviation
+        each = zip(rows, rewards.tolist(), strict=True)
         return self.update([[Sample(row, weight, reward=reward)] for row, reward in each])[1]
 
 
@@ -52,49 +55,51 @@ class PreferenceTrainer(LanguageTrainer):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
         self._needs_reference = not spec_of(experiment).is_reward_model
-        self._references: dict[int, list[float]] = {}  # the sums over the two completions
-        self._made: dict[int, tuple[Tokens, ...]] = {}  # empty where all completions tied
-
-    @functools.cached_property
-    def _digest(self) -> str:
-        digest = hashlib.sha256()
-        for case in self.cases:
-            digest.update(repr((case.prompt, case.rows)).encode())
-        return digest.hexdigest()
+        # Both are by `_digest_of` a case, so they hold also after the dataset has changed.
+        self._references: dict[str, list[float]] = {}  # the sums over the two completions
+        self._made: dict[str, tuple[Tokens, ...]] = {}  # empty where all completions tied
 
     def learn(self) -> Metrics:
-        indices, metrics = self.next_cases(self.params.batch_size), {}
+        cases, metrics = self.next_cases(self.params.batch_size), {}
+        names = list(map(_digest_of, cases))
         if self.dataset.makes_pairs:
-            self._make_pairs([index for index in dict.fromkeys(indices) if index not in self._made])
-            metrics["train/equal_groups"] = float(np.mean([not self._made[i] for i in indices]))
-        pairs = [(i, rows) for i in indices if (rows := self._made.get(i, self.cases[i].rows))]
-        is_new = self._needs_reference and any(i not in self._references for i, _ in pairs)
+            both = zip(names, cases, strict=True)
+            self._make_pairs({name: case for name, case in both if name not in self._made})
+            metrics["train/equal_groups"] = float(np.mean([not self._made[n] for n in names]))
+        pairs = [
+            (name, rows)
+            for name, case in zip(names, cases, strict=True)
+            if (rows := self._made.get(name, case.rows))
+        ]
+        is_new = self._needs_reference and any(name not in self._references for name, _ in pairs)
         units = [[Sample(row, 1 / len(pairs)) for row in rows] for _, rows in pairs]
         if self._needs_reference and not is_new:
-            for (index, _), unit in zip(pairs, units, strict=True):
-                for sample, total in zip(unit, self._references[index], strict=True):
+            for (name, _), unit in zip(pairs, units, strict=True):
+                for sample, total in zip(unit, self._references[name], strict=True):
                     sample.reference = np.array([total])  # only its sum is used
         passed, found = self.update(units, Step(computes_reference=is_new))
-        for (index, _), each in zip(pairs if is_new else [], passed, strict=False):
-            self._references[index] = [float(row.sum()) for row in each.reference or ()]
+        for (name, _), each in zip(pairs if is_new else [], passed, strict=False):
+            self._references[name] = [float(row.sum()) for row in each.reference or ()]
         return metrics | found
 
     def own_state(self) -> dict[str, Any]:
-        return {"data": self._digest, "references": self._references, "pairs": self._made}
+        return {"references": self._references, "pairs": self._made}
 
     def restore_own_state(self, state: dict[str, Any]) -> None:
-        if state["data"] != self._digest:  # the file has changed, and with it what an index means
-            return
-        self._references = {int(index): sums for index, sums in state["references"].items()}
+        self._references = state["references"]
         self._made = {
-            int(index): tuple(Tokens(*map(tuple, row)) for row in rows)
-            for index, rows in state["pairs"].items()
+            name: tuple(Tokens(tuple(row[0]), tuple(row[1])) for row in rows)
+            for name, rows in state["pairs"].items()
         }
 
-    def _make_pairs(self, indices: list[int]) -> None:
-        if indices:
-            made = self.sampler.pairs(
-                [self.cases[i] for i in indices], Episodes.TRAINING, self.steps
-            )
-            for index, case in zip(indices, made, strict=True):
-                self._made[index] = case.rows if case else ()
+    def _make_pairs(self, cases: dict[str, Case]) -> None:
+        if cases:
+            made = self.sampler.pairs(list(cases.values()), Episodes.TRAINING, self.steps)
+            for name, case in zip(cases, made, strict=True):
+                self._made[name] = case.rows if case else ()
+
+
+def _digest_of(case: Case) -> str:
+    """The reward that makes a pair may read any of the row's columns."""
+    columns = None if case.rows else case.example.columns
+    return hashlib.sha256(repr((case.prompt, case.rows, columns)).encode()).hexdigest()[:16]

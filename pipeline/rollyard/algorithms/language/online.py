@@ -14,9 +14,10 @@ from rollyard.config.schema import Experiment
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Tokens
 from rollyard.seeds import Draws, Episodes, generator
-from rollyard.tasks.language.completions import figures_of
+from rollyard.tasks.language.completions import figures_of, samples_of
 
 _MOSTLY_MASKED = 0.9
+_SAMPLES_KEPT = 4  # at each point of the curve
 
 
 class Rollout(NamedTuple):
@@ -71,8 +72,7 @@ class OnlineTrainer(LanguageTrainer):
 
     def _sample(self) -> tuple[Rollout, Metrics]:
         params, size = self.params, getattr(self.params, "group_size", 1)
-        indices = self.next_cases(params.batch_size // size)
-        cases = [self.cases[index] for index in indices for _ in range(size)]
+        cases = [case for case in self.next_cases(params.batch_size // size) for _ in range(size)]
         run = self.learners.policy()
         if self._runners is not None:
             run = self._runners.policy(self.learners.tell("weights"))
@@ -80,11 +80,12 @@ class OnlineTrainer(LanguageTrainer):
         rewarded = self.sampler.rewards(answers, Episodes.TRAINING, self.steps)
         metrics = {f"train/{name}": value for name, value in figures_of(completions).items()}
         metrics |= {f"train/{name}": value for name, value in rewarded.means.items()}
+        self.samples = samples_of(answers, rewarded, _SAMPLES_KEPT)
         is_kept = ~np.isnan(rewarded.total)
         if is_kept.any():
             metrics["train/return_mean"] = float(rewarded.total[is_kept].mean())
         if size > 1:
-            is_equal = losses.has_equal_rewards(rewarded.total.reshape(-1, size))
+            is_equal = losses.has_equal_rewards(rewarded.ranked.reshape(-1, size))
             metrics["train/equal_groups"] = float(is_equal.mean())
         if params.mask_unfinished:
             is_kept &= np.array([completion.is_finished for completion in completions])
@@ -98,7 +99,7 @@ class OnlineTrainer(LanguageTrainer):
         ]
         log_probs = [completion.log_probs for completion in completions]
         metrics["train/entropy"] = -float(np.concatenate(log_probs).mean())
-        return Rollout(rows, log_probs, rewarded.total, np.flatnonzero(is_kept)), metrics
+        return Rollout(rows, log_probs, rewarded.ranked, np.flatnonzero(is_kept)), metrics
 
     def update_for_epochs(
         self, samples: list[Sample], step: Step

@@ -19,21 +19,27 @@ GroupSize = Annotated[Count, Field(ge=2, le=1024)]
 BatchSize = Annotated[Count, Field(le=65_536)]
 
 
-class SFTParams(ModelParams):
-    pass
+class OfflineParams(ModelParams):
+    """Those of an algorithm that learns from the dataset's own completions."""
+
+    epochs: Annotated[Positive, Field(le=1000)] | None = None  # a budget in place of `steps`
 
 
-class RewardModelParams(ModelParams):
+class SFTParams(OfflineParams):
+    loss_on: Annotated[Literal["assistant", "last", "completion", "all"], AnyCase] = "assistant"
+
+
+class RewardModelParams(OfflineParams):
     group_size: GroupSize = 4  # only where the reward makes the pairs
     center_coef: NotNegative = 0.01
 
 
-class DPOParams(ModelParams):
+class DPOParams(OfflineParams):
     group_size: GroupSize = 4
     beta: Positive = 0.1
 
 
-class ILQLParams(ModelParams):
+class ILQLParams(OfflineParams):
     beta: NotNegative = 4.0
     expectile: Annotated[Share, Field(ge=0.5, lt=1)] = 0.7
     gamma: Share = 0.99

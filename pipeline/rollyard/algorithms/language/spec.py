@@ -8,7 +8,7 @@ from typing import Any
 from rollyard.algorithms.language import params
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import FULL_WEIGHT_LR
-from rollyard.config.schema import Experiment
+from rollyard.config.schema import Experiment, dotted
 from rollyard.core.interfaces import Trainer
 from rollyard.tasks.language.spec import (
     ACCURACY,
@@ -60,6 +60,12 @@ class ModelSpec(LanguageAlgorithmSpec):
             raise ConflictError(
                 ["resources.env_processes"], "this is for an env. Set resources.cpus instead."
             )
+        space = (experiment.search or {}).get("space") or {}
+        if self.form != "prompts" and "params.epochs" in dotted(space, ["params"]):
+            raise ConflictError(
+                ["search.space"],
+                "params.epochs is the budget, which all trials share. Leave it out.",
+            )
         if is_sharded and resources.learners < 2:
             raise ConflictError(
                 ["params.shard", "resources.learners"],
@@ -77,6 +83,8 @@ class ModelSpec(LanguageAlgorithmSpec):
                 f"params.lr {own.lr:g} is high for training the weights themselves, where "
                 f"{FULL_WEIGHT_LR:g} is usual."
             )
+        if experiment.tools and self.measure == REWARD:
+            notices.append("tools: the model is told of them, and its calls are not carried out.")
         if experiment.resources.gpus and experiment.resources.env_runners:
             notices.append(
                 "Env runners generate on CPUs. Without them the GPUs do, which is usually faster."

@@ -2,7 +2,7 @@
 
 import abc
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,16 @@ from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy, Trainer
 from rollyard.core.records import Progress
-from rollyard.policy.language import LanguagePolicy, Origin
-from rollyard.seeds import Draws, generator
+from rollyard.policy.language import LanguagePolicy
+from rollyard.policy.language_origin import Origin, Seen
+from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import Sampler
-from rollyard.tasks.language.dataset import Dataset, Split
-from rollyard.tasks.language.models import starting_model, tuning_of
-from rollyard.tasks.language.spec import spec_of
+from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.models import starting_model, tools_of, tuning_of
+from rollyard.tasks.language.spec import REWARD, spec_of
+from rollyard.tasks.language.split import Split, keys_to_remember
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATE_FILE, _TENSORS_FILE = "trainer.json", "learner.safetensors"
 _PLAIN_STEP = Step()  # with no KL penalty and no reference
 
@@ -34,14 +36,15 @@ Metrics = dict[str, float]
 class LanguageTrainer(Trainer):
     """A step is a completion that is sampled, or an example that is learned from."""
 
-    _order: tuple[int, np.ndarray]  # an epoch, and its order of the cases
+    _cases: Iterator[tuple[int, Case]]
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.params: Any = experiment.params
-        self._use(Dataset(experiment))
+        self._use(Dataset(experiment), rows_taken=0)
         self.steps, self.notices = 0, dict[str, str]()
-        self._cases_taken = 0
+        self.samples: list[dict[str, Any]] = []  # of the latest batch
+        self._seen, self._new_keys = self.dataset.seen_at_start, set[int]()
         self.learners = _learners_of(experiment)
         self._facts: dict[str, str] = self.learners.tell("facts")
         self._origin = Origin(
@@ -49,7 +52,8 @@ class LanguageTrainer(Trainer):
             experiment.model_revision,
             self._facts.pop("fingerprint"),
             asdict(tuning_of(experiment)),
-            asdict(self.dataset.split),
+            self.dataset.split.as_json(),
+            starting_model(experiment).chat_template,
         )
 
     @abc.abstractmethod
@@ -61,20 +65,17 @@ class LanguageTrainer(Trainer):
         while self.steps < step:
             batches.append(self.learn())
             self.steps += self.params.batch_size
-        metrics = mean_of(batches) | {"train/epochs": self._cases_taken / len(self.cases)}
-        return Progress(self.steps, metrics, self.notices | self.sampler.notices)
+        epochs = self._rows_taken / len(self.dataset.training_rows)
+        metrics, notices = mean_of(batches) | {"train/epochs": epochs}, self.sampler.notices
+        return Progress(self.steps, metrics, self.notices | notices, samples=self.samples)
 
-    def next_cases(self, count: int) -> list[int]:
-        """Indices into `cases`. Each epoch has its own order, which follows from the seed."""
-        indices = []
-        for taken in range(self._cases_taken, self._cases_taken + count):
-            epoch, at = divmod(taken, len(self.cases))
-            if self._order[0] != epoch:
-                rng = generator(self.experiment.seed, Draws.MINIBATCHES, 0, epoch)
-                self._order = epoch, rng.permutation(len(self.cases))
-            indices.append(int(self._order[1][at]))
-        self._cases_taken += count
-        return indices
+    def next_cases(self, count: int) -> list[Case]:
+        cases = []
+        for _ in range(count):
+            self._rows_taken, case = next(self._cases)
+            cases.append(case)
+        self._new_keys.update(keys_to_remember(case.example for case in cases).tolist())
+        return cases
 
     def update(
         self, units: Sequence[Unit], step: Step = _PLAIN_STEP
@@ -82,7 +83,7 @@ class LanguageTrainer(Trainer):
         """One gradient step, unless there is nothing to learn from."""
         if not units:
             return [], {}
-        factor = scheduled(1.0, self.params.lr_schedule, self.steps / self.experiment.steps)
+        factor = self._lr_factor()
         passed: list[UnitResult] = self.learners.share(
             "update", list(units), step._replace(lr_factor=factor)
         )
@@ -91,17 +92,24 @@ class LanguageTrainer(Trainer):
         return passed, metrics | {"update/loss": loss, "update/lr": factor * self.params.lr}
 
     def export_policy(self) -> Policy:
-        experiment, is_reward_model = self.experiment, spec_of(self.experiment).is_reward_model
+        experiment, params, spec = self.experiment, self.params, spec_of(self.experiment)
+        # A length that only the report's examples have had must not cut what the model writes.
+        is_default = params.max_new_tokens == type(params).model_fields["max_new_tokens"].default
+        is_scored_by_reward = spec.measure == REWARD
         return LanguagePolicy(
             experiment.algorithm,
             self.steps,
             self._origin,
-            is_reward_model,
-            self.params.max_new_tokens,
-            self.params.temperature,
+            spec.is_reward_model,
+            None if is_default and not is_scored_by_reward else params.max_new_tokens,
+            params.temperature,
             starting_model(experiment),
             self.learners.tell("weights"),
-            sampled=not is_reward_model and experiment.evaluation.actions != "greedy",
+            sampled=not spec.is_reward_model and experiment.evaluation.actions != "greedy",
+            seen=self._seen_so_far(),
+            stop_strings=params.stop_strings,
+            tools=tools_of(experiment),
+            is_scored_by_reward=is_scored_by_reward,
         )
 
     def facts(self) -> dict[str, str]:
@@ -120,9 +128,10 @@ class LanguageTrainer(Trainer):
             "fingerprint": self._origin.fingerprint,
             "split": self._origin.split,
             "steps": self.steps,
-            "cases_taken": self._cases_taken,
+            "cases_taken": self._rows_taken,
         }
         (folder / _STATE_FILE).write_text(json.dumps(state | self.own_state()))
+        self._seen_so_far().save(folder)
         safetensors.torch.save_file(self.learners.tell("state"), folder / _TENSORS_FILE)
 
     def load(self, folder: Path) -> None:
@@ -130,21 +139,34 @@ class LanguageTrainer(Trainer):
         if state["format_version"] > FORMAT_VERSION:
             raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
         self._origin.require_start(state["fingerprint"], str(self.experiment.model))
-        # The data has changed since. What was held out then stays held out.
-        if state["split"] != self._origin.split:
-            self._use(Dataset(self.experiment, Split(**state["split"])))
-            self._origin = replace(self._origin, split=state["split"])
-        self.steps, self._cases_taken = state["steps"], state["cases_taken"]
+        # The data may have changed since. What was held out then stays held out.
+        split, tokenizer = Split.from_json(state["split"]), self.dataset.tokenizer
+        dataset = Dataset(self.experiment, split, Seen.load(folder), tokenizer)
+        self._use(dataset, state["cases_taken"])
+        self._origin = replace(self._origin, split=dataset.split.as_json())
+        self.steps, self._seen, self._new_keys = state["steps"], dataset.seen_at_start, set()
         self.restore_own_state(state)
         self.learners.tell("restore", safetensors.torch.load_file(folder / _TENSORS_FILE))
 
     def close(self) -> None:
         self.learners.close()
 
-    def _use(self, dataset: Dataset) -> None:
-        self.dataset, self.cases = dataset, dataset.training
-        self.sampler = Sampler(self.experiment, dataset)
-        self._order = -1, np.arange(0)
+    def _use(self, dataset: Dataset, rows_taken: int) -> None:
+        self.dataset, self.sampler = dataset, Sampler(self.experiment, dataset)
+        self._rows_taken, self._cases = rows_taken, dataset.training_cases(rows_taken)
+
+    def _seen_so_far(self) -> Seen:
+        self._seen |= Seen(np.array(list(self._new_keys), np.uint64))
+        self._new_keys.clear()
+        return self._seen
+
+    def _lr_factor(self) -> float:
+        """It rises through the warm-up, and follows its schedule over the rest of the budget."""
+        params, budget = self.params, self.experiment.steps
+        warmup = params.warmup * budget
+        if self.steps < warmup:
+            return float(min((self.steps + params.batch_size) / warmup, 1.0))
+        return scheduled(1.0, params.lr_schedule, (self.steps - warmup) / (budget - warmup))
 
 
 def mean_of(parts: Sequence[Metrics]) -> Metrics:

@@ -28,12 +28,16 @@ _LOADED: weakref.WeakValueDictionary[Any, nn.Module] = weakref.WeakValueDictiona
 
 @dataclass(frozen=True)
 class Source:
-    """`name` is a model's name on the Hub or an `anchored_path`, and `key` its setting."""
+    """`name` is a model's name on the Hub or an `anchored_path`, and `key` its setting.
+
+    `chat_template` is the text of one that takes the place of the tokenizer's own.
+    """
 
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
     key: str = field(default="model", compare=False)
+    chat_template: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def folder(self) -> Path | None:
@@ -50,7 +54,37 @@ def load_tokenizer(source: Source) -> Any:
         raise InputError(
             f"{source.key}: {source.name} has no tokenizer. Add it with its `save_pretrained`."
         )
+    if source.chat_template is not None:
+        tokenizer.chat_template = source.chat_template
     return tokenizer
+
+
+def stop_tokens(source: Source, config: Any) -> list[int]:
+    """Those at which the model ends a text, which may be others than the tokenizer's."""
+    settings = transformers.GenerationConfig.from_model_config(config)
+    if file_of(source, "generation_config.json"):
+        settings = _from_pretrained(transformers.GenerationConfig, source)
+    own = settings.eos_token_id
+    return [token for token in (own if isinstance(own, list) else [own]) if token is not None]
+
+
+def file_of(source: Source, name: str) -> Path | None:
+    """One of a model's files, if it has that."""
+    location, revision = (source.folder, None) if source.folder else (source.name, source.revision)
+    with quietly(), variables_set(HUB_NO_TELEMETRY), contextlib.suppress(OSError):
+        return Path(transformers.utils.cached_file(location, name, revision=revision))
+    return None
+
+
+def load_multimodal(source: Source) -> Any:
+    """The whole of a model that also reads images, of which `load_module` gives only the text's."""
+    kind = transformers.AutoModelForImageTextToText
+    return _from_pretrained(kind, source, dtype=torch.float32).requires_grad_(False)
+
+
+def is_multimodal(config: Any) -> bool:
+    names = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return names.get(config.model_type) in (config.architectures or ())
 
 
 def current_revision(source: Source) -> str | None:
@@ -77,6 +111,8 @@ def model_class(source: Source, config: Any, purpose: Purpose) -> Any:
         raise InputError(f"{source.key}: {source.name} is a {saved_as}, which generates no text.")
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
+    if is_multimodal(config) and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 

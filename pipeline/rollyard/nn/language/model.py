@@ -17,23 +17,24 @@ from rollyard.nn.language.packing import Ids, Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
 
 MICRO_BATCH_TOKENS = 1024
+_WORTH_A_MASK = 0.75  # a tree's share of the tokens that its rows have apart
 _PROBE = [Tokens((5, 6, 7), (8, 9, 10)), Tokens((5, 6, 7), (9, 5, 6)), Tokens((7,), (6, 8))]
 
 
 class Batch(NamedTuple):
-    """One forward pass. A completion's token is predicted from one of the kept places."""
+    """One forward pass. Each target of a row is predicted from one of the kept places."""
 
     units: list[int]  # the indices of those whose rows it holds, in order
     inputs: dict[str, Any]
     kept: Tensor  # [lines, width], whether logits are needed there
     sources: Tensor  # [rows, tokens], indices among the kept places
     targets: Tensor  # [rows, tokens]
-    mask: Tensor  # [rows, tokens], whether the completion is that long
+    mask: Tensor  # [rows, tokens], whether the row has that many targets
     is_filler: bool = False  # it only keeps a sharded learner in step with the others
 
 
 class Outputs(NamedTuple):
-    log_probs: Tensor  # [rows, tokens], zero after a completion's end
+    log_probs: Tensor  # [rows, tokens], zero after a row's last target
     hidden: Tensor | None  # [rows, tokens, features], from which each token was predicted
 
 
@@ -47,11 +48,15 @@ class LanguageModel:
     """
 
     module: Any
-    pad: int
+    tokenizer: Tokenizer
     device: torch.device
     is_mixed_precision: bool = False
     micro_batch_tokens: int = MICRO_BATCH_TOKENS
     most_among_shards: Callable[[int], int] = int
+
+    @property
+    def pad(self) -> int:
+        return self.tokenizer.pad
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -74,7 +79,7 @@ class LanguageModel:
         if kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
             return 0
         with torch.no_grad():
-            plain = self.forward(self._padded(rows, [0, 1, 2])).log_probs
+            plain = self.forward(self._padded(rows, [0, 1, 2], is_lean=False)).log_probs
             try:
                 packed = self.forward(self._trees(rows, [[0, 1, 2]])).log_probs
             except (RuntimeError, ValueError, TypeError, IndexError):
@@ -88,21 +93,32 @@ class LanguageModel:
     def batches(self, units: Sequence[Sequence[Tokens]]) -> Iterator[Batch]:
         """Micro-batches that hold each unit, with the rows of a unit in the same one."""
         inputs = [[row.inputs for row in unit] for unit in units]
-        lengths = [max(map(len, unit)) for unit in inputs]
-        makers: list[Callable[[], Batch]]
-        if units and max(lengths) <= self.longest_in_a_tree:
-            planned = packing.plan_trees(inputs, self.micro_batch_tokens)
-            makers = [functools.partial(self._trees, units, lines) for lines in planned]
-        else:
-            chosen = packing.by_length(lengths, self.micro_batch_tokens, list(map(len, units)))
-            makers = [functools.partial(self._padded, units, each) for each in chosen]
+        # The longest row of a pass decides how a model such as Phi-3 encodes all its positions.
+        kinds: dict[tuple[bool, bool], list[int]] = {}
+        for index, unit in enumerate(inputs):
+            is_rescaled = max(map(len, unit)) > self.tokenizer.rescaled_above
+            kinds.setdefault((self._suits_a_tree(unit), is_rescaled), []).append(index)
+        makers: list[Callable[[], Batch]] = []
+        for (is_tree, _), indices in sorted(kinds.items()):
+            own = [inputs[index] for index in indices]
+            if is_tree:
+                for plan in packing.plan_trees(own, self.micro_batch_tokens):
+                    lines = [[indices[at] for at in line] for line in plan]
+                    makers.append(functools.partial(self._trees, units, lines))
+                continue
+            lengths, is_lean = [max(map(len, unit)) for unit in own], self.longest_in_a_tree > 0
+            for plan_of_rows in packing.by_length(
+                lengths, self.micro_batch_tokens, list(map(len, own))
+            ):
+                chosen = [indices[at] for at in plan_of_rows]
+                makers.append(functools.partial(self._padded, units, chosen, is_lean))
         count = self.most_among_shards(len(makers))
         yield from (make() for make in makers)
         for _ in range(count - len(makers)):
             yield self.filler()
 
     def filler(self) -> Batch:
-        return self._padded([_PROBE[:1]], [0])._replace(units=[], is_filler=True)
+        return self._padded([_PROBE[:1]], [0], is_lean=False)._replace(units=[], is_filler=True)
 
     def call(self, **inputs: Any) -> Any:
         with self.precision():
@@ -129,10 +145,19 @@ class LanguageModel:
         logits: Tensor = self.call(**batch.inputs).logits
         return logits.float()
 
+    @torch.no_grad()
+    def logit_scale(self) -> float:
+        """The factor by which a model such as Cohere's or Granite multiplies its output layer's."""
+        outputs: list[Tensor] = []
+        layer = self.module.get_output_embeddings()
+        with layer.register_forward_hook(lambda _, __, output: outputs.append(output.clone())):
+            logits = self.call(**self.filler().inputs, use_cache=False).logits.float()
+        return float((logits / outputs[-1][..., : logits.shape[-1]].float()).nanmedian())
+
     def log_probs(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[np.ndarray]:
-        """Those of each row's completion, token by token."""
+        """Those of each row's targets, token by token."""
         padded = self._for_each(rows, lambda batch: self.forward(batch, temperature).log_probs)
-        return [each[: len(row.completion)] for row, each in zip(rows, padded, strict=True)]
+        return [each[: len(row.targets)] for row, each in zip(rows, padded, strict=True)]
 
     def scores(self, rows: Sequence[Tokens]) -> list[np.ndarray]:
         """A classifier's logits for each row."""
@@ -151,6 +176,13 @@ class LanguageModel:
             found |= dict(zip(batch.units, values, strict=not batch.is_filler))
         return [found[index] for index in range(len(rows))]
 
+    def _suits_a_tree(self, unit: Sequence[Ids]) -> bool:
+        """A tree's mask has the square of its width, which a long unit must repay by sharing."""
+        if max(map(len, unit)) > self.longest_in_a_tree:
+            return False
+        total, nodes = sum(map(len, unit)), packing.nodes_in(unit)
+        return nodes <= self.micro_batch_tokens or nodes <= _WORTH_A_MASK * total
+
     def _trees(self, units: Sequence[Sequence[Tokens]], lines: list[list[int]]) -> Batch:
         by_line = [[row for index in line for row in units[index]] for line in lines]
         layout = packing.as_trees([[row.inputs for row in line] for line in by_line])
@@ -166,7 +198,11 @@ class LanguageModel:
         batch = self._batch([index for line in lines for index in line], rows, inputs, layout)
         return batch._replace(inputs=inputs | {"logits_to_keep": batch.kept})
 
-    def _padded(self, units: Sequence[Sequence[Tokens]], chosen: list[int]) -> Batch:
+    def _padded(self, units: Sequence[Sequence[Tokens]], chosen: list[int], is_lean: bool) -> Batch:
+        """`is_lean` is for a causal model that can leave out the logits that are not needed.
+
+        It then gets no mask either, since no token attends to the padding after it.
+        """
         rows = [row for index in chosen for row in units[index]]
         read: list[Ids] = [row.inputs for row in rows]
         if self.is_encoder_decoder:
@@ -180,17 +216,24 @@ class LanguageModel:
             decoded = [(self.decoder_start, *row.completion[:-1]) for row in rows]
             layout = packing.as_padded(decoded, self.pad)
             inputs["decoder_input_ids"] = self.tensor(layout.ids)
-        return self._batch(chosen, rows, inputs, layout)
+        batch = self._batch(chosen, rows, inputs, layout)
+        if is_lean:
+            return batch._replace(
+                inputs={"input_ids": inputs["input_ids"], "logits_to_keep": batch.kept}
+            )
+        return batch
 
     def _batch(
         self, units: list[int], rows: list[Tokens], inputs: dict[str, Any], layout: packing.Layout
     ) -> Batch:
-        shape = len(rows), max(len(row.completion) for row in rows)
+        shape = len(rows), max(len(row.targets) for row in rows)
         places, targets = np.zeros((2, *shape), np.int64)
         mask = np.zeros(shape, bool)
         for index, (row, own) in enumerate(zip(rows, layout.places, strict=True)):
-            count = len(row.completion)
-            places[index, :count], targets[index, :count] = own[len(own) - count :], row.completion
+            own = own[len(own) - len(row.completion) :]
+            own = own if row.loss_mask is None else own[np.array(row.loss_mask)]
+            count = len(own)
+            places[index, :count], targets[index, :count] = own, row.targets
             mask[index, :count] = True
         kept = np.zeros(layout.ids.size, bool)
         kept[places[mask]] = True
@@ -223,7 +266,7 @@ def open_model(
     if purpose != "generator":  # it finds a row's last token by this
         module.config.get_text_config().pad_token_id = tokenizer.pad
     kind = LanguageModel if purpose == "generator" else ScoringModel
-    return kind(module, tokenizer.pad, device, is_mixed_precision, micro_batch_tokens)
+    return kind(module, tokenizer, device, is_mixed_precision, micro_batch_tokens)
 
 
 class _LogProbsAt(torch.autograd.Function):

@@ -1,11 +1,12 @@
 """Laying sequences out for one forward pass, so that little is computed twice or for padding."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.core.texts import shared_length
+from rollyard.core.conversation import shared_length
 
 Ids = tuple[int, ...]
 
@@ -15,10 +16,34 @@ _WIDTHS_TRIED = 48
 
 
 class Tokens(NamedTuple):
-    """Only the tokens of the completion get a probability."""
+    """Only the `targets` get a probability, and so carry loss.
+
+    The completion runs from the first of them to the last. `loss_mask` has a flag for each of its
+    tokens where others' turns lie in between, and is otherwise None.
+    """
 
     prompt: Ids
     completion: Ids = ()
+    loss_mask: tuple[bool, ...] | None = None
+
+    @classmethod
+    def masked(cls, ids: Ids, flags: Sequence[bool]) -> "Tokens":
+        """`flags` has one for each token. The first token has nothing to be predicted from."""
+        learned = [at for at, flag in enumerate(flags) if flag and at]
+        start, end = learned[0], learned[-1] + 1
+        mask = None if len(learned) == end - start else tuple(flags[start:end])
+        return cls(ids[:start], ids[start:end], mask)
+
+    @property
+    def flags(self) -> list[bool]:
+        """For each token of the prompt and the completion, whether it carries loss."""
+        return [False] * len(self.prompt) + list(self.loss_mask or [True] * len(self.completion))
+
+    @property
+    def targets(self) -> Ids:
+        if self.loss_mask is None:
+            return self.completion
+        return tuple(itertools.compress(self.completion, self.loss_mask))
 
     @property
     def inputs(self) -> Ids:
@@ -84,9 +109,8 @@ def plan_trees(units: Sequence[Sequence[Ids]], most_tokens: int) -> list[list[li
     order = sorted(range(len(units)), key=lambda index: units[index][0])
     alone, added, previous = [], [], Ids()  # a unit's nodes in a new line, and after its neighbour
     for unit in (units[index] for index in order):
-        of_later_rows = sum(map(_new_tokens, unit[1:], unit))
-        alone.append(len(unit[0]) + of_later_rows)
-        added.append(_new_tokens(unit[0], previous) + of_later_rows)
+        alone.append(nodes_in(unit))
+        added.append(alone[-1] - shared_length(unit[0], previous))
         previous = unit[-1]
 
     def planned(widest: float) -> tuple[float, list[list[list[int]]]]:
@@ -125,6 +149,6 @@ def by_length(
         yield batch
 
 
-def _new_tokens(row: Ids, previous: Ids) -> int:
-    """How many nodes it adds to a tree that holds the previous row."""
-    return len(row) - shared_length(row, previous)
+def nodes_in(rows: Sequence[Ids]) -> int:
+    """The size of their tree, if each row shares only with the one before it."""
+    return sum(map(len, rows)) - sum(map(shared_length, rows[1:], rows))

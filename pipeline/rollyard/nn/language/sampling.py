@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from rollyard.core.errors import InputError, RunError
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Ids, as_padded
+from rollyard.nn.language.tokenizer import Tokenizer
 
 # The cache of a pass holds up to this many times the tokens of a micro-batch with gradients.
 CACHED_PER_MICRO_BATCH = 16
@@ -30,25 +31,22 @@ class Request(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    end: int | None  # the tokenizer's end token. The model may have others.
     temperature: float = 1.0
     is_greedy: bool = False
+    stop_strings: Sequence[str] = ()  # a completion is finished once it holds one of these
 
 
 class Completion(NamedTuple):
-    ids: Ids  # with the end token, if it is finished
+    ids: Ids  # with the end token, if it has reached one
     log_probs: np.ndarray
     is_finished: bool
 
-    @property
-    def content(self) -> Ids:
-        return self.ids[:-1] if self.is_finished else self.ids
 
-
-def end_tokens(module: Any, sampling: Sampling) -> list[int]:
-    own = module.generation_config.eos_token_id
-    found = [sampling.end, *(own if isinstance(own, list) else [own])]
-    return sorted({token for token in found if token is not None})
+def text_of(tokenizer: Tokenizer, prompt: Ids, completion: Completion, sampling: Sampling) -> str:
+    """A stop string stays in it, and what its last token has after that does not."""
+    text = tokenizer.text_of(completion.ids, prompt)
+    ends = [text.index(stop) + len(stop) for stop in sampling.stop_strings if stop in text]
+    return text[: min(ends, default=None)]
 
 
 @torch.no_grad()
@@ -62,6 +60,8 @@ def sample(
     while order:
         longest = len(prompts[order[0]]) + most_new
         count = max(CACHED_PER_MICRO_BATCH * model.micro_batch_tokens // longest, 1)
+        if len(prompts[order[0]]) >= (threshold := model.tokenizer.rescaled_above):
+            count = sum(len(prompts[index]) >= threshold for index in order[:count])
         chosen, order = order[:count], order[count:]
         sampled = _sample_together(model, [requests[index] for index in chosen], sampling)
         found |= dict(zip(chosen, sampled, strict=True))
@@ -74,7 +74,9 @@ def _sample_together(
     model: LanguageModel, requests: list[Request], sampling: Sampling
 ) -> list[Completion]:
     """Requests that agree so far share one line of the batch, and a finished one leaves it."""
-    ends = end_tokens(model.module, sampling)
+    ends, finished = model.tokenizer.ends, set[int]()
+    # A token has at least one byte, so a stop string that has just appeared lies within so many.
+    tail = max((len(stop.encode()) + 1 for stop in sampling.stop_strings), default=0)
     prompts = {
         prompt: line for line, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))
     }
@@ -91,14 +93,17 @@ def _sample_together(
             ids[index].append(token)
             log_probs[index].append(log_prob)
             line = line_of.pop(index)
-            if token not in ends and len(ids[index]) < len(requests[index].noise):
+            end = model.tokenizer.text_of(ids[index][-tail:], with_frame=True) if tail else ""
+            if token in ends or any(stop in end for stop in sampling.stop_strings):
+                finished.add(index)
+            elif len(ids[index]) < len(requests[index].noise):
                 line_of[index] = branches.setdefault((line, token), len(branches))
         if not branches:
             break
         decoder.advance([line for line, _ in branches], [token for _, token in branches])
     return [
-        Completion(tuple(own), np.array(values, np.float32), own[-1] in ends)
-        for own, values in zip(ids, log_probs, strict=True)
+        Completion(tuple(own), np.array(values, np.float32), index in finished)
+        for index, (own, values) in enumerate(zip(ids, log_probs, strict=True))
     ]
 
 

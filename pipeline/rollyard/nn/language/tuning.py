@@ -1,6 +1,7 @@
 """Which weights of a model are trained, beside a starting model that never changes."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,15 @@ STEERING = "steering"
 
 @dataclass(frozen=True)
 class Tuning:
-    """A `lora_rank` of 0 trains the weights themselves. Without `top_layers`, all layers learn."""
+    """A `lora_rank` of 0 trains the weights themselves. Without `top_layers`, all layers learn.
+
+    `lora_modules` has the ends of their names, or "all", or "all-linear" for all but experts.
+    """
 
     lora_rank: int
     lora_alpha: float
     top_layers: int | None = None
+    lora_modules: Sequence[str] = ("all-linear",)
 
 
 class TunedModel:
@@ -29,13 +34,15 @@ class TunedModel:
 
     def __init__(self, start: Any, tuning: Tuning, is_scorer: bool, seed: int = 0) -> None:
         self.module = module = sharing_weights(start)
+        self.lora_settings: dict[str, Any] = {}  # those of a `peft.LoraConfig`
         self._lora: Any = None
         self._steering: Any = None
         self._matrix: Tensor | None = None
         top = _top_blocks(module, tuning.top_layers)
         own: list[nn.Parameter] = []
         if tuning.lora_rank:
-            self._lora = _with_lora(module, top, tuning, seed)
+            self.lora_settings = _lora_settings(module, top, tuning)
+            self._lora = _with_lora(module, self.lora_settings, seed)
         else:
             own += (module if tuning.top_layers is None else nn.ModuleList(top)).parameters()
         if is_scorer:
@@ -87,13 +94,14 @@ class TunedModel:
         if self._lora is not None:
             # peft merges in place, and this memory is the starting model's too.
             for name, weights in module.named_parameters():
-                if name.endswith(".base_layer.weight"):
+                if ".base_layer." in name:
                     weights.data = weights.data.clone()
             module = self._lora.merge_and_unload()
         if matrix is not None:
             self.steer(None)
             head = module.get_output_embeddings()
             head.weight = nn.Parameter(head.weight + head.weight @ matrix, requires_grad=False)
+            module.config.get_text_config().tie_word_embeddings = False
             module.config.tie_word_embeddings = False
         return module
 
@@ -109,7 +117,8 @@ def sharing_weights(module: Any) -> Any:
 
 def stacks_of(module: Any) -> list[nn.ModuleList]:
     """The lists of transformer blocks: the decoder's, after the encoder's if there is one."""
-    parts = [module]
+    is_text_only = module.config.get_text_config() is module.config
+    parts = [module if is_text_only else module.get_decoder()]
     if module.config.is_encoder_decoder:
         parts = [module.base_model.get_encoder(), module.base_model.get_decoder()]
     lists = ([each for each in part.modules() if isinstance(each, nn.ModuleList)] for part in parts)
@@ -150,20 +159,39 @@ def _top_blocks(module: Any, count: int | None) -> list[nn.Module]:
     return list(stacks[-1][-count:])
 
 
-def _with_lora(module: Any, blocks: list[nn.Module], tuning: Tuning, seed: int) -> Any:
-    """Every linear layer of those blocks gets an adapter, which at first changes nothing."""
+def _lora_settings(module: Any, blocks: list[nn.Module], tuning: Tuning) -> dict[str, Any]:
+    """The linear layers of those blocks, and their experts, which are stacks of matrices."""
     inside = set(nn.ModuleList(blocks).modules())
-    layers = {
-        name: each
-        for name, each in module.named_modules()
-        if each in inside and isinstance(each, nn.Linear | Conv1D)
+    parts = {name: each for name, each in module.named_modules() if each in inside}
+    layers = [name for name, each in parts.items() if isinstance(each, nn.Linear | Conv1D)]
+    experts = [
+        f"{name}.{own}"
+        for name, each in parts.items()
+        for own, weights in each.named_parameters(recurse=False)
+        if weights.ndim == 3 and "expert" in name and "all-linear" not in tuning.lora_modules
+    ]
+    if not {"all", "all-linear"} & set(wanted := tuning.lora_modules):
+        names = sorted({name.rpartition(".")[2] for name in layers + experts})
+        for end in wanted:
+            if not any(name.endswith(f".{end}") for name in layers + experts):
+                raise InputError(
+                    f"params.lora_modules: the model's blocks have no {end}. They have "
+                    f"{', '.join(names)}."
+                )
+        ends = tuple(f".{end}" for end in wanted)
+        layers, experts = ([n for n in each if n.endswith(ends)] for each in (layers, experts))
+    return {
+        "r": tuning.lora_rank,
+        "lora_alpha": tuning.lora_alpha,
+        "target_modules": layers,
+        "target_parameters": experts or None,
+        "fan_in_fan_out": any(isinstance(parts[name], Conv1D) for name in layers),
     }
-    config = peft.LoraConfig(
-        r=tuning.lora_rank,
-        lora_alpha=tuning.lora_alpha,
-        target_modules=list(layers),
-        fan_in_fan_out=any(isinstance(each, Conv1D) for each in layers.values()),
-    )
+
+
+def _with_lora(module: Any, settings: dict[str, Any], seed: int) -> Any:
+    """The adapters at first change nothing."""
+    config = peft.LoraConfig(**settings)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:

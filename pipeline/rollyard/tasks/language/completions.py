@@ -4,19 +4,25 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from rollyard.config.schema import Experiment
+from rollyard.core.conversation import as_plain_text
 from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Tokens
-from rollyard.nn.language.sampling import Completion, Request, Sampling, sample
+from rollyard.nn.language.sampling import Completion, Request, Sampling, sample, text_of
+from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.seeds import Draws, Episodes, generator
-from rollyard.tasks.language.dataset import Case, Dataset
+from rollyard.tasks.language.cases import Case
+from rollyard.tasks.language.dataset import Dataset
 from rollyard.tasks.language.models import device_of_trial, placement_in_trial, run_here
 from rollyard.tasks.language.reward_function import Answer
-from rollyard.tasks.language.rewards import Rewards
+from rollyard.tasks.language.rewards import Rewarded, Rewards
 from rollyard.tasks.language.spec import ModelCall, params_of, spec_of
+
+_MOST_SHOWN_CHARACTERS = 2000
 
 
 class Sampler:
@@ -27,9 +33,8 @@ class Sampler:
 
     @functools.cached_property
     def rewards(self) -> Rewards:
-        experiment, dataset = self._experiment, self._dataset
-        examples = [*dataset.held_out, *dataset.examples]
-        return Rewards(experiment, examples, device_of_trial(experiment), self.notices)
+        experiment = self._experiment
+        return Rewards(experiment, self._dataset.columns, device_of_trial(experiment), self.notices)
 
     def complete(
         self,
@@ -38,21 +43,25 @@ class Sampler:
         purpose: Episodes,
         steps: int = 0,
         is_greedy: bool = False,
+        tokenizer: Tokenizer | None = None,
     ) -> tuple[list[Completion], list[Answer]]:
-        """One completion for each case. The random numbers follow from `purpose` and `steps`."""
-        tokenizer, params = self._dataset.tokenizer, self._params
+        """One completion for each case. The random numbers follow from `purpose` and `steps`.
+
+        `tokenizer` is that of the model and of the cases, if it is not the dataset's.
+        """
+        tokenizer, params = tokenizer or self._dataset.tokenizer, self._params
         rng = generator(self._experiment.seed, Draws.TOKENS, purpose, steps)
         requests = []
         for case, noise in zip(cases, rng.random((len(cases), params.max_new_tokens)), strict=True):
             # Only the prompt of an example whose own completion is shorter can lack the room.
             prompt = tokenizer.shortened(case.prompt, tokenizer.limit - 1)
             requests.append(Request(prompt, noise[: tokenizer.room_after(prompt)]))
-        sampling = Sampling(tokenizer.inner.eos_token_id, params.temperature, is_greedy)
+        sampling = Sampling(params.temperature, is_greedy, params.stop_strings)
         completions = run(sample, requests, sampling)
         return completions, [
             Answer(
                 case.example,
-                tokenizer.text_of(each.content, case.prompt),
+                text_of(tokenizer, case.prompt, each, sampling),
                 each.ids,
                 each.is_finished,
             )
@@ -67,7 +76,7 @@ class Sampler:
         size = dict(self._params)["group_size"]
         repeated = [case for case in cases for _ in range(size)]
         completions, answers = self.complete(self._start, repeated, purpose, steps)
-        totals = self.rewards(answers, purpose, steps).total.reshape(-1, size)
+        totals = self.rewards(answers, purpose, steps).ranked.reshape(-1, size)
         found: list[Case | None] = []
         for first, case, total in zip(itertools.count(0, size), cases, totals):
             if np.isnan(total).all() or np.nanmax(total) == np.nanmin(total):
@@ -83,7 +92,7 @@ class Sampler:
 
     def _to_score(self, case: Case, completion: str) -> Tokens:
         """For a reward model. Encoded again, a sampled text may have a few more tokens."""
-        tokenizer, limit = self._dataset.tokenizer, self._dataset.limit
+        tokenizer, limit = self._dataset.tokenizer, self._dataset.encoder.limit
         ids = tokenizer.to_score(case.example.prompt, completion).prompt
         if len(ids) > limit:
             self.notices["cut pair"] = (
@@ -107,6 +116,28 @@ def figures_of(completions: Sequence[Completion]) -> dict[str, float]:
         "diversity": len(distinct) / count if count else 0.0,
         "repetition": float(np.mean([1 - len(set(own)) / len(own) if own else 0 for own in pairs])),
     }
+
+
+def samples_of(answers: Sequence[Answer], rewarded: Rewarded, count: int) -> list[dict[str, Any]]:
+    """Some that are evenly spread over a batch, with each of their rewards."""
+    rewards = {"reward": rewarded.total} | {f"reward/{k}": v for k, v in rewarded.parts.items()}
+    return [
+        {
+            "prompt": shown(as_plain_text(answers[at].example.prompt)),
+            "completion": shown(answers[at].text),
+            "finished": answers[at].is_finished,
+        }
+        | {name: numbers_of(values)[at] for name, values in rewards.items()}
+        for at in range(0, len(answers), max(len(answers) // count, 1))[:count]
+    ]
+
+
+def shown(text: str) -> str:
+    return f"{text[:_MOST_SHOWN_CHARACTERS]} [...]" if len(text) > _MOST_SHOWN_CHARACTERS else text
+
+
+def numbers_of(values: np.ndarray) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in values.tolist()]
 
 
 def hacking_warning(before: dict[str, float], after: dict[str, float]) -> str | None:

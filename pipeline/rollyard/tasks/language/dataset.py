@@ -1,109 +1,159 @@
-"""An experiment's examples as tokens, split by prompt into those that train, choose and report."""
+"""An experiment's examples: those that train, those that choose, and those that give the score."""
 
 import functools
-import hashlib
-from dataclasses import dataclass
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from rollyard.config.places import local_path
+import numpy as np
+
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.data.texts import Example, read_examples
-from rollyard.nn.language.packing import Ids, Tokens
+from rollyard.data.language import grouping
+from rollyard.data.language.layouts import TRL_COLUMNS, Example, Form, Reading
+from rollyard.data.language.sources import FOR_SCORING, FOR_TRAINING
+from rollyard.data.language.table import Table, read_table
 from rollyard.nn.language.tokenizer import Tokenizer
+from rollyard.policy.language_origin import Seen, has_any
+from rollyard.seeds import Draws, generator
+from rollyard.tasks.language.cases import Case, Encoder
 from rollyard.tasks.language.models import starting_model
-from rollyard.tasks.language.spec import REWARD, params_of, spec_of
+from rollyard.tasks.language.spec import REWARD, spec_of
+from rollyard.tasks.language.split import PromptSplit, Split, keys_to_remember, new_split, was_met
 
-# Of the distinct prompts, at most these shares are kept from training.
-_FOR_REPORT, _FOR_SELECTION = 0.2, 0.1
-
-
-@dataclass(frozen=True)
-class Split:
-    """Each prompt has a rank from 0 to 1, which is a hash of it and the seed.
-
-    A policy keeps its split. So whatever seed it is scored with later, and whatever rows are added
-    to the file, a prompt that it was trained on is never taken for a held-out one.
-    """
-
-    seed: int
-    report_below: float
-    selection_below: float
-    held_out: str | None  # a digest of the prompts of `evaluation.dataset`
-
-    def rank(self, example: Example) -> float:
-        return _rank(self.seed, example.key)
-
-
-class Case(NamedTuple):
-    example: Example
-    prompt: Ids  # to generate from. It is empty for a whole text.
-    rows: tuple[Tokens, ...]  # one for each of the example's completions
+# Of a group of pairs that only begin alike, so many are scored.
+_MOST_OF_A_GROUP = 16
 
 
 class Dataset:
-    """Without a `split`, it makes the one that the experiment's training has."""
+    """Rows stay on the disk, and become tokens when they are needed.
 
-    def __init__(self, experiment: Experiment, split: Split | None = None) -> None:
-        self._experiment, self._spec = experiment, spec_of(experiment)
-        self._params = params_of(experiment)
-        self.tokenizer = Tokenizer(starting_model(experiment))
-        self.limit = self._params.max_length or self.tokenizer.limit
-        self.too_long: dict[str, int] = {}  # tokens by place, among the cases made so far
+    Args:
+        split: by default the one that the experiment's training has.
+        seen: what must not give the score, by default all that the starting model has met.
+        tokenizer: by default the starting model's.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        split: Split | PromptSplit | None = None,
+        seen: Seen | None = None,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        self._experiment, self._spec, self._split = experiment, spec_of(experiment), split
+        self.tokenizer = tokenizer or Tokenizer(starting_model(experiment))
+        self._seen = seen or Seen.load(self.tokenizer.source.folder)
+        self.encoder = Encoder(experiment, self.tokenizer)
         self.trained_on = 0  # held-out prompts that `report` has left out for that reason
-        self.split = split or self._new_split()
+        self.has_leak = False  # whether `report` had to keep those, for a run of format 1
 
     @functools.cached_property
-    def examples(self) -> list[Example]:
+    def table(self) -> Table:
         assert self._experiment.dataset is not None
-        return self._read("dataset", self._experiment.dataset)
+        return self._read("dataset", self._experiment.dataset, FOR_TRAINING, self._spec.form)
 
     @functools.cached_property
-    def held_out(self) -> list[Example]:
-        """Those of `evaluation.dataset`."""
-        file = self._experiment.evaluation.dataset
-        return [] if file is None else self._read("evaluation.dataset", file)
+    def held_out(self) -> Table | None:
+        """That of `evaluation.dataset`."""
+        if (given := self._experiment.evaluation.dataset) is None:
+            return None
+        form = "prompts" if self._spec.measure == REWARD else self._spec.form
+        return self._read("evaluation.dataset", given, FOR_SCORING, form)
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        held_out = {} if self.held_out is None else {"evaluation.dataset": self.held_out}
+        return {"dataset": self.table} | held_out
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that a reward may read."""
+        names = (name for table in self.tables.values() for name in table.columns)
+        return [name for name in dict.fromkeys(names) if name != "prompt"]
 
     @functools.cached_property
-    def overlap(self) -> list[Example]:
-        """The examples whose prompts are also in `evaluation.dataset`. Nothing trains on them."""
-        keys = {example.key for example in self.held_out}
-        return [example for example in self.examples if example.key in keys]
+    def overlap(self) -> np.ndarray:
+        """For each row, whether its conversation is in `evaluation.dataset`. None is trained on."""
+        is_shared = np.zeros(len(self.table), bool)
+        if self.held_out is not None:
+            # What is common in a small file may be one conversation of the dataset.
+            examples = (replace(example, depth=0) for example in self.held_out)
+            each = itertools.chain.from_iterable(map(grouping.possible_keys, examples))
+            keys, groups = np.unique(np.fromiter(each, np.uint64)), self.table.groups
+            for index in np.flatnonzero(np.isin(groups.keys, keys)):
+                is_shared[index] = has_any(keys, [grouping.key_to_remember(self.table.at(index))])
+        return is_shared
 
     @functools.cached_property
-    def training(self) -> list[Case]:
-        split = self.split
-        chosen = [each for each in self._usable if split.rank(each) >= split.selection_below]
-        return self._cases(chosen, "training", least=1)
+    def split(self) -> Split | PromptSplit:
+        seed, settings = self._experiment.seed, self._experiment.evaluation
+        # A kept split says nothing of a dataset that has none of its conversations.
+        if self._split and self._split.rows_in(self.table)[bool(self.held_out)].any():
+            return self._split
+        return new_split(self.table, ~self.overlap, self._seen, seed, settings)
+
+    @functools.cached_property
+    def training_rows(self) -> np.ndarray:
+        is_reported, is_selecting = self._parts
+        if not len(rows := np.flatnonzero(~(is_reported | is_selecting | self.overlap))):
+            raise InputError("dataset: all of its rows are held out. Add rows to train on.")
+        return rows
+
+    def training_cases(self, rows_taken: int = 0) -> Iterator[tuple[int, Case]]:
+        """Without end, each with the number of rows taken so far. The seed orders each epoch."""
+        rows, since_last_case = self.training_rows, 0
+        first_epoch, at = divmod(rows_taken, len(rows))
+        for epoch in itertools.count(first_epoch):
+            order = generator(self._experiment.seed, Draws.MINIBATCHES, 0, epoch).permutation(
+                len(rows)
+            )
+            for index in rows[order[at:]]:
+                rows_taken, since_last_case = rows_taken + 1, since_last_case + 1
+                if (case := self.encoder(self.table.at(index))) is not None:
+                    since_last_case = 0
+                    yield rows_taken, case
+                elif since_last_case > 2 * len(rows):
+                    raise InputError(
+                        "dataset: every row to train on is too long. Raise params.max_length, or "
+                        "set params.too_long to cut."
+                    )
+            at = 0
 
     @functools.cached_property
     def selection(self) -> list[Case]:
-        split = self.split
-        chosen = [
-            each
-            for each in self._usable
-            if split.report_below <= split.rank(each) < split.selection_below
-        ]
-        return self._cases(chosen, "periodic evaluation", least=1)
+        rows = np.flatnonzero(self._parts[1] & ~self.overlap)
+        groups = self.table.by_group(rows, self.table.groups.keys)
+        return self._cases(groups, "periodic evaluation", least=1)
 
     @functools.cached_property
     def report(self) -> list[Case]:
-        split, chosen = self.split, self.held_out
-        if not chosen:
-            chosen = [each for each in self.examples if split.rank(each) < split.report_below]
-        elif split.held_out != _digest(chosen):  # another file than the run had
-            used = {each.key for each in self.overlap if split.rank(each) >= split.report_below}
-            chosen, self.trained_on = [each for each in chosen if each.key not in used], len(used)
-        # In the same order for every seed, so that all are scored on the same part of one file.
-        keys = sorted({each.key for each in chosen}, key=functools.partial(_rank, -1))
-        order = {key: at for at, key in enumerate(keys[: self._experiment.evaluation.episodes])}
-        chosen = sorted((each for each in chosen if each.key in order), key=lambda e: order[e.key])
-        return self._cases(chosen, "the score", least=2)
+        """In the order of their keys, so that every seed is scored on the same part of one file."""
+        table = self.held_out or self.table
+        rows = np.arange(len(table)) if self.held_out else np.flatnonzero(self._parts[0])
+        met, most = self._met_before_the_score(), self._experiment.evaluation.episodes
+        fresh: list[list[Example]] = []
+        for group in table.by_group(rows, table.groups.keys):
+            if len(fresh) == most:
+                break
+            if was_met(group, met):
+                self.trained_on += 1
+            else:
+                fresh.append(group)
+        if len(fresh) < 2 and isinstance(self._split, PromptSplit) and not self.held_out:
+            self.trained_on, self.has_leak = 0, True  # or its run could never finish
+            fresh = list(itertools.islice(table.by_group(rows, table.groups.keys), most))
+        return self._cases(fresh, "the score", least=2)
+
+    @functools.cached_property
+    def seen_at_start(self) -> Seen:
+        """What the model has met before its first update."""
+        return self._seen | Seen(chosen_by=keys_to_remember([c.example for c in self.selection]))
 
     @property
     def makes_pairs(self) -> bool:
         """Whether the reward has to make the pairs, from completions of the starting model."""
-        return self._spec.form == "pairs" and not self.examples[0].completions
+        return self._spec.form == "pairs" and self.table.form == "prompts"
 
     @property
     def is_model_labelled(self) -> bool:
@@ -113,117 +163,51 @@ class Dataset:
         if self._spec.measure == REWARD:
             return has_judge
         has_model = any(reward.model_name and reward.weight for reward in rewards)
-        return has_model and not (self.held_out or self.examples)[0].completions
+        return has_model and (self.held_out or self.table).form == "prompts"
 
-    def _read(self, key: str, file: str) -> list[Example]:
-        form = self._spec.form
-        if key != "dataset" and self._spec.measure == REWARD:
-            form = "prompts"
+    @functools.cached_property
+    def _parts(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.split.rows_in(self.table)
+
+    def _met_before_the_score(self) -> np.ndarray:
+        seen = self._seen
+        if isinstance(self._split, PromptSplit) and self.split is self._split:
+            is_used = ~self._parts[0]
+            if self.held_out and self._split.had_held_out(self.held_out):
+                is_used &= ~self.overlap
+            seen |= Seen(keys_to_remember(map(self.table.at, np.flatnonzero(is_used))))
+        return np.union1d(seen.trained_on, seen.chosen_by)
+
+    def _read(self, key: str, given: str | list[str], splits: Sequence[str], form: Form) -> Table:
+        experiment = self._experiment
+        reading = Reading(
+            form,
+            has_template=bool(self.tokenizer.inner.chat_template),
+            wraps_plain_text=bool(
+                experiment.chat_template or experiment.chat_template_kwargs or experiment.tools
+            ),
+            columns=TRL_COLUMNS | {"label"} if isinstance(self._split, PromptSplit) else None,
+        )
         try:
-            return read_examples(local_path(file), form, can_label=bool(self._experiment.reward))
+            return read_table(given, splits, reading, can_label=bool(experiment.reward))
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
 
-    @functools.cached_property
-    def _usable(self) -> list[Example]:
-        shared = {example.key for example in self.overlap}
-        return [example for example in self.examples if example.key not in shared]
-
-    def _new_split(self) -> Split:
-        seed, settings = self._experiment.seed, self._experiment.evaluation
-        ranks = sorted(_rank(seed, key) for key in {example.key for example in self._usable})
-        selection = min(settings.periodic_episodes, max(int(_FOR_SELECTION * len(ranks)), 1))
-        report = min(settings.episodes, max(int(_FOR_REPORT * len(ranks)), 2))
-        if self.held_out:
-            report = 0
-        if len(ranks) <= report + selection:
-            others = " that evaluation.dataset lacks" if self.overlap else ""
-            raise InputError(
-                f"dataset: it has {len(ranks)} distinct prompts{others}, and at least "
-                f"{report + selection + 1} are needed, since some are held out. Add more."
+    def _cases(self, groups: Iterable[list[Example]], use: str, least: int) -> list[Case]:
+        examples = [
+            grouping.without_common_turns(example)
+            for group in groups
+            for example in (
+                group[:_MOST_OF_A_GROUP] if grouping.is_known_by_words(group[0]) else group
             )
-        held_out = _digest(self.held_out) if self.held_out else None
-        return Split(seed, ranks[report] if report else 0.0, ranks[report + selection], held_out)
-
-    def _cases(self, examples: list[Example], use: str, least: int) -> list[Case]:
-        cases = []
-        for example in examples:
-            try:
-                if (case := self._fitted(self._encoded(example))) is not None:
-                    cases.append(case)
-            except InputError as error:
-                raise InputError(f"{example.place}: {error}") from None
+        ]
+        cases = [case for case in map(self.encoder, examples) if case is not None]
         if (count := len({case.example.key for case in cases})) < least:
             left_out = " The others are too long." if len(cases) < len(examples) else ""
             if self.trained_on:
-                left_out += " The others were trained on."
+                left_out += " The model, or one before it, was trained on the others."
             raise InputError(
                 f"dataset: {use} needs {least} or more distinct prompts, and has {count}."
                 f"{left_out} Add rows to the dataset or to evaluation.dataset."
             )
         return cases
-
-    def _encoded(self, example: Example) -> Case:
-        tokenizer, prompt = self.tokenizer, example.prompt
-        if self._spec.is_reward_model and example.completions:
-            rows = [tokenizer.to_score(prompt, each) for each in example.completions]
-            return Case(example, (), tuple(rows))
-        rows = [
-            tokenizer.with_completion(prompt, each, example.learns_prompt)
-            for each in example.completions
-        ]
-        # The probabilities of a pair are compared, so both must be of the same span.
-        start = min((len(row.prompt) for row in rows), default=0)
-        rows = [_split_at(start, row) for row in rows]
-        return Case(example, tokenizer.prompt(prompt) if prompt else (), tuple(rows))
-
-    def _fitted(self, case: Case) -> Case | None:
-        """A cut shortens the prompt first, and always leaves some of the completion."""
-        params, limit, tokenizer = self._params, self.limit, self.tokenizer
-        is_sampled = self._spec.measure == REWARD or not case.rows
-        rows = case.rows
-        if case.example.learns_prompt and case.prompt:  # what must stay is the last message
-            rows = tuple(_split_at(len(case.prompt), row) for row in rows)
-        sizes = [(len(row.prompt), len(row.completion)) for row in rows]
-        if is_sampled:
-            sizes.append((len(case.prompt), params.max_new_tokens))
-        combined = max if tokenizer.is_encoder_decoder else sum
-        if (length := max(map(combined, sizes))) <= limit:
-            return case
-        self.too_long[case.example.place] = length
-        if params.too_long == "skip":
-            return None
-        if params.too_long == "refuse":
-            new = ", with params.max_new_tokens" if is_sampled else ""
-            raise InputError(
-                f"this is {length:,} tokens long{new}, and the limit is {limit:,}. Shorten it, or "
-                "set params.too_long to skip or to cut."
-            )
-        for_prompt = for_completion = limit
-        if not tokenizer.is_encoder_decoder:
-            prompt, completion = (max(column) for column in zip(*sizes, strict=True))
-            for_prompt = max(limit - completion, min(prompt, limit // 2))
-            if is_sampled:
-                for_prompt = min(for_prompt, limit - params.max_new_tokens)
-            for_completion = limit - for_prompt
-        rows = tuple(
-            Tokens(tokenizer.shortened(row.prompt, for_prompt), row.completion[:for_completion])
-            for row in rows
-        )
-        if case.example.learns_prompt:
-            rows = tuple(_split_at(1, row) for row in rows)
-        return Case(case.example, tokenizer.shortened(case.prompt, for_prompt), rows)
-
-
-def _split_at(start: int, row: Tokens) -> Tokens:
-    ids = row.prompt + row.completion
-    return Tokens(ids[:start], ids[start:])
-
-
-def _rank(seed: int, key: str) -> float:
-    return int.from_bytes(hashlib.sha256(f"{seed} {key}".encode()).digest()[:6]) / 2**48
-
-
-def _digest(examples: list[Example]) -> str:
-    keys = sorted({example.key for example in examples})
-    return hashlib.sha256("\n".join(keys).encode()).hexdigest()[:16]

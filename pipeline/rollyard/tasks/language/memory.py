@@ -4,7 +4,6 @@ import torch
 
 from rollyard.config.schema import Experiment
 from rollyard.nn.language.loading import model_class
-from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.sampling import CACHED_PER_MICRO_BATCH
 from rollyard.nn.language.tuning import TunedModel, stacks_of
 from rollyard.tasks.language import models
@@ -18,9 +17,12 @@ _KEPT_BY_A_BLOCK = 24
 
 
 def memory_needs(
-    experiment: Experiment, dataset: Dataset, weights_of_rewards: int
+    experiment: Experiment, dataset: Dataset, longest: int, weights_of_rewards: int
 ) -> tuple[dict[str, int], dict[str, int]]:
-    """The bytes of one learner, by the setting that they depend on, and the numbers of weights."""
+    """The bytes of one learner, by the setting that they depend on, and the numbers of weights.
+
+    `longest` is the tokens of the longest row.
+    """
     params, tokenizer, resources = params_of(experiment), dataset.tokenizer, experiment.resources
     kind = model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
     with torch.device("meta"):  # which has shapes and takes no memory
@@ -36,8 +38,7 @@ def memory_needs(
     kept = learning * _KEPT_BY_A_BLOCK
     if params.gradient_checkpointing:
         kept = learning + _KEPT_BY_A_BLOCK
-    rows = [row for case in dataset.training for row in case.rows or [Tokens(case.prompt)]]
-    longest = max(len(row.inputs) for row in rows) + params.max_new_tokens
+    longest += params.max_new_tokens
     for_gradients = max(params.micro_batch_tokens, longest) * (
         size * kept * width + 12 * vocabulary
     )
@@ -47,7 +48,7 @@ def memory_needs(
         "model": size * weights * (2 if params.shard else 1) // shards,
         # With their gradient or an evaluated copy, and Adam's two moments.
         "params.lora_rank": 16 * trained // shards,
-        "reward": 0 if resources.learners else 4 * weights_of_rewards,
+        "reward": 0 if resources.learners else size * weights_of_rewards,
         ACTIVATIONS: max(for_gradients, cached * 2 * layers * width * size),
     }
     return needs, {"weights": weights, "trained_weights": trained}

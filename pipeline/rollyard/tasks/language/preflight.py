@@ -1,5 +1,7 @@
 """Trying a language model's experiment before anything slow is started."""
 
+import itertools
+import math
 import sys
 from dataclasses import replace
 from importlib.metadata import version
@@ -14,18 +16,18 @@ from rollyard.core.registry import algorithms_for_models, spec_for
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.recipe import users_code
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
-from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
 from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.inspection import Inspection, notices_about
 from rollyard.tasks.language.memory import ACTIVATIONS, memory_needs
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
-from rollyard.tasks.language.spec import REWARD, params_of, spec_of
+from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of, spec_of
 from rollyard.tasks.single_agent.fit import require_room_for
 from rollyard.tasks.used_files import UsedFiles
 
-_PACKAGES = "transformers", "peft", "tokenizers"
+_PACKAGES = "transformers", "peft", "tokenizers", "datasets", "math-verify"
 
 
 def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = True) -> Checked:
@@ -34,19 +36,25 @@ def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = T
     if is_alone_in_process:
         files.watch()
     with users_code(experiment):
-        found = Checked(pinned := with_models_pinned(experiment))
-        dataset = checked_dataset(pinned)
-        found.notices = _notices(pinned, dataset)
+        pinned = with_models_pinned(experiment)
+        inspection = inspected(pinned, plan)
+        dataset, pinned = inspection.dataset, _with_budget(pinned, inspection, plan)
+        rewards = try_rewards(pinned, inspection)
+        found = Checked(pinned, notices_about(pinned, inspection, rewards))
+        if pinned.steps != experiment.steps:
+            epochs = dict(pinned.params)["epochs"]
+            found.notices["steps"] = f"steps: params.epochs={epochs:g} sets it to {pinned.steps:,}."
         if pinned.model != experiment.model:
             found.notices["model"] = f"model: it starts from {pinned.model}."
         if plan.idle_cores > experiment.resources.cpus == 1 and not experiment.resources.gpus:
             text = f"One core will train. resources.cpus={plan.idle_cores} would use them all."
             found.notices["cores"] = text
-        of_rewards = try_rewards(pinned, dataset)
         files.end_of_env()
         for name in search_of(pinned)[0].per_algorithm if plan.kind == "tune" else ():
-            checked_dataset(searched(pinned, {"algorithm": name}, "search"))
-        needs, _ = memory_needs(pinned, dataset, of_rewards)
+            inspected(searched(pinned, {"algorithm": name}, "search"), plan)
+        needs, _ = memory_needs(
+            pinned, dataset, inspection.longest, rewards.weights if rewards else 0
+        )
         if not cluster_address():  # a cluster's nodes may be larger, and have their own downloads
             if not experiment.resources.gpus:
                 require_room_for({key: size for key, size in needs.items() if key != ACTIVATIONS})
@@ -71,9 +79,9 @@ def with_models_pinned(experiment: Experiment) -> Experiment:
     return experiment.model_copy(update={"model_revision": revision, "reward": rewards})
 
 
-def checked_dataset(experiment: Experiment) -> Dataset:
+def inspected(experiment: Experiment, plan: Plan) -> Inspection:
     spec, params, dataset = spec_of(experiment), params_of(experiment), Dataset(experiment)
-    tokenizer = dataset.tokenizer
+    tokenizer, limit = dataset.tokenizer, dataset.encoder.limit
     model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
     if tokenizer.is_encoder_decoder and not spec.takes_encoder_decoder:
         specs = (spec_for(name, {}, has_model=True) for name in algorithms_for_models())
@@ -84,12 +92,12 @@ def checked_dataset(experiment: Experiment) -> Dataset:
         )
     if tokenizer.is_encoder_decoder and params.shard:
         raise InputError("params.shard: this is for causal models. Leave it out.")
-    if dataset.limit > tokenizer.limit:
+    if limit > tokenizer.limit:
         raise InputError(f"params.max_length: the model reads at most {tokenizer.limit:,} tokens.")
     is_sampled = spec.measure == REWARD or dataset.makes_pairs
-    if is_sampled and params.max_new_tokens >= dataset.limit:
+    if is_sampled and params.max_new_tokens >= limit:
         raise InputError(
-            f"params.max_new_tokens: a limit of {dataset.limit:,} tokens leaves no room for a "
+            f"params.max_new_tokens: a limit of {limit:,} tokens leaves no room for a "
             "prompt. Lower this."
         )
     if dataset.makes_pairs:
@@ -98,62 +106,30 @@ def checked_dataset(experiment: Experiment) -> Dataset:
         raise InputError(
             "reward: the dataset has its pairs, so this would do nothing. Leave it out."
         )
-    for part in ("training", "selection", "report"):
-        getattr(dataset, part)  # encoding a row checks it
-    return dataset
+    if (baseline := models.baseline_of(experiment)) is not None:
+        model_class(baseline.source, baseline.config, models.purpose_of(experiment))
+        models.has_other_tokens(experiment, baseline, tokenizer)
+    return Inspection.of(experiment, dataset, plan)
 
 
-def try_rewards(experiment: Experiment, dataset: Dataset) -> int:
-    """Returns how many weights their models have."""
+def try_rewards(experiment: Experiment, inspection: Inspection) -> Rewards | None:
     if not experiment.reward:
-        return 0
-    text = " A completion to try the reward on."
+        return None
+    dataset, text = inspection.dataset, " A completion to try the reward on."
     ids = dataset.tokenizer.prompt(text)
-    answers = [Answer(case.example, text, ids) for case in (dataset.training[0], dataset.report[0])]
-    rewards = Rewards(experiment, [*dataset.held_out, *dataset.examples], CPU, {})
+    answers = [Answer(case.example, text, ids) for case in (inspection.first, dataset.report[0])]
+    rewards = Rewards(experiment, dataset.columns, CPU, {})
+    rewards.require_answers(itertools.chain(*dataset.tables.values()))
     try:
         rewards(answers, Episodes.TRAINING)
     except RunError as error:  # a failure so early counts as bad input
         raise InputError(str(error)) from error
-    return rewards.weights
+    return rewards
 
 
-def _notices(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
-    notices, cases = {}, [*dataset.training, *dataset.selection, *dataset.report]
-    if dataset.too_long:
-        done = "left out" if params_of(experiment).too_long == "skip" else "cut"
-        notices["too long"] = f"{about_long_rows(dataset)}. Such rows are {done}."
-    if overlap := dataset.overlap:
-        notices["overlap"] = (
-            f"The prompts of {count_of(len(overlap), 'row')} are also in evaluation.dataset, the "
-            f"first in {overlap[0].place}. Training leaves those rows out."
-        )
-    if spec_of(experiment).measure == REWARD or dataset.makes_pairs:
-        for example in (case.example for case in cases):
-            if isinstance(example.prompt, str) and example.prompt.endswith(" "):
-                notices["space"] = (
-                    f"{example.place}: the prompt ends in a space. Most tokens begin with their "
-                    "own, so a model continues it badly. Remove it."
-                )
-                break
-    if any(case.example.is_prompt_inferred for case in cases):
-        notices["inferred"] = (
-            "Some pairs have no prompt, so it is taken to be all that both texts begin with. Two "
-            "pairs of one question may then be split between training and the score. To rule that "
-            "out, add a prompt column."
-        )
-    if dataset.makes_pairs:
-        labelled = ", and are model-labelled" if dataset.is_model_labelled else ""
-        notices["pairs"] = (
-            "The dataset has only prompts. Its pairs are the best and the worst completions of the "
-            f"starting model by the reward{labelled}."
-        )
-    return notices
-
-
-def about_long_rows(dataset: Dataset) -> str:
-    place, length = next(iter(dataset.too_long.items()))
-    rows = count_of(len(dataset.too_long), "row")
-    return (
-        f"The limit of {dataset.limit:,} tokens is passed by {rows}, such as {place} ({length:,})"
-    )
+def _with_budget(experiment: Experiment, inspection: Inspection, plan: Plan) -> Experiment:
+    """A run that has trained keeps its `steps`, which a resume may have raised."""
+    epochs = budget_in_epochs(experiment)
+    if epochs is None or plan.has_trained:
+        return experiment
+    return experiment.model_copy(update={"steps": math.ceil(epochs * inspection.training_rows)})

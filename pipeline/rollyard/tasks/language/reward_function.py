@@ -1,4 +1,4 @@
-"""Calling a reward function of the user's, as TRL calls it."""
+"""Calling a reward function of the user's, as TRL or verl calls it."""
 
 import asyncio
 import copy
@@ -12,11 +12,19 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rollyard.core.errors import RunError, is_users_failure, user_traceback
-from rollyard.core.texts import of_one_kind
-from rollyard.data.texts import Example
+from rollyard.core.conversation import as_given, of_one_kind
+from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
+from rollyard.data.language.layouts import Example
 from rollyard.environment.loading.references import find_callable
 from rollyard.nn.language.packing import Ids
+
+_GIVEN = "prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"
+# What verl gives a function for one completion, and the column that each comes from.
+_OF_VERL = {
+    "data_source": "data_source",
+    "ground_truth": "reward_model.ground_truth",
+    "extra_info": "extra_info",
+}
 
 
 class Answer(NamedTuple):
@@ -49,6 +57,19 @@ class RewardFunction:
         parameters = inspect.signature(self._function).parameters
         takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
         self._taken = None if takes_any else set(parameters)
+        self._is_verls = "solution_str" in parameters
+        self.columns_read = self._taken or set(columns)
+        given = [*_GIVEN, *columns]
+        if self._is_verls:
+            given = ["solution_str", *_OF_VERL]
+            self.columns_read = {*_OF_VERL, "reward_model", "answer"}
+        for name, each in parameters.items():
+            is_variable = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if each.default is each.empty and not is_variable and name not in given:
+                raise InputError(
+                    f"reward: {reference} takes `{name}`, which is neither a column nor one of "
+                    f"the arguments that it gets. It may take {', '.join(given):.400}."
+                )
 
     def __call__(self, answers: Sequence[Answer], remarks: Remarks) -> list[float]:
         """NaN stands for the function's None: it does not apply to that completion."""
@@ -70,12 +91,14 @@ class RewardFunction:
         return [self._number(*both) for both in zip(values, answers, strict=True)]
 
     def _call(self, answers: Sequence[Answer], remarks: Remarks) -> Any:
+        if self._is_verls:
+            return list(map(self._call_for_one, answers))
         examples = [answer.example for answer in answers]
         names = {*self._columns, *(name for example in examples for name in example.columns)}
         given: dict[str, Any] = {name: [e.columns.get(name) for e in examples] for name in names}
         given |= {
-            "prompts": [example.prompt for example in examples],
-            "completions": [of_one_kind(each.example.prompt, each.text)[1] for each in answers],
+            "prompts": [as_given(example.prompt) for example in examples],
+            "completions": [as_given(of_one_kind(a.example.prompt, a.text)[1]) for a in answers],
             "completion_ids": [list(answer.ids) for answer in answers],
         }
         given = copy.deepcopy(given) | {  # it may change them
@@ -83,6 +106,17 @@ class RewardFunction:
             "log_metric": lambda name, value: remarks.metrics.update({str(name): float(value)}),
             "log_extra": lambda name, values: remarks.columns.update({str(name): list(values)}),
         }
+        return self._returned_for(given)
+
+    def _call_for_one(self, answer: Answer) -> Any:
+        columns = answer.example.columns
+        given = {name: value_at(columns, column) for name, column in _OF_VERL.items()}
+        if given["ground_truth"] is None:
+            given["ground_truth"] = columns.get("ground_truth", columns.get("answer"))
+        returned = self._returned_for(copy.deepcopy(given) | {"solution_str": answer.text})
+        return returned["score"] if isinstance(returned, dict) else returned
+
+    def _returned_for(self, given: dict[str, Any]) -> Any:
         returned = self._function(**{k: v for k, v in given.items() if k in (self._taken or given)})
         if not inspect.isawaitable(returned):
             return returned
@@ -105,6 +139,14 @@ class RewardFunction:
                 "number, or None where the reward does not apply."
             )
         return float(number)
+
+
+def value_at(columns: dict[str, Any], name: str) -> Any:
+    """A dotted name reaches into a struct. None where there is nothing."""
+    value: Any = columns
+    for key in [name] if name in columns else name.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 @functools.cache

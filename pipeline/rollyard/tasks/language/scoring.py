@@ -1,4 +1,4 @@
-"""A model's score on held-out cases, beside the starting model's on the same."""
+"""A model's score on held-out cases, beside a baseline's on the same."""
 
 import functools
 import math
@@ -9,21 +9,32 @@ from typing import Any
 import numpy as np
 
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import RunError
+from rollyard.core.conversation import as_plain_text
+from rollyard.core.errors import InputError, RunError
 from rollyard.core.scores import LanguageScore, Score
-from rollyard.core.texts import as_plain_text
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Tokens
+from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.reports.statistics import Interval, mean_interval, share_interval
+from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
-from rollyard.tasks.language.completions import Sampler, figures_of, hacking_warning
-from rollyard.tasks.language.dataset import Case, Dataset
+from rollyard.tasks.language.cases import Case
+from rollyard.tasks.language.completions import (
+    Sampler,
+    figures_of,
+    hacking_warning,
+    numbers_of,
+    shown,
+)
+from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.rewards import Rewarded
 from rollyard.tasks.language.spec import ACCURACY, REWARD, ModelCall, params_of, spec_of
 
-_SHOWN, _MOST_SHOWN_CHARACTERS = 20, 2000
+_SHOWN = 20
 # Where the score needs no completions, this many are sampled to show what they are like.
 _SAMPLED_ANYWAY = 64
 _MOST_FOR_A_PROMPT = 16
+_MOSTLY_CUT = 0.5
 
 
 @dataclass
@@ -34,11 +45,26 @@ class Outcome:
     values: np.ndarray
     figures: dict[str, float] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
+    rewarded: Rewarded | None = None
+
+    def with_rewards(self, rewarded: Rewarded) -> "Outcome":
+        columns = {f"reward/{name}": numbers_of(part) for name, part in rewarded.parts.items()}
+        for name, column in rewarded.remarks.columns.items():
+            if len(column) == len(self.cases) and name not in self.columns:
+                columns.setdefault(name, list(map(str, column)))  # type: ignore[arg-type]
+        figures, columns = self.figures | rewarded.means, self.columns | columns
+        return Outcome(self.cases, rewarded.total, figures, columns, rewarded)
+
+    def beside(self, other: "Outcome") -> "Outcome":
+        """So that a cut completion counts the same for both models."""
+        if self.rewarded is None or other.rewarded is None:
+            return self
+        return self.with_rewards(self.rewarded.beside(other.rewarded))
 
     @functools.cached_property
-    def by_prompt(self) -> dict[str, float]:
+    def by_prompt(self) -> dict[int, float]:
         """The cases of one prompt are alike, so an interval is over the prompts' means."""
-        groups: dict[str, list[float]] = {}
+        groups: dict[int, list[float]] = {}
         for case, value in zip(self.cases, self.values, strict=True):
             if not math.isnan(value):
                 groups.setdefault(case.example.key, []).append(value)
@@ -52,9 +78,16 @@ class Outcome:
 
 
 class Scorer:
-    """`policy` and `start` run the two models. For the starting model's outcome, both are it."""
+    """`policy` and `start` run the two models. For the starting model's outcome, both are it.
 
-    def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
+    A baseline takes the place of the starting model. `other_tokenizer` is its own, if its tokens
+    are not those of the dataset's.
+    """
+
+    def __init__(
+        self, experiment: Experiment, dataset: Dataset, other_tokenizer: Tokenizer | None = None
+    ) -> None:
+        self._other_tokenizer = other_tokenizer
         self.experiment, self._spec, self.dataset = experiment, spec_of(experiment), dataset
         self._sampler = Sampler(experiment, dataset)
         self.notices = self._sampler.notices
@@ -69,12 +102,14 @@ class Scorer:
         if self._spec.measure == REWARD:
             return self._of_completions(policy, start, cases, purpose, is_greedy)
         rows = [row for case in cases for row in case.rows]
-        lengths = np.array([len(row.completion) for row in rows])
+        lengths = np.array([len(row.targets) for row in rows])
         if self._spec.is_reward_model:
             scores = np.array(policy(LanguageModel.scores, rows))[:, 0]
             return _of_preferences(cases, scores)
         if self._spec.measure != ACCURACY:
-            return Outcome(cases, _log_probs(policy, rows) / lengths)
+            owners = np.repeat(np.arange(len(cases)), [len(case.rows) for case in cases])
+            totals = np.bincount(owners, _log_probs(policy, rows))
+            return Outcome(cases, totals / np.bincount(owners, lengths))
         if purpose not in self._references:
             self._references[purpose] = _log_probs(start, rows)
         reference = self._references[purpose]
@@ -86,9 +121,12 @@ class Scorer:
         return found
 
     def score(self, policy: ModelCall, start: ModelCall, is_greedy: bool) -> Score:
-        after, before = (
-            self.outcome(m, start, Episodes.REPORT, is_greedy) for m in (policy, start)
+        """Where both are one model, the score has no baseline."""
+        after = self.outcome(policy, start, Episodes.REPORT, is_greedy)
+        before = (
+            after if policy is start else self.outcome(start, start, Episodes.REPORT, is_greedy)
         )
+        after, before = after.beside(before), before.beside(after)
         texts = (
             [after, before]
             if self._spec.measure == REWARD
@@ -106,8 +144,24 @@ class Scorer:
             warnings += filter(None, [hacking_warning(start_figures, figures)])
         if count := self.dataset.trained_on:
             warnings.append(
-                f"{count:,} of these prompts are in the run's dataset, and were left out."
+                f"{count_of(count, 'prompt')} that a model here was trained on or chosen by, in "
+                "its own run or an earlier one, had to be left out."
             )
+        if (
+            self._spec.measure == REWARD
+            and figures["unfinished"] > _MOSTLY_CUT
+            and any(reward.fails_if_cut for reward in self.experiment.reward)
+        ):
+            warnings.append(
+                f"{figures['unfinished']:.0%} of the completions reached params.max_new_tokens, "
+                "and lost their reward for that. Raise it."
+            )
+        if self.dataset.has_leak:
+            warnings.append(
+                "This score is too high: release 0.2.0 split this run's conversations between "
+                "training and the score. Evaluate it with an evaluation.dataset of new ones."
+            )
+        has_baseline = policy is not start
         return Score(
             episodes=len(after.cases),
             return_mean=float(own.mean()),
@@ -115,16 +169,17 @@ class Scorer:
             random_return_mean=None,
             episode_length_mean=figures.get("length", 0.0),
             episodes_cut=0,
-            baseline_return_mean=float(rival.mean()),
-            lead_over_baseline_ci95=_lead_interval(own, rival),
+            baseline_return_mean=float(rival.mean()) if has_baseline else None,
+            lead_over_baseline_ci95=_lead_interval(own, rival) if has_baseline else None,
             sampled=bool(texts) and not is_greedy,
             language=LanguageScore(
                 self._spec.measure,
                 len(shared),
                 self.dataset.is_model_labelled,
                 figures,
-                start_figures,
+                start_figures if has_baseline else {},
                 warnings,
+                self.experiment.evaluation.baseline,
             ),
             _details={
                 "table": _table(after, before),
@@ -163,7 +218,11 @@ class Scorer:
             cases = cases[:_SAMPLED_ANYWAY]
         # Other random numbers than those that may have made the pairs.
         purpose = Episodes.RECORDING
-        return [self._of_completions(m, start, cases, purpose, is_greedy) for m in (policy, start)]
+        after = self._of_completions(policy, start, cases, purpose, is_greedy)
+        if policy is start:
+            return [after, after]
+        before = self._of_completions(start, start, cases, purpose, is_greedy)
+        return [after.beside(before), before.beside(after)]
 
     def _of_completions(
         self,
@@ -173,12 +232,17 @@ class Scorer:
         purpose: Episodes,
         is_greedy: bool,
     ) -> Outcome:
-        completions, answers = self._sampler.complete(policy, cases, purpose, is_greedy=is_greedy)
+        tokenizer = self._other_tokenizer if policy is start else None
+        if tokenizer is not None:
+            cases = [_for_the_baseline(case, tokenizer) for case in cases]
+        completions, answers = self._sampler.complete(
+            policy, cases, purpose, 0, is_greedy, tokenizer
+        )
         found = Outcome(cases, np.full(len(cases), np.nan))
         found.columns["completion"] = [answer.text for answer in answers]
         found.columns["length"] = [len(answer.ids) for answer in answers]
         # The mean log-ratio is the KL only for completions that were sampled.
-        if policy is not start and not is_greedy:
+        if policy is not start and not (is_greedy or self._other_tokenizer):
             limit = self.dataset.tokenizer.limit - 1
             rows = [
                 Tokens(self.dataset.tokenizer.shortened(case.prompt, limit), each.ids)
@@ -188,15 +252,9 @@ class Scorer:
             kl = np.array([each.log_probs.sum() for each in completions]) - reference
             found.figures["kl"], found.columns["kl"] = float(kl.mean()), kl.tolist()
         found.figures |= figures_of(completions)
-        if self.experiment.reward:
-            rewarded = self._sampler.rewards(answers, purpose)
-            found.values = rewarded.total
-            found.figures |= rewarded.means
-            found.columns |= {f"reward/{k}": _numbers(part) for k, part in rewarded.parts.items()}
-            for name, column in rewarded.remarks.columns.items():
-                if len(column) == len(cases):
-                    found.columns.setdefault(name, list(map(str, column)))
-        return found
+        if not self.experiment.reward:
+            return found
+        return found.with_rewards(self._sampler.rewards(answers, purpose))
 
 
 def interval_of(values: np.ndarray) -> Interval:
@@ -229,14 +287,17 @@ def _of_preferences(cases: Sequence[Case], scores: np.ndarray) -> Outcome:
 
 
 def _one_for_each_prompt(cases: Sequence[Case]) -> list[Case]:
-    first: dict[str, Case] = {}
+    first: dict[int, Case] = {}
     for case in cases:
         first.setdefault(case.example.key, case)
     return list(first.values())
 
 
-def _numbers(values: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(value) else value for value in values.tolist()]
+def _for_the_baseline(case: Case, tokenizer: Tokenizer) -> Case:
+    try:
+        return Case(case.example, tokenizer.prompt(case.example.prompt), ())
+    except InputError as error:
+        raise InputError(f"evaluation.baseline: {case.example.place}: {error}") from None
 
 
 def _table(after: Outcome, before: Outcome) -> dict[str, list[Any]]:
@@ -249,19 +310,15 @@ def _table(after: Outcome, before: Outcome) -> dict[str, list[Any]]:
         names = ["chosen", "rejected"] if len(examples[0].completions) == 2 else ["completion"]
         for at, name in enumerate(names):
             table[name] = [as_plain_text(example.completions[at]) for example in examples]
-    table |= {"return": _numbers(after.values)} | after.columns
-    table["baseline_return"] = _numbers(before.values)
+    table |= {"return": numbers_of(after.values)} | after.columns
+    table["baseline_return"] = numbers_of(before.values)
     return table | {f"baseline_{name}": column for name, column in before.columns.items()}
 
 
 def _side_by_side(after: Outcome, before: Outcome) -> list[dict[str, Any]]:
-    def shown(text: str) -> str:
-        is_long = len(text) > _MOST_SHOWN_CHARACTERS
-        return f"{text[:_MOST_SHOWN_CHARACTERS]} [...]" if is_long else text
-
     rows = [{"prompt": shown(as_plain_text(case.example.prompt))} for case in after.cases[:_SHOWN]]
     for side, outcome in (("before", before), ("after", after)):
-        each = zip(rows, outcome.columns["completion"], _numbers(outcome.values), strict=False)
+        each = zip(rows, outcome.columns["completion"], numbers_of(outcome.values), strict=False)
         for row, text, reward in each:
             row |= {side: shown(text), f"{side}_reward": reward}  # type: ignore[dict-item]
     return rows

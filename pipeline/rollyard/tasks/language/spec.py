@@ -32,7 +32,9 @@ class LanguageAlgorithmSpec(AlgorithmSpec):
     is_reward_model: bool = False
     averages_over_tokens: bool = False
     takes_encoder_decoder: bool = False
-    uses: frozenset[str] = MODEL_SETTINGS | {"dataset", "resources.learners", "resources.gpus"}
+    uses: frozenset[str] = MODEL_SETTINGS | {
+        *("dataset", "evaluation.baseline", "resources.learners", "resources.gpus")
+    }
 
     takes_model: ClassVar[bool] = True
     return_label: ClassVar[str] = "score"
@@ -58,3 +60,8 @@ def spec_of(experiment: Experiment) -> LanguageAlgorithmSpec:
 def params_of(experiment: Experiment) -> ModelParams:
     assert isinstance(experiment.params, ModelParams)
     return experiment.params
+
+
+def budget_in_epochs(experiment: Experiment) -> float | None:
+    """An algorithm that samples has `epochs` too, which are passes over one batch."""
+    return None if spec_of(experiment).form == "prompts" else dict(experiment.params)["epochs"]

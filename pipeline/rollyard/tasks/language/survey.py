@@ -1,5 +1,7 @@
 """What `rollyard check` shows of a language model, its data and its rewards."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,24 +9,28 @@ import numpy as np
 from rollyard.config.changes import changed
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError, RunError
+from rollyard.core.records import Plan
 from rollyard.environment.checks.survey import Breach, Survey
 from rollyard.environment.recipe import users_code
 from rollyard.nn.language.model import open_model
-from rollyard.nn.language.packing import Tokens
+from rollyard.nn.language.packing import Ids, Tokens
 from rollyard.reports.wording import count_of, number, of_interval
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
-from rollyard.tasks.language.dataset import Case, Dataset
+from rollyard.tasks.language.cases import Case
+from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.inspection import Inspection, about_long_rows, unused_columns
 from rollyard.tasks.language.memory import memory_needs
-from rollyard.tasks.language.preflight import (
-    about_long_rows,
-    checked_dataset,
-    try_rewards,
-    with_models_pinned,
-)
+from rollyard.tasks.language.preflight import inspected, try_rewards, with_models_pinned
 from rollyard.tasks.language.scoring import Scorer, interval_of
 from rollyard.tasks.language.spec import params_of
 from rollyard.tasks.single_agent.fit import memory_limit
+
+LOSS_BEGINS, LOSS_ENDS = (
+    "\N{LEFT-POINTING DOUBLE ANGLE QUOTATION MARK}",
+    "\N{RIGHT-POINTING DOUBLE ANGLE QUOTATION MARK}",
+)
+_MOST_SHOWN, _MOST_LISTED = 3000, 1000  # characters of an example; rows that are too long
 
 
 def survey(experiment: Experiment) -> Survey:
@@ -34,26 +40,31 @@ def survey(experiment: Experiment) -> Survey:
         experiment = with_models_pinned(experiment)
         if is_refused:  # so that all such rows are counted
             experiment = changed(experiment, {"params.too_long": "cut"}, "check")
-        dataset = checked_dataset(experiment)
-        needs, sizes = memory_needs(experiment, dataset, try_rewards(experiment, dataset))
+        inspection = inspected(experiment, Plan(is_thorough=True))
+        dataset, rewards = inspection.dataset, try_rewards(experiment, inspection)
+        of_rewards = rewards.weights if rewards else 0
+        needs, sizes = memory_needs(experiment, dataset, inspection.longest, of_rewards)
         start = None  # where the model is for a larger machine than this one
         if 4 * sizes["weights"] < memory_limit():
             start = _score_of_start(changed(experiment, here, "check"), dataset)
-    cases = [*dataset.training, *dataset.selection, *dataset.report]
+    held_out = {part: len(getattr(dataset, part)) for part in ("selection", "report")}
     details: dict[str, Any] = {
         "model": experiment.model,
         **sizes,
-        "rows": {part: len(getattr(dataset, part)) for part in ("training", "selection", "report")},
-        "example": _formatted(dataset, dataset.training[0]),
-        "tokens": _lengths(cases),
-        "max_length": dataset.limit,
-        "too_long": dataset.too_long,
-        "overlap": len({example.key for example in dataset.overlap}),
+        "rows": {"training": inspection.training_rows} | held_out,
+        "rows_tokenized": inspection.rows_tokenized,
+        "example": _formatted(dataset, inspection.first),
+        "tokens": _lengths(inspection),
+        "max_length": dataset.encoder.limit,
+        "too_long": dict(itertools.islice(dataset.encoder.too_long.items(), _MOST_LISTED)),
+        "rows_too_long": len(dataset.encoder.too_long),
+        "unused_columns": unused_columns(dataset, rewards),
+        "overlap": len(np.unique(dataset.table.groups.keys[dataset.overlap])),
         "memory_bytes": sum(needs.values()),
         "start": start,
     }
     found.details, found.facts = {"language": details}, _facts(details)
-    if is_refused and dataset.too_long:
+    if is_refused and dataset.encoder.too_long:
         text = (
             f"{about_long_rows(dataset)}. Shorten them, or set params.too_long to skip or to cut."
         )
@@ -78,29 +89,55 @@ def _score_of_start(experiment: Experiment, dataset: Dataset) -> dict[str, Any]:
 
 
 def _formatted(dataset: Dataset, case: Case) -> dict[str, str]:
-    """As the model sees it, with its special tokens."""
-    parts = {"prompt": case.rows[0].prompt if case.rows else case.prompt}
-    names = ["chosen", "rejected"] if len(case.rows) == 2 else ["completion"]
-    parts |= {
-        name: row.completion or row.prompt for name, row in zip(names, case.rows, strict=False)
-    }
-    if case.rows and not case.rows[0].completion:  # a reward model reads each text whole
-        del parts["prompt"]
-    return {name: dataset.tokenizer.text_of(ids, with_special=True) for name, ids in parts.items()}
+    """As the model sees it, with its special tokens. `with_loss` marks those that carry loss."""
+
+    def text_of(ids: Sequence[int], after: Ids = ()) -> str:
+        return dataset.tokenizer.text_of(ids, after, with_frame=True)
+
+    def marked(row: Tokens) -> str:
+        ids, parts, start = row.prompt + row.completion, [], 0
+        for has_loss, run in itertools.groupby(row.flags):
+            end = start + len(list(run))
+            text, start = text_of(ids[start:end], ids[:start]), end
+            parts.append(f"{LOSS_BEGINS}{text}{LOSS_ENDS}" if has_loss else text)
+        return "".join(parts)
+
+    if not case.rows:
+        return {"prompt": text_of(case.prompt)}
+    is_pair = len(case.example.completions) == 2
+    rows = (
+        dict(zip(("chosen", "rejected"), case.rows, strict=True))
+        if is_pair
+        else {"completion": case.rows[-1]}
+    )
+    if not case.rows[0].completion:  # a reward model reads each text whole
+        return {name: text_of(row.prompt) for name, row in rows.items()}
+    parts = {"prompt": text_of(case.rows[-1].prompt)}
+    parts |= {name: text_of(row.completion, row.prompt) for name, row in rows.items()}
+    return parts | {"with_loss": "\n".join(map(marked, case.rows[:1] if is_pair else case.rows))}
 
 
-def _lengths(cases: list[Case]) -> dict[str, dict[str, int]]:
-    rows = [row for case in cases for row in case.rows or [Tokens(case.prompt)]]
-    lengths = {part: [len(getattr(row, part)) for row in rows] for part in Tokens._fields}
+def _lengths(inspection: Inspection) -> dict[str, dict[str, int]]:
     return {
         part: {"min": min(each), "median": int(np.median(each)), "max": max(each)}
-        for part, each in lengths.items()
+        for part, each in inspection.lengths.items()
         if any(each)
     }
 
 
+def _shortened(text: str) -> str:
+    """The end of a conversation is what is learned, so the middle goes."""
+    half = _MOST_SHOWN // 2
+    return repr(text if len(text) <= _MOST_SHOWN else f"{text[:half]} [...] {text[-half:]}")
+
+
 def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
     rows, start = details["rows"], details["start"]
+    example, marks = dict(details["example"]), ""
+    if "with_loss" in example:
+        marks = f"; the tokens in {LOSS_BEGINS}these marks{LOSS_ENDS} carry loss"
+        rejected = {"rejected": example["rejected"]} if "rejected" in example else {}
+        example = {"chosen" if rejected else "text": example["with_loss"]} | rejected
     facts = [
         ("Model", f"{details['model']}, with {details['weights']:,} weights"),
         ("  trained", f"{details['trained_weights']:,}"),
@@ -110,9 +147,12 @@ def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
             f"{rows['report']:,} held out for the score",
         ),
         ("Overlap", f"{count_of(details['overlap'], 'prompt')} in both training and held-out data"),
-        ("Example", "as the model sees it"),
-        *((f"  {name}", f"{text!r:.1500}") for name, text in details["example"].items()),
-        ("Tokens", f"{count_of(len(details['too_long']), 'row')} over the limit"),
+        ("Example", f"as the model sees it{marks}"),
+        *((f"  {name}", _shortened(text)) for name, text in example.items()),
+        (
+            "Tokens",
+            "{rows_too_long:,} of {rows_tokenized:,} rows are over the limit".format_map(details),
+        ),
         *(
             (f"  {part}", "median {median:,}, from {min:,} to {max:,}".format_map(each))
             for part, each in details["tokens"].items()

@@ -18,10 +18,13 @@ from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.recipe import users_code
 from rollyard.seeds import Episodes
 from rollyard.storage.journal import Event, series
+from rollyard.tasks.language.files import require_few_enough_rows
 from rollyard.tasks.language.spec import REWARD, ModelCall, spec_of
 
 if TYPE_CHECKING:
     from rollyard.policy.language import LanguagePolicy
+    from rollyard.policy.language_origin import Seen
+    from rollyard.tasks.language.dataset import Dataset
     from rollyard.tasks.language.scoring import Outcome, Scorer
 
 _MOSTLY_EQUAL = 0.9
@@ -35,11 +38,13 @@ class LanguageTask(Task):
         self._notices: dict[str, str] = {}
 
     def check(self, plan: Plan) -> Checked:
+        require_few_enough_rows(self.experiment)
         if plan.is_debugged:
             return _check(self.experiment, plan)
         return call_in_new_process(str(self.experiment.model), _check, self.experiment, plan)
 
     def survey(self) -> Survey:
+        require_few_enough_rows(self.experiment)
         return call_in_new_process(str(self.experiment.model), _survey, self.experiment)
 
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
@@ -52,7 +57,11 @@ class LanguageTask(Task):
                 self._of_start = scorer.outcome(
                     start, start, Episodes.SELECTION, not policy.sampled
                 )
-        means, before = found.means, float(self._of_start.means.mean())
+        found, before = (
+            found.beside(self._of_start),
+            float(self._of_start.beside(found).means.mean()),
+        )
+        means = found.means
         self._notices |= scorer.notices
         has_risen = self.experiment.spec.measure == REWARD and means.mean() > before
         if has_risen and (text := hacking_warning(self._of_start.figures, found.figures)):
@@ -65,7 +74,7 @@ class LanguageTask(Task):
 
     def adopt(self, policy: Policy) -> "LanguagePolicy":
         from rollyard.policy.language import LanguagePolicy
-        from rollyard.tasks.language.models import starting_model
+        from rollyard.tasks.language.models import without_template
 
         if not isinstance(policy, LanguagePolicy):
             raise InputError(
@@ -73,7 +82,8 @@ class LanguageTask(Task):
             )
         if policy.weights is None:
             return policy.opened(self.experiment.trust_remote_code)
-        source = starting_model(self.experiment)
+        template = policy.origin.chat_template
+        source = replace(without_template(self.experiment), chat_template=template)
         return replace(policy, source=source, origin=replace(policy.origin, model=source.name))
 
     def quick_score(self, policy: Policy) -> Evaluation:
@@ -86,15 +96,23 @@ class LanguageTask(Task):
 
     def score(self, policy: Policy) -> Score:
         """In float32, as the model is exported, except on a GPU that may have no room for that."""
-        from rollyard.tasks.language.dataset import Dataset, Split
+        from rollyard.policy.language_origin import Seen
+        from rollyard.tasks.language import models
         from rollyard.tasks.language.scoring import Scorer
 
         policy = self.adopt(policy)
         if not (experiment := self.experiment).resources.gpus:
             experiment = changed(experiment, {"params.mixed_precision": False}, "the score")
-        scorer = Scorer(experiment, Dataset(experiment, Split(**policy.origin.split)))
-        with self._running(policy, scorer) as (run, start):
-            return scorer.score(run, start, not policy.sampled)
+        if (baseline := models.baseline_of(experiment)) is None:
+            scorer = Scorer(experiment, _dataset_for(experiment, policy))
+            with self._running(policy, scorer) as (run, start):
+                return scorer.score(run, start, not policy.sampled)
+        dataset = _dataset_for(experiment, policy, Seen.load(baseline.source.folder))
+        has_own_tokens = models.has_other_tokens(experiment, baseline, policy.tokenizer)
+        scorer = Scorer(experiment, dataset, baseline if has_own_tokens else None)
+        with self._running(policy, scorer, needs_start=False) as (run, _):
+            rival = models.run_here(models.opened_in_trial(experiment, baseline))
+            return scorer.score(run, rival, not policy.sampled)
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
         import torch
@@ -105,7 +123,7 @@ class LanguageTask(Task):
             self.record_video(policy, video)
         gpus = self.experiment.resources.gpus if torch.cuda.is_available() else 0
         here: dict[str, Any] = {"resources.learners": 0, "resources.gpus": gpus}
-        here |= {"params.shard": False, "params.mixed_precision": False}
+        here["params.shard"] = False
         experiment = with_runs_as_folders(changed(self.experiment, here, "the score"))
         with users_code(experiment):
             return LanguageTask(experiment).score(policy)
@@ -123,21 +141,22 @@ class LanguageTask(Task):
         ]
 
     def _opened(self, policy: "LanguagePolicy") -> "Scorer":
-        from rollyard.tasks.language.dataset import Dataset, Split
         from rollyard.tasks.language.scoring import Scorer
 
         if self._scorer is None:
-            dataset = Dataset(self.experiment, Split(**policy.origin.split))
-            self._scorer = Scorer(self.experiment, dataset)
+            self._scorer = Scorer(self.experiment, _dataset_for(self.experiment, policy))
         return self._scorer
 
     @contextlib.contextmanager
     def _running(
-        self, policy: "LanguagePolicy", scorer: "Scorer"
+        self, policy: "LanguagePolicy", scorer: "Scorer", needs_start: bool = True
     ) -> Iterator[tuple[ModelCall, ModelCall]]:
-        """The policy and the starting model. Where there are learners, they have the room."""
+        """The policy and the starting model. Where there are learners, they have the room.
+
+        A model that no run has trained is its own start.
+        """
         from rollyard.nn.language.loading import fingerprint
-        from rollyard.nn.language.model import open_model
+        from rollyard.nn.language.tokenizer import Tokenizer
         from rollyard.tasks.language import models
 
         experiment = scorer.experiment
@@ -145,11 +164,28 @@ class LanguageTask(Task):
             assert policy.weights is not None
             with spec_of(experiment).on_learners(experiment, policy.weights) as both:
                 yield both
-            return
-        place = models.placement_in_trial(experiment)
-        start = open_model(scorer.dataset.tokenizer, models.purpose_of(experiment), *place)
-        policy.origin.require_start(fingerprint(start.module), str(experiment.model))
-        yield models.run_here(policy.over(start)), models.run_here(start)
+        elif policy.weights is not None:
+            start = models.opened_in_trial(experiment, policy.tokenizer)
+            yield models.run_here(policy.over(start)), models.run_here(start)
+        else:
+            start_run = run = models.run_here(policy.on(*models.placement_in_trial(experiment)))
+            if needs_start and policy.origin.fingerprint:
+                source = models.without_template(experiment)
+                start = models.opened_in_trial(experiment, Tokenizer(source))
+                policy.origin.require_start(fingerprint(start.module), source.name)
+                start_run = models.run_here(start)
+            yield run, start_run
+
+
+def _dataset_for(
+    experiment: Experiment, policy: "LanguagePolicy", seen_by_another: "Seen | None" = None
+) -> "Dataset":
+    from rollyard.tasks.language.dataset import Dataset
+    from rollyard.tasks.language.split import Split
+
+    split = Split.from_json(policy.origin.split) if policy.origin.split else None
+    seen = policy.seen | seen_by_another if seen_by_another else policy.seen
+    return Dataset(experiment, split, seen, policy.tokenizer)
 
 
 def _check(experiment: Experiment, plan: Plan) -> Checked:
@@ -159,6 +195,10 @@ def _check(experiment: Experiment, plan: Plan) -> Checked:
 
 
 def _survey(experiment: Experiment) -> Survey:
+    """The checks follow in this process, which has already read the dataset."""
     from rollyard.tasks.language.survey import survey
 
-    return survey(experiment)
+    if (found := survey(experiment)).can_train:
+        plan = Plan("train" if experiment.search is None else "tune", is_thorough=True)
+        found.notices, found.has_run_checks = _check(experiment, plan).notices, True
+    return found
