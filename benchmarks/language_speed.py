@@ -1,4 +1,4 @@
-"""Completions or pairs a second: `rollyard train` beside TRL on one core, taking turns.
+"""Completions, pairs or chats a second: `rollyard train` beside TRL on one core, taking turns.
 
 python -m benchmarks.language_speed [--repeats 3] [--model NAME] [WORKLOAD ...]
 """
@@ -6,9 +6,12 @@ python -m benchmarks.language_speed [--repeats 3] [--model NAME] [WORKLOAD ...]
 import argparse
 import functools
 import json
+import math
+import operator
 import os
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,6 +23,7 @@ from rollyard.core.variables import HUB_NO_TELEMETRY
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The rate is so low that both go on sampling from the same distribution.
 _LR, _RANK, _GROUP, _NEW_TOKENS, _KL, _BETA = 1e-6, 16, 8, 16, 0.04, 0.1
+_EXCHANGE = [("user", 12), ("assistant", 24)]  # with the median number of words
 _WORDS = (
     "the a one old new small large red green town river house road hill boat tree child teacher "
     "doctor farmer saw found made took left kept built near over under before after with and then "
@@ -31,13 +35,16 @@ class Workload(NamedTuple):
     algorithm: str
     batch_size: int
     updates: int
-    prompt_words: int  # each is one token
+    prompt_words: int  # each is one token. For a chat, those of its system prompt.
+    goal: float = 1.5  # the least ratio
 
 
 WORKLOADS = {
     "grpo": Workload("grpo", 32, 4, 6),
     "dpo": Workload("dpo", 16, 6, 6),
-    "grpo-long": Workload("grpo", 32, 2, 64),
+    "grpo-long": Workload("grpo", 32, 2, 64, goal=3.0),
+    "sft": Workload("sft", 8, 4, 48),
+    "sft-short-system": Workload("sft", 8, 4, 4),
 }
 
 
@@ -45,14 +52,26 @@ def share_of_vowels(completions: list[str], **columns: Any) -> list[float]:
     return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in completions]
 
 
-def rows_of(workload: Workload) -> list[dict[str, str]]:
+def rows_of(workload: Workload) -> list[dict[str, Any]]:
     """Random words: no two texts share more than chance gives, and no pair is seen twice."""
     rng = random.Random(0)
 
     def words(count: int) -> str:
         return "".join(f" {word}" for word in rng.choices(_WORDS.split(), k=count))
 
-    rows = [{"prompt": words(workload.prompt_words).lstrip()} for _ in range(200)]
+    def turn(role: str, usual_words: int) -> dict[str, str]:
+        count = math.ceil(rng.lognormvariate(math.log(usual_words), 0.6))
+        return {"role": role, "content": words(count).lstrip()}
+
+    if workload.algorithm == "sft":  # one epoch, and the three rows that Rollyard holds out
+        system = {"role": "system", "content": words(workload.prompt_words).lstrip()}
+        return [
+            {"messages": [system, *(turn(*each) for each in _EXCHANGE * rng.randint(1, 3))]}
+            for _ in range(workload.batch_size * workload.updates + 3)
+        ]
+    rows: list[dict[str, Any]] = [
+        {"prompt": words(workload.prompt_words).lstrip()} for _ in range(200)
+    ]
     if workload.algorithm == "dpo":
         for row in rows:
             row |= {side: words(_NEW_TOKENS - 1) for side in ("chosen", "rejected")}
@@ -70,7 +89,7 @@ def our_speed(name: str, model: str) -> float:
         settings["reward"] = f"{__spec__.name}:share_of_vowels"
         params |= {"group_size": _GROUP, "max_new_tokens": _NEW_TOKENS, "kl_coef": _KL}
     else:
-        params |= {"beta": _BETA, "max_new_tokens": 1}
+        params |= {"max_new_tokens": 1} | ({"beta": _BETA} if workload.algorithm == "dpo" else {})
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "rows.jsonl")
         file.write_text("".join(f"{json.dumps(row)}\n" for row in rows_of(workload)))
@@ -78,7 +97,7 @@ def our_speed(name: str, model: str) -> float:
         return rollyard_train(model, settings, one_core=True)["steps_per_second"]
 
 
-def trl_speed_here(name: str, model: str) -> float:
+def trl_speed_here(name: str, model: str, is_padding_free: bool) -> float:
     import datasets
     import peft
     import torch
@@ -112,13 +131,20 @@ def trl_speed_here(name: str, model: str) -> float:
         settings |= {"num_generations": _GROUP, "max_completion_length": _NEW_TOKENS}
         config = trl.GRPOConfig(beta=_KL, loss_type="grpo", **settings)
         trl.GRPOTrainer(args=config, reward_funcs=share_of_vowels, **parts).train()
+    elif workload.algorithm == "sft":
+        del settings["disable_dropout"]  # it has no such setting, and the model has no dropout
+        settings |= {"padding_free": is_padding_free, "max_length": None}
+        trl.SFTTrainer(args=trl.SFTConfig(assistant_only_loss=True, **settings), **parts).train()
     else:
         trl.DPOTrainer(args=trl.DPOConfig(beta=_BETA, **settings), **parts).train()
     return workload.batch_size * workload.updates / clock.seconds
 
 
 def trl_speed(name: str, model: str) -> float:
-    return float(last_line_of(["-m", __spec__.name, "--as-trl", "--model", model, name], True))
+    """For SFT, the faster of its two ways to batch."""
+    command = ["-m", __spec__.name, "--as-trl", "--model", model, name]
+    ways = [[], ["--padding-free"]] if WORKLOADS[name].algorithm == "sft" else [[]]
+    return max(float(last_line_of(command + way, True)) for way in ways)
 
 
 def download(*models: str) -> None:
@@ -135,20 +161,22 @@ def download(*models: str) -> None:
     os.environ.update(HF_HOME=constants.HF_HOME, HF_HUB_OFFLINE="1")
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--as-trl", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--padding-free", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
     if arguments.as_trl:
-        print(trl_speed_here(arguments.workloads[0], arguments.model))
-        return
+        print(trl_speed_here(arguments.workloads[0], arguments.model, arguments.padding_free))
+        return 0
     download(arguments.model)
-    print(f"| workload | Rollyard | TRL | ratio |\n{'|---' * 4}|")
+    print(f"| workload | Rollyard | TRL | ratio | goal |\n{'|---' * 5}|")
+    has_missed = False
     for name in arguments.workloads:
         contenders = {
             who: functools.partial(measure, name, arguments.model)
@@ -156,8 +184,12 @@ def main() -> None:
         }
         ours, theirs = in_turns(contenders, arguments.repeats).values()
         speeds = " | ".join(f"{statistics.median(each):.2f}" for each in (ours, theirs))
-        print(f"| {name} | {speeds} | {ratio_with_spread(ours, theirs)} |", flush=True)
+        goal, ratio = WORKLOADS[name].goal, statistics.median(map(operator.truediv, ours, theirs))
+        has_missed |= ratio < goal
+        verdict = f"{goal:g}x, {'met' if ratio >= goal else 'MISSED'}"
+        print(f"| {name} | {speeds} | {ratio_with_spread(ours, theirs)} | {verdict} |", flush=True)
+    return int(has_missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
