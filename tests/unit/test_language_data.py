@@ -142,6 +142,12 @@ def test_the_columns_of_trl(form, row, expected):
         ("prompts", "a.csv", 'prompt\n"Hello\nmore\n', "line 2: unexpected end of data"),
         ("prompts", "a.csv", "prompt\ncaf\xe9 cr\xe8me", "not in UTF-8"),
         ("prompts", "a.jsonl", "", "has no rows"),
+        (
+            "rewarded",
+            "a.csv",
+            "prompt;completion;reward\na;b;0,5\nc;d;1.200",
+            "line 3: some rewards",
+        ),
         ("prompts", "a.parquet", "PAR1", "cannot be read"),
         (
             "pairs",

@@ -76,6 +76,7 @@ class Row:
         if len(self.columns) < len(record.columns):
             raise InputError(f"{self._place}: two columns have the same name. Keep one.")
         self._given: dict[str, tuple[str, Any]] = {}  # by plain name: the column, and the value
+        self.decimal_marks: set[str] = set()  # those of a reward that is written as text
         self._has_chat_columns = False  # also where this row leaves them empty
         for column, value in self.columns.items():
             name = column.strip().lower()
@@ -315,7 +316,7 @@ class Row:
             text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
             value = {"true": 1.0, "false": 0.0}.get(text)
             if _EVERYDAY_NUMBER.fullmatch(re.sub(r"e[-+]?\d+$", "", text)):
-                value = float(text.replace(",", "."))
+                value, self.decimal_marks = float(text.replace(",", ".")), set(text) & {",", "."}
         if not (isinstance(value, int | float) and math.isfinite(value)):
             raise InputError(
                 "reward must be a number with no separator of thousands, and is "

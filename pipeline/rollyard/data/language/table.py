@@ -39,6 +39,7 @@ class Table:
         self.unused, self.template_keys, self.roles = set[str](), set[str](), set[str]()
         self.left_out: collections.Counter[str] = collections.Counter()
         self.first_left_out: dict[str, str] = {}
+        self._decimal_marks: set[str] = set()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends, grouping = array.array("q", [0]), Grouping()
@@ -83,6 +84,12 @@ class Table:
             self._leave_out("chosen and rejected are the same", place)
             return None
         self.unused |= row.unused
+        self._decimal_marks |= row.decimal_marks
+        if len(self._decimal_marks) > 1:
+            raise InputError(
+                f"{place}: some rewards have a comma and some a point, so one of those may "
+                "separate thousands. Write all with a point for decimals, and nothing else."
+            )
         for text in (example.prompt, *example.completions):
             if isinstance(text, Conversation):
                 self.template_keys.update(*(message.keys() - OWN_KEYS for message in text.messages))
