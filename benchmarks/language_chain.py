@@ -20,7 +20,7 @@ from benchmarks.language_speed import MODEL, download
 from rollyard.reports.wording import number, of_range
 
 _STAGES = {
-    "sft": {"steps": 64, "params": {"warmup": 0.25}},
+    "sft": {"steps": 352, "params": {"lr": 1e-3, "warmup": 0.1, "lr_schedule": "cosine"}},
     "dpo": {"steps": 48, "params": {"lr": 5e-5}},
     "grpo": {"steps": 96, "params": {"lr": 1e-4}, "reward": "number"},
 }
