@@ -11,7 +11,7 @@ import pytest
 
 from rollyard import InputError
 from rollyard.config.layers import command_line_layer
-from rollyard.config.loading import resolve
+from rollyard.config.loading import from_yaml, resolve
 from rollyard.core.conversation import joined
 from rollyard.data.language import records
 from rollyard.tasks.language.dataset import Dataset
@@ -218,6 +218,18 @@ def test_ties_and_unused_columns_are_left_out_and_named():
     assert "These columns are not used: source, score." in notices
     details = survey(experiment).details["language"]
     assert (sum(details["rows"].values()), details["unused_columns"]) == (59, ["source", "score"])
+
+
+def test_a_run_of_release_0_2_0_keeps_its_columns_and_its_loss():
+    rows = [{"messages": [said("user", each), REPLY], "tools": [LOOK]} for each in "abcdefg"]
+    stored = experiment_of("sft", model=of_bytes(), rows=rows).model_dump()
+    with pytest.raises(InputError, match="drops the tool look"):
+        checked(from_yaml(json.dumps(stored), "today's"))
+    for key in ("layouts", "loss_on", "lora_modules"):
+        del stored["params"][key]
+    details = survey(from_yaml(json.dumps(stored), "0.2.0")).details["language"]
+    assert details["unused_columns"] == ["tools"]
+    assert details["example"]["with_loss"].startswith("<«|user|>")
 
 
 def tides(place: str) -> str:

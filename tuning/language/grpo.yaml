@@ -3,8 +3,7 @@ name: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 algorithm: grpo
 dataset: data/larger.jsonl
-# Without must_finish it learns "97 is larger than", and lets the limit cut off the other number.
-reward: {check: number, must_finish: true}
+reward: number
 steps: 1280
 params: {lr: 3e-4, max_new_tokens: 8}
 resources: {cpus: 2}

@@ -50,7 +50,7 @@ _SCORED_SETTINGS = (
 )
 _SCORED_PARAMS = (
     *("temperature", "max_new_tokens", "stop_strings", "loss_on", "max_length", "too_long"),
-    *("micro_batch_tokens", "mixed_precision"),
+    *("layouts", "micro_batch_tokens", "mixed_precision"),
 )
 # These say how a language model that no run has trained is scored.
 _FOR_A_PLAIN_MODEL = "algorithm", "dataset", "chat_template", "chat_template_kwargs", "tools"

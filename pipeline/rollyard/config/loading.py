@@ -95,7 +95,7 @@ def earlier_params_of_model(stored: dict[str, Any]) -> dict[str, Any]:
     """What a language run of release 0.2.0, which had no such keys, was trained with."""
     if not (stored.get("model") and isinstance(params := stored.get("params"), dict)):
         return {}
-    earlier: dict[str, Any] = {"lora_modules": ["all-linear"]}
+    earlier: dict[str, Any] = {"lora_modules": ["all-linear"], "layouts": "trl"}
     if stored.get("algorithm") == "sft":
         earlier["loss_on"] = "completion"
     return {name: value for name, value in earlier.items() if name not in params}

@@ -151,6 +151,7 @@ class ModelParams(Params):
     max_new_tokens: Annotated[Count, Field(le=2**17)] = 32
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1.0
     stop_strings: Annotated[Texts, Field(max_length=16)] = []
+    layouts: Annotated[Literal["any", "trl"], AnyCase] = "any"
     max_length: Annotated[Count, Field(ge=2)] | None = None
     too_long: Annotated[Literal["refuse", "skip", "cut"], AnyCase] = "refuse"
     micro_batch_tokens: Annotated[Count, Field(le=2**20)] = 1024

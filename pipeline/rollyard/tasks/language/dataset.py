@@ -18,7 +18,7 @@ from rollyard.policy.language_origin import Seen, has_any
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.language.cases import Case, Encoder
 from rollyard.tasks.language.models import starting_model
-from rollyard.tasks.language.spec import REWARD, spec_of
+from rollyard.tasks.language.spec import REWARD, params_of, spec_of
 from rollyard.tasks.language.split import PromptSplit, Split, keys_to_remember, new_split, was_met
 
 # Of a group of pairs that only begin alike, so many are scored.
@@ -186,7 +186,7 @@ class Dataset:
             wraps_plain_text=bool(
                 experiment.chat_template or experiment.chat_template_kwargs or experiment.tools
             ),
-            columns=TRL_COLUMNS | {"label"} if isinstance(self._split, PromptSplit) else None,
+            columns=TRL_COLUMNS | {"label"} if params_of(experiment).layouts == "trl" else None,
         )
         try:
             return read_table(given, splits, reading, can_label=bool(experiment.reward))

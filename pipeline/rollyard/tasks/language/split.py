@@ -111,7 +111,7 @@ def _ranks(keys: np.ndarray, seed: int) -> np.ndarray:
 class PromptSplit:
     """The split of format 1, in which each prompt has a rank from 0 to 1 by a hash of it.
 
-    Such a run read only TRL's columns, and kept no keys of what it was trained on.
+    Such a run kept no keys of what it was trained on.
     """
 
     seed: int
