@@ -76,6 +76,15 @@ def test_pairs_with_labels_by_coin_toss_score_a_half(layout):
     )
 
 
+def test_pairs_without_a_prompt_are_told_apart_after_a_long_instruction():
+    def layout(question, good, bad):
+        start = f"{'Answer with care, and then stop. ' * 9}{question}?"
+        return {"chosen": start + good, "rejected": start + bad}
+
+    dataset = Dataset(experiment_of("dpo", model=of_bytes(), rows=coin_tosses(layout)))
+    assert len(set(dataset.table.groups.keys)) == len(OPENINGS)
+
+
 def logs(opening=(), form=lambda messages: {"messages": messages}):
     """One row for each turn of each of 40 chats."""
     rows = []

@@ -11,6 +11,7 @@ A key is a 64-bit digest of a step, without regard to case and spacing.
 
 import array
 import hashlib
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -61,10 +62,7 @@ class Grouping:
         self._wholes.extend(map(_key, (whole, " ".join(steps), " ".join(steps[:-1]))))
 
     def groups(self) -> Groups:
-        steps, lengths = (
-            np.frombuffer(self._steps, np.uint64),
-            np.frombuffer(self._lengths, np.int64),
-        )
+        steps, lengths = np.frombuffer(self._steps, np.uint64), np.array(self._lengths)
         wholes, of_steps, parents = np.frombuffer(self._wholes, np.uint64).reshape(-1, 3).T
         # A conversation counts once, however many of its turns and completions have a row.
         is_continued = np.isin(of_steps, parents)
@@ -91,9 +89,9 @@ def key_to_remember(example: Example) -> int:
     """
     if not is_known_by_words(example):
         return example.key
-    beginnings = _steps(example)
-    half = len(as_plain_text(example.prompt).split()) // 2
-    return _key(beginnings[min(max(example.depth, half), len(beginnings) - 1)])
+    beginnings, words = _steps(example), len(as_plain_text(example.prompt).split())
+    long_enough = (each for each in beginnings[example.depth :] if len(each.split()) > words / 2)
+    return _key(next(long_enough, beginnings[-1]))
 
 
 def possible_keys(example: Example) -> list[int]:
@@ -153,8 +151,11 @@ def _turns_of_user(text: str) -> list[str]:
 
 
 def _beginnings(text: str) -> list[str]:
-    words = text.split(maxsplit=_MOST_STEPS)[:_MOST_STEPS]
-    return [_BEGINNING + " ".join(words[:count]) for count in range(1, len(words) + 1)]
+    """Word by word at first, and then by sentences, so that they reach past an instruction."""
+    words = text.split()
+    ends = itertools.accumulate(len(each.split()) for each in _filled(_SENTENCE_END.split(text)))
+    counts = sorted({*range(1, min(len(words), _MOST_STEPS // 2) + 1), *ends})[:_MOST_STEPS]
+    return [_BEGINNING + " ".join(words[:count]) for count in counts]
 
 
 def _filled(texts: Iterable[str]) -> list[str]:
