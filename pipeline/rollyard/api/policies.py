@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -201,7 +201,9 @@ def opened(
         experiment = experiment.model_copy(update={"trust_remote_code": trust_remote_code})
     has_data = "dataset" in overrides.values or overrides.locate(("evaluation", "dataset"))
     is_plain_model = any_model.is_plain_model(run, bool(experiment.model if env else has_data))
-    _require_a_part_in_playing(overrides, _FOR_A_PLAIN_MODEL if is_plain_model else ())
+    allowed = *_SCORED_SETTINGS, "params", *(_FOR_A_PLAIN_MODEL if is_plain_model else ())
+    if others := [key for key in overrides.values if key not in allowed]:
+        raise _has_no_part(others[0])
     if is_plain_model:
         if env is None:
             experiment = any_model.experiment_without_file(str(run), overrides)
@@ -227,8 +229,9 @@ def opened(
                 experiment = _with_agents_of(stored, experiment)
             else:
                 experiment = _observed_as_in_training(stored.folder, experiment)
-    if "params" in overrides.values and experiment.model is None:
-        raise _has_no_part("params")
+    for name in overrides.values.get("params", ()):
+        if experiment.model is None or name not in _SCORED_PARAMS:
+            raise _has_no_part("params" if experiment.model is None else f"params.{name}")
     if changes := overrides.values.get("env_config"):  # also where evaluation has its own
         scored = overlay(experiment.scored_env_config, changes)
         experiment = changed(experiment, {"evaluation.env_config": scored}, overrides.source)
@@ -238,15 +241,6 @@ def opened(
         if not trust_remote_code:
             require_own_inputs(experiment)
         yield player, experiment.task(env if callable(env) else None)
-
-
-def _require_a_part_in_playing(overrides: Layer, further: Sequence[str]) -> None:
-    for key, value in overrides.values.items():
-        if key == "params" and isinstance(value, dict):
-            if others := [name for name in value if name not in _SCORED_PARAMS]:
-                raise _has_no_part(f"params.{others[0]}")
-        elif key not in (*_SCORED_SETTINGS, *further):
-            raise _has_no_part(key)
 
 
 def _has_no_part(key: str) -> InputError:

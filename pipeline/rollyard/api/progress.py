@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 
 from rollyard.config.schema import Experiment
-from rollyard.reports.wording import count_of, number
+from rollyard.reports.wording import count_of, number, rate
 from rollyard.storage import trials
 from rollyard.storage.journal import Frontier
 from rollyard.storage.trials import TrialRecord, short_keys, value_text
@@ -140,7 +140,7 @@ class RunProgress(Display):
         minutes, seconds = divmod(round(max(budget - steps, 0) / speed), 60)
         label = self._experiment.spec.return_label
         returned = "no episode finished" if mean is None else f"{label} {number(mean)}"
-        text = f"{returned}  {number(speed)} steps/s  {minutes}:{seconds:02} left"
+        text = f"{returned}  {rate(speed)}  {minutes}:{seconds:02} left"
         self._bar.update(self._task, completed=steps, description=text)
         due = steps * _PLAIN_LINES // budget
         silence = time.monotonic() - self._last_line

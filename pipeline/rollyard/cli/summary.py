@@ -113,8 +113,8 @@ def of_run(result: "TrainResult") -> str:
         "",
         of_score(result.score, result.warnings, wording.of_training(result._folder.events())),
         *(f"{label:8} {text}" for label, text in scored_on(result._folder)),
-        f"Trained  {result.env_steps:,} steps at {wording.number(result.steps_per_second)} "
-        f"steps/s; the best policy was at step {result.policy_env_steps:,}",
+        f"Trained  {result.env_steps:,} steps at {wording.rate(result.steps_per_second)}; "
+        f"the best policy was at step {result.policy_env_steps:,}",
     ]
     if result.stopped_by is not None:
         lines.append(f"Stopped  early: {wording.STOPS[result.stopped_by]}")

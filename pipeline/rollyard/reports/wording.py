@@ -37,6 +37,12 @@ def number(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 100 else f"{value:.4g}"
 
 
+def rate(steps_per_second: float) -> str:
+    """A language model may take less than one step a second."""
+    digits = ",.0f" if steps_per_second >= 10 else ".2g"
+    return f"{steps_per_second:{digits}} steps/s"
+
+
 def count_of(count: int, thing: str) -> str:
     return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
