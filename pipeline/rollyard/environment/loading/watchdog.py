@@ -13,8 +13,6 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
-import psutil
-
 HUNG_STATUS = 70
 # Unless a timeout is set, a call may take this long, or this many times the longest so far.
 _LEAST_SECONDS, _FACTOR = 120, 40
@@ -52,9 +50,7 @@ def _watch(thread: int, timeout: float, say: Callable[[str], None]) -> None:
                 f"The env is hung: no answer in {seconds} s. Its process is ended. If it is only "
                 "slow, raise resources.step_timeout."
             )
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
+            _end_children()
             os._exit(HUNG_STATUS)
         if seconds >= _REPORTED_SHARE * limit and not is_reported:
             is_reported = True
@@ -62,6 +58,15 @@ def _watch(thread: int, timeout: float, say: Callable[[str], None]) -> None:
                 f"The env has not answered for {seconds} s, and counts as hung after {limit:.0f}. "
                 f"It is at:\n{_stack_from(call, thread)}"
             )
+
+
+def _end_children() -> None:
+    """Such as a simulator that the env has started."""
+    import psutil  # only here, since a policy must load without it
+
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
 
 
 def _env_call(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:
