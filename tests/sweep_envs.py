@@ -1,5 +1,6 @@
 """Envs whose right sweep is known."""
 
+import itertools
 import json
 import os
 import random
@@ -43,6 +44,9 @@ class Moody(Dial):
         return observation, reward + noise, *rest
 
 
+_STEPS_IN_THIS_PROCESS = itertools.count(1)  # a restart would restore a count that the env holds
+
+
 class Sluggish(Dial):
     """Its first `slow` steps take a second each. It hangs with a simulator of its own running.
 
@@ -53,12 +57,12 @@ class Sluggish(Dial):
         super().__init__()
         if not (always or "ROLLYARD_JOURNAL" in os.environ):
             slow, hangs_at = 0, None
-        self.slow, self.hangs_at, self.total = slow, hangs_at, 0
+        self.slow, self.hangs_at = slow, hangs_at
 
     def step(self, action):
-        self.total += 1
-        time.sleep(self.total <= self.slow)
-        if self.total == self.hangs_at:
+        total = next(_STEPS_IN_THIS_PROCESS) if self.slow or self.hangs_at else 1
+        time.sleep(total <= self.slow)
+        if total == self.hangs_at:
             subprocess.Popen(["sleep", "1000"])
             threading.Event().wait()
         return super().step(action)

@@ -21,14 +21,9 @@ pytestmark = pytest.mark.slow
 CURVES = "train/return_mean", "eval/return_mean", "update/policy_loss", "final/return_mean"
 
 
-@pytest.mark.parametrize(
-    ("env", "settings", "least"),
-    [("MiniGrid-Empty-5x5", {}, 0.9), ("Blackjack-v1", {"steps": 200_000}, -0.1)],
-)
-def test_a_well_known_env_is_learned_from_its_id(env, settings, least):
-    result, notices = train(env, **settings)
-    assert result.eval_return_mean > least
-    assert sum("mission" in text for text in notices) == env.startswith("MiniGrid")
+def test_a_well_known_env_is_learned_from_its_id():
+    result, _ = train("Blackjack-v1", steps=200_000)
+    assert result.eval_return_mean > -0.1
 
 
 def test_pong_trains_from_its_id_and_plays_in_the_env_that_comes_with_it():

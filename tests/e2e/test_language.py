@@ -88,6 +88,8 @@ def test_openais_client_gets_the_models_answer_and_others_get_none(tmp_path):
         )
         with pytest.raises(openai.BadRequestError, match="which is not this machine"):
             client.chat.completions.create(**asked, extra_headers={"Host": "shop.example"})
+        with pytest.raises(openai.BadRequestError, match="gives one choice"):
+            client.chat.completions.create(**asked, n=3)
         with pytest.raises(openai.NotFoundError, match="This server answers"):
             client.post(served.stdout.strip().replace("v1", "reset"), cast_to=object)
     finally:

@@ -3,7 +3,6 @@
 import json
 import shutil
 import stat
-from dataclasses import replace
 
 import numpy as np
 import peft
@@ -17,10 +16,12 @@ from rollyard import InputError, load_policy
 from rollyard.api.language_export import export_language_model, require_fitting_options
 from rollyard.cli import summary
 from rollyard.cli.app import app
+from rollyard.launch.debugging import for_debugging
 from rollyard.nn.language.loading import Source
 from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
+from rollyard.reports.wording import rate
 from rollyard.storage.journal import series
 from rollyard.tasks.language.survey import survey
 from tests.language import (
@@ -32,7 +33,6 @@ from tests.language import (
     of_bytes,
     said,
     scripted,
-    settings_of,
     tiny,
     train,
     trainer_of,
@@ -238,8 +238,10 @@ def test_with_mixed_precision_a_stored_model_and_a_judge_take_half_the_memory(ch
     assert needs[0]["memory_bytes"] - needs[1]["memory_bytes"] == 2 * of_judge.weights
 
 
-@pytest.mark.slow
-def test_debug_trains_it_here_and_a_slow_rate_can_be_read(tmp_path):
-    settings = settings_of("sft", steps=32, storage=tmp_path)
-    result = rollyard.train(tiny(), debug=True, progress=False, **settings)
-    assert "at 0.04 steps/s" in summary.of_run(replace(result, steps_per_second=0.04))
+def test_debug_asks_nothing_of_an_env_and_a_slow_rate_can_be_read():
+    assert for_debugging(experiment := experiment_of("sft")) == experiment
+    assert [rate(each) for each in (0.042, 2.85, 1500.2)] == [
+        "0.042 steps/s",
+        "2.9 steps/s",
+        "1,500 steps/s",
+    ]

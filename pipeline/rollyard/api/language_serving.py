@@ -45,6 +45,8 @@ def serve(
                 _WithDefaults(completion.CompletionHandler(manager, state), defaults, folder),
                 *[None] * 3,
             )
+            for kind in (HTTPException, ValueError):
+                app.add_exception_handler(kind, _as_openai_refuses)
             app.add_middleware(_Guard, host, token)
             print(url, flush=True)
             serving.serve(app, listening)
@@ -68,6 +70,13 @@ def _folder_of(policy: LanguagePolicy) -> Iterator[str]:
     with Scratch() as scratch:
         policy.save(scratch)
         yield str(scratch)
+
+
+def _as_openai_refuses(request: Request, error: Exception) -> JSONResponse:
+    """OpenAI's client shows a message only if it has this form."""
+    if not isinstance(error, HTTPException):
+        error = HTTPException(400, str(error))
+    return JSONResponse({"error": {"message": error.detail}}, error.status_code, error.headers)
 
 
 class _WithDefaults:
@@ -96,7 +105,7 @@ class _Guard:
             if scope["type"] == "http":
                 self._admit(Request(scope))
         except HTTPException as error:
-            answer = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+            answer = _as_openai_refuses(Request(scope), error)
         await answer(scope, receive, send)
 
     def _admit(self, request: Request) -> None:
