@@ -154,10 +154,11 @@ def test_a_slow_env_is_waited_for_and_a_hung_one_is_shown_and_restarted_only_so_
     # A batch takes twice the timeout, and no single step comes near it.
     settings = ["params={num_envs: 1, rollout_steps: 8}", "steps=800", "evaluation.every=8"]
     settings += ["evaluation.periodic_episodes=1", "evaluation.env_config={}"]
-    settings += ["resources={step_timeout: 4, restarts: 1}", "env_config={slow: 8, hangs_at: 12}"]
+    settings += ["resources={step_timeout: 4, restarts: 1}", "env_config={slow: 8, hangs_at: 70}"]
     command = Command("train", "tests.sweep_envs:Sluggish", *settings, cwd=tmp_path).finish(1)
     run = newest_run(tmp_path)
-    assert [step for step, _ in curve(run.path, "update/lr")] == [8, 16]  # a batch in each life
+    # Eight batches, and one in its second life, after the 60 steps that try restoring the env.
+    assert [step for step, _ in curve(run.path, "update/lr")] == list(range(8, 73, 8))
     assert re.search(r"has not answered(.|\n)*sweep_envs.py(.|\n)*Event\(\).wait", command.stderr)
     assert "restarts from its last checkpoint (restart 1 of 1)" in command.stderr
     assert "The env is hung" in command.stderr
