@@ -8,6 +8,7 @@ and OpenAI's client gets the right answer from `rollyard serve`.
 
 import argparse
 import json
+import os
 import random
 import sys
 import tempfile
@@ -51,7 +52,7 @@ def train_chain(folder: Path) -> dict[str, Any]:
         settings["params"] = json.dumps(own["params"] | {"max_new_tokens": 12})
         settings |= {
             "evaluation": json.dumps(evaluation | {"baseline": MODEL}),
-            "resources.cpus": 2,
+            "resources.cpus": len(os.sched_getaffinity(0)),
         }
         result = rollyard_train(model, settings)
         score, base = number(result["eval_return_mean"]), number(result["baseline_return_mean"])
