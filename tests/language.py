@@ -22,6 +22,7 @@ BYTE_CHAT = CHAT.replace("<{{ m.role }}>", "<|{{ m.role }}|>").replace(
     "<assistant>", "<|assistant|>"
 )
 END = 0
+IDS = [[9, 10, 11, 12, 13]]
 SIZES = {
     "hidden_size": 32,
     "num_hidden_layers": 3,
@@ -204,6 +205,18 @@ def training_cases(dataset):
 
 def said(role, content, **more):
     return {"role": role, "content": content, **more}
+
+
+def logits_of(model):
+    import torch
+
+    return model(torch.tensor(IDS)).logits.numpy(force=True)
+
+
+def merged(folder):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 def flat(weights):

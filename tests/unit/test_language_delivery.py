@@ -26,10 +26,13 @@ from rollyard.storage.journal import series
 from rollyard.tasks.language.survey import survey
 from tests.language import (
     END,
+    IDS,
     OPENINGS,
     ROWS,
     SAYS_GOOD,
     experiment_of,
+    logits_of,
+    merged,
     of_bytes,
     said,
     scripted,
@@ -39,16 +42,6 @@ from tests.language import (
     written,
 )
 from tests.trials import checked
-
-IDS = torch.tensor([[9, 10, 11, 12, 13]])
-
-
-def logits_of(model):
-    return model(IDS).logits.numpy(force=True)
-
-
-def merged(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +110,7 @@ def test_the_adapter_of_a_reward_model_and_of_an_encoder_decoder(algorithm, arch
     trainer = trainer_of(algorithm, model=tiny(architecture))
     trainer.train_until(32)
     export_language_model(trainer.export_policy(), tmp_path / "a", tmp_path / "m", "float32")
-    kind, given = transformers.AutoModelForSeq2SeqLM, {"decoder_input_ids": IDS}
+    kind, given = transformers.AutoModelForSeq2SeqLM, {"decoder_input_ids": torch.tensor(IDS)}
     start = {}
     if algorithm == "reward_model":
         kind, given, start = transformers.AutoModelForSequenceClassification, {}, {"num_labels": 1}
@@ -126,7 +119,9 @@ def test_the_adapter_of_a_reward_model_and_of_an_encoder_decoder(algorithm, arch
         peft.PeftModel.from_pretrained(base, tmp_path / "a"),
         kind.from_pretrained(tmp_path / "m"),
     )
-    found, expected = (model(input_ids=IDS, **given).logits.detach() for model in models)
+    found, expected = (
+        model(input_ids=torch.tensor(IDS), **given).logits.detach() for model in models
+    )
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 

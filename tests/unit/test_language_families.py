@@ -19,23 +19,16 @@ from rollyard.nn.language.sampling import Request, Sampling, sample
 from rollyard.nn.language.tokenizer import Tokenizer
 from tests.language import (
     END,
+    IDS,
     LLAMA_LIKE,
     SIZES,
     experiment_of,
+    logits_of,
+    merged,
     tokenizer,
     trainer_of,
 )
 from tests.trials import checked
-
-IDS = torch.tensor([[9, 10, 11, 12, 13]])
-
-
-def logits_of(model):
-    return model(IDS).logits.numpy(force=True)
-
-
-def merged(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 def family(tmp_path, name, kind=transformers.AutoModelForCausalLM, vision=None, **changes):
@@ -59,7 +52,7 @@ def test_ilql_tilts_by_beta_whatever_the_scale_of_the_logits(name, scale, tmp_pa
     learner, policy = trainer.learners._learner, trainer.export_policy()
     policy.save(tmp_path / "out")
     with torch.no_grad():
-        imitating = learner._model.module(IDS, output_hidden_states=True)
+        imitating = learner._model.module(torch.tensor(IDS), output_hidden_states=True)
         hidden, tokens = imitating.hidden_states[-1][:, -1:], torch.arange(len(tokenizer()))[None]
         values = learner._heads.action_values(hidden.expand(1, tokens.shape[1], -1), tokens, True)
     tilt = logits_of(merged(tmp_path / "out"))[0, -1] - imitating.logits[0, -1].numpy()

@@ -1,13 +1,12 @@
 """Scoring a language model that comes without a run: one on the Hub, or a folder."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from rollyard.config.changes import changed
 from rollyard.config.layers import Layer
 from rollyard.config.loading import resolve
-from rollyard.config.rewards import anchored_model
+from rollyard.config.rewards import anchored_model, could_be_on_the_hub
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Policy
@@ -25,8 +24,7 @@ def is_plain_model(run: Any, is_for_a_model: bool) -> bool:
             path.resolve().parent
         ).manifest_file.is_file()
         return (path / "config.json").is_file() and not is_of_a_run
-    is_hub_name = bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(run)))
-    return is_for_a_model and is_hub_name and not Path(path.parts[0]).exists()
+    return is_for_a_model and could_be_on_the_hub(str(run)) and not Path(path.parts[0]).exists()
 
 
 def experiment_without_file(model: str, overrides: Layer) -> Experiment:

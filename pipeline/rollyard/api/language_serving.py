@@ -4,6 +4,7 @@ This is the one place that uses the parts of that server, which are no public AP
 """
 
 import contextlib
+import logging
 import socket
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +32,7 @@ def serve(
     if policy.is_reward_model:
         raise InputError("A reward model generates nothing. Use load_policy(run).score(...).")
     with _folder_of(policy) as folder, variables_set(HUB_NO_TELEMETRY):
-        utils.set_serve_log_level(30, False)
+        utils.set_serve_log_level(logging.WARNING, False)
         state = utils.GenerationState()
         loader = model_manager.ModelLoader(trust_remote_code=policy.source.trust_remote_code)
         manager = model_manager.ModelManager(loader, state, force_model=folder)

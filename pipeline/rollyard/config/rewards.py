@@ -130,8 +130,11 @@ def anchored_model(name: Any, folder: Path) -> Any:
         return anchored_path(path, folder)
     if is_job():
         path = lasting_path(name)
-    could_be_on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    return name if could_be_on_the_hub and not path.exists() else str(path)
+    return name if could_be_on_the_hub(name) and not path.exists() else str(path)
+
+
+def could_be_on_the_hub(model: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model))
 
 
 def is_folder(model: str) -> bool:

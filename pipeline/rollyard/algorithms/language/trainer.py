@@ -52,8 +52,8 @@ class LanguageTrainer(Trainer):
             experiment.model_revision,
             self._facts.pop("fingerprint"),
             asdict(tuning_of(experiment)),
-            self.dataset.split.as_json(),
-            starting_model(experiment).chat_template,
+            asdict(self.dataset.split),
+            self.dataset.tokenizer.source.chat_template,
         )
 
     @abc.abstractmethod
@@ -143,7 +143,7 @@ class LanguageTrainer(Trainer):
         split, tokenizer = Split.from_json(state["split"]), self.dataset.tokenizer
         dataset = Dataset(self.experiment, split, Seen.load(folder), tokenizer)
         self._use(dataset, state["cases_taken"])
-        self._origin = replace(self._origin, split=dataset.split.as_json())
+        self._origin = replace(self._origin, split=asdict(dataset.split))
         self.steps, self._seen, self._new_keys = state["steps"], dataset.seen_at_start, set()
         self.restore_own_state(state)
         self.learners.tell("restore", safetensors.torch.load_file(folder / _TENSORS_FILE))

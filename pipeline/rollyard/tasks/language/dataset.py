@@ -89,8 +89,10 @@ class Dataset:
     def split(self) -> Split | PromptSplit:
         seed, settings = self._experiment.seed, self._experiment.evaluation
         # A kept split says nothing of a dataset that has none of its conversations.
-        if self._split and self._split.rows_in(self.table)[bool(self.held_out)].any():
-            return self._split
+        if self._split:
+            is_reported, is_selecting = self._split.rows_in(self.table)
+            if (is_selecting if self.held_out else is_reported).any():
+                return self._split
         return new_split(self.table, ~self.overlap, self._seen, seed, settings)
 
     @functools.cached_property

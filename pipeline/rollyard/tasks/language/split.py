@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,6 @@ class Split:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Split | PromptSplit":
         return PromptSplit(**stored) if "report_below" in stored else Split(**stored)
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def rows_in(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """For each row, whether it is for the report, and whether it is for the selection."""
@@ -118,9 +115,6 @@ class PromptSplit:
     report_below: float
     selection_below: float
     held_out: str | None  # a digest of the prompts of its `evaluation.dataset`
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def rows_in(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         digests = (hashlib.sha256(f"{self.seed} {_prompt_of(each)}".encode()) for each in table)
