@@ -19,7 +19,7 @@ from typing import Any
 
 from benchmarks.commands import last_line_of, rollyard_train
 from benchmarks.scores import FIRST_SEED
-from rollyard.core.registry import ALGORITHMS
+from rollyard.config.registry import ALGORITHMS
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
 from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec

@@ -29,9 +29,9 @@ from rollyard.algorithms.off_policy.variant import (
     LOGITS,
     Variant,
 )
-from rollyard.algorithms.ppo.engine import Coefficients
-from rollyard.algorithms.ppo.torch_engine import TorchActor
-from rollyard.algorithms.ppo.update import Updater
+from rollyard.algorithms.on_policy.engine import Coefficients
+from rollyard.algorithms.on_policy.torch_engine import TorchActor
+from rollyard.algorithms.on_policy.update import Updater
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.scaling import Scaling
@@ -70,7 +70,7 @@ class ImageField(NamedTuple):
 def parts_of(
     hidden: tuple[int, ...], memory: str, has_images: bool, is_continuous: bool = False
 ) -> tuple[Any, Any, Any, bool, None]:
-    """The arguments of a `TrunkNetwork`. It seeds torch, from which the weights are drawn."""
+    """The arguments of a `EncoderNetwork`. It seeds torch, from which the weights are drawn."""
     features, frames = (0, 4) if has_images else (16, 1)
     encoder: Any = SimpleNamespace(num_features=features, images=[ImageField()] * has_images)
     encoder.measured = lambda: np.ones(features, bool)
@@ -157,7 +157,11 @@ def off_policy(device: torch.device, variant: Variant, has_images: bool = False)
     vars(params).update(n_step=3, gamma=0.99, tau=0.005, target_update_steps=100, engine="auto")
     vars(params).update(normalize_observations=True, normalize_rewards=True, clip_rewards=None)
     vars(params).update(exploration="none", prioritized=False, max_grad_norm=10, updates_per_step=1)
-    updater, rng = replay.Updater(new_network, params, seed=0), np.random.default_rng(0)
+    params.her = False
+    updater, rng = (
+        replay.Updater(new_network(), new_network(), params, seed=0),
+        np.random.default_rng(0),
+    )
     network, decoder = updater.network, updater.network.decoder
     rollout = Rollout.blank(network.encoder.blank(8, decoder.num_options), decoder.size, _STEPS)
     features, pixels, masks, _ = rollout.inputs

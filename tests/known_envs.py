@@ -247,3 +247,16 @@ class Sprites(gymnasium.Env):
         )
         frame[top : top + 3, self._left : self._left + 3] = 200
         return frame
+
+
+class Lottery(gymnasium.Env):
+    """Whatever is done, the reward is uniform between 0 and 1."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.np_random.random(), True, False, {}

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from rollyard.config.registry import ALGORITHMS, spec_for
 from rollyard.config.schema import Experiment
-from rollyard.core.registry import ALGORITHMS, spec_for
 
 PAGE = Path(__file__).parents[1] / "docs/params.md"
 HEADING = """\
@@ -85,7 +85,7 @@ def table_of(spec):
 
 
 def specs():
-    return {**ALGORITHMS, "ppo for a language model": spec_for("ppo", {}, has_model=True)}
+    return {**ALGORITHMS, "ppo for a language model": spec_for("ppo", {"model": "any"})}
 
 
 def page():

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from rollyard.config.fields import Positive, Whole
 from rollyard.config.params import Params
+from rollyard.config.spec import AlgorithmSpec
 from rollyard.core.errors import InputError, RunError
-from rollyard.core.interfaces import AlgorithmSpec, Policy, Task, Trainer
+from rollyard.core.interfaces import Task, Trainer
+from rollyard.core.policy import Policy
 from rollyard.core.records import Checked, Evaluation, Progress
 from rollyard.core.scores import Score
 

@@ -1,8 +1,10 @@
 """PPO without Ray, for tests of the maths."""
 
-from rollyard.algorithms.ppo.params import PPOParams
-from rollyard.algorithms.ppo.trainer import actor_for, coefficients_at
-from rollyard.algorithms.ppo.update import Updater
+from rollyard.algorithms.on_policy.compiled.actor import CompiledActor
+from rollyard.algorithms.on_policy.learner import coefficients_at
+from rollyard.algorithms.on_policy.params import PPOParams
+from rollyard.algorithms.on_policy.torch_engine import TorchActor
+from rollyard.algorithms.on_policy.update import Updater
 from rollyard.config.schema import PolicySettings
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
@@ -27,7 +29,8 @@ class Workbench:
         )
         engine = choose_engine(self.params.engine, self.network)
         self.updater = Updater(self.network, self.params, engine, seed)
-        self.collector = Collector(envs, actor_for(self.params, self.network, envs.size), seed)
+        actor = (CompiledActor if engine == "compiled" else TorchActor)(self.network, envs.size)
+        self.collector = Collector(envs, actor, seed)
         self.env_steps = 0
 
     def collect(self):

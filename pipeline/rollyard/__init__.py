@@ -4,7 +4,6 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from rollyard.core.errors import InputError, RollyardError, RunError, Stop
-from rollyard.core.moved_modules import keep_old_paths
 
 if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult, compare
@@ -66,8 +65,6 @@ _HOMES = {
     **{name: f"api.tables:{name}" for name in ("history", "runs")},
     **{name: f"api.training:{name}" for name in ("resume", "train", "train_seeds", "tune")},
 }
-
-keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

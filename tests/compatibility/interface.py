@@ -8,10 +8,10 @@ import inspect
 import json
 
 import typer
-from rollyard.experiment.algorithms import ALGORITHMS
-from rollyard.experiment.explanations import setting_keys
 
 from rollyard.cli.app import app
+from rollyard.config.explanations import setting_keys
+from rollyard.config.registry import ALGORITHMS
 
 
 def parameters_of(function):
@@ -50,8 +50,8 @@ def interface():
             for name, command in typer.main.get_command(app).commands.items()
         },
         "settings": {
-            name: [key for key in setting_keys(name) if name == "ppo" or key.startswith("params.")]
-            for name in ALGORITHMS
+            name: [key for key in setting_keys(spec) if name == "ppo" or key.startswith("params.")]
+            for name, spec in ALGORITHMS.items()
         },
     }
 

@@ -8,12 +8,12 @@ import mlflow
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
-from rollyard.datasets.reading import read_dataset
-from rollyard.environment.actions import ActionDecoder
-from rollyard.environment.observations import ObservationEncoder
-from rollyard.tracking.run_folder import RunFolder
 
 import rollyard
+from rollyard.data.reading import read_dataset
+from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.storage.run_folder import RunFolder
 from tests.e2e.command import assert_one_curve, curve
 
 STORED = Path(__file__).parents[1] / "stored/format-1"

@@ -8,6 +8,8 @@ import pytest
 from tests.compatibility.interface import interface
 
 STORED = Path(__file__).parents[1] / "stored"
+# CHANGELOG.md has the upgrade step for each.
+DELETED = {("dqn", "params.rllib"), ("sac", "params.rllib")}
 
 
 @pytest.fixture(params=["0.1.0", "0.2.0"])
@@ -22,7 +24,7 @@ def test_every_name_flag_and_setting_is_still_there(released):
             for entry in entries:
                 if section == "commands":
                     assert any(set(entry) <= set(flags) for flags in now[section][name]), entry
-                else:
+                elif (name, entry) not in DELETED:
                     assert entry in now[section][name], (name, entry)
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from ray.rllib.algorithms.algorithm import Algorithm
+import ray
 
 from rollyard import load_policy
-from rollyard.core.registry import ALGORITHMS
+from rollyard.config.registry import ALGORITHMS
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
 from rollyard.training.trial import Trial
@@ -27,7 +27,6 @@ from tests.unit.test_teams import PARAMS as OF_TEAMS
 
 ROLLOUTS = {"num_envs": 4, "rollout_steps": 16}
 REPLAY = ROLLOUTS | {"learning_starts": 64, "minibatch_size": 32}
-RLLIB_REPLAY = REPLAY | {"engine": "rllib"}
 DREAMS = {"model_size": "mini", "training_ratio": 2, "sequences": 4, "sequence_steps": 8}
 # An env, a budget and params that take a second or two.
 QUICK = {
@@ -35,8 +34,6 @@ QUICK = {
     **dict.fromkeys(("rllib_ppo", "appo", "impala"), ("CartPole-v1", 1024, ROLLOUTS)),
     **dict.fromkeys(("dqn", "rainbow"), ("CartPole-v1", 1024, REPLAY)),
     **dict.fromkeys(("ddpg", "td3", "sac"), ("Pendulum-v1", 1024, REPLAY | {"num_envs": 2})),
-    "rllib's dqn": ("CartPole-v1", 1024, RLLIB_REPLAY),
-    "rllib's sac": ("Pendulum-v1", 1024, RLLIB_REPLAY | {"num_envs": 2, "updates_per_step": 0.05}),
     "dreamerv3": ("CartPole-v1", 256, DREAMS | {"horizon": 3}),
     **dict.fromkeys(("bc", "marwil"), ("CartPole-v1", 2048, {"minibatch_size": 64})),
     **dict.fromkeys(("cql", "iql"), ("Pendulum-v1", 2048, {"minibatch_size": 64})),
@@ -51,8 +48,8 @@ SHARED_METRICS = {
     *("final/return_mean", "final/random_return_mean", "speed/steps_per_second"),
 }
 OWN_METRICS = {
-    **dict.fromkeys(("dqn", "rllib's dqn", "rainbow", "q_learning", "sarsa"), "update/epsilon"),
-    **dict.fromkeys(("ddpg", "td3", "sac", "rllib's sac", "cql"), "value/q_mean"),
+    **dict.fromkeys(("dqn", "rainbow", "q_learning", "sarsa"), "update/epsilon"),
+    **dict.fromkeys(("ddpg", "td3", "sac", "cql"), "value/q_mean"),
     **dict.fromkeys(("value_iteration", "policy_iteration"), "value/residual"),
     "dreamerv3": "update/model_loss",
     "muzero": "update/turn_loss",
@@ -75,7 +72,6 @@ for line in sys.stdin:
 def quick_experiment(name, folder, share=1, **settings):
     env, steps, params = QUICK[name]
     steps //= share
-    name = name.removeprefix("rllib's ")
     if ALGORITHMS[name].needs_dataset:
         logged(gymnasium.make(env), 5).to_parquet(folder / "log.parquet")
         settings["dataset"] = str(folder / "log.parquet")
@@ -143,7 +139,7 @@ def test_every_algorithm_is_tried_here():
     assert {*QUICK, *OF_TEAMS, *OF_MODELS, *OF_MORE_FAMILIES} >= ALGORITHMS.keys()
 
 
-@pytest.mark.parametrize("name", ["sac", "rllib's dqn", "impala", "marwil", "sarsa"])
+@pytest.mark.parametrize("name", ["sac", "impala", "marwil", "sarsa"])
 def test_a_seed_repeats_its_run(name, tmp_path):
     def weights(seed):
         trial = Trial(
@@ -156,7 +152,7 @@ def test_a_seed_repeats_its_run(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["reinforce", "trpo", "impala", "rainbow", "rllib's dqn"])
+@pytest.mark.parametrize("name", ["trpo", "impala", "rainbow"])
 def test_remote_runners_share_the_budget(name, tmp_path):
     experiment = quick_experiment(name, tmp_path, **{"resources.env_runners": 2})
     events, summary = finish(Trial(experiment, scratch_run().checkpoints))
@@ -172,7 +168,6 @@ def test_remote_runners_share_the_budget(name, tmp_path):
 def test_off_policy_runners_resume_exactly_and_survive_the_loss_of_one(tmp_path):
     experiment = quick_experiment("sac", tmp_path, **{"resources.env_runners": 2})
     with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as trainer:
-        assert isinstance(trainer.algorithm, Algorithm)
         trainer.train_until(256)
         trainer.save(tmp_path)
         trainer.train_until(512)
@@ -181,9 +176,8 @@ def test_off_policy_runners_resume_exactly_and_survive_the_loss_of_one(tmp_path)
         trainer.load(tmp_path)
         trainer.train_until(512)
         assert trainer.export_policy()._files() == expected
-        runners = trainer.algorithm.env_runner_group
-        pids = runners.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False)
-        os.kill(pids[0], signal.SIGKILL)
+        runner = trainer.sampler.pool.actors[0]
+        os.kill(ray.get(runner.apply.remote(lambda _: os.getpid())), signal.SIGKILL)
         progress = trainer.train_until(1024)
     assert progress.env_steps >= 1024
     assert any("Env runner 1 was lost" in text for text in progress.notices.values())

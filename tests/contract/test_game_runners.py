@@ -28,6 +28,6 @@ def test_a_league_on_env_runners_resumes_exactly_and_a_lost_runner_restarts_the_
         trainer.load(tmp_path)
         metrics = trainer.train_until(600).metrics
         assert metrics | {"speed/sampling_share": 0} == expected | {"speed/sampling_share": 0}
-        ray.kill(trainer._samplers._actors[1])
+        ray.kill(trainer.sampler.pool.actors[1])
         with pytest.raises(ProcessLostError, match="An env runner was lost"):
             trainer.train_until(1000)

@@ -1,5 +1,6 @@
 """Several learners, over Gloo."""
 
+import contextlib
 import os
 import pickle
 from dataclasses import replace
@@ -9,22 +10,23 @@ import psutil
 import pytest
 import ray
 
-from rollyard.algorithms.ppo.rllib.shares import share_out
+from rollyard.algorithms.on_policy.learner_group import share_out
 from rollyard.core.errors import ProcessLostError
 from rollyard.rllib import PPOConfig
 from rollyard.sampling.rollout import Rollout
-from tests.trials import trial_of
+from tests.trials import trainer_of
 
 pytestmark = pytest.mark.slow
 
 
-def states(algorithm):
-    def state(learner):
-        updater = learner.updater
-        snapshot, saved = updater.network.snapshot(), updater.get_state()
-        moments = saved["first_moment"], saved["second_moment"], [updater.reward_scale]
-        return np.concatenate([snapshot.weights, *snapshot.constants, *moments])
+def state(worker):
+    updater = worker.replica.learner.updater
+    snapshot, saved = updater.network.snapshot(), updater.get_state()
+    moments = saved["first_moment"], saved["second_moment"], [updater.reward_scale]
+    return np.concatenate([snapshot.weights, *snapshot.constants, *moments])
 
+
+def states(algorithm):
     return [reply.get() for reply in algorithm.learner_group.foreach_learner(state)]
 
 
@@ -59,55 +61,37 @@ def test_replicas_stay_identical_and_make_the_update_of_one_learner():
         team.stop()
 
 
-def test_rollouts_reach_their_learners_without_passing_through_the_trial():
-    config = PPOConfig().environment("tests.known_envs:Sprites").learners(num_learners=2)
-    config.env_runners(num_env_runners=3, rollout_fragment_length=64).training(num_envs=5)
-    config.training(overlap_sampling=True)
-    algorithm = config.build_algo()
-    try:
-        replies = algorithm._sample()
-        assert all(isinstance(reply.rollout, ray.ObjectRef) for reply in replies)
-        assert len(pickle.dumps([replace(reply, rollout=None) for reply in replies])) < 2000
+def test_rollouts_bypass_the_trial_and_a_lost_learner_is_for_tune_to_restart():
+    # With minibatches of one row, a learner may have nothing to bring.
+    params = {"num_envs": 5, "rollout_steps": 16, "minibatch_size": 1, "epochs": 2}
+    params |= {"target_kl": 1e-3, "overlap_sampling": True}
+    resources = {"env_runners": 3, "learners": 2}
+    with trainer_of("tests.known_envs:Sprites", "ppo", params=params, resources=resources) as loop:
+        replies, actors = loop.sample(), loop.learner.pool.actors
+        assert all(isinstance(reply.steps, ray.ObjectRef) for reply in replies)
+        assert len(pickle.dumps([replace(reply, steps=None) for reply in replies])) < 2000
         shares = share_out(replies, 2)
         assert [(len(each.rollouts), each.envs) for each in shares] == [
             (2, range(2)),
             (2, range(1, 4)),
         ]
-        whole = Rollout.side_by_side(ray.get([reply.rollout for reply in replies]))
+        whole = Rollout.side_by_side(ray.get([reply.steps for reply in replies]))
         parts = Rollout.side_by_side([share.fetch() for share in shares])
         np.testing.assert_array_equal(parts.inputs.pixels, whole.inputs.pixels)
-        algorithm._learn(replies)
-        assert algorithm.train()["num_env_steps_sampled_lifetime"] == 5 * 64  # of this iteration
-        np.testing.assert_array_equal(*states(algorithm))
-    finally:
-        algorithm.stop()
-
-
-def test_uneven_parts_stay_in_step_and_a_lost_learner_is_for_tune_to_restart():
-    # Minibatches of one row: in each, a learner may have nothing to bring.
-    params = {
-        "num_envs": 3,
-        "rollout_steps": 4,
-        "minibatch_size": 1,
-        "epochs": 2,
-        "target_kl": 1e-3,
-    }
-    trial = trial_of("CartPole-v1", steps=480, params=params, resources={"learners": 2})
-    try:
-        trial.advance()
-        algorithm = trial.trainer.algorithm
-        first, second = states(algorithm)
+        loop.learn(replies)
+        assert loop.train_until(160).env_steps == 160
+        first, second = ray.get(
+            [actor.apply.remote(lambda host: state(host.worker)) for actor in actors]
+        )
         np.testing.assert_array_equal(first, second)
         assert np.isfinite(first).all()
-        pids = [
-            each.get() for each in algorithm.learner_group.foreach_learner(lambda _: os.getpid())
-        ]
+
+        pids = ray.get([actor.apply.remote(lambda _: os.getpid()) for actor in actors])
         # Frozen, the first is as deaf to the other's death as one that waits inside NCCL.
         frozen = psutil.Process(pids[0])
         frozen.suspend()
         psutil.Process(pids[1]).kill()
         with pytest.raises(ProcessLostError, match="A learner's process died"):
-            trial.advance()
-        frozen.resume()
-    finally:
-        trial.close()
+            loop.train_until(240)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            frozen.resume()

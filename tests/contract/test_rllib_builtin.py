@@ -11,12 +11,12 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID, Columns
 
 from rollyard import InputError, RunError
-from rollyard.algorithms.rllib_builtin import learners, replay_loop
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
 from rollyard.environment.spaces.pictures import square_pictures
 from rollyard.policy.onnx_export import export_onnx
 from rollyard.policy.player import Player
+from rollyard.rllib.builtin import dreamer_buffer, learners
 from tests.contract.rllib_parts import Diary
 from tests.contract.test_algorithms import DREAMS, REPLAY, ROLLOUTS
 from tests.datasets import logged
@@ -32,8 +32,6 @@ def trainer_of():
 
         def trainer_of(env, name, steps=256, **settings):
             settings |= {"algorithm": name, "steps": steps}
-            if name in ("dqn", "sac"):
-                settings["params"] = settings.get("params", {}) | {"engine": "rllib"}
             experiment = resolve(env, keyword_layer(settings)).experiment
             trainer = experiment.spec.build_trainer(experiment, None)
             trainers.callback(trainer.close)
@@ -71,8 +69,6 @@ def exported_outputs(policy, observations):
         ("rllib_ppo", "amounts", [8]),
         ("appo", "levers", [8]),
         ("impala", "amounts", [8, 4]),
-        ("sac", "amounts", [8, 4]),
-        ("sac", "lever", [8]),
         ("bc", "both", [8, 4]),
         ("bc", "amounts", [8]),
         ("marwil", "levers", [8, 4]),
@@ -84,7 +80,7 @@ def exported_outputs(policy, observations):
 def test_an_exported_policy_has_the_distribution_of_rllibs(
     name, kind, hidden, trainer_of, tmp_path
 ):
-    settings = {"params": (REPLAY if name == "sac" else ROLLOUTS) | {"lr": 0.01}}
+    settings = {"params": ROLLOUTS | {"lr": 0.01}}
     if name in ("bc", "marwil", "cql", "iql"):
         logged(Mixer(kind), 5).to_csv(tmp_path / "log.csv")
         settings = {"dataset": tmp_path, "params": {"minibatch_size": 16, "lr": 0.01}}
@@ -108,24 +104,6 @@ def test_an_exported_policy_has_the_distribution_of_rllibs(
         sampled = np.array([policy.act(observations[0], sample=True) for _ in range(2000)])
         np.testing.assert_allclose(sampled.mean(0), expected.mean(0), atol=0.3)
         np.testing.assert_allclose(sampled.std(0), expected.std(0), atol=0.2)
-
-
-@pytest.mark.parametrize(
-    "rainbow",
-    [{}, {"dueling": False, "double_q": False}, {"atoms": 11, "prioritized": True}],
-    ids=str,
-)
-def test_an_exported_q_network_has_rllibs_values(rainbow, trainer_of):
-    trainer = trainer_of(MIXER, "dqn", env_config={"kind": "lever"}, params=REPLAY | rainbow)
-    trained(trainer)
-    observations = np.float32([[999], [1000.2], [1001]])
-    theirs = (
-        module_of(trainer).compute_q_values(batch_of(trainer, observations))["qf_preds"].detach()
-    )
-    np.testing.assert_allclose(
-        exported_outputs(trainer.export_policy(), observations)[0], theirs, atol=1e-5
-    )
-    assert trainer.export_policy().act(observations[0]) == 4 + theirs[0].argmax()
 
 
 @pytest.mark.parametrize("kind", ["lever", "amounts"])
@@ -177,9 +155,10 @@ def test_dreamer_trains_on_images_and_its_policy_encodes_them_as_rllib_does(trai
     assert b'"format_version": 4' in policy._files()["policy.json"]
 
 
-@pytest.mark.parametrize(("name", "kind"), [("sac", "amounts"), ("dqn", "lever")])
-def test_it_acts_the_same_as_onnx(name, kind, trainer_of, tmp_path):
-    trainer = trainer_of(MIXER, name, env_config={"kind": kind}, params=REPLAY | {"lr": 0.01})
+def test_it_acts_the_same_as_onnx(trainer_of, tmp_path):
+    logged(Mixer("amounts"), 5).to_csv(tmp_path / "log.csv")
+    settings = {"dataset": tmp_path / "log.csv", "params": {"minibatch_size": 16, "lr": 0.01}}
+    trainer = trainer_of(MIXER, "iql", env_config={"kind": "amounts"}, **settings)
     trained(trainer)
     export_onnx(policy := trainer.export_policy(), file := tmp_path / "policy.onnx")
     observations = np.float32([[950], [999.5], [1001]])
@@ -203,7 +182,7 @@ def test_ppo_starts_as_the_clone_that_it_is_given(kind, trainer_of, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["rllib_ppo", "appo", "impala", "dqn", "marwil", "iql"])
+@pytest.mark.parametrize("name", ["rllib_ppo", "appo", "impala", "marwil", "iql"])
 def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, trainer_of, tmp_path):
     """One a step for ever is worth 5 here. If episodes of three steps ended it, at most 2.44."""
     params = {"gamma": 0.8, "normalize_rewards": False, "lr": 0.01}
@@ -214,68 +193,45 @@ def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, trainer_of, 
         params |= {"tau": 0.5} if name == "iql" else {}
     else:
         params |= {"num_envs": 4, "rollout_steps": 8}
-        params |= {"learning_starts": 1, "target_update_steps": 32} if name == "dqn" else {}
     env = f"tests.known_envs:{env.__name__}"
     trainer = trainer_of(env, name, steps, max_episode_steps=3, params=params, **settings)
     metrics, module, batch = trained(trainer), module_of(trainer), batch_of(trainer, [[1.0]])
-    value = metrics["value/q_mean"] if name == "dqn" else module.compute_values(batch).item()
+    value = module.compute_values(batch).item()
     assert value == pytest.approx(5, abs=0.3)
     assert (metrics["train/return_mean"], metrics["train/episode_length_mean"]) == (3, 3)
 
 
-def test_discrete_sac_keeps_half_of_the_entropy(trainer_of):
-    params = REPLAY | {"lr": 0.01, "updates_per_step": 0.5, "gamma": 0, "initial_alpha": 0.1}
-    trainer = trainer_of(MIXER, "sac", 512, env_config={"kind": "lever"}, params=params)
-    trained(trainer)
-    logits = torch.tensor(exported_outputs(trainer.export_policy(), [[1000]])[0])
-    entropy = torch.distributions.Categorical(logits=logits).entropy().item()
-    assert (logits.argmax(), entropy) == (2, pytest.approx(np.log(3) / 2, abs=0.1))
-
-
-def test_a_resume_keeps_the_buffer_and_the_temperature_and_takes_new_rates(trainer_of, tmp_path):
-    settings = {"env_config": {"kind": "amounts"}, "params": REPLAY | {"lr_schedule": "constant"}}
-    first = trainer_of(MIXER, "sac", **settings)
+def test_a_resume_keeps_the_temperature_and_takes_new_rates(trainer_of, tmp_path):
+    logged(Mixer("amounts"), 5).to_csv(tmp_path / "log.csv")
+    params = {"lr_schedule": "constant", "minibatch_size": 16}
+    settings = {
+        "env_config": {"kind": "amounts"},
+        "dataset": tmp_path / "log.csv",
+        "params": params,
+    }
+    first = trainer_of(MIXER, "cql", 64, **settings)
     trained(first)
     first.save(tmp_path)
-    second = trainer_of(MIXER, "sac", 512, **settings, **{"params.lr": 0.25e-3})
+    second = trainer_of(MIXER, "cql", 128, **settings, **{"params.lr": 0.25e-3})
     second.load(tmp_path)
-    for saved, loaded in zip(
-        *(each.algorithm.replay.newest(10**9) for each in (first, second)), strict=True
-    ):
-        assert len(saved) >= 256
-        np.testing.assert_array_equal(saved, loaded)
     temperature = learners.adapted_values(second.learner)
     assert temperature == learners.adapted_values(first.learner)
     assert temperature["curr_log_alpha"] != pytest.approx([np.log(0.01)], abs=1e-4)
-    assert second.train_until(0).metrics["update/lr"] == 0.25e-3
-    assert second.found.notices == {}
+    assert second.train_until(80).metrics["update/lr"] == 0.25e-3
+    assert second.env_report.notices == {}
 
 
 def test_a_buffer_too_large_to_save_keeps_its_newest_steps_and_says_so(
     trainer_of, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(replay_loop, "MAX_SAVED_BYTES", 4000)
-    first, second = (trainer_of("CartPole-v1", "dqn", params=REPLAY) for _ in range(2))
+    monkeypatch.setattr(dreamer_buffer, "MAX_SAVED_BYTES", 1200)
+    first, second = (trainer_of("CartPole-v1", "dreamerv3", 128, params=DREAMS) for _ in range(2))
     trained(first)
     first.save(tmp_path)
     second.load(tmp_path)
-    kept, held = len(second.algorithm.replay), len(first.algorithm.replay)
-    assert 50 < kept < 100
-    assert f"the newest {kept} of its {held} steps" in second.found.notices["replay buffer"]
-
-
-def test_exploration_goes_on_from_where_it_was(trainer_of, tmp_path):
-    params = REPLAY | {"epsilon": 0, "exploration_share": 0.01, "learning_starts": 10**6}
-    first, second = (
-        trainer_of(MIXER, "dqn", params=params, env_config={"kind": "lever"}) for _ in "ab"
-    )
-    trained(first)
-    first.save(tmp_path)
-    second.load(tmp_path)
-    second.train_until(0)
-    features, actions = second.algorithm.replay.newest(10**9)[:2]
-    greedy = module_of(second).compute_q_values({Columns.OBS: torch.from_numpy(features)})
-    assert (actions == greedy["qf_preds"].argmax(1).numpy())[len(first.algorithm.replay) :].all()
+    kept, held = (each.algorithm.replay_buffer.get_num_timesteps() for each in (second, first))
+    assert 0 < kept < 1200 / 16 < held
+    assert f"the newest {kept} of its {held} steps" in second.env_report.notices["replay buffer"]
 
 
 def test_further_settings_callbacks_and_a_filter_reach_rllib_and_the_policy(trainer_of):
@@ -314,10 +270,9 @@ def test_a_further_setting_that_would_do_nothing_or_harm_is_refused(further, mes
         checked(experiment)
 
 
-@pytest.mark.parametrize("name", ["impala", "sac"])
-def test_divergence_is_named(name, trainer_of):
-    params = (REPLAY if name == "sac" else ROLLOUTS) | {"lr": 1e30, "max_grad_norm": None}
-    trainer = trainer_of("Pendulum-v1", name, 2000, params=params)
+def test_divergence_is_named(trainer_of):
+    params = ROLLOUTS | {"lr": 1e30, "max_grad_norm": None}
+    trainer = trainer_of("Pendulum-v1", "impala", 2000, params=params)
     with pytest.raises(RunError, match=r"diverged.*Lower params\.lr"):
         trained(trainer)
 
@@ -345,23 +300,6 @@ def test_what_a_callback_logs_is_a_metric(trainer_of):
     trainer = trainer_of("tests.known_envs:Dial", "rllib_ppo", params=ROLLOUTS | {"rllib": hooks})
     first, second = (trainer.train_until(0).metrics for _ in range(2))
     assert (first["custom/length"], second["custom/loop/iterations"]) == (10, 1)
-
-
-def test_returns_of_several_steps_run_on_across_rollouts(trainer_of):
-    params = REPLAY | {"n_step": 5, "rollout_steps": 2, "learning_starts": 10**6}
-    trainer = trainer_of("tests.simulators:Signal", "dqn", params=params)
-    trained(trainer)
-    replay = trainer.algorithm.replay
-    first_episodes = np.arange(10 * trainer._experiment.params.num_envs)
-    _, lengths = replay.spans(first_episodes, 5, 1.0)
-    assert (np.bincount(lengths) / trainer._experiment.params.num_envs).tolist() == [
-        0,
-        1,
-        1,
-        1,
-        1,
-        6,
-    ]
 
 
 def test_sampled_onnx_draws_as_a_squashed_policy_does(trainer_of, tmp_path):

@@ -18,7 +18,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rollyard
 from rollyard import InputError, RunError
-from rollyard.algorithms.ppo.rllib.shares import share_out
+from rollyard.algorithms.on_policy.learner_group import share_out
 from rollyard.rllib import PPO, PPOConfig
 from tests.e2e.command import wait_for
 from tests.known_envs import Counter, Endless, Faulty, Witness
@@ -195,15 +195,6 @@ def test_a_remote_evaluation_runner_plays_the_current_policy(build):
 
 
 @pytest.mark.slow
-def test_a_remote_learner_makes_the_same_updates(build):
-    local, remote = build(cart_pole()), build(cart_pole().learners(num_learners=1))
-    for _ in range(3):
-        local.train()
-        remote.train()
-    np.testing.assert_array_equal(weights(remote), weights(local))
-
-
-@pytest.mark.slow
 def test_a_killed_runner_comes_back_and_a_bug_in_the_env_does_not(build):
     config = PPOConfig().environment(Faulty, env_config={"fault": "boom", "at": 25})
     algorithm = build(config.env_runners(num_env_runners=1, rollout_fragment_length=10))
@@ -221,17 +212,21 @@ def test_a_killed_runner_comes_back_and_a_bug_in_the_env_does_not(build):
 
 @pytest.mark.slow
 def test_a_batch_is_sampled_again_if_a_runner_dies_after_it_has_answered(build):
-    algorithm = build(cart_pole().env_runners(num_env_runners=1))
-    before, replies = weights(algorithm), algorithm._sample()
+    algorithm = build(cart_pole().env_runners(num_env_runners=1).learners(num_learners=1))
+    before, replies = weights(algorithm), algorithm.loop.sample()
     (pid,) = algorithm.env_runner_group.foreach_env_runner(
         lambda runner: os.getpid(), local_env_runner=False
     )
     psutil.Process(pid).kill()
     # Ray frees the rollout once it has noticed, and until then a learner can still have it.
     wait_for(lambda: share_out(replies, 1)[0].fetch() is None, "the loss")
-    assert algorithm._learn(replies) == {}
+    algorithm.loop.learn(replies)
+    assert algorithm.loop.env_steps == 0
     np.testing.assert_array_equal(weights(algorithm), before)
     assert algorithm.train()["num_env_steps_sampled_lifetime"] == 1024
+    # The new runner starts as the first did, so a remote learner must make a local one's update.
+    (local := build(cart_pole())).train()
+    np.testing.assert_array_equal(weights(algorithm), weights(local))
 
 
 def test_a_name_registered_with_tune_wins_even_over_a_compiled_twin(build):

@@ -1,7 +1,6 @@
 """One trial, driven by hand: in this process, and as Tune's actor."""
 
 import contextlib
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,10 +8,9 @@ import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from rollyard.algorithms.ppo.rllib.algorithm import RLlibTrainer
-from rollyard.algorithms.ppo.trainer import PPOTrainer
 from rollyard.config.loading import to_yaml
 from rollyard.launch.executor import TrialActor
+from rollyard.rllib.config import config_for
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
 from rollyard.training.trial import Trial
@@ -65,27 +63,33 @@ def test_rllib_gives_the_curve_of_one_process_and_each_opens_the_others_checkpoi
     settings = settings | {"params.num_envs": 4, "params.rollout_steps": 16}
     experiment = experiment_of(env, steps=1000, **settings)
 
-    def curve(trainer, *steps):
+    def returns_and_loss(result):
+        report = result["learners"]["default_policy"]
+        return result["env_runners"]["num_episodes_lifetime"], report["policy_loss"]
+
+    def point_of(trainer, step):
         torch.manual_seed(0)  # as a trial does
-        with contextlib.closing(trainer):
-            points = [trainer.train_until(step).metrics for step in steps]
-            trainer.save(folder := Path(tempfile.mkdtemp(dir=tmp_path)))
-        return [point | {"speed/sampling_share": 0} for point in points], folder
+        metrics = trainer.train_until(step).metrics
+        return metrics["train/episodes"], metrics["update/policy_loss"]
 
-    ours, our_folder = curve(PPOTrainer(experiment, torch.device("cpu")), 128, 256)
-    theirs, their_folder = curve(RLlibTrainer(experiment, None), 128, 256)
-    assert ours == theirs
+    def iteration_of(algorithm):
+        torch.manual_seed(0)
+        return returns_and_loss(algorithm.train())
 
-    restored = PPOTrainer(experiment, torch.device("cpu"))
-    restored.load(their_folder)
-    (point,), _ = curve(restored, 320)
-    algorithm = Algorithm.from_checkpoint(str(our_folder))
-    torch.manual_seed(0)
-    result = algorithm.train()
-    algorithm.stop()
-    assert result["num_env_steps_sampled_lifetime"] == 320
-    assert result["env_runners"]["num_episodes_lifetime"] == point["train/episodes"] > 0
-    assert result["learners"]["default_policy"]["policy_loss"] == point["update/policy_loss"]
+    with contextlib.ExitStack() as stack:
+        ours, restored = (
+            stack.enter_context(contextlib.closing(experiment.spec.build_trainer(experiment, None)))
+            for _ in range(2)
+        )
+        stack.callback((theirs := config_for(experiment).build_algo()).stop)
+        assert [point_of(ours, step) for step in (64, 128)] == [iteration_of(theirs) for _ in "ab"]
+        assert ours.export_policy()._files() == theirs.to_policy()._files()
+        ours.save(tmp_path)
+        restored.load(Path(theirs.save_to_path(tmp_path / "theirs")))
+        stack.callback((algorithm := Algorithm.from_checkpoint(str(tmp_path))).stop)
+        assert iteration_of(algorithm) == point_of(restored, 192)
+        assert algorithm.to_policy()._files() == restored.export_policy()._files()
+        assert algorithm.train()["num_env_steps_sampled_lifetime"] == 256
 
 
 @pytest.mark.parametrize(("steps", "taken"), [(1, 16), (5001, 5008), (4096, 4096)])

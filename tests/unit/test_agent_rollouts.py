@@ -1,15 +1,15 @@
 """Each agent's transitions and returns, against numbers that were worked out by hand."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from rollyard.algorithms.multi_agent.collector import Request
+from rollyard.algorithms.multi_agent.collector import TeamWeights
 from rollyard.algorithms.multi_agent.league import LATEST, League
-from rollyard.algorithms.multi_agent.sampler import Sampler
 from rollyard.algorithms.multi_agent.states import state_rows
-from rollyard.algorithms.ppo.advantages import generalized_advantages
+from rollyard.algorithms.on_policy.advantages import generalized_advantages
 from tests.trials import experiment_of
 
 
@@ -20,14 +20,16 @@ def experiment_on(env, agents=None, **settings):
 
 def sampled(experiment, *lengths, league=None):
     """What each of the rollouts of those lengths gave."""
-    with contextlib.closing(Sampler(experiment, range(experiment.num_envs))) as sampler:
-        layout, learner = sampler.layout(), experiment.spec.learner_class()
-        networks = [learner.new_network(experiment, layout, i) for i in range(len(layout.spaces))]
-        snapshots, league = [each.snapshot() for each in networks], league or League()
+    with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as loop:
+        snapshots, league = loop.learner.weights(0).snapshots, league or League()
         for version in league.versions:
             league.versions[version] = snapshots
-        steps = zip(lengths, np.cumsum(lengths) - lengths, strict=True)
-        return [sampler.sample(Request(snapshots, league.opponents(), *each)) for each in steps]
+        weights, rounds = TeamWeights(snapshots, league.opponents()), []
+        for length, start in zip(lengths, np.cumsum(lengths) - lengths, strict=True):
+            params = experiment.params.model_copy(update={"rollout_steps": length})
+            loop.sampler._settings = replace(loop.sampler._settings, params=params)
+            rounds.append(loop.sampler.collect(weights, start)[0].steps)
+        return rounds
 
 
 def with_states(inputs, table):

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from rollyard import InputError, RunError
-from rollyard.algorithms.ppo.trainer import coefficients_at
+from rollyard.algorithms.on_policy.learner import coefficients_at
 from rollyard.api.checking import check
 from rollyard.cli import check_report
 from rollyard.config.layers import keyword_layer

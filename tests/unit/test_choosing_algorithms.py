@@ -6,8 +6,8 @@ from rollyard import InputError
 from rollyard.config.changes import searched
 from rollyard.config.layers import command_line_layer
 from rollyard.config.loading import from_yaml, resolve, to_yaml
+from rollyard.config.registry import ALGORITHMS
 from rollyard.config.search import search_of, with_search
-from rollyard.core.registry import ALGORITHMS
 from tests.trials import checked
 
 
@@ -21,7 +21,7 @@ def resolved(line):
 def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(name, method):
     spec = ALGORITHMS[name]
     dataset = "dataset=logs" if getattr(spec, "needs_dataset", False) else ""
-    if spec.takes_model:
+    if spec.task.subject == "model":
         dataset = "dataset=rows.jsonl reward=json"
     line = f"A algorithm={name.upper()} search.method={method} {dataset}"
     experiment = with_search(resolved(line)).experiment
@@ -42,11 +42,10 @@ def test_its_settings_survive_a_file_and_its_default_search_is_valid_throughout(
         ("A algorithm=bc", "dataset=DIR"),
         ("A dataset=logs", "ppo has no use for dataset.*sac, bc, marwil, cql, iql"),
         ("A algorithm=sac policy.memory=gru", r"no use for policy\.memory.*ppo, a2c, reinforce"),
-        ("A algorithm=sac params.engine=rllib policy.hidden=[]", "needs a hidden layer"),
-        ("A algorithm=dqn params.engine=rllib init_from=run", "RLlib's dqn has no use for init_"),
-        ("A algorithm=dqn params.engine=rllib params.her=true", "RLlib's dqn lacks it"),
-        ("A algorithm=dqn params.engine=torch params.rllib.a=1", "expected rllib, since"),
-        ("A algorithm=td3 params.engine=rllib", "must be 'auto', 'torch' or 'compiled'"),
+        ("A algorithm=impala policy.hidden=[]", "needs a hidden layer"),
+        ("A algorithm=impala init_from=run", "impala has no use for init_"),
+        ("A algorithm=dqn params.rllib.a=1", "It is for rllib_ppo, appo"),
+        ("A algorithm=sac params.engine=rllib", "must be 'auto', 'torch' or 'compiled'"),
         ("A algorithm=trpo resources.learners=2", r"no use for resources\.learners"),
         ("A params.exploration=rnd resources.learners=2", "needs a single learner"),
         ("A policy.memory=lstm policy.memory_steps=8", "only a transformer"),

@@ -6,6 +6,7 @@ import pytest
 from rollyard.config import yaml_text
 from rollyard.config.agents import AgentSettings
 from rollyard.config.explanations import setting_keys
+from rollyard.config.registry import ALGORITHMS
 from rollyard.config.schema import Experiment, Search
 from tests import params_page
 
@@ -15,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 def test_every_setting_is_documented_with_its_real_default():
     text = (ROOT / "docs/settings.md").read_text()
     documented = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", text, re.M))
-    keys = [key for key in setting_keys() if key.partition(".")[0] != "params"]
+    keys = [key for key in setting_keys(ALGORITHMS["ppo"]) if key.partition(".")[0] != "params"]
     settings = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert documented.keys() == settings
     for key in settings - {"env", "name"}:
@@ -37,7 +38,11 @@ def test_every_param_has_its_meaning(page, takes_model):
     section = (ROOT / f"docs/{page}.md").read_text().split("## What the params mean")[1]
     keys = re.findall(r"^\| (.*?) \|", section.split("\n## ")[0], re.M)
     explained = sorted(re.findall(r"`(\w+)`", " ".join(keys)))
-    specs = [spec for spec in params_page.specs().values() if spec.takes_model == takes_model]
+    specs = [
+        spec
+        for spec in params_page.specs().values()
+        if (spec.task.subject == "model") == takes_model
+    ]
     assert explained == sorted({key for spec in specs for key in spec.params.model_fields})
 
 

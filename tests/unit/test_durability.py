@@ -1,7 +1,6 @@
 """The parts that a resume stands on."""
 
 import os
-import pickle
 import random
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from rollyard import InputError
 from rollyard.core.errors import StoreError
 from rollyard.core.records import TrialReport
 from rollyard.environment.loading.watchdog import HUNG_STATUS
-from rollyard.storage import journal
+from rollyard.storage import journal, migrations
 from rollyard.storage.checkpoints import Checkpoints
 from rollyard.storage.files import written_together
 from rollyard.storage.ownership import owned
@@ -149,7 +148,7 @@ WATCHED = """
 import os, time
 from gymnasium import spaces
 from rollyard import CompiledEnv
-from rollyard.algorithms.ppo.trainer import coefficients_at
+from rollyard.algorithms.on_policy.learner import coefficients_at
 from rollyard.environment.loading import watchdog
 from rollyard.launch.worker import TIMEOUT_VARIABLE
 from tests.workbench import Workbench
@@ -223,7 +222,7 @@ def test_the_drafts_of_an_attempt_that_was_killed_go_when_the_next_one_starts(tm
 def test_policies_that_the_first_release_pickled_still_act_the_same():
     """A stored run holds such a pickle if its env is a function that closes over a policy."""
     stored = Path(__file__).parents[1] / "stored"
-    for name, pickled in pickle.loads((stored / "policies-0.1.0.pkl").read_bytes()).items():
+    for name, pickled in migrations.unpickle((stored / "policies-0.1.0.pkl").read_bytes()).items():
         loaded = rollyard.load_policy(stored / "format-1" / name)
         assert isinstance(pickled, rollyard.Policy)
         loaded.observation_space.seed(0)

@@ -9,11 +9,11 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.algorithms.ppo.compiled.actor import CompiledActor
-from rollyard.algorithms.ppo.compiled.engine import CompiledEngine
-from rollyard.algorithms.ppo.engine import Batch, Coefficients
-from rollyard.algorithms.ppo.minibatches import minibatch_bounds
-from rollyard.algorithms.ppo.torch_engine import TorchActor, TorchEngine, ppo_loss
+from rollyard.algorithms.on_policy.compiled.actor import CompiledActor
+from rollyard.algorithms.on_policy.compiled.engine import CompiledEngine
+from rollyard.algorithms.on_policy.engine import Batch, Coefficients
+from rollyard.algorithms.on_policy.minibatches import minibatch_bounds
+from rollyard.algorithms.on_policy.torch_engine import TorchActor, TorchEngine, ppo_loss
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.adam import ADAM_EPSILON, AdamState
 from rollyard.nn.building import build_network

@@ -9,7 +9,7 @@ from rollyard import InputError
 from rollyard.config import yaml_text
 from rollyard.config.layers import command_line_layer, keyword_layer
 from rollyard.config.loading import resolve
-from rollyard.core.registry import ALGORITHMS
+from rollyard.config.registry import ALGORITHMS
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollyard.algorithms.off_policy.trainer import LocalTrainer
-from rollyard.algorithms.ppo.trainer import PPOTrainer, coefficients_at
+from rollyard.algorithms.on_policy.learner import coefficients_at
 from rollyard.core.errors import InputError
 from rollyard.nn.devices import training_device
 from tests.simulated_gpu import CPU, GPU, simulated_gpu
@@ -35,7 +34,7 @@ def trainer_on(device, name, **params):
     env, policy = NETWORKS[name]
     params = {"num_envs": ENVS, "rollout_steps": STEPS, "minibatch_size": 16, "epochs": 2} | params
     experiment = experiment_of(env, policy=policy, params=params, max_episode_steps=5)
-    return contextlib.closing(PPOTrainer(experiment, device))
+    return contextlib.closing(experiment.spec.build_loop(experiment, device))
 
 
 def test_the_simulation_refuses_a_mix_of_devices_and_counts_what_waits():
@@ -74,15 +73,17 @@ def test_a_gpu_trains_saves_and_exports_what_a_cpu_does(name, tmp_path):
 def counts_of_an_update(name, **params):
     """What crosses the bus in acting and in the update, and the bytes of the rollout's inputs."""
     with simulated_gpu() as counts, trainer_on(GPU, name, **params) as trainer:
-        collect, update = trainer.collector.collect, trainer.updater.update
+        collect, update = trainer.sampler.collector.collect, trainer.learner.updater.update
         counts.clear()
-        rollout = collect(STEPS, trainer.updater.params, 0)
+        rollout = collect(STEPS, trainer.learner.updater.params, 0)
         on_gpu = None
         if name not in ACTING_ON_THE_CPU:
-            on_gpu = trainer.actor.take_inputs_on_gpu(trainer.collector.inputs)
+            on_gpu = trainer.sampler.collector.actor.take_inputs_on_gpu(
+                trainer.sampler.collector.inputs
+            )
         acting = counts.copy()
         counts.clear()
-        update(rollout, coefficients_at(trainer.updater.params, 0), 0, on_gpu)
+        update(rollout, coefficients_at(trainer.learner.updater.params, 0), 0, on_gpu)
         return acting, counts.copy(), sum(part.nbytes for part in rollout.inputs), rollout
 
 
@@ -118,16 +119,13 @@ OTHERS = {
 
 def other_trainer_on(device, name, **changes):
     algorithm, network, params = OTHERS[name]
-    (env, policy), kind = NETWORKS[network], PPOTrainer
+    env, policy = NETWORKS[network]
     if algorithm != "trpo":
-        kind, params = (
-            LocalTrainer,
-            params | {"learning_starts": 1, "minibatch_size": 8, "lr": 1e-4},
-        )
+        params = params | {"learning_starts": 1, "minibatch_size": 8, "lr": 1e-4}
         params |= {"rollout_steps": STEPS, "updates_per_step": 0.1}
     params = params | {"num_envs": ENVS, "engine": "torch"} | changes
     experiment = experiment_of(env, algorithm=algorithm, policy=policy, params=params, steps=1000)
-    return contextlib.closing(kind(experiment, device))
+    return contextlib.closing(experiment.spec.build_loop(experiment, device))
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -150,17 +148,19 @@ def test_the_other_algorithms_also_do_on_a_gpu_what_they_do_on_a_cpu(name, tmp_p
 @pytest.mark.parametrize("name", ["rainbow", "td3", "sac", "discrete sac"])
 def test_without_priorities_no_off_policy_minibatch_waits(name):
     with simulated_gpu() as counts, other_trainer_on(GPU, name, updates_per_step=1) as trainer:
-        trainer.updater.store(trainer.collector.collect(STEPS, trainer.params, 0))
+        trainer.learner.updater.store(
+            trainer.sampler.collector.collect(STEPS, trainer.learner.settings.params, 0)
+        )
         counts.clear()
-        trainer.updater.update(0, 6, 1e-4, 0)
+        trainer.learner.updater.update(0, 6, 1e-4, 0)
     assert (counts["waits"], counts["downloads"]) == (1, 0)
 
 
 def test_an_rnn_that_moves_its_weights_is_still_trained():
     with trainer_on(CPU, "own rnn") as trainer:
-        before = trainer.network.arrays()
+        before = trainer.learner.network.arrays()
         trainer.train_until(2 * ENVS * STEPS)
-        network = trainer.network
+        network = trainer.learner.network
         flat = torch.cat([each.detach().ravel() for each in network.trained_parameters()])
     assert torch.equal(flat, network.weights)
     assert (network.arrays()["custom.rnn.weight_ih_l0"] != before["custom.rnn.weight_ih_l0"]).any()

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import rollyard
-from rollyard.algorithms.ppo.trainer import coefficients_at
+from rollyard.algorithms.on_policy.learner import coefficients_at
 from rollyard.tasks.single_agent.score import score
 from tests.tasks import Echo, Recall, Shelves, Spot
 from tests.workbench import Workbench

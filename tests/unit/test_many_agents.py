@@ -28,7 +28,7 @@ def held_and_estimated(algorithm, agents):
     try:
         with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as trainer:
             trainer.train_until(1)
-            held, envs = tracemalloc.get_traced_memory()[1], trainer._samplers._sampler._envs
+            held, envs = tracemalloc.get_traced_memory()[1], trainer.sampler._envs
     finally:
         tracemalloc.stop()
     roster = Roster.of(envs.spaces, experiment.agents)

@@ -7,10 +7,14 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.algorithms.ppo.advantages import explained_variance, generalized_advantages
-from rollyard.algorithms.ppo.engine import Coefficients
-from rollyard.algorithms.ppo.minibatches import minibatch_bounds, sequence_starts, shuffled_rows
-from rollyard.algorithms.ppo.torch_engine import ppo_loss
+from rollyard.algorithms.on_policy.advantages import explained_variance, generalized_advantages
+from rollyard.algorithms.on_policy.engine import Coefficients
+from rollyard.algorithms.on_policy.minibatches import (
+    minibatch_bounds,
+    sequence_starts,
+    shuffled_rows,
+)
+from rollyard.algorithms.on_policy.torch_engine import ppo_loss
 from rollyard.config.params import scheduled
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.nn.compiled.mlp import tanh

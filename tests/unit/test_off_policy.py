@@ -15,7 +15,6 @@ import rollyard
 from rollyard import InputError, RunError
 from rollyard.api.training import with_initial_policy
 from rollyard.config.changes import searched
-from rollyard.config.loading import from_yaml, to_yaml
 from rollyard.config.search import with_search
 from rollyard.environment.goals import GoalRewards
 from rollyard.environment.spaces.observations import ObservationEncoder
@@ -37,7 +36,7 @@ ENVS |= dict.fromkeys(("ddpg", "td3", "sac"), "Pendulum-v1")
 
 def values_at(trainer, *features):
     """Of every action or of a continuous one in the middle, by every critic, in the env's units."""
-    network = trainer.updater.network
+    network = trainer.learner.updater.network
     inputs = network.encoder.blank(1, 0)._replace(features=np.float32([features]))
     with torch.no_grad():
         embedding, _ = network.embed(InputTensors.of(inputs))
@@ -45,8 +44,8 @@ def values_at(trainer, *features):
             values = network.outputs(embedding)[0]
         else:
             action = torch.zeros(1, 1) if network.decoder.num_continuous else None
-            values = network.q_values(embedding, action)
-    return values.numpy().ravel() * trainer.updater.reward_scale
+            values = network.critic_outputs(embedding, action)
+    return values.numpy().ravel() * trainer.learner.updater.reward_scale
 
 
 @pytest.mark.parametrize("n_step", [1, 4])
@@ -135,8 +134,8 @@ def briefly_trained(case):
 @pytest.mark.parametrize("case", EXPORTS)
 def test_the_saved_policy_is_the_network_that_was_trained_and_can_start_another(case, tmp_path):
     trainer, (env, name, settings) = briefly_trained(case), EXPORTS[case]
-    policy, network = saved(trainer, tmp_path), trainer.updater.network
-    inputs = trainer.updater._batch.inputs
+    policy, network = saved(trainer, tmp_path), trainer.learner.updater.network
+    inputs = trainer.learner.updater._batch.inputs
     with torch.no_grad():
         expected = network.outputs(network.embed(InputTensors.of(inputs))[0])
     outputs, log_std = policy._network(inputs)
@@ -190,7 +189,7 @@ def test_it_takes_as_many_gradient_steps_as_it_is_asked_to():
     params = {"learning_starts": 640, "updates_per_step": 0.3}
     trainer, _ = trained("Pendulum-v1", "td3", 1000, params=params)
     # The rollout that ends at step 640 is the first to be learned from.
-    assert [adam.steps for adam in trainer.updater.optimizers] == [300 - 172, 64, 0]
+    assert [adam.steps for adam in trainer.learner.updater.optimizers] == [300 - 172, 64, 0]
 
 
 def test_a_dataset_is_learned_from_before_the_env_has_given_much(tmp_path):
@@ -285,24 +284,6 @@ def test_a_diverging_run_says_so(name):
         trained(ENVS[name], name, 1000, params=params)
 
 
-@pytest.mark.parametrize(
-    ("line", "is_rllibs"),
-    [
-        ("", False),
-        ("params.engine=torch", False),
-        ("params.engine=RLlib", True),
-        ("params.rllib.twin_q=false", True),
-        ("params.rllib.twin_q=false params.engine=auto", True),
-        ("search.space.params.rllib.twin_q.choice=[true,false]", True),
-    ],
-)
-def test_which_version_of_sac_runs(line, is_rllibs):
-    experiment = with_search(resolved(f"Pendulum-v1 algorithm=sac {line}")).experiment
-    for each in (experiment, from_yaml(to_yaml(experiment), "")):
-        assert each.spec.needs_ray(each) == (each.params.engine == "rllib") == is_rllibs
-    assert experiment.params.tau == (0.02 if is_rllibs else 0.01)
-
-
 class Timetable(gymnasium.Env):
     """It has a mask for each of its steps, and none for the time limit."""
 
@@ -338,7 +319,7 @@ def test_the_normaliser_sees_all_parts_of_an_episode():
     trainer, _ = trained(
         f"{KNOWN}:Counter", "dqn", 100_000, env_config={"length": 500}, params=params
     )
-    network = trainer.updater.network
+    network = trainer.learner.updater.network
     found = network.observation_mean.item(), network.observation_std.item()
     assert found == pytest.approx((250, 144), rel=0.15)
 

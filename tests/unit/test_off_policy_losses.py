@@ -10,10 +10,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rollyard.algorithms.off_policy.acting import CompiledActor, TorchActor
-from rollyard.algorithms.off_policy.trainer import LocalTrainer, new_network
-from rollyard.algorithms.off_policy.update import Updater
+from rollyard.algorithms.off_policy.learner import OffPolicyLearner
 from rollyard.algorithms.off_policy.variant import ENTROPY, POLICY_LOSS, Q_MEAN, VALUE_LOSS
 from rollyard.sampling.noise import draw_noise
+from rollyard.training.learner import LearnerSettings
 from tests.trials import experiment_of
 from tests.unit.test_engines import assert_close
 
@@ -25,8 +25,9 @@ ONE_NUMBER = spaces.Box(-9, 9, (1,))
 def updater_of(name, action_space, policy, observation_space=ONE_NUMBER, seed=0, **params):
     params = {"minibatch_size": 1, "buffer_size": 8} | params
     experiment = experiment_of("A", algorithm=name, params=params, policy=policy, seed=seed)
-    both = observation_space, action_space
-    return Updater(lambda: new_network(experiment, both), experiment.params, seed)
+    settings = LearnerSettings.of(experiment)
+    network = OffPolicyLearner.new_network((observation_space, action_space), settings)
+    return OffPolicyLearner(network, settings).updater
 
 
 def by_hand(name, action_space, online, target, action, noise=(), allowed=True, **params):
@@ -218,8 +219,8 @@ def test_q_learning_in_one_call_equals_one_update_at_a_time(rows, updates_per_st
     params = {"minibatch_size": rows, "updates_per_step": updates_per_step, "learning_starts": 1}
     params |= {"target_update_steps": 50, "engine": "compiled"}
     experiment = experiment_of("CartPole-v1", algorithm="dqn", params=params)
-    trainers = [LocalTrainer(experiment, torch.device("cpu")) for _ in range(2)]
-    at_once, singly = (trainer.updater for trainer in trainers)
+    trainers = [experiment.spec.build_trainer(experiment, None) for _ in range(2)]
+    at_once, singly = (trainer.learner.updater for trainer in trainers)
     assert at_once._repeated is not None
     singly._repeated = None
     for trainer in trainers:

@@ -11,7 +11,7 @@ from pettingzoo.utils.wrappers import AssertOutOfBoundsWrapper
 
 import rollyard
 from rollyard import InputError
-from rollyard.algorithms.planning.learner import symlog_errors
+from rollyard.algorithms.planning.networks import symlog_errors
 from rollyard.algorithms.planning.replay import Replay, Steps
 from rollyard.policy.searching_networks import symexp
 from rollyard.tree_search.rules import copy_of, move_in
@@ -78,14 +78,17 @@ def test_a_cache_on_the_games_spaces_keeps_no_copy_alive():
 def test_muzero_searches_in_the_model_that_it_trains():
     with trainer_of("CartPole-v1", "muzero", steps=512, params={"simulations": 2}) as trainer:
         trainer.train_until(512)
-        network, sample = trainer.network(), trainer._replay.sample(np.random.default_rng(0), 1, 2)
-    inputs = trainer._arena.inputs.at([0])._replace(features=sample.steps.features[0])
+        network, sample = (
+            trainer.learner.network(),
+            trainer.learner.replay.sample(np.random.default_rng(0), 1, 2),
+        )
+    inputs = trainer.sampler.arena.inputs.at([0])._replace(features=sample.steps.features[0])
     features, q = torch.from_numpy(network.normalized(sample.steps.features)), []
-    parts = trainer.learner._parts
+    parts = trainer.learner.networks._parts
     with torch.no_grad():
         for action in range(2):
             steps = sample.steps._replace(actions=np.full((2, 1), action))
-            states, _ = trainer.learner._unrolled(features, sample._replace(steps=steps))
+            states, _ = trainer.learner.networks._unrolled(features, sample._replace(steps=steps))
             outputs = parts["dynamics"](torch.cat([states[0, 0], torch.eye(2)[action]]))
             other, _, same = outputs[-3:].softmax(0).tolist()
             value = symexp(parts["prediction"](states[1, 0])[-1].item())
@@ -178,7 +181,7 @@ def test_a_game_that_cannot_be_copied_fairly_is_pointed_to_muzero(env, reason):
     with pytest.raises(InputError, match=f"{reason}(?s:.*)Use muzero"):
         checked(experiment_of(f"tests.duels:{env}", algorithm="alphazero"))
     found = checked(experiment_of(f"tests.duels:{env}", algorithm="muzero", agents={}))
-    assert found.experiment.spec.takes_agents
+    assert found.experiment.spec.task.chosen_by == "agents"
 
 
 def test_a_search_may_not_see_a_rivals_secret_move():

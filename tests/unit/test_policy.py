@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
-from rollyard.algorithms.ppo.trainer import tensors_to_start_from
+from rollyard.algorithms.on_policy.learner import tensors_to_start_from
 from rollyard.api.training import with_initial_policy
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from rollyard.algorithms.ppo.advantages import rewards_to_go
-from rollyard.algorithms.ppo.trainer import coefficients_at
-from rollyard.algorithms.ppo.update import Updater
-from rollyard.core.registry import ALGORITHMS
+from rollyard.algorithms.on_policy.advantages import rewards_to_go
+from rollyard.algorithms.on_policy.learner import coefficients_at
+from rollyard.algorithms.on_policy.update import Updater
+from rollyard.config.registry import ALGORITHMS
 from tests.workbench import Workbench
 
 

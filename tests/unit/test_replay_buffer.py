@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from rollyard.algorithms.off_policy.logged_steps import rollouts_of
 from rollyard.algorithms.off_policy.params import DQNParams
 from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
-from rollyard.algorithms.ppo.params import PPOParams
-from rollyard.algorithms.ppo.torch_engine import TorchActor
+from rollyard.algorithms.on_policy.params import PPOParams
+from rollyard.algorithms.on_policy.torch_engine import TorchActor
 from rollyard.config.schema import PolicySettings
 from rollyard.data.reading import read_dataset
 from rollyard.environment.source import EnvSource
 from rollyard.nn.building import build_network
 from rollyard.sampling.collector import Collector
+from rollyard.training.checkpoint import read_state, write_state
 from tests.datasets import logged
 from tests.trials import trainer_of
 
@@ -155,9 +156,9 @@ def test_a_saved_buffer_is_the_same_to_the_last_bit(tmp_path):
     buffer, _ = filled(Numbered, 50, 3, 2, 5, 7)
     rows = np.unique(drawn(buffer).rows)
     buffer.prioritize(rows, np.random.default_rng(0).random(len(rows), np.float32) * 9)
-    buffer.save(tmp_path / "buffer")
+    write_state(tmp_path, buffer.get_state())
     restored, _ = filled(Numbered, 50, 3, 2, 5, 0)
-    restored.load(tmp_path / "buffer")
+    restored.set_state(read_state(tmp_path))
     np.testing.assert_equal(restored.rings, buffer.rings)
 
 
@@ -165,10 +166,10 @@ def test_each_frame_is_stored_once_and_as_bytes(tmp_path):
     settings = {"policy.frames": 4, "params": {"buffer_size": 512, "learning_starts": 10**6}}
     with trainer_of("tests.known_envs:Sprites", "dqn", **settings) as trainer:
         trainer.train_until(1000)
-        trainer.updater.buffer.save(tmp_path / "buffer")
-        newest = trainer.collector.inputs.pixels
-    assert 512 * 32 * 32 < sum(file.stat().st_size for file in tmp_path.glob("*/*")) < 600 * 32 * 32
-    stacks = drawn(trainer.updater.buffer).next_inputs.pixels
+        write_state(tmp_path, trainer.learner.updater.buffer.get_state())
+        newest = trainer.sampler.collector.inputs.pixels
+    assert 512 * 32 * 32 < sum(file.stat().st_size for file in tmp_path.iterdir()) < 600 * 32 * 32
+    stacks = drawn(trainer.learner.updater.buffer).next_inputs.pixels
     assert all((stacks == each).all(axis=1).any() for each in newest)
 
 

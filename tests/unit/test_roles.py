@@ -61,9 +61,9 @@ def test_a_role_is_saved_exported_and_taken_by_a_further_agent(tmp_path):
 
 def outputs_in_training(trainer, shown):
     """[steps, agents, outputs], where every agent is shown the same."""
-    (network,), (identities,) = trainer.learner.networks, trainer._layout.identities
+    (network,), (identities,) = trainer.learner.networks, trainer.learner.layout.identities
     agents, found = np.arange(len(identities.codes)), []
-    latest = trainer._samplers._sampler._envs.groups[0].encoder.blank(len(agents), 3)
+    latest = trainer.sampler._envs.groups[0].encoder.blank(len(agents), 3)
     history = History(latest, network.settings.frames, network.memory_width)
     for step, value in enumerate(shown):
         latest.features[:] = np.eye(3)[value]

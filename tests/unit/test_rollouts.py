@@ -16,7 +16,7 @@ def counters(*envs, steps):
 
 def test_episodes_of_3_and_5_steps_are_counted_exactly_across_rollouts():
     bench = counters(Counter(3), Counter(5), steps=4)
-    episodes = [each for _ in range(4) for each in bench.collect().finished_episodes()]
+    episodes = [each for _ in range(4) for each in bench.collect().finished_episodes()[0]]
     assert episodes == [(steps, steps) for steps in (3, 5, 3, 3, 5, 3, 3, 5)]
 
 
@@ -46,7 +46,7 @@ def test_the_rollouts_of_several_runners_join_as_if_one_had_made_them():
     for name in ("inputs", "truncated", "returns", "final_inputs"):
         np.testing.assert_equal(getattr(joined, name), getattr(whole, name))
         np.testing.assert_equal(
-            getattr(whole.of_envs(range(1, 3)), name), getattr(collect(3, 2), name)
+            getattr(whole.only_envs(range(1, 3)), name), getattr(collect(3, 2), name)
         )
 
 
@@ -105,5 +105,5 @@ def test_a_batch_keeps_gymnasiums_time_limit_and_a_step_that_was_put_on_its_wrap
     step = shaped.step
     shaped.step = lambda action: (lambda first, _, *rest: (first, -7.0, *rest))(*step(action))
     rollout = counters(plain, shaped, steps=7).collect()
-    assert rollout.finished_episodes() == [(3, 3), (-21, 3)] * 2
+    assert rollout.finished_episodes()[0] == [(3, 3), (-21, 3)] * 2
     assert rollout.truncated.sum() == 4

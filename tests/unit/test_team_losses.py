@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollyard.algorithms.multi_agent.identity import Identities
-from rollyard.algorithms.multi_agent.joint.learner import JointLearner
 from rollyard.algorithms.multi_agent.joint.losses import Central, TeamBatch, mixed
-from rollyard.algorithms.multi_agent.learners import Layout
+from rollyard.algorithms.multi_agent.replay_learners import JointLearner
+from rollyard.algorithms.multi_agent.team_learner import Layout
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.training.learner import LearnerSettings
 from tests.trials import experiment_of, trainer_of
 
 CPU = torch.device("cpu")
@@ -36,7 +37,7 @@ def learner_of(algorithm, counts, actions, steps, engine, hidden=(), width=1, st
         state,
         [Identities(np.zeros((count, 0), np.float32), 1) for count in counts],
     )
-    return JointLearner(experiment, layout, CPU)
+    return JointLearner(layout, LearnerSettings.of(experiment), experiment.agents, CPU).updaters[0]
 
 
 def floats(values):
@@ -187,7 +188,7 @@ def test_each_agents_rewards_add_up_over_n_steps_and_stop_at_a_time_limit():
     }
     with trainer_of("tests.games:Shifts", "maddpg", params=params) as trainer:
         trainer.train_until(100)
-        batch = trainer.learner.draw()
+        batch = trainer.learner.updaters[0].draw()
     times = batch.inputs[1].features[:, 0].tolist()
     found = dict(zip(times, np.c_[batch.rewards, batch.discounts].tolist(), strict=True))
     assert found == {
@@ -205,7 +206,7 @@ def test_mappo_learns_the_same_on_both_engines_and_only_its_critic_sees_the_stat
         with contextlib.ExitStack() as stack:
             trainer = stack.enter_context(trainer_of("tests.games:Repeat", "mappo", params=params))
             trainer.train_until(42)
-            return trainer.learner.networks[0]
+            return trainer.learner.updaters[0].networks[0]
 
     reference, compiled = network("torch"), network("compiled")
     assert torch.allclose(reference.weights, compiled.weights, atol=2e-4)

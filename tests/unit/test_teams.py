@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 
 import rollyard
 from rollyard import InputError
-from rollyard.algorithms.multi_agent.trainer import TeamTrainer
 from rollyard.cli.app import app
 from rollyard.core.records import Evaluation
 from rollyard.reports.figures import draw_learning_curve
@@ -138,11 +137,11 @@ def test_a_gpu_trains_saves_and_exports_what_a_cpu_does(algorithm, tmp_path):
     experiment = experiment_of(REPEAT, algorithm=algorithm, agents={}, params=params)
 
     def weights_on(device):
-        with contextlib.closing(TeamTrainer(experiment, device)) as trainer:
+        with contextlib.closing(experiment.spec.build_loop(experiment, device)) as trainer:
             trainer.train_until(224)
             (folder := tmp_path / device.type).mkdir()
             trainer.save(folder)
-        with contextlib.closing(TeamTrainer(experiment, device)) as trainer:
+        with contextlib.closing(experiment.spec.build_loop(experiment, device)) as trainer:
             trainer.load(folder)
             trainer.train_until(256)
             return trainer.export_policy().policies["echo"]._network.tensors["layers.0.weight"]

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal, kl_divergence
 
-from rollyard.algorithms.ppo.trainer import coefficients_at
-from rollyard.algorithms.ppo.trust_region import conjugate_gradient
+from rollyard.algorithms.on_policy.learner import coefficients_at
+from rollyard.algorithms.on_policy.trust_region import conjugate_gradient
 from rollyard.nn.network import InputTensors
 from tests.tasks import Recall
 from tests.trials import trained, trainer_of
@@ -39,12 +39,14 @@ def outputs_of(network, rollout):
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "tests.known_envs:Simulator"])
 def test_every_update_moves_the_policy_and_never_past_the_bound(env, bound):
     with trainer_of(env, "trpo", params=SMALL | {"target_kl": bound, "lr": 0.05}) as trainer:
-        params = trainer.updater.params
+        params = trainer.learner.updater.params
         for update in range(5):
-            rollout = trainer.collector.collect(64, params, 256 * update)
-            old = outputs_of(trainer.network, rollout)
-            report = trainer.updater.update(rollout, coefficients_at(params, 0), 256 * update)
-            new = outputs_of(trainer.network, rollout)
+            rollout = trainer.sampler.collector.collect(64, params, 256 * update)
+            old = outputs_of(trainer.learner.network, rollout)
+            report = trainer.learner.updater.update(
+                rollout, coefficients_at(params, 0), 256 * update
+            )
+            new = outputs_of(trainer.learner.network, rollout)
             kl = kl_divergence(Normal(*old[1:]), Normal(*new[1:])).sum(1)
             if old[0].numel():
                 kl += kl_divergence(Categorical(logits=old[0]), Categorical(logits=new[0]))
@@ -56,12 +58,19 @@ def test_every_update_moves_the_policy_and_never_past_the_bound(env, bound):
 def test_the_step_of_a_linear_gaussian_policy_is_the_natural_gradient_worked_by_hand():
     params = SMALL | {"gamma": 0, "normalize_rewards": False, "cg_damping": 1e-6, "target_kl": 1e-3}
     with trainer_of("Pendulum-v1", "trpo", params=params, policy={"hidden": []}) as trainer:
-        trainer.network.critic.terms[0][0].data.zero_()  # so that the advantages are the rewards
-        rollout = trainer.collector.collect(64, trainer.updater.params, 0)
-        before = copy.deepcopy(trainer.network.weights[:5])
-        z = rollout.decisions.ravel() - outputs_of(trainer.network, rollout)[1].numpy().ravel()
-        trainer.updater.update(rollout, coefficients_at(trainer.updater.params, 0), 0)
-        step = (trainer.network.weights[:5] - before).numpy()
+        trainer.learner.network.critic.terms[0][
+            0
+        ].data.zero_()  # so that the advantages are the rewards
+        rollout = trainer.sampler.collector.collect(64, trainer.learner.updater.params, 0)
+        before = copy.deepcopy(trainer.learner.network.weights[:5])
+        z = (
+            rollout.decisions.ravel()
+            - outputs_of(trainer.learner.network, rollout)[1].numpy().ravel()
+        )
+        trainer.learner.updater.update(
+            rollout, coefficients_at(trainer.learner.updater.params, 0), 0
+        )
+        step = (trainer.learner.network.weights[:5] - before).numpy()
     x = np.c_[rollout.inputs.features[:-1].reshape(-1, 3), np.ones(len(z))]
     advantages = rollout.rewards.ravel() - rollout.rewards.mean()
     # With a standard deviation of 1, the Fisher matrix is 2 for its log, and x'x for the mean.

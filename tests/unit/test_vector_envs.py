@@ -36,7 +36,7 @@ def test_every_mode_gives_the_same_transitions(mode):
     assert seen[1][:10] == [0, 1, 2, 3, 4] * 2
     assert rollout.final_inputs.features.tolist() == [[5], [5]]
     assert rollout.env_steps == rollout.rewards.sum() == (19 if mode.name == "NEXT_STEP" else 24)
-    assert set(rollout.finished_episodes()) == {(3, 3), (5, 5)}
+    assert set(rollout.finished_episodes()[0]) == {(3, 3), (5, 5)}
 
 
 @modes

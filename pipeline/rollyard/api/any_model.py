@@ -9,7 +9,7 @@ from rollyard.config.loading import resolve
 from rollyard.config.rewards import anchored_model, could_be_on_the_hub
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
 
 _NEW_TOKENS = 512  # where no experiment says how many

@@ -6,7 +6,7 @@ from typing import Any
 from rollyard.config.layers import Layer, keyword_layer
 from rollyard.config.loading import REFERENCES
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 
 _SECTIONS = "", "policy", "evaluation", "objective", "agents", "agents.fixed", "reward"
 _NAMING_CODE = (

@@ -14,7 +14,7 @@ from rollyard.config.places import is_address
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.core.scores import Score
 from rollyard.reports import wording
 from rollyard.reports.comparison import Comparison, Estimate, compare_scores, estimate

@@ -14,7 +14,7 @@ from rollyard.api.stored_policy import StoredPolicy, stored_policy
 from rollyard.config.agents import AgentSettings
 from rollyard.config.changes import changed
 from rollyard.config.layers import Layer, file_layer, keyword_layer, overlay
-from rollyard.config.loading import FORMAT_1_DEFAULTS, resolve
+from rollyard.config.loading import resolve
 from rollyard.config.places import (
     anchored_reference,
     is_address,
@@ -23,7 +23,8 @@ from rollyard.config.places import (
 from rollyard.config.schema import Experiment, MetaSettings
 from rollyard.config.secrets import HIDDEN, known_secrets, scrub
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy, Task
+from rollyard.core.interfaces import Task
+from rollyard.core.policy import Policy
 from rollyard.core.scores import Score
 from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
@@ -32,6 +33,7 @@ from rollyard.launch.trust import is_trusting, require_own_inputs
 from rollyard.policy.loading import StartingPolicy, is_compact, stored_spaces
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
+from rollyard.storage import migrations
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
 from rollyard.tasks.env_task import EnvTask
@@ -300,7 +302,7 @@ def load_starting_policy(run: Location, trust_remote_code: bool) -> tuple[Starti
 def _kept_normalizers(policy_dir: Path) -> bool:
     if not (file := policy_dir / EXPERIMENT_FILE).is_file():
         return False
-    return bool((FORMAT_1_DEFAULTS | file_layer(file).values)["keep_normalizers"])
+    return bool(migrations.stored_settings(file_layer(file).values)["keep_normalizers"])
 
 
 def _say_what_has_changed(run: RunFolder, project: Path) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from rollyard.config.agents import AgentSettings
 from rollyard.config.layers import Layer, keyword_layer
-from rollyard.config.loading import FORMAT_1_DEFAULTS, earlier_params_of_model, resolve
+from rollyard.config.loading import resolve
 from rollyard.config.places import Moves, default_storage, is_address, starting_from
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.core.scratch import Scratch
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.launch.trust import require_own_policy, require_own_settings
@@ -88,16 +88,12 @@ class StoredPolicy:
             )
         if not file.is_file():
             raise InputError(f"Nothing in {self.folder} says which env to use. Name it with --env.")
-        resolved = resolve(file, overrides)
+        resolved = resolve(file, overrides, is_stored=True)
         if _is_in_mlflow(self.named) and resolved.experiment.tracking_uri is None:
             store = sqlite_file(tracking_address(None, default_storage()))
             if store is not None:  # it lies in the storage
                 moves = Moves.of_storage(resolved.experiment.storage, store.parent)
         values = moves.settings(resolved.experiment.model_dump())
-        values |= {k: v for k, v in FORMAT_1_DEFAULTS.items() if k not in resolved.layers[0].values}
-        asked = overrides.values.get("params", {})
-        earlier = earlier_params_of_model(resolved.layers[0].values)
-        values["params"] |= {name: value for name, value in earlier.items() if name not in asked}
         return Experiment.model_validate(values), project
 
 

@@ -22,7 +22,7 @@ from rollyard.core.errors import InputError, require_supported_platform
 
 if TYPE_CHECKING:
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
-    from rollyard.core.interfaces import Policy
+    from rollyard.core.policy import Policy
     from rollyard.policy.loading import StartingPolicy
     from rollyard.storage.run_folder import RunFolder
 

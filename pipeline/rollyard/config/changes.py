@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from rollyard.config.explanations import explain
 from rollyard.config.layers import Layer
+from rollyard.config.registry import algorithms_with_param
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.core.registry import algorithms_with_param
 
 # Dotted keys and their values.
 Settings = dict[str, Any]
@@ -27,8 +27,8 @@ def can_change_in_training(experiment: Experiment, key: str) -> bool:
 def live_keys_text(experiment: Experiment) -> str:
     """The keys that can change during training, for an error."""
     params = [name for name in experiment.spec.live_params if name in dict(experiment.params)]
-    of_env = ["env_config.NAME"] if experiment.model is None else []
-    return ", ".join([*of_env, *(f"params.{name}" for name in params)])
+    env_keys = ["env_config.NAME"] if "env_config" in experiment.spec.uses else []
+    return ", ".join([*env_keys, *(f"params.{name}" for name in params)])
 
 
 def setting_of(experiment: Experiment, key: str) -> Any:
@@ -72,7 +72,7 @@ def searched(experiment: Experiment, settings: Mapping[str, Any], source: str) -
 def has_key(experiment: Experiment, algorithm: str, key: str) -> bool:
     """Whether it would have the key with that algorithm in place of its own."""
     section, _, rest = key.partition(".")
-    owners = algorithms_with_param(rest.partition(".")[0], experiment.model is not None)
+    owners = algorithms_with_param(rest.partition(".")[0], experiment.spec.task)
     return section != "params" or algorithm in owners
 
 
@@ -88,12 +88,12 @@ def scheduled_settings(experiment: Experiment, env_steps: int) -> Settings:
 
 def training_settings(experiment: Experiment, env_steps: int, stage: int) -> Settings:
     """What that stage of the curriculum changes, and on top of it the schedule."""
-    of_stage = {}
+    stage_settings = {}
     if experiment.curriculum:
-        of_stage["env_config"] = experiment.with_env_changes(
+        stage_settings["env_config"] = experiment.with_env_changes(
             experiment.curriculum[stage].env_config
         )
-    return of_stage | scheduled_settings(experiment, env_steps)
+    return stage_settings | scheduled_settings(experiment, env_steps)
 
 
 def check_schedule(experiment: Experiment, source: str) -> None:

@@ -10,11 +10,12 @@ from pydantic_core import ErrorDetails
 from rollyard.config.agents import AgentSettings
 from rollyard.config.fields import ConflictError, MissingEnvError
 from rollyard.config.layers import Layer, algorithm_in, merge
+from rollyard.config.registry import algorithms_with_param, spec_for
 from rollyard.config.rewards import Reward
 from rollyard.config.schema import Experiment, MetaSettings, Search
 from rollyard.config.secrets import is_secret, scrub
+from rollyard.config.spec import AlgorithmSpec
 from rollyard.core.errors import did_you_mean
-from rollyard.core.registry import algorithms_with_param, spec_for
 
 # What RLlib, Stable-Baselines3 and CleanRL call the same things.
 _OTHER_NAMES = {
@@ -84,9 +85,9 @@ _EXPECTED = {
 }
 
 
-def setting_keys(algorithm: str = "ppo", has_model: bool = False) -> Iterator[str]:
+def setting_keys(spec: AlgorithmSpec) -> Iterator[str]:
     """Every dotted key of the experiment file, sections included."""
-    params = spec_for(algorithm, {}, has_model=has_model).params
+    params = spec.params
     sections = {"params": params, "search": Search, "agents": AgentSettings, "meta": MetaSettings}
     for name, field in Experiment.model_fields.items():
         yield name
@@ -116,7 +117,7 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer], asked: Mapping[str,
         return f"{where}: {' and '.join(conflict.keys)}: {conflict}"
     where = place_of(path, layers) or layers[0].source
     if detail["type"] in ("extra_forbidden", "invalid_key"):
-        fix = suggestion(path, algorithm_in(asked), asked.get("model") is not None)
+        fix = suggestion(path, spec_for(algorithm_in(asked), asked))
         return f"{where}: unknown key {key}. {fix}"
     if isinstance(conflict, MissingEnvError):
         return f"{layers[0].source}: env is missing. Add a line such as `env: CartPole-v1`."
@@ -139,21 +140,19 @@ def place_of(path: tuple[str, ...], layers: Sequence[Layer]) -> str | None:
     return next(filter(None, (layer.locate(path) for layer in reversed(layers))), None)
 
 
-def suggestion(path: tuple[str, ...], algorithm: str, has_model: bool = False) -> str:
-    keys = list(setting_keys(algorithm, has_model))
+def suggestion(path: tuple[str, ...], spec: AlgorithmSpec) -> str:
+    keys = list(setting_keys(spec))
     if path[0] == "reward":
         return f"The keys of a reward are {', '.join(Reward.model_fields)}."
-    if ".".join(path) in keys and len(path) > 1 and path[0] == "params":
-        return f"RLlib's {algorithm} lacks it. Set params.engine to auto, without params.rllib."
     if ".".join(path) in keys:
         section, _, name = ".".join(path).partition(".")
         return f"In a file, write `{name}:` on an indented line under `{section}:`."
     section = ".".join(path[:-1])
     spellings = [(key, key.rpartition(".")[2]) for key in keys]
     spellings += [(key, other) for key in keys for other in _OTHER_NAMES.get(key, ())]
-    if section == "params" and (owners := algorithms_with_param(path[-1], has_model)):
-        own = ", ".join(spec_for(algorithm, {}, has_model=has_model).params.model_fields)
-        return f"It is for {', '.join(owners)}. The params of {algorithm} are {own}."
+    if section == "params" and (owners := algorithms_with_param(path[-1], spec.task)):
+        own = ", ".join(spec.params.model_fields)
+        return f"It is for {', '.join(owners)}. The params of {spec.name} are {own}."
 
     def likeness(spelling: tuple[str, str]) -> float:
         key, name = spelling

@@ -10,15 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.config import yaml_text
-from rollyard.config.agents import packaged_game
+from rollyard.config.registry import ALGORITHMS, spec_for
 from rollyard.config.rewards import names_another_kind
 from rollyard.config.yaml_text import KeyPath
 from rollyard.core.errors import InputError
-from rollyard.core.registry import ALGORITHMS, rllib_version, spec_for
 
 # No default or preset sets these, so a null for one can only mean "without it".
-# Gradients must reach back from one episode to the ones before.
-_FOR_META = {"policy": {"memory": "gru"}, "params": {"sequence_steps": 128}}
 _CLEARED_BY_NULL = (
     ("objective", "subject_to"),
     ("objective",),
@@ -75,22 +72,10 @@ def algorithm_in(asked: Mapping[str, Any]) -> str:
 
 def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
     """What lies under the `asked` settings: their algorithm's defaults, and any preset."""
-    name, layers = algorithm_in(asked), []
-    if rllib_version(name) and _searches_rllib(asked):
-        layers.append(Layer("search.space", {"params": {"engine": "rllib"}}))
-    if asked.get("model") is not None:
-        return [Layer("defaults", spec_for(name, {}, has_model=True).defaults)]
-    has_agents = asked.get("agents") is not None or bool(
-        packaged_game(str(asked.get("env")))
-        or _section(asked, ["evaluation"]).get("opponent")
-        or ALGORITHMS[name].takes_agents
-    )
-    if has_agents:
-        layers.append(Layer("defaults", {"agents": {}}))
-    spec = spec_for(name, merge([*layers, Layer("", dict(asked))]).get("params"), has_agents)
-    layers.append(Layer("defaults", spec.defaults))
-    if asked.get("meta") is not None and "meta" in spec.uses:
-        layers.append(Layer("meta", _FOR_META))
+    name, tasks = algorithm_in(asked), ALGORITHMS.tasks
+    layers = [Layer("defaults", task.implied_settings(asked, ALGORITHMS[name])) for task in tasks]
+    spec = spec_for(name, merge([*layers, Layer("", dict(asked))]))
+    layers += [Layer("defaults", spec.defaults), Layer("defaults", spec.task.defaults(asked, spec))]
     if str(asked.get("preset", "auto")).lower() == "auto":
         layers.append(_preset_layer(asked, spec.presets))
     runners, fields = _section(asked, ["resources"]).get("env_runners"), spec.params.model_fields
@@ -99,12 +84,6 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
         if usual < runners:
             layers.append(Layer("resources.env_runners", {"params": {"num_envs": runners}}))
     return layers
-
-
-def _searches_rllib(asked: Mapping[str, Any]) -> bool:
-    space = _section(asked, ["search", "space"])
-    keys = [*map(str, space), *(f"params.{key}" for key in _section(space, ["params"]))]
-    return any(key.startswith("params.rllib") for key in keys)
 
 
 def _preset_layer(asked: Mapping[str, Any], path: Path | None) -> Layer:

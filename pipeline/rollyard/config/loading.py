@@ -32,14 +32,12 @@ from rollyard.config.places import (
     split_file_reference,
     storage_around,
 )
+from rollyard.config.registry import ALGORITHMS
 from rollyard.config.rewards import anchored_model, anchored_rewards, is_template_text
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
-from rollyard.core.registry import ALGORITHMS
-
-# What a stored experiment of release 0.1.0, which had no such keys, was run with.
-FORMAT_1_DEFAULTS = {"keep_normalizers": True}
+from rollyard.storage import migrations
 
 _MAPPINGS = (
     *("tags", "env_config", "stop", "objective", "params", "schedule", "policy", "evaluation"),
@@ -57,9 +55,16 @@ class Resolved:
     layers: list[Layer] = field(compare=False)  # for errors to say where a key was set
 
 
-def resolve(experiment: str | os.PathLike[str], overrides: Layer | None = None) -> Resolved:
-    """Stack defaults, the preset, the file (or env name) and `overrides`, and check the result."""
+def resolve(
+    experiment: str | os.PathLike[str], overrides: Layer | None = None, is_stored: bool = False
+) -> Resolved:
+    """Stack defaults, the preset, the file (or env name) and `overrides`, and check the result.
+
+    The file of a run that `is_stored` keeps the defaults of its own release.
+    """
     layers = [_first_layer(os.fspath(experiment), {} if overrides is None else overrides.values)]
+    if is_stored:
+        layers[0] = replace(layers[0], values=migrations.stored_settings(layers[0].values))
     if overrides is not None:
         layers.append(_anchored(overrides, Path.cwd(), bool(layers[0].values.get("model"))))
     defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
@@ -77,28 +82,10 @@ def to_yaml(experiment: Experiment) -> str:
 def from_yaml(text: str | bytes, source: str) -> Experiment:
     """Settings that are already resolved, as `to_yaml` wrote them."""
     layer = text_layer(text, source)
-    values: dict[str, Any] = FORMAT_1_DEFAULTS | layer.values
-    # What release 0.2.0, which had no such keys, trained and scored with.
-    if isinstance(agents := values.get("agents"), dict):
-        values["agents"] = {"identity": False} | agents
-    if values.get("algorithm") == "alphazero" and isinstance(params := values.get("params"), dict):
-        values["params"] = {"play_with_env": True} | params
-    if earlier := earlier_params_of_model(values):
-        values["params"] |= earlier
     try:
-        return Experiment.model_validate(values)
+        return Experiment.model_validate(migrations.stored_settings(layer.values))
     except ValidationError as error:
         raise InputError(explain(error, [layer])) from None
-
-
-def earlier_params_of_model(stored: dict[str, Any]) -> dict[str, Any]:
-    """What a language run of release 0.2.0, which had no such keys, was trained with."""
-    if not (stored.get("model") and isinstance(params := stored.get("params"), dict)):
-        return {}
-    earlier: dict[str, Any] = {"lora_modules": ["all-linear"], "layouts": "trl"}
-    if stored.get("algorithm") == "sft":
-        earlier["loss_on"] = "completion"
-    return {name: value for name, value in earlier.items() if name not in params}
 
 
 def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
@@ -107,12 +94,14 @@ def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
     named_like_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
     if named_like_yaml or (os.path.isfile(path) and not split_file_reference(argument)):  # noqa: PTH113
         layer = file_layer(path)
+        values, notices = migrations.without_deleted_settings(layer.values)
+        layer = replace(layer, values=values, notices=notices)
         if (path.parent / "run.json").is_file():  # a run's own file, whose paths are absolute
             moves = Moves.of_storage(layer.values.get("storage"), storage_around(path.parent))
             layer = replace(layer, values=moves.settings(layer.values))
         return _anchored(layer, path.parent, bool(overrides.get("model")))
-    is_model = "reward" in overrides or ALGORITHMS[algorithm_in(overrides)].takes_model
-    key = "model" if is_model and "model" not in overrides else "env"
+    key = "model" if "reward" in overrides else ALGORITHMS[algorithm_in(overrides)].task.subject
+    key = "env" if "model" in overrides else key
     if key == "env" and "/" in argument and [*path.glob("run.json"), *path.glob("*/run.json")]:
         raise InputError(
             f"{argument} is a stored run. Go on with it by `rollyard resume`, or train anew from "

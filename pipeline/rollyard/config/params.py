@@ -27,6 +27,7 @@ FULL_WEIGHT_LR = 2e-5
 
 EnvCount = Annotated[Count, Field(le=65_536)]
 ActionNoise = Annotated[Literal["white", "pink"], AnyCase]
+Engine = Annotated[Literal["auto", "torch", "compiled"], AnyCase]
 Epochs = Annotated[Count, Field(le=1000)]
 # The usual values of the params that many algorithms have, for `AlgorithmSpec.search`.
 GAMMAS = {"gamma": (0.9, 0.95, 0.98, 0.99, 0.995, 0.999)}
@@ -128,6 +129,12 @@ class SamplingParams(RolloutParams):
     exploration: Annotated[Literal["none", "rnd", "count", "icm"], AnyCase, OrNone] = "none"
     exploration_coef: NotNegative = 1.0
     action_noise: ActionNoise = "white"
+    engine: Engine = "auto"
+
+    @property
+    def keeps_infos(self) -> bool:
+        """Whether a rollout needs each step's `info`, and every episode's last observation."""
+        return False
 
 
 class ModelParams(Params):

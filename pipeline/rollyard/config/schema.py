@@ -17,9 +17,10 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from rollyard.config.agents import AgentSettings, is_rule, is_run
-from rollyard.config.conflicts import check_conflicts
+from rollyard.config.conflicts import require_use_for_each_setting
 from rollyard.config.fields import (
     AnyCase,
+    ConflictError,
     Convolution,
     Count,
     Keywords,
@@ -39,13 +40,11 @@ from rollyard.config.fields import (
 from rollyard.config.goals import Objective, Stage, StopSettings
 from rollyard.config.layers import overlay
 from rollyard.config.params import EnvParams, Params
+from rollyard.config.registry import ALGORITHMS, spec_for, task_for
 from rollyard.config.rewards import Rewards, is_folder
+from rollyard.config.spec import AlgorithmSpec
 from rollyard.config.tags import Tags
-from rollyard.core.interfaces import AlgorithmSpec, Task
-from rollyard.core.registry import (
-    ALGORITHMS,
-    spec_for,
-)
+from rollyard.core.interfaces import Task
 
 MAX_TRIALS, MAX_SEEDS = 10_000, 1000
 
@@ -288,15 +287,14 @@ class Experiment(Section):
 
     @property
     def spec(self) -> AlgorithmSpec:
-        has_agents, has_model = self.agents is not None, self.model is not None
-        return spec_for(self.algorithm, vars(self.params), has_agents, has_model)
+        return spec_for(self.algorithm, vars(self))
 
     @property
     def num_envs(self) -> int:
         """How many copies of the env train, if there is one."""
         return self.params.num_envs if isinstance(self.params, EnvParams) else 1
 
-    def task(self, factory: Any = None) -> Task:
+    def task(self, factory: Any = None) -> "Task[Experiment]":
         """`factory` stands in for an env that the experiment cannot name."""
         return self.spec.build_task(self, factory)
 
@@ -305,12 +303,26 @@ class Experiment(Section):
     def _params_of_the_algorithm(cls, given: Any, info: ValidationInfo) -> Params:
         if "algorithm" not in info.data:  # that is then the one thing to report
             return Params()
-        values = vars(given) if isinstance(given, Params) else given
-        has_agents, has_model = (info.data.get(key) is not None for key in ("agents", "model"))
-        spec = spec_for(info.data["algorithm"], values, has_agents, has_model)
+        spec = spec_for(info.data["algorithm"], info.data)
         return spec.params.model_validate(given)
 
     @model_validator(mode="after")
     def _has_no_conflicts(self) -> Self:
-        check_conflicts(self)
+        spec = self.spec
+        task_for(self.algorithm, vars(self)).check_choice(self)
+        if self.evaluation.actions == "sampled" and not spec.can_sample:
+            raise ConflictError(
+                ["algorithm", "evaluation.actions"],
+                f"{self.algorithm} learns no distribution to sample. Use auto.",
+            )
+        require_use_for_each_setting(self, spec)
+        spec.check_settings(self)
+        spec.task.check_settings(self)
+        if self.resources.learners > 1 and 0 < self.resources.gpus < 1:
+            raise ConflictError(
+                ["resources.gpus", "resources.learners"],
+                "each of several learners needs a card of its own. Set gpus to 1 or 0.",
+            )
+        if "://" in self.storage and not self.storage.startswith(("s3://", "gs://")):
+            raise ConflictError(["storage"], "this must be a folder, or start with s3:// or gs://.")
         return self

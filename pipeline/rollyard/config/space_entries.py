@@ -12,10 +12,10 @@ from rollyard.config.explanations import explain, place_of, setting_keys, sugges
 from rollyard.config.fields import ConflictError, unquoted
 from rollyard.config.layers import Layer, algorithm_in, merge
 from rollyard.config.places import anchored_reference
+from rollyard.config.registry import ALGORITHMS, spec_for
 from rollyard.config.schema import Experiment
 from rollyard.config.space import RANGES, Dimension, is_number
 from rollyard.core.errors import InputError
-from rollyard.core.registry import ALGORITHMS
 
 _KINDS = (*RANGES, "choice")
 # What Tune and Optuna call them.
@@ -80,8 +80,8 @@ def _leaves(given: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[tupl
 
 
 def _check_key(key: str, where: str, experiment: Experiment, algorithm: str) -> None:
-    has_model = experiment.model is not None
-    names, known = key.split("."), list(setting_keys(algorithm, has_model))
+    spec = spec_for(algorithm, vars(experiment))
+    names, known = key.split("."), list(setting_keys(spec))
     is_free = key.startswith(_FREE) and all(names) and has_key(experiment, algorithm, key)
     if is_free or key == "algorithm" or (key in known and names[0] in _SECTIONS and len(names) > 1):
         return
@@ -90,7 +90,7 @@ def _check_key(key: str, where: str, experiment: Experiment, algorithm: str) -> 
             f"{where}: only keys under {', '.join(_SECTIONS)} can be searched, and algorithm. The "
             "others decide how trials are run and scored, and must be the same for all."
         )
-    raise InputError(f"{where}: unknown key. {suggestion(tuple(names), algorithm, has_model)}")
+    raise InputError(f"{where}: unknown key. {suggestion(tuple(names), spec)}")
 
 
 def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:

@@ -1,108 +1,36 @@
-"""The five interfaces through which a kind of RL joins the pipeline.
+"""The interfaces that a kind of RL implements, beside `AlgorithmSpec` and `Policy`.
 
-Launching, searching, tracking and reporting know only these. docs/architecture.md shows how to
-add an algorithm with them.
+Launching, searching, tracking and reporting know only these.
 """
 
 from __future__ import annotations
 
 import abc
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, Generic
 
 from rollyard.core.errors import InputError
-from rollyard.core.records import Checked, Evaluation, Plan, Progress
+from rollyard.core.policy import Policy
+from rollyard.core.records import Checked, Evaluation, Event, Plan, Progress, Settings
 from rollyard.core.scores import Score
 
-if TYPE_CHECKING:
-    from rollyard.config.params import Params
-    from rollyard.config.schema import Experiment
-    from rollyard.environment.checks.survey import Survey
-    from rollyard.storage.journal import Event
 
-
-@dataclass(frozen=True, kw_only=True)
-class AlgorithmSpec(abc.ABC):
-    """What an algorithm takes, and how to build it. Its module imports nothing heavy.
-
-    Attributes:
-        params: the model of the experiment's `params`, with their defaults.
-        uses: the `OPTIONAL_SETTINGS` that it reads. An experiment that sets another is refused.
-        defaults: for keys outside `params`, where they differ from the experiment's own.
-        presets: a YAML file of settings for known envs, by algorithm and pattern of the env's id.
-        search: the usual values of the params that matter most, beside the learning rate.
-        live_params: the params that may change in training. The others shape the checkpoint.
-        can_sample: whether its policy has a distribution to sample actions from.
-        measure: what its score is. Scores of different measures are never compared.
-    """
-
-    name: str
-    params: type[Params]
-    uses: frozenset[str] = frozenset()
-    defaults: dict[str, Any] = field(default_factory=dict)
-    presets: Path | None = None
-    search: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    live_params: tuple[str, ...] = ()
-    can_sample: bool = True
-    measure: str = "return"
-
-    # What the progress display calls `train/return_mean`.
-    return_label: ClassVar[str] = "return"
-    largest_lr: ClassVar[float] = float("inf")
-    takes_agents: ClassVar[bool] = False  # whether its env has several agents
-    takes_model: ClassVar[bool] = False  # whether it trains a language model, and has no env
-
-    @abc.abstractmethod
-    def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
-        """`factory` stands in for an env that the experiment cannot name."""
-
-    @abc.abstractmethod
-    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        """An RLlib Algorithm needs `tune_storage`, or it makes a folder under the user's home."""
-
-    def needs_ray(self, experiment: Experiment) -> bool:
-        """Whether its trainer uses Ray. A single local run that does not starts none."""
-        return False
-
-    def check_settings(self, experiment: Experiment) -> None:
-        """Raise a `ConflictError` for settings that this algorithm cannot run together."""
-
-    def notices(self, experiment: Experiment) -> list[str]:
-        """Remarks on settings that are valid but will not do what the user expects."""
-        return []
-
-    def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:
-        """`search`, with any values that depend on the starting `params`."""
-        return self.search
-
-    def settings_to_start_from(self, policy: Policy, experiment: Experiment) -> dict[str, Any]:
-        """The settings, as dotted keys, that are fixed by the policy given as `init_from`."""
-        return {}
-
-    def diagnose(self, events: list[Event], experiment: Experiment) -> list[str]:
-        """Explain from its learning curves why a run scored poorly."""
-        return []
-
-
-class Task(abc.ABC):
+class Task(abc.ABC, Generic[Settings]):
     """What is being learned: it checks the user's env or data, and scores policies on it.
 
     Making one opens nothing. A trial calls `open`, then `evaluate` at its milestones, and then
     `final_policy`, `close` and a score.
     """
 
-    def __init__(self, experiment: Experiment, factory: Any = None) -> None:
+    def __init__(self, experiment: Settings, factory: Any = None) -> None:
         self.experiment, self.factory = experiment, factory
 
-    def check(self, plan: Plan) -> Checked:
+    def check(self, plan: Plan) -> Checked[Settings]:
         """Try what training will do, before anything slow starts. Raises an `InputError`."""
         return Checked(self.experiment)
 
-    def survey(self) -> Survey | None:
-        """Inspect the env in depth. This is slow, so only `rollyard check` calls it."""
+    def survey(self) -> Any:
+        """Any `Survey` of the env. This is slow, so only `rollyard check` calls it."""
         return None
 
     def open(self) -> dict[str, str]:
@@ -191,42 +119,6 @@ class Trainer(abc.ABC):
 
     def close(self) -> None:
         """Release its envs and processes."""
-
-
-class Policy(abc.ABC):
-    """A trained policy on its own. How it acts depends on its kind."""
-
-    # Written as "kind" into policy.json, where `load_policy` finds the class by it.
-    kind: ClassVar[str]
-    algorithm: str
-    env_steps: int
-    sampled = False  # whether it samples its actions by default
-
-    @abc.abstractmethod
-    def act(self, observation: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def save(self, folder: str | os.PathLike[str]) -> None: ...
-
-    def save_compact(self, folder: Path) -> None:
-        """As for a checkpoint. It may leave out what the run can load again, such as a base model.
-
-        Its policy.json then says `"is_compact": true`, and a run that ends exports it in full.
-        """
-        self.save(folder)
-
-    @classmethod
-    @abc.abstractmethod
-    def load(cls, folder: Path) -> Self: ...
-
-    def with_sampling(self, sampled: bool | None) -> Self:
-        """The same policy, sampling its actions by default or not. None leaves it as it is."""
-        if sampled:
-            raise InputError(
-                f"sample: a policy of {self.algorithm} has no distribution to sample. Leave this "
-                "out."
-            )
-        return self
 
 
 class CheckpointStore(abc.ABC):

@@ -1,19 +1,16 @@
-"""The plain data that passes through the five interfaces."""
+"""The plain data that passes through the interfaces."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from rollyard.core.errors import InputError
+from rollyard.core.policy import Policy
+from rollyard.core.scores import Score
 
-if TYPE_CHECKING:
-    from rollyard.config.schema import Experiment
-    from rollyard.core.interfaces import Policy
-    from rollyard.core.scores import Score
-    from rollyard.storage.journal import Event
-    from rollyard.storage.provenance import Provenance
-
+Settings = TypeVar("Settings")  # an `Experiment`, which belongs to a higher layer
+Event = dict[str, Any]  # a line of the journal
 StoppedBy = Literal[
     "target_return", "stop.patience", "stop.minutes", "curriculum", "callback", "optimum"
 ]
@@ -41,14 +38,14 @@ class Plan:
 
 
 @dataclass
-class Checked:
+class Checked(Generic[Settings]):
     """What checking a task has found."""
 
-    experiment: Experiment  # with any settings that the check had to adjust
+    experiment: Settings  # with any settings that the check had to adjust
     notices: dict[str, str] = field(default_factory=dict)  # by subject
     env_processes: int = 1  # how many are worth starting on `Plan.idle_cores`
     imports_ray: bool = False  # whether the user's code does, and so may call it
-    provenance: Provenance | None = None
+    provenance: Any = None  # a `Provenance` of the files that it has used
     sources: dict[str, bytes] = field(default_factory=dict)  # the text of `provenance.code`
 
     def require_no_refusal(self, plan: Plan) -> None:
@@ -65,7 +62,7 @@ class Progress:
     metrics: dict[str, float]
     notices: dict[str, str] = field(default_factory=dict)  # by subject; each is shown once
     is_optimal: bool = False  # the policy is the exact optimum, so training ends here
-    samples: list[dict[str, Any]] = field(default_factory=list)  # what a language model wrote
+    samples: list[dict[str, Any]] = field(default_factory=list)  # what the policy wrote, if text
 
 
 @dataclass(frozen=True)

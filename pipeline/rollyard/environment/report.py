@@ -139,7 +139,7 @@ class RecentEpisodes:
     def __init__(
         self, count: int = 0, latest: Iterable[Episode] = (), window: int = _WINDOW
     ) -> None:
-        self.count, self.latest = count, deque(latest, window)
+        self.count, self.latest, self.window = count, deque(latest, window), window
 
     def extend(self, episodes: list[Episode]) -> None:
         self.count += len(episodes)

@@ -22,7 +22,7 @@ from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import ProcessLostError, RollyardError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.core.records import TrialReport, TrialRole
 from rollyard.core.scratch import Scratch
 from rollyard.launch import tune_adapters

@@ -1,7 +1,7 @@
 """Adam (Kingma and Ba, 2015) with gradient clipping, on a flat vector of weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
+from rollyard.core.errors import RunError
 from rollyard.kernels import kernel, specialize
 
 ADAM_BETA1 = 0.9
@@ -119,3 +120,11 @@ class CompiledAdam:
         self._adam.steps += 1
         norm: float = self._step(*self._arrays, lr, limit, self._adam.steps)
         return norm
+
+
+def require_finite(diagnostics: Iterable[float], env_steps: int) -> None:
+    if not all(map(math.isfinite, diagnostics)):
+        raise RunError(
+            f"Training diverged after {env_steps:,} steps: the loss is not finite. Lower "
+            "params.lr, and keep normalisation and params.max_grad_norm on."
+        )

@@ -20,6 +20,7 @@ from rollyard.nn.actor_critic import ActorCritic, AnyActorCritic
 from rollyard.nn.custom import RLModuleNetwork, is_rl_module
 from rollyard.nn.network import Network
 from rollyard.nn.sources import read_sources
+from rollyard.nn.value_heads import SCALAR, ValueHead
 from rollyard.seeds import Draws, Episodes, generator, global_generators_seeded
 
 AnyNetwork = TypeVar("AnyNetwork", bound=Network)
@@ -31,15 +32,22 @@ def build_network(
     settings: PolicySettings,
     seed: int,
     normalized: bool = True,
+    value_head: ValueHead = SCALAR,
 ) -> AnyActorCritic:
+    kind = actor_critic_kind(seed, value_head)
+    return build_as(kind, observation_space, action_space, settings, seed, normalized)
+
+
+def actor_critic_kind(seed: int, value_head: ValueHead = SCALAR) -> Callable[..., AnyActorCritic]:
+    """For `build_as`. A user's RLModule brings its own heads."""
+
     def actor_critic(*parts: Any) -> AnyActorCritic:
         if is_rl_module(parts[-1]):
             return RLModuleNetwork(*parts)
-        encoder, decoder, *_, custom = parts
         rng = generator(seed, Draws.WEIGHTS)
-        return ActorCritic(encoder, decoder, settings, normalized, custom, rng)
+        return ActorCritic(*parts, rng=rng, value_head=value_head)  # type: ignore[misc]
 
-    return build_as(actor_critic, observation_space, action_space, settings, seed, normalized)
+    return actor_critic
 
 
 def build_as(
@@ -50,7 +58,7 @@ def build_as(
     seed: int,
     normalized: bool,
 ) -> AnyNetwork:
-    """`kind` takes the arguments of a `TrunkNetwork`.
+    """`kind` takes the arguments of an `EncoderNetwork`.
 
     The same seed gives the same weights, and torch's global generator is left as it was.
     """

@@ -1,4 +1,4 @@
-"""A user's own network: a torch module as the trunk, or an RLModule as the whole.
+"""A user's own network: a torch module as the encoder, or an RLModule as the whole.
 
 An RLModule is called by its methods alone, without Ray.
 """
@@ -118,6 +118,9 @@ class RLModuleNetwork(Network):
         known = {"embeddings": embedding[EMBEDDINGS]} if EMBEDDINGS in embedding else {}
         values: Tensor = self.custom.compute_values({OBS: embedding[OBS]}, **known)
         return values.reshape(-1) + self.value_shift
+
+    def value_outputs(self, embedding: Any) -> Tensor:
+        return self.value(embedding)[:, None]
 
     @torch.no_grad()
     def action_std(self, inputs: Inputs) -> float:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rollyard.environment.spaces.inputs import OBSERVATION_CLIP, Inputs
 from rollyard.nn.distribution import ActionDistribution
+from rollyard.nn.value_heads import SCALAR, ValueHead
 
 if TYPE_CHECKING:
     from rollyard.config.schema import PolicySettings
@@ -77,6 +78,7 @@ class Network(nn.Module, abc.ABC):
     pixel_mean: Tensor
     pixel_std: Tensor
     head = "distribution"  # as in `ExportedNetwork`
+    value_head: ValueHead = SCALAR  # of its critics
     memory_width = 0
     seed = 0  # the seed that the network was built with
     sources: Sources | None = None  # of a custom network
@@ -115,7 +117,9 @@ class Network(nn.Module, abc.ABC):
 
     @property
     def is_plain_mlp(self) -> bool:
-        return not (self.settings.needs_torch or self.encoder.images)
+        """Whether the compiled engine can train it."""
+        needs_torch = self.settings.needs_torch or self.encoder.images
+        return self.value_head.has_compiled_twin and not needs_torch
 
     def distribution(self, embedding: Any, masks: Tensor) -> ActionDistribution:
         return ActionDistribution(*self.outputs(embedding), self._choices, masks)

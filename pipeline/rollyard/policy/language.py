@@ -15,8 +15,8 @@ import torch
 
 from rollyard.core.conversation import Conversation, Message, Text
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
 from rollyard.core.messages import read_text, read_tools
+from rollyard.core.policy import Policy
 from rollyard.nn.language import saving
 from rollyard.nn.language.adapter import Adapter
 from rollyard.nn.language.loading import CPU, Purpose, Source, fingerprint

@@ -1,30 +1,36 @@
 """Opening a policy's folder, whatever kind of policy it holds."""
 
 import json
+import pkgutil
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
 
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
-from rollyard.core.registry import policy_class
+from rollyard.core.policy import Policy
+from rollyard.storage import migrations
 
 DESCRIPTION_FILE = "policy.json"
+# By name, so that opening a policy imports only what its own kind needs.
+_KINDS = {
+    "single_agent": "rollyard.policy.policy:SingleAgentPolicy",
+    "options": "rollyard.policy.options:OptionsPolicy",
+    "multi_agent": "rollyard.policy.team:Team",
+    "language": "rollyard.policy.language:LanguagePolicy",
+}
 
 
 def read_policy(folder: Path) -> Policy:
     try:
-        # The policies of release 0.1.0 name no kind.
-        kind = dict(json.loads((folder / DESCRIPTION_FILE).read_bytes())).get(
-            "kind", "single_agent"
-        )
-        if (found := policy_class(kind)) is None:
+        kind = migrations.policy_kind(dict(json.loads((folder / DESCRIPTION_FILE).read_bytes())))
+        if (policy_class := _class_of(kind)) is None:
             raise InputError(
                 f"{folder} holds a policy of the kind {kind!r}, which is not known here. Upgrade "
                 "Rollyard, or install the package that trained it."
             )
-        return found.load(folder)
+        return policy_class.load(folder)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
@@ -63,3 +69,11 @@ class StartingPolicy(NamedTuple):
 
     policy: Policy
     spaces: list[dict[str, Any]]
+
+
+def _class_of(kind: str) -> type[Policy] | None:
+    if kind in _KINDS:
+        built_in: type[Policy] = pkgutil.resolve_name(_KINDS[kind])
+        return built_in
+    added = entry_points(group="rollyard.policies", name=kind)
+    return added[kind].load() if added else None

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollyard.config.schema import PolicySettings
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.environment.spaces.inputs import OBSERVATION_CLIP
 from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent

@@ -14,17 +14,18 @@ from rollyard.config.schema import PolicySettings
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.scaling import LOG_STD_RANGE
-from rollyard.nn.actor_critic import DenseLayers, TrunkNetwork
 from rollyard.nn.building import build_as, build_network
 from rollyard.nn.custom import example_inputs
+from rollyard.nn.encoder import EncoderNetwork
 from rollyard.nn.network import CRITIC, InputTensors, Network
 from rollyard.nn.sources import SourceImports
+from rollyard.nn.torso import DenseLayers
 from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.player import ExportedNetwork
 from rollyard.policy.policy import SingleAgentPolicy
 
 
-class _Distributional(TrunkNetwork):
+class _Distributional(EncoderNetwork):
     """Each action has a logit for each of the values `atoms`, and its score is their mean."""
 
     atoms: Tensor
@@ -125,7 +126,7 @@ class TorchNetwork:
 
 def varying_log_std(network: Network, embedding: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """The log standard deviations of a policy that computes them from its last hidden layer."""
-    assert isinstance(network, TrunkNetwork)
+    assert isinstance(network, EncoderNetwork)
     return (network.actor.last_hidden(embedding) @ weight.T + bias).clamp(*LOG_STD_RANGE)
 
 

@@ -1,6 +1,6 @@
-"""Rollyard's PPO as an RLlib algorithm, for use in any RLlib or Tune script."""
+"""All that is RLlib's: Rollyard's PPO for any RLlib or Tune script, and RLlib's own algorithms."""
 
-from rollyard.algorithms.ppo.rllib.algorithm import PPO
-from rollyard.algorithms.ppo.rllib.config import PPOConfig
+import lazy_loader
 
-__all__ = ["PPO", "PPOConfig"]
+# On first use, since finding the specs in `builtin` must not import RLlib.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, one_hot
 
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.distribution import ActionDistribution
 from rollyard.nn.network import Network, flattened
 from rollyard.nn.normalizers import RunningMoments
+from rollyard.nn.torso import DenseLayers
 from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
 

@@ -11,7 +11,7 @@ from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.compiled import CompiledBatch
 from rollyard.environment.spaces.inputs import History, Inputs
 from rollyard.kernels import kernel, specialize
-from rollyard.nn.network import Network
+from rollyard.nn.network import InputTensors, Network
 from rollyard.sampling.compiled_play import CompiledPlay
 from rollyard.sampling.noise import draw_noise, pink_noise, start_pink_noise
 from rollyard.sampling.rollout import Infos, Rollout
@@ -36,6 +36,9 @@ class Actor(Protocol):
 
         `inputs` may have fewer rows than it was made for. The values then start with theirs.
         """
+
+    def take_inputs_on_gpu(self, last: Inputs) -> InputTensors | None:
+        """The rows of a rollout that ends in `last`, if acting has left them on a GPU."""
 
 
 class Collector:
@@ -94,7 +97,7 @@ class Collector:
         """Continue the episodes in flight where the envs can; else start new ones."""
         self._started = state["envs"] is not None and self.envs.set_state(state["envs"])
         if self._started:
-            self._sums[:], self._pink = state["sums"], copy.copy(state.get("pink"))
+            self._sums[:], self._pink = state["sums"], copy.copy(state["pink"])
             self.inputs.put(slice(None), state["history"])
 
     def _noise(self, rng: np.random.Generator, steps: int, is_pink: bool) -> np.ndarray:

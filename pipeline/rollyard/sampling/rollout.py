@@ -71,7 +71,7 @@ class Rollout(NamedTuple):
         ordered = np.ascontiguousarray
         return Rollout._make([inputs.map(ordered), *map(ordered, dense), finals.map(ordered)])
 
-    def of_envs(self, envs: range) -> "Rollout":
+    def only_envs(self, envs: range) -> "Rollout":
         if len(envs) == self.real.shape[1]:
             return self
         columns, owners = slice(envs.start, envs.stop), self.truncated.nonzero()[1]
@@ -105,10 +105,11 @@ class Rollout(NamedTuple):
         ended: np.ndarray = self.truncated | self.terminated
         return ended
 
-    def finished_episodes(self) -> list[tuple[float, int]]:
-        """The return and the length of each, in the order that they ended."""
-        ended = self.terminated | self.truncated
-        return list(zip(self.returns[ended].tolist(), self.lengths[ended].tolist(), strict=True))
+    def finished_episodes(self) -> tuple[list[tuple[float, int]], list[int]]:
+        """The return and the length of each, in the order that they ended, and those times."""
+        ended = (self.terminated | self.truncated).nonzero()
+        episodes = zip(self.returns[ended].tolist(), self.lengths[ended].tolist(), strict=True)
+        return list(episodes), ended[0].tolist()
 
 
 def _joined(parts: Sequence[Inputs], axis: int) -> Inputs:

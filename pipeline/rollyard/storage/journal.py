@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.config.secrets import scrub
-
-Event = dict[str, Any]
+from rollyard.core.records import Event
 
 FINISHED, FAILED, KILLED = "FINISHED", "FAILED", "KILLED"
 

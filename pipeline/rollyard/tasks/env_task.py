@@ -4,7 +4,8 @@ import abc
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollyard.core.interfaces import Policy, Task
+from rollyard.core.interfaces import Task
+from rollyard.core.policy import Policy
 from rollyard.core.scores import Score
 from rollyard.policy.rules import Rule
 

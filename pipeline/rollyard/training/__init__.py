@@ -1,1 +1,1 @@
-"""One trial: its loop of training, evaluating and saving, and its record."""
+"""One trial: the loop that samples and learns, its processes, checkpoints and record."""

@@ -12,6 +12,7 @@ from rollyard.core.errors import RunError, Stop, user_traceback
 from rollyard.core.pickles import require_nested
 from rollyard.environment.loading.references import make_callback
 from rollyard.seeds import Episodes, global_generators_seeded
+from rollyard.storage import migrations
 
 _FILE = "callbacks.pkl"
 
@@ -53,7 +54,7 @@ class Callbacks:
         for (_, callback), state in zip(self._made, states, strict=False):
             for name, pickled in state.items():
                 try:
-                    setattr(callback, name, cloudpickle.loads(require_nested(pickled)))
+                    setattr(callback, name, migrations.unpickle(require_nested(pickled)))
                 except Exception:  # its class may have been edited since
                     self._notify(f"{type(callback).__name__}.{name} was not restored.")
 

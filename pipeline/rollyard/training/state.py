@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError
 from rollyard.core.records import Evaluation, StoppedBy
 from rollyard.policy.loading import read_policy
+from rollyard.storage import migrations
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # In a checkpoint, beside the trainer's own files.
 STATE_FILE, _SELECTION_FILE, _BEST_POLICY = "progress.json", "selection.json", "policy"
 
@@ -40,14 +40,17 @@ class TrialState:
     below_peak: float = 0.0  # `best` may score less than the highest so far, within its margin
     evaluation_cost: int = 0
 
-    def consider(self, found: Evaluation, is_optimal: bool = False) -> None:
+    def consider(self, evaluation: Evaluation, is_optimal: bool = False) -> None:
         """Keep the evaluated policy if it is the best so far, or is known to be optimal."""
-        self.evaluation_cost += found.cost
+        self.evaluation_cost += evaluation.cost
         peak = -math.inf if self.best is None else self.best.merit + self.below_peak
-        is_gain = self.best is None or found.merit > peak
+        is_gain = self.best is None or evaluation.merit > peak
         self.evaluations_without_gain = 0 if is_gain else self.evaluations_without_gain + 1
-        if is_optimal or self.best is None or found.merit + found.margin >= peak:
-            self.best, self.below_peak = found, 0.0 if is_optimal else max(0.0, peak - found.merit)
+        if is_optimal or self.best is None or evaluation.merit + evaluation.margin >= peak:
+            self.best, self.below_peak = (
+                evaluation,
+                0.0 if is_optimal else max(0.0, peak - evaluation.merit),
+            )
 
     def reason_to_stop(self, experiment: Experiment, latest: Evaluation) -> StoppedBy | None:
         target, patience = experiment.target_return, experiment.stop.patience
@@ -61,12 +64,9 @@ class TrialState:
 
     def go_on_if_extended(self, experiment: Experiment) -> None:
         """A trial whose limits have changed since its checkpoint trains up to the new ones."""
-        if self.limits is None:  # release 0.1.0 did not save them
-            target, best = experiment.target_return, self.best
-            has_target = target is not None and best is not None and best.return_mean >= target
-            is_extended = not has_target
-        else:
-            is_extended = self.limits != _limits_of(experiment)
+        target, best, limits = experiment.target_return, self.best, _limits_of(experiment)
+        has_target = target is not None and best is not None and best.return_mean >= target
+        is_extended = migrations.saved_limits(self.limits, limits, has_target) != limits
         if is_extended and self.trained and self.env_steps < experiment.steps:
             self.trained, self.stopped_by, self.evaluations_without_gain = False, None, 0
         elif self.env_steps >= experiment.steps and self.best is not None:
@@ -88,8 +88,7 @@ class TrialState:
     @classmethod
     def load(cls, folder: Path) -> "TrialState":
         fields = json.loads((folder / STATE_FILE).read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
+        migrations.require_known_version(fields["format_version"], FORMAT_VERSION, "The checkpoint")
         selection = json.loads((folder / _SELECTION_FILE).read_bytes())
         state = cls(**fields, evaluation_cost=selection["steps_spent"])
         state.below_peak = selection.get("below_peak", 0.0)

@@ -9,7 +9,8 @@ from typing import Any
 from rollyard.config.changes import changed, training_settings
 from rollyard.config.schema import Experiment
 from rollyard.config.space import Point
-from rollyard.core.interfaces import CheckpointStore, Policy, Trainer
+from rollyard.core.interfaces import CheckpointStore, Trainer
+from rollyard.core.policy import Policy
 from rollyard.core.records import Evaluation, Progress, Standing, Summary, TrialReport, TrialRole
 from rollyard.core.scores import final_metrics, value_of
 from rollyard.core.scratch import Scratch
@@ -80,8 +81,8 @@ class Trial:
     def start_from(self, policy: Policy) -> None:
         """Load `policy` and evaluate it untrained, so that the run never exports a worse one."""
         self.trainer.start_from(policy)
-        found = self._evaluate(self.trainer.export_policy().with_sampling(policy.sampled))
-        self._log({"eval/return_mean": found.return_mean} | found.metrics)
+        evaluation = self._evaluate(self.trainer.export_policy().with_sampling(policy.sampled))
+        self._log({"eval/return_mean": evaluation.return_mean} | evaluation.metrics)
 
     def advance(self) -> TrialReport:
         """Work until there is something to report: a milestone, the final score, or time passed."""
@@ -177,19 +178,19 @@ class Trial:
         is_asked = experiment.evaluation.every is not None or experiment.stop.patience is not None
         is_affordable = state.evaluation_cost < self._task.evaluation_budget(state.env_steps)
         if is_last or is_compared or is_asked or is_affordable:
-            found, steps = self._evaluate(policy), state.env_steps
-            state.evaluations.append(found.score)
-            point |= {"eval/return_mean": found.return_mean} | found.metrics
-            point |= self._callbacks.call("on_evaluation", steps, found.policy, steps)
+            evaluation, steps = self._evaluate(policy), state.env_steps
+            state.evaluations.append(evaluation.score)
+            point |= {"eval/return_mean": evaluation.return_mean} | evaluation.metrics
+            point |= self._callbacks.call("on_evaluation", steps, evaluation.policy, steps)
             if not is_last and self._callbacks.has_stopped:
                 state.stopped_by = "callback"
             elif not is_last:
-                state.stopped_by = state.reason_to_stop(experiment, found)
+                state.stopped_by = state.reason_to_stop(experiment, evaluation)
         state.trained = is_last or state.stopped_by is not None
         if state.trained:
             self._events.append({"kind": "phase", "text": "scoring"})
         elif is_compared and state.best is not None:
-            state.judged = [due, state.best.merit, found.merit]
+            state.judged = [due, state.best.merit, evaluation.merit]
         return TrialReport(
             checkpoint=self._checkpoint(state.trained or is_asked or self._role.saves_milestones),
             is_best_checkpoint=self.best is not None and self.best.env_steps == policy.env_steps,
@@ -198,11 +199,11 @@ class Trial:
 
     def _evaluate(self, policy: Policy) -> Evaluation:
         with self._room_to_evaluate():
-            found = self._task.evaluate(policy, self._state.training_return)
+            evaluation = self._task.evaluate(policy, self._state.training_return)
         # An optimal policy has the best return, which need not be the best objective.
-        is_optimal = self._state.stopped_by == "optimum" and found.objective is None
-        self._state.consider(found, is_optimal)
-        return found
+        is_optimal = self._state.stopped_by == "optimum" and evaluation.objective is None
+        self._state.consider(evaluation, is_optimal)
+        return evaluation
 
     def _advance_curriculum(self, policy: Policy) -> dict[str, float]:
         """Evaluate on the stage's own env, and end the stage if that reaches its goal."""
@@ -239,21 +240,21 @@ class Trial:
             violation = self._experiment.objective.violation(
                 score.objective.constraints if score.objective else {}
             )
-            found = Evaluation(policy, score.return_mean, {}, 0, value_of(score), violation)
+            evaluation = Evaluation(policy, score.return_mean, {}, 0, value_of(score), violation)
             self._log(final_metrics(score))
         else:
-            score, found = None, self._task.quick_score(policy)
-            self._log({"search/score": found.score} | found.metrics)
+            score, evaluation = None, self._task.quick_score(policy)
+            self._log({"search/score": evaluation.score} | evaluation.metrics)
         summary = Summary(
             state.env_steps,
             state.env_steps / state.seconds,
             policy.env_steps,
-            found.return_mean,
+            evaluation.return_mean,
             score,
             state.stopped_by,
             self._warnings(),
         )
-        return TrialReport(summary=summary, score=found.score, violation=found.violation)
+        return TrialReport(summary=summary, score=evaluation.score, violation=evaluation.violation)
 
     def _warnings(self) -> tuple[str, ...]:
         state, stages, warnings = self._state, self._experiment.curriculum, []

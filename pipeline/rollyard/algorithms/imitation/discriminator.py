@@ -19,9 +19,9 @@ from torch.nn.functional import softplus
 from rollyard.algorithms.imitation.params import AIRLParams, GAILParams
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.inputs import OBSERVATION_CLIP
-from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.network import flattened
+from rollyard.nn.torso import DenseLayers
 from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.reward import (
     LARGEST_REWARD,
@@ -54,11 +54,11 @@ def absorbed_share(terminated: np.ndarray, gamma: float) -> float:
     return absorbed / (1 + absorbed)
 
 
-def log_odds_of_the_end(of_teacher: float, of_policy: float) -> tuple[float, float]:
+def log_odds_of_the_end(teacher_share: float, policy_share: float) -> tuple[float, float]:
     """From the two absorbed shares: the best log odds there, and what all other steps' gain."""
     least = 1e-9
-    absorbed = math.log((of_teacher + least) / (of_policy + least))
-    others = math.log((1 - of_teacher) / (1 - of_policy))
+    absorbed = math.log((teacher_share + least) / (policy_share + least))
+    others = math.log((1 - teacher_share) / (1 - policy_share))
     return min(max(absorbed, -LARGEST_REWARD), LARGEST_REWARD), others
 
 
@@ -103,10 +103,10 @@ class Discriminator:
         log_odds = self._log_odds(steps, *inputs)
         loss = (softplus(-log_odds[:half]).mean() + softplus(log_odds[half:]).mean()) / 2
         # A few demonstrations are soon learned by heart. This keeps the reward smooth between them.
-        slopes = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             log_odds.sum(), inputs, create_graph=True, materialize_grads=True
         )
-        penalty = torch.cat(slopes, dim=1).square().sum(dim=1).mean()
+        penalty = torch.cat(gradients, dim=1).square().sum(dim=1).mean()
         self._adam.differentiate(loss + self._params.gradient_penalty * penalty, self._parameters)
         adam_step(self._weights, self._adam, self._params.discriminator_lr, math.inf)
         is_right = torch.cat([log_odds[:half] > 0, log_odds[half:] < 0])
@@ -124,10 +124,10 @@ class Discriminator:
         }
         tensors[f"layers.{len(self._reward.linears) - 1}.bias"] += np.float32(shift)
         sizes = [self._reward.linears[0].in_features, *self._params.discriminator_hidden, 1]
-        of_actions = 0, sizes[0] - len(self.scales[0])
+        action_columns = 0, sizes[0] - len(self.scales[0])
         tensors |= {
-            "observation_mean": np.pad(self.scales[0], of_actions),
-            "observation_std": np.pad(self.scales[1], of_actions, constant_values=1),
+            "observation_mean": np.pad(self.scales[0], action_columns),
+            "observation_std": np.pad(self.scales[1], action_columns, constant_values=1),
             "log_std": np.zeros(0, np.float32),
         }
         network = MlpNetwork(tensors, sizes, _ACTIVATION, OBSERVATION_CLIP)

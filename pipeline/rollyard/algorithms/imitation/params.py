@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rollyard.algorithms.ppo.params import PPOParams
+from rollyard.algorithms.on_policy.params import PPOParams
 from rollyard.config.fields import Count, NotNegative, Positive, Share, Switch, Width
 from rollyard.config.params import Epochs
 

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.algorithms.imitation.params import AIRLParams, GAILParams
-from rollyard.algorithms.ppo.spec import PolicyGradientSpec
-from rollyard.config.conflicts import ENV_SETTINGS
+from rollyard.algorithms.on_policy.spec import PolicyGradientSpec
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import GAMMAS
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy, Trainer
+from rollyard.core.policy import Policy
+from rollyard.tasks.env_settings import ENV_SETTINGS
 
 if TYPE_CHECKING:
+    import torch
+
     from rollyard.environment.batch.base import EnvBatch
+    from rollyard.training.loop import Loop
 
 _SEARCH = {**GAMMAS, "gradient_penalty": (0.01, 0.05, 0.2), "discriminator_updates": (2, 4, 16)}
 
@@ -38,11 +41,10 @@ class ImitationSpec(PolicyGradientSpec):
     def needs_dataset(self) -> bool:
         return True
 
-    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        from rollyard.algorithms.imitation.trainer import ImitationTrainer
-        from rollyard.nn.devices import training_device
+    def build_loop(self, experiment: Experiment, device: "torch.device") -> "Loop":
+        from rollyard.algorithms.imitation.loop import ImitationLoop
 
-        return ImitationTrainer(experiment, training_device(False))
+        return ImitationLoop(experiment, self.learner_class(), device)
 
     def check_settings(self, experiment: Experiment) -> None:
         if experiment.dataset is None:

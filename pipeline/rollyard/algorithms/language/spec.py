@@ -99,12 +99,12 @@ _ONLINE: dict[str, Any] = {
     "live_params": (*_LIVE, "kl_coef", "clip", "epochs"),
     "search": {"kl_coef": (0.01, 0.04, 0.1)},
 }
-_OF_PAIRS: dict[str, Any] = {
+_PREFERENCES: dict[str, Any] = {
     "form": "pairs",
     "measure": ACCURACY,
     "trainer": "offline:PreferenceTrainer",
 }
-_DIRECT: dict[str, Any] = _OF_PAIRS | {
+_DIRECT: dict[str, Any] = _PREFERENCES | {
     "params": params.DPOParams,
     "live_params": (*_LIVE, "beta"),
     "search": {"beta": (0.03, 0.1, 0.3)},
@@ -126,7 +126,7 @@ SPECS = [
         is_reward_model=True,
         can_sample=False,
         live_params=_LIVE,
-        **_OF_PAIRS,
+        **_PREFERENCES,
     ),
     ModelSpec(name="dpo", **_DIRECT),
     ModelSpec(name="ipo", averages_over_tokens=True, **_DIRECT),
@@ -141,14 +141,11 @@ SPECS = [
         live_params=(*_LIVE, "beta", "expectile", "cql_coef"),
         search={"beta": (1, 2, 4, 8), "expectile": (0.6, 0.7, 0.9)},
     ),
-]
-# It takes the place of the algorithm of the same name where an experiment has a model.
-OTHER_VERSIONS = [
     ModelSpec(
         name="ppo",
         params=params.PPOParams,
         trainer="online:PPOTrainer",
         takes_encoder_decoder=True,
         **_ONLINE,
-    )
+    ),
 ]

@@ -14,8 +14,8 @@ from rollyard.algorithms.language.groups import Group
 from rollyard.algorithms.language.learner import Step, Unit, UnitResult
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy, Trainer
+from rollyard.core.interfaces import Trainer
+from rollyard.core.policy import Policy
 from rollyard.core.records import Progress
 from rollyard.policy.language import LanguagePolicy
 from rollyard.policy.language_origin import Origin, Seen
@@ -26,7 +26,6 @@ from rollyard.tasks.language.models import starting_model, tools_of, tuning_of
 from rollyard.tasks.language.spec import REWARD, spec_of
 from rollyard.tasks.language.split import Split, keys_to_remember
 
-FORMAT_VERSION = 2
 _STATE_FILE, _TENSORS_FILE = "trainer.json", "learner.safetensors"
 _PLAIN_STEP = Step()  # with no KL penalty and no reference
 
@@ -124,7 +123,6 @@ class LanguageTrainer(Trainer):
 
     def save(self, folder: Path) -> None:
         state = {
-            "format_version": FORMAT_VERSION,
             "fingerprint": self._origin.fingerprint,
             "split": self._origin.split,
             "steps": self.steps,
@@ -136,8 +134,6 @@ class LanguageTrainer(Trainer):
 
     def load(self, folder: Path) -> None:
         state = json.loads((folder / _STATE_FILE).read_bytes())
-        if state["format_version"] > FORMAT_VERSION:
-            raise InputError("The checkpoint was saved by a newer Rollyard. Upgrade this one.")
         self._origin.require_start(state["fingerprint"], str(self.experiment.model))
         # The data may have changed since. What was held out then stays held out.
         split, tokenizer = Split.from_json(state["split"]), self.dataset.tokenizer

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from rollyard.algorithms.multi_agent.states import state_rows
-from rollyard.algorithms.ppo.engine import Batch, Coefficients, Diagnostics, Engine
+from rollyard.algorithms.on_policy.engine import Batch, Coefficients, Diagnostics, Engine
 from rollyard.environment.spaces.inputs import OBSERVATION_CLIP, Inputs
-from rollyard.nn.actor_critic import ActorCritic, DenseLayers
+from rollyard.nn.actor_critic import ActorCritic
 from rollyard.nn.network import InputTensors
 from rollyard.nn.normalizers import RunningMoments
+from rollyard.nn.torso import DenseLayers
 
 # The most features, with the states, that are laid out for an engine at one time.
 NUMBERS_AT_ONCE = 2**22
@@ -88,8 +89,8 @@ class EngineWithStates:
                 columns = (column[rows] for column in batch[1:])
                 part = Batch(self._laid_out(batch.inputs.inputs.at(rows)), *columns)
                 in_order = np.arange(len(rows))[None]
-                found = self._engine.update(part, in_order, edges - edges[0], unlimited)
-                means += np.multiply(found, (len(edges) - 1) / count)
+                diagnostics = self._engine.update(part, in_order, edges - edges[0], unlimited)
+                means += np.multiply(diagnostics, (len(edges) - 1) / count)
             epochs.append(Diagnostics._make(means))
             if epochs[-1].approx_kl > coefficients.target_kl:
                 break

@@ -19,13 +19,9 @@ from rollyard.tasks.multi_agent.players import SeatPlayer
 from rollyard.tasks.multi_agent.roster import Roster
 
 
-class Request(NamedTuple):
-    """The weights come with each request for a rollout, so none are stale."""
-
+class TeamWeights(NamedTuple):
     snapshots: list[Snapshot]  # one for each policy
     opponents: Opponents
-    steps: int
-    env_steps: int  # of the run so far
 
 
 class Decisions(NamedTuple):
@@ -51,7 +47,7 @@ class Record(NamedTuple):
     pays_late: bool  # whether the env has given an agent a reward after its end
 
 
-class Episode(NamedTuple):
+class GameEpisode(NamedTuple):
     time: int  # the step of the rollout that ended it
     length: int
     score: float  # the mean return of the agents that the latest version played
@@ -93,18 +89,20 @@ class GameCollector:
         """What each policy is shown next."""
         return [history.inputs for history in self._histories]
 
-    def collect(self, request: Request) -> tuple[Record, list[Episode]]:
-        envs, position, trained = self.envs, (self._first_env, request.env_steps), self._trained
-        self._request, self._ready = request, set[int]()
+    def collect(
+        self, weights: TeamWeights, steps: int, env_steps: int
+    ) -> tuple[Record, list[GameEpisode]]:
+        envs, position, trained = self.envs, (self._first_env, env_steps), self._trained
+        self._weights, self._env_steps, self._ready = weights, env_steps, set[int]()
         rng = generator(self._seed, Draws.ACTIONS, *position)
         # For envs and rules that draw from them, so that a resumed run draws the same.
-        seed_global_generators(self._seed + request.env_steps, Episodes.TRAINING, self._first_env)
+        seed_global_generators(self._seed + env_steps, Episodes.TRAINING, self._first_env)
         if not self._started:
             self._start(rng)
         self._forget_idle_versions()
-        record, episodes = self._blank(request.steps), list[Episode]()
-        noises = [draw_noise(rng, g.decoder, request.steps, len(g.values)) for g in self._groups]
-        for t in range(request.steps):
+        record, episodes = self._blank(steps), list[GameEpisode]()
+        noises = [draw_noise(rng, g.decoder, steps, len(g.values)) for g in self._groups]
+        for t in range(steps):
             self._record_inputs(record, t)
             for index, noise in enumerate(noises):
                 self._act(index, noise[t], record.policies[index], t)
@@ -117,9 +115,9 @@ class GameCollector:
                 self._record_truncations(record, t)
             for finished in envs.finished:
                 episodes.append(self._episode_of(finished, t))
-                self._deal(finished.env, rng)
+                self._choose_players(finished.env, rng)
             self._advance_histories()
-        self._record_inputs(record, request.steps)
+        self._record_inputs(record, steps)
         return record._replace(pays_late=envs.pays_late), episodes
 
     def get_state(self) -> dict[str, Any] | None:
@@ -149,17 +147,17 @@ class GameCollector:
         return self._started
 
     def _start(self, rng: np.random.Generator) -> None:
-        envs, env_steps = self.envs, self._request.env_steps
+        envs, env_steps = self.envs, self._env_steps
         indices = range(self._first_env, self._first_env + envs.size)
         envs.reset(episode_seeds(self._seed, Episodes.TRAINING, indices, env_steps))
         self._versions[:], self._started = LATEST, True
         for env in range(envs.size):
-            self._deal(env, rng)
+            self._choose_players(env, rng)
         self._advance_histories()
 
-    def _deal(self, env: int, rng: np.random.Generator) -> None:
-        """Choose who plays a new episode. Against a past version, the latest takes one side."""
-        opponents = self._request.opponents
+    def _choose_players(self, env: int, rng: np.random.Generator) -> None:
+        """For a new episode. Against a past version, the latest takes one side."""
+        opponents = self._weights.opponents
         if not opponents.versions:
             return
         self._versions[:, env] = version = opponents.draw(rng)
@@ -188,13 +186,12 @@ class GameCollector:
     def _actor(self, version: int, index: int) -> Actor:
         if version not in self._ready:
             self._ready.add(version)
-            request = self._request
             if version == LATEST:
-                self._load(version, request.snapshots)
-            position = self._first_env, request.env_steps, version - LATEST
+                self._load(version, self._weights.snapshots)
+            position = self._first_env, self._env_steps, version - LATEST
             rng = generator(self._seed, Draws.OPPONENTS, *position)
             for actor in self._actors[version]:
-                actor.start_rollout(rng, request.env_steps)
+                actor.start_rollout(rng, self._env_steps)
         return self._actors[version][index]
 
     def _load(self, version: int, snapshots: list[Snapshot]) -> None:
@@ -204,7 +201,7 @@ class GameCollector:
             actor.network.load_snapshot(snapshot)
 
     def _forget_idle_versions(self) -> None:
-        for version in self._actors.keys() - {LATEST, *self._request.opponents.versions}:
+        for version in self._actors.keys() - {LATEST, *self._weights.opponents.versions}:
             if version not in self._versions:
                 del self._actors[version]
 
@@ -234,7 +231,7 @@ class GameCollector:
             if len(rows := np.flatnonzero(envs.truncated[group.places])):
                 taken.final_inputs.put((t, rows), history.ending_with(group.final_inputs, rows))
 
-    def _episode_of(self, finished: Finished, t: int) -> Episode:
+    def _episode_of(self, finished: Finished, t: int) -> GameEpisode:
         env, returns, length = finished
         versions = self._versions[:, env]
         is_latest, opponent, result = versions == LATEST, int(versions.max()), 0.5
@@ -243,7 +240,7 @@ class GameCollector:
             best = max(mean_return(returns, side) for side in self._sides if not is_latest[side[0]])
             result = float(outcome(np.array(score), best))
             returns[: self._trained][~is_latest] = np.nan
-        return Episode(t, length, score, returns, opponent, result)
+        return GameEpisode(t, length, score, returns, opponent, result)
 
     def _blank(self, steps: int) -> Record:
         envs = self.envs

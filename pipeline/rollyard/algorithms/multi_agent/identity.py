@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.observations import ObservationEncoder
-from rollyard.nn.actor_critic import TrunkNetwork
+from rollyard.nn.encoder import EncoderNetwork
 from rollyard.nn.network import Network
 
 Arrays = dict[str, np.ndarray]
@@ -117,7 +117,7 @@ class Identities(NamedTuple):
 
     def _columns(self, network: Network) -> tuple[list[int], list[int]]:
         """Those of the code: among the stacked features, and in the embedding."""
-        assert isinstance(network, TrunkNetwork)
+        assert isinstance(network, EncoderNetwork)
         by_frame = np.arange(network.num_features).reshape(self.frames, -1)
         in_features = by_frame[:, -self.width :].ravel().tolist()
         if network.custom is None:

@@ -6,7 +6,7 @@ Each figure counts only arrays that are held at the same time, so it is a lower 
 from typing import TYPE_CHECKING
 
 from rollyard.algorithms.multi_agent.params import JointParams, MADDPGParams, QMIXParams
-from rollyard.algorithms.ppo.params import PPOParams
+from rollyard.algorithms.on_policy.params import PPOParams
 from rollyard.config.schema import Experiment
 from rollyard.tasks.single_agent.spec import network_memory, observation_bytes
 

@@ -1,14 +1,14 @@
 """The params of MAPPO, VDN, QMIX and MADDPG. Independent PPO and DQN keep their own."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
 from rollyard.algorithms.off_policy.params import MinibatchSize, SomeShare, UpdatesPerStep
 from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, LOGITS, Variant
-from rollyard.algorithms.ppo.params import PPOParams
-from rollyard.config.fields import AnyCase, Count, NotNegative, Positive, Schedule, Share, Switch
-from rollyard.config.params import EnvCount, RolloutParams
+from rollyard.algorithms.on_policy.params import PPOParams
+from rollyard.config.fields import Count, NotNegative, Positive, Schedule, Share, Switch
+from rollyard.config.params import Engine, EnvCount, RolloutParams
 
 if TYPE_CHECKING:
     from rollyard.environment.spaces.actions import ActionDecoder
@@ -34,14 +34,14 @@ class JointParams(RolloutParams):
     n_step: Annotated[Count, Field(le=100)] = 1
     tau: SomeShare = 0.01
     epsilon: Share = 0.05
-    engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
+    engine: Engine = "auto"
 
     def variant(self, decoder: "ActionDecoder") -> Variant:
         raise NotImplementedError
 
-    def epsilon_at(self, env_steps: int, budget: int, is_new: bool) -> float:
-        """The share of random actions. `is_new` is false for a run that starts from a policy."""
-        return 1.0 if is_new and env_steps < self.learning_starts else self.epsilon
+    def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
+        """The share of random actions, in a run that may start from a policy."""
+        return 1.0 if env_steps < self.learning_starts and not has_policy else self.epsilon
 
 
 class VDNParams(JointParams):
@@ -50,10 +50,10 @@ class VDNParams(JointParams):
     def variant(self, decoder: "ActionDecoder") -> Variant:
         return Variant(ACTION_VALUES)
 
-    def epsilon_at(self, env_steps: int, budget: int, is_new: bool) -> float:
-        left = max(1 - env_steps / (self.exploration_share * budget), 0.0) if is_new else 0.0
+    def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
+        left = 0.0 if has_policy else max(1 - env_steps / (self.exploration_share * budget), 0.0)
         falling = self.epsilon + (1 - self.epsilon) * left
-        return max(falling, super().epsilon_at(env_steps, budget, is_new))
+        return max(falling, super().epsilon_at(env_steps, budget, has_policy, has_dataset))
 
 
 class QMIXParams(VDNParams):

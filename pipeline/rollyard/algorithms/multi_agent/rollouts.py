@@ -122,8 +122,6 @@ class AgentRollouts:
 
     def set_state(self, state: Any) -> None:
         waiting, self._sums = copy.deepcopy(state)
-        if waiting and len(waiting) < len(_Waiting._fields):  # of format 1
-            waiting = *waiting, None, None
         self._waiting = waiting and _Waiting._make(waiting)
 
     def _waiting_before(self, record: Record) -> _Waiting:
@@ -132,10 +130,6 @@ class AgentRollouts:
             self._sums = np.zeros((columns := log_probs.shape[1], 3))
             blank = inputs.at(0), decisions[0], log_probs[0], record.states[0, :0], None
             return _Waiting(np.zeros(columns, bool), np.zeros(columns), *blank)
-        if waiting.states is None:  # in format 1, the state followed each column's features
-            features, states = np.hsplit(waiting.inputs.features, [inputs.features.shape[2]])
-            inputs = waiting.inputs._replace(features=features)
-            return waiting._replace(inputs=inputs, states=states[waiting.is_open])
         return waiting
 
 

@@ -1,72 +1,71 @@
 """Some copies of the game with all that plays them, in the trial's process or an env runner's."""
 
+import functools
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
-from rollyard.algorithms.multi_agent.collector import Episode, GameCollector, Request
+from rollyard.algorithms.multi_agent.collector import GameCollector, TeamWeights
 from rollyard.algorithms.multi_agent.identity import Identities
-from rollyard.algorithms.multi_agent.learners import Layout
-from rollyard.algorithms.multi_agent.spec import TeamSpec
 from rollyard.algorithms.multi_agent.states import StateTable
+from rollyard.algorithms.multi_agent.team_learner import Layout, Settings, TeamLearner, TeamSteps
 from rollyard.config.agents import AgentSettings
 from rollyard.config.schema import Experiment
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.report import EnvReport
 from rollyard.policy.rules import Rule
-from rollyard.sampling.collector import Actor
-from rollyard.sampling.rollout import Rollout
+from rollyard.sampling.collector import Actor, rollout_length
+from rollyard.sampling.sampler import Experience, Sampler, SamplerState
 from rollyard.seeds import Episodes, seed_global_generators
 from rollyard.tasks.multi_agent.players import contestant_named, player_for
 from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.training.building import closed_on_failure
+from rollyard.training.learner import LearnerSettings
+from rollyard.training.loop import Loop
 
 
-class Sampled(NamedTuple):
-    rollouts: list[Rollout]
-    states: np.ndarray  # the table that their rows point to, and no wider than zero if they do not
-    episodes: list[Episode]
-    report: EnvReport
-    masked: set[str]  # the agents that have been given action masks
+class GameSampler(Sampler):
+    """The sampler of a `share` of the run's envs. `worker` is 0 in the trial's own process."""
 
-
-class Sampler:
-    """It has those of the run's `envs`, as env runner number `worker` or, with 0, as the trial."""
-
-    def __init__(self, experiment: Experiment, envs: range, worker: int = 0) -> None:
-        spec, settings = experiment.spec, experiment.agents or AgentSettings()
-        assert isinstance(spec, TeamSpec)
-        seed_global_generators(experiment.seed, Episodes.TRAINING, worker)
-        named = {name: contestant_named(name, "agents.fixed") for name in settings.fixed.values()}
-        source = GameSource.of(experiment)
-        source = replace(source, worker_index=worker, num_workers=experiment.resources.env_runners)
+    def __init__(
+        self,
+        learner: type[TeamLearner],
+        settings: Settings,
+        agents: AgentSettings,
+        source: GameSource,
+        needs_state: bool,
+        share: range,
+        worker: int = 0,
+    ) -> None:
+        self._settings, self._share, self._worker = settings, share, worker
+        seed_global_generators(settings.seed, Episodes.TRAINING, worker)
+        named = {name: contestant_named(name, "agents.fixed") for name in agents.fixed.values()}
+        source = replace(source, worker_index=worker)
         game = source.game()
         roster = Roster.of(game.spaces, game.settings)
         # A rule may look at the envs themselves, so they cannot be compiled ones.
         has_rules = any(isinstance(each, Rule) for each in named.values())
         batch_of = source.plain_batch if has_rules else source.fastest_batch
-        self._envs: GameBatch = batch_of(game, len(envs), roster.groups, spec.needs_state)
-        try:
+        self._envs: GameBatch = batch_of(game, len(share), roster.groups, needs_state)
+        with closed_on_failure(self._envs):
             source.prepare_for_training(self._envs)
-            groups, learner = self._envs.groups[: len(roster.policies)], spec.learner_class()
+            groups = self._envs.groups[: len(roster.policies)]
             self._layout = layout = Layout(
                 roster,
                 [(group.encoder.space, group.decoder.space) for group in groups],
                 [group.places for group in groups],
                 self._envs.states.shape[1],
                 [
-                    Identities(roster.codes_of(agents), experiment.policy.frames)
-                    for agents in roster.policies.values()
+                    Identities(roster.codes_of(names), settings.policy.frames)
+                    for names in roster.policies.values()
                 ],
             )
 
             def new_actors() -> list[Actor]:
-                networks = [learner.new_network(experiment, layout, i) for i in range(len(groups))]
+                networks = [learner.new_network(layout, settings, i) for i in range(len(groups))]
                 each = zip(networks, groups, strict=True)
-                return [
-                    learner.new_actor(experiment, one, len(group.values)) for one, group in each
-                ]
+                return [learner.new_actor(one, len(group.values), settings) for one, group in each]
 
             fixed = [player_for(self._envs, a, named[name]) for a, name in roster.fixed.items()]
             self._collector = GameCollector(
@@ -75,36 +74,65 @@ class Sampler:
                 layout.identities,
                 new_actors,
                 fixed,
-                experiment.seed,
-                envs.start,
+                settings.seed,
+                share.start,
             )
-            self._rollouts = learner.new_rollouts(experiment, layout)
+            self._rollouts = learner.new_rollouts(layout, settings.params)
             self._points_to_states = learner.points_to_states
-        except BaseException:
-            self._envs.close()
-            raise
 
-    def layout(self) -> Layout:
+    def describe(self) -> Layout:
         return self._layout
 
-    def sample(self, request: Request) -> Sampled:
-        record, episodes = self._collector.collect(request)
-        report = self._envs.take_report()
-        report.count_rewards(float(record.rewards.min()), float(record.rewards.max()))
+    def collect(self, weights: TeamWeights, env_steps: int) -> list[Experience[TeamSteps]]:
+        length = rollout_length(self._settings.params, env_steps, self._settings.budget)
+        record, episodes = self._collector.collect(weights, length, env_steps)
+        self._envs.report.count_rewards(float(record.rewards.min()), float(record.rewards.max()))
         states = StateTable(record, self._layout.state_size if self._points_to_states else 0)
         rollouts = [each.of(record, states) for each in self._rollouts]
-        return Sampled(rollouts, states.whole(), episodes, report, set(self._envs.mask_sources))
+        steps = TeamSteps(rollouts, states.whole(), episodes, set(self._envs.mask_sources))
+        ended = [(each.score, each.length) for each in episodes], [each.time for each in episodes]
+        return [Experience(steps, self._share, length * len(self._share), *ended)]
 
-    def get_state(self) -> dict[str, Any]:
+    def take_report(self) -> EnvReport:
+        return self._envs.take_report()
+
+    def get_state(self) -> SamplerState:
         rollouts = [each.get_state() for each in self._rollouts]
-        return {"collector": self._collector.get_state(), "rollouts": rollouts}
+        return {self._worker: {"collector": self._collector.get_state(), "rollouts": rollouts}}
 
-    def set_state(self, state: dict[str, Any]) -> bool:
-        """For a sampler that has not sampled yet. False if it starts new episodes."""
-        if goes_on := self._collector.set_state(state["collector"]):
-            for each, saved in zip(self._rollouts, state["rollouts"], strict=True):
+    def set_state(self, state: SamplerState) -> None:
+        own = state.get(self._worker, {"collector": None})
+        if self._collector.set_state(own["collector"]):
+            for each, saved in zip(self._rollouts, own["rollouts"], strict=True):
                 each.set_state(saved)
-        return goes_on or state["collector"] is None
+        elif own["collector"] is not None:
+            self._envs.report.note(
+                "episodes restarted",
+                "The episodes in flight start anew, since the env did not repeat them from their "
+                "seeds and actions.",
+            )
 
     def close(self) -> None:
         self._envs.close()
+
+
+def build_team_loop(
+    experiment: Experiment, learner: type[TeamLearner], needs_state: bool, device: torch.device
+) -> Loop:
+    settings, agents = LearnerSettings.of(experiment), experiment.agents or AgentSettings()
+    source = replace(GameSource.of(experiment), num_workers=experiment.resources.env_runners)
+    make_sampler = functools.partial(GameSampler, learner, settings, agents, source, needs_state)
+    sampler: Sampler
+    if experiment.resources.env_runners:
+        from rollyard.training.env_runners import RemoteSampler, RunnerSettings  # imports Ray
+
+        # Every column of a rollout has its place in a learner, so no runner may be missing.
+        parts = experiment.num_envs, experiment.resources, RunnerSettings(restarts=None)
+        sampler = RemoteSampler.start(make_sampler, *parts)
+    else:
+        sampler = make_sampler(range(experiment.num_envs))
+    with closed_on_failure(sampler):
+        layout, *others = sampler.describe_each()
+        for other in others:
+            layout.require_agents(other.roster.groups)
+        return Loop(sampler, learner(layout, settings, agents, device))

@@ -1,6 +1,5 @@
 """The defaults and capabilities of the algorithms for several agents."""
 
-import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,64 +13,55 @@ from rollyard.algorithms.multi_agent.params import (
     VDNParams,
 )
 from rollyard.algorithms.off_policy.spec import SPECS as OFF_POLICY_SPECS
-from rollyard.algorithms.ppo.params import PPOParams
-from rollyard.algorithms.ppo.spec import SPECS as PPO_SPECS
+from rollyard.algorithms.on_policy.params import PPOParams
+from rollyard.algorithms.on_policy.spec import SPECS as PPO_SPECS
 from rollyard.config.agents import AgentSettings
-from rollyard.config.conflicts import ONE_AGENT_SETTINGS, OPTIONAL_SETTINGS
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import GAMMAS, Params
 from rollyard.config.schema import Experiment
+from rollyard.config.spec import AlgorithmSpec
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import AlgorithmSpec, Policy, Trainer
+from rollyard.core.policy import Policy
 from rollyard.nn.placement import COMPILED_ENGINE_LIMIT
+from rollyard.tasks.env_settings import ONE_AGENT_SETTINGS, OPTIONAL_SETTINGS
 from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
-from rollyard.tasks.single_agent.sampling_spec import check_engine, require_plain_module
 from rollyard.tasks.single_agent.spec import (
     CONTINUOUS,
     ONE_CHOICE,
 )
+from rollyard.training.spec import LoopSpec, check_engine, require_plain_module
 
 if TYPE_CHECKING:
-    from rollyard.algorithms.multi_agent.learners import Learner
+    import torch
+
     from rollyard.environment.multi_agent.batch import GameBatch
     from rollyard.tasks.multi_agent.roster import Roster
+    from rollyard.training.loop import Loop
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _PPO, _DQN = PPO_SPECS[0], OFF_POLICY_SPECS[0]
 _USES = frozenset(OPTIONAL_SETTINGS) - {"dataset", "resources.learners", *ONE_AGENT_SETTINGS}
 _OFF_POLICY_USES = _USES & _DQN.uses
-_LEARNERS = "rollyard.algorithms.multi_agent.learners"
-_JOINT_LEARNER = "rollyard.algorithms.multi_agent.joint.learner:JointLearner"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TeamSpec(GameAlgorithmSpec):
-    """An algorithm that `TeamTrainer` runs.
+class TeamSpec(LoopSpec, GameAlgorithmSpec):
+    """The spec of a `TeamLearner`.
 
     Attributes:
-        learner: the name of its `Learner` class, which imports torch.
         one_agent: the spec of the algorithm for one agent that it is built on, if there is one.
         unused_params: those of that algorithm's params that it has no use for.
     """
 
-    learner: str
     one_agent: AlgorithmSpec | None = None
     unused_params: tuple[str, ...] = ()
     uses: frozenset[str] = _USES
     presets: Path | None = _PRESETS
 
-    def learner_class(self) -> "type[Learner]":
-        found: type[Learner] = pkgutil.resolve_name(self.learner)
-        return found
+    def build_loop(self, experiment: Experiment, device: "torch.device") -> "Loop":
+        from rollyard.algorithms.multi_agent.sampler import build_team_loop
 
-    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        from rollyard.algorithms.multi_agent.trainer import TeamTrainer
-        from rollyard.nn.devices import training_device
-
-        return TeamTrainer(experiment, training_device(bool(experiment.resources.gpus)))
-
-    def needs_ray(self, experiment: Experiment) -> bool:
-        return bool(experiment.resources.env_runners)
+        return build_team_loop(experiment, self.learner_class(), self.needs_state, device)
 
     def check_settings(self, experiment: Experiment) -> None:
         params, resources = experiment.params, experiment.resources
@@ -149,13 +139,13 @@ class TeamSpec(GameAlgorithmSpec):
 
 _SHARING_A_PROCESS = None, "any", "distinct_indices"
 _ON_POLICY: dict[str, Any] = {
-    "learner": f"{_LEARNERS}:IndependentPPO",
+    "learner": f"{__package__}.independent:IndependentPPO",
     "one_agent": _PPO,
     "search": _PPO.search,
     "live_params": _PPO.live_params,
 }
 _JOINT: dict[str, Any] = {
-    "learner": _JOINT_LEARNER,
+    "learner": f"{__package__}.replay_learners:JointLearner",
     "uses": _OFF_POLICY_USES,
     "defaults": {"steps": 300_000, "policy": {"activation": "relu"}},
     "live_params": (
@@ -166,7 +156,7 @@ _JOINT: dict[str, Any] = {
     "takes_turns": False,
     "can_sample": False,
 }
-_OF_A_TEAM: dict[str, Any] = {"actions": (ONE_CHOICE,), "needs_common_reward": True}
+_COOPERATIVE: dict[str, Any] = {"actions": (ONE_CHOICE,), "needs_common_reward": True}
 
 SPECS = [
     TeamSpec(
@@ -176,8 +166,8 @@ SPECS = [
         unused_params=("overlap_sampling", "action_noise", "exploration"),
         **_ON_POLICY,
     ),
-    TeamSpec(name="vdn", params=VDNParams, **_JOINT, **_OF_A_TEAM),
-    TeamSpec(name="qmix", params=QMIXParams, needs_state=True, **_JOINT, **_OF_A_TEAM),
+    TeamSpec(name="vdn", params=VDNParams, **_JOINT, **_COOPERATIVE),
+    TeamSpec(name="qmix", params=QMIXParams, needs_state=True, **_JOINT, **_COOPERATIVE),
     TeamSpec(
         name="maddpg",
         params=MADDPGParams,
@@ -185,9 +175,6 @@ SPECS = [
         actions=(ONE_CHOICE, CONTINUOUS),
         **_JOINT,
     ),
-]
-# These take the place of the algorithms of the same names where an env has several agents.
-OTHER_VERSIONS = [
     TeamSpec(
         name="ppo",
         params=_PPO.params,
@@ -197,7 +184,7 @@ OTHER_VERSIONS = [
     TeamSpec(
         name="dqn",
         params=_DQN.params,
-        learner=f"{_LEARNERS}:IndependentDQN",
+        learner=f"{__package__}.replay_learners:IndependentDQN",
         one_agent=_DQN,
         unused_params=("her", "action_noise"),
         uses=_OFF_POLICY_USES,

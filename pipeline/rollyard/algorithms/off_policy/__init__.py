@@ -1,1 +1,1 @@
-"""DQN, Rainbow, DDPG, TD3 and SAC: one trainer and one replay buffer, with a loss for each."""
+"""DQN, Rainbow, DDPG, TD3 and SAC: one learner and one replay buffer, with a loss for each."""

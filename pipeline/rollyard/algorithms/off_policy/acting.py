@@ -27,6 +27,7 @@ from rollyard.nn.compiled.mlp import (
 )
 from rollyard.nn.compiled.patches import use_distinct_patches
 from rollyard.nn.compiled.sampling import Sampler, fill_values, log_softmax
+from rollyard.nn.compiled.value_heads import Head
 from rollyard.nn.network import InputTensors, as_tensor
 from rollyard.sampling.compiled_play import record_step
 from rollyard.sampling.rollout import Rollout
@@ -35,8 +36,7 @@ from rollyard.sampling.rollout import Rollout
 class _Explorer(NamedTuple):
     variant: Variant
     sampler: Sampler
-    atoms: np.ndarray
-    scratch: np.ndarray  # [atoms]
+    head: Head
     epsilon: np.ndarray  # [1]: the share of uniformly random actions; for continuous ones, 0 or 1
 
 
@@ -56,7 +56,7 @@ class TorchActor:
     ) -> None:
         self.network, self._epsilon_at, self._device = network, epsilon_at, network.weights.device
         atoms, sampler = network.atoms.numpy(force=True), Sampler.of(network.decoder, num_envs)
-        self._explorer = _Explorer(network.variant, sampler, atoms, atoms.copy(), np.ones(1))
+        self._explorer = _Explorer(network.variant, sampler, Head.over(atoms), np.ones(1))
         self._terms = network.actor.terms
         if self._device.type == "cpu":
             use_distinct_patches(network)
@@ -76,6 +76,9 @@ class TorchActor:
             outputs = self.network.actor(embedding, self._terms).numpy(force=True)
         _explore(self._explorer, 0, outputs, inputs.masks, noise, decisions)
         return self._explorer.sampler.values
+
+    def take_inputs_on_gpu(self, last: Inputs) -> None:
+        """The replay buffer is on the CPU, so no inputs are kept on a GPU."""
 
 
 class CompiledActor(TorchActor):
@@ -124,7 +127,7 @@ def _explore(
     for row in range(len(outputs)):
         env, probabilities = first_env + row, sampler.probabilities[row]
         if variant.kind == ACTION_VALUES:
-            best = best_action(outputs[row], masks[env], explorer.atoms, explorer.scratch)
+            best = best_action(outputs[row], masks[env], explorer.head)
             probabilities[:] = 0
             probabilities[best] = 1
         if len(probabilities):

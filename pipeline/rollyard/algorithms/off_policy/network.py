@@ -1,4 +1,4 @@
-"""The MLPs of an off-policy algorithm, on one trunk."""
+"""The MLPs of an off-policy algorithm, on one encoder."""
 
 import math
 from typing import Any
@@ -14,31 +14,32 @@ from rollyard.algorithms.off_policy.variant import (
     Variant,
 )
 from rollyard.environment.spaces.scaling import LOG_STD_RANGE
-from rollyard.nn.actor_critic import DenseLayers, TrunkNetwork
+from rollyard.nn.encoder import EncoderNetwork
+from rollyard.nn.torso import DenseLayers
+from rollyard.nn.value_heads import SCALAR, CategoricalHead, ValueHead
 
 _HEADS = {ACTION_VALUES: "values", LOGITS: "distribution"}
 _FIRST_SIGMA = 0.5
 
 
-class ReplayNetwork(TrunkNetwork):
+class ReplayNetwork(EncoderNetwork):
     """`actor` is the MLP that acts, which for DQN is the Q-network. Others add `critics`.
 
-    `weights` holds the trunk, the critics, the actor, and for noisy layers their scales, which
+    `weights` holds the encoder, the critics, the actor, and for noisy layers their scales, which
     are laid out as the actor is. The losses of the values train the first `num_value_weights`.
     """
 
     atoms: Tensor
 
-    def __init__(self, *parts: Any, variant: Variant) -> None:
+    def __init__(self, *parts: Any, variant: Variant, value_head: ValueHead = SCALAR) -> None:
         super().__init__(*parts)
+        self.value_head = value_head
         self.variant, self.head = variant, _HEADS.get(variant.kind, "squashed")
         options, actions = self.decoder.num_options, self.decoder.num_continuous
         hidden, activation = self.settings.hidden, self.settings.activation
         # A critic takes a continuous action beside the observation, or values every discrete one.
-        self.critics = nn.ModuleList(
-            DenseLayers([self.width + actions, *hidden, options or 1], activation)
-            for _ in range(variant.critics)
-        )
+        sizes = [self.width + actions, *hidden, (options or 1) * value_head.width]
+        self.critics = nn.ModuleList(DenseLayers(sizes, activation) for _ in range(variant.critics))
         outputs = {
             ACTION_VALUES: (options + variant.dueling) * variant.atoms,
             GAUSSIAN: 2 * actions,
@@ -60,27 +61,31 @@ class ReplayNetwork(TrunkNetwork):
         # How many standard normal numbers one draw of the noisy layers takes.
         self.noise_width = sum(sum(sigma.shape) for sigma in list(self.sigmas)[::2])
 
+    @property
+    def action_value_head(self) -> ValueHead:
+        """The head of DQN's Q-network, whose exported policy can read only these two kinds."""
+        return SCALAR if self.variant.atoms == 1 else CategoricalHead(self.atoms)
+
     def action_values(self, embedding: Tensor, noise: Tensor | None = None) -> Tensor:
-        """[rows, actions, atoms]: with one atom the values, and otherwise their logits."""
+        """[rows, actions, atoms]: the outputs for the `action_value_head`."""
         outputs = self.actor(embedding, self.noisy_terms(noise))
         return self._joined(outputs.unflatten(1, (-1, self.variant.atoms)))
 
-    def expected(self, action_values: Tensor) -> Tensor:
-        """[rows, actions]."""
-        if self.variant.atoms == 1:
-            return action_values[..., 0]
-        return action_values.softmax(dim=2) @ self.atoms
+    def critic_outputs(self, embedding: Tensor, actions: Tensor | None = None) -> Tensor:
+        """[critics, rows, head] for continuous `actions`, or [critics, rows, actions, head]."""
+        if actions is not None:
+            both = torch.cat([embedding, actions], dim=1)
+            return torch.stack([critic(both) for critic in self.critics])
+        outputs = torch.stack([critic(embedding) for critic in self.critics])
+        return outputs.unflatten(2, (-1, self.value_head.width))
 
-    def q_values(self, embedding: Tensor, actions: Tensor | None = None) -> Tensor:
-        """[critics, rows] for continuous `actions`, and otherwise [critics, rows, actions]."""
-        if actions is None:
-            return torch.stack([critic(embedding) for critic in self.critics])
-        both = torch.cat([embedding, actions], dim=1)
-        return torch.stack([critic(both)[:, 0] for critic in self.critics])
+    def lowest_q_values(self, embedding: Tensor, actions: Tensor | None = None) -> Tensor:
+        """The lower of the critics' values, so that their errors do not inflate the targets."""
+        return self.value_head.values(self.critic_outputs(embedding, actions)).amin(dim=0)
 
     def outputs(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
         if self.variant.kind == ACTION_VALUES:
-            return self.expected(self.action_values(embedding)), embedding[:, :0]
+            return self.action_value_head.values(self.action_values(embedding)), embedding[:, :0]
         if self.variant.kind != GAUSSIAN:
             return self.actor(embedding), embedding[:, :0]
         means, log_std = self.actor(embedding).chunk(2, dim=1)

@@ -1,7 +1,7 @@
 """The params of DQN, Rainbow, DDPG, TD3 and SAC, with their defaults."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
@@ -13,9 +13,7 @@ from rollyard.algorithms.off_policy.variant import (
     Variant,
 )
 from rollyard.config.fields import (
-    AnyCase,
     Count,
-    Keywords,
     NotNegative,
     Number,
     Positive,
@@ -33,8 +31,7 @@ MinibatchSize = Annotated[Count, Field(le=2**20)]
 UpdatesPerStep = Annotated[Positive, Field(le=100)]
 Atoms = Annotated[Count, Field(le=1001)]
 SomeShare = Annotated[Share, Field(gt=0)]
-# With `rllib`, or with any `params.rllib`, the registry gives RLlib's version and its params.
-EngineOrRllib = Annotated[Literal["auto", "torch", "compiled", "rllib"], AnyCase]
+_RANDOM_STEPS = 10_000
 
 
 class ReplayParams(SamplingParams):
@@ -50,13 +47,20 @@ class ReplayParams(SamplingParams):
     n_step: Annotated[Count, Field(le=100)] = 3
     prioritized: Switch = False
     her: Switch = False
-    engine: Annotated[Literal["auto", "torch", "compiled"], AnyCase] = "auto"
 
     def variant(self, decoder: "ActionDecoder") -> Variant:
         raise NotImplementedError
 
+    def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
+        """The share of random actions, in a run that may start from a policy or a dataset."""
+        raise NotImplementedError
 
-class ValueParams(ReplayParams):
+    @property
+    def keeps_infos(self) -> bool:
+        return self.her
+
+
+class DQNParams(ReplayParams):
     dependencies = (*SamplingParams.dependencies, ("params.value_limit", "params.atoms", 1))
 
     minibatch_size: MinibatchSize = 64
@@ -75,13 +79,16 @@ class ValueParams(ReplayParams):
         parts = self.model_dump(include={"double_q", "dueling", "noisy", "atoms", "value_limit"})
         return Variant(ACTION_VALUES, **parts)
 
+    def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
+        if has_policy:
+            return self.epsilon
+        if env_steps < self.learning_starts and not has_dataset:
+            return 1.0
+        left = max(1 - env_steps / (self.exploration_share * budget), 0.0)
+        return self.epsilon + (1 - self.epsilon) * left
 
-class DQNParams(ValueParams):
-    engine: EngineOrRllib = "auto"  # type: ignore[assignment]
-    rllib: Keywords = {}
 
-
-class RainbowParams(ValueParams):
+class RainbowParams(DQNParams):
     prioritized: Switch = True
     epsilon: Share = 0.0
     noisy: Switch = True
@@ -93,6 +100,13 @@ class ActorCriticParams(ReplayParams):
     action_noise: ActionNoise = "pink"
     random_steps: Annotated[Whole, Field(ge=0, le=10**15)] | None = None
     tau: SomeShare = 0.01
+
+    def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
+        random_steps = self.random_steps
+        if random_steps is None:
+            usual = max(self.learning_starts, min(_RANDOM_STEPS, budget // 5))
+            random_steps = 0 if has_policy or has_dataset else usual
+        return 1.0 if env_steps < random_steps else 0.0
 
 
 class DDPGParams(ActorCriticParams):
@@ -115,8 +129,6 @@ class TD3Params(DDPGParams):
 class SACParams(ActorCriticParams):
     initial_alpha: Positive = 0.01
     target_entropy: Number | None = None
-    engine: EngineOrRllib = "auto"  # type: ignore[assignment]
-    rllib: Keywords = {}
 
     def variant(self, decoder: "ActionDecoder") -> Variant:
         target = self.target_entropy

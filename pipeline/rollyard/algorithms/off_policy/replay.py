@@ -5,8 +5,7 @@ env's next row, and the older frames of a stack are its earlier rows, so each is
 episode's last observation takes a row of its own, unless it terminated and nothing needs it.
 """
 
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -122,10 +121,6 @@ class ReplayBuffer:
         self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit, rows)
         return rows
 
-    def note_gap(self) -> None:
-        """Rollouts were lost, so the next ones follow on from no row here."""
-        self.rings.lengths[:] = 0
-
     def draw(
         self, uniforms: np.ndarray, returns: Returns, batch: Minibatch, single_steps: int = 0
     ) -> None:
@@ -150,23 +145,21 @@ class ReplayBuffer:
         _find_later_rows(self.rings, rows, uniforms, later)
         return later
 
-    def save(self, folder: Path) -> None:
+    def get_state(self) -> dict[str, Any]:
+        """Views of the rows that are in use."""
         columns, _, written, lengths, tree = self.rings
         used = min(int(written.max()) * len(written), len(columns.rewards))
-        folder.mkdir()
-        for name, column in columns._asdict().items():
-            np.save(folder / name, column[:used])
-        priorities = tree[len(tree) // 2 :][:used]
-        np.savez(folder / "rings", written, lengths, priorities, tree[0])
+        rings = [written, lengths, tree[len(tree) // 2 :][:used], tree[0]]
+        return {name: column[:used] for name, column in columns._asdict().items()} | {
+            "rings": rings
+        }
 
-    def load(self, folder: Path) -> None:
-        """Into an empty buffer of the same shape."""
+    def set_state(self, state: dict[str, Any]) -> None:
+        """For a buffer of the same shape, which has held no other steps."""
         columns, _, written, lengths, tree = self.rings
         for name, column in columns._asdict().items():
-            saved = np.load(folder / f"{name}.npy", mmap_mode="r")
-            column[: len(saved)] = saved
-        with np.load(folder / "rings.npz") as arrays:
-            written[:], lengths[:], priorities, tree[0] = arrays.values()
+            column[: len(state[name])] = state[name]
+        written[:], lengths[:], priorities, tree[0] = state["rings"]
         first, nodes = len(tree) // 2, priorities
         while first:
             tree[first : first + len(nodes)] = nodes

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rollyard.algorithms.off_policy.params import (
     DDPGParams,
@@ -13,16 +13,14 @@ from rollyard.algorithms.off_policy.params import (
     ReplayParams,
     SACParams,
     TD3Params,
-    ValueParams,
 )
-from rollyard.config.conflicts import OPTIONAL_SETTINGS
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import GAMMAS, Params
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError, RunError
-from rollyard.core.interfaces import Policy, Trainer
+from rollyard.core.policy import Policy
 from rollyard.core.records import Refusal
-from rollyard.tasks.single_agent.sampling_spec import SamplingSpec, require_plain_module
+from rollyard.tasks.env_settings import OPTIONAL_SETTINGS
 from rollyard.tasks.single_agent.spec import (
     CONTINUOUS,
     ONE_CHOICE,
@@ -31,9 +29,13 @@ from rollyard.tasks.single_agent.spec import (
     refusals_to_squash,
     rollout_memory,
 )
+from rollyard.training.spec import SamplingSpec, require_plain_module
 
 if TYPE_CHECKING:
+    import torch
+
     from rollyard.environment.batch.base import EnvBatch
+    from rollyard.training.loop import Loop
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _UNUSED = {"policy.memory", "policy.memory_size", "policy.memory_steps", "resources.learners"}
@@ -42,6 +44,7 @@ _USES = frozenset(OPTIONAL_SETTINGS) - _UNUSED - {"meta", "reward_from"}
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySpec(SamplingSpec):
+    learner: str = "rollyard.algorithms.off_policy.learner:OffPolicyLearner"
     uses: frozenset[str] = _USES - {"policy.log_std_init"}
     presets: Path | None = _PRESETS
     live_params: tuple[str, ...] = (
@@ -50,16 +53,20 @@ class ReplaySpec(SamplingSpec):
     )
     can_sample: bool = False
 
-    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        from rollyard.algorithms.off_policy.trainer import LocalTrainer
-        from rollyard.nn.devices import training_device
+    def build_loop(self, experiment: Experiment, device: "torch.device") -> "Loop":
+        from rollyard.environment.source import EnvSource
+        from rollyard.training.building import build_loop, closed_on_failure
 
-        device = training_device(bool(experiment.resources.gpus))
-        if self.needs_ray(experiment):
-            from rollyard.algorithms.off_policy.rllib import RLlibTrainer
-
-            return RLlibTrainer(experiment, device, tune_storage)
-        return LocalTrainer(experiment, device)
+        # At a time limit, action values bootstrap from the best action that is allowed there.
+        source = EnvSource.for_training(experiment).with_final_masks()
+        with closed_on_failure(
+            build_loop(experiment, self.learner_class(), device, source)
+        ) as loop:
+            if _params_of(experiment).her:
+                envs: Any = getattr(loop.sampler, "envs", None)  # none with env runners
+                beside = EnvSource.of(experiment).beside_training(experiment)
+                cast(Any, loop.learner).use_hindsight(envs and envs.env, beside.make)
+        return loop
 
     def check_settings(self, experiment: Experiment) -> None:
         if _params_of(experiment).her and experiment.resources.env_copies == "one_at_a_time":
@@ -124,7 +131,7 @@ class ReplaySpec(SamplingSpec):
         if settings["policy.memory"] != "none":
             raise InputError(f"init_from: that policy has a memory, which {self.name} cannot have.")
         atoms = require_single_agent(policy, "init_from")._network.tensors.get("atoms")
-        if not isinstance(experiment.params, ValueParams):
+        if not isinstance(experiment.params, DQNParams):
             if atoms is not None:
                 raise InputError("init_from: that policy has atoms. Go on with dqn or rainbow.")
         elif "params.atoms" in (experiment.search or {}).get("space", ()):
@@ -193,9 +200,9 @@ def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
 
 
 _SEARCH = {**GAMMAS, "n_step": (1, 3, 5), "minibatch_size": (64, 128, 256)}
-_OF_VALUES = {**_SEARCH, "target_update_steps": (100, 500, 2000)}
-_OF_ACTORS = {**_SEARCH, "tau": (0.005, 0.02, 0.05)}
-_DETERMINISTIC = {**_OF_ACTORS, "noise_std": (0.05, 0.1, 0.3)}
+_VALUE_SEARCH = {**_SEARCH, "target_update_steps": (100, 500, 2000)}
+_ACTOR_SEARCH = {**_SEARCH, "tau": (0.005, 0.02, 0.05)}
+_DETERMINISTIC = {**_ACTOR_SEARCH, "noise_std": (0.05, 0.1, 0.3)}
 _VALUE_DEFAULTS, _ACTOR_DEFAULTS = _with_relu(120_000, 64, 64), _with_relu(50_000, 64, 64)
 
 SPECS = [
@@ -203,14 +210,14 @@ SPECS = [
         name="dqn",
         params=DQNParams,
         defaults=_VALUE_DEFAULTS,
-        search={**_OF_VALUES, "exploration_share": (0.05, 0.2, 0.5)},
+        search={**_VALUE_SEARCH, "exploration_share": (0.05, 0.2, 0.5)},
         actions=(ONE_CHOICE,),
     ),
     ReplaySpec(
         name="rainbow",
         params=RainbowParams,
         defaults=_VALUE_DEFAULTS,
-        search=_OF_VALUES,
+        search=_VALUE_SEARCH,
         actions=(ONE_CHOICE,),
     ),
     ReplaySpec(
@@ -232,7 +239,7 @@ SPECS = [
         params=SACParams,
         uses=_USES,
         defaults=_ACTOR_DEFAULTS,
-        search=_OF_ACTORS,
+        search=_ACTOR_SEARCH,
         actions=(ONE_CHOICE, CONTINUOUS),
         can_sample=True,
     ),

@@ -77,9 +77,11 @@ class TorchEngine:
         if self._device.type == "cpu":
             use_distinct_patches(network)
             use_distinct_patches(agent.target)
-        self._of_policy = list(network.actor.parameters()) if network.variant.critics else []
+        self._policy_parameters = (
+            list(network.actor.parameters()) if network.variant.critics else []
+        )
         trained = network.trained_parameters()
-        self._of_values = trained[: len(trained) - len(self._of_policy)]
+        self._value_parameters = trained[: len(trained) - len(self._policy_parameters)]
         self._diagnostics = list(network.weights.new_zeros(GRAD_NORM + 1))
 
     def improve_values(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
@@ -87,26 +89,26 @@ class TorchEngine:
         self._batch, self._noise = self._held(batch), self._sent(noise)
         embedding, _ = agent.network.embed(self._batch.inputs)
         value_loss = _VALUE_LOSSES[agent.network.variant.kind]
-        found = value_loss(agent, self._batch, embedding, self._noise)
-        loss = (self._batch.weights * found.losses).mean()
-        adam.differentiate(loss, self._of_values)
+        result = value_loss(agent, self._batch, embedding, self._noise)
+        loss = (self._batch.weights * result.losses).mean()
+        adam.differentiate(loss, self._value_parameters)
         agent.network.rejoin_recurrent_weights()
         agent.target.rejoin_recurrent_weights()
         self._diagnostics[GRAD_NORM] = adam_step(self._weights[0], adam, lr, limit)
         self._diagnostics[VALUE_LOSS] = loss.detach()
-        self._diagnostics[Q_MEAN] = found.values.detach().mean()
-        # Only the values train the trunk (Yarats et al., 2021, arXiv:1910.01741).
-        self._errors, self._embedding = found.errors.detach(), embedding.detach()
+        self._diagnostics[Q_MEAN] = result.values.detach().mean()
+        # Only the values train the encoder (Yarats et al., 2021, arXiv:1910.01741).
+        self._errors, self._embedding = result.errors.detach(), embedding.detach()
 
     def improve_policy(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
-        agent, (_, adam, of_alpha) = self._agent, self._optimizers
+        agent, (_, adam, alpha_adam) = self._agent, self._optimizers
         policy_loss = _POLICY_LOSSES[agent.network.variant.kind]
         loss, entropy, excess = policy_loss(agent, self._batch, self._embedding, self._noise)
-        adam.differentiate(loss, self._of_policy)
+        adam.differentiate(loss, self._policy_parameters)
         adam_step(self._weights[1], adam, lr, limit)
         if agent.network.variant.kind != DETERMINISTIC:
-            of_alpha.gradient[0] = excess.detach()
-            adam_step(agent.log_alpha, of_alpha, lr, limit)
+            alpha_adam.gradient[0] = excess.detach()
+            adam_step(agent.log_alpha, alpha_adam, lr, limit)
         self._diagnostics[POLICY_LOSS], self._diagnostics[ENTROPY] = loss.detach(), entropy.detach()
 
     def errors(self) -> np.ndarray:

@@ -1,145 +1,133 @@
-"""The networks in torch, and their losses.
+"""The learner of AlphaZero and MuZero: store the searched positions, and learn from a sample."""
 
-AlphaZero (Silver et al., 2018, arXiv:1712.01815) learns the search's policy and the return. MuZero
-(Schrittwieser et al., 2020, arXiv:1911.08265) learns them through several steps of its own model.
-"""
-
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, layer_norm
 
-from rollyard.algorithms.planning.params import MuZeroParams, SearchParams
-from rollyard.algorithms.planning.replay import Sample
-from rollyard.config.schema import PolicySettings
-from rollyard.nn.actor_critic import DenseLayers
-from rollyard.nn.adam import AdamState, adam_step
-from rollyard.nn.network import flattened
-from rollyard.policy.searching_networks import LAYER_NORM_EPSILON, SIGNS, symexp
+from rollyard.algorithms.planning.arenas import Arena
+from rollyard.algorithms.planning.networks import SearchNetworks
+from rollyard.algorithms.planning.params import AlphaZeroParams, SearchParams
+from rollyard.algorithms.planning.replay import Replay
+from rollyard.algorithms.planning.self_play import Searched, SearchingNetwork
+from rollyard.config.params import scheduled
+from rollyard.core.policy import Policy
+from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.environment.spaces.structure import bounds_of
+from rollyard.nn.adam import require_finite
+from rollyard.nn.normalizers import RunningMoments
+from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.searching_networks import SEARCHING_NETWORKS, AlphaZeroNetwork
+from rollyard.policy.team import Team, stem_of
+from rollyard.sampling.sampler import Experience
+from rollyard.seeds import Draws, generator
+from rollyard.training.learner import Learner, LearnerSettings
 
-Losses = dict[str, Tensor]  # by the name of the metric
 
+class PlanningLearner(Learner):
+    def __init__(self, arena: Arena, settings: LearnerSettings[SearchParams]) -> None:
+        self._arena, self._settings, self._params = arena, settings, settings.params
+        params, sizes = settings.params, (arena.encoder.num_features, arena.decoder.num_options)
+        rng = generator(settings.seed, Draws.WEIGHTS)
+        self.networks = SearchNetworks(params, settings.policy, *sizes, rng)
+        length = max(params.buffer_size // params.num_envs, params.rollout_steps)
+        self.replay = Replay(length, params.num_envs, *sizes)
+        self._features, self._rewards = RunningMoments.empty(sizes[0]), RunningMoments.empty(1)
+        self._is_scaled, self._metrics = _needs_scaling(arena.encoder), dict[str, float]()
 
-class Learner:
-    def __init__(
-        self,
-        params: SearchParams,
-        settings: PolicySettings,
-        features: int,
-        actions: int,
-        rng: np.random.Generator,
-    ) -> None:
-        def mlp(inputs: int, outputs: int, last_gain: float) -> DenseLayers:
-            with torch.random.fork_rng(devices=[]):
-                layers = DenseLayers([inputs, *settings.hidden, outputs], settings.activation)
-            return layers.orthogonal(last_gain, rng)
+    def weights(self, env_steps: int) -> SearchingNetwork:
+        return self.network()
 
-        self._params, self._actions, self._parts = params, actions, dict[str, DenseLayers]()
-        if isinstance(params, MuZeroParams):
-            latent = params.latent_size
-            self._parts["representation"] = mlp(features, latent, 1.0)
-            self._parts["dynamics"] = mlp(latent + actions, latent + 1 + len(SIGNS), 0.1)
-            features = latent
-        self._parts["prediction"] = mlp(features, actions + 1, 0.01)
-        self._parameters = list(nn.ModuleList(self._parts.values()).parameters())
-        self._weights = flattened(self._parameters)
-        self._adam = AdamState.fresh(self._weights)
+    def update(self, batch: list[Experience[Searched]], env_steps: int) -> None:
+        (experience,) = batch
+        if experience.steps.follows_a_reset:
+            self.replay.cut_episodes()
+        for step in experience.steps.steps:
+            self.replay.add(step)
+            self._features.add(step.features[step.real])
+            self._rewards.add(step.rewards[step.rewards != 0][:, None])
+        self._learn(env_steps, env_steps + experience.env_steps)
 
-    @property
-    def sample_length(self) -> int:
-        return self._params.unroll_steps + 1 if isinstance(self._params, MuZeroParams) else 1
+    def metrics(self) -> dict[str, float]:
+        metrics, self._metrics = self._metrics, {}
+        return metrics
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        """Views of the weights, under their names in a `SearchingNetwork`."""
-        return {
-            f"{name}.{index}.{kind}": getattr(layer, kind).detach().numpy()
-            for name, part in self._parts.items()
-            for index, layer in enumerate(part.linears)
-            for kind in ("weight", "bias")
+    def export_policy(self, env_steps: int, is_masked: bool) -> Policy:
+        arena, network = self._arena, self.network()
+        tensors = {name: array.copy() for name, array in network.tensors.items()}
+        network = replace(network, tensors=tensors, simulations=self._params.play_simulations)
+        if isinstance(network, AlphaZeroNetwork):
+            assert isinstance(self._params, AlphaZeroParams)
+            network.board, network.needs_env = arena.board, self._params.play_with_env
+        policy = SingleAgentPolicy(
+            arena.encoder.space,
+            arena.decoder.space,
+            network,
+            is_masked,
+            self._settings.algorithm,
+            env_steps,
+        )
+        if not arena.agents:
+            return policy
+        name = stem_of(arena.agents[0])
+        return Team({name: policy}, dict.fromkeys(arena.agents, name), [])
+
+    def network(self) -> SearchingNetwork:
+        """The search acts with the learner's own weights, and the scales as they are now."""
+        params, moments = self._params, self._features
+        scales = {
+            "observation_mean": np.where(self._is_scaled, moments.mean, 0).astype(np.float32),
+            "observation_std": np.where(self._is_scaled, moments.std(), 1).astype(np.float32),
         }
+        return SEARCHING_NETWORKS[self._settings.algorithm](
+            self.networks.tensors() | scales,
+            self._settings.policy.activation,
+            params.gamma,
+            float(self._rewards.root_mean_square()[0]),
+            params.simulations,
+            params.considered_actions,
+        )
 
-    def update(self, sample: Sample, lr: float) -> dict[str, float]:
-        """The sample's features are normalised, and its rewards and returns scaled."""
-        loss, losses = self.losses(sample)
-        self._adam.differentiate(loss, self._parameters)
-        norm = adam_step(self._weights, self._adam, lr, self._params.max_grad_norm)
-        return {name: each.item() for name, each in (losses | {"update/grad_norm": norm}).items()}
-
-    def losses(self, sample: Sample) -> tuple[Tensor, Losses]:
-        """The whole loss, and its parts."""
-        params, exists = self._params, torch.from_numpy(sample.exists)
-        states, losses = torch.from_numpy(sample.steps.features), Losses()
-        if isinstance(params, MuZeroParams):
-            states, losses = self._unrolled(states, sample)
-        outputs = self._parts["prediction"](states)
-        # Illegal moves are not masked, so that MuZero learns to avoid them inside its model.
-        log_policy = outputs[..., :-1].log_softmax(-1)
-        surprise = -(torch.from_numpy(sample.steps.policies) * log_policy).sum(-1)
-        errors = symlog_errors(outputs[..., -1], sample.returns)
-        losses["update/policy_loss"] = _mean(surprise, exists)
-        losses["value/loss"] = _mean(errors.square(), exists)
-        loss = losses["update/policy_loss"] + params.value_coef * losses["value/loss"]
-        if isinstance(params, MuZeroParams):
-            loss += params.value_coef * losses["update/reward_loss"] + losses["update/turn_loss"]
-            loss += params.consistency_coef * losses["update/consistency_loss"]
-        return loss, losses
+    def facts(self) -> dict[str, str]:
+        return {"engine": "torch", "device": "cpu"}
 
     def get_state(self) -> dict[str, Any]:
-        return self._adam.get_state() | {"weights": self._weights.numpy().copy()}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._adam.set_state(state)
-        self._weights.copy_(torch.tensor(state["weights"]))
-
-    def _unrolled(self, features: Tensor, sample: Sample) -> tuple[Tensor, Losses]:
-        """The latent states that the model predicts from the first observation and the actions.
-
-        Each is also pulled towards that of the true observation (Ye et al., 2021,
-        arXiv:2111.00210), which teaches the model much sooner than the returns alone would.
-        """
-        steps, represent = sample.steps, self._parts["representation"]
-        states, predicted = [_layer_norm(represent(features[0]))], []
-        width = states[0].shape[1]
-        for taken in torch.from_numpy(steps.actions[:-1]):
-            action = (taken[:, None] == torch.arange(self._actions)).float()
-            outputs = self._parts["dynamics"](torch.cat([states[-1], action], dim=1))
-            states.append(_layer_norm(states[-1] + outputs[:, :width]))
-            predicted.append(outputs[:, width:])
-        latents, outputs = torch.stack(states), torch.stack(predicted)
-        with torch.no_grad():
-            observed = _layer_norm(represent(features[1:]))
-        exists = torch.from_numpy(sample.exists)
-        turns = torch.from_numpy(steps.signs[:-1]).long() + 1  # their places among `SIGNS`
-        turn_errors = cross_entropy(outputs[..., 1:].transpose(1, 2), turns, reduction="none")
-        reward_errors = symlog_errors(outputs[..., 0], steps.rewards[:-1])
-        is_turn_known = exists[:-1] & ~torch.from_numpy(steps.is_cut[:-1])
-        return latents, {
-            "update/reward_loss": _mean(reward_errors.square(), exists[:-1]),
-            "update/turn_loss": _mean(turn_errors, is_turn_known),
-            "update/consistency_loss": _mean(
-                (latents[1:] - observed).square().mean(-1), exists[1:]
-            ),
+        return {
+            "moments": [vars(self._features), vars(self._rewards)],
+            "networks": self.networks.get_state(),
+            "replay": self.replay.get_state(),
         }
 
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._features, self._rewards = (RunningMoments(**each) for each in state["moments"])
+        self.networks.set_state(state["networks"])
+        self.replay.set_state(state["replay"])
 
-def symlog_errors(outputs: Tensor, targets: np.ndarray) -> Tensor:
-    """The error of each prediction symexp(output), divided by 1 + |prediction|.
+    def _learn(self, before: int, after: int) -> None:
+        """Make the updates that are due for going from env step `before` to `after`."""
+        params, network, metrics = self._params, self.network(), dict[str, float]()
+        rate, scale = params.updates_per_step, np.float32(network.reward_scale)
+        updates = math.floor(rate * after) - math.floor(rate * before)
+        if not (updates and self.replay.prepare(params.gamma, params.td_lambda)):
+            return
+        lr = scheduled(params.lr, params.lr_schedule, self._settings.progress(before))
+        rng = generator(self._settings.seed, Draws.MINIBATCHES, before)
+        for _ in range(updates):
+            sample = self.replay.sample(rng, params.minibatch_size, self.networks.sample_length)
+            features, rewards = network.normalized(sample.steps.features), sample.steps.rewards
+            steps = sample.steps._replace(features=features, rewards=rewards / scale)
+            metrics = self.networks.update(
+                sample._replace(steps=steps, returns=sample.returns / scale), lr
+            )
+        require_finite(metrics.values(), before)
+        self._metrics = metrics | {"update/lr": lr, "value/reward_scale": network.reward_scale}
 
-    For a small error that is output - symlog(target), and it has the same gradient of 1. The
-    division keeps large returns from swamping the loss. The divisor does not depend on the target,
-    so the prediction settles at the targets' mean. A fit to symlog(target) would not: it
-    undervalues a rare, large reward.
-    """
-    predicted = symexp(outputs.detach().numpy())
-    shortfall = (targets - predicted) / (1 + np.abs(predicted))
-    return outputs - (outputs.detach() + torch.from_numpy(shortfall))
 
-
-def _layer_norm(x: Tensor) -> Tensor:
-    return layer_norm(x, x.shape[-1:], eps=LAYER_NORM_EPSILON)
-
-
-def _mean(values: Tensor, counts: Tensor) -> Tensor:
-    return (values * counts).sum() / counts.sum().clamp(min=1)
+def _needs_scaling(encoder: ObservationEncoder) -> np.ndarray:
+    """Which features are standardised. A board's rare marks would become huge, so they are not."""
+    needs = encoder.measured()
+    for field in encoder.others:
+        if np.dtype(field.space.dtype).kind != "f" and np.abs(bounds_of(field.space)).max() <= 1:
+            needs[field.columns] = False
+    return needs

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from rollyard.algorithms.planning.params import AlphaZeroParams, MuZeroParams, SearchParams
 from rollyard.config.agents import AgentSettings
-from rollyard.config.conflicts import ENV_SETTINGS
 from rollyard.config.fields import ConflictError
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import AlgorithmSpec, Trainer
+from rollyard.tasks.env_settings import ENV_SETTINGS
 from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
 from rollyard.tasks.single_agent.spec import (
     ONE_CHOICE,
@@ -18,11 +17,15 @@ from rollyard.tasks.single_agent.spec import (
     network_memory,
     observation_bytes,
 )
+from rollyard.training.spec import LoopSpec
 
 if TYPE_CHECKING:
+    import torch
+
     from rollyard.environment.batch.base import EnvBatch
     from rollyard.environment.multi_agent.batch import GameBatch, Group
     from rollyard.tasks.multi_agent.roster import Roster
+    from rollyard.training.loop import Loop
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _USES = ENV_SETTINGS | {"info_metrics", "curriculum", "policy.hidden", "policy.activation"}
@@ -34,7 +37,8 @@ _SEARCH = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _TreeSearch(AlgorithmSpec):
+class _TreeSearch(LoopSpec):
+    learner: str = "rollyard.algorithms.planning.learner:PlanningLearner"
     presets: Path | None = _PRESETS
     live_params: tuple[str, ...] = (
         *("lr", "gamma", "td_lambda", "epsilon", "simulations", "value_coef"),
@@ -42,10 +46,16 @@ class _TreeSearch(AlgorithmSpec):
     )
     can_sample: bool = False
 
-    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        from rollyard.algorithms.planning.trainer import PlanningTrainer
+    def build_loop(self, experiment: Experiment, device: "torch.device") -> "Loop":
+        from rollyard.algorithms.planning.arenas import arena_for
+        from rollyard.algorithms.planning.self_play import SelfPlay
+        from rollyard.seeds import Episodes, seed_global_generators
+        from rollyard.training.learner import LearnerSettings
+        from rollyard.training.loop import Loop
 
-        return PlanningTrainer(experiment)
+        seed_global_generators(experiment.seed, Episodes.TRAINING)
+        arena, settings = arena_for(experiment), LearnerSettings.of(experiment)
+        return Loop(SelfPlay(arena, settings), self.learner_class()(arena, settings))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +143,5 @@ SPECS = [
         search=_SEARCH,
     ),
     OneAgentSpec(uses=_USES, **_MUZERO),
+    DuelSpec(uses=_USES - {"action_masks"}, **_MUZERO),
 ]
-# This takes the place of the other where the env is a game.
-OTHER_VERSIONS = [DuelSpec(uses=_USES - {"action_masks"}, **_MUZERO)]

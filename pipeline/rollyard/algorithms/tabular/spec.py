@@ -1,34 +1,19 @@
 """The params, defaults and capabilities of the algorithms that keep a table."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import Field
-
-from rollyard.config.conflicts import ENV_SETTINGS
-from rollyard.config.fields import Positive, Schedule, Share
-from rollyard.config.params import GAMMAS, EnvParams, Params
+from rollyard.algorithms.tabular.params import PlanningParams, TabularParams
+from rollyard.config.params import GAMMAS, Params
 from rollyard.config.schema import Experiment
 from rollyard.core.interfaces import Trainer
+from rollyard.tasks.env_settings import ENV_SETTINGS
 from rollyard.tasks.single_agent.spec import ONE_CHOICE, EnvAlgorithmSpec
 
 if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch
 
 MAX_TABLE = 2**22  # states times actions
-
-
-class TabularParams(EnvParams):
-    lr: Annotated[Share, Field(gt=0)] = 0.3
-    lr_schedule: Schedule = "linear"
-    gamma: Share = 0.99
-    epsilon: Share = 0.05
-    exploration_share: Annotated[Share, Field(gt=0)] = 0.5
-
-
-class PlanningParams(EnvParams):
-    gamma: Annotated[Share, Field(lt=1)] = 0.99
-    tolerance: Positive = 1e-9
 
 
 @dataclass(frozen=True, kw_only=True)

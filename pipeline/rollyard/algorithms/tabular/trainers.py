@@ -14,7 +14,7 @@ from rollyard.algorithms.tabular.maths import (
     learn_and_choose,
     policy_values,
 )
-from rollyard.algorithms.tabular.spec import PlanningParams, TabularParams
+from rollyard.algorithms.tabular.params import PlanningParams, TabularParams
 from rollyard.algorithms.tabular.transition_table import read_model
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
@@ -34,7 +34,7 @@ _ENVS_FILE = "envs.pkl"
 
 class TableTrainer(Trainer):
     def __init__(self, experiment: Experiment, envs: EnvBatch) -> None:
-        self._experiment, self._envs, self.found = experiment, envs, EnvReport()
+        self._experiment, self._envs, self.env_report = experiment, envs, EnvReport()
         envs.reset([0])  # only then is it known whether there are masks
         self._states = states_of(envs.encoder)
         self._table = np.zeros((self._states.size, envs.decoder.num_options))
@@ -93,10 +93,10 @@ class LearningTrainer(TableTrainer):
         while self._steps < step:
             taken, uniforms = self._step(actions), rng.random((envs.size, 2))
             squares += learn_and_choose(self._table, states, actions, taken, uniforms, *settings)
-        self.found.absorb(envs.take_report())
+        self.env_report.absorb(envs.take_report())
         loss = squares / (self._steps - first)
         metrics = {"value/loss": loss, "update/lr": lr, "update/epsilon": epsilon}
-        return self.found.progress(self._steps, self._episodes.metrics() | metrics)
+        return self.env_report.progress(self._steps, self._episodes.metrics() | metrics)
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -115,7 +115,7 @@ class LearningTrainer(TableTrainer):
         envs = self._envs
         envs.step(envs.decoder.to_values(actions[:, None]))
         if rewards := envs.rewards[envs.real].tolist():
-            self.found.count_rewards(min(rewards), max(rewards))
+            self.env_report.count_rewards(min(rewards), max(rewards))
         self._steps += len(rewards)
         ended = envs.terminated | envs.truncated
         self._episodes.extend(self._sums.add(envs.rewards, envs.real, ended))
@@ -149,7 +149,7 @@ class PlanningTrainer(TableTrainer):
             self._steps += 1
             is_optimal = residual <= self._params.tolerance
         if self._steps == experiment.steps and not is_optimal:
-            self.found.note(
+            self.env_report.note(
                 "unconverged",
                 f"The values still move by {residual:.2g} of their size, so this may not be the "
                 "optimum. Raise steps, or lower params.gamma.",
@@ -161,7 +161,7 @@ class PlanningTrainer(TableTrainer):
         episodes = list(zip(played.returns.tolist(), played.lengths.tolist(), strict=True))
         self._episodes.extend(episodes)
         latest = episode_metrics(episodes) | {"train/episodes": self._episodes.count}
-        progress = self.found.progress(self._steps, latest | {"value/residual": residual})
+        progress = self.env_report.progress(self._steps, latest | {"value/residual": residual})
         return replace(progress, is_optimal=is_optimal)
 
     def _improve(self) -> float:

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import cast
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
@@ -18,6 +17,7 @@ from rollyard.core.errors import InputError, did_you_mean, is_users_failure, use
 from rollyard.environment.loading import kept_code
 from rollyard.environment.loading.constructors import Factory
 from rollyard.environment.loading.registry import is_known_everywhere, registered
+from rollyard.storage import migrations
 
 _HOOKS = "on_report", "on_evaluation"
 
@@ -119,7 +119,7 @@ def portable(env: str | Factory) -> str | Factory | EnvSpec:
 
 @functools.cache  # each load would make new functions, for numba to compile again
 def _unpickled(pickled: bytes) -> Factory | EnvSpec:
-    factory: Factory | EnvSpec = cloudpickle.loads(pickled)
+    factory: Factory | EnvSpec = migrations.unpickle(pickled)
     return factory
 
 

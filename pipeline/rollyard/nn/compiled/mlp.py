@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollyard.kernels import kernel, kernel_inlined, specialize
-from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.compiled.matrices import (
     PANEL_COLUMNS,
     PANEL_ROWS,
@@ -18,6 +17,7 @@ from rollyard.nn.compiled.matrices import (
     transpose,
 )
 from rollyard.nn.network import Network
+from rollyard.nn.torso import DenseLayers
 
 BLOCK = 64
 # Up to these sizes, most lanes of a vector along a layer's outputs or inputs would be empty.

@@ -8,11 +8,11 @@ from importlib.metadata import version
 
 from rollyard.config.changes import searched
 from rollyard.config.places import cluster_address
+from rollyard.config.registry import specs_for
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
-from rollyard.core.registry import algorithms_for_models, spec_for
 from rollyard.environment.loading.references import make_callback
 from rollyard.environment.recipe import users_code
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
@@ -84,7 +84,7 @@ def inspected(experiment: Experiment, plan: Plan) -> Inspection:
     tokenizer, limit = dataset.tokenizer, dataset.encoder.limit
     model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
     if tokenizer.is_encoder_decoder and not spec.takes_encoder_decoder:
-        specs = (spec_for(name, {}, has_model=True) for name in algorithms_for_models())
+        specs = specs_for(spec.task)
         names = [each.name for each in specs if getattr(each, "takes_encoder_decoder", False)]
         raise InputError(
             f"model: {experiment.model} is an encoder-decoder, which {spec.name} does not train. "

@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from rollyard.config.conflicts import MODEL_SETTINGS
 from rollyard.config.params import ModelParams
 from rollyard.config.schema import Experiment
-from rollyard.core.interfaces import AlgorithmSpec, Task
+from rollyard.config.spec import AlgorithmSpec
+from rollyard.core.interfaces import Task
+from rollyard.tasks.language.settings import LANGUAGE, MODEL_SETTINGS
 
 REWARD, ACCURACY, MINUS_LOSS = "reward", "preference accuracy", "minus the loss"
 
@@ -36,7 +37,7 @@ class LanguageAlgorithmSpec(AlgorithmSpec):
         *("dataset", "evaluation.baseline", "resources.learners", "resources.gpus")
     }
 
-    takes_model: ClassVar[bool] = True
+    task = LANGUAGE
     return_label: ClassVar[str] = "score"
     largest_lr: ClassVar[float] = 1.0
 

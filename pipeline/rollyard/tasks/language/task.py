@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from rollyard.config.changes import changed
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy, Task
+from rollyard.core.interfaces import Task
+from rollyard.core.policy import Policy
 from rollyard.core.records import Checked, Evaluation, Plan, Progress
 from rollyard.core.scores import Score
 from rollyard.environment.checks.survey import Survey

@@ -12,8 +12,8 @@ import numpy as np
 from rollyard.config.agents import RANDOM, is_rule
 from rollyard.config.places import local_path
 from rollyard.core.errors import InputError
-from rollyard.core.interfaces import Policy
 from rollyard.core.pickles import require_nested
+from rollyard.core.policy import Policy
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.games import Spaces
 from rollyard.policy.loading import read_policy

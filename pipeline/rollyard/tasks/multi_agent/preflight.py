@@ -9,11 +9,11 @@ from gymnasium import spaces
 
 from rollyard.config.changes import searched
 from rollyard.config.places import cluster_address
+from rollyard.config.registry import specs_for
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
-from rollyard.core.registry import algorithms_for_agents, spec_for
 from rollyard.environment.checks.huge_bounds import require_decided
 from rollyard.environment.checks.repeats import note_order
 from rollyard.environment.loading.references import make_callback
@@ -166,7 +166,7 @@ def _require_fit(
         return _why_it_is_no_duel(envs, roster) if spec.needs_duel else None
 
     if reason := why_not(experiment.spec):
-        names = [name for name in algorithms_for_agents() if not why_not(spec_for(name, {}, True))]
+        names = [spec.name for spec in specs_for(experiment.spec.task) if not why_not(spec)]
         raise InputError(
             f"algorithm: {experiment.algorithm} {reason}. These fit this env: {', '.join(names)}."
         )

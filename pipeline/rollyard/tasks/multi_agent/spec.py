@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from rollyard.core.interfaces import AlgorithmSpec, Task
+from rollyard.config.spec import AlgorithmSpec
+from rollyard.core.interfaces import Task
+from rollyard.tasks.env_settings import SEVERAL_AGENTS
 from rollyard.tasks.single_agent.spec import ANY_ACTIONS
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class GameAlgorithmSpec(AlgorithmSpec):
     takes_turns: bool = True
     needs_duel: bool = False
 
-    takes_agents: ClassVar[bool] = True
+    task = SEVERAL_AGENTS
 
     def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
         from rollyard.tasks.multi_agent.task import MultiAgentTask  # imports Gymnasium

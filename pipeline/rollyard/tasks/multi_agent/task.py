@@ -13,7 +13,7 @@ from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, ProcessLostError, RollyardError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.core.records import Checked, Evaluation, Plan
 from rollyard.core.scores import Score, agent_metrics, details_of
 from rollyard.environment.checks.survey import Survey

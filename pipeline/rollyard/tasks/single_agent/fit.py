@@ -6,9 +6,9 @@ from pathlib import Path
 
 import psutil
 
+from rollyard.config.registry import ALGORITHMS
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.core.registry import ALGORITHMS
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
 

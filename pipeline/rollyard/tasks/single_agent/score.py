@@ -14,7 +14,7 @@ from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, ProcessLostError, RollyardError
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.core.records import Evaluation
 from rollyard.core.scores import EpisodeScore, Interval, ObjectiveScore, Score
 from rollyard.environment.batch.base import EnvBatch

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from rollyard.core.interfaces import AlgorithmSpec, Task
+from rollyard.config.spec import AlgorithmSpec
+from rollyard.core.interfaces import Task
 from rollyard.core.records import Refusal
+from rollyard.tasks.env_settings import ONE_AGENT
 
 if TYPE_CHECKING:
     from rollyard.config.schema import Experiment
@@ -35,6 +37,8 @@ class EnvAlgorithmSpec(AlgorithmSpec):
     takes_images: bool = False
     collects_experience: bool = True
     learns_its_reward: bool = False
+
+    task = ONE_AGENT
 
     @property
     def needs_dataset(self) -> bool:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.config.changes import changed, scheduled_settings
+from rollyard.config.registry import ALGORITHMS, algorithms_with_param
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import redact
-from rollyard.core.interfaces import Policy
+from rollyard.core.policy import Policy
 from rollyard.core.records import Checked, Evaluation, Plan, Progress
-from rollyard.core.registry import ALGORITHMS, algorithms_with_param
 from rollyard.core.scores import Score
 from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
 from rollyard.environment.checks.copies import find_copies
@@ -315,7 +315,9 @@ def _ways_to_explore(experiment: Experiment) -> str:
     if params.get("action_noise") != "pink":
         ways += " or, for continuous actions, params.action_noise=pink"
     if "exploration" not in params:
-        specs = [ALGORITHMS[name] for name in algorithms_with_param("exploration")]
+        specs = [
+            ALGORITHMS[name] for name in algorithms_with_param("exploration", experiment.spec.task)
+        ]
         for_one_agent = [spec for spec in specs if isinstance(spec, EnvAlgorithmSpec)]
         fitting = [spec.name for spec in for_one_agent if not spec.needs_dataset]
         ways += f". These have them: {', '.join(fitting)}"

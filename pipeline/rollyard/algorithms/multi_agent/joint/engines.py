@@ -12,11 +12,11 @@ from torch import Tensor
 
 from rollyard.algorithms.multi_agent.joint import losses
 from rollyard.algorithms.multi_agent.joint.losses import OUTPUT_PENALTY, Networks, TeamBatch
-from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import AdamState
 from rollyard.nn.compiled.mlp import MlpPasses, view_normalizer
 from rollyard.nn.compiled.patches import use_distinct_patches
 from rollyard.nn.network import InputTensors, as_tensor
+from rollyard.nn.torso import DenseLayers
 
 
 class Engine(Protocol):
@@ -225,15 +225,15 @@ class _Mixing:
         self._rows = made[:, :-1].reshape(len(values), values.shape[1] + 2, -1)
         self._weights = weights = np.abs(self._rows)
         summed = (values[:, None] @ weights[:, :-2])[:, 0] + self._rows[:, -2]
-        self._slopes = np.exp(np.minimum(summed, 0))
-        self._hidden = np.maximum(summed, 0) + self._slopes - 1
+        self._elu_gradients = np.exp(np.minimum(summed, 0))
+        self._hidden = np.maximum(summed, 0) + self._elu_gradients - 1
         self.total = np.einsum("ij,ij->i", self._hidden, weights[:, -1]) + made[:, -1]
 
     def backward(self, by_total: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """Fill in any hypernetwork's `gradient`, and return that for the agents' values."""
         if self._central is None:
             return by_total[:, None]
-        by_summed = by_total[:, None] * self._weights[:, -1] * self._slopes
+        by_summed = by_total[:, None] * self._weights[:, -1] * self._elu_gradients
         by_rows = np.sign(self._rows)
         by_rows[:, :-2] *= self._values[:, :, None] * by_summed[:, None]
         by_rows[:, -2] = by_summed

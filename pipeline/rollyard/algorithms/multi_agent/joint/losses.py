@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import elu, linear
 
 from rollyard.algorithms.off_policy.network import ReplayNetwork
-from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.distribution import MASKED_LOGIT
 from rollyard.nn.network import flattened
+from rollyard.nn.torso import DenseLayers
 
 # It keeps MADDPG's outputs from growing until the tanh or the softmax passes no gradient.
 OUTPUT_PENALTY = 1e-3

@@ -13,10 +13,10 @@ from rollyard.nn.compiled.mlp import (
     Mlp,
     Normalizer,
     backward,
-    exp,
     forward,
     transpose_weights,
 )
+from rollyard.nn.compiled.value_heads import Head, mean_of, td_loss
 
 
 class QLearning(NamedTuple):
@@ -28,12 +28,10 @@ class QLearning(NamedTuple):
     weights: np.ndarray
     target_weights: np.ndarray
     normalizer: Normalizer
-    atoms: np.ndarray
+    head: Head
     gradient: np.ndarray
     diagnostics: np.ndarray
     best: np.ndarray  # scratch, [BLOCK]
-    probabilities: np.ndarray  # scratch, [atoms]
-    wanted: np.ndarray  # scratch, [atoms]
 
 
 @kernel
@@ -54,13 +52,13 @@ def q_learning_gradient(
     gradient[:] = 0
     model.diagnostics[VALUE_LOSS] = model.diagnostics[Q_MEAN] = 0
     for start in range(0, len(order), BLOCK):
-        rows, choosing = order[start : start + BLOCK], online if variant.double_q else target
+        rows, selector = order[start : start + BLOCK], online if variant.double_q else target
         _evaluate(model, target, batch.next_inputs.features, rows)
         if variant.double_q:
             _evaluate(model, online, batch.next_inputs.features, rows)
         for i in range(len(rows)):
             mask = batch.next_inputs.masks[rows[i]]
-            model.best[i] = best_action(choosing.outputs[i], mask, model.atoms, model.probabilities)
+            model.best[i] = best_action(selector.outputs[i], mask, model.head)
         _evaluate(model, online, batch.inputs.features, rows)
         _differentiate(model, batch, rows, errors)
         backward(online, len(rows), gradient)
@@ -83,40 +81,23 @@ def join_streams(outputs: np.ndarray, atoms: int) -> None:
 
 
 @kernel_inlined
-def best_action(
-    outputs: np.ndarray, mask: np.ndarray, atoms: np.ndarray, probabilities: np.ndarray
-) -> int:
-    best, highest = -1, np.float32(0)
+def best_action(outputs: np.ndarray, mask: np.ndarray, head: Head) -> int:
+    best, highest, atoms = -1, np.float32(0), len(head.atoms)
     for action in range(len(mask)):
         if mask[action]:
             value = outputs[action]
-            if len(atoms) > 1:
-                value = _mean_of(outputs[action * len(atoms) :], atoms, probabilities)
+            if atoms > 1:
+                value = mean_of(head, outputs[action * atoms :])
             if best < 0 or value > highest:
                 best, highest = action, value
     return max(best, 0)
-
-
-@kernel
-def _mean_of(logits: np.ndarray, atoms: np.ndarray, probabilities: np.ndarray) -> np.float32:
-    """It also fills `probabilities` with the softmax of the first `logits`."""
-    largest, total, mean = logits[0], np.float32(0), np.float32(0)
-    for i in range(len(atoms)):
-        largest = max(largest, logits[i])
-    for i in range(len(atoms)):
-        probabilities[i] = exp(logits[i] - largest)
-        total += probabilities[i]
-    for i in range(len(atoms)):
-        probabilities[i] /= total
-        mean += probabilities[i] * atoms[i]
-    return mean
 
 
 @kernel_inlined
 def _evaluate(model: QLearning, mlp: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
     forward(mlp, model.normalizer, features, rows)
     if model.variant.dueling:
-        join_streams(mlp.outputs[: len(rows)], len(model.atoms))
+        join_streams(mlp.outputs[: len(rows)], len(model.head.atoms))
 
 
 @kernel_inlined
@@ -124,27 +105,15 @@ def _differentiate(
     model: QLearning, batch: Minibatch, rows: np.ndarray, errors: np.ndarray
 ) -> None:
     """Overwrite the online outputs with the gradient of the loss with respect to them."""
-    outputs, later, atoms = model.online.outputs, model.target.outputs, len(model.atoms)
-    by_taken, options, share = model.probabilities, batch.inputs.masks.shape[1], 1 / len(errors)
+    outputs, next_outputs, atoms = model.online.outputs, model.target.outputs, len(model.head.atoms)
+    by_taken, options, share = model.head.gradient, batch.inputs.masks.shape[1], 1 / len(errors)
     for i in range(len(rows)):
         row, best = rows[i], model.best[i] * atoms
         taken, weight = int(batch.decisions[row, 0]) * atoms, batch.weights[row] * share
-        if atoms == 1:
-            value = outputs[i, taken]
-            error = value - (batch.rewards[row] + batch.discounts[row] * later[i, best])
-            loss, errors[row], by_taken[0] = error * error, abs(error), 2 * error
-        else:
-            _project(model, later[i, best:], batch.rewards[row], batch.discounts[row])
-            logits = outputs[i, taken : taken + atoms]
-            value = _mean_of(logits, model.atoms, by_taken)
-            likeliest, loss = 0, 0.0
-            for atom in range(atoms):
-                likeliest = atom if logits[atom] > logits[likeliest] else likeliest
-            log_total = logits[likeliest] - math.log(by_taken[likeliest])
-            for atom in range(atoms):
-                loss -= model.wanted[atom] * (logits[atom] - log_total)
-                by_taken[atom] -= model.wanted[atom]
-            errors[row] = loss
+        reward, discount = batch.rewards[row], batch.discounts[row]
+        loss, errors[row], value = td_loss(
+            model.head, outputs[i, taken:], reward, discount, next_outputs[i, best:]
+        )
         model.diagnostics[VALUE_LOSS] += weight * loss
         model.diagnostics[Q_MEAN] += share * value
         # Through the mean that dueling subtracts, every advantage has a part in the value.
@@ -156,21 +125,6 @@ def _differentiate(
             outputs[i, taken + atom] += weight * by_taken[atom]
             if model.variant.dueling:
                 outputs[i, options * atoms + atom] = weight * by_taken[atom]
-
-
-@kernel_inlined
-def _project(model: QLearning, logits: np.ndarray, reward: float, discount: float) -> None:
-    """Equals `onto_atoms`. It fills `model.wanted`."""
-    atoms, probabilities, wanted = model.atoms, model.probabilities, model.wanted
-    _mean_of(logits, atoms, probabilities)
-    wanted[:] = 0
-    last = len(atoms) - 1
-    for atom in range(len(atoms)):
-        place = (reward + discount * atoms[atom] - atoms[0]) * (last / (atoms[last] - atoms[0]))
-        place = min(place, last) if place > 0 else 0.0
-        below = min(int(place), last - 1)
-        wanted[below] += probabilities[atom] * (below + 1 - place)
-        wanted[below + 1] += probabilities[atom] * (place - below)
 
 
 @kernel_inlined

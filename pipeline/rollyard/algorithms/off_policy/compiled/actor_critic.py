@@ -32,6 +32,7 @@ from rollyard.nn.compiled.mlp import (
     transpose_weights,
 )
 from rollyard.nn.compiled.sampling import log_softmax
+from rollyard.nn.compiled.value_heads import squared_error
 from rollyard.nn.distribution import HALF_LOG_TAU
 
 _LEAST_LOG_STD, _MOST_LOG_STD = LOG_STD_RANGE
@@ -81,11 +82,11 @@ def value_gradient(
             for i in range(len(rows)):
                 taken = int(batch.decisions[rows[i], 0]) if is_discrete else 0
                 value, weight = critic.outputs[i, taken], batch.weights[rows[i]] * share
-                error = value - targets[rows[i]]
-                loss, total = loss + weight * error * error, total + share * value
-                sizes[i] += abs(error) / count
+                row_loss, gradient = squared_error(value, targets[rows[i]])
+                loss, total = loss + weight * row_loss, total + share * value
+                sizes[i] += abs(gradient) / (2 * count)
                 critic.outputs[i] = 0
-                critic.outputs[i, taken] = 2 * weight * error
+                critic.outputs[i, taken] = weight * gradient
             backward(critic, len(rows), model.value_gradient)
         for i in range(len(rows)):
             errors[rows[i]] = sizes[i]
@@ -144,8 +145,8 @@ def _find_targets(
         for index in range(variant.critics):
             _evaluate(model, model.target_critics[index], features, rows, model.actions)
         for i in range(len(rows)):
-            later = _soft_value(model, model.target_critics, variant.critics, i)
-            targets[rows[i]] = batch.rewards[rows[i]] + batch.discounts[rows[i]] * later
+            next_value = _soft_value(model, model.target_critics, variant.critics, i)
+            targets[rows[i]] = batch.rewards[rows[i]] + batch.discounts[rows[i]] * next_value
 
 
 @kernel_inlined
@@ -177,8 +178,8 @@ def _choose(
                 x = outputs[i, j] + math.exp(log_std) * z
                 decay = math.exp(-2 * abs(x))
                 actions[i, j] = math.copysign((1 - decay) / (1 + decay), x)  # tanh
-                log_slope = 2 * (math.log(2 / (1 + decay)) - abs(x))
-                log_prob -= 0.5 * z * z + log_std + HALF_LOG_TAU + log_slope
+                log_jacobian = 2 * (math.log(2 / (1 + decay)) - abs(x))
+                log_prob -= 0.5 * z * z + log_std + HALF_LOG_TAU + log_jacobian
         model.log_probs[i] = log_prob
 
 

@@ -14,9 +14,10 @@ from rollyard.algorithms.off_policy.replay import Minibatch
 from rollyard.algorithms.off_policy.torch_engine import Optimizers, trained_weights
 from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, GRAD_NORM
 from rollyard.kernels import specialize
-from rollyard.nn.actor_critic import DenseLayers
 from rollyard.nn.adam import CompiledAdam
 from rollyard.nn.compiled.mlp import BLOCK, Mlp, view_mlp, view_normalizer
+from rollyard.nn.compiled.value_heads import Head
+from rollyard.nn.torso import DenseLayers
 
 
 class CompiledEngine:
@@ -68,7 +69,6 @@ def view_actor(network: ReplayNetwork) -> Mlp:
 
 def _q_learning(agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray) -> QLearning:
     network, target, _ = agent
-    atoms = network.atoms.numpy()
     return QLearning(
         network.variant,
         view_actor(network),
@@ -76,12 +76,10 @@ def _q_learning(agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray) -
         network.weights.numpy(),
         target.weights.numpy(),
         view_normalizer(network),
-        atoms,
+        Head.over(network.atoms.numpy()),
         optimizers.values.gradient.numpy(),
         diagnostics,
         np.zeros(BLOCK, np.int64),
-        np.zeros_like(atoms),
-        np.zeros_like(atoms),
     )
 
 

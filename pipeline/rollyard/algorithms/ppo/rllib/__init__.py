@@ -1,1 +1,0 @@
-"""The config, env runner, learner and module through which RLlib places and restores PPO."""

@@ -1,0 +1,58 @@
+"""The MLP between a network's encoder and each of its heads."""
+
+import math
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+
+class DenseLayers(nn.Sequential):
+    """A torso of hidden layers, and the linear layer that gives a head its outputs.
+
+    The weights start as torch's layers do, unless `orthogonal` replaces them.
+    """
+
+    def __init__(self, sizes: list[int], activation: str) -> None:
+        linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        layers: list[nn.Module] = []
+        for layer in linears:
+            layers += [layer, nn.Tanh() if activation == "tanh" else nn.ReLU()]
+        super().__init__(*layers[:-1])
+        self.activation = activation
+        self.linears, self._activate = linears, torch.tanh_ if activation == "tanh" else torch.relu_
+        self.terms: list[tuple[Tensor, Tensor]] = [(each.weight, each.bias) for each in linears]
+
+    @property
+    def is_plain(self) -> bool:
+        """False once another kind of layer has been added, which only the torch engine can run."""
+        return len(self) == 2 * len(self.linears) - 1
+
+    def orthogonal(self, last_gain: float, rng: np.random.Generator) -> Self:
+        torch_rng = torch.Generator().manual_seed(int(rng.integers(2**63)))
+        for layer in self.linears:
+            gain = last_gain if layer is self.linears[-1] else math.sqrt(2)
+            nn.init.orthogonal_(layer.weight, gain, torch_rng)
+            nn.init.zeros_(layer.bias)
+        return self
+
+    def forward(self, x: Tensor, terms: list[tuple[Tensor, Tensor]] | None = None) -> Tensor:
+        """Apply the layers as functions: for a few rows, module calls cost more than the maths.
+
+        `terms` stands in for each layer's weight and bias.
+        """
+        if not self.is_plain:
+            outputs: Tensor = super().forward(x)
+            return outputs
+        *hidden, last = terms or self.terms
+        for weight, bias in hidden:
+            x = self._activate(linear(x, weight, bias))
+        return linear(x, *last)
+
+    def last_hidden(self, x: Tensor) -> Tensor:
+        for weight, bias in self.terms[:-1]:
+            x = self._activate(linear(x, weight, bias))
+        return x

@@ -1,0 +1,2 @@
+from .algorithm import PPO as PPO
+from .config import PPOConfig as PPOConfig

@@ -1,0 +1,86 @@
+"""The params of RLlib's algorithms, with their defaults."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollyard.config.fields import AnyCase, Count, Keywords, NotNegative, Positive, Share, Switch
+from rollyard.config.params import EnvCount, EnvParams, Epochs, RolloutParams
+
+# The algorithms that pass continuous actions through a tanh.
+SQUASHING = ("cql", "iql")
+
+MinibatchSize = Annotated[Count, Field(le=2**20)]
+BufferSize = Annotated[Count, Field(le=10**8)]
+RllibSchedule = Annotated[Literal["constant", "linear"], AnyCase]
+
+
+class RllibParams(EnvParams):
+    lr: Positive = 1e-3
+    lr_schedule: RllibSchedule = "linear"
+    max_grad_norm: Positive | None = 10.0
+    normalize_observations: Switch = True
+    rllib: Keywords = {}
+
+    @property
+    def names_code(self) -> bool:
+        return bool(self.rllib)
+
+
+class RewardedParams(RllibParams):
+    gamma: Share = 0.99
+    normalize_rewards: Switch = True
+
+
+class ImpalaParams(RewardedParams, RolloutParams):
+    rollout_steps: Count = 16
+    max_grad_norm: Positive | None = 0.5
+    entropy_coef: NotNegative = 0.0
+    value_coef: NotNegative = 0.5
+
+
+class AppoParams(ImpalaParams):
+    epochs: Epochs = 2
+    clip: Positive = 0.2
+
+
+class RllibPPOParams(AppoParams):
+    splits_batch = True
+
+    rollout_steps: Count = 128
+    minibatch_size: Count = 256
+    epochs: Epochs = 10
+    gae_lambda: Share = 0.95
+
+
+class DreamerParams(RewardedParams):
+    num_envs: EnvCount = 4
+    lr_schedule: RllibSchedule = "constant"
+    gamma: Share = 0.997
+    max_grad_norm: Positive | None = 100.0
+    model_size: Literal["mini", "XXS", "XS", "S", "M", "L", "XL"] = "XXS"
+    training_ratio: Annotated[Count, Field(le=10_000)] = 64
+    sequences: Annotated[Count, Field(le=4096)] = 16
+    sequence_steps: Annotated[Count, Field(ge=2, le=4096)] = 16
+    horizon: Annotated[Count, Field(le=1000)] = 15
+    entropy_coef: NotNegative = 3e-4
+    buffer_size: BufferSize = 100_000
+
+
+class BCParams(RllibParams):
+    minibatch_size: MinibatchSize = 256
+
+
+class MarwilParams(RewardedParams, BCParams):
+    beta: Share = 1.0
+
+
+class CQLParams(RewardedParams, BCParams):
+    tau: Annotated[Share, Field(gt=0)] = 0.02
+    conservatism: NotNegative = 0.1
+
+
+class IQLParams(RewardedParams, BCParams):
+    tau: Annotated[Share, Field(gt=0)] = 0.02
+    beta: Positive = 30.0
+    expectile: Annotated[Share, Field(gt=0, lt=1)] = 0.8

@@ -1,0 +1,306 @@
+"""All that Rollyard knows of its earlier releases: what they stored, read in today's form.
+
+Any layer may call it, so it imports nothing of Rollyard's but the errors. An entry never leaves.
+"""
+
+import importlib
+import io
+import json
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+from rollyard.core.errors import InputError
+
+State = dict[str, Any]
+
+
+def require_known_version(version: int, newest: int, what: object) -> None:
+    if version > newest:
+        raise InputError(
+            f"{what} was saved by a newer Rollyard, in format {version}, and this one reads up to "
+            f"{newest}. Upgrade this one."
+        )
+
+
+# Settings
+
+
+def stored_settings(values: State) -> State:
+    """A stored run's, with the value that it ran with for each key that its release lacked."""
+    values = {"keep_normalizers": True} | without_deleted_settings(values)[0]  # 0.1.0
+    params, earlier = values.get("params"), dict[str, Any]()
+    if isinstance(agents := values.get("agents"), dict):  # this and the rest are 0.2.0's
+        values["agents"] = {"identity": False} | agents
+    if values.get("algorithm") == "alphazero":
+        earlier["play_with_env"] = True
+    if values.get("model"):
+        earlier |= {"lora_modules": ["all-linear"], "layouts": "trl"}
+    if values.get("algorithm") == "sft":
+        earlier["loss_on"] = "completion"
+    return values | ({"params": earlier | params} if isinstance(params, dict) else {})
+
+
+def without_deleted_settings(values: State) -> tuple[State, list[str]]:
+    """For a file that a release wrote, also one that is trained anew. Returns notices too."""
+    algorithm, params, search = (values.get(key) for key in ("algorithm", "params", "search"))
+    if isinstance(search, dict) and isinstance(starts := search.get("per_algorithm"), dict):
+        starts = {name: _with_own_engine(name, start) for name, start in starts.items()}
+        values = values | {"search": search | {"per_algorithm": starts}}
+    changed = _with_own_engine(algorithm, values)
+    if changed is values or not _ran_on_rllib(params):
+        return changed, []
+    return changed, [f"This file was written for RLlib's {algorithm}. Rollyard's own now runs it."]
+
+
+def _with_own_engine(algorithm: Any, settings: Any) -> Any:
+    """Until 0.2.0, dqn and sac could be RLlib's, and every file of theirs had `params.rllib`."""
+    params = settings.get("params") if isinstance(settings, dict) else None
+    is_written_whole = isinstance(params, dict) and {"rllib", "n_step", "gamma"} <= params.keys()
+    if algorithm not in ("dqn", "sac") or params is None or not is_written_whole:
+        return settings
+    own = {name: value for name, value in params.items() if name != "rllib"}
+    if _ran_on_rllib(params):
+        own["engine"] = "auto"
+        if algorithm == "sac":
+            own |= {"action_noise": "white", "random_steps": 0}
+            if isinstance(target := (params["rllib"] or {}).get("target_entropy"), int | float):
+                own["target_entropy"] = target
+    return settings | {"params": own}
+
+
+def _ran_on_rllib(params: Any) -> bool:
+    return params.get("engine", "rllib") == "rllib" or bool(params["rllib"])  # 0.1.0 had no other
+
+
+# Policies and results
+
+
+def policy_kind(description: State) -> str:
+    return str(description.get("kind", "single_agent"))  # 0.1.0 had no other
+
+
+# Pickles
+
+# Without the leading "rollyard.". The first five are 0.2.0's, and the rest 0.1.0's.
+_RLLIB_MODULES = {
+    f"algorithms.ppo.rllib.{name}": f"rllib.{name}"
+    for name in ("algorithm", "config", "env_runner", "learner", "module")
+}
+_MOVED_MODULES = _RLLIB_MODULES | {
+    "environment.actions": "environment.spaces.actions",
+    "environment.batch": "environment.batch.base",
+    "environment.inputs": "environment.spaces.inputs",
+    "environment.observations": "environment.spaces.observations",
+    "environment.states": "environment.spaces.states",
+    "errors": "core.errors",
+    "policy.mlp": "policy.numpy_networks",
+    "policy.score": "core.scores",
+    "policy.table": "policy.numpy_networks",
+    "policy.world_model": "policy.numpy_networks",
+}
+_MOVED_NAMES = {
+    "policy.policy:Policy": "policy.policy:SingleAgentPolicy",
+    "nn.actor_critic:DenseLayers": "nn.torso:DenseLayers",
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (old := module.removeprefix("rollyard.")) != module:
+            moved = _MOVED_NAMES.get(f"{old}:{name}", f"{_MOVED_MODULES.get(old, old)}:{name}")
+            module, name = f"rollyard.{moved}".split(":")
+        return super().find_class(module, name)
+
+
+def unpickle(content: bytes) -> Any:
+    """`pickle.loads`, also for classes that have moved since a release pickled them."""
+    return _Unpickler(io.BytesIO(content)).load()
+
+
+def expose_moved_names_to_rllib() -> None:
+    """`Algorithm.from_checkpoint` unpickles a config itself, and takes no unpickler of ours."""
+    for old, new in _RLLIB_MODULES.items():
+        sys.modules[f"rollyard.{old}"] = importlib.import_module(f"rollyard.{new}")
+    batch: Any = importlib.import_module("rollyard.environment.batch")
+    batch.Reading = importlib.import_module("rollyard.environment.batch.base").Reading
+
+
+# Checkpoints of formats 1 and 2, in which each family had files of its own
+
+
+def saved_limits(saved: list[Any] | None, limits: list[Any], has_reached_target: bool) -> Any:
+    """0.1.0 saved no limits. Its trial goes on, unless it has reached the target of today's."""
+    return limits if saved is None and has_reached_target else saved
+
+
+def earlier_loop_state(folder: Path, learner: Any) -> State | None:
+    """What `Loop.set_state` takes, or None for a checkpoint of today's format."""
+    if (folder / "off_policy.pkl").is_file():
+        state = _read(folder / "off_policy.pkl")
+        return _loop(state, _samplers(state["sampling"]), _replay_updater(folder, "updater.pkl"))
+    if (folder / "planning.pkl").is_file():
+        state = _read(folder / "planning.pkl")
+        own = {"moments": state["moments"], "networks": state["learner"], "replay": state["replay"]}
+        return _loop(state, {0: {key: state[key] for key in ("in_flight", "arena")}}, own)
+    if (folder / "team.pkl").is_file():
+        return _team(folder)
+    if (folder / "stock.pkl").is_file():
+        return _from_rllibs_dqn_or_sac(_read(folder / "stock.pkl"), learner)
+    return (earlier_ppo_state(folder) or {}).get("loop")
+
+
+def earlier_ppo_state(folder: Path) -> State | None:
+    """What `PPO.set_state` takes. Until format 3, the state was spread over RLlib's components."""
+    file = folder / "rllib_checkpoint.json"
+    if not file.is_file() or json.loads(file.read_bytes()).get("rollyard_format_version", 1) >= 3:
+        return None
+    root, parts = _read(folder / "algorithm_state.pkl"), folder / "learner_group/learner"
+    env_steps, returns, lengths = root["progress"]
+    if (count := root.get("episodes")) is None:  # 0.1.0 counted them only among RLlib's metrics
+        total = root["metrics_logger"]["stats"].get("env_runners--num_episodes_lifetime", {})
+        count = int(total.get("lifetime_sum", 0))
+    episodes = {"count": count, "latest": list(zip(returns, lengths, strict=True))}
+    module = _read(parts / "rl_module/default_policy/module_state.pkl")
+    network = {name.removeprefix("network."): array for name, array in module.items()}
+    learner = _ppo_updater(network, _read(parts / "state.pkl")["trainer"])
+    samplers = _samplers(_read(folder / "env_runner/state.pkl").get("collector") or root)
+    loop = _loop(root | {"env_steps": env_steps, "episodes": episodes}, samplers, learner)
+    if (folder / "imitation.pkl").is_file():
+        loop["reward_steps"] = [_read(folder / "imitation.pkl")]
+    return root | {"loop": loop}
+
+
+def _read(file: Path) -> Any:
+    return unpickle(file.read_bytes())
+
+
+def _loop(progress: State, samplers: dict[int, Any], learner: State) -> State:
+    counts = {key: progress[key] for key in ("env_steps", "episodes", "masked")}
+    return counts | {"sampler": samplers, "learner": learner, "reward_steps": []}
+
+
+def _samplers(state: State) -> dict[int, Any]:
+    """From the state of one collector, or of the remote ones and their unanswered request."""
+    collectors = {0: state} if "envs" in state else state.get("remote_collectors", {})
+    samplers: dict[int, Any] = {worker: {"pink": None} | own for worker, own in collectors.items()}
+    if pending := state.get("pending_request"):
+        snapshot = importlib.import_module("rollyard.nn.network").Snapshot._make(pending[0])
+        samplers[-1] = snapshot, pending[2]
+    return samplers
+
+
+def _ppo_updater(network: State, updater: State) -> State:
+    return {"network": network, "bonus": None} | updater
+
+
+def _replay_updater(folder: Path, name: str) -> State:
+    import numpy as np
+
+    state, files = _read(folder / name), folder / "replay"
+    totals = {key.replace("actors_wait", "actor_waits"): n for key, n in state["counts"].items()}
+    totals["sum_of_squares"], totals["largest_return"] = state["returns"]
+    buffer = {file.stem: np.load(file, mmap_mode="r") for file in files.glob("*.npy")}
+    with np.load(files / "rings.npz") as arrays:
+        buffer["rings"] = list(arrays.values())
+    return {"infos": None} | dict(state) | {"totals": totals, "buffer": buffer}
+
+
+def _team(folder: Path) -> State:
+    state, state_size = _read(folder / "team.pkl"), 0
+    updaters: list[Any]
+    if (folder / "learners.pkl").is_file():
+        saved = _read(folder / "learners.pkl")
+        updaters = [(_ppo_updater(network, own), *rest) for network, own, *rest in saved]
+        state_size = len(saved[0][2]["mean"])
+    elif (folder / "learner.pkl").is_file():
+        updaters = [_replay_updater(folder, "learner.pkl")]
+    else:
+        folders = (folder / f"learner_{index}" for index in range(len([*folder.glob("learner_*")])))
+        updaters = [_replay_updater(each, "updater.pkl") for each in folders]
+    for sampler in state["samplers"]:
+        sampler["rollouts"] = [_waiting(each, state_size) for each in sampler["rollouts"]]
+    # One sampler may have been the trial's own, which is worker 0, or env runner 1.
+    samplers = {0: state["samplers"][0], **dict(enumerate(state["samplers"], 1))}
+    learner = {"has_roles": False} | state | {"updaters": updaters}
+    return _loop(state | {"masked": False}, samplers, learner)
+
+
+def _waiting(rollouts: Any, state_size: int) -> Any:
+    """In 0.2.0, the state of a decision that waited for its outcome followed its features."""
+    if not (isinstance(rollouts, tuple) and rollouts[0] and len(rollouts[0]) == 5):
+        return rollouts
+    (is_open, rewards, inputs, *decisions), sums = rollouts
+    own = inputs.features.shape[1] - state_size
+    states, inputs = (
+        inputs.features[is_open, own:],
+        inputs._replace(features=inputs.features[:, :own]),
+    )
+    return (is_open, rewards, inputs, *decisions, states, None), sums
+
+
+def _from_rllibs_dqn_or_sac(state: State, learner: Any) -> State:
+    """The policy, the scales and the buffer carry over, through the new `OffPolicyLearner`.
+
+    RLlib's critics of SAC have another shape. Ours learn from the buffer while the actor waits.
+    """
+    mean, std, reward_scale = state["scales"]
+    module = state["algorithm"]["learner_group"]["learner"]["rl_module"]["default_policy"]
+    updater, (_, columns) = learner.updater, state["buffer"]
+    if columns:
+        learner.store_logged_steps(**_rllibs_buffer(columns, state))
+    tensors = _rllibs_policy(module, updater.network.variant, reward_scale / updater.reward_scale)
+    updater.start_from(tensors | {"observation_mean": mean, "observation_std": std})
+    for log_alpha in state["adapted"].get("curr_log_alpha", ()):
+        updater.agent.log_alpha.fill_(log_alpha)
+    progress = {"env_steps": state["steps"], "episodes": state["episodes"], "masked": False}
+    return _loop(progress, {}, learner.get_state())
+
+
+def _rllibs_buffer(columns: list[Any], state: State) -> State:
+    """As a dataset's columns. Its steps were scaled, and each pointed `ahead` to its next."""
+    import numpy as np
+
+    features, actions, rewards, next_features, terminated, ahead, _ = columns
+    if state.get("format_version", 1) == 1:  # 0.1.0 counted the later rows of a rollout
+        ahead = np.minimum(ahead, 1)
+    rows = np.arange(len(ahead))
+    ahead = np.where(rows + ahead < len(rows), ahead, 0)
+    first_row = rows.copy()  # of each row's episode
+    for row in rows[ahead > 0]:
+        first_row[row + ahead[row]] = first_row[row]
+    order, (mean, std, reward_scale) = np.argsort(first_row, kind="stable"), state["scales"]
+    return {
+        "features": features[order] * std + mean,
+        "decisions": actions[order].reshape(len(rows), -1).astype(np.float32),
+        "rewards": rewards[order].astype(np.float64) * reward_scale,
+        "next_features": next_features[order] * std + mean,
+        "has_next": np.ones(len(rows), bool),
+        "terminated": terminated[order],
+        "ends": ahead[order] == 0,
+        "masks": np.zeros((len(rows), 0), bool),
+    }
+
+
+def _rllibs_policy(module: State, variant: Any, value_factor: float) -> State:
+    """In an exported policy's form. `value_factor` brings action values to our scale of rewards."""
+    parts = ("pi_encoder", "pi") if variant.critics else ("encoder", "af")
+    names = [
+        name.removesuffix("weight")
+        for part in parts
+        for name in module
+        if name.startswith(f"{part}.") and name.endswith("weight")
+    ]
+    tensors, last = State(), f"actor.{2 * len(names) - 2}"
+    for kind, log_std in (("weight", "log_std_weight"), ("bias", "log_std")):
+        tensors |= {f"actor.{2 * i}.{kind}": module[name + kind] for i, name in enumerate(names)}
+        outputs = tensors[f"{last}.{kind}"]
+        if "qf_encoder.base_encoders.actions.net.mlp.0.weight" in module:  # continuous actions
+            outputs, tensors[log_std] = outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
+        elif not variant.critics and variant.atoms == 1:
+            if variant.dueling:
+                outputs = outputs - outputs.mean(0) + module[f"vf.net.mlp.0.{kind}"]
+            outputs = outputs * value_factor
+        tensors[f"{last}.{kind}"] = outputs
+    return tensors
