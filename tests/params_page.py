@@ -11,7 +11,7 @@ HEADING = """\
 # Params of each algorithm
 
 `make docs` writes this page from the algorithms' specs.
-[Algorithms](algorithms.md#what-the-params-mean) and
+[Meanings of params](hyperparameters.md) and
 [Language models](language-models.md#what-the-params-mean) say what each key means.
 A preset changes some defaults for a known env, and a run's `experiment.yaml` shows what it used.
 

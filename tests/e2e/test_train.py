@@ -87,7 +87,7 @@ def test_mlflow_holds_the_settings_the_versions_and_the_commit(client, result, p
 
 def test_mlflow_holds_the_journals_curves_against_env_steps(client, result):
     names = client.get_run(result["mlflow_run_id"]).data.metrics
-    of_ppo = (ROOT / "docs/metrics.md").read_text().split("## Of other algorithms alone")[0]
+    of_ppo = (ROOT / "docs/metrics.md").read_text().split("## Particular algorithms")[0]
     documented = re.findall(r"^\| `(\w+/\w+)`", of_ppo, re.M)
     assert {*names, "update/action_std", "final/baseline_return_mean"} == set(documented)
     for name in names:

@@ -31,17 +31,18 @@ def test_the_page_of_params_is_what_the_specs_give():
 
 
 @pytest.mark.parametrize(
-    ("page", "takes_model"), [("algorithms", False), ("language-models", True)]
+    ("page", "takes_model"), [("hyperparameters", False), ("language-models", True)]
 )
 def test_every_param_has_its_meaning(page, takes_model):
-    section = (ROOT / f"docs/{page}.md").read_text().split("## What the params mean")[1]
-    keys = re.findall(r"^\| (.*?) \|", section.split("\n## ")[0], re.M)
+    text = (ROOT / f"docs/{page}.md").read_text()
+    tables = re.findall(r"^\| key \| meaning \|\n((?:\|.*\n)+)", text, re.M)
+    keys = re.findall(r"^\| (.*?) \|", "".join(tables), re.M)
     explained = sorted(re.findall(r"`(\w+)`", " ".join(keys)))
     specs = [spec for spec in params_page.specs().values() if spec.takes_model == takes_model]
     assert explained == sorted({key for spec in specs for key in spec.params.model_fields})
 
 
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
 
 
 def anchors_in(page):
@@ -58,6 +59,11 @@ def test_every_link_between_pages_leads_to_a_file_and_a_heading():
     assert sum(bool(anchor) for _, anchor in links) > 20
     assert [file for file, _ in links if not file.exists()] == []
     assert [(file.name, at) for file, at in links if at and at not in anchors_in(file)] == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 def test_every_source_file_that_the_architecture_names_is_there():

@@ -40,7 +40,7 @@ from tests.language import (
 from tests.trials import checked, events_in, go_on, reports_of, scratch_run
 
 STEPS = {"ppo": 640, "grpo": 640, "rloo": 640, "ilql": 1280}
-GUIDE = Path(__file__).parents[2] / "docs/language-models.md"
+GUIDE = Path(__file__).parents[2] / "docs/language-evaluation.md"
 
 
 def curves(events):

@@ -1,4 +1,4 @@
-"""The `reward` of a language model, and where a model is. docs/language-models.md explains both."""
+"""Where a language model is, and its `reward`, which docs/language-rewards.md explains."""
 
 import re
 from collections.abc import Callable

@@ -40,7 +40,7 @@ class LanguageScore:
 
     `policy` and `start` hold the same figures for the exported model and for the baseline, which is
     the starting model unless `baseline` names another.
-    docs/language-models.md explains each.
+    docs/language-evaluation.md explains each.
     """
 
     measure: str
