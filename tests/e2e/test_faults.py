@@ -12,7 +12,7 @@ import torch
 import rollyard
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
-from rollyard.launch.child import Child
+from rollyard.launch.command import start_process
 from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
 from rollyard.tracking.addresses import store_under
@@ -117,7 +117,9 @@ def test_four_commands_can_make_one_new_store_at_once(tmp_path):
         rows = [{"kind": "metrics", "step": step, "values": {"a": step}} for step in range(500)]
         journal.append(run.journal_file, *rows, {"kind": "end", "status": "FINISHED"})
     variables = {"MLFLOW_TRACKING_URI": store_under(tmp_path)}
-    writers = [Child("rollyard.tracking.writer", run, variables, 2, replies=True) for run in runs]
+    writers = [
+        start_process("rollyard.tracking.writer", run, variables, 2, replies=True) for run in runs
+    ]
     assert [writer.wait(PATIENCE) for writer in writers] == [None] * 4
     client = open_client(store_under(tmp_path))
     assert len(client.search_runs([runs[0].mlflow_ids()["experiment_id"]])) == 4

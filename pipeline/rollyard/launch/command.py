@@ -6,8 +6,9 @@ their output stay out of the caller's process, and the journal is all that conne
 
 import contextlib
 import shutil
+import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,8 @@ from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY
+from rollyard.environment.child_process import ChildProcess
 from rollyard.launch import local_trial
-from rollyard.launch.child import Child
 from rollyard.launch.debugging import for_debugging, train_here
 from rollyard.launch.endings import death_text, full_disk_text, restart_text
 from rollyard.policy.loading import StartingPolicy
@@ -130,6 +131,15 @@ def mirrored(mirror: Mirror | None, listen: Listener) -> contextlib.AbstractCont
     return mirror.running(lambda text: listen(journal.notice(text)))
 
 
+def start_process(
+    module: str, run: RunFolder, variables: Mapping[str, str], lock: int, replies: bool = False
+) -> ChildProcess:
+    """Start one of the run's processes. Each holds the run's lock, and prints to the run's log."""
+    with run.log_file.open("ab") as log:
+        streams = {"stdout": subprocess.PIPE if replies else log, "stderr": log, "pass_fds": [lock]}
+        return ChildProcess(module, str(run.path), variables, is_detached=True, **streams)
+
+
 @dataclass
 class Supervisor:
     run: RunFolder
@@ -138,7 +148,7 @@ class Supervisor:
     mirror: Mirror | None
     listen: Listener
     is_debugged: bool = False
-    _driver: Child | None = None  # Ray's driver, or else the trial's own process
+    _driver: ChildProcess | None = None  # Ray's driver, or else the trial's own process
 
     def run_to_end(self, notices: Sequence[journal.Event], is_resumed: bool = False) -> None:
         run = self.run
@@ -215,7 +225,9 @@ class Supervisor:
                 child.wait(0)
         return end
 
-    def _stop(self, driver: Child | None, tracker: Child, is_interrupted: bool) -> None:
+    def _stop(
+        self, driver: ChildProcess | None, tracker: ChildProcess, is_interrupted: bool
+    ) -> None:
         self.listen({"kind": "phase", "text": "stopping"})
         if driver is not None:
             driver.dismiss()
@@ -230,22 +242,24 @@ class Supervisor:
                 self.listen(journal.notice(self._behind(reason)))
             self.listen(journal.notice(self._what_is_kept()))
 
-    def _start_writer(self) -> Child:
+    def _start_writer(self) -> ChildProcess:
         variables = (
             MLFLOW_NO_TELEMETRY | writer.VARIABLES | {"MLFLOW_TRACKING_URI": self.tracking_uri}
         )
-        return Child("rollyard.tracking.writer", self.run, variables, self.lock, replies=True)
+        return start_process(
+            "rollyard.tracking.writer", self.run, variables, self.lock, replies=True
+        )
 
     def _follow(self, reader: journal.JournalReader, check: Callable[[], None]) -> journal.Event:
         run, experiment = self.run, self.run.experiment()
         is_local = local_trial.runs_without_ray(run, experiment)
         limit = restarts_left = experiment.resources.restarts
 
-        def start() -> Child:
+        def start() -> ChildProcess:
             if not is_local:
-                return Child("rollyard.launch.driver", run, driver_variables(), self.lock)
+                return start_process("rollyard.launch.driver", run, driver_variables(), self.lock)
             variables = local_trial.variables_for(run, experiment, restarts_left)
-            return Child(local_trial.__name__, run, variables, self.lock)
+            return start_process(local_trial.__name__, run, variables, self.lock)
 
         self._driver = driver = start()
         while True:

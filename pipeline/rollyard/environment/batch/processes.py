@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import math
 import os
 import pickle
@@ -20,14 +19,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rollyard.config.scrubbed_output import prints_scrubbed
-from rollyard.config.secrets import known_secrets
 from rollyard.core.errors import ProcessLostError, RollyardError
 from rollyard.environment.batch.base import EnvBatch, Reading
 from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.batch.saving import BatchSaver
+from rollyard.environment.child_process import ChildProcess
 from rollyard.environment.loading import kept_code
-from rollyard.environment.loading.separate_process import end_with
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.structure import describe
 from rollyard.seeds import (
@@ -43,14 +40,6 @@ _DRAWS_GLOBALLY = (
     "The env draws from a global generator, so its curve depends on how many processes step it "
     "(resources.env_processes). With self.np_random it would not."
 )
-
-# The import path is an argument, since the env's subprocesses would inherit a variable.
-_ENTRY = f"""
-import json, sys
-sys.path[:] = json.loads(sys.argv[1])
-from {__name__} import serve
-serve(*json.loads(sys.argv[2]))
-"""
 _CLOSING_SECONDS = 120
 
 
@@ -154,15 +143,15 @@ class _RemoteShare(BatchShare):
         self._own_mark = global_generators_mark()
 
 
-def serve(descriptor: int, stays_awake: bool) -> None:
+def main(argument: tuple[int, bool], parent_gone: threading.Event) -> None:
+    descriptor, stays_awake = argument
     kept_code.install()
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, lambda number, frame: None)  # the parent winds down in order
-    threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
     connection, share = Connection(descriptor), None
     readable = select.poll()
     readable.register(connection, select.POLLIN)
-    with contextlib.suppress(EOFError, ConnectionError), prints_scrubbed(known_secrets({})):
+    with contextlib.suppress(EOFError, ConnectionError):
         while (request := connection.recv())[0] != "close":
             method, arguments = request
             try:
@@ -182,7 +171,7 @@ def serve(descriptor: int, stays_awake: bool) -> None:
 
 
 class EnvProcess:
-    """A new interpreter: a fork would copy Ray's and torch's locks without their threads."""
+    """The parent's side of a process that steps the copies numbered `envs`."""
 
     def __init__(
         self, make: Callable[[int], Any], envs: range, reading: Reading, stays_awake: bool = True
@@ -190,11 +179,10 @@ class EnvProcess:
         self._stays_awake = stays_awake
         self.envs, pickled = envs, cloudpickle.dumps(make)
         self._connection, theirs = Pipe()
-        path = json.dumps(list(map(str, sys.path)))
         with theirs:
-            arguments = json.dumps([theirs.fileno(), stays_awake])
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _ENTRY, path, arguments],
+            self._process = ChildProcess(
+                __name__,
+                (theirs.fileno(), stays_awake),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
@@ -203,7 +191,7 @@ class EnvProcess:
         self.request("make", (pickled, envs, reading, global_generators_mark()))
 
     def make(self, deadline: float = math.inf) -> None:
-        """Wait until it has made its envs. The watchdog knows this by its name."""
+        """Wait until the process has made its envs. The watchdog knows this method by name."""
         self.reply(deadline)
 
     def request(self, method: str, arguments: tuple[Any, ...] = ()) -> None:
@@ -218,12 +206,11 @@ class EnvProcess:
     def close(self, seconds: float = _CLOSING_SECONDS) -> None:
         self.request("close")
         deadline = time.monotonic() + seconds
-        with contextlib.suppress(ProcessLostError, subprocess.TimeoutExpired):
+        with contextlib.suppress(ProcessLostError):
             while self._receive(deadline) != CLOSED:
                 pass  # a step's reply that an error left unread
             self._process.wait(seconds)
-        self._process.kill()
-        self._process.wait()
+        self._process.wait(0)
         self._connection.close()
 
     def _receive(self, deadline: float) -> Any:
@@ -231,7 +218,7 @@ class EnvProcess:
             stay_awake_for(self._readable)
         # A process that the env has forked may hold the connection open after a crash.
         while not (is_ready := self._readable.poll(1000)):
-            if self._process.poll() is not None or time.monotonic() > deadline:
+            if not self._process.running or time.monotonic() > deadline:
                 break
         with contextlib.suppress(EOFError, OSError):
             if is_ready:

@@ -1,14 +1,9 @@
 """Trying the user's code in a process of its own, where a crash or an exit can be reported."""
 
-import contextlib
 import faulthandler
 import functools
-import gc
-import json
-import os
 import pickle
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -25,15 +20,10 @@ from rollyard.config.scrubbed_output import scrubbed_pipe
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RollyardError, RunError
 from rollyard.core.scratch import Scratch
+from rollyard.environment.child_process import ChildProcess
 from rollyard.environment.loading import kept_code
 from rollyard.environment.loading.watchdog import HUNG_STATUS, watch_this_thread
 
-_ENTRY = f"""
-import json, sys
-sys.path[:] = json.loads(sys.argv[1])
-from {__name__} import serve
-serve(sys.argv[2])
-"""
 # How long the process may take to exit after answering. An env may leave a thread running.
 _EXIT_SECONDS = 10
 
@@ -58,25 +48,18 @@ def call_in_new_process(env: str, function: Callable[..., Result], *arguments: A
     ):
         request, reply = Path(scratch, "request"), Path(scratch, "reply")
         request.write_bytes(cloudpickle.dumps((function, arguments)))
-        path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _ENTRY, path, scratch],
-            env=os.environ | {START_FOLDER_VARIABLE: str(start_folder())},
-            stdout=stdout,
-            stderr=stderr,
-        )
+        variables = {START_FOLDER_VARIABLE: str(start_folder())}
+        process = ChildProcess(__name__, str(scratch), variables, stdout=stdout, stderr=stderr)
         try:
-            while process.poll() is None and not reply.exists():
+            while process.running and not reply.exists():
                 time.sleep(0.01)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_SECONDS)
+            process.wait(_EXIT_SECONDS)
         finally:
-            process.kill()
-            process.wait()
-        if not reply.exists() and process.returncode == HUNG_STATUS:
+            process.wait(0)
+        if not reply.exists() and process.exit_status == HUNG_STATUS:
             raise InputError(f"env: {env} hung while it was being tried, at the call shown above.")
         if not reply.exists():
-            raise CrashError(f"env: {env} {_how_it_ended(process.returncode)}")
+            raise CrashError(f"env: {env} {_how_it_ended(process.exit_status)}")
         result: Result = pickle.loads(reply.read_bytes())
     if isinstance(result, RollyardError):
         result.args = (scrub(str(result), secrets),)
@@ -84,11 +67,10 @@ def call_in_new_process(env: str, function: Callable[..., Result], *arguments: A
     return result
 
 
-def serve(scratch: str) -> None:
+def main(scratch: str, parent_gone: threading.Event) -> None:
     faulthandler.enable()
     kept_code.install()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent hears Ctrl-C too, and answers it
-    threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
     try:
         function, arguments = pickle.loads(Path(scratch, "request").read_bytes())
         for experiment in (each for each in arguments if isinstance(each, Experiment)):
@@ -101,7 +83,6 @@ def serve(scratch: str) -> None:
         result = RunError(traceback.format_exc())
     Path(scratch, "draft").write_bytes(cloudpickle.dumps(result))
     Path(scratch, "draft").replace(Path(scratch, "reply"))
-    gc.freeze()  # or Python spends a while collecting its modules on the way out
 
 
 def _how_it_ended(status: int) -> str:
@@ -117,12 +98,3 @@ def _how_it_ended(status: int) -> str:
         f"crashed its process ({cause}) while it was being made or first stepped. The Python "
         "stack above shows the call into native code."
     )
-
-
-def end_with(parent: int) -> None:
-    """End this process when its parent has gone, even if the env hangs. The log shows where."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    with contextlib.suppress(OSError):
-        faulthandler.dump_traceback()
-    os._exit(1)
