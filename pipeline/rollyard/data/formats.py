@@ -22,7 +22,7 @@ from rollyard.data.columns import (
     loosely,
     may_hold_arrays,
 )
-from rollyard.data.csv_header import find_header
+from rollyard.data.csv_rows import CsvRows
 from rollyard.data.sheet import NUMBER, Sheet
 
 SUFFIXES = ".parquet", ".pq", ".csv", ".tsv"
@@ -36,13 +36,13 @@ def read_sheet(file: Path, most_rows: int) -> Sheet | None:
     try:
         with file.open("rb") as stream:
             is_parquet = stream.read(4) == b"PAR1" or file.suffix.lower() in SUFFIXES[:2]
-        return _of_parquet(file, most_rows) if is_parquet else _of_csv(file, most_rows)
+        return _read_parquet(file, most_rows) if is_parquet else _read_csv(file, most_rows)
     except (OSError, pa.ArrowException, csv.Error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{file} cannot be read ({reason}). Save or copy it again.") from None
 
 
-def _of_parquet(file: Path, most_rows: int) -> Sheet | None:
+def _read_parquet(file: Path, most_rows: int) -> Sheet | None:
     with parquet.ParquetFile(file) as opened:
         if int((opened.schema_arrow.metadata or {}).get(VERSION_KEY, 0)) > FORMAT_VERSION:
             raise InputError(f"{file} was recorded by a newer Rollyard. Upgrade this one.")
@@ -83,7 +83,7 @@ def _flat(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedA
         yield name, column.cast(pa.string()) if is_text else column
 
 
-def _of_csv(file: Path, most_rows: int) -> Sheet | None:
+def _read_csv(file: Path, most_rows: int) -> Sheet | None:
     if file.stat().st_size > MAX_CSV_BYTES:
         raise InputError(
             f"{file} is past the limit of {MAX_CSV_BYTES // 2**20} MiB for a CSV file. Split it "
@@ -91,44 +91,23 @@ def _of_csv(file: Path, most_rows: int) -> Sheet | None:
         )
     if (text := charset_normalizer.from_path(file).best()) is None:
         raise InputError(f"{file} is neither text nor Parquet. Save it as CSV or Parquet.")
-    lines = io.StringIO(str(text), newline=None).readlines()
-    start, delimiter = _header_of(file, lines)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    header, places = next(reader), list[int]()
-    for number, cells in enumerate(csv.reader(lines[:start], delimiter=delimiter), 1):
+    names = {"episode", *REWARD, *TERMINATED, *DONE}
+    example = "episode,obs_0,obs_1,action,reward,terminated"
+    rows = CsvRows(str(file), io.StringIO(str(text), newline=None), names, loosely, example)
+    header, places, chunks, remaining = rows.header, list[int](), [], iter(rows)
+    for number, cells in enumerate(rows.above_header, 1):
         row = dict(zip(map(loosely, header), cells, strict=False))
         reward = next((row[name] for name in REWARD if name in row), "")
         if len(cells) == len(header) and re.match(NUMBER, reward.strip(" []").lower()):
             raise InputError(
                 f"{file}, line {number}: this row stands above the names of the columns, which "
-                f"are on line {start + 1}. Move the names to the top."
+                f"are on line {rows.header_line}. Move the names to the top."
             )
-
-    def rows() -> Iterator[list[str]]:
-        for cells in reader:
-            if cells == header or not "".join(cells).strip():
-                continue
-            places.append(start + reader.line_num)
-            if "".join(cells[len(header) :]).strip():
-                raise InputError(
-                    f"{file}, line {places[-1]}: there are {len(cells)} cells under "
-                    f"{len(header)} names. Put quotes around a cell that holds {delimiter!r}."
-                )
-            yield cells[: len(header)] + [""] * (len(header) - len(cells))
-
-    chunks, remaining = [], rows()
-    while chunk := list(itertools.islice(remaining, _CHUNK)):
-        chunks.append([pa.array(column, pa.string()) for column in zip(*chunk, strict=True)])
+    while chunk := dict(itertools.islice(remaining, _CHUNK)):
+        places += chunk
         if len(places) > most_rows:
             return None
+        padded = (cells + [""] * (len(header) - len(cells)) for cells in chunk.values())
+        chunks.append([pa.array(column, pa.string()) for column in zip(*padded, strict=True)])
     columns = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(header))]
     return Sheet(file, pa.table(columns, header), places, "line", [])
-
-
-def _header_of(file: Path, lines: list[str]) -> tuple[int, str]:
-    if (best := find_header(lines, {"episode", *REWARD, *TERMINATED, *DONE}, loosely)) is None:
-        raise InputError(
-            f"{file} has no line that names its columns, such as "
-            "episode,obs_0,obs_1,action,reward,terminated. Add one at the top."
-        )
-    return best

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import fsspec
 
 from rollyard.core.errors import InputError
-from rollyard.data.csv_header import HEADER_WITHIN, find_header
+from rollyard.data.csv_rows import CsvRows
 from rollyard.data.language import sources
 from rollyard.data.language.sources import Part
 
@@ -37,9 +37,9 @@ def read_records(part: Part, names: Collection[str]) -> Iterator[Record]:
     """A CSV file's header is the line that has the most of `names`."""
     with _explained(part):
         if part.kind == "arrow":
-            rows = _of_arrow(part)
+            rows = _arrow_rows(part)
         else:
-            rows = _of_csv(part, names) if part.kind == "csv" else _of_json(part)
+            rows = _csv_rows(part, names) if part.kind == "csv" else _json_rows(part)
         for place, row in rows:
             if not isinstance(row, dict):
                 raise InputError(
@@ -102,7 +102,7 @@ def _opened(file: Path) -> Iterator[IO[str]]:
         yield io.TextIOWrapper(raw, encoding)
 
 
-def _of_json(part: Part) -> Iterator[tuple[str, Any]]:
+def _json_rows(part: Part) -> Iterator[tuple[str, Any]]:
     """Objects one after the other, or in one list. Either may go by either suffix."""
     decoder, line = json.JSONDecoder(), 1
     with _opened(Path(part.name)) as stream:
@@ -133,54 +133,24 @@ def _of_json(part: Part) -> Iterator[tuple[str, Any]]:
             yield f"line {line}", row
 
 
-def _of_csv(part: Part, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _csv_rows(part: Part, names: Collection[str]) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with _opened(Path(part.name)) as stream:
-        lines = list(itertools.islice(stream, HEADER_WITHIN))
-        if (found := find_header(lines, names, lambda name: name.strip().lower())) is None:
-            raise InputError(f"{part} has no line that names its columns, such as `prompt,answer`.")
-        start, delimiter = found
-        header = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
-        header = [name.strip() for name in header]
+        rows = CsvRows(str(part), stream, names, str.lower, "prompt,answer", is_prose=True)
+        header, line, cells = rows.header, 0, list[str]()
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{part} has two columns named {repeated[0]}. Keep one.")
-        # A completion may start with a space, so spaces are dropped only if the header has them.
-        is_spaced, rest = (
-            f"{delimiter} " in lines[start],
-            itertools.chain(lines[start + 1 :], stream),
-        )
-        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-        last: tuple[str, list[str]] = "", []
-        while True:
-            place = f"line {start + 2 + reader.line_num}"
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                raise InputError(
-                    f'{part}, {place}: {error}. Put a cell that holds " in quotes, and double that.'
-                ) from None
-            if cells is None:
-                return _require_no_totals(part, *last)
-            if "".join(cells[len(header) :]).strip():
-                raise InputError(
-                    f"{part}, {place}: there are {len(cells)} cells under {len(header)} names. Put "
-                    f"quotes around a cell that holds {delimiter!r}."
-                )
-            if "".join(cells).strip() and [cell.strip() for cell in cells] != header:
-                last = place, cells
-                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _require_no_totals(part: Part, place: str, cells: list[str]) -> None:
+        for line, cells in rows:
+            yield f"line {line}", {k: cell for k, cell in zip(header, cells, strict=False) if k}
     words = [cell.strip() for cell in cells if any(map(str.isalpha, cell))]
     if len(words) == 1 and _TOTAL.fullmatch(words[0]):
         raise InputError(
-            f"{part}, {place}: the last row is labelled {words[0]!r}, as a sheet's totals are. "
+            f"{part}, line {line}: the last row is labelled {words[0]!r}, as a sheet's totals are. "
             "Remove it. If it is an example, move it further up."
         )
 
 
-def _of_arrow(part: Part) -> Iterator[tuple[str, Any]]:
+def _arrow_rows(part: Part) -> Iterator[tuple[str, Any]]:
     for number, row in enumerate(sources.opened(part), 1):
         yield f"row {number}", {name: _without_gaps(value) for name, value in row.items()}
 
