@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import TypeAdapter
+
 from rollyard.core.scores import Score, ScoreOverSeeds
 from rollyard.reports.comparison import Comparison, Estimate
 from rollyard.reports.trial_table import trial_rows
@@ -125,7 +127,7 @@ def seeds_result(run: RunFolder) -> SeedsResult:
     return SeedsResult(
         **_stored(run),
         warnings=result["warnings"],
-        estimate=Estimate.from_json(result["estimate"]),
+        estimate=TypeAdapter(Estimate).validate_python(result["estimate"]),
         runs=[run.located(run.trial(name).path) for name in result["runs"]],
         report=run.located(run.report_file),
         over_baseline=_comparison(result.get("over_baseline")),
@@ -158,7 +160,7 @@ def _scenarios(result: dict[str, Any]) -> dict[str, Score]:
 
 
 def _comparison(fields: dict[str, Any] | None) -> Comparison | None:
-    return Comparison.from_json(fields) if fields else None
+    return TypeAdapter(Comparison).validate_python(fields) if fields else None
 
 
 def _recorded(run: RunFolder) -> dict[str, Any]:

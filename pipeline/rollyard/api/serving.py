@@ -5,12 +5,14 @@ import socket
 import sys
 import time
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Request
 from gymnasium import spaces
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+from starlette.requests import ClientDisconnect
 
 from rollyard.api.serving_access import LOOPBACK, require_access
 from rollyard.core.errors import InputError, did_you_mean
@@ -19,13 +21,26 @@ from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.team import Team
 
 MAX_SESSIONS, IDLE_SECONDS = 1000, 3600
-_FIELDS = "observation", "action_mask", "session", "reset", "step"
-_LONGEST_SESSION_NAME, _MOST_DROPPED_NAMES = 200, 100_000
+_MOST_DROPPED_NAMES = 100_000
 # A request may have this much room for each number of an observation and a mask, and this beside.
 _BYTES_PER_NUMBER, _SPARE_BYTES = 32, 2**20
 
 
 Served = SingleAgentPolicy | Team
+
+
+class _ActRequest(BaseModel, extra="forbid", strict=True):
+    """A field's description completes the error for a bad value."""
+
+    observation: Any = Field(description='is missing. Send {"observation": ...}.')
+    action_mask: Any = None
+    session: Annotated[str, Field(max_length=200)] | int | None = Field(
+        None, description="must be up to 200 characters."
+    )
+    reset: bool = Field(False, description="must be true or false.")
+    step: NonNegativeInt | None = Field(
+        None, description="must be a whole number, from 0 at an episode's start."
+    )
 
 
 class _Episode(NamedTuple):
@@ -35,7 +50,7 @@ class _Episode(NamedTuple):
 
 
 class Sessions:
-    """Each holds one episode's memory. None is dropped while it is in use, to make room."""
+    """A session holds one episode's memory. Only an idle one is dropped to make room."""
 
     def __init__(self, policy: Served, most: int, idle_seconds: float) -> None:
         self._policy, self._most, self._idle_seconds = policy, most, idle_seconds
@@ -105,7 +120,7 @@ def application(
     idle_seconds: float = IDLE_SECONDS,
     token: str | None = None,
 ) -> FastAPI:
-    """Its handlers are coroutines, so they take turns and no two use the policy at once."""
+    """The handlers are coroutines, so they take turns and no two use the policy at once."""
 
     async def admit(request: Request) -> None:
         require_access(request, host, token)
@@ -128,13 +143,12 @@ def application(
 
     @app.post("/act")
     async def act(request: Request) -> dict[str, Any]:
-        fields = _fields_in(await _body_of(request, limit))
-        session, mask = fields.get("session"), fields.get("action_mask")
-        name, resets = None if session is None else str(session), fields.get("reset", False)
+        body = await _parse(request, limit)
+        name, mask = None if body.session is None else str(body.session), body.action_mask
         try:
-            observation = _observation_for(policy, fields["observation"], mask)
+            observation = _observation_for(policy, body.observation, mask)
             with np.errstate(over="ignore"):  # a number too large for float32 is refused by name
-                action = sessions.act(name, resets, observation, mask, fields.get("step"))
+                action = sessions.act(name, body.reset, observation, mask, body.step)
         except InputError as error:
             raise HTTPException(400, _printable(str(error))) from None
         return {"action": _plain(action)}
@@ -195,38 +209,26 @@ def serve(app: FastAPI, listening: socket.socket) -> None:
     uvicorn.Server(config).run([listening])
 
 
-async def _body_of(request: Request, limit: int) -> bytes:
+async def _parse(request: Request, limit: int) -> _ActRequest:
+    """As a parameter of the route, the body would have no limit and need a Content-Type."""
     body = bytearray()
-    while (message := await request.receive())["type"] != "http.disconnect":
-        body += message.get("body", b"")
-        if len(body) > limit:
-            raise HTTPException(413, f"The request is past the limit of {limit:,} bytes.")
-        if not message.get("more_body"):
-            return bytes(body)
-    print("A client hung up before it had sent its whole request.", file=sys.stderr)
-    raise HTTPException(400, "The request is incomplete.")
-
-
-def _fields_in(body: bytes) -> dict[str, Any]:
     try:
-        fields = json.loads(body)
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise HTTPException(413, f"The request is past the limit of {limit:,} bytes.")
+        return _ActRequest.model_validate(json.loads(body))
+    except ClientDisconnect:
+        print("A client hung up before it had sent its whole request.", file=sys.stderr)
+        raise HTTPException(400, "The request is incomplete.") from None
+    except ValidationError as error:
+        fields, place = _ActRequest.model_fields, error.errors()[-1]["loc"]
+        if (name := str(place[0]) if place else "observation") in fields:
+            raise HTTPException(400, f"{name} {fields[name].description}") from None
+        fix = did_you_mean(name, fields) or f" The fields are {', '.join(fields)}."
+        raise HTTPException(400, f"{name!a:.80} is not a field.{fix}") from None
     except (ValueError, RecursionError) as error:
         raise HTTPException(400, f"The request is not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise HTTPException(400, 'observation is missing. Send {"observation": ...}.')
-    if unknown := [name for name in fields if name not in _FIELDS]:
-        fix = did_you_mean(unknown[0], _FIELDS) or f" The fields are {', '.join(_FIELDS)}."
-        raise HTTPException(400, f"{unknown[0]!a:.80} is not a field.{fix}")
-    if "observation" not in fields:
-        raise HTTPException(400, 'observation is missing. Send {"observation": ...}.')
-    session = fields.get("session")
-    if not isinstance(session, str | int | None) or len(str(session)) > _LONGEST_SESSION_NAME:
-        raise HTTPException(400, f"session must be up to {_LONGEST_SESSION_NAME} characters.")
-    if not isinstance(fields.get("reset", False), bool):
-        raise HTTPException(400, "reset must be true or false.")
-    if (step := fields.get("step")) is not None and not (type(step) is int and step >= 0):
-        raise HTTPException(400, "step must be a whole number, from 0 at an episode's start.")
-    return fields
 
 
 def _with_keys_of(space: Any, value: Any) -> Any:

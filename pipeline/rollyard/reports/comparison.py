@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -32,11 +32,6 @@ class Estimate:
     def seeds_failed(self) -> int:
         return list(self.scores.values()).count(None)
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Estimate":
-        scores = {int(seed): score for seed, score in fields["scores"].items()}
-        return cls(fields["iqm"], _interval(fields["ci95"]), fields["seeds"], scores)
-
 
 @dataclass(frozen=True)
 class Comparison:
@@ -55,14 +50,6 @@ class Comparison:
     @property
     def favors_baseline(self) -> bool:
         return self.verdict == "worse" or (self.best.iqm is None and self.baseline.iqm is not None)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Comparison":
-        sides: dict[str, Any] = {
-            name: Estimate.from_json(fields[name]) for name in ("best", "baseline")
-        }
-        sides["lead_ci95"] = _interval(fields["lead_ci95"])
-        return cls(**fields | sides)
 
 
 def estimate(scores: Scores) -> Estimate:
@@ -111,7 +98,3 @@ def _filled(scores: Scores) -> np.ndarray | None:
     values = _worst_if_failed(scores)
     failed = np.isneginf(values)
     return None if failed.sum() > len(values) // 4 else values.clip(values[~failed].min())
-
-
-def _interval(ends: list[float] | None) -> Interval | None:
-    return (ends[0], ends[1]) if ends else None

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import scipy
 
 # A lead of 400 points means odds of ten to one.
 _POINTS = 400 / math.log(10)
@@ -36,7 +37,7 @@ def _fitted(games: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """The most likely ratings, by Newton's method."""
     strengths = np.zeros(len(games))
     for _ in range(_NEWTON_STEPS):
-        expected = 1 / (1 + np.exp(strengths - strengths[:, None]))
+        expected = scipy.special.expit(strengths[:, None] - strengths)
         gradient = (games * (shares - expected)).sum(axis=1)
         curvature = games * expected * (1 - expected)
         # Adding 1 everywhere holds the mean at 0, which the results say nothing about.

@@ -2,6 +2,7 @@
 
 Agarwal et al. (2021) propose the IQM and the probability of improvement. Their bootstrap needs many
 runs, so the intervals are those of Tukey and McLaughlin (1963) and Yuen (1974) for trimmed means.
+`scipy.stats` has some of these, but importing it would add most of a second to every command.
 """
 
 import math
