@@ -10,10 +10,10 @@ from rollyard.cluster.variables import driver_variables, worker_variables
 from rollyard.config.changes import changed
 from rollyard.config.places import cluster_address, start_folder, starting_from
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError
 from rollyard.core.scratch import Scratch
 from rollyard.core.variables import expanded, variables_set
+from rollyard.launch.endings import error_text
 from rollyard.launch.local_trial import reports_of
 from rollyard.storage.run_folder import RunFolder
 
@@ -72,6 +72,5 @@ def train_here(run: RunFolder, after_report: Callable[[], object]) -> None:
                     recorder.record(report)
                     after_report()
         except Exception as error:
-            secrets = known_secrets(experiment.model_dump())
-            recorder.fail(scrub(f"{type(error).__name__}: {error}", secrets))
+            recorder.fail(error_text(error, experiment))
             raise

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from rollyard.config.schema import Experiment
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.storage import journal
@@ -40,9 +41,12 @@ def recording_its_end(recorder: "Recorder", launcher_gone: threading.Event) -> I
             text = str(error)
         else:
             traceback.print_exc()
-            secrets = known_secrets(recorder.experiment.model_dump())
-            text = scrub(f"{type(error).__name__}: {error}", secrets)
+            text = error_text(error, recorder.experiment)
         recorder.end(journal.FAILED, error=text, bad_input=isinstance(error, InputError))
+
+
+def error_text(error: BaseException, experiment: Experiment) -> str:
+    return scrub(f"{type(error).__name__}: {error}", known_secrets(experiment.model_dump()))
 
 
 def full_disk_text(run: RunFolder) -> str:

@@ -8,9 +8,8 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.records import Standing, TrialReport
-from rollyard.launch.endings import death_text, restart_text
+from rollyard.launch.endings import death_text, error_text, restart_text
 from rollyard.search.ledger import Ledger
 from rollyard.search.population import Population
 from rollyard.search.searchers import Points
@@ -203,9 +202,8 @@ class DeadlineStopper(tune.Stopper):
 
 
 def _cause_of_death(trial: Trial, experiment: Experiment) -> str:
-    if (error := getattr(trial.get_pickled_error(), "cause", None)) is None:
-        return death_text(trial.max_failures)
-    return scrub(f"{type(error).__name__}: {error}", known_secrets(experiment.model_dump()))
+    error = getattr(trial.get_pickled_error(), "cause", None)
+    return death_text(trial.max_failures) if error is None else error_text(error, experiment)
 
 
 def _restart_text(who: str, trial: Trial) -> str:

@@ -200,12 +200,13 @@ class _Evidence:
 
     def _is_raw(self, field: ModelField) -> bool:
         """Whether the network saw something in that field that normalising cannot give."""
-        if is_image(field.space) and not self.model.version.startswith(("0", "1")):
+        is_since_release_2 = not self.model.version.startswith(("0", "1"))
+        if is_image(field.space) and is_since_release_2:
             return True  # since release 2, at the latest, a normalised image is declared as floats
         if self.raw is None or self.seen is None:
             return False
         dtype = np.asarray(field.of(self.model.get("_last_obs"))).dtype
-        if dtype != np.float32 and not self.model.version.startswith(("0", "1")):
+        if dtype != np.float32 and is_since_release_2:
             return True  # and what is normalised is float32
         raw, seen = self.raw[:, field.columns], self.seen[:, field.columns]
         is_unchanged = (seen == raw) & (seen != 0) & (np.abs(seen) != _DEFAULT_CLIP)

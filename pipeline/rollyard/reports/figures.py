@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from rollyard.reports.statistics import iqm
-from rollyard.storage.journal import Event, JournalReader, series
+from rollyard.storage.journal import Event, series
 from rollyard.storage.run_folder import RunFolder
 
 _PANELS = {"eval/return_mean": "Periodic evaluation", "train/return_mean": "Training (exploring)"}
@@ -61,16 +61,12 @@ def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
     later: dict[str, list[float]] = collections.defaultdict(list)
     first_color = 1 if len(groups) == 1 else 0
     for index, (label, runs) in enumerate(groups.items(), first_color):
-        journals = [JournalReader(run.journal_file).read() for run in runs]
+        journals = [run.events() for run in runs]
         color = _COLORS[index % len(_COLORS)]
         for name, axes in panels.items():
-            curves = [np.transpose(found) for events in journals if (found := series(events, name))]
-            if not curves:
+            if not (curves := _curves(journals, name)):
                 continue
-            first, last = (
-                max(steps[0] for steps, _ in curves),
-                max(steps[-1] for steps, _ in curves),
-            )
+            first, last = np.max([steps[[0, -1]] for steps, _ in curves], axis=0)
             grid = np.linspace(first, last, _GRID_POINTS)
             # A run that reached its target early stays at its last value.
             values = np.array([np.interp(grid, *curve) for curve in curves])
@@ -88,7 +84,7 @@ def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
 
 def agent_curves(runs: Sequence[RunFolder]) -> bytes | None:
     """A line for each of the first agents, as the IQM over the runs. None if they have but one."""
-    journals = [JournalReader(run.journal_file).read() for run in runs]
+    journals = [run.events() for run in runs]
     keys = (key for events in journals for event in events for key in event.get("values", ()))
     names = list(dict.fromkeys(key for key in keys if key.startswith("agent/")))[: len(_COLORS)]
     if not names:
@@ -97,7 +93,7 @@ def agent_curves(runs: Sequence[RunFolder]) -> bytes | None:
     for name, color in zip(names, _COLORS[1:] + _COLORS[:1], strict=False):
         label = name.removeprefix("agent/").removesuffix("/return_mean")
         for key, axes in zip((f"eval/{name}", name), panels.values(), strict=True):
-            if curves := [np.transpose(found) for each in journals if (found := series(each, key))]:
+            if curves := _curves(journals, key):
                 steps = max((steps for steps, _ in curves), key=len)
                 values = np.array([np.interp(steps, *curve) for curve in curves])
                 axes.plot(steps, [iqm(at) for at in values.T], color=color, label=label)
@@ -108,7 +104,7 @@ def trial_curves(runs: Sequence[RunFolder]) -> bytes:
     """A thin line for each run, and the first stands out."""
     figure, panels = _panels()
     for index, run in reversed(list(enumerate(runs))):
-        events = JournalReader(run.journal_file).read()
+        events = run.events()
         style = {"color": _COLORS[0], "linewidth": 0.7, "alpha": 0.5, "label": "the others"}
         if index == 0:
             style = {"color": _COLORS[1], "linewidth": 2, "label": "ranked first"}
@@ -116,6 +112,11 @@ def trial_curves(runs: Sequence[RunFolder]) -> bytes:
             if points := series(events, name):
                 axes.plot(*np.transpose(points), **style)  # type: ignore[arg-type]
     return _as_svg(figure)
+
+
+def _curves(journals: Sequence[list[Event]], name: str) -> list[np.ndarray]:
+    """The [steps, values] of a metric, for each run that has it."""
+    return [np.transpose(points) for events in journals if (points := series(events, name))]
 
 
 def _panels() -> tuple[Figure, dict[str, Axes]]:

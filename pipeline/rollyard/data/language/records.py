@@ -84,7 +84,6 @@ def _quick_count(part: Part) -> int:
     with _opened(Path(part.name)) as stream:
         if part.kind == "json":
             return sum(line[0] == "{" for line in itertools.islice(stream, 3 * MAX_ROWS))
-        csv.field_size_limit(MAX_ROW_CHARACTERS)
         # The delimiter is not yet known, so a line's end is inside a cell if a quote is open.
         count, is_quoted = -1, False
         for line in itertools.islice(stream, 3 * MAX_ROWS):

@@ -108,11 +108,11 @@ def _in_folder(folder: Path, splits: Sequence[str]) -> tuple[list[Part], list[st
     """As on the Hub, the names of its files and folders may say which split they are of."""
     if (folder / "state.json").is_file():
         return [Part(str(folder), "arrow")], []
+    saved = sorted(each.parent.name for each in folder.glob("*/state.json"))
     if (folder / "dataset_dict.json").is_file():
-        saved = sorted(each.parent.name for each in folder.glob("*/state.json"))
         split = _chosen(saved, splits, folder)
         return [Part(str(folder / split), "arrow")], [each for each in saved if each != split]
-    if saved := sorted(each.parent.name for each in folder.glob("*/state.json")):
+    if saved:
         raise _holds_several(folder, saved)
     with _library() as datasets:
         try:

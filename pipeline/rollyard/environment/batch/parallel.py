@@ -57,7 +57,7 @@ class ParallelBatch(EnvBatch):
 
     def take_report(self) -> EnvReport:
         report, self.report = self.report, EnvReport()
-        for found in self._ask("report", lambda envs: ()):
+        for found in self._ask("report"):
             report.absorb(found)
         return report
 
@@ -65,7 +65,7 @@ class ParallelBatch(EnvBatch):
         return [info for share in self._ask("step_infos", lambda envs: (keys,)) for info in share]
 
     def whole_infos(self) -> list[dict[str, Any]]:
-        return [info for share in self._ask("whole_infos", lambda envs: ()) for info in share]
+        return [info for share in self._ask("whole_infos") for info in share]
 
     def save_in_shares(self, new_batch: Callable[[], EnvBatch], settings: str) -> None:
         """Give each share a `BatchSaver`, whose arguments these are."""
@@ -75,7 +75,7 @@ class ParallelBatch(EnvBatch):
     def get_state(self) -> dict[str, Any] | None:
         if not self._is_saved:
             return None
-        return {"shares": self._ask("get_state", lambda envs: ())}
+        return {"shares": self._ask("get_state")}
 
     def set_state(self, state: dict[str, Any]) -> bool:
         if not self._is_saved:
@@ -109,7 +109,7 @@ class ParallelBatch(EnvBatch):
         self._find_mask_source()
 
     def _find_mask_source(self) -> None:
-        sources = self._ask("mask_source", lambda envs: ())
+        sources = self._ask("mask_source")
         self.mask_source = next(filter(None, sources), None)
 
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
@@ -118,7 +118,10 @@ class ParallelBatch(EnvBatch):
             self._ask("step", lambda envs: (values[envs].tobytes(), active[envs].tobytes()))
         )
 
-    def _ask(self, method: str, arguments: Callable[[slice], tuple[Any, ...]]) -> list[Any]:
+    def _ask(
+        self, method: str, arguments: Callable[[slice], tuple[Any, ...]] = lambda envs: ()
+    ) -> list[Any]:
+        """Call a method of every share. `arguments` makes those for one share's envs."""
         for share in self._shares:
             share.request(method, arguments(slice(share.envs.start, share.envs.stop)))
         return [share.reply() for share in self._shares]
