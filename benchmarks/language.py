@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.commands import rollyard_train
 from benchmarks.language_speed import MODEL, download
-from rollyard.reports.wording import number, of_range
+from rollyard.reports.wording import number, range_text
 from rollyard.storage.run_folder import RunFolder
 
 FOLDER = Path(__file__).parents[1] / "tuning/language"
@@ -73,9 +73,9 @@ def main() -> int:
                 missed.append(name)
             kl, shares = result["language"]["policy"].get("kl"), positive_shares(result)
             cells = [
-                *(name, number(result["eval_return_mean"]), of_range(result["eval_return_ci95"])),
+                *(name, number(result["eval_return_mean"]), range_text(result["eval_return_ci95"])),
                 number(result["baseline_return_mean"]),
-                of_range(result["lead_over_baseline_ci95"]),
+                range_text(result["lead_over_baseline_ci95"]),
                 "" if kl is None else f"{kl:.1f}",
                 "" if shares is None else "{:.0%} to {:.0%}".format(*shares),
                 *(f"{minutes:.1f}", "met" if is_met else "MISSED"),

@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.commands import rollyard_json, rollyard_train, started
 from benchmarks.language_speed import MODEL, download
-from rollyard.reports.wording import number, of_range
+from rollyard.reports.wording import number, range_text
 
 _STAGES = {
     "sft": {"steps": 352, "params": {"lr": 1e-3, "warmup": 0.1, "lr_schedule": "cosine"}},
@@ -56,7 +56,7 @@ def train_chain(folder: Path) -> dict[str, Any]:
         }
         result = rollyard_train(model, settings)
         score, base = number(result["eval_return_mean"]), number(result["baseline_return_mean"])
-        lead, measure = of_range(result["lead_over_baseline_ci95"]), result["language"]["measure"]
+        lead, measure = range_text(result["lead_over_baseline_ci95"]), result["language"]["measure"]
         print(f"{algorithm}: {measure} {score}, the base's {base}, the lead {lead}", flush=True)
         model = result["run_dir"]
     return result

@@ -192,11 +192,11 @@ def train(algorithm, params=None, model=None, **settings):
 
 
 def examples_in(file, form, **reading):
-    from rollyard.data.language.layouts import Reading
+    from rollyard.data.language.layouts import RowOptions
     from rollyard.data.language.table import read_table
 
     given = file if isinstance(file, list) else str(file)
-    return list(read_table(given, ["train"], Reading(form, **reading)))
+    return list(read_table(given, ["train"], RowOptions(form, **reading)))
 
 
 def training_cases(dataset):

@@ -87,7 +87,7 @@ def test_a_real_lead_is_found_through_shared_luck_and_one_disaster():
 def test_below_five_seeds_there_is_no_verdict(seeds):
     comparison = compare_scores(by_seed(np.arange(seeds) + 1000), by_seed(np.arange(seeds)))
     assert (comparison.verdict, comparison.lead) == (None, 1000)
-    assert wording.of_sweep(comparison).startswith("No verdict")
+    assert wording.sweep_verdict(comparison).startswith("No verdict")
 
 
 def test_rounding_is_no_improvement():
@@ -97,7 +97,7 @@ def test_rounding_is_no_improvement():
 def test_a_failed_seed_counts_as_the_worst_and_is_named_in_the_verdict():
     comparison = compare_scores({0: 10, 1: 10, 2: 10, 3: 10, 4: None}, by_seed([1] * 5))
     assert (comparison.best.iqm, comparison.probability_of_improvement) == (10, 0.8)
-    assert wording.of_sweep(comparison).endswith("chosen settings failed on 1 of 5 new seeds.")
+    assert wording.sweep_verdict(comparison).endswith("chosen settings failed on 1 of 5 new seeds.")
 
 
 def test_too_many_failures_leave_no_score_and_the_start_is_kept():
@@ -105,5 +105,5 @@ def test_too_many_failures_leave_no_score_and_the_start_is_kept():
     assert (estimate(flaky).iqm, estimate(flaky).ci95, estimate({0: None}).iqm) == (None,) * 3
     comparison = compare_scores(flaky, by_seed([1] * 5))
     assert (comparison.verdict, comparison.favors_baseline) == (None, True)
-    assert wording.of_sweep(comparison).startswith("Tuning did not help")
-    assert wording.of_sweep(compare_scores(by_seed([1] * 5), flaky)).startswith("No verdict")
+    assert wording.sweep_verdict(comparison).startswith("Tuning did not help")
+    assert wording.sweep_verdict(compare_scores(by_seed([1] * 5), flaky)).startswith("No verdict")

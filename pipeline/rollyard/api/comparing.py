@@ -18,7 +18,7 @@ from rollyard.core.policy import Policy
 from rollyard.core.scores import Score
 from rollyard.reports import wording
 from rollyard.reports.comparison import Comparison, Estimate, compare_scores, estimate
-from rollyard.reports.groups import Group, differences, gather
+from rollyard.reports.groups import SeedGroup, differences, gather
 from rollyard.reports.ratings import ratings_with_intervals
 from rollyard.storage.bucket import address_under
 from rollyard.storage.finding import fetched_records
@@ -111,7 +111,7 @@ def compare(
 
 
 def _tournament(
-    groups: list[Group], overrides: Layer, warnings: list[str], trust_remote_code: bool
+    groups: list[SeedGroup], overrides: Layer, warnings: list[str], trust_remote_code: bool
 ) -> _Tournament | None:
     """Play each run against each other, if their agents compete in the first one's game."""
     runs = {
@@ -144,7 +144,7 @@ def _tournament(
 
 
 def _compared(
-    groups: list[Group],
+    groups: list[SeedGroup],
     warnings: list[str],
     tournament: _Tournament | None,
     addresses: dict[Path, str],
@@ -169,13 +169,13 @@ def _compared(
         name, comparison = _letter(index), None
         if index and group.has_task_of(first):
             comparison = compare_scores(group.scores, first.scores)
-            verdicts.append(wording.of_pair(name, "A", comparison))
+            verdicts.append(wording.pair_verdict(name, "A", comparison))
         elif index:
             what = "envs" if group.settings["model"] is None else "held-out data, rewards or scores"
             verdicts.append(f"No verdict on {name} against A: their {what} differ.")
         folders = [location(run.path) for run in group.runs.values()]
         found.append(RunGroup(name, settings, folders, estimate(group.scores), comparison))
-    for _, text in wording.of_objective(first.objective):
+    for _, text in wording.objective_lines(first.objective):
         warnings.append(f"These runs have an objective: {text}.")
     if len(groups) == 1:
         verdicts.append("These runs differ only in their seeds.")
@@ -202,11 +202,11 @@ def facts_of(result: CompareResult) -> list[tuple[str, str]]:
     """Lines of a label and a text."""
     facts = []
     for group in result.groups:
-        facts.append((group.name, wording.of_estimate(group.estimate)))
+        facts.append((group.name, wording.estimate_text(group.estimate)))
         if group.settings:
             facts.append(("  with", settings_text(group.settings)))
         if group.comparison is not None:
-            lines = wording.of_lead(group.comparison, group.name, "A")
+            lines = wording.lead_lines(group.comparison, group.name, "A")
             facts += [(f"  {label.lower()}", text) for label, text in lines]
     for rated in sorted(result.ratings, key=lambda each: -each.rating):
         wins, draws, losses = np.sum(list(rated.results.values()), axis=0)
@@ -221,7 +221,7 @@ def _letter(index: int) -> str:
 
 
 def _write_report(
-    result: CompareResult, groups: list[Group], tournament: _Tournament | None, file: Path
+    result: CompareResult, groups: list[SeedGroup], tournament: _Tournament | None, file: Path
 ) -> None:
     from rollyard.reports.report import Report
 

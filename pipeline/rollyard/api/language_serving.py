@@ -21,14 +21,14 @@ from rollyard.core.variables import HUB_NO_TELEMETRY, variables_set
 from rollyard.policy.language import LanguagePolicy
 
 MAX_REQUEST_BYTES = 2**24
-# Its other routes load and unload models.
+# The server's other routes load and unload models.
 _PATHS = "/v1/chat/completions", "/v1/completions", "/v1/models", "/health"
 
 
 def serve(
     policy: LanguagePolicy, listening: socket.socket, host: str, token: str | None, url: str
 ) -> None:
-    """It prints `url` once the model is ready."""
+    """Serve until interrupted, and print `url` once the model is ready."""
     if policy.is_reward_model:
         raise InputError("A reward model generates nothing. Use load_policy(run).score(...).")
     with _folder_of(policy) as folder, variables_set(HUB_NO_TELEMETRY):
@@ -39,10 +39,10 @@ def serve(
         try:
             defaults = _defaults_of(policy)
             chats = chat_completion.ChatCompletionHandler(manager, state)
-            of_chats = defaults | ({"tools": policy.tools} if policy.tools else {})
+            chat_defaults = defaults | ({"tools": policy.tools} if policy.tools else {})
             app = server.build_server(
                 manager,
-                _WithDefaults(chats, of_chats, folder),
+                _WithDefaults(chats, chat_defaults, folder),
                 _WithDefaults(completion.CompletionHandler(manager, state), defaults, folder),
                 *[None] * 3,
             )

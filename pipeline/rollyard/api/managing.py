@@ -50,7 +50,7 @@ def tag(location: str, pairs: Sequence[str]) -> dict[str, str]:
     if wrong := [pair for pair in pairs if "=" not in pair]:
         raise InputError(f"{wrong[0]!r:.80} is not KEY=VALUE. To take a tag off, write KEY=.")
     changes = dict(pair.split("=", 1) for pair in pairs)
-    with _exactly(_newest(location)) as (run, copies, bucket):
+    with _run_at(_newest(location)) as (run, copies, bucket):
         tags = {name: value for name, value in (run.tags() | changes).items() if value}
         try:
             content = tags_as_json(TypeAdapter(Tags).validate_python(tags))
@@ -79,7 +79,7 @@ def delete(location: str, confirm: Callable[[str], bool]) -> None:
             f"{scrub(location)} is not the folder of one run, and deleting cannot be undone. "
             f"Name the run, such as the newest there: {scrub(newest)}"
         )
-    with _exactly(location) as (run, copies, bucket), contextlib.ExitStack() as stack:
+    with _run_at(location) as (run, copies, bucket), contextlib.ExitStack() as stack:
         if bucket is None and (address := run.manifest().get("address")):
             raise InputError(f"{location} is a working copy. Give the run's address, {address}.")
         if bucket is not None:
@@ -130,14 +130,14 @@ def _newest(location: str) -> str:
     return location if (run := newest_if_an_experiment(folder)) == folder else str(run)
 
 
-class _Found(NamedTuple):
+class _LocatedRun(NamedTuple):
     run: RunFolder  # to read from
     copies: list[RunFolder]  # on this machine
     bucket: Bucket | None
 
 
 @contextlib.contextmanager
-def _exactly(location: str) -> Iterator[_Found]:
+def _run_at(location: str) -> Iterator[_LocatedRun]:
     """The run or the sweep at just that place. Unlike `resume`, this never picks the newest."""
     if is_address(location):
         copy = RunFolder.at(location)
@@ -146,12 +146,12 @@ def _exactly(location: str) -> Iterator[_Found]:
             if "address" not in run.manifest():
                 raise InputError("That is one trial, or was copied there. Give its run's address.")
             is_same = copy.manifest_file.is_file() and copy.manifest()["id"] == run.manifest()["id"]
-            yield _Found(run, [copy] if is_same else [], Bucket(location))
+            yield _LocatedRun(run, [copy] if is_same else [], Bucket(location))
         return
     run = _require_run(RunFolder(Path(location).expanduser().resolve()), location)
     if run.sweep is not None:
         raise InputError(f"{location} is one trial. Give its sweep, {run.sweep.path}.")
-    yield _Found(run, [run], None)
+    yield _LocatedRun(run, [run], None)
 
 
 def _require_run(run: RunFolder, location: str) -> RunFolder:

@@ -167,8 +167,8 @@ class SweepProgress(Display):
     def _follow(self, event: dict[str, Any]) -> None:
         if event["kind"] == "phase":
             self._stage, self._planned = event["text"], event["trials"]
-            of_stage = trials.ranked(self._records.values(), self._stage)
-            self._ended = {record.name for record in of_stage if record.has_ended}
+            stage_records = trials.ranked(self._records.values(), self._stage)
+            self._ended = {record.name for record in stage_records if record.has_ended}
             runs = count_of(self._planned, "run") if self._planned else "runs"
             self._print(
                 f"{_STAGES[self._stage]}: {runs} of {self._experiment.steps:,} steps, "

@@ -29,9 +29,9 @@ def history(run: str | os.PathLike[str] | None = None) -> pd.DataFrame:
     """
     location = None if run is None else os.fspath(run)
     is_trial = location is not None and RunFolder(Path(location)).sweep is not None
-    found = Path(str(location)) if is_trial else find_run(location)
-    here = contextlib.nullcontext(Path(found))
-    with fetched_records(str(found)) if is_address(found) else here as path:
+    run_path = Path(str(location)) if is_trial else find_run(location)
+    here = contextlib.nullcontext(Path(run_path))
+    with fetched_records(str(run_path)) if is_address(run_path) else here as path:
         folder = RunFolder(path)
         if folder.kind == "train":
             return _curves_of(folder)

@@ -56,7 +56,7 @@ def scored_on(run: RunFolder) -> list[tuple[str, str]]:
 
 
 def of_score(score: "Score", warnings: list[str], more: Iterable[tuple[str, str]] = ()) -> str:
-    scores = wording.of_score(score) + wording.of_scenarios(score.scenarios)
+    scores = wording.score_lines(score) + wording.scenario_lines(score.scenarios)
     return _lines([*scores, *more, *(("Warning", text) for text in warnings)])
 
 
@@ -111,7 +111,7 @@ def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:
 def of_run(result: "TrainResult") -> str:
     lines = [
         "",
-        of_score(result.score, result.warnings, wording.of_training(result._folder.events())),
+        of_score(result.score, result.warnings, wording.training_lines(result._folder.events())),
         *(f"{label:8} {text}" for label, text in scored_on(result._folder)),
         f"Trained  {result.env_steps:,} steps at {wording.rate(result.steps_per_second)}; "
         f"the best policy was at step {result.policy_env_steps:,}",
@@ -182,8 +182,8 @@ def of_sweep(result: "TuneResult") -> str:
     if result.best_schedule:
         settings += f", then {wording.count_of(len(result.best_schedule), 'change')}"
     facts = [
-        *wording.of_objective(run.experiment().objective),
-        *(wording.of_confirmation(result.confirmation) if result.confirmation else []),
+        *wording.objective_lines(run.experiment().objective),
+        *(wording.confirmation_lines(result.confirmation) if result.confirmation else []),
         *_about_the_score(result),
         *(("Warning", text) for text in result.warnings),
         ("Trials", counts),
@@ -199,8 +199,8 @@ def of_sweep(result: "TuneResult") -> str:
 def of_seeds(result: "SeedsResult") -> str:
     run = result._folder
     facts = [
-        *wording.of_objective(run.experiment().objective),
-        ("Score", wording.of_estimate(result.estimate)),
+        *wording.objective_lines(run.experiment().objective),
+        ("Score", wording.estimate_text(result.estimate)),
         *_about_the_score(result),
         *(("Warning", text) for text in result.warnings),
         ("Policy", result.policy_dir),
@@ -219,8 +219,8 @@ def of_comparison(result: "CompareResult") -> str:
 def _about_the_score(result: "TuneResult | SeedsResult") -> list[tuple[str, str]]:
     run, facts = result._folder, []
     if result.over_baseline is not None:
-        facts.append(wording.of_baseline(result.over_baseline))
-    facts += wording.of_scenarios(result.scenarios)
+        facts.append(wording.baseline_line(result.over_baseline))
+    facts += wording.scenario_lines(result.scenarios)
     description = run.policy_dir / "policy.json"
     has_actions = description.is_file() and run.experiment().model is None
     if has_actions and json.loads(description.read_bytes()).get("sampled"):

@@ -29,7 +29,7 @@ MASK = (
 _SPELLINGS = {"observation": "obs", "observations": "obs", "actions": "action", "rewards": "reward"}
 
 
-class Columns(NamedTuple):
+class SpaceColumns(NamedTuple):
     """One entry for each number of an observation or an action."""
 
     names: list[str]
@@ -55,7 +55,7 @@ def may_hold_arrays(name: str) -> bool:
     return is_action or key.startswith(("obs", *NEXT_OBS)) or key in map(loosely, MASK)
 
 
-def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Columns:
+def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> SpaceColumns:
     """Images have none. Envs overstep the bounds of a Box, so only discrete fields have any."""
     parts = [
         (*bounds_of(field.space), np.ones(size_of(field.space), bool))
@@ -63,14 +63,16 @@ def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Colum
         else tuple(np.full(size_of(field.space), each) for each in (-np.inf, np.inf, False))
         for field in encoder.others
     ]
-    return Columns(_names(root, encoder.others), *map(np.concatenate, zip(*parts, strict=True)))
+    return SpaceColumns(
+        _names(root, encoder.others), *map(np.concatenate, zip(*parts, strict=True))
+    )
 
 
-def action_columns(decoder: ActionDecoder, root: str = "action") -> Columns:
-    return Columns(_names(root, decoder.fields), *decoder.scaling[2:])
+def action_columns(decoder: ActionDecoder, root: str = "action") -> SpaceColumns:
+    return SpaceColumns(_names(root, decoder.fields), *decoder.scaling[2:])
 
 
-def named(wanted: Columns, values: np.ndarray) -> dict[str, np.ndarray]:
+def named(wanted: SpaceColumns, values: np.ndarray) -> dict[str, np.ndarray]:
     """[rows, numbers] as a column for each name."""
     each = zip(wanted.names, wanted.whole, values.T, strict=True)
     return {name: column.astype(np.int64 if whole else np.float32) for name, whole, column in each}

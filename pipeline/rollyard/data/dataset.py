@@ -9,7 +9,7 @@ from rollyard.environment.report import Episode
 
 
 @dataclass
-class Dataset:
+class OfflineDataset:
     """One row for each step. Where `has_next` is false, `next_features` repeats `features`."""
 
     features: np.ndarray
@@ -55,7 +55,7 @@ class Dataset:
 
     def to_go(self, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A row's return is `sum + discount * value(next_features[last])`. Returns those three."""
-        found, total, discount, last = [], 0.0, 0.0, 0
+        backwards, total, discount, last = [], 0.0, 0.0, 0
         columns = (each.tolist() for each in (self.rewards, self.has_no_future(), self.breaks()))
         for row, (reward, is_final, breaks) in reversed(
             list(enumerate(zip(*columns, strict=True)))
@@ -63,15 +63,15 @@ class Dataset:
             if breaks:
                 total, discount, last = 0.0, float(not is_final), row
             total, discount = reward + gamma * total, gamma * discount
-            found.append((total, discount, last))
-        sums, discounts, lasts = np.array(found[::-1]).T
+            backwards.append((total, discount, last))
+        sums, discounts, lasts = np.array(backwards[::-1]).T
         return sums, discounts, lasts.astype(np.int64)
 
     def digest(self) -> int:
-        mark = 0
+        checksum = 0
         for column in vars(self).values():
-            mark = zlib.crc32(column.ravel().data, mark)
-        return mark
+            checksum = zlib.crc32(column.ravel().data, checksum)
+        return checksum
 
 
 def jumps(features: np.ndarray, next_features: np.ndarray) -> np.ndarray:

@@ -38,18 +38,18 @@ def _flag(
 ) -> np.ndarray | None:
     """The one flag that all columns of these names hold, apart from the rows in `unless`."""
     # An `info` has its key only at the end of an episode.
-    found = {
+    flags = {
         name: sheet.flags(name, may_be_empty=name.endswith(".truncated"))
         for name in names
         if sheet.find(name) is not None
     }
-    if not found:
+    if not flags:
         return None
-    first, *others = found
+    first, *others = flags
     for other in others:
-        if (differs := (found[other] != found[first]) & (unless is None or ~unless)).any():
+        if (differs := (flags[other] != flags[first]) & (unless is None or ~unless)).any():
             raise sheet.error(int(differs.argmax()), f"{first} and {other} differ. Keep one.")
-    return found[first]
+    return flags[first]
 
 
 def in_order(sheet: Sheet, over: np.ndarray, jumps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollyard.config.places import is_address, local_path
 from rollyard.core.errors import InputError
-from rollyard.data.dataset import Dataset
+from rollyard.data.dataset import OfflineDataset
 from rollyard.data.formats import SUFFIXES, read_sheet
 from rollyard.data.minari_datasets import minari_folder, read_minari
 from rollyard.data.steps import steps_in
@@ -28,9 +28,9 @@ def read_dataset(
     decoder: ActionDecoder,
     say: Callable[[str], None] = lambda notice: None,
     has_rewards: bool = True,
-) -> Dataset:
+) -> OfflineDataset:
     """Without `has_rewards` they are all zero, and their column is not read."""
-    parts, unused, room = list[Dataset](), list[str](), most_steps(encoder)
+    parts, unused, room = list[OfflineDataset](), list[str](), most_steps(encoder)
     try:
         minari = minari_folder(path, local_path(path))
         for file in [minari] if minari else files_of(path)[0]:
@@ -60,12 +60,12 @@ def read_dataset(
     if unused:
         say(f"dataset: these columns are not used: {', '.join(dict.fromkeys(unused))}.")
     columns = zip(*(vars(part).values() for part in parts), strict=True)
-    return Dataset(*map(np.concatenate, columns))
+    return OfflineDataset(*map(np.concatenate, columns))
 
 
 def read_dataset_with_notices(
     path: str, encoder: ObservationEncoder, decoder: ActionDecoder, has_rewards: bool = True
-) -> tuple[Dataset, list[str]]:
+) -> tuple[OfflineDataset, list[str]]:
     notices: list[str] = []
     dataset = read_dataset(path, encoder, decoder, notices.append, has_rewards)
     if others := ", ".join(file.name for file in files_of(path)[1]):
@@ -73,7 +73,7 @@ def read_dataset_with_notices(
     return dataset, notices
 
 
-def check_masks(dataset: Dataset, env_has_masks: bool, action_masks: bool) -> list[str]:
+def check_masks(dataset: OfflineDataset, env_has_masks: bool, action_masks: bool) -> list[str]:
     """A policy that learned under masks must act under them. `action_masks` is the setting."""
     if env_has_masks or dataset.masks.all():
         return []

@@ -51,13 +51,13 @@ class Sheet:
                 f'{stem} holds "...", so it was saved with most of its numbers left out. Save the '
                 "log as Parquet, or with a column for each number.",
             )
-        found = self._loose.get(key) or self._loose.get(f"{key}_0", [])
-        if len(found) > 1:
-            found = [index for index in found if self.names[index].strip() == name] or found
-        if len(found) > 1:
-            raise InputError(f"{self.file} has {len(found)} columns named {name}. Keep one.")
-        self.used.update(found)
-        return found[0] if found else None
+        matches = self._loose.get(key) or self._loose.get(f"{key}_0", [])
+        if len(matches) > 1:
+            matches = [index for index in matches if self.names[index].strip() == name] or matches
+        if len(matches) > 1:
+            raise InputError(f"{self.file} has {len(matches)} columns named {name}. Keep one.")
+        self.used.update(matches)
+        return matches[0] if matches else None
 
     def place(self, row: int) -> str:
         return f"{self._unit} {self._places[row]}"

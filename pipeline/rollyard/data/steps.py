@@ -6,11 +6,11 @@ import numpy as np
 
 from rollyard.core.errors import InputError
 from rollyard.data import columns
-from rollyard.data.columns import ACTION, MASK, NEXT_OBS, REWARD, Columns, loosely, stem_of
-from rollyard.data.dataset import Dataset, jumps
+from rollyard.data.columns import ACTION, MASK, NEXT_OBS, REWARD, SpaceColumns, loosely, stem_of
+from rollyard.data.dataset import OfflineDataset, jumps
 from rollyard.data.episodes import end_flags, in_order
 from rollyard.data.sheet import Sheet
-from rollyard.data.unused import Found, unused_columns
+from rollyard.data.unused import StepsRead, unused_columns
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
 
@@ -23,7 +23,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 def steps_in(
     sheet: Sheet, encoder: ObservationEncoder, decoder: ActionDecoder, has_rewards: bool
-) -> tuple[Dataset, list[str]]:
+) -> tuple[OfflineDataset, list[str]]:
     """The steps in order, and the names of the columns that are not used."""
     seen = columns.observation_columns(encoder)
     for name in seen.names:  # so that no other role takes a field's column, such as `obs.next`
@@ -52,13 +52,13 @@ def steps_in(
     following = np.arange(sheet.size) + ~ends
     next_features = next_features[order] if reached else features[following]
     steps = features, decisions[order], rewards[order], next_features
-    dataset = Dataset(*steps, ~ends | bool(reached), terminated[order], ends, masks[order])
-    return dataset, unused_columns(sheet, Found(order, ends, bool(reached), bool(masks.size)))
+    dataset = OfflineDataset(*steps, ~ends | bool(reached), terminated[order], ends, masks[order])
+    return dataset, unused_columns(sheet, StepsRead(order, ends, bool(reached), bool(masks.size)))
 
 
 def _spelled(
-    sheet: Sheet, roots: tuple[str, ...], columns_of: Callable[[str], Columns]
-) -> Columns | None:
+    sheet: Sheet, roots: tuple[str, ...], columns_of: Callable[[str], SpaceColumns]
+) -> SpaceColumns | None:
     """The columns under the first of `roots` that the sheet has any of."""
     taken = {None, *sheet.used}
     return next(
@@ -98,7 +98,7 @@ def _require_columns(sheet: Sheet, reward: str | None, names: list[str]) -> None
             )
 
 
-def _values(sheet: Sheet, wanted: Columns, unneeded: np.ndarray | None = None) -> np.ndarray:
+def _values(sheet: Sheet, wanted: SpaceColumns, unneeded: np.ndarray | None = None) -> np.ndarray:
     """[rows, numbers]. In the `unneeded` rows, a cell may hold anything."""
     values, clipped = np.empty((sheet.size, len(wanted.names))), np.zeros(sheet.size, bool)
     for index, (name, low, high, whole) in enumerate(zip(*wanted, strict=True)):

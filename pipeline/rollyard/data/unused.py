@@ -31,7 +31,7 @@ _DISCOUNT = re.compile(r"discounts?(_factor)?|gamma")
 _STEP = re.compile(r"t|(time_?|env_|episode_)?steps?(_(id|idx|index|no|number))?|frame_index")
 
 
-class Found(NamedTuple):
+class StepsRead(NamedTuple):
     """What has been read from the sheet. `ends` is in the `order` of the rows."""
 
     order: np.ndarray
@@ -40,7 +40,7 @@ class Found(NamedTuple):
     has_masks: bool
 
 
-def unused_columns(sheet: Sheet, found: Found) -> list[str]:
+def unused_columns(sheet: Sheet, steps_read: StepsRead) -> list[str]:
     """Their names, with one for all the numbers of an array."""
     names, unused = [], [at for at in range(len(sheet.names)) if at not in sheet.used]
     for index, name in [
@@ -49,7 +49,7 @@ def unused_columns(sheet: Sheet, found: Found) -> list[str]:
     ]:
         if index is not None and sheet.is_blank(index) and not name.strip():
             continue
-        if fault := _why_it_matters(sheet, index, stem_of(name), found):
+        if fault := _why_it_matters(sheet, index, stem_of(name), steps_read):
             raise InputError(f"{sheet.file} has the column {name.strip()}, {fault} {_OTHERWISE}")
         names.append(name.strip() or "one without a name")
     stems = [re.sub(r"_\d+$", "_*", name) for name in names]
@@ -58,9 +58,9 @@ def unused_columns(sheet: Sheet, found: Found) -> list[str]:
     )
 
 
-def _why_it_matters(sheet: Sheet, index: int | None, key: str, found: Found) -> str | None:
+def _why_it_matters(sheet: Sheet, index: int | None, key: str, steps_read: StepsRead) -> str | None:
     """`index` is None for a column of lists. One that repeats what is known does not matter."""
-    order, ends = found.order, found.ends
+    order, ends = steps_read.order, steps_read.ends
 
     def varies(rows: np.ndarray | slice, most_values: float = np.inf) -> bool:
         if index is None:
@@ -70,8 +70,8 @@ def _why_it_matters(sheet: Sheet, index: int | None, key: str, found: Found) -> 
 
     if _NEXT.fullmatch(key.removeprefix("infos_").removeprefix("info_")):
         fault = "which seems to hold next observations. Name it as `obs` is, with `next_obs`."
-        return None if found.has_next else fault
-    if _MASK.fullmatch(key) and not found.has_masks and varies(~ends):
+        return None if steps_read.has_next else fault
+    if _MASK.fullmatch(key) and not steps_read.has_masks and varies(~ends):
         return (
             "which seems to be a mask. An action mask is named action_mask, and has a flag for "
             "each option of each discrete action."

@@ -79,12 +79,12 @@ def launch(
     plan = Plan(facts.get("kind", "train"), initial.spaces if initial else [], "init_from:")
     if is_debugged:
         experiment, plan = for_debugging(experiment), replace(plan, is_debugged=True)
-    found, processes = check_before_start(experiment, factory, plan, early)
-    experiment = experiment if found is None else found.experiment
+    checked, processes = check_before_start(experiment, factory, plan, early)
+    experiment = experiment if checked is None else checked.experiment
     run = RunFolder.create(experiment, uri, factory, env_processes=processes, **facts)
     note_dependent(run, experiment.model_dump())
-    if found is not None:
-        keep_provenance(run, found)
+    if checked is not None:
+        keep_provenance(run, checked)
     if initial is not None:
         initial.policy.save(run.initial_policy_dir)
     if is_job() and not (is_address(storage) or Path(storage).is_absolute()):
@@ -97,14 +97,14 @@ def launch(
     return run
 
 
-def keep_provenance(run: RunFolder, found: Checked) -> None:
-    used, here = found.provenance or Provenance(), origin()
+def keep_provenance(run: RunFolder, checked: Checked) -> None:
+    used, here = checked.provenance or Provenance(), origin()
     keep(
         run,
         replace(used, versions=used.versions | here["versions"], git=here["git"]),
-        found.sources,
+        checked.sources,
     )
-    run.record(code_imports_ray=found.imports_ray)
+    run.record(code_imports_ray=checked.imports_ray)
 
 
 def check_before_start(
@@ -119,10 +119,10 @@ def check_before_start(
     has_its_processes = resources.env_runners or resources.env_processes or plan.is_debugged
     if not (is_sweep or cluster_address() or has_its_processes):
         plan = replace(plan, idle_cores=cores())
-    found = experiment.task(factory).check(plan)
-    for subject, text in found.notices.items():
+    checked = experiment.task(factory).check(plan)
+    for subject, text in checked.notices.items():
         listen(journal.notice(text) | {"subject": subject})
-    return found, resources.env_processes or found.env_processes
+    return checked, resources.env_processes or checked.env_processes
 
 
 def mirrored(mirror: Mirror | None, listen: Listener) -> contextlib.AbstractContextManager[None]:

@@ -46,7 +46,7 @@ _LARGEST_VIDEO = 20 * 2**20
 
 @dataclass(frozen=True)
 class TuneExecutor:
-    """It is the `Executor` of a sweep, and also runs a single trial that needs Ray."""
+    """The `Executor` of a sweep, which also runs a single trial that needs Ray."""
 
     run: RunFolder
     experiment: Experiment
@@ -112,7 +112,7 @@ class TuneExecutor:
         )
 
     def record_video(self) -> bytes | str:
-        """It is recorded in a worker, since a renderer may crash or hang."""
+        """The video is recorded in a worker, since a renderer may crash or hang."""
         record = ray.remote(num_cpus=1, max_retries=0)(video_for_report)
         task = record.remote(self.run.policy_dir, self.experiment)
         try:
@@ -171,7 +171,7 @@ class TuneExecutor:
 class TrialActor(tune.Trainable):
     """A `Trial` as a Tune trainable. One actor serves many trials, one after the other.
 
-    Its config has the "experiment" as YAML, because in a mapping Tune would act on any `eval` or
+    The config has the "experiment" as YAML, because in a mapping Tune would act on any `eval` or
     `grid_search` key of the user's. A failure becomes a last report with an error. Raising would
     end the actor and retry the trial, which is right only when a process was lost.
     """

@@ -1,4 +1,4 @@
-"""The process of a single trial that needs no Ray. It trains, and writes the journal itself.
+"""The process of a single trial that needs no Ray, which trains and writes the journal itself.
 
 If it dies, the launcher starts it again, and it goes on from its last checkpoint.
 """

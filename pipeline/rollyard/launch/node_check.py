@@ -19,10 +19,12 @@ def check_from_nodes(run: RunFolder, experiment: Experiment) -> Experiment:
     """Check each node, and return the adjusted experiment. A node lost meanwhile is skipped."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-    look = ray.remote(num_cpus=0, max_retries=0)(_look)
-    looks = [look.options(scheduling_strategy=at).remote(run.path, experiment) for at in pinned]
-    blind = []
-    for node, reply in zip(nodes, looks, strict=True):
+    inspect = ray.remote(num_cpus=0, max_retries=0)(_inspect_node)
+    replies = [
+        inspect.options(scheduling_strategy=at).remote(run.path, experiment) for at in pinned
+    ]
+    cut_off = []
+    for node, reply in zip(nodes, replies, strict=True):
         where = f"the node {node['NodeManagerAddress']}"
         try:
             sees_run, missing = ray.get(reply)
@@ -37,18 +39,18 @@ def check_from_nodes(run: RunFolder, experiment: Experiment) -> Experiment:
                 "the command started is sent, less what .gitignore and .rayignore name."
             )
         if not sees_run:
-            blind.append(where)
-    if blind and not run.manifest().get("address"):
+            cut_off.append(where)
+    if cut_off and not run.manifest().get("address"):
         text = (
-            f"storage: {blind[0]} cannot see {run.storage}. Checkpoints come back through Ray, so "
-            "the run is whole, but only on the disk of the node that runs this command. To outlive "
-            "that node, set storage to a shared folder or to s3://..."
+            f"storage: {cut_off[0]} cannot see {run.storage}. Checkpoints come back through Ray, "
+            "so the run is whole, but only on the disk of the node that runs this command. To "
+            "outlive that node, set storage to a shared folder or to s3://..."
         )
         journal.append(run.journal_file, journal.notice(text))
     return _preflight_on_a_node(run, experiment) if experiment.runtime_env.pip else experiment
 
 
-def _look(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
+def _inspect_node(folder: Path, experiment: Experiment) -> tuple[bool, list[str]]:
     """Whether this node sees the run's folder, and the files of the experiment that it lacks."""
     references = [experiment.env, *experiment.own_code]
     references += [wrapper_parts(wrapper)[0] for wrapper in experiment.wrappers]
@@ -73,13 +75,13 @@ def _preflight_on_a_node(run: RunFolder, experiment: Experiment) -> Experiment:
     from rollyard.launch.resuming import plan_for_stored, store_findings
 
     try:
-        found = ray.get(ray.remote(_check).remote(run.experiment(), plan_for_stored(run)))
+        checked = ray.get(ray.remote(_check).remote(run.experiment(), plan_for_stored(run)))
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
-    for subject, text in found.notices.items():
+    for subject, text in checked.notices.items():
         journal.append(run.journal_file, journal.notice(text) | {"subject": subject})
-    store_findings(run, found)
-    return Experiment.model_validate(found.experiment)
+    store_findings(run, checked)
+    return Experiment.model_validate(checked.experiment)
 
 
 def _check(experiment: Experiment, plan: Plan) -> Checked:

@@ -32,12 +32,12 @@ _NEVER_RESUMED_FROM = "class_and_ctor_args.pkl"
 
 def is_trusting(resolved: Resolved) -> bool:
     """The `trust_remote_code` of a run's or a policy's own file does not count."""
-    first, *later = resolved.layers
+    first, *overrides = resolved.layers
     marks = MANIFEST_FILE, DESCRIPTION_FILE
     is_stored = os.path.isfile(first.source) and any(  # noqa: PTH113
         Path(first.source).with_name(mark).exists() for mark in marks
     )
-    is_told = not is_stored or any("trust_remote_code" in layer.values for layer in later)
+    is_told = not is_stored or any("trust_remote_code" in layer.values for layer in overrides)
     return resolved.experiment.trust_remote_code and is_told
 
 

@@ -24,7 +24,7 @@ REPORT = "report"
 class SingleRun(FIFOScheduler):
     """Records the one trial of `train`.
 
-    It is a scheduler because for any callback Tune imports MLflow, which takes seconds.
+    This is a scheduler because for any callback Tune imports MLflow, which takes seconds.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -94,10 +94,10 @@ class PointSearcher(Searcher):
         """Nothing is saved, for the same reason."""
 
     def suggest(self, trial_id: str) -> Any:
-        if (found := self._points.next_trial()) is None:
+        if (next_trial := self._points.next_trial()) is None:
             # After FINISHED, Tune would keep no actor for a paused trial.
             return None if self._in_flight else Searcher.FINISHED
-        self._in_flight[trial_id], point = found
+        self._in_flight[trial_id], point = next_trial
         return {"name": self._in_flight[trial_id], "point": point}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:

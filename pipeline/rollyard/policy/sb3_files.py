@@ -16,7 +16,7 @@ from rollyard.core.errors import InputError
 
 _MAX_BYTES = 2**30
 _PICKLE_KEY, _VERSION_FILE = ":serialized:", "_stable_baselines3_version"
-# What a pickled array is made of. Every other name in a pickle stands for an `_Inert`.
+# What a pickled array is made of. Every other name in a pickle becomes a `_Placeholder`.
 _ARRAY_PARTS = re.compile(
     r"numpy\.(ndarray|dtype)|numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer)"
     r"|collections\.OrderedDict"
@@ -72,16 +72,16 @@ class SavedModel:
         return int(self.get("num_timesteps") or 0)
 
 
-class _Inert:
-    """It stands for any class or function, and only keeps what it is given."""
+class _Placeholder:
+    """A stand-in for any class or function, which only keeps its arguments and its state."""
 
     _arguments: tuple[Any, ...] = ()
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self._arguments = arguments
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> "_Inert":
-        return _Inert()
+    def __call__(self, *arguments: Any, **keywords: Any) -> "_Placeholder":
+        return _Placeholder()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """A pickle fills a subclass of dict in this way."""
@@ -103,7 +103,7 @@ class _ArraysOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if _ARRAY_PARTS.fullmatch(f"{module}.{name}"):
             return super().find_class(module.replace("numpy.core", "numpy._core"), name)
-        return type(f"{module}.{name}", (_Inert,), {})
+        return type(f"{module}.{name}", (_Placeholder,), {})
 
 
 def unpickled(content: bytes, file: Path) -> Any:

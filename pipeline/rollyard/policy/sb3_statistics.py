@@ -49,7 +49,7 @@ def statistics_for(
         if reason := evidence.against(chosen):
             raise InputError(f"{named} does not belong to {model.file}: {reason}. {_SAY_WHICH}")
     elif named is None and not evidence.shows_raw_observations():
-        chosen = _found_beside(evidence, envs, without)
+        chosen = _statistics_beside(evidence, envs, without)
     for field in fields:
         is_normalized = chosen is not None and chosen.is_normalized[field.columns].all()
         if field.needs_statistics and not is_normalized:
@@ -139,9 +139,9 @@ class _Evidence:
     def suggests(self, statistics: Statistics) -> bool:
         """Whether they are from the model's own step, or from the end of its training."""
         model, slack = self.model, 2 * self.num_envs
-        later, (first_end, last_end) = statistics.steps - model.steps, self._planned_end()
+        steps_ahead, (first_end, last_end) = statistics.steps - model.steps, self._planned_end()
         has_ended = model.steps >= first_end
-        if abs(later) <= slack:
+        if abs(steps_ahead) <= slack:
             # Only a callback saves them a step ahead of the model. Otherwise they would be proved.
             is_checkpoint = statistics.file.stem.replace("_vecnormalize", "") == model.file.stem
             should_be_proved = has_ended and statistics.is_training and self.seen is not None
@@ -151,7 +151,7 @@ class _Evidence:
         if self.raw is None or not is_in_time:
             return False
         if self.is_off_policy and self.seen is not None:
-            new_share = (later + 2 * slack) / max(statistics.steps, 1)
+            new_share = (steps_ahead + 2 * slack) / max(statistics.steps, 1)
             return self._misfit(statistics) < min(3 * new_share, _MOST_DRIFT)
         is_usual = self._deviations_of_raw(statistics) < _DEFAULT_CLIP
         return is_usual and self._is_within_bounds(statistics)
@@ -214,7 +214,7 @@ class _Evidence:
         return bool((is_unchanged | is_as_large).any())
 
 
-def _found_beside(
+def _statistics_beside(
     evidence: _Evidence, envs: EnvBatch, without: SingleAgentPolicy
 ) -> Statistics | None:
     """None only where the model is found to need none."""

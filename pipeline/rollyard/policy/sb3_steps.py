@@ -30,7 +30,7 @@ def is_a_step_of_the_env(
 ) -> bool:
     """`raw` and `seen` are [envs, features], from a model that took that many `steps`.
 
-    It plays the env, and compares the `columns`: those that may have been normalised.
+    The env is played, and only the `columns` that may have been normalised are compared.
     """
     raw, seen = raw[:, columns], seen[:, columns]
     starts = _starts(envs)[:, columns]
@@ -115,8 +115,8 @@ def _is_normalized(raw: np.ndarray, seen: np.ndarray, observed: np.ndarray, step
     error = np.sqrt((1 / max(steps, 1) + 1 / len(observed)) * (spread + expected**2 / 2))
     misfits = np.mean(((seen - expected) / error) ** 2, axis=(1, 2))
     # Where a step explains it better, as in a pendulum that balances at 1, the fit is chance.
-    of_a_step = np.mean(((seen - raw) / error) ** 2, axis=(1, 2))
-    return bool((misfits < np.minimum(_STANDARD_ERRORS**2, of_a_step)).any())
+    step_misfits = np.mean(((seen - raw) / error) ** 2, axis=(1, 2))
+    return bool((misfits < np.minimum(_STANDARD_ERRORS**2, step_misfits)).any())
 
 
 def _are_among(points: np.ndarray, samples: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ def plotted(examples: list[dict[str, Any]]) -> list[Plotted]:
         for name, column in steps.items():
             values.setdefault(name, []).extend(filter(math.isfinite, column))
     scales = {name: (min(v), max(v)) for name, v in values.items() if v and name != "step"}
-    found = []
+    plots = []
     for example in examples:
         players = example["steps"]
         length = 1 + max(steps["step"][-1] for steps in players.values())
@@ -43,8 +43,8 @@ def plotted(examples: list[dict[str, Any]]) -> list[Plotted]:
             }
             charts.append(Chart(name, number(low), number(high), lines))
         returns = {player: number(steps["return so far"][-1]) for player, steps in players.items()}
-        found.append(Plotted(example["label"], example["seed"], length, returns, charts))
-    return found
+        plots.append(Plotted(example["label"], example["seed"], length, returns, charts))
+    return plots
 
 
 def _points(steps: list[int], values: list[float], length: int, low: float, high: float) -> str:

@@ -58,7 +58,7 @@ def draw_learning_curve(
 def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
     """For each group the IQM over its runs, in a band that holds the middle half of them."""
     figure, panels = _panels()
-    later: dict[str, list[float]] = collections.defaultdict(list)
+    settled: dict[str, list[float]] = collections.defaultdict(list)
     first_color = 1 if len(groups) == 1 else 0
     for index, (label, runs) in enumerate(groups.items(), first_color):
         journals = [run.events() for run in runs]
@@ -74,9 +74,9 @@ def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:
             axes.fill_between(grid, *band, color=color, alpha=0.2, linewidth=0)
             marker = "o" if first == last else ""
             axes.plot(grid, [iqm(at) for at in values.T], color=color, marker=marker, label=label)
-            later[name] += band[:, _GRID_POINTS // 3 :].ravel().tolist()
-    for name, values_later in later.items():  # so that a steep start does not flatten the rest
-        low, high = min(values_later), max(values_later)
+            settled[name] += band[:, _GRID_POINTS // 3 :].ravel().tolist()
+    for name, settled_values in settled.items():  # so that a steep start does not flatten the rest
+        low, high = min(settled_values), max(settled_values)
         if high > low and (bottom := low - 2 * (high - low)) > panels[name].get_ylim()[0]:
             panels[name].set_ylim(bottom, max(high + 0.2 * (high - low), panels[name].dataLim.y1))
     return _as_svg(figure)

@@ -33,7 +33,9 @@ Rescore = Callable[[RunFolder], tuple[Score, Experiment]]
 
 
 @dataclass
-class Group:
+class SeedGroup:
+    """Runs that differ only in their seed."""
+
     settings: dict[str, Any]  # dotted
     task: list[Any]  # what it is scored on
     objective: Objective
@@ -42,20 +44,20 @@ class Group:
     files: dict[str, str] = field(default_factory=dict)  # digests of code and data, by path
     env_files: set[str] = field(default_factory=set)
 
-    def has_task_of(self, other: "Group") -> bool:
+    def has_task_of(self, other: "SeedGroup") -> bool:
         return self.task == other.task and not self._changed(other) & self.env_files
 
-    def has_game_of(self, other: "Group") -> bool:
+    def has_game_of(self, other: "SeedGroup") -> bool:
         """Whether the env is the same, whoever they were scored against."""
         count = 1 + len(_TASK)
         return self.task[:count] == other.task[:count] and not self._changed(other) & self.env_files
 
-    def is_like(self, other: "Group") -> bool:
+    def is_like(self, other: "SeedGroup") -> bool:
         return (self.settings, self.task) == (other.settings, other.task) and not self._changed(
             other
         )
 
-    def _changed(self, other: "Group") -> set[str]:
+    def _changed(self, other: "SeedGroup") -> set[str]:
         """The files that both used and that differ. Another seed may read other files."""
         return {
             name for name, digest in self.files.items() if other.files.get(name, digest) != digest
@@ -64,9 +66,9 @@ class Group:
 
 def gather(
     folders: Sequence[Path], rescore: Rescore | None = None
-) -> tuple[list[Group], list[str]]:
+) -> tuple[list[SeedGroup], list[str]]:
     """The groups in the order that they were first named, and warnings."""
-    groups: list[Group] = []
+    groups: list[SeedGroup] = []
     warnings, seen = [], set()
     versions: dict[str, set[str]] = {}
     for run in (run for folder in folders for run in _runs_in(folder.expanduser())):
@@ -126,7 +128,7 @@ def gather(
     return groups, warnings
 
 
-def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None) -> Group:
+def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None) -> SeedGroup:
     values = without_folders(experiment.model_dump(exclude=_INCIDENTAL))
     settings = dotted(values, values.keys() - {"schedule"})
     del settings["evaluation.env_config"], settings["evaluation.scenarios"]
@@ -147,36 +149,38 @@ def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None
         task.append(experiment.evaluation.dataset or experiment.dataset)
         task += [experiment.spec.measure, settings["reward"]]
     kept = kept or Provenance()
-    return Group(
+    return SeedGroup(
         settings, task, experiment.objective, files=kept.digests, env_files=set(kept.env_files)
     )
 
 
-def differences(groups: Sequence[Group]) -> dict[str, list[Any]]:
+def differences(groups: Sequence[SeedGroup]) -> dict[str, list[Any]]:
     """The keys and files in which the groups differ, with each one's value or digest."""
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     values = {key: [group.settings.get(key) for group in groups] for key in keys}
-    found = redact_dotted(
+    differing = redact_dotted(
         {k: each for k, each in values.items() if len(set(map(value_text, each))) > 1}
     )
     for name in dict.fromkeys(name for group in groups for name in group.files):
         digests = [group.files.get(name) for group in groups]
         if len(set(digests) - {None}) > 1:
-            found[f"file.{short_name(Path.cwd(), name)}"] = [each and each[:8] for each in digests]
-    return found
+            differing[f"file.{short_name(Path.cwd(), name)}"] = [
+                each and each[:8] for each in digests
+            ]
+    return differing
 
 
 def _runs_in(folder: Path) -> Iterator[RunFolder]:
     """A sweep stands for its confirming runs, and any other folder for the runs under it."""
     run = RunFolder(folder)
     if not run.manifest_file.is_file():
-        found = runs_under(folder) if folder.is_dir() else []
-        if not found:
+        runs = runs_under(folder) if folder.is_dir() else []
+        if not runs:
             raise InputError(
                 f"There is no run in {folder}. Give the folders that `rollyard train` or "
                 "`rollyard tune` printed."
             )
-        for each in found:
+        for each in runs:
             yield from _runs_in(each.path)
     elif run.kind == "train":
         yield run

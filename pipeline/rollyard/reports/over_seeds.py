@@ -62,22 +62,22 @@ def _about_agents(scores: BySeed) -> dict[str, Any]:
         agent: statistics.iqm(np.array([one[agent] for one in each if agent in one]))
         for agent in dict.fromkeys(agent for one in each for agent in one)
     }
-    found: dict[str, Any] = {"agent_return_means": means or None, "opponent": first.opponent}
+    fields: dict[str, Any] = {"agent_return_means": means or None, "opponent": first.opponent}
     if first.wins is not None:
         for name in ("wins", "draws", "losses"):
-            found[name] = sum(getattr(score, name) for score in scores.values())
-    return found
+            fields[name] = sum(getattr(score, name) for score in scores.values())
+    return fields
 
 
 def _adaptation(scores: BySeed) -> list[EpisodeScore] | None:
-    found = []
+    episodes = []
     for each in zip(*(score.adaptation or [] for score in scores.values()), strict=True):
         returns = np.array([one.return_mean for one in each])
         interval, baseline = _interval(returns, each[0].return_ci95), None
         if each[0].baseline_return_mean is not None:
             baseline = statistics.iqm(np.array([one.baseline_return_mean for one in each]))
-        found.append(EpisodeScore(statistics.iqm(returns), interval, baseline))
-    return found or None
+        episodes.append(EpisodeScore(statistics.iqm(returns), interval, baseline))
+    return episodes or None
 
 
 def _objective(scores: BySeed, objective: Objective) -> ObjectiveScore:
@@ -109,8 +109,8 @@ def _column(scores: BySeed, read: Callable[[Score], float | None]) -> np.ndarray
     return np.array([value for value in map(read, scores.values()) if value is not None])
 
 
-def _interval(values: np.ndarray, of_one_seed: Interval) -> Interval:
-    return statistics.iqm_interval(values) if len(values) > 1 else of_one_seed
+def _interval(values: np.ndarray, single_seed_interval: Interval) -> Interval:
+    return statistics.iqm_interval(values) if len(values) > 1 else single_seed_interval
 
 
 def _lead(first: np.ndarray, second: np.ndarray) -> Interval | None:

@@ -21,8 +21,8 @@ def ratings_with_intervals(results: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """
     counts, rng = results + _PRIOR, np.random.default_rng(0)
     games = counts.sum(axis=2) * (1 - np.eye(len(results)))
-    drawn = rng.gamma(counts, size=(_DRAWS, *counts.shape))
-    samples = [_fitted(games, _shares(each)) for each in drawn]
+    posterior_counts = rng.gamma(counts, size=(_DRAWS, *counts.shape))
+    samples = [_fitted(games, _shares(each)) for each in posterior_counts]
     return _fitted(games, _shares(counts)), np.quantile(samples, [0.025, 0.975], axis=0).T
 
 

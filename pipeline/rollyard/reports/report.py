@@ -52,17 +52,17 @@ class Report:
         self.groups = runs
         self.agent_curves = figures.agent_curves([*runs.values()][-1]) if runs else None
         for seed in sorted({seed for each in scores.values() for seed in each.scores}):
-            found = {label: each.scores.get(seed, "") for label, each in scores.items()}
+            by_label = {label: each.scores.get(seed, "") for label, each in scores.items()}
             cells = {
-                f"{label} score": "failed" if at is None else at for label, at in found.items()
+                f"{label} score": "failed" if at is None else at for label, at in by_label.items()
             }
             self.seeds.append({"seed": seed} | cells)
 
     def show_parts(self, score: Score) -> None:
-        """Its scenarios, and with `meta` each episode of a task."""
+        """Show the score's scenarios, and with `meta` each episode of a task."""
         for number, episode in enumerate(score.adaptation or [], 1):
             row = {"episode": number, "return": wording.number(episode.return_mean)}
-            row["95% interval"] = wording.of_range(episode.return_ci95)
+            row["95% interval"] = wording.range_text(episode.return_ci95)
             if episode.baseline_return_mean is not None:
                 row["baseline"] = wording.number(episode.baseline_return_mean)
             self.adaptation.append(row)
@@ -110,7 +110,7 @@ class Report:
 
 
 def report_of_run(run: RunFolder, score: Score, warnings: list[str]) -> Report:
-    (_, text), *facts = wording.of_score(score) + wording.of_training(run.events())
+    (_, text), *facts = wording.score_lines(score) + wording.training_lines(run.events())
     report = Report(str(run.experiment().name), [f"Score {text}"], facts=facts, warnings=warnings)
     report.notices = notices_in(run.events())
     report.curve = run.curve_file.read_bytes()
@@ -130,11 +130,11 @@ def _row_of(score: Score) -> dict[str, str]:
         name, mean, interval = objective.name, objective.mean, objective.ci95
         baseline, lead = objective.baseline_mean, objective.lead_over_baseline_ci95
         others = objective.constraints
-    row = {name: wording.number(mean), "95% interval": wording.of_range(interval)}
+    row = {name: wording.number(mean), "95% interval": wording.range_text(interval)}
     if baseline is not None and lead is not None:
-        row |= {"baseline": wording.number(baseline), "lead over it": wording.of_range(lead)}
+        row |= {"baseline": wording.number(baseline), "lead over it": wording.range_text(lead)}
     if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:
-        row["lead over the start"] = wording.of_range(score.lead_over_start_ci95)
+        row["lead over the start"] = wording.range_text(score.lead_over_start_ci95)
     return row | {key: wording.number(value) for key, value in others.items()}
 
 

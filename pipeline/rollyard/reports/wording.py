@@ -47,19 +47,19 @@ def count_of(count: int, thing: str) -> str:
     return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
-def of_range(ends: tuple[float, float]) -> str:
+def range_text(ends: tuple[float, float]) -> str:
     return f"{number(ends[0])} to {number(ends[1])}"
 
 
-def of_interval(ends: tuple[float, float] | None) -> str:
-    return f"95% interval {of_range(ends)}" if ends else "no interval"
+def interval_text(ends: tuple[float, float] | None) -> str:
+    return f"95% interval {range_text(ends)}" if ends else "no interval"
 
 
-def of_score(score: Score) -> list[tuple[str, str]]:
+def score_lines(score: Score) -> list[tuple[str, str]]:
     """Lines of a label and a text."""
-    interval = of_interval(score.return_ci95)
+    interval = interval_text(score.return_ci95)
     if score.language is not None:
-        return _of_language_model(score, score.language)
+        return _language_model_lines(score, score.language)
     count = f"{score.episodes} {'held-out tasks' if score.adaptation else 'episodes'}"
     lines = [("Score", f"{number(score.return_mean)}  ({interval}, over {count})")]
     if score.adaptation:
@@ -69,30 +69,30 @@ def of_score(score: Score) -> list[tuple[str, str]]:
     if score.random_return_mean is not None:
         lines.append(("Random", f"{number(score.random_return_mean)}  (on the same seeds)"))
     if score.baseline_return_mean is not None and (lead := score.lead_over_baseline_ci95):
-        aside = f"on the same seeds; the policy's lead is {of_range(lead)}"
+        aside = f"on the same seeds; the policy's lead is {range_text(lead)}"
         lines.append(("Baseline", f"{number(score.baseline_return_mean)}  ({aside})"))
     if score.objective is not None:
         lines.append(("Goal", _beside_rivals(score)))
     if score.sampled:
         lines.append(("Actions", SAMPLED))
-    return lines + of_agents(score)
+    return lines + agent_lines(score)
 
 
-def _of_language_model(score: Score, language: LanguageScore) -> list[tuple[str, str]]:
+def _language_model_lines(score: Score, language: LanguageScore) -> list[tuple[str, str]]:
     measure = language.measure + (", model-labelled" if language.is_model_labelled else "")
     held_out, interval = (
         count_of(language.prompts, "held-out prompt"),
-        of_interval(score.return_ci95),
+        interval_text(score.return_ci95),
     )
     lines = [("Score", f"{number(score.return_mean)}  ({measure}; {interval}, over {held_out})")]
     if score.baseline_return_mean is not None and score.lead_over_baseline_ci95 is not None:
         whose = f"that of {language.baseline}" if language.baseline else "the starting model's"
-        lead = f"{whose}; the lead is {of_range(score.lead_over_baseline_ci95)}"
+        lead = f"{whose}; the lead is {range_text(score.lead_over_baseline_ci95)}"
         lines.append(("Baseline", f"{number(score.baseline_return_mean)}  ({lead})"))
-    return lines + of_completions(language)
+    return lines + completion_lines(language)
 
 
-def of_completions(language: LanguageScore) -> list[tuple[str, str]]:
+def completion_lines(language: LanguageScore) -> list[tuple[str, str]]:
     lines = []
     for name, value in language.policy.items():
         label, meaning = _FIGURES.get(name, ("Reward", f"from {name.removeprefix('reward/')}"))
@@ -101,13 +101,13 @@ def of_completions(language: LanguageScore) -> list[tuple[str, str]]:
     return lines
 
 
-def of_training(events: list[Event]) -> list[tuple[str, str]]:
+def training_lines(events: list[Event]) -> list[tuple[str, str]]:
     if not (shares := [share for _, share in series(events, "train/equal_groups")]):
         return []
     return [("Groups", f"{sum(shares) / len(shares):.0%} had equal rewards, and taught nothing")]
 
 
-def of_agents(score: Score) -> list[tuple[str, str]]:
+def agent_lines(score: Score) -> list[tuple[str, str]]:
     lines = []
     if score.wins is not None:
         counts = f"{score.wins:,} won, {score.draws:,} drawn and {score.losses:,} lost"
@@ -119,11 +119,11 @@ def of_agents(score: Score) -> list[tuple[str, str]]:
     return lines
 
 
-def of_scenarios(scenarios: dict[str, Score]) -> list[tuple[str, str]]:
+def scenario_lines(scenarios: dict[str, Score]) -> list[tuple[str, str]]:
     return [("Scenario", f"{name}: {_beside_rivals(each)}") for name, each in scenarios.items()]
 
 
-def of_objective(objective: Objective) -> list[tuple[str, str]]:
+def objective_lines(objective: Objective) -> list[tuple[str, str]]:
     """What the scores of a sweep are, where they are not returns."""
     if objective.is_the_return:
         return []
@@ -137,10 +137,10 @@ def _beside_rivals(score: Score) -> str:
     """The objective, or else the return, with all that it can be compared to."""
     objective, bounded = score.objective, ""
     if objective is None:
-        head, parts = number(score.return_mean), [of_interval(score.return_ci95)]
+        head, parts = number(score.return_mean), [interval_text(score.return_ci95)]
         baseline, lead = score.baseline_return_mean, score.lead_over_baseline_ci95
     else:
-        head, parts = f"{objective.name} {number(objective.mean)}", [of_interval(objective.ci95)]
+        head, parts = f"{objective.name} {number(objective.mean)}", [interval_text(objective.ci95)]
         bounded = "".join(
             f", with {name} {number(mean)}"
             for name, mean in objective.constraints.items()
@@ -152,30 +152,30 @@ def _beside_rivals(score: Score) -> str:
     if baseline is not None and lead is not None:
         is_over_limit = objective is not None and objective.baseline_broken
         aside = ", which breaks a constraint" if is_over_limit else ""
-        parts.append(f"baseline {number(baseline)}{aside}; lead {of_range(lead)}")
+        parts.append(f"baseline {number(baseline)}{aside}; lead {range_text(lead)}")
     elif objective is None and score.random_return_mean is not None:
         parts.append(f"random {number(score.random_return_mean)}")
     if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:
-        parts.append(f"lead over the starting settings {of_range(score.lead_over_start_ci95)}")
+        parts.append(f"lead over the starting settings {range_text(score.lead_over_start_ci95)}")
     return f"{head}  ({'; '.join(parts)}){bounded}"
 
 
-def of_estimate(estimate: "Estimate") -> str:
+def estimate_text(estimate: "Estimate") -> str:
     seeds = count_of(estimate.seeds, "seed")
     failed = estimate.seeds_failed
     if estimate.iqm is None:
         return f"none: it failed on {failed} of {seeds}"
     aside = f"; {failed} failed, counted as the worst" if failed else ""
-    return f"{number(estimate.iqm)}  (IQM of {seeds}; {of_interval(estimate.ci95)}{aside})"
+    return f"{number(estimate.iqm)}  (IQM of {seeds}; {interval_text(estimate.ci95)}{aside})"
 
 
-def of_lead(comparison: "Comparison", name: str, other: str) -> list[tuple[str, str]]:
+def lead_lines(comparison: "Comparison", name: str, other: str) -> list[tuple[str, str]]:
     """The lead can be certain while single runs overlap, so each figure says what it compares."""
     if comparison.lead is None:
         return []
     lead = (
-        f"{number(comparison.lead)}  ({of_interval(comparison.lead_ci95)}; the {name} IQM less the "
-        f"{other} one, which decides the verdict)"
+        f"{number(comparison.lead)}  ({interval_text(comparison.lead_ci95)}; the {name} IQM less "
+        f"the {other} one, which decides the verdict)"
     )
     wins = (
         f"{comparison.probability_of_improvement:.0%}  (the probability of improvement: that one "
@@ -184,26 +184,26 @@ def of_lead(comparison: "Comparison", name: str, other: str) -> list[tuple[str, 
     return [("Lead", lead), ("Wins", wins)]
 
 
-def of_confirmation(confirmation: "Comparison") -> list[tuple[str, str]]:
+def confirmation_lines(confirmation: "Comparison") -> list[tuple[str, str]]:
     """Lines of a label and a text."""
-    lines = [("Starting", of_estimate(confirmation.baseline))]
+    lines = [("Starting", estimate_text(confirmation.baseline))]
     if confirmation.verdict != "unchanged":
-        lines.append(("Chosen", of_estimate(confirmation.best)))
-        lines += of_lead(confirmation, "chosen", "starting")
+        lines.append(("Chosen", estimate_text(confirmation.best)))
+        lines += lead_lines(confirmation, "chosen", "starting")
     return lines
 
 
-def of_baseline(over_baseline: "Comparison") -> tuple[str, str]:
+def baseline_line(over_baseline: "Comparison") -> tuple[str, str]:
     """A label and a text for `evaluation.baseline`, which is the comparison's baseline."""
     assert over_baseline.baseline.iqm is not None
     assert over_baseline.lead is not None
     return "Baseline", (
         f"{number(over_baseline.baseline.iqm)}  (on the same episodes; the policies' lead is "
-        f"{number(over_baseline.lead)}, {of_interval(over_baseline.lead_ci95)})"
+        f"{number(over_baseline.lead)}, {interval_text(over_baseline.lead_ci95)})"
     )
 
 
-def of_losing_to_baseline(over_baseline: "Comparison") -> str | None:
+def baseline_warning(over_baseline: "Comparison") -> str | None:
     if over_baseline.verdict == "worse":
         return "Over their seeds, these settings are worse than the baseline."
     if over_baseline.verdict == "unclear" or (over_baseline.lead or 0) <= 0:
@@ -211,7 +211,7 @@ def of_losing_to_baseline(over_baseline: "Comparison") -> str | None:
     return None
 
 
-def of_sweep(confirmation: "Comparison | None", has_constraints: bool = False) -> str:
+def sweep_verdict(confirmation: "Comparison | None", has_constraints: bool = False) -> str:
     if confirmation is None:
         return "No verdict: search.confirm_seeds is 0, so the best trial may only have been lucky."
     best, baseline = confirmation.best, confirmation.baseline
@@ -239,7 +239,7 @@ def of_sweep(confirmation: "Comparison | None", has_constraints: bool = False) -
     }[confirmation.verdict] + failures
 
 
-def of_pair(name: str, baseline: str, comparison: "Comparison") -> str:
+def pair_verdict(name: str, baseline: str, comparison: "Comparison") -> str:
     if comparison.verdict is None:
         fewest = min(comparison.best.seeds, comparison.baseline.seeds)
         why = "too many runs failed"

@@ -70,7 +70,7 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
     searched = trials.ranked(sweep.trial_records())
     keeps_start = confirmation is not None and confirmation.favors_baseline
     names = winner.baseline_runs if keeps_start else winner.runs
-    verdict = wording.of_sweep(confirmation, bool(experiment.objective.subject_to))
+    verdict = wording.sweep_verdict(confirmation, bool(experiment.objective.subject_to))
     warnings = [*winner.warnings, *warnings_about_files(sweep)]
     report = Report(
         title=f"Tuning {experiment.name}",
@@ -78,7 +78,7 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
         warnings=warnings,
         changes=[
             {"setting": key, "starting": winner.start.get(key), "chosen": winner.settings.get(key)}
-            | {f"from step {step:,}": later.get(key) for step, later in winner.schedule.items()}
+            | {f"from step {step:,}": changes.get(key) for step, changes in winner.schedule.items()}
             for key in keys
         ],
         trials=trial_rows(searched, keys),
@@ -91,7 +91,7 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
         report.importance = importance(searched, keys)
     if confirmation is not None:
         sides = {"starting": confirmation.baseline, "chosen": confirmation.best}
-        report.tone, report.facts = confirmation.verdict, wording.of_confirmation(confirmation)
+        report.tone, report.facts = confirmation.verdict, wording.confirmation_lines(confirmation)
         report.show(
             sides,
             {"starting": _runs(sweep, winner.baseline_runs), "chosen": _runs(sweep, winner.runs)},
@@ -119,16 +119,16 @@ def conclude_seeds(
 
     sweep, experiment = executor.run, executor.experiment
     journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
-    verdict = f"Score {wording.of_estimate(result)}"
+    verdict = f"Score {wording.estimate_text(result)}"
     warnings = [*warnings, *warnings_about_files(sweep)]
     report = Report(str(experiment.name), [verdict], warnings=warnings, video=_video(executor))
     report.show({"all seeds": result}, {"all seeds": _runs(sweep, names)})
-    found = _finish_report(sweep, experiment, report, names, [])
+    reported = _finish_report(sweep, experiment, report, names, [])
     low, high = result.ci95 or (None, None)
     _log(
         sweep, experiment, {"seeds/iqm": result.iqm, "seeds/ci95_low": low, "seeds/ci95_high": high}
     )
-    return found | {"estimate": asdict(result), "runs": names}
+    return reported | {"estimate": asdict(result), "runs": names}
 
 
 def _video(executor: Executor) -> bytes | str | None:
@@ -143,7 +143,7 @@ def _finish_report(
     `start` names the runs of the starting settings. Returns this part of the sweep's result.
     """
     scores, scenarios, return_mean, by_agent = _scores(sweep, names), {}, None, None
-    report.facts = wording.of_objective(experiment.objective) + report.facts
+    report.facts = wording.objective_lines(experiment.objective) + report.facts
     over_baseline = _over_the_baseline(scores)
     if scores:
         together = over_seeds(scores, experiment.objective, _scores(sweep, start))
@@ -151,9 +151,9 @@ def _finish_report(
             _show_baseline(sweep, experiment, report, over_baseline, together)
         scenarios, return_mean = together.scenarios, together.return_mean
         by_agent = together.agent_return_means
-        report.facts += wording.of_agents(together)
-        found = scenario_warnings(together, "Over its seeds, this setup")
-        report.warnings += [text for text in found if text not in report.warnings]
+        report.facts += wording.agent_lines(together)
+        warnings = scenario_warnings(together, "Over its seeds, this setup")
+        report.warnings += [text for text in warnings if text not in report.warnings]
         report.show_parts(together)
         _log(sweep, experiment, scenario_metrics(scenarios))
         ranked = trials.ranked(
@@ -162,7 +162,7 @@ def _finish_report(
         exported = scores[next(each.seed for each in ranked if each.name in names)]
         report.show_episodes(exported)
         if exported.language is not None:
-            report.facts += wording.of_completions(exported.language)
+            report.facts += wording.completion_lines(exported.language)
     report.notices = journal.notices_in(sweep.events())
     export_in_full(sweep, experiment)
     write_whole(sweep.report_file, report.as_html().encode())
@@ -179,10 +179,10 @@ def _finish_report(
 def _scores(sweep: RunFolder, names: list[str]) -> dict[int, Score]:
     """By seed, for those of the runs that have a reported score."""
     seeds = {record.name: record.seed for record in sweep.trial_records()}
-    found = {
+    scores = {
         seeds[name]: sweep.trial(name).score() for name in sorted(names, key=seeds.__getitem__)
     }
-    return {seed: score for seed, score in found.items() if score is not None}
+    return {seed: score for seed, score in scores.items() if score is not None}
 
 
 def _over_the_baseline(scores: dict[int, Score]) -> Comparison | None:
@@ -200,11 +200,11 @@ def _show_baseline(
     over_baseline: Comparison,
     together: Score,
 ) -> None:
-    report.facts.append(wording.of_baseline(over_baseline))
+    report.facts.append(wording.baseline_line(over_baseline))
     if together.objective is not None and together.objective.baseline_broken:
         broken = "; ".join(together.objective.baseline_broken)
         report.warnings.append(f"The baseline is no rival, since its {broken}.")
-    elif warning := wording.of_losing_to_baseline(over_baseline):
+    elif warning := wording.baseline_warning(over_baseline):
         report.warnings.append(warning)
     values = {"baseline/iqm": over_baseline.baseline.iqm, "baseline/lead": over_baseline.lead}
     _log(sweep, experiment, values)

@@ -130,8 +130,8 @@ class Sweep:
         rounds += rounds_for((search.finalists + 1) * search.finalist_seeds)
         if not search.is_population:
             rounds += 1  # the trials in flight
-        later = [seeds for seeds in (search.finalist_seeds, search.confirm_seeds) if seeds]
-        stages = len(later) + 1  # and the report
+        rerun_stages = [seeds for seeds in (search.finalist_seeds, search.confirm_seeds) if seeds]
+        stages = len(rerun_stages) + 1  # and the report
         spent = journal.seconds_spent(self._run.events(), self._run.manifest()["started"])
         return Deadline(search.minutes, time.time() - spent, rounds, stages)
 
@@ -170,10 +170,10 @@ class Sweep:
         experiment, settings = self._trial_at(first)
         schedule = dict(experiment.schedule)
         for step, point in changes:
-            later = self._trial_at(point)[1]
-            if changed := {k: v for k, v in later.items() if (k, v) not in settings.items()}:
+            new_settings = self._trial_at(point)[1]
+            if changed := {k: v for k, v in new_settings.items() if (k, v) not in settings.items()}:
                 schedule[step] = changed
-            settings = later
+            settings = new_settings
         return experiment.model_copy(update={"schedule": schedule})
 
     def _finalists(self, records: list[TrialRecord]) -> list[Candidate]:
@@ -186,12 +186,12 @@ class Sweep:
         for record in [each for each in scored if each.status == trials.FINISHED] or scored:
             if len(finalists) == self._search.finalists and record.trial != 0:
                 continue
-            found = Candidate(record.name, self._replayable(record), record, record.name)
-            if all(found.experiment != finalist.experiment for finalist in finalists):
-                if found.experiment == start.experiment:
-                    start.record, start.run, found = record, record.name, start
-                if found is start or len(finalists) < self._search.finalists:
-                    finalists.append(found)
+            candidate = Candidate(record.name, self._replayable(record), record, record.name)
+            if all(candidate.experiment != finalist.experiment for finalist in finalists):
+                if candidate.experiment == start.experiment:
+                    start.record, start.run, candidate = record, record.name, start
+                if candidate is start or len(finalists) < self._search.finalists:
+                    finalists.append(candidate)
         # In a population, the first trial may have become a copy of another.
         if self._search.is_population and start.record is None:
             finalists.append(start)
@@ -219,7 +219,7 @@ class Sweep:
         experiment, is_start = chosen.experiment, chosen is self._start
         assert chosen.run is not None
         export(self._run, chosen.run, experiment)
-        schedule = {step: redact_dotted(later) for step, later in experiment.schedule.items()}
+        schedule = {step: redact_dotted(changes) for step, changes in experiment.schedule.items()}
         settings = (
             self._searched_in(self._start.experiment),
             self._searched_in(experiment),
@@ -238,16 +238,18 @@ class Sweep:
         comparison = compare_scores(scores_of(best), scores_of(baseline))
         if is_start and len(seeds) >= MIN_SEEDS:
             comparison = replace(comparison, verdict="unchanged")
-        winner, its_runs = (self._start, baseline) if comparison.favors_baseline else (chosen, best)
+        winner, winner_runs = (
+            (self._start, baseline) if comparison.favors_baseline else (chosen, best)
+        )
         both = best if is_start else best + baseline
         has_failed_everywhere = comparison.best.iqm is None and comparison.baseline.iqm is None
         if has_failed_everywhere and violations_among(both):
             reason = "On new seeds the best settings did not meet the constraints"
             return replace(self._no_winner(reason), warnings=violations_among(both))
-        if its_runs[0].score is not None:
-            export_best(self._executor, winner.experiment, its_runs)
+        if winner_runs[0].score is not None:
+            export_best(self._executor, winner.experiment, winner_runs)
         runs, baseline_runs = ([run.name for run in side] for side in (best, baseline))
-        warnings = failure_among(both) + violations_among(both) + its_runs[0].warnings
+        warnings = failure_among(both) + violations_among(both) + winner_runs[0].warnings
         if is_start and comparison.verdict is None:
             warnings.append("The starting settings were chosen, so both sides are the same runs.")
         return Winner(*settings, runs, baseline_runs, comparison, warnings)

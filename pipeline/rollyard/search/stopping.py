@@ -74,8 +74,8 @@ class Deadline:
     def expected_seconds(self) -> float:
         """How long the whole sweep would take if the search ended now."""
         trial_seconds = self._total / max(self._count, 1)
-        later = self._rounds * trial_seconds + self._stages * self._start_seconds
-        return time.time() - self._started + later
+        remaining = self._rounds * trial_seconds + self._stages * self._start_seconds
+        return time.time() - self._started + remaining
 
     @property
     def has_passed(self) -> bool:

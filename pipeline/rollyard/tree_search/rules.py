@@ -100,7 +100,7 @@ class CompiledRules:
 def move_compiled(
     game: CompiledGame, encoder: ObservationEncoder, states: np.ndarray, actions: np.ndarray
 ) -> Moved:
-    """It changes the [games, state] `states`, apart from those whose action is -1."""
+    """Advance the [games, state] `states` in place, apart from those whose action is -1."""
     boards = np.zeros((len(states), len(game._observation)), np.float32)
     masks = np.ones((len(states), len(game._mask)), bool)
     rewards, signs = np.zeros((2, len(states)), np.float32)

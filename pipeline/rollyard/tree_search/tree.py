@@ -73,17 +73,17 @@ class Tree(NamedTuple):
     @classmethod
     def blank(cls, gumbel: np.ndarray, nodes: int) -> "Tree":
         games, actions = gumbel.shape
-        of_edges, of_nodes = (games, nodes, actions), (games, nodes)
+        edge_shape, node_shape = (games, nodes, actions), (games, nodes)
         return cls(
-            logits=np.empty(of_edges, np.float32),
-            priors=np.empty(of_edges, np.float32),
-            children=np.zeros(of_edges, np.int32),
-            parents=np.zeros(of_nodes, np.int32),
-            visits=np.zeros(of_nodes, np.int32),
-            values=np.zeros(of_nodes, np.float32),
-            totals=np.zeros(of_nodes, np.float32),
-            rewards=np.zeros(of_nodes, np.float32),
-            discounts=np.zeros(of_nodes, np.float32),
+            logits=np.empty(edge_shape, np.float32),
+            priors=np.empty(edge_shape, np.float32),
+            children=np.zeros(edge_shape, np.int32),
+            parents=np.zeros(node_shape, np.int32),
+            visits=np.zeros(node_shape, np.int32),
+            values=np.zeros(node_shape, np.float32),
+            totals=np.zeros(node_shape, np.float32),
+            rewards=np.zeros(node_shape, np.float32),
+            discounts=np.zeros(node_shape, np.float32),
             gumbel=np.ascontiguousarray(gumbel, np.float32),
             contenders=np.zeros((games, actions), bool),
             goals=np.zeros(games, np.int32),
@@ -109,9 +109,11 @@ def search(
     for node in range(1, simulations + 1):
         descend(tree, considered, parents, actions)
         attach(tree, node, parents, actions, *_in_order(expand(node, parents, actions)))
-    found = Searched(actions, np.empty(gumbel.shape, np.float32), np.empty(len(values), np.float32))
-    conclude(tree, *found)
-    return found
+    result = Searched(
+        actions, np.empty(gumbel.shape, np.float32), np.empty(len(values), np.float32)
+    )
+    conclude(tree, *result)
+    return result
 
 
 def _in_order(nodes: Nodes) -> list[np.ndarray]:
@@ -120,12 +122,16 @@ def _in_order(nodes: Nodes) -> list[np.ndarray]:
 
 @functools.cache
 def _kernels() -> tuple[Any, Any, Any]:
-    table, floats, wholes = np.zeros((1, 1), np.float32), np.zeros(1, np.float32), np.zeros(1, int)
+    table, floats, integers = (
+        np.zeros((1, 1), np.float32),
+        np.zeros(1, np.float32),
+        np.zeros(1, int),
+    )
     tree = Tree.blank(table, 1)
     return (
-        specialize(_descend, tree, 1, wholes, wholes),
-        specialize(_attach, tree, 1, wholes, wholes, table, floats, floats, floats),
-        specialize(_conclude, tree, wholes, table, floats),
+        specialize(_descend, tree, 1, integers, integers),
+        specialize(_attach, tree, 1, integers, integers, table, floats, floats, floats),
+        specialize(_conclude, tree, integers, table, floats),
     )
 
 

@@ -7,14 +7,14 @@ from itertools import pairwise
 import numpy as np
 
 from rollyard.algorithms.off_policy.params import ReplayParams
-from rollyard.data.dataset import Dataset
+from rollyard.data.dataset import OfflineDataset
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.sampling.collector import tally
 from rollyard.sampling.rollout import Rollout
 
 
 def rollouts_of(
-    dataset: Dataset, params: ReplayParams, options: int, frames: int, is_masked: bool
+    dataset: OfflineDataset, params: ReplayParams, options: int, frames: int, is_masked: bool
 ) -> Iterator[Rollout]:
     """An equal part of the dataset for each env's ring.
 

@@ -47,7 +47,7 @@ class Groups(NamedTuple):
 
 
 class Grouping:
-    """It keeps only keys of the examples that are added, so that none stays in memory."""
+    """Assigns examples to groups. Only their keys are kept, so no example stays in memory."""
 
     def __init__(self) -> None:
         self._steps, self._lengths = array.array("Q"), array.array("q")
@@ -63,9 +63,9 @@ class Grouping:
 
     def groups(self) -> Groups:
         steps, lengths = np.frombuffer(self._steps, np.uint64), np.array(self._lengths)
-        wholes, of_steps, parents = np.frombuffer(self._wholes, np.uint64).reshape(-1, 3).T
+        wholes, all_steps, parents = np.frombuffer(self._wholes, np.uint64).reshape(-1, 3).T
         # A conversation counts once, however many of its turns and completions have a row.
-        is_continued = np.isin(of_steps, parents)
+        is_continued = np.isin(all_steps, parents)
         counts = np.zeros(len(wholes), bool)
         counts[np.unique(wholes, return_index=True)[1]] = True
         counts &= ~is_continued

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from rollyard.core.conversation import Conversation, Text, as_plain_text, of_one_kind, shared_length
 from rollyard.core.errors import InputError
 from rollyard.core.messages import is_printed_chat, parsed, read_text, read_tools
-from rollyard.data.language.records import Record
+from rollyard.data.language.records import RawRow
 
 Form = Literal["prompts", "demonstrations", "pairs", "rewarded"]
 
@@ -52,7 +52,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Reading:
+class RowOptions:
     """How rows are read.
 
     Attributes:
@@ -70,8 +70,8 @@ class Reading:
 class Row:
     """One record, which notes the columns that its example takes."""
 
-    def __init__(self, record: Record, reading: Reading) -> None:
-        self._place, self._reading, self._used = record.place, reading, set[str]()
+    def __init__(self, record: RawRow, options: RowOptions) -> None:
+        self._place, self._options, self._used = record.place, options, set[str]()
         self.columns = {_as_trl_has_it(name): value for name, value in record.columns.items()}
         if len(self.columns) < len(record.columns):
             raise InputError(f"{self._place}: two columns have the same name. Keep one.")
@@ -80,7 +80,7 @@ class Row:
         self._has_chat_columns = False  # also where this row leaves them empty
         for column, value in self.columns.items():
             name = column.strip().lower()
-            if reading.columns is not None and name not in reading.columns:
+            if options.columns is not None and name not in options.columns:
                 continue
             self._has_chat_columns |= name in (*_SYSTEM, "tools")
             if isinstance(value, dict) and "messages" in value and name != "messages":
@@ -121,7 +121,7 @@ class Row:
             prompt = whole[:-1] if whole.roles[-1] == "assistant" else whole
         if not prompt:
             raise self._missing("prompt", form)
-        return Example(self._place, self._dressed(prompt))
+        return Example(self._place, self._with_context(prompt))
 
     def _completed(self, form: Form) -> Example:
         reward = self._reward() if form == "rewarded" else None
@@ -133,7 +133,7 @@ class Row:
         if chat and not is_split:
             whole = self._conversation(chat)
             if not (reply and whole.roles[-1] != "assistant"):
-                return replace(self._of_whole(whole), reward=reward)
+                return replace(self._from_whole_chat(whole), reward=reward)
             prompt: Text | None = whole
         elif form == "demonstrations" and self._first("text") and not self._has_exchange():
             return Example(self._place, "", (self._text("text"),), is_whole=True)
@@ -147,10 +147,10 @@ class Row:
             (completion,) = _without_repeat(prompt, completion)
             if "assistant" not in completion.roles:
                 raise InputError(f"{reply} has no turn of the assistant's to learn from.")
-        return Example(self._place, self._dressed(prompt), (completion,), reward)
+        return Example(self._place, self._with_context(prompt), (completion,), reward)
 
-    def _of_whole(self, whole: Conversation) -> Example:
-        """Its prompt is all that comes before the last turn that is learned."""
+    def _from_whole_chat(self, whole: Conversation) -> Example:
+        """The prompt is all that comes before the last turn that is learned."""
         turns = [at for at, role in enumerate(whole.roles) if role == "assistant"]
         if not (turns and turns[-1]):
             raise InputError(
@@ -158,7 +158,7 @@ class Row:
                 f"{', '.join(dict.fromkeys(whole.roles))}. Remove the row, or rename a role."
             )
         last = next((at for at in reversed(turns) if at and whole.learned[at]), turns[-1])
-        prompt = self._dressed(whole[:last], keeps_learned=True)
+        prompt = self._with_context(whole[:last], keeps_learned=True)
         return Example(self._place, prompt, (whole[last:],), is_whole=True)
 
     def _pair(self, form: Form) -> Example | None:
@@ -195,12 +195,15 @@ class Row:
             prompt, chosen, rejected = prompt + chosen[:shared], chosen[shared:], rejected[shared:]
             if not prompt:
                 raise InputError("these conversations share no prompt. Add one.")
-        return Example(self._place, self._dressed(prompt), (chosen, rejected))
+        return Example(self._place, self._with_context(prompt), (chosen, rejected))
 
     def _with_inferred_prompt(self, chosen: str, rejected: str) -> Example:
         """The prompt is the whole words that both begin with."""
         shared = max(chosen.rfind(" ", 0, shared_length(chosen, rejected)), 0)
-        prompt, completions = self._dressed(chosen[:shared]), (chosen[shared:], rejected[shared:])
+        prompt, completions = (
+            self._with_context(chosen[:shared]),
+            (chosen[shared:], rejected[shared:]),
+        )
         return Example(self._place, prompt, completions, is_prompt_inferred=True)
 
     def _has_exchange(self) -> bool:
@@ -210,7 +213,7 @@ class Row:
         """A question becomes the user's turn where the model has a chat template."""
         if self._first("prompt"):
             prompt = self._text("prompt")
-            is_chat = self._reading.wraps_plain_text or self._has_chat_columns
+            is_chat = self._options.wraps_plain_text or self._has_chat_columns
         elif name := self._first(*_QUESTION):
             prompt, is_chat = self._text(name), True
             if isinstance(prompt, str):
@@ -219,7 +222,7 @@ class Row:
             raise InputError("prompt is empty. Fill it in, or remove the row.")
         else:
             return None
-        if isinstance(prompt, str) and is_chat and self._reading.has_template:
+        if isinstance(prompt, str) and is_chat and self._options.has_template:
             return self._history() + Conversation.of_turn("user", prompt)
         return prompt
 
@@ -233,7 +236,7 @@ class Row:
                 material.append(
                     part if is_text else json.dumps(part, ensure_ascii=False, default=str)
                 )
-        return "\n\n".join([question, *material]) + ("" if self._reading.has_template else "\n")
+        return "\n\n".join([question, *material]) + ("" if self._options.has_template else "\n")
 
     def _history(self) -> Conversation:
         """Alpaca's earlier exchanges, each a question and its answer."""
@@ -249,13 +252,13 @@ class Row:
     def _exchange(self, prompt: Text, reply: Text, is_plain: bool = True) -> tuple[Text, Text]:
         """Only TRL's `completion` continues its prompt. A `response` answers it."""
         if isinstance(prompt, str) and isinstance(reply, str) and not is_plain:
-            if self._reading.has_template:
+            if self._options.has_template:
                 prompt = Conversation.of_turn("user", prompt)
             elif not (prompt[-1:].isspace() or reply[:1].isspace()):
                 reply = f" {reply}"
         return of_one_kind(prompt, reply)
 
-    def _dressed(self, prompt: Text, keeps_learned: bool = False) -> Text:
+    def _with_context(self, prompt: Text, keeps_learned: bool = False) -> Text:
         """With the row's system prompt, tools and variables for the template."""
         name = self._first(*_SYSTEM)
         system = as_plain_text(self._text(name)) if name else None
@@ -303,10 +306,10 @@ class Row:
 
     def _conversation(self, name: str) -> Conversation:
         value = self._take(name)
-        found = read_text(parsed(value, name), name)
-        if isinstance(found, str):
+        conversation = read_text(parsed(value, name), name)
+        if isinstance(conversation, str):
             raise InputError(f"{name} must be a list of messages, and is {value!r:.80}.")
-        return found
+        return conversation
 
     def _reward(self) -> float:
         """TRL's unpaired preferences have a `label` of true or false in its place."""

@@ -28,12 +28,12 @@ _GAP = re.compile(r"[\s,]*")
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean|count)\W*", re.IGNORECASE)
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     place: str  # such as "prompts.jsonl, line 3"
     columns: dict[str, Any]
 
 
-def read_records(part: Part, names: Collection[str]) -> Iterator[Record]:
+def read_records(part: Part, names: Collection[str]) -> Iterator[RawRow]:
     """A CSV file's header is the line that has the most of `names`."""
     with _explained(part):
         if part.kind == "arrow":
@@ -45,11 +45,11 @@ def read_records(part: Part, names: Collection[str]) -> Iterator[Record]:
                 raise InputError(
                     f'{part}, {place}: expected an object, such as {{"prompt": "..."}}: {row!r:.80}'
                 )
-            yield Record(f"{part}, {place}", row)
+            yield RawRow(f"{part}, {place}", row)
 
 
 def require_few_enough_rows(parts: list[Part]) -> None:
-    """It counts rows without reading them, so that a refusal is quick."""
+    """The rows are counted without being parsed, so that a refusal is quick."""
     total = 0
     for part in parts:
         with _explained(part):
@@ -78,9 +78,9 @@ def _explained(part: Part) -> Iterator[None]:
 
 
 def _quick_count(part: Part) -> int:
-    """It may count too few, as for a list of objects in one line. Reading counts them again."""
+    """The count may be too low, as for a list of objects in one line. Reading counts them again."""
     if part.kind == "arrow":
-        return sources.count_of(part)
+        return sources.row_count(part)
     with _opened(Path(part.name)) as stream:
         if part.kind == "json":
             return sum(line[0] == "{" for line in itertools.islice(stream, 3 * MAX_ROWS))

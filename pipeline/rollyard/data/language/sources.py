@@ -61,7 +61,7 @@ def parts_of(given: str | Sequence[str], splits: Sequence[str]) -> tuple[list[Pa
             )
         for match in matches:
             if match.is_file():
-                parts.append(_of_file(match))
+                parts.append(_part_for(match))
             elif match == path or "**" not in name:  # that also matches each file in the folder
                 own, others = _in_folder(match, splits)
                 parts, passed_over = parts + own, passed_over + others
@@ -81,7 +81,7 @@ def opened(part: Part) -> Any:
         return reader(glob.escape(part.name), batch_size=1000)
 
 
-def count_of(part: Part) -> int:
+def row_count(part: Part) -> int:
     """The rows of a part of the kind "arrow"."""
     if part.on_hub or not part.name.lower().endswith((".parquet", ".pq")):
         return len(opened(part))
@@ -98,7 +98,7 @@ def _kind_of(file: Path) -> Kind | None:
     return _KINDS.get(re.sub(r"\.(gz|bz2|xz)$", "", file.name.lower()).rpartition(".")[2])
 
 
-def _of_file(file: Path) -> Part:
+def _part_for(file: Path) -> Part:
     if (kind := _kind_of(file)) is None:
         raise InputError(f"{file} must end in .jsonl, .json, .csv, .tsv or .parquet.")
     return Part(str(file), kind)
@@ -128,7 +128,7 @@ def _in_folder(folder: Path, splits: Sequence[str]) -> tuple[list[Part], list[st
         raise _holds_several(folder, series)
     others = {file for file in folder.rglob("*") if _kind_of(file)} - set(files)
     names = sorted(str(file.relative_to(folder)) for file in others)
-    return list(map(_of_file, files)), [name for name in names if not name.startswith(".")]
+    return list(map(_part_for, files)), [name for name in names if not name.startswith(".")]
 
 
 def _holds_several(folder: Path, names: list[str]) -> InputError:

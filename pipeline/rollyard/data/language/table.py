@@ -18,23 +18,23 @@ from rollyard.core.errors import InputError
 from rollyard.core.messages import OWN_KEYS
 from rollyard.data.language import records
 from rollyard.data.language.grouping import Grouping
-from rollyard.data.language.layouts import COLUMNS, Example, Form, Reading, Row
+from rollyard.data.language.layouts import COLUMNS, Example, Form, Row, RowOptions
 from rollyard.data.language.sources import Part, parts_of
 
 
 class Table:
-    """Reading it checks every row.
+    """Every row is checked as it is read.
 
     Attributes:
-        form: that of the reading, or "prompts" if `can_label` and the first row has no pair.
+        form: that of the options, or "prompts" if `can_label` and the first row has no pair.
         columns: the names that any row has. `unused` has those that some example leaves out.
         template_keys: the keys of messages, and the variables, that only a chat template could use.
         roles: those of all messages.
         left_out: how many rows hold nothing to learn, by the reason.
     """
 
-    def __init__(self, parts: Sequence[Part], reading: Reading, can_label: bool) -> None:
-        self.form: Form = reading.form
+    def __init__(self, parts: Sequence[Part], options: RowOptions, can_label: bool) -> None:
+        self.form: Form = options.form
         self.columns: dict[str, None] = {}
         self.unused, self.template_keys, self.roles = set[str](), set[str](), set[str]()
         self.left_out: collections.Counter[str] = collections.Counter()
@@ -46,7 +46,7 @@ class Table:
         records.require_few_enough_rows(list(parts))
         for part in parts:
             for record in records.read_records(part, COLUMNS):
-                row = Row(record, reading)
+                row = Row(record, options)
                 if can_label and self.form == "pairs" and not (self.columns or row.has_pair):
                     self.form = "prompts"
                 if (example := self._noted(row, record.place)) is not None:
@@ -106,15 +106,17 @@ class Table:
 
 
 def read_table(
-    given: str | Sequence[str], splits: Sequence[str], reading: Reading, can_label: bool = False
+    given: str | Sequence[str], splits: Sequence[str], options: RowOptions, can_label: bool = False
 ) -> Table:
     """With `can_label`, a reward makes the pairs of a dataset that has only prompts."""
     parts = tuple(parts_of(given, splits)[0])
     states = [file.stat() for part in parts for file in part.files]
     version = tuple((each.st_ino, each.st_size, each.st_mtime_ns) for each in states)
-    return _read_once(parts, version, reading, can_label)
+    return _read_once(parts, version, options, can_label)
 
 
 @functools.lru_cache(maxsize=4)  # a trial's trainer and its scorer read the same two datasets
-def _read_once(parts: Sequence[Part], version: object, reading: Reading, can_label: bool) -> Table:
-    return Table(parts, reading, can_label)
+def _read_once(
+    parts: Sequence[Part], version: object, options: RowOptions, can_label: bool
+) -> Table:
+    return Table(parts, options, can_label)

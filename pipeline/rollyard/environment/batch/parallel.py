@@ -57,8 +57,8 @@ class ParallelBatch(EnvBatch):
 
     def take_report(self) -> EnvReport:
         report, self.report = self.report, EnvReport()
-        for found in self._ask("report"):
-            report.absorb(found)
+        for share_report in self._ask("report"):
+            report.absorb(share_report)
         return report
 
     def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.data.language import grouping
-from rollyard.data.language.layouts import TRL_COLUMNS, Example, Form, Reading
+from rollyard.data.language.layouts import TRL_COLUMNS, Example, Form, RowOptions
 from rollyard.data.language.sources import FOR_SCORING, FOR_TRAINING
 from rollyard.data.language.table import Table, read_table
 from rollyard.nn.language.tokenizer import Tokenizer
@@ -182,7 +182,7 @@ class Dataset:
 
     def _read(self, key: str, given: str | list[str], splits: Sequence[str], form: Form) -> Table:
         experiment = self._experiment
-        reading = Reading(
+        reading = RowOptions(
             form,
             has_template=bool(self.tokenizer.inner.chat_template),
             wraps_plain_text=bool(

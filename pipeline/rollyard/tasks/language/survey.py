@@ -14,7 +14,7 @@ from rollyard.environment.checks.survey import Breach, Survey
 from rollyard.environment.recipe import users_code
 from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Ids, Tokens
-from rollyard.reports.wording import count_of, number, of_interval
+from rollyard.reports.wording import count_of, interval_text, number
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
 from rollyard.tasks.language.cases import Case
@@ -162,7 +162,7 @@ def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
     if start is None:
         return [*facts, ("Start", "not scored: the model does not fit in this machine's memory")]
     facts += [
-        ("Start", f"{start['measure']} {number(start['mean'])}  ({of_interval(start['ci95'])})"),
+        ("Start", f"{start['measure']} {number(start['mean'])}  ({interval_text(start['ci95'])})"),
         *(
             ("  a reward", f"{number(v)} from {k.removeprefix('reward/')}")
             for k, v in start.items()
