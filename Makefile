@@ -28,7 +28,8 @@ benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.language_speed
 
-# It installs nothing, so that it runs on a GPU machine that has only torch, numpy and numba.
+# It installs nothing, so that it runs on a GPU machine that has only torch, numpy, numba and
+# lazy-loader.
 gpu-check:
 	PYTHONPATH=pipeline $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 

@@ -1,77 +1,55 @@
 """Rollyard: from a Gymnasium environment to a good policy, with the evidence for it."""
 
-import pkgutil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rollyard.core.errors import InputError, RollyardError, RunError, Stop
+import lazy_loader
 
-if TYPE_CHECKING:
-    from rollyard.api.comparing import CompareResult, compare
-    from rollyard.api.policies import evaluate, load_policy, make_env, record, trajectories
-    from rollyard.api.results import SeedsResult, TrainResult, TuneResult
-    from rollyard.api.tables import history, runs
-    from rollyard.api.training import resume, train, train_seeds, tune
-    from rollyard.core.scores import Score
-    from rollyard.environment.compiled import CompiledEnv, CompiledGame, CompiledParallelEnv
-    from rollyard.policy.policy import SingleAgentPolicy as Policy
-    from rollyard.policy.team import Team
-    from rollyard.tasks.recording import Recording
+if TYPE_CHECKING:  # `as` tells a type checker that the name is public
+    from rollyard.api.comparing import CompareResult as CompareResult
+    from rollyard.api.comparing import compare as compare
+    from rollyard.api.policies import evaluate as evaluate
+    from rollyard.api.policies import load_policy as load_policy
+    from rollyard.api.policies import make_env as make_env
+    from rollyard.api.policies import record as record
+    from rollyard.api.policies import trajectories as trajectories
+    from rollyard.api.results import SeedsResult as SeedsResult
+    from rollyard.api.results import TrainResult as TrainResult
+    from rollyard.api.results import TuneResult as TuneResult
+    from rollyard.api.tables import history as history
+    from rollyard.api.tables import runs as runs
+    from rollyard.api.training import resume as resume
+    from rollyard.api.training import train as train
+    from rollyard.api.training import train_seeds as train_seeds
+    from rollyard.api.training import tune as tune
+    from rollyard.core.errors import InputError as InputError
+    from rollyard.core.errors import RollyardError as RollyardError
+    from rollyard.core.errors import RunError as RunError
+    from rollyard.core.errors import Stop as Stop
+    from rollyard.core.scores import Score as Score
+    from rollyard.environment.compiled import CompiledEnv as CompiledEnv
+    from rollyard.environment.compiled import CompiledGame as CompiledGame
+    from rollyard.environment.compiled import CompiledParallelEnv as CompiledParallelEnv
+    from rollyard.policy.policy import Policy as Policy
+    from rollyard.policy.team import Team as Team
+    from rollyard.tasks.recording import Recording as Recording
 
 __version__ = "0.3.0"
 
-__all__ = [
-    "CompareResult",
-    "CompiledEnv",
-    "CompiledGame",
-    "CompiledParallelEnv",
-    "InputError",
-    "Policy",
-    "Recording",
-    "RollyardError",
-    "RunError",
-    "Score",
-    "SeedsResult",
-    "Stop",
-    "Team",
-    "TrainResult",
-    "TuneResult",
-    "compare",
-    "evaluate",
-    "history",
-    "load_policy",
-    "make_env",
-    "record",
-    "resume",
-    "runs",
-    "train",
-    "train_seeds",
-    "trajectories",
-    "tune",
-]
-
-# Imported on first use, so that `--help` and a mistyped key answer at once.
-_HOMES = {
-    "CompiledEnv": "environment.compiled:CompiledEnv",
-    "CompiledGame": "environment.compiled:CompiledGame",
-    "CompiledParallelEnv": "environment.compiled:CompiledParallelEnv",
-    "Team": "policy.team:Team",
-    "Policy": "policy.policy:SingleAgentPolicy",
-    "Recording": "tasks.recording:Recording",
-    "Score": "core.scores:Score",
-    **{name: f"api.comparing:{name}" for name in ("CompareResult", "compare")},
-    **{name: f"api.results:{name}" for name in ("SeedsResult", "TrainResult", "TuneResult")},
-    **{name: f"api.policies:{name}" for name in ("evaluate", "load_policy", "make_env", "record")},
-    "trajectories": "api.policies:trajectories",
-    **{name: f"api.tables:{name}" for name in ("history", "runs")},
-    **{name: f"api.training:{name}" for name in ("resume", "train", "train_seeds", "tune")},
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rollyard' has no attribute {name!r}")
-    return pkgutil.resolve_name(f"rollyard.{_HOMES[name]}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+# Imported on first use, so that `--help` and a mistyped key answer at once. `attach_stub` is not
+# used, since it cannot read a stub in the zip file that an MLflow model imports Rollyard from.
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "api.comparing": ["CompareResult", "compare"],
+        "api.policies": ["evaluate", "load_policy", "make_env", "record", "trajectories"],
+        "api.results": ["SeedsResult", "TrainResult", "TuneResult"],
+        "api.tables": ["history", "runs"],
+        "api.training": ["resume", "train", "train_seeds", "tune"],
+        "core.errors": ["InputError", "RollyardError", "RunError", "Stop"],
+        "core.scores": ["Score"],
+        "environment.compiled": ["CompiledEnv", "CompiledGame", "CompiledParallelEnv"],
+        "policy.policy": ["Policy"],
+        "policy.team": ["Team"],
+        "tasks.recording": ["Recording"],
+    },
+)

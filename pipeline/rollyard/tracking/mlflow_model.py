@@ -26,7 +26,16 @@ _load_pyfunc = model_loader._load_pyfunc
 _LOADER, _CODE_DIR = "rollyard_model", "code"
 _PACKAGE = Path(__file__).parents[1]
 # What `rollyard.load_policy` imports.
-_REQUIRED = ("cloudpickle", "gymnasium", "numpy", "pydantic", "ruamel.yaml", "safetensors", "scipy")
+_REQUIRED = (
+    "cloudpickle",
+    "gymnasium",
+    "lazy-loader",
+    "numpy",
+    "pydantic",
+    "ruamel.yaml",
+    "safetensors",
+    "scipy",
+)
 
 
 def save_model(policy_dir: Path, folder: Path) -> None:
