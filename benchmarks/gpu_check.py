@@ -1,6 +1,6 @@
 """Compares acting and updates on a GPU with those on the CPU, and times both.
 
-make gpu-check    # needs only torch, numpy and numba; ARGS=cpu tries the check itself
+make gpu-check    # needs only torch, numpy, numba and lazy-loader; ARGS=cpu tries the check itself
 
 A bare GPU machine has neither Gymnasium nor pydantic, so plain objects stand in for the spaces and
 the settings, and random numbers for an env. A new algorithm adds its own cases to `CASES`.

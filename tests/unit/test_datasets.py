@@ -65,6 +65,8 @@ AS_PEOPLE_SAVE_IT = {
     "named episodes": LOG.replace("\n7,", "\nMonday,").replace("\n8,", "\nFriday,"),
     "two files joined": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
     "shuffled": "\n".join([HEADER, ROWS[1], ROWS[3], ROWS[2], ROWS[0]]),
+    "short rows": LOG.replace("truncated", "truncated,note"),
+    "a space before a quote": LOG.replace(",1.5,", ', "1.5",'),
     "other columns": "\n".join([f",note,{HEADER}", *(f'0,"a,\nb",{row}' for row in ROWS)]),
 }
 
@@ -123,6 +125,7 @@ def test_nested_spaces_have_a_column_for_each_number(tmp_path):
         ("1.5,false", "1.5,true", "line 3: its episode has ended in line 2"),
         ("8,1,", ",1,", "line 5: episode is empty"),
         ("0.25", "0,25", "line 3: there are 9 cells under 8 names"),
+        ("0.25", '"n/\na"', "line 3: obs_0 is"),
         ("obs_1", "speed", "lacks the columns obs_1, which this env needs. It has episode"),
         ("terminated,truncated", "done,note", "lacks the columns terminated.*time limit"),
         ("truncated", "obs_2", "has the column obs_2, which this env's spaces have no place for"),

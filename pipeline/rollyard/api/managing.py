@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -30,6 +30,7 @@ from rollyard.tracking import writer
 
 _STARTER = Path(__file__).with_name("starter")
 _STARTER_FILES = "thermostat.py", "experiment.yaml"
+_MLFLOW_VARIABLES = MLFLOW_NO_TELEMETRY | writer.VARIABLES
 
 
 def init(folder: Path) -> list[Path]:
@@ -61,9 +62,12 @@ def tag(location: str, pairs: Sequence[str]) -> dict[str, str]:
                 f"{where:.120}: {detail['msg'].removeprefix('Value error, ')}."
             ) from None
         tags = tags_from_json(content)  # with any secret hidden
-        with _in_mlflow(run, copies) as view:
-            if view is not None:
-                view.set_tags(tags, removed=run.tags().keys() - tags.keys())
+        with variables_set(_MLFLOW_VARIABLES):
+            from rollyard.tracking.mlflow_edits import edited
+
+            with edited(copies[0] if copies else run) as view:
+                if view is not None:
+                    view.set_tags(tags, removed=run.tags().keys() - tags.keys())
         if bucket is not None:
             with bucket.explained("write to"):
                 bucket.write(TAGS_FILE, content)
@@ -89,12 +93,15 @@ def delete(location: str, confirm: Callable[[str], bool]) -> None:
                 raise still_running(location)
             stack.enter_context(owned(copy.path))
         _require_unneeded(location, copies)
-        with _in_mlflow(run, copies) as view:
-            if view is not None:
-                models = view.registered_models()
-                if models and not confirm(f"Its policy is registered as {', '.join(models)}."):
-                    raise InputError("Nothing is deleted. To delete the model too, add --yes.")
-                view.delete()
+        with variables_set(_MLFLOW_VARIABLES):
+            from rollyard.tracking.mlflow_edits import edited
+
+            with edited(copies[0] if copies else run) as view:
+                if view is not None:
+                    models = view.registered_models()
+                    if models and not confirm(f"Its policy is registered as {', '.join(models)}."):
+                        raise InputError("Nothing is deleted. To delete the model too, add --yes.")
+                    view.delete()
         if bucket is not None:
             with bucket.explained("delete from"):
                 bucket.delete_all()
@@ -102,15 +109,6 @@ def delete(location: str, confirm: Callable[[str], bool]) -> None:
             # If this is cut short, what is left must not pass for a run.
             copy.manifest_file.unlink()
             shutil.rmtree(copy.path)
-
-
-@contextlib.contextmanager
-def _in_mlflow(run: RunFolder, copies: list[RunFolder]) -> Iterator[Any]:
-    with variables_set(MLFLOW_NO_TELEMETRY | writer.VARIABLES):
-        from rollyard.tracking.mlflow_edits import edited
-
-        with edited(copies[0] if copies else run) as view:
-            yield view
 
 
 def _require_unneeded(location: str, copies: list[RunFolder]) -> None:

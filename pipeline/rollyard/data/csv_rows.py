@@ -62,14 +62,16 @@ class CsvRows:
         header, reader, line = self.header, self._reader, self._first_line
         try:
             for cells in reader:
-                if "".join(cells[len(header) :]).strip():
+                if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
                     raise InputError(
                         f"{self._file}, line {line}: there are {len(cells)} cells under "
                         f"{len(header)} names. Put quotes around a cell that holds "
                         f"{reader.dialect.delimiter!r}."
                     )
-                if "".join(cells).strip() and list(map(str.strip, cells)) != header:
-                    yield line, cells[: len(header)]
+                if "".join(cells).strip() and not (
+                    cells[0].strip() == header[0] and list(map(str.strip, cells)) == header
+                ):
+                    yield line, cells
                 line = self._first_line + reader.line_num
         except csv.Error as error:
             raise InputError(

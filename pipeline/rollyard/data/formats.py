@@ -107,7 +107,9 @@ def _read_csv(file: Path, most_rows: int) -> Sheet | None:
         places += chunk
         if len(places) > most_rows:
             return None
-        padded = (cells + [""] * (len(header) - len(cells)) for cells in chunk.values())
+        padded = (
+            cells[: len(header)] + [""] * (len(header) - len(cells)) for cells in chunk.values()
+        )
         chunks.append([pa.array(column, pa.string()) for column in zip(*padded, strict=True)])
     columns = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(header))]
     return Sheet(file, pa.table(columns, header), places, "line", [])

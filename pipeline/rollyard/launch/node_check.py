@@ -19,10 +19,8 @@ def check_from_nodes(run: RunFolder, experiment: Experiment) -> Experiment:
     """Check each node, and return the adjusted experiment. A node lost meanwhile is skipped."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-    inspect = ray.remote(num_cpus=0, max_retries=0)(_inspect_node)
-    replies = [
-        inspect.options(scheduling_strategy=at).remote(run.path, experiment) for at in pinned
-    ]
+    task = ray.remote(num_cpus=0, max_retries=0)(_inspect_node)
+    replies = [task.options(scheduling_strategy=at).remote(run.path, experiment) for at in pinned]
     cut_off = []
     for node, reply in zip(nodes, replies, strict=True):
         where = f"the node {node['NodeManagerAddress']}"

@@ -115,8 +115,8 @@ def import_model(file: Path, named: Path | None, envs: EnvBatch) -> ImportedMode
     fields = model_fields(model, envs.encoder)
     require_same_actions(model, envs.decoder.space)
     decoder = _decoder_for(model, family, envs.decoder)
-    not_carried_over = ["The critic and the optimiser's state."]
-    layers[-1], tensors = _output_layer(model, family, layers[-1], decoder, not_carried_over)
+    omitted = ["The critic and the optimiser's state."]
+    layers[-1], tensors = _output_layer(model, family, layers[-1], decoder, omitted)
     sizes = [envs.encoder.num_features, *(len(bias) for _, bias in layers)]
     if [weight.shape[1] for weight, _ in layers] + [decoder.num_outputs] != sizes:
         raise _refused(model, "layers that do not fit its spaces")
@@ -135,7 +135,7 @@ def import_model(file: Path, named: Path | None, envs: EnvBatch) -> ImportedMode
 
     statistics, remarks = statistics_for(model, fields, named, envs, policy_with(None))
     taken = statistics.file if statistics else None
-    return ImportedModel(policy_with(statistics), taken, not_carried_over + remarks)
+    return ImportedModel(policy_with(statistics), taken, omitted + remarks)
 
 
 def _refused(model: SavedModel, what: str) -> InputError:
@@ -204,11 +204,7 @@ def _decoder_for(model: SavedModel, family: _Family, env_decoder: ActionDecoder)
 
 
 def _output_layer(
-    model: SavedModel,
-    family: _Family,
-    layer: Layer,
-    decoder: ActionDecoder,
-    not_carried_over: list[str],
+    model: SavedModel, family: _Family, layer: Layer, decoder: ActionDecoder, omitted: list[str]
 ) -> tuple[Layer, Tensors]:
     """The last layer in the terms of an `ActionDecoder`, and the tensors of the deviations."""
     (weight, bias), saved = layer, model.weights
@@ -227,9 +223,7 @@ def _output_layer(
         }
     log_std = saved.get("log_std", np.full(decoder.size, np.log(_TD3_NOISE)))
     if log_std.ndim > 1:
-        not_carried_over.append(
-            "The state-dependent noise of use_sde. Greedy actions are the same."
-        )
+        omitted.append("The state-dependent noise of use_sde. Greedy actions are the same.")
         log_std = np.full(decoder.size, np.log(_TD3_NOISE))
     if family.head == "squashed":
         return layer, {"log_std": log_std}

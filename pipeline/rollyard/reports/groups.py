@@ -1,4 +1,4 @@
-"""Runs on disk, gathered by their settings so that those differing only in seed are one group."""
+"""Runs on disk, gathered by their settings so that those varied only in seed are one group."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -158,16 +158,14 @@ def differences(groups: Sequence[SeedGroup]) -> dict[str, list[Any]]:
     """The keys and files in which the groups differ, with each one's value or digest."""
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     values = {key: [group.settings.get(key) for group in groups] for key in keys}
-    differing = redact_dotted(
+    varied = redact_dotted(
         {k: each for k, each in values.items() if len(set(map(value_text, each))) > 1}
     )
     for name in dict.fromkeys(name for group in groups for name in group.files):
         digests = [group.files.get(name) for group in groups]
         if len(set(digests) - {None}) > 1:
-            differing[f"file.{short_name(Path.cwd(), name)}"] = [
-                each and each[:8] for each in digests
-            ]
-    return differing
+            varied[f"file.{short_name(Path.cwd(), name)}"] = [each and each[:8] for each in digests]
+    return varied
 
 
 def _runs_in(folder: Path) -> Iterator[RunFolder]:

@@ -76,11 +76,7 @@ def scores_of(runs: Sequence[TrialRecord]) -> dict[int, float | None]:
 def failure_among(runs: Sequence[TrialRecord]) -> list[str]:
     """A warning that names the most common error, if there was any."""
     failed = [run for run in runs if run.error]
-    return (
-        [f"{count_of(len(failed), 'run')} failed: {_with_commonest_error(failed).cause}"]
-        if failed
-        else []
-    )
+    return [f"{count_of(len(failed), 'run')} failed: {_typical(failed).cause}"] if failed else []
 
 
 def export_best(executor: Executor, experiment: Experiment, runs: list[TrialRecord]) -> None:
@@ -90,13 +86,14 @@ def export_best(executor: Executor, experiment: Experiment, runs: list[TrialReco
 
 def require_a_score(runs: Sequence[TrialRecord], consequence: str) -> None:
     if all(run.score is None for run in runs):
-        usual = _with_commonest_error(runs)
-        error = "\n".join(map(trials.value_text, str(usual.error).splitlines()))
+        typical = _typical(runs)
+        error = "\n".join(map(trials.value_text, str(typical.error).splitlines()))
         raise RunError(
-            f"{consequence}: every run failed. Of {len(runs)}, {usual.name} said:\n{error}"
+            f"{consequence}: every run failed. Of {len(runs)}, {typical.name} said:\n{error}"
         )
 
 
-def _with_commonest_error(runs: Sequence[TrialRecord]) -> TrialRecord:
+def _typical(runs: Sequence[TrialRecord]) -> TrialRecord:
+    """A run that failed with the most common error."""
     counts = collections.Counter(run.cause for run in runs)
     return max(runs, key=lambda record: counts[record.cause])

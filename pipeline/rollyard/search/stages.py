@@ -238,7 +238,7 @@ class Sweep:
         comparison = compare_scores(scores_of(best), scores_of(baseline))
         if is_start and len(seeds) >= MIN_SEEDS:
             comparison = replace(comparison, verdict="unchanged")
-        winner, winner_runs = (
+        winner, kept_runs = (
             (self._start, baseline) if comparison.favors_baseline else (chosen, best)
         )
         both = best if is_start else best + baseline
@@ -246,10 +246,10 @@ class Sweep:
         if has_failed_everywhere and violations_among(both):
             reason = "On new seeds the best settings did not meet the constraints"
             return replace(self._no_winner(reason), warnings=violations_among(both))
-        if winner_runs[0].score is not None:
-            export_best(self._executor, winner.experiment, winner_runs)
+        if kept_runs[0].score is not None:
+            export_best(self._executor, winner.experiment, kept_runs)
         runs, baseline_runs = ([run.name for run in side] for side in (best, baseline))
-        warnings = failure_among(both) + violations_among(both) + winner_runs[0].warnings
+        warnings = failure_among(both) + violations_among(both) + kept_runs[0].warnings
         if is_start and comparison.verdict is None:
             warnings.append("The starting settings were chosen, so both sides are the same runs.")
         return Winner(*settings, runs, baseline_runs, comparison, warnings)

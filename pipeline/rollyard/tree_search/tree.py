@@ -109,11 +109,9 @@ def search(
     for node in range(1, simulations + 1):
         descend(tree, considered, parents, actions)
         attach(tree, node, parents, actions, *_in_order(expand(node, parents, actions)))
-    result = Searched(
-        actions, np.empty(gumbel.shape, np.float32), np.empty(len(values), np.float32)
-    )
-    conclude(tree, *result)
-    return result
+    policies, root_values = np.empty(gumbel.shape, np.float32), np.empty(len(values), np.float32)
+    conclude(tree, actions, policies, root_values)
+    return Searched(actions, policies, root_values)
 
 
 def _in_order(nodes: Nodes) -> list[np.ndarray]:
@@ -122,16 +120,12 @@ def _in_order(nodes: Nodes) -> list[np.ndarray]:
 
 @functools.cache
 def _kernels() -> tuple[Any, Any, Any]:
-    table, floats, integers = (
-        np.zeros((1, 1), np.float32),
-        np.zeros(1, np.float32),
-        np.zeros(1, int),
-    )
+    table, floats, ints = np.zeros((1, 1), np.float32), np.zeros(1, np.float32), np.zeros(1, int)
     tree = Tree.blank(table, 1)
     return (
-        specialize(_descend, tree, 1, integers, integers),
-        specialize(_attach, tree, 1, integers, integers, table, floats, floats, floats),
-        specialize(_conclude, tree, integers, table, floats),
+        specialize(_descend, tree, 1, ints, ints),
+        specialize(_attach, tree, 1, ints, ints, table, floats, floats, floats),
+        specialize(_conclude, tree, ints, table, floats),
     )
 
 

@@ -79,12 +79,12 @@ class OffPolicyLearner(NetworkLearner):
         updater.update(env_steps, self._env_steps, self._lr, progress)
 
     def store_logged_steps(self, is_masked: bool = False, **columns: np.ndarray) -> None:
-        """Fill the buffer from the columns of a `Dataset`."""
+        """Fill the buffer from the columns of an `OfflineDataset`."""
         from rollyard.algorithms.off_policy.logged_steps import rollouts_of
-        from rollyard.data.dataset import Dataset
+        from rollyard.data.dataset import OfflineDataset
 
         shape = self.network.decoder.num_options, self.network.settings.frames
-        parts = rollouts_of(Dataset(**columns), self.settings.params, *shape, is_masked)
+        parts = rollouts_of(OfflineDataset(**columns), self.settings.params, *shape, is_masked)
         for env, rollout in enumerate(parts):
             self.updater.store(rollout, env)
 

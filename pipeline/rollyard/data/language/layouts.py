@@ -200,10 +200,8 @@ class Row:
     def _with_inferred_prompt(self, chosen: str, rejected: str) -> Example:
         """The prompt is the whole words that both begin with."""
         shared = max(chosen.rfind(" ", 0, shared_length(chosen, rejected)), 0)
-        prompt, completions = (
-            self._with_context(chosen[:shared]),
-            (chosen[shared:], rejected[shared:]),
-        )
+        prompt = self._with_context(chosen[:shared])
+        completions = chosen[shared:], rejected[shared:]
         return Example(self._place, prompt, completions, is_prompt_inferred=True)
 
     def _has_exchange(self) -> bool:
