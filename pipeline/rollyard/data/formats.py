@@ -24,6 +24,7 @@ from rollyard.data.columns import (
 )
 from rollyard.data.csv_rows import CsvRows
 from rollyard.data.sheet import NUMBER, Sheet
+from rollyard.storage import migrations
 
 SUFFIXES = ".parquet", ".pq", ".csv", ".tsv"
 MAX_CSV_BYTES = 2**28
@@ -44,8 +45,8 @@ def read_sheet(file: Path, most_rows: int) -> Sheet | None:
 
 def _read_parquet(file: Path, most_rows: int) -> Sheet | None:
     with parquet.ParquetFile(file) as opened:
-        if int((opened.schema_arrow.metadata or {}).get(VERSION_KEY, 0)) > FORMAT_VERSION:
-            raise InputError(f"{file} was recorded by a newer Rollyard. Upgrade this one.")
+        version = int((opened.schema_arrow.metadata or {}).get(VERSION_KEY, 0))
+        migrations.require_known_version(version, FORMAT_VERSION, file)
         if opened.metadata.num_rows > most_rows:
             return None
         table = opened.read()

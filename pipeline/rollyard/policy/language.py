@@ -26,6 +26,7 @@ from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.nn.language.tuning import STEERING, TunedModel, Tuning, sharing_weights
 from rollyard.policy.language_origin import Origin, Seen
 from rollyard.policy.loading import DESCRIPTION_FILE
+from rollyard.storage import migrations
 
 FORMAT_VERSION = 2
 # Under peft's names for an adapter, Transformers would apply it to the merged model once more.
@@ -179,7 +180,7 @@ class LanguagePolicy(Policy):
     def save_adapter(self, folder: str | os.PathLike[str]) -> str:
         """Write a PEFT adapter, with the tokenizer. Returns the model that it is applied to."""
         if (adapter := self._adapter()) is None:
-            reason = "it was stored by release 0.2.0 or in a smaller dtype, with its adapter merged"
+            reason = "it was stored with its adapter merged into the weights"
             if not self.origin.tuning.get("lora_rank"):
                 reason = "it was trained with params.lora_rank 0"
             elif self.algorithm == "ilql":
@@ -200,8 +201,7 @@ class LanguagePolicy(Policy):
     @classmethod
     def load(cls, folder: Path) -> Self:
         stored = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{folder} was saved by a newer Rollyard. Upgrade this one.")
+        migrations.require_known_version(stored["format_version"], FORMAT_VERSION, folder)
         origin = Origin(**stored["origin"])
         source, weights = Source(str(folder.resolve())), None
         if stored["is_compact"]:

@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
-from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.policy.numpy_networks import MlpNetwork
+from rollyard.storage import migrations
 
 FORMAT_VERSION, REWARD_FILE = 1, "reward.safetensors"
 LARGEST_REWARD = 5.0  # log odds beyond this say only that one side is never there
@@ -73,8 +73,7 @@ class LearnedReward:
     def load(cls, file: Path) -> Self:
         with safetensors.safe_open(file, "numpy") as opened:
             description = json.loads(opened.metadata()["reward"])
-            if description["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{file} was saved by a newer Rollyard. Upgrade this one.")
+            migrations.require_known_version(description["format_version"], FORMAT_VERSION, file)
             tensors = {name: opened.get_tensor(name) for name in list(opened.keys())}
         network = MlpNetwork(tensors, *description["network"])
         return cls(network, description["sees_actions"], description["after_the_end"])

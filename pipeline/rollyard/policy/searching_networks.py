@@ -75,7 +75,7 @@ class AlphaZeroNetwork(SearchingNetwork):
 
     Attributes:
         board: the settings of a game that it can search in from the observation alone.
-        needs_env: None for one of release 0.2.0, which is scored with the env and acts without.
+        needs_env: whether it searches in the env. With None, it does so only where it has one.
     """
 
     kind = "alphazero"

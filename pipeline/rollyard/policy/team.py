@@ -20,6 +20,7 @@ from rollyard.environment.spaces.structure import describe
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.policy import SingleAgentPolicy, read_description, require_single_agent
 from rollyard.policy.roles import Biases, belong_together, in_role
+from rollyard.storage import migrations
 
 # Version 2 added the roles and the newcomers. A team that has neither is written as version 1.
 FORMAT_VERSION = 2
@@ -188,8 +189,7 @@ class Team(interfaces.Policy):
         return self._with(self.policies).with_sampling(sampled)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A team that release 0.2.0 pickled has no roles and no newcomers."""
-        vars(self).update({"_roles": {}, "_newcomers": {}, "_in_roles": {}} | state)
+        vars(self).update(migrations.pickled_team(state))
 
     def _with(self, policies: dict[str, SingleAgentPolicy]) -> Self:
         team = type(self)(policies, self.agents, self.fixed, self._roles, self._newcomers)

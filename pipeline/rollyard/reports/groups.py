@@ -13,7 +13,7 @@ from rollyard.config.secrets import redact_dotted
 from rollyard.core.errors import InputError
 from rollyard.core.scores import Score, value_of
 from rollyard.environment.source import EnvSource
-from rollyard.storage import trials
+from rollyard.storage import migrations, trials
 from rollyard.storage.provenance import Provenance, listed, provenance_of, short_name
 from rollyard.storage.run_folder import RunFolder, runs_under
 from rollyard.storage.trials import value_text
@@ -134,8 +134,8 @@ def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None
     del settings["evaluation.env_config"], settings["evaluation.scenarios"]
     if settings["resources.env_copies"] == "any":  # as it is where the probe finds no limit
         settings["resources.env_copies"] = None
-    if kept is None:  # release 0.1.0 had no such setting
-        settings["keep_normalizers"] = False
+    if kept is None:
+        settings |= migrations.SETTINGS_WITHOUT_PROVENANCE
     if (pickled := Path(experiment.env or "")).suffix == ".pkl" and pickled.is_file():
         # An env from Python: each run has a copy, and two of one name may differ.
         digest = hashlib.sha256(pickled.read_bytes()).hexdigest()[:6]

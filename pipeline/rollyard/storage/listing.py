@@ -11,7 +11,7 @@ from typing import Any
 from rollyard.config import yaml_text
 from rollyard.config.places import is_address, lasting_path
 from rollyard.core.errors import InputError
-from rollyard.storage import journal, trials
+from rollyard.storage import journal, migrations, trials
 from rollyard.storage.bucket import Bucket, address_under
 from rollyard.storage.finding import folders_in_bucket
 from rollyard.storage.mirror import is_leased
@@ -127,9 +127,4 @@ def _latest(tail: bytes) -> tuple[journal.Event | None, int]:
 def _return_in(result: dict[str, Any]) -> float | None:
     if "score" in result:
         return float(result["score"]["return_mean"])
-    mean: float | None = result.get("return_mean")
-    if "return_mean" not in result:  # a sweep of release 0.1.0
-        side = "baseline" if result.get("runs") == result.get("baseline_runs") else "best"
-        estimate = result.get("estimate") or (result.get("confirmation") or {}).get(side, {})
-        mean = estimate.get("iqm")
-    return mean
+    return migrations.mean_of_sweep(result)

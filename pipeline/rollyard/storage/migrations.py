@@ -26,6 +26,9 @@ def require_known_version(version: int, newest: int, what: object) -> None:
 
 # Settings
 
+# Only 0.1.0 kept no provenance. Its users never chose this, so it is no difference between runs.
+SETTINGS_WITHOUT_PROVENANCE = {"keep_normalizers": False}
+
 
 def stored_settings(values: State) -> State:
     """A stored run's, with the value that it ran with for each key that its release lacked."""
@@ -81,6 +84,18 @@ def policy_kind(description: State) -> str:
     return str(description.get("kind", "single_agent"))  # 0.1.0 had no other
 
 
+def pickled_team(attributes: State) -> State:
+    return {"_roles": {}, "_newcomers": {}, "_in_roles": {}} | attributes  # 0.2.0 had none
+
+
+def mean_of_sweep(result: State) -> float | None:
+    """0.1.0 stored it only within the estimate."""
+    side = "baseline" if result.get("runs") == result.get("baseline_runs") else "best"
+    estimate = result.get("estimate") or (result.get("confirmation") or {}).get(side, {})
+    mean: float | None = result.get("return_mean", estimate.get("iqm"))
+    return mean
+
+
 # Pickles
 
 # Without the leading "rollyard.". The first five are 0.2.0's, and the rest 0.1.0's.
@@ -101,7 +116,6 @@ _MOVED_MODULES = _RLLIB_MODULES | {
     "policy.world_model": "policy.numpy_networks",
 }
 _MOVED_NAMES = {
-    "policy.policy:Policy": "policy.policy:SingleAgentPolicy",
     "nn.actor_critic:DenseLayers": "nn.torso:DenseLayers",
 }
 

@@ -11,6 +11,7 @@ from typing import Any
 from rollyard.config.places import Moves, local_path
 from rollyard.core import trust
 from rollyard.core.errors import InputError
+from rollyard.storage import migrations
 from rollyard.storage.files import write_whole
 from rollyard.storage.run_folder import RunFolder
 
@@ -57,15 +58,14 @@ def changed_on_disk(digests: dict[str, str]) -> list[str]:
 
 
 def provenance_of(run: RunFolder) -> Provenance | None:
-    """Its paths are those of today. A trial has its sweep's, and release 0.1.0 kept none."""
+    """The run's record, if it has one, with today's paths. A trial has its sweep's."""
     run = run.sweep or run
     file = run.path / PROVENANCE_FILE
     if not file.is_file():
         return None
     try:
         fields = json.loads(file.read_bytes())
-        if fields.pop("format_version") > FORMAT_VERSION:
-            raise InputError(f"{file} was written by a newer Rollyard. Upgrade this one.")
+        migrations.require_known_version(fields.pop("format_version"), FORMAT_VERSION, file)
         moves = Moves.of_storage(fields.pop("storage"), run.storage).pairs + run.moves.pairs
         return Provenance(**Moves(moves).settings(fields))
     except InputError:

@@ -29,7 +29,7 @@ from rollyard.config.secrets import redact, scrub
 from rollyard.core import trust
 from rollyard.core.errors import InputError
 from rollyard.core.scores import Score, details_of
-from rollyard.storage import journal
+from rollyard.storage import journal, migrations
 from rollyard.storage.bucket import address_under, names_in
 from rollyard.storage.checkpoints import Checkpoints
 from rollyard.storage.files import is_full_disk, write_whole
@@ -212,11 +212,7 @@ class RunFolder:
             version = manifest["format_version"]
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{self.manifest_file} is damaged or is not a run's.") from None
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} is a run of format {version}, and this Rollyard reads up to format "
-                f"{FORMAT_VERSION}. Upgrade Rollyard."
-            )
+        migrations.require_known_version(version, FORMAT_VERSION, self.path)
         return manifest
 
     def experiment(self) -> Experiment:

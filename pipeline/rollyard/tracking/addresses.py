@@ -63,7 +63,7 @@ def is_server(uri: str) -> bool:
 
 
 def dashboard_link(uri: str, ids: dict[str, str] | None, port: int = DEFAULT_PORT) -> str:
-    """The page of a run's charts. A run of release 0.1.0 has no saved view of them."""
+    """The page of a run's charts: their saved view if it has one."""
     if ids and "view" in ids:
         options = {"viewStateShareKey": ids["view"], "compareRunsMode": "CHART"}
         return _link(uri, port, f"/{ids['experiment_id']}/runs", **options)

@@ -20,7 +20,7 @@ from rollyard.policy.loading import DESCRIPTION_FILE, stored_spaces
 from rollyard.policy.stored_code import SOURCE_DIR
 from rollyard.tracking import model_loader
 
-# The models of release 0.1.0 name this module as their loader.
+# Stored models name this module as their loader.
 _load_pyfunc = model_loader._load_pyfunc
 
 _LOADER, _CODE_DIR = "rollyard_model", "code"

@@ -1,2 +1,0 @@
-from .algorithm import PPO as PPO
-from .config import PPOConfig as PPOConfig
