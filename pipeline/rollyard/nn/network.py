@@ -197,6 +197,6 @@ class Network(nn.Module, abc.ABC):
     def load_snapshot(self, snapshot: Snapshot) -> None:
         """The network must be on the CPU, as those that are sent weights are."""
         self.rejoin_recurrent_weights()
-        self.weights.numpy()[:] = snapshot.weights
-        for tensor, array in zip(self._constants, snapshot.constants, strict=True):
+        self.weights.numpy()[:], constants = snapshot
+        for tensor, array in zip(self._constants, constants, strict=True):
             tensor.numpy()[...] = array

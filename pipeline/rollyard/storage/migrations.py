@@ -200,8 +200,8 @@ def _samplers(state: State) -> dict[int, Any]:
     collectors = {0: state} if "envs" in state else state.get("remote_collectors", {})
     samplers: dict[int, Any] = {worker: {"pink": None} | own for worker, own in collectors.items()}
     if pending := state.get("pending_request"):
-        snapshot = importlib.import_module("rollyard.nn.network").Snapshot._make(pending[0])
-        samplers[-1] = snapshot, pending[2]
+        weights, _, env_steps = pending
+        samplers[-1] = weights, env_steps
     return samplers
 
 
