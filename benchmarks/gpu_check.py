@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rollyard.algorithms.multi_agent.joint.engines import TorchEngine
+from rollyard.algorithms.multi_agent.joint.engines import TorchJointEngine
 from rollyard.algorithms.multi_agent.joint.losses import Central, Networks, TeamBatch
 from rollyard.algorithms.off_policy import update as replay
 from rollyard.algorithms.off_policy.network import ReplayNetwork
@@ -159,7 +159,7 @@ def off_policy(device: torch.device, variant: Variant, has_images: bool = False)
     vars(params).update(exploration="none", prioritized=False, max_grad_norm=10, updates_per_step=1)
     params.her = False
     updater, rng = (
-        replay.Updater(new_network(), new_network(), params, seed=0),
+        replay.OffPolicyUpdater(new_network(), new_network(), params, seed=0),
         np.random.default_rng(0),
     )
     network, decoder = updater.network, updater.network.decoder
@@ -197,7 +197,7 @@ def joint(device: torch.device, has_actors: bool, agents: int = 4, steps: int = 
 
     online, rng, rows = new_networks(), np.random.default_rng(0), steps * agents
     adams = [AdamState.fresh(each.weights) for each in (*online.policies, online.central)]
-    engine = TorchEngine(online, new_networks(), adams)
+    engine = TorchJointEngine(online, new_networks(), adams)
     blank, acting = (
         online.policies[0].encoder.blank(rows, _OPTIONS),
         np.ones((steps, agents), np.float32),

@@ -41,8 +41,12 @@ def _private_folder() -> Path:
     folder = Path(tempfile.gettempdir(), f"rollyard-kernels-{os.getuid()}")
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)
-        found = folder.lstat()
-        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77:
+        status = folder.lstat()
+        if (
+            stat.S_ISDIR(status.st_mode)
+            and status.st_uid == os.getuid()
+            and not status.st_mode & 0o77
+        ):
             return folder
     own = tempfile.mkdtemp(prefix="rollyard-kernels-")
     atexit.register(shutil.rmtree, own, ignore_errors=True)

@@ -18,7 +18,7 @@ from rollyard.algorithms.on_policy.torch_engine import ppo_loss
 from rollyard.config.params import scheduled
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.nn.compiled.mlp import tanh
-from rollyard.nn.compiled.sampling import Sampler, sample
+from rollyard.nn.compiled.sampling import ActionSampler, sample
 from rollyard.nn.distribution import ActionDistribution
 from rollyard.nn.network import InputTensors
 from rollyard.nn.normalizers import RunningMoments
@@ -78,7 +78,7 @@ def test_the_distribution_agrees_with_torchs_and_samples_as_it_says():
     noise = draw_noise(np.random.default_rng(0), decoder, 20_000)
     drawn, log_probs = torch.empty(20_000, 2), torch.empty(20_000)
     given = outputs.numpy().copy(), np.float32([[-0.5]]), np.ones((20_000, 3), bool), noise
-    sample(Sampler.of(decoder, 20_000), 0, *given, drawn.numpy(), log_probs.numpy())
+    sample(ActionSampler.of(decoder, 20_000), 0, *given, drawn.numpy(), log_probs.numpy())
     expected = choice.log_prob(drawn[:, 0]) + normal.log_prob(drawn[:, 1])
     torch.testing.assert_close(ours.log_prob(drawn), expected)
     torch.testing.assert_close(log_probs, expected)

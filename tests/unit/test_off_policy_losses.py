@@ -9,7 +9,7 @@ from gymnasium import spaces
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rollyard.algorithms.off_policy.acting import CompiledActor, TorchActor
+from rollyard.algorithms.off_policy.acting import CompiledExplorer, TorchExplorer
 from rollyard.algorithms.off_policy.learner import OffPolicyLearner
 from rollyard.algorithms.off_policy.variant import ENTROPY, POLICY_LOSS, Q_MEAN, VALUE_LOSS
 from rollyard.sampling.noise import draw_noise
@@ -239,7 +239,7 @@ def test_the_engines_take_the_same_legal_actions(agent, policy, rows, seed, epsi
     updater, rng = disturbed(agent, policy, rows, seed, "torch")
     inputs, noise = updater._batch.inputs, draw_noise(rng, updater.network.decoder, rows)
     results = []
-    for kind in (TorchActor, CompiledActor):
+    for kind in (TorchExplorer, CompiledExplorer):
         actor, decisions = kind(updater.network, rows, lambda _: epsilon), np.empty_like(noise)
         actor.start_rollout(np.random.default_rng(seed), 0)
         values = actor.act(inputs, noise, decisions, None)

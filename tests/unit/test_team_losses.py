@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rollyard.algorithms.multi_agent.identity import Identities
 from rollyard.algorithms.multi_agent.joint.losses import Central, TeamBatch, mixed
 from rollyard.algorithms.multi_agent.replay_learners import JointLearner
-from rollyard.algorithms.multi_agent.team_learner import Layout
+from rollyard.algorithms.multi_agent.team_learner import TeamLayout
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.tasks.multi_agent.roster import Roster
 from rollyard.training.learner import LearnerSettings
@@ -30,7 +30,7 @@ def learner_of(algorithm, counts, actions, steps, engine, hidden=(), width=1, st
     )
     policies = {f"p{i}": [f"p{i}_{j}" for j in range(count)] for i, count in enumerate(counts)}
     edges = np.cumsum([0, *counts]).tolist()
-    layout = Layout(
+    layout = TeamLayout(
         Roster(policies, {}, []),
         [(spaces.Box(-9, 9, (width + i,)), each) for i, each in enumerate(actions)],
         list(map(slice, edges, edges[1:])),

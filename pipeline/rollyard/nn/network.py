@@ -168,7 +168,7 @@ class Network(nn.Module, abc.ABC):
         return {name: each.numpy(force=True).copy() for name, each in self.state_dict().items()}
 
     def exported_arrays(self) -> dict[str, np.ndarray]:
-        """Those that acting needs."""
+        """The tensors that acting needs."""
         return {name: each for name, each in self.arrays().items() if not name.startswith(CRITIC)}
 
     def load_arrays(self, arrays: dict[str, np.ndarray]) -> None:

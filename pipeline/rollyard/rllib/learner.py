@@ -12,7 +12,7 @@ from rollyard.nn.devices import Learners, training_device
 
 
 class _ConfiguredLearner(OnPolicyLearner):
-    """It also follows RLlib's kind of schedule."""
+    """A learner that also follows RLlib's kind of schedule."""
 
     def __init__(self, network: Any, config: Any, learners: Learners) -> None:
         super().__init__(network, config._settings, learners)

@@ -31,7 +31,7 @@ _HIDDEN, _CODE, _MINIBATCH, _LR = 64, 32, 64, 1e-3
 
 
 class Bonus(abc.ABC):
-    """It sees the newest frame alone, and standardises that by statistics of its own."""
+    """A bonus sees the newest frame alone, and standardises that by statistics of its own."""
 
     def __init__(self, network: Network, rng: np.random.Generator) -> None:
         self._encoder, self._decoder = network.encoder, network.decoder

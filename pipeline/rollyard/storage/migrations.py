@@ -120,7 +120,7 @@ _MOVED_NAMES = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _RenamingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (old := module.removeprefix("rollyard.")) != module:
             moved = _MOVED_NAMES.get(f"{old}:{name}", f"{_MOVED_MODULES.get(old, old)}:{name}")
@@ -130,7 +130,7 @@ class _Unpickler(pickle.Unpickler):
 
 def unpickle(content: bytes) -> Any:
     """`pickle.loads`, also for classes that have moved since a release pickled them."""
-    return _Unpickler(io.BytesIO(content)).load()
+    return _RenamingUnpickler(io.BytesIO(content)).load()
 
 
 def expose_moved_names_to_rllib() -> None:

@@ -67,7 +67,7 @@ class Learner(abc.ABC):
 
     @abc.abstractmethod
     def metrics(self) -> dict[str, float]:
-        """Those of the latest update. The loop asks for them once for each point of the curve."""
+        """The latest update's metrics, which the loop asks for once for each point of the curve."""
 
     @abc.abstractmethod
     def facts(self) -> dict[str, str]:

@@ -19,7 +19,7 @@ _CLOSING_SECONDS = 30
 
 
 class _Host:
-    """Its worker is made on first use, since Ray reports a constructor's error as a dead actor."""
+    """The worker is made on first use, since Ray reports a constructor's error as a dead actor."""
 
     def __init__(self, make_worker: Callable[[], Any], threads: int) -> None:
         self._make_worker = make_worker

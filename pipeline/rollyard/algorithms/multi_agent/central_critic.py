@@ -103,7 +103,7 @@ class EngineWithStates:
 
 
 class StateScaler:
-    """It standardises states by their running statistics, which no exported policy needs."""
+    """Standardises states by their running statistics, which no exported policy needs."""
 
     def __init__(self, size: int) -> None:
         self._moments = RunningMoments.empty(size)

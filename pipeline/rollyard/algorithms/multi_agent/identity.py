@@ -31,7 +31,7 @@ _CUSTOM, _WRAPPED = "custom.", "custom.module."
 
 
 class Identities(NamedTuple):
-    """Those of one policy's agents."""
+    """The codes of one policy's agents."""
 
     codes: np.ndarray  # [agents, width], and no wider than zero if the policy is told nothing
     frames: int
@@ -92,19 +92,19 @@ class Identities(NamedTuple):
         plain.load_arrays(arrays)
         return biases_in(network.exported_arrays())
 
-    def unfolded(self, network: Network, of_agents: Sequence[Arrays]) -> Arrays:
+    def unfolded(self, network: Network, agent_tensors: Sequence[Arrays]) -> Arrays:
         """The inverse of `fold`: tensors with which `network` plays each agent as those do.
 
         It is exact if they were trained with these codes or with none, and otherwise the closest
         fit. An agent that has another policy than the first one takes the first one's.
         """
-        first, arrays = of_agents[0], dict(of_agents[0])
+        first, arrays = agent_tensors[0], dict(agent_tensors[0])
         in_features, in_embedding = self._columns(network) if self.width else ([], [])
         design = np.hstack([np.tile(self.codes, self.frames), np.ones((len(self.codes), 1))])
         for weight, bias in [pair for pair in _READERS.items() if pair[0] in first]:
             shifts = [
                 (each[bias] - first[bias]) * np.array_equal(each[weight], first[weight])
-                for each in of_agents
+                for each in agent_tensors
             ]
             fit = np.linalg.lstsq(design, np.stack(shifts))[0].astype(np.float32)
             arrays[weight] = _with_columns(first[weight], in_embedding, fit[:-1].T)
@@ -116,7 +116,7 @@ class Identities(NamedTuple):
         return {_renamed(name, _CUSTOM, _WRAPPED): array for name, array in arrays.items()}
 
     def _columns(self, network: Network) -> tuple[list[int], list[int]]:
-        """Those of the code: among the stacked features, and in the embedding."""
+        """The code's columns: among the stacked features, and in the embedding."""
         assert isinstance(network, EncoderNetwork)
         by_frame = np.arange(network.num_features).reshape(self.frames, -1)
         in_features = by_frame[:, -self.width :].ravel().tolist()

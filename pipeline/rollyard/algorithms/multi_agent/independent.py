@@ -15,8 +15,8 @@ from rollyard.algorithms.multi_agent.central_critic import (
 from rollyard.algorithms.multi_agent.identity import Arrays
 from rollyard.algorithms.multi_agent.states import state_rows
 from rollyard.algorithms.multi_agent.team_learner import (
-    Layout,
     Settings,
+    TeamLayout,
     TeamLearner,
     policy_network,
     policy_seed,
@@ -50,7 +50,7 @@ class IndependentPPO(TeamLearner):
             updater.engine = EngineWithStates(updater.engine, updater.network.num_features)
 
     @classmethod
-    def new_network(cls, layout: Layout, settings: Settings, index: int) -> Any:
+    def new_network(cls, layout: TeamLayout, settings: Settings, index: int) -> Any:
         kind = actor_critic_kind(seed := policy_seed(settings, index))
         if layout.state_size:
             rng = generator(seed, Draws.WEIGHTS)

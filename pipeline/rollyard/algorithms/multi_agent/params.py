@@ -4,11 +4,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from rollyard.algorithms.off_policy.params import MinibatchSize, SomeShare, UpdatesPerStep
+from rollyard.algorithms.off_policy.params import (
+    BufferParams,
+    BufferSize,
+    SomeShare,
+    StepsAhead,
+    UpdatesPerStep,
+)
 from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, LOGITS, Variant
 from rollyard.algorithms.on_policy.params import PPOParams
-from rollyard.config.fields import Count, NotNegative, Positive, Schedule, Share, Switch
-from rollyard.config.params import Engine, EnvCount, RolloutParams
+from rollyard.config.fields import Count, NotNegative, Share, Switch
+from rollyard.config.params import Engine, EnvCount
 
 if TYPE_CHECKING:
     from rollyard.environment.spaces.actions import ActionDecoder
@@ -18,29 +24,20 @@ class MAPPOParams(PPOParams):
     entropy_coef: NotNegative = 0.01
 
 
-class JointParams(RolloutParams):
+class JointParams(BufferParams):
     num_envs: EnvCount = 16
     rollout_steps: Count = 8
     gamma: Share = 0.99
     normalize_observations: Switch = True
     normalize_rewards: Switch = True
-    minibatch_size: MinibatchSize = 128
     updates_per_step: UpdatesPerStep = 0.1
-    lr: Positive = 1e-3
-    lr_schedule: Schedule = "linear"
-    max_grad_norm: Positive | None = 10.0
-    buffer_size: Annotated[Count, Field(le=10**8)] = 200_000
-    learning_starts: Count = 1000
-    n_step: Annotated[Count, Field(le=100)] = 1
+    buffer_size: BufferSize = 200_000
+    n_step: StepsAhead = 1
     tau: SomeShare = 0.01
     epsilon: Share = 0.05
     engine: Engine = "auto"
 
-    def variant(self, decoder: "ActionDecoder") -> Variant:
-        raise NotImplementedError
-
     def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
-        """The share of random actions, in a run that may start from a policy."""
         return 1.0 if env_steps < self.learning_starts and not has_policy else self.epsilon
 
 

@@ -13,27 +13,27 @@ from rollyard.algorithms.multi_agent.memory import HYPERNETWORK_WIDTH
 from rollyard.algorithms.multi_agent.params import MADDPGParams, QMIXParams
 from rollyard.algorithms.multi_agent.rollouts import Rollouts
 from rollyard.algorithms.multi_agent.team_learner import (
-    Layout,
     Settings,
+    TeamLayout,
     TeamLearner,
     policy_network,
     policy_seed,
 )
 from rollyard.algorithms.off_policy.learner import OffPolicyLearner, epsilon_at, network_kind
 from rollyard.algorithms.off_policy.network import ReplayNetwork
-from rollyard.algorithms.off_policy.update import Updater
+from rollyard.algorithms.off_policy.update import OffPolicyUpdater
 from rollyard.config.params import scheduled
 from rollyard.sampling.collector import Actor
 from rollyard.sampling.rollout import Rollout
 
 
 class ReplayTeamLearner(TeamLearner):
-    """Its policies have the off-policy algorithms' networks, and explore as those do."""
+    """The policies have the off-policy algorithms' networks, and explore as those do."""
 
     updaters: list[Any]  # a `ReplayUpdater` for each of the rollouts
 
     @classmethod
-    def new_network(cls, layout: Layout, settings: Settings, index: int) -> ReplayNetwork:
+    def new_network(cls, layout: TeamLayout, settings: Settings, index: int) -> ReplayNetwork:
         network: ReplayNetwork = policy_network(network_kind(settings), layout, settings, index)
         return network
 
@@ -78,7 +78,7 @@ class IndependentDQN(ReplayTeamLearner):
         for index, agents in enumerate(self.layout.roster.policies.values()):
             params = self.params.model_copy(update={"num_envs": self.params.num_envs * len(agents)})
             seed = policy_seed(self.settings, index)
-            self.updaters.append(Updater(networks[index], targets[index], params, seed))
+            self.updaters.append(OffPolicyUpdater(networks[index], targets[index], params, seed))
 
     def start_policy_from(self, index: int, tensors: Arrays) -> None:
         self.updaters[index].start_from(tensors)
@@ -93,7 +93,7 @@ class JointLearner(ReplayTeamLearner):
         self.updaters = [JointUpdater(online, target, self.layout, self.params, self.settings.seed)]
 
     @classmethod
-    def new_rollouts(cls, layout: Layout, params: Any) -> list[Rollouts]:
+    def new_rollouts(cls, layout: TeamLayout, params: Any) -> list[Rollouts]:
         return [JointRollouts(params.gamma, is_common=not isinstance(params, MADDPGParams))]
 
     def start_policy_from(self, index: int, tensors: Arrays) -> None:

@@ -20,7 +20,7 @@ from rollyard.sampling.rollout import Rollout
 
 
 class Rollouts(Protocol):
-    """It turns records into what a learner takes, and may carry something over to the next."""
+    """Turns records into what a learner takes, and may carry something over to the next."""
 
     def of(self, record: Record, states: StateTable) -> Rollout: ...
 

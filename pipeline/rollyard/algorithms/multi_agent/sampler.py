@@ -8,7 +8,12 @@ import torch
 from rollyard.algorithms.multi_agent.collector import GameCollector, TeamWeights
 from rollyard.algorithms.multi_agent.identity import Identities
 from rollyard.algorithms.multi_agent.states import StateTable
-from rollyard.algorithms.multi_agent.team_learner import Layout, Settings, TeamLearner, TeamSteps
+from rollyard.algorithms.multi_agent.team_learner import (
+    Settings,
+    TeamLayout,
+    TeamLearner,
+    TeamSteps,
+)
 from rollyard.config.agents import AgentSettings
 from rollyard.config.schema import Experiment
 from rollyard.environment.multi_agent.batch import GameBatch
@@ -51,7 +56,7 @@ class GameSampler(Sampler):
         with closed_on_failure(self._envs):
             source.prepare_for_training(self._envs)
             groups = self._envs.groups[: len(roster.policies)]
-            self._layout = layout = Layout(
+            self._layout = layout = TeamLayout(
                 roster,
                 [(group.encoder.space, group.decoder.space) for group in groups],
                 [group.places for group in groups],
@@ -80,7 +85,7 @@ class GameSampler(Sampler):
             self._rollouts = learner.new_rollouts(layout, settings.params)
             self._points_to_states = learner.points_to_states
 
-    def describe(self) -> Layout:
+    def describe(self) -> TeamLayout:
         return self._layout
 
     def collect(self, weights: TeamWeights, env_steps: int) -> list[Experience[TeamSteps]]:

@@ -36,7 +36,7 @@ _VERSIONS_IN_A_RUN = 50  # that join the league, unless `agents.league_every` is
 _WINDOW = 100
 
 
-class Layout(NamedTuple):
+class TeamLayout(NamedTuple):
     """What training knows of the game. The lists have an entry for each policy."""
 
     roster: Roster
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     state_size: int
     identities: list[Identities]
 
-    def without_identities(self) -> "Layout":
+    def without_identities(self) -> "TeamLayout":
         blank = [each._replace(codes=each.codes[:, :0]) for each in self.identities]
         return self._replace(identities=blank)
 
@@ -74,7 +74,7 @@ class TeamLearner(Learner):
     points_to_states = False  # whether its rollouts' rows do, where there is a state
 
     def __init__(
-        self, layout: Layout, settings: Settings, agents: AgentSettings, device: Any
+        self, layout: TeamLayout, settings: Settings, agents: AgentSettings, device: Any
     ) -> None:
         self.layout, self.settings, self.params = layout, settings, settings.params
         self.league, self._agent_settings, self._masked = League(), agents, set[str]()
@@ -87,15 +87,15 @@ class TeamLearner(Learner):
 
     @classmethod
     @abc.abstractmethod
-    def new_network(cls, layout: Layout, settings: Settings, index: int) -> Network:
-        """That policy's, on the CPU. Each call gives the same weights."""
+    def new_network(cls, layout: TeamLayout, settings: Settings, index: int) -> Network:
+        """One policy's network, on the CPU. Each call gives the same weights."""
 
     @classmethod
     @abc.abstractmethod
     def new_actor(cls, network: Any, rows: int, settings: Settings) -> Actor: ...
 
     @classmethod
-    def new_rollouts(cls, layout: Layout, params: Any) -> list[Rollouts]:
+    def new_rollouts(cls, layout: TeamLayout, params: Any) -> list[Rollouts]:
         """Each gives one of the rollouts that `learn` takes."""
         returns = params.gamma, params.clip_rewards or math.inf, layout.state_size > 0
         each = enumerate(zip(layout.places, layout.identities, strict=True))
@@ -210,7 +210,9 @@ def policy_seed(settings: Settings, index: int) -> int:
     return int(generator(settings.seed, Draws.WEIGHTS, index).integers(2**31))
 
 
-def policy_network(kind: Callable[..., Any], layout: Layout, settings: Settings, index: int) -> Any:
+def policy_network(
+    kind: Callable[..., Any], layout: TeamLayout, settings: Settings, index: int
+) -> Any:
     """A network of that `kind`, as `build_as` takes it, which also reads the agents' codes."""
     seed, normalized = policy_seed(settings, index), settings.params.normalize_observations
     reading = layout.identities[index].reading(kind)

@@ -26,7 +26,7 @@ from rollyard.nn.compiled.mlp import (
     view_normalizer,
 )
 from rollyard.nn.compiled.patches import use_distinct_patches
-from rollyard.nn.compiled.sampling import Sampler, fill_values, log_softmax
+from rollyard.nn.compiled.sampling import ActionSampler, fill_values, log_softmax
 from rollyard.nn.compiled.value_heads import Head
 from rollyard.nn.network import InputTensors, as_tensor
 from rollyard.sampling.compiled_play import record_step
@@ -35,18 +35,18 @@ from rollyard.sampling.rollout import Rollout
 
 class _Explorer(NamedTuple):
     variant: Variant
-    sampler: Sampler
+    sampler: ActionSampler
     head: Head
     epsilon: np.ndarray  # [1]: the share of uniformly random actions; for continuous ones, 0 or 1
 
 
-class _Acting(NamedTuple):
+class _Exploring(NamedTuple):
     actor: Mlp
     normalizer: Normalizer
     explorer: _Explorer
 
 
-class TorchActor:
+class TorchExplorer:
     """`epsilon_at` takes the env steps so far. Noisy layers are drawn once for each rollout."""
 
     compiled_play: tuple[Any, Any] | None = None
@@ -55,7 +55,10 @@ class TorchActor:
         self, network: ReplayNetwork, num_envs: int, epsilon_at: Callable[[int], float]
     ) -> None:
         self.network, self._epsilon_at, self._device = network, epsilon_at, network.weights.device
-        atoms, sampler = network.atoms.numpy(force=True), Sampler.of(network.decoder, num_envs)
+        atoms, sampler = (
+            network.atoms.numpy(force=True),
+            ActionSampler.of(network.decoder, num_envs),
+        )
         self._explorer = _Explorer(network.variant, sampler, Head.over(atoms), np.ones(1))
         self._terms = network.actor.terms
         if self._device.type == "cpu":
@@ -81,12 +84,12 @@ class TorchActor:
         """The replay buffer is on the CPU, so no inputs are kept on a GPU."""
 
 
-class CompiledActor(TorchActor):
+class CompiledExplorer(TorchExplorer):
     def __init__(
         self, network: ReplayNetwork, num_envs: int, epsilon_at: Callable[[int], float]
     ) -> None:
         super().__init__(network, num_envs, epsilon_at)
-        self._acting = acting = _Acting(
+        self._acting = acting = _Exploring(
             view_actor(network), view_normalizer(network), self._explorer
         )
         table = np.zeros((1, 1), np.float32)
@@ -169,7 +172,7 @@ def _add_noise(
 
 @kernel
 def _act(
-    acting: _Acting,
+    acting: _Exploring,
     features: np.ndarray,
     masks: np.ndarray,
     noise: np.ndarray,
@@ -188,7 +191,7 @@ def _play(
     world: World,
     rng: np.random.Generator,
     everyone: np.ndarray,
-    acting: _Acting,
+    acting: _Exploring,
     rollout: Rollout,
     noise: np.ndarray,
 ) -> int:

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-from rollyard.algorithms.off_policy.acting import CompiledActor, TorchActor
+from rollyard.algorithms.off_policy.acting import CompiledExplorer, TorchExplorer
 from rollyard.algorithms.off_policy.hindsight import Hindsight
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.algorithms.off_policy.params import DQNParams, ReplayParams
-from rollyard.algorithms.off_policy.update import Updater
+from rollyard.algorithms.off_policy.update import OffPolicyUpdater
 from rollyard.config.params import scheduled
 from rollyard.core.policy import Policy
 from rollyard.environment.batch.base import close_env
@@ -40,7 +40,7 @@ class OffPolicyLearner(NetworkLearner):
     def __init__(self, network: Any, settings: Settings) -> None:
         super().__init__(network, settings)
         target: Any = self.fresh_network().move_to(network.weights.device)
-        self.updater = Updater(network, target, settings.params, settings.seed)
+        self.updater = OffPolicyUpdater(network, target, settings.params, settings.seed)
         self._lr, self._env_steps, self._closing = settings.params.lr, 0, contextlib.ExitStack()
 
     @classmethod
@@ -54,9 +54,9 @@ class OffPolicyLearner(NetworkLearner):
     @classmethod
     def new_actor(
         cls, network: ReplayNetwork, num_envs: int, settings: LearnerSettings[Any]
-    ) -> TorchActor:
+    ) -> TorchExplorer:
         is_compiled = choose_engine(settings.params.engine, network) == "compiled"
-        kind = CompiledActor if is_compiled else TorchActor
+        kind = CompiledExplorer if is_compiled else TorchExplorer
         return kind(network, num_envs, functools.partial(epsilon_at, settings))
 
     def use_hindsight(self, env: Any, make_env: Callable[[], Any]) -> None:

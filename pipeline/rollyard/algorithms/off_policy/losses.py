@@ -22,7 +22,7 @@ class Agent(NamedTuple):
     log_alpha: Tensor  # [1]: SAC's entropy weight
 
 
-class Transitions(NamedTuple):
+class MinibatchTensors(NamedTuple):
     """A `Minibatch` in torch."""
 
     inputs: InputTensors
@@ -47,7 +47,7 @@ class PolicyLoss(NamedTuple):
     excess_entropy: Tensor  # above SAC's target. It is the gradient for `log_alpha`.
 
 
-def dqn_loss(agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor) -> ValueLoss:
+def dqn_loss(agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor) -> ValueLoss:
     """Mnih et al. (2015), with the parts of Rainbow (Hessel et al., 2018, arXiv:1710.02298)."""
     network, target, _ = agent
     head, rows = network.action_value_head, torch.arange(len(embedding), device=embedding.device)
@@ -62,7 +62,9 @@ def dqn_loss(agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor)
     return ValueLoss(losses, head.errors(losses.detach()), head.values(taken.detach()))
 
 
-def td3_value_loss(agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor) -> ValueLoss:
+def td3_value_loss(
+    agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
+) -> ValueLoss:
     """Fujimoto et al. (2018), arXiv:1802.09477. With one critic and no noise it is DDPG's."""
     network, target, _ = agent
     spread, limit = network.variant.target_noise, network.variant.target_noise_clip
@@ -77,7 +79,7 @@ def td3_value_loss(agent: Agent, batch: Transitions, embedding: Tensor, noise: T
 
 
 def td3_policy_loss(
-    agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor
+    agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> PolicyLoss:
     """The deterministic policy gradient (Silver et al., 2014), through the first critic."""
     both = torch.cat([embedding, agent.network.actor(embedding).tanh()], dim=1)
@@ -86,7 +88,9 @@ def td3_policy_loss(
     return PolicyLoss(-values.mean(), nothing, nothing)
 
 
-def sac_value_loss(agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor) -> ValueLoss:
+def sac_value_loss(
+    agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
+) -> ValueLoss:
     """Haarnoja et al. (2018), arXiv:1812.05905."""
     network, target, log_alpha = agent
     with torch.no_grad():
@@ -99,7 +103,7 @@ def sac_value_loss(agent: Agent, batch: Transitions, embedding: Tensor, noise: T
 
 
 def sac_policy_loss(
-    agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor
+    agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> PolicyLoss:
     network = agent.network
     actions, log_probs = squashed_sample(network, embedding, noise[1])
@@ -120,7 +124,7 @@ def squashed_sample(
 
 
 def discrete_sac_value_loss(
-    agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor
+    agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> ValueLoss:
     """SAC with sums over the actions in place of samples (Christodoulou, 2019)."""
     network, target, log_alpha = agent
@@ -135,7 +139,7 @@ def discrete_sac_value_loss(
 
 
 def discrete_sac_policy_loss(
-    agent: Agent, batch: Transitions, embedding: Tensor, noise: Tensor
+    agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> PolicyLoss:
     network, masks = agent.network, batch.inputs.masks
     log_p = _log_probabilities(network, embedding, masks)
@@ -152,7 +156,7 @@ def _log_probabilities(network: ReplayNetwork, embedding: Tensor, masks: Tensor)
 
 
 def _critic_loss(
-    network: ReplayNetwork, outputs: Tensor, batch: Transitions, next_values: Tensor
+    network: ReplayNetwork, outputs: Tensor, batch: MinibatchTensors, next_values: Tensor
 ) -> ValueLoss:
     """The TD losses of [critics, rows, head] `outputs`, averaged over the critics."""
     head = network.value_head

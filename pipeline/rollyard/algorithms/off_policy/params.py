@@ -22,31 +22,31 @@ from rollyard.config.fields import (
     Switch,
     Whole,
 )
-from rollyard.config.params import ActionNoise, EnvCount, SamplingParams
+from rollyard.config.params import ActionNoise, EnvCount, RolloutParams, SamplingParams
 
 if TYPE_CHECKING:
     from rollyard.environment.spaces.actions import ActionDecoder
 
 MinibatchSize = Annotated[Count, Field(le=2**20)]
 UpdatesPerStep = Annotated[Positive, Field(le=100)]
+BufferSize = Annotated[Count, Field(le=10**8)]
+StepsAhead = Annotated[Count, Field(le=100)]
 Atoms = Annotated[Count, Field(le=1001)]
 SomeShare = Annotated[Share, Field(gt=0)]
 _RANDOM_STEPS = 10_000
 
 
-class ReplayParams(SamplingParams):
-    num_envs: EnvCount = 4
-    rollout_steps: Count = 16
+class BufferParams(RolloutParams):
+    """The params of every `ReplayUpdater`, for one agent or for a team."""
+
     minibatch_size: MinibatchSize = 128
     updates_per_step: UpdatesPerStep = 0.5
     lr: Positive = 1e-3
     lr_schedule: Schedule = "linear"
     max_grad_norm: Positive | None = 10.0
-    buffer_size: Annotated[Count, Field(le=10**8)] = 100_000
+    buffer_size: BufferSize = 100_000
     learning_starts: Count = 1000
-    n_step: Annotated[Count, Field(le=100)] = 3
-    prioritized: Switch = False
-    her: Switch = False
+    n_step: StepsAhead = 3
 
     def variant(self, decoder: "ActionDecoder") -> Variant:
         raise NotImplementedError
@@ -54,6 +54,13 @@ class ReplayParams(SamplingParams):
     def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
         """The share of random actions, in a run that may start from a policy or a dataset."""
         raise NotImplementedError
+
+
+class ReplayParams(BufferParams, SamplingParams):
+    num_envs: EnvCount = 4
+    rollout_steps: Count = 16
+    prioritized: Switch = False
+    her: Switch = False
 
     @property
     def keeps_infos(self) -> bool:

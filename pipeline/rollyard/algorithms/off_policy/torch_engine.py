@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollyard.algorithms.off_policy import losses
-from rollyard.algorithms.off_policy.losses import Agent, Transitions
+from rollyard.algorithms.off_policy.losses import Agent, MinibatchTensors
 from rollyard.algorithms.off_policy.replay import Minibatch
 from rollyard.algorithms.off_policy.variant import (
     ACTION_VALUES,
@@ -48,12 +48,12 @@ class Optimizers(NamedTuple):
 
 
 def trained_weights(agent: Agent) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of each of the `Optimizers`."""
+    """The weights of each of the `Optimizers`."""
     weights, count = agent.network.weights, agent.network.num_value_weights
     return weights[:count], weights[count:], agent.log_alpha
 
 
-class Engine(Protocol):
+class ReplayEngine(Protocol):
     def improve_values(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
         """One step of Adam, on a gradient whose norm is clipped to `limit`."""
 
@@ -68,7 +68,7 @@ class Engine(Protocol):
     def set_diagnostics(self, values: list[float]) -> None: ...
 
 
-class TorchEngine:
+class TorchReplayEngine:
     """On a GPU, only `errors` and `diagnostics` wait for the device."""
 
     def __init__(self, agent: Agent, optimizers: Optimizers) -> None:
@@ -120,13 +120,13 @@ class TorchEngine:
     def set_diagnostics(self, values: list[float]) -> None:
         self._diagnostics = list(self._sent(np.array(values, np.float32)))
 
-    def _held(self, batch: Minibatch) -> Transitions:
+    def _held(self, batch: Minibatch) -> MinibatchTensors:
         inputs, next_inputs = (
             InputTensors._make(map(self._sent, each)) for each in (batch.inputs, batch.next_inputs)
         )
         decisions, rewards, discounts = map(self._sent, batch[1:4])
         weights = self._sent(batch.weights)
-        return Transitions(inputs, decisions, rewards, discounts, next_inputs, weights)
+        return MinibatchTensors(inputs, decisions, rewards, discounts, next_inputs, weights)
 
     def _sent(self, array: np.ndarray) -> Tensor:
         # CUDA has read memory that is not pinned by the time this returns, so it can be refilled.

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rollyard.algorithms.off_policy.compiled.action_values import QLearning
-from rollyard.algorithms.off_policy.compiled.engine import CompiledEngine
+from rollyard.algorithms.off_policy.compiled.engine import CompiledReplayEngine
 from rollyard.algorithms.off_policy.compiled.repeated import RepeatedQLearning
 from rollyard.algorithms.off_policy.losses import Agent
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
 from rollyard.algorithms.off_policy.replay_updater import CRITICS_HEAD_START, ReplayUpdater
-from rollyard.algorithms.off_policy.torch_engine import Engine, Optimizers, TorchEngine
+from rollyard.algorithms.off_policy.torch_engine import Optimizers, ReplayEngine, TorchReplayEngine
 from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.nn.adam import require_finite
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _FIRST_CORRECTION = 0.4
 
 
-class Updater(ReplayUpdater):
+class OffPolicyUpdater(ReplayUpdater):
     """`params` are `ReplayParams`, and `target` starts as a copy of `network`."""
 
     hindsight: Hindsight | None = None
@@ -46,15 +46,15 @@ class Updater(ReplayUpdater):
         self.network, self.agent = network, Agent(network, target, log_alpha)
         self.optimizers = Optimizers.fresh(self.agent)
         self.engine_name = choose_engine(params.engine, network)
-        self.engine: Engine = (
-            CompiledEngine(self.agent, self.optimizers, self._batch)
+        self.engine: ReplayEngine = (
+            CompiledReplayEngine(self.agent, self.optimizers, self._batch)
             if self.engine_name == "compiled"
-            else TorchEngine(self.agent, self.optimizers)
+            else TorchReplayEngine(self.agent, self.optimizers)
         )
         width = network.noise_width or params.minibatch_size * decoder.num_continuous
         self._noise = np.zeros((2, width), np.float32)
         self._repeated = None
-        model = self.engine.model if isinstance(self.engine, CompiledEngine) else None
+        model = self.engine.model if isinstance(self.engine, CompiledReplayEngine) else None
         is_plain = not (params.prioritized or network.variant.noisy or params.her)
         if isinstance(model, QLearning) and is_plain:
             adam, rings = self.optimizers.values, self.buffer.rings
@@ -125,7 +125,7 @@ class Updater(ReplayUpdater):
         return self.totals.target_period != previous
 
     def metrics(self) -> dict[str, float]:
-        """Those of the latest minibatch, where this updater has learned from one."""
+        """The metrics of the latest minibatch, where this updater has learned from one."""
         kind, metrics = self.network.variant.kind, {"value/reward_scale": self.reward_scale}
         if self._bonus is not None:
             metrics["train/novelty"] = self._bonus.recent_novelty

@@ -85,6 +85,6 @@ def level_error(
     return float(error / steps / max(1 - discount / steps, 0.01))
 
 
-def explained_variance(of_errors: float, of_targets: float) -> float:
+def explained_variance(error_variance: float, target_variance: float) -> float:
     """1 for a perfect critic, 0 for one no better than a constant; NaN if nothing varies."""
-    return 1 - of_errors / of_targets if of_targets > 0 else float("nan")
+    return 1 - error_variance / target_variance if target_variance > 0 else float("nan")

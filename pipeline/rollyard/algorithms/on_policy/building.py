@@ -87,7 +87,7 @@ def _learner_group(
 
 @dataclass(frozen=True)
 class _Named:
-    """It unpickles as the object of that name, which pickling then need not import."""
+    """A stand-in that unpickles as the object of that name, which pickling then need not import."""
 
     name: str
 
@@ -97,7 +97,7 @@ class _Named:
 
 @dataclass(frozen=True)
 class _Call:
-    """It unpickles as what the named function returns for the argument."""
+    """A stand-in that unpickles as what the named function returns for the argument."""
 
     function: str
     argument: Any

@@ -62,7 +62,7 @@ class PPOParams(A2CParams):
 
 
 class TRPOParams(GradientParams):
-    """Its learning rate, epochs, minibatches and `max_grad_norm` are the critic's alone."""
+    """The learning rate, epochs, minibatches and `max_grad_norm` are the critic's alone."""
 
     splits_batch = True
 

@@ -16,7 +16,7 @@ from rollyard.kernels import specialize
 from rollyard.nn.actor_critic import AnyActorCritic
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.compiled.patches import use_distinct_patches
-from rollyard.nn.compiled.sampling import Sampler, sample
+from rollyard.nn.compiled.sampling import ActionSampler, sample
 from rollyard.nn.devices import ONE_LEARNER, Learners
 from rollyard.nn.network import InputTensors, Network, as_tensor
 
@@ -25,7 +25,7 @@ _NUMBERS_AT_ONCE = 2**22
 
 
 def rows_at_once(inputs: InputTensors) -> int:
-    """It bounds the memory that a pass over a whole rollout takes."""
+    """A bound on the memory that a pass over a whole rollout takes."""
     return max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256))
 
 
@@ -63,7 +63,7 @@ class TorchActor:
     compiled_play = None
 
     def __init__(self, network: Network, num_envs: int) -> None:
-        self.network, self._sampler = network, Sampler.of(network.decoder, num_envs)
+        self.network, self._sampler = network, ActionSampler.of(network.decoder, num_envs)
         table = np.zeros((1, 1), np.float32)
         examples = table, table, table > 0, table, table, table[0]
         self._sample = specialize(sample, self._sampler, 0, *examples)

@@ -1,4 +1,4 @@
-"""Where the real moves are played. To the trainer, one agent is a player who always moves again."""
+"""Where the real moves are played. To the search, one agent is a player who always moves again."""
 
 import abc
 import copy
@@ -30,7 +30,7 @@ from rollyard.tree_search.rules import (
 )
 
 
-class Outcome(NamedTuple):
+class MoveOutcome(NamedTuple):
     """Of one move in each env, as in `Steps`. An episode that stops is reset in the same step."""
 
     rewards: np.ndarray
@@ -54,7 +54,7 @@ class Arena(abc.ABC):
     def reset(self, seeds: Sequence[int]) -> None: ...
 
     @abc.abstractmethod
-    def step(self, actions: np.ndarray) -> Outcome: ...
+    def step(self, actions: np.ndarray) -> MoveOutcome: ...
 
     def rules(self) -> Rules:
         """For a search from the present positions."""
@@ -77,7 +77,7 @@ class Arena(abc.ABC):
 def arena_for(experiment: Experiment) -> Arena:
     size = experiment.num_envs
     if experiment.agents is None:
-        return OneAgent(EnvSource.of(experiment).training_batch(size))
+        return OneAgentArena(EnvSource.of(experiment).training_batch(size))
     source = GameSource.of(experiment)
     game = source.game()
     compiled = compiled_version(game.env)
@@ -92,7 +92,7 @@ def arena_for(experiment: Experiment) -> Arena:
     return arena
 
 
-class OneAgent(Arena):
+class OneAgentArena(Arena):
     def __init__(self, envs: EnvBatch) -> None:
         self._envs, self.encoder, self.decoder = envs, envs.encoder, envs.decoder
 
@@ -103,10 +103,12 @@ class OneAgent(Arena):
     def reset(self, seeds: Sequence[int]) -> None:
         self._envs.reset(seeds)
 
-    def step(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> MoveOutcome:
         envs = self._envs
         envs.step(self.decoder.to_values(actions[:, None]))
-        return Outcome(envs.rewards * envs.real, 1.0 - envs.terminated, envs.truncated, envs.real)
+        return MoveOutcome(
+            envs.rewards * envs.real, 1.0 - envs.terminated, envs.truncated, envs.real
+        )
 
     def take_report(self) -> EnvReport:
         return self._envs.take_report()
@@ -136,14 +138,14 @@ class PythonDuels(Arena):
     def reset(self, seeds: Sequence[int]) -> None:
         self._games.reset(seeds)
 
-    def step(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> MoveOutcome:
         games, envs, movers = self._games, self._envs, self._movers()
         self._group.values[movers * games.size + envs] = self.decoder.to_values(actions[:, None])
         games.step()
         leads = games.rewards[movers, envs] - games.rewards[1 - movers, envs]
         is_cut = games.ended & games.truncated.any(axis=0)
         signs = np.where(self._movers() == movers, 1, -1) * (~games.ended | is_cut)
-        return Outcome(leads / 2, signs, is_cut, games.everyone)
+        return MoveOutcome(leads / 2, signs, is_cut, games.everyone)
 
     def rules(self) -> Rules:
         return rules_at([game.env for game in self._games.games], self.encoder, self.decoder)
@@ -185,7 +187,7 @@ class CompiledDuels(Arena):
         self._rng = np.random.default_rng(list(seeds))
         self._states, self._inputs = self._new_games(len(seeds))
 
-    def step(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> MoveOutcome:
         self._inputs, rewards, signs = move_compiled(
             self._game, self.encoder, self._states, actions
         )
@@ -193,7 +195,7 @@ class CompiledDuels(Arena):
             self._states[ended], first = self._new_games(len(ended))
             self._inputs.put(ended, first)
         real = np.ones(len(actions), bool)
-        return Outcome(rewards, signs, ~real, real)
+        return MoveOutcome(rewards, signs, ~real, real)
 
     def rules(self) -> Rules:
         return CompiledRules(self._game, self.encoder, self._states)
@@ -212,7 +214,7 @@ class CompiledDuels(Arena):
         return True
 
     def close(self) -> None:
-        """It holds only arrays, so there is nothing to release."""
+        """A compiled game holds only arrays, so there is nothing to release."""
 
     def _new_games(self, count: int) -> tuple[np.ndarray, Inputs]:
         game = self._game

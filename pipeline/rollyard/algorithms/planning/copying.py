@@ -51,14 +51,14 @@ def why_it_cannot_look_ahead(
                 if shown(env)[0] != before:
                     return "a move in the copy changed the env itself, so the two share their state"
             luck = _state_of_generators(env) if is_long else None
-            found = outcome(env, moves[-1])
+            result = outcome(env, moves[-1])
             if is_long and luck != _state_of_generators(env):
                 return f"a move drew a random number. {_UNFAIR}"
-            if copied not in (None, found):
+            if copied not in (None, result):
                 return f"after the moves {moves!s:.200}, the copy and the env differ"
-            if known.setdefault(histories[mover], found) != found:
+            if known.setdefault(histories[mover], result) != result:
                 return f"a player saw and did the same in two games, with other results. {_UNFAIR}"
-            if not found[1]:
+            if not result[1]:
                 break
     return None
 

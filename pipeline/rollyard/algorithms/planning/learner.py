@@ -10,7 +10,7 @@ from rollyard.algorithms.planning.arenas import Arena
 from rollyard.algorithms.planning.networks import SearchNetworks
 from rollyard.algorithms.planning.params import AlphaZeroParams, SearchParams
 from rollyard.algorithms.planning.replay import Replay
-from rollyard.algorithms.planning.self_play import Searched, SearchingNetwork
+from rollyard.algorithms.planning.self_play import SearchedSteps, SearchingNetwork
 from rollyard.config.params import scheduled
 from rollyard.core.policy import Policy
 from rollyard.environment.spaces.observations import ObservationEncoder
@@ -39,7 +39,7 @@ class PlanningLearner(Learner):
     def weights(self, env_steps: int) -> SearchingNetwork:
         return self.network()
 
-    def update(self, batch: list[Experience[Searched]], env_steps: int) -> None:
+    def update(self, batch: list[Experience[SearchedSteps]], env_steps: int) -> None:
         (experience,) = batch
         if experience.steps.follows_a_reset:
             self.replay.cut_episodes()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, layer_norm
 
 from rollyard.algorithms.planning.params import MuZeroParams, SearchParams
-from rollyard.algorithms.planning.replay import Sample
+from rollyard.algorithms.planning.replay import ReplaySample
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.network import flattened
@@ -60,14 +60,14 @@ class SearchNetworks:
             for kind in ("weight", "bias")
         }
 
-    def update(self, sample: Sample, lr: float) -> dict[str, float]:
+    def update(self, sample: ReplaySample, lr: float) -> dict[str, float]:
         """The sample's features are normalised, and its rewards and returns scaled."""
         loss, losses = self.losses(sample)
         self._adam.differentiate(loss, self._parameters)
         norm = adam_step(self._weights, self._adam, lr, self._params.max_grad_norm)
         return {name: each.item() for name, each in (losses | {"update/grad_norm": norm}).items()}
 
-    def losses(self, sample: Sample) -> tuple[Tensor, Losses]:
+    def losses(self, sample: ReplaySample) -> tuple[Tensor, Losses]:
         """The whole loss, and its parts."""
         params, exists = self._params, torch.from_numpy(sample.exists)
         states, losses = torch.from_numpy(sample.steps.features), Losses()
@@ -93,7 +93,7 @@ class SearchNetworks:
         self._adam.set_state(state)
         self._weights.copy_(torch.tensor(state["weights"]))
 
-    def _unrolled(self, features: Tensor, sample: Sample) -> tuple[Tensor, Losses]:
+    def _unrolled(self, features: Tensor, sample: ReplaySample) -> tuple[Tensor, Losses]:
         """The latent states that the model predicts from the first observation and the actions.
 
         Each is also pulled towards that of the true observation (Ye et al., 2021,

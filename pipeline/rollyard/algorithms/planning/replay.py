@@ -21,7 +21,7 @@ class Steps(NamedTuple):
     real: np.ndarray  # false where a vector env spent the step on a reset
 
 
-class Sample(NamedTuple):
+class ReplaySample(NamedTuple):
     """Consecutive steps of some games. Arrays are [steps, games, ...]."""
 
     steps: Steps
@@ -66,14 +66,14 @@ class Replay:
         self._usable = np.flatnonzero(steps.real)
         return len(self._usable) > 0
 
-    def sample(self, rng: np.random.Generator, size: int, length: int) -> Sample:
+    def sample(self, rng: np.random.Generator, size: int, length: int) -> ReplaySample:
         places, envs = np.divmod(rng.choice(self._usable, size), self._returns.shape[1])
         ahead = np.arange(length)[:, None]
         rows = (places + ahead) % self._length, envs
         steps = Steps._make(column[rows] for column in self._steps)
         exists = ahead <= (self._added - 1 - places) % self._length
         exists[1:] &= np.logical_and.accumulate((steps.signs != 0) & ~steps.is_cut)[:-1]
-        return Sample(steps, self._returns[rows], exists)
+        return ReplaySample(steps, self._returns[rows], exists)
 
     def get_state(self) -> dict[str, Any]:
         return {"added": self._added, "steps": [column[: self._added] for column in self._steps]}

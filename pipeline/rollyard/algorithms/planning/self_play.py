@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.algorithms.planning.arenas import Arena, Outcome
+from rollyard.algorithms.planning.arenas import Arena, MoveOutcome
 from rollyard.algorithms.planning.params import SearchParams
 from rollyard.algorithms.planning.replay import Steps
 from rollyard.environment.report import EnvReport, Episode
@@ -17,7 +17,7 @@ from rollyard.training.learner import LearnerSettings
 SearchingNetwork = AlphaZeroNetwork | MuZeroNetwork
 
 
-class Searched(NamedTuple):
+class SearchedSteps(NamedTuple):
     steps: list[Steps]  # one step of each env at a time
     follows_a_reset: bool
 
@@ -32,9 +32,9 @@ class SelfPlay(Sampler):
     def describe(self) -> Arena:
         return self.arena
 
-    def collect(self, weights: SearchingNetwork, env_steps: int) -> list[Experience[Searched]]:
+    def collect(self, weights: SearchingNetwork, env_steps: int) -> list[Experience[SearchedSteps]]:
         params, seed = self._settings.params, self._settings.seed
-        envs, searched = range(params.num_envs), Searched([], self._in_flight is None)
+        envs, searched = range(params.num_envs), SearchedSteps([], self._in_flight is None)
         if self._in_flight is None:
             self.arena.reset(episode_seeds(seed, Episodes.TRAINING, envs, env_steps))
             self._in_flight = np.tile([0.0, 0.0, 1.0], (params.num_envs, 1))
@@ -65,7 +65,9 @@ class SelfPlay(Sampler):
     def close(self) -> None:
         self.arena.close()
 
-    def _play(self, network: SearchingNetwork, rng: np.random.Generator) -> tuple[Steps, Outcome]:
+    def _play(
+        self, network: SearchingNetwork, rng: np.random.Generator
+    ) -> tuple[Steps, MoveOutcome]:
         inputs = self.arena.inputs.map(np.copy)
         gumbel = rng.gumbel(size=inputs.masks.shape)
         if isinstance(network, AlphaZeroNetwork):
@@ -82,7 +84,7 @@ class SelfPlay(Sampler):
         is_random = actions != search.actions
         return Steps(*position, actions, rewards, signs, is_cut, is_random, real), outcome
 
-    def _ended_episodes(self, outcome: Outcome, in_flight: np.ndarray) -> list[Episode]:
+    def _ended_episodes(self, outcome: MoveOutcome, in_flight: np.ndarray) -> list[Episode]:
         (rewards, signs, is_cut, real), (returns, lengths, sides) = outcome, in_flight.T
         returns += sides * rewards
         lengths += real

@@ -144,7 +144,7 @@ _SATURATED = np.float32(7.7)
 
 @kernel
 def tanh(x: np.float32) -> np.float32:
-    """It is within 1e-6 of the true tanh, and unlike the C library's it vectorises."""
+    """Within 1e-6 of the true tanh. Unlike the C library's, this one vectorises."""
     x = _SATURATED if x > _SATURATED else x
     x = -_SATURATED if x < -_SATURATED else x
     s = x * x

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rollyard.environment.spaces.actions import ActionDecoder
 
 
-class Sampler(NamedTuple):
+class ActionSampler(NamedTuple):
     choices: np.ndarray
     scaling: Scaling
     rows: np.ndarray  # 0, 1, ... for each env
@@ -23,7 +23,7 @@ class Sampler(NamedTuple):
     values: np.ndarray  # [envs, actions]: what the envs are given
 
     @classmethod
-    def of(cls, decoder: ActionDecoder, envs: int) -> Sampler:
+    def of(cls, decoder: ActionDecoder, envs: int) -> ActionSampler:
         scratch = np.zeros((envs, decoder.num_options), np.float32)
         values = np.zeros((envs, decoder.size))
         return cls(decoder.choices, decoder.scaling, np.arange(envs), scratch, values)
@@ -31,7 +31,7 @@ class Sampler(NamedTuple):
 
 @kernel
 def sample(
-    sampler: Sampler,
+    sampler: ActionSampler,
     first_env: int,
     outputs: np.ndarray,
     log_std: np.ndarray,
@@ -66,7 +66,7 @@ def sample(
 
 
 @kernel_inlined
-def fill_values(sampler: Sampler, decisions: np.ndarray, env: int) -> None:
+def fill_values(sampler: ActionSampler, decisions: np.ndarray, env: int) -> None:
     """Equals `ActionDecoder.to_values`."""
     offset, scale, low, high, whole = sampler.scaling
     for i in range(len(offset)):

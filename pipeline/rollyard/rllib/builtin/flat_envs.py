@@ -110,7 +110,7 @@ def waiting_batch(source: EnvSource, size: int) -> EnvBatch:
 
 
 class FlatEnvs(VectorEnv[Any, Any, Any]):
-    """It gives scaled observations and rewards, and keeps the true returns for `take_progress`."""
+    """Gives scaled observations and rewards, and keeps the true returns for `take_progress`."""
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
@@ -122,7 +122,7 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
         self._steps, self._finished = 0, list[Episode]()
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        """Its own seeds are used, since RLlib's overlap from one runner to the next."""
+        """Our own seeds are used, since RLlib's overlap from one runner to the next."""
         self.envs.reset(self._seeds)
         self._seeds = [each + 2**20 for each in self._seeds]
         self._sums, self._ended = EpisodeSums(self.num_envs), np.zeros(self.num_envs, bool)

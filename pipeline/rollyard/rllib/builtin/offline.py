@@ -48,7 +48,7 @@ class OfflineTrainer(Trainer):
             envs.reset([0])
             self._coders, self._masked = (envs.encoder, envs.decoder), envs.mask_source is not None
         self._data = data = read_dataset(str(experiment.dataset), *self._coders)
-        self._of_episodes = episode_metrics(data.episodes())
+        self._dataset_metrics = episode_metrics(data.episodes())
         gamma = params.gamma if isinstance(params, RewardedParams) else 0
         self._scales = scales_of(envs.encoder, data.features, data.rewards, data.ends, gamma).only(
             params.normalize_observations,
@@ -76,7 +76,7 @@ class OfflineTrainer(Trainer):
                 self._steps += size
                 steps = {keys.NUM_ENV_STEPS_SAMPLED_LIFETIME: self._steps}
                 report = self.learner.update(batch=batch.as_multi_agent(), timesteps=steps)
-        metrics = self._of_episodes | learners.learner_metrics(report[DEFAULT_MODULE_ID])
+        metrics = self._dataset_metrics | learners.learner_metrics(report[DEFAULT_MODULE_ID])
         return self.env_report.progress(self._steps, metrics)
 
     def export_policy(self) -> SingleAgentPolicy:

@@ -50,7 +50,7 @@ _STATE_FILE = "stock.pkl"
 _MEASURING_STEPS, _MEASURING_ENVS = 4000, 4
 
 
-class OnlineTrainer(Trainer):
+class RllibOnlineTrainer(Trainer):
     def __init__(self, experiment: Experiment, tune_storage: Any) -> None:
         params = experiment.params
         assert isinstance(params, RewardedParams)

@@ -82,9 +82,9 @@ class OnlineSpec(RllibSpec):
     uses: frozenset[str] = _ONLINE | _MLP
 
     def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        from rollyard.rllib.builtin.online import OnlineTrainer
+        from rollyard.rllib.builtin.online import RllibOnlineTrainer
 
-        return OnlineTrainer(experiment, tune_storage)
+        return RllibOnlineTrainer(experiment, tune_storage)
 
     def check_settings(self, experiment: Experiment) -> None:
         super().check_settings(experiment)

@@ -19,7 +19,7 @@ from rollyard.nn.network import InputTensors, as_tensor
 from rollyard.nn.torso import DenseLayers
 
 
-class Engine(Protocol):
+class JointEngine(Protocol):
     """Each method fills in the gradients of the networks that its loss trains."""
 
     def team_value_gradients(self, batch: TeamBatch) -> tuple[Any, Any]:
@@ -30,7 +30,7 @@ class Engine(Protocol):
     def actor_gradients(self, batch: TeamBatch, gumbels: list[np.ndarray]) -> Any: ...
 
 
-class TorchEngine:
+class TorchJointEngine:
     def __init__(self, online: Networks, target: Networks, adams: list[AdamState]) -> None:
         self._online, self._target, self._adams = online, target, adams
         self._device = online.policies[0].weights.device
@@ -76,7 +76,7 @@ class TorchEngine:
         return TeamBatch._make(map(sent, batch))
 
 
-class CompiledEngine:
+class CompiledJointEngine:
     """`agents` has the number of each policy's, and `steps` is the size of a minibatch."""
 
     def __init__(
@@ -135,7 +135,7 @@ class CompiledEngine:
             greedy.append(
                 _one_best(outputs, inputs.masks) if inputs.masks.size else np.tanh(outputs)
             )
-        reached = np.hstack([batch.next_context, *self._of_agents(greedy, batch.next_acting)])
+        reached = np.hstack([batch.next_context, *self._by_agent(greedy, batch.next_acting)])
         wanted = batch.rewards + batch.discounts[:, None] * self._target_central.forward(reached)
         values = self._central.forward(np.hstack([batch.context, *self._taken(batch)]))
         errors, mean = values - wanted, values.mean()
@@ -165,7 +165,7 @@ class CompiledEngine:
         return loss
 
     def _taken(self, batch: TeamBatch) -> list[np.ndarray]:
-        return self._of_agents(self._by_policy(batch), batch.acting)
+        return self._by_agent(self._by_policy(batch), batch.acting)
 
     def _by_policy(self, batch: TeamBatch) -> list[np.ndarray]:
         return [
@@ -173,7 +173,7 @@ class CompiledEngine:
             for decisions, options in zip(batch.decisions, self._options, strict=True)
         ]
 
-    def _of_agents(self, actions: list[np.ndarray], acting: np.ndarray) -> list[np.ndarray]:
+    def _by_agent(self, actions: list[np.ndarray], acting: np.ndarray) -> list[np.ndarray]:
         by_agent = (rows.reshape(self._steps, -1, rows.shape[1]).swapaxes(0, 1) for rows in actions)
         each = [own for agents in by_agent for own in agents]
         return [own * acting[:, agent, None] for agent, own in enumerate(each)]

@@ -90,7 +90,7 @@ def critic_loss(online: Networks, target: Networks, batch: TeamBatch) -> tuple[T
             outputs = _outputs(network, inputs)
             is_discrete = network.decoder.num_options > 0
             greedy.append(_one_best(outputs, inputs.masks) if is_discrete else outputs.tanh())
-        reached = torch.cat([batch.next_context, *_of_agents(greedy, batch.next_acting)], dim=1)
+        reached = torch.cat([batch.next_context, *_by_agent(greedy, batch.next_acting)], dim=1)
         wanted = batch.rewards + batch.discounts[:, None] * target.central.layers(reached)
     values = online.central.layers(torch.cat([batch.context, *_taken(online, batch)], dim=1))
     return (values - wanted).square().mean(), values.mean()
@@ -116,7 +116,7 @@ def actor_loss(online: Networks, batch: TeamBatch, gumbels: list[Tensor]) -> Ten
     # Only an agent's own columns of the first layer see its new action.
     before = linear(torch.cat([batch.context, *taken], dim=1), weight, bias)
     columns = weight[:, batch.context.shape[1] :].split([each.shape[1] for each in taken], dim=1)
-    each = zip(_of_agents(own, batch.acting), taken, columns, strict=True)
+    each = zip(_by_agent(own, batch.acting), taken, columns, strict=True)
     x = before + torch.stack([(new - old) @ part.T for new, old, part in each])
     activate = torch.tanh if layers.activation == "tanh" else torch.relu
     for weight, bias in later[:-1]:
@@ -147,10 +147,10 @@ def _taken(online: Networks, batch: TeamBatch) -> list[Tensor]:
     for network, decisions in zip(online.policies, batch.decisions, strict=True):
         options = network.decoder.num_options
         actions.append(_one_hot(decisions, options) if options else decisions)
-    return _of_agents(actions, batch.acting)
+    return _by_agent(actions, batch.acting)
 
 
-def _of_agents(actions: list[Tensor], acting: Tensor) -> list[Tensor]:
+def _by_agent(actions: list[Tensor], acting: Tensor) -> list[Tensor]:
     """From each policy's rows to a [steps, width] for each agent, with zeros where it is absent."""
     each = [own for rows in actions for own in rows.unflatten(0, (len(acting), -1)).unbind(1)]
     return [own * acting[:, agent, None] for agent, own in enumerate(each)]

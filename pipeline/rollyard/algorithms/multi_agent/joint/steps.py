@@ -114,7 +114,7 @@ class JointRows:
         )
 
     def inputs_of(self, joint: Inputs, index: int) -> Inputs:
-        """That policy's, with a row for each of its agents in each of the `joint` rows."""
+        """One policy's inputs, with a row for each of its agents in each of the `joint` rows."""
         features, pixels, masks = (self._part(joint[part], part, index) for part in range(3))
         inputs = Inputs(features, pixels, masks, np.zeros((len(features), 0), np.float32))
         agents = np.arange(len(features)) % self._agents[index]

@@ -9,11 +9,15 @@ import torch
 
 from rollyard.algorithms.multi_agent.central_critic import StateScaler
 from rollyard.algorithms.multi_agent.identity import Arrays, Identities
-from rollyard.algorithms.multi_agent.joint.engines import CompiledEngine, Engine, TorchEngine
+from rollyard.algorithms.multi_agent.joint.engines import (
+    CompiledJointEngine,
+    JointEngine,
+    TorchJointEngine,
+)
 from rollyard.algorithms.multi_agent.joint.losses import Networks, TeamBatch
 from rollyard.algorithms.multi_agent.joint.steps import JointRows, Widths
 from rollyard.algorithms.multi_agent.params import JointParams, MADDPGParams
-from rollyard.algorithms.multi_agent.team_learner import Layout
+from rollyard.algorithms.multi_agent.team_learner import TeamLayout
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
 from rollyard.algorithms.off_policy.replay_updater import CRITICS_HEAD_START, ReplayUpdater
@@ -30,7 +34,7 @@ _LARGEST_SCALED_RETURN = 10.0
 
 class JointUpdater(ReplayUpdater):
     def __init__(
-        self, online: Networks, target: Networks, layout: Layout, params: JointParams, seed: int
+        self, online: Networks, target: Networks, layout: TeamLayout, params: JointParams, seed: int
     ) -> None:
         self.online, self.target, self._places, policies = (
             online,
@@ -57,13 +61,13 @@ class JointUpdater(ReplayUpdater):
             (self.online, self.target, self.adams),
             zip(self._weights, self.adams, strict=True),
         )
-        self.engine: Engine
+        self.engine: JointEngine
         self._optimizers: list[Any]
         if self._engine_name == "compiled":
-            self.engine = CompiledEngine(*parts, self._agents, params.minibatch_size)
+            self.engine = CompiledJointEngine(*parts, self._agents, params.minibatch_size)
             self._optimizers = [CompiledAdam(*pair).step for pair in each]
         else:
-            self.engine = TorchEngine(*parts)
+            self.engine = TorchJointEngine(*parts)
             self._optimizers = [functools.partial(adam_step, *pair) for pair in each]
         self._input_statistics = list(map(InputStatistics, policies))
         self._scaler = StateScaler(sum(self._agents) + layout.state_size)

@@ -117,10 +117,10 @@ def _differentiate(
         model.diagnostics[VALUE_LOSS] += weight * loss
         model.diagnostics[Q_MEAN] += share * value
         # Through the mean that dueling subtracts, every advantage has a part in the value.
-        of_each = np.float32(-weight / options if model.variant.dueling else 0.0)
+        advantage_weight = np.float32(-weight / options if model.variant.dueling else 0.0)
         for action in range(options):
             for atom in range(atoms):
-                outputs[i, action * atoms + atom] = of_each * by_taken[atom]
+                outputs[i, action * atoms + atom] = advantage_weight * by_taken[atom]
         for atom in range(atoms):
             outputs[i, taken + atom] += weight * by_taken[atom]
             if model.variant.dueling:

@@ -20,7 +20,7 @@ from rollyard.nn.compiled.value_heads import Head
 from rollyard.nn.torso import DenseLayers
 
 
-class CompiledEngine:
+class CompiledReplayEngine:
     """`batch` is an example of the minibatches, which are all of its size."""
 
     def __init__(self, agent: Agent, optimizers: Optimizers, batch: Minibatch) -> None:

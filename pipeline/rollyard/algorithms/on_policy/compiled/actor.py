@@ -17,7 +17,7 @@ from rollyard.nn.compiled.mlp import (
     view_mlp,
     view_normalizer,
 )
-from rollyard.nn.compiled.sampling import Sampler, sample
+from rollyard.nn.compiled.sampling import ActionSampler, sample
 from rollyard.nn.network import Network
 from rollyard.sampling.compiled_play import record_step
 from rollyard.sampling.rollout import Rollout
@@ -27,7 +27,7 @@ class _Acting(NamedTuple):
     actor: Mlp
     normalizer: Normalizer
     log_std: np.ndarray  # one row
-    sampler: Sampler
+    sampler: ActionSampler
 
 
 class CompiledActor:
@@ -39,7 +39,7 @@ class CompiledActor:
             view_mlp(network, network.actor),
             view_normalizer(network),
             network.log_std.detach().numpy()[None],
-            Sampler.of(network.decoder, num_envs),
+            ActionSampler.of(network.decoder, num_envs),
         )
         table = np.zeros((1, 1), np.float32)
         self._act = specialize(_act, self.acting, table, table > 0, table, table, table[0])

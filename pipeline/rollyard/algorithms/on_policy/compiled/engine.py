@@ -27,7 +27,14 @@ from rollyard.nn.compiled.mlp import (
     view_normalizer,
 )
 from rollyard.nn.compiled.sampling import log_softmax
-from rollyard.nn.compiled.second_core import CLOSED, SecondCore, claim, hand_in, offer, take_back
+from rollyard.nn.compiled.second_core import (
+    CLOSED,
+    SecondCore,
+    cancel_or_await_job,
+    claim_job,
+    finish_job,
+    post_job,
+)
 from rollyard.nn.compiled.value_heads import squared_error
 from rollyard.nn.distribution import HALF_LOG_TAU
 from rollyard.nn.network import Network
@@ -139,28 +146,28 @@ def _update(
     coefficients: Coefficients,
     adam_steps: int,
     diagnostics: np.ndarray,
-    board: np.ndarray,
+    job_slot: np.ndarray,
     is_helper: bool,
 ) -> int:
     """Returns Adam's count of steps. A helper thread may find the critic's gradients meanwhile."""
     minibatches = len(bounds) - 1
     if is_helper:
-        job = claim(board)
+        job = claim_job(job_slot)
         while job != CLOSED:
             epoch, minibatch = divmod(job, minibatches)
             rows = order[epoch][bounds[minibatch] : bounds[minibatch + 1]]
             _critic_gradient(model, batch, rows, coefficients.value_coef, diagnostics)
-            hand_in(board)
-            job = claim(board)
+            finish_job(job_slot)
+            job = claim_job(job_slot)
         return adam_steps
     for epoch in range(len(order)):
         kl_before = diagnostics[APPROX_KL]
         for minibatch in range(minibatches):
             rows = order[epoch][bounds[minibatch] : bounds[minibatch + 1]]
             job = epoch * minibatches + minibatch
-            offer(board, job)
+            post_job(job_slot, job)
             _actor_gradient(model, batch, rows, coefficients, diagnostics)
-            if take_back(board, job):
+            if cancel_or_await_job(job_slot, job):
                 _critic_gradient(model, batch, rows, coefficients.value_coef, diagnostics)
             adam_steps += 1
             diagnostics[GRAD_NORM] += compiled_adam_step(
