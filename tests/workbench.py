@@ -10,7 +10,7 @@ from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.source import EnvSource
 from rollyard.nn.building import build_network
 from rollyard.nn.placement import choose_engine
-from rollyard.policy.torch_network import export_actor
+from rollyard.policy.exporting import export_actor
 from rollyard.sampling.collector import Collector
 
 

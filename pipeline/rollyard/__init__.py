@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is public
     from rollyard.api.results import SeedsResult as SeedsResult
     from rollyard.api.results import TrainResult as TrainResult
     from rollyard.api.results import TuneResult as TuneResult
+    from rollyard.api.scores import Score as Score
     from rollyard.api.tables import history as history
     from rollyard.api.tables import runs as runs
     from rollyard.api.training import resume as resume
@@ -25,7 +26,6 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is public
     from rollyard.core.errors import RollyardError as RollyardError
     from rollyard.core.errors import RunError as RunError
     from rollyard.core.errors import Stop as Stop
-    from rollyard.core.scores import Score as Score
     from rollyard.environment.compiled import CompiledEnv as CompiledEnv
     from rollyard.environment.compiled import CompiledGame as CompiledGame
     from rollyard.environment.compiled import CompiledParallelEnv as CompiledParallelEnv
@@ -43,10 +43,10 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "api.comparing": ["CompareResult", "compare"],
         "api.policies": ["evaluate", "load_policy", "make_env", "record", "trajectories"],
         "api.results": ["SeedsResult", "TrainResult", "TuneResult"],
+        "api.scores": ["Score"],
         "api.tables": ["history", "runs"],
         "api.training": ["resume", "train", "train_seeds", "tune"],
         "core.errors": ["InputError", "RollyardError", "RunError", "Stop"],
-        "core.scores": ["Score"],
         "environment.compiled": ["CompiledEnv", "CompiledGame", "CompiledParallelEnv"],
         "policy.policy": ["Policy"],
         "policy.team": ["Team"],

@@ -46,7 +46,7 @@ def test_a_policy_that_wins_in_training_and_loses_in_a_scenario_is_warned_of():
     assert lost.endswith("trained for, but is worse than that in the scenario slump.")
     assert failed.startswith("The scenario gap has no score")
     assert curve(result.run_dir, "scenario/slump/return_mean") == [(2560, 10)]
-    assert "Scenario slump: 10  (95% interval 10 to 10; baseline 15" in summary.of_run(result)
+    assert "Scenario slump: 10  (95% interval 10 to 10; baseline 15" in summary.run_text(result)
     assert list(slump.table["baseline_return"]) == [15] * 4
 
     again = rollyard.evaluate(result)
@@ -88,7 +88,7 @@ def test_a_constrained_sweep_picks_another_winner_than_the_unconstrained_one(tmp
     assert limited.verdict.startswith("Tuning helped: on new seeds only the chosen settings meet")
     assert list(limited.trials["meets_constraints"]) == [True, True, False]
     assert rollyard.evaluate(limited).objective.constraints == {"info.wear": 5}
-    assert "a run counts as failed unless info.wear <= 6" in summary.of_sweep(limited)
+    assert "a run counts as failed unless info.wear <= 6" in summary.sweep_text(limited)
 
 
 def test_a_sweep_in_which_nothing_meets_the_constraints_names_no_winner(tmp_path):
@@ -98,7 +98,7 @@ def test_a_sweep_in_which_nothing_meets_the_constraints_names_no_winner(tmp_path
     assert (result.policy_dir, result.best_experiment, result.best_settings) == (None, None, {})
     assert not (result.run_dir / "policy").exists()
     assert not (result.run_dir / "best.yaml").exists()
-    assert "rollyard evaluate" not in summary.of_sweep(result)
+    assert "rollyard evaluate" not in summary.sweep_text(result)
     with pytest.raises(InputError, match="it named no winner"):
         rollyard.load_policy(result)
 

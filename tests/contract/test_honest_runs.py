@@ -6,7 +6,7 @@ import pytest
 import ray
 
 from rollyard import InputError, load_policy
-from rollyard.cli.summary import of_score
+from rollyard.cli.summary import score_text
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve, to_yaml
 from rollyard.core.errors import RollyardError
@@ -78,7 +78,7 @@ def test_a_policy_that_is_better_sampled_records_that_and_is_scored_so(tmp_path)
         pytest.approx(4.5, abs=1),
         [],
     )
-    assert "Actions  sampled" in of_score(score, [])
+    assert "Actions  sampled" in score_text(score, [])
     store.unpack_draft(drafts[-1], tmp_path / "policy")
     assert json.loads((tmp_path / "policy/policy.json").read_text())["format_version"] == 2
     policy = load_policy(tmp_path / "policy")

@@ -16,8 +16,8 @@ from rollyard.config.schema import PolicySettings
 from rollyard.nn import custom as own
 from rollyard.nn.building import build_network
 from rollyard.nn.custom import example_inputs
+from rollyard.policy.exporting import export_actor
 from rollyard.policy.onnx_export import export_onnx
-from rollyard.policy.torch_network import export_actor
 from rollyard.rllib import PPOConfig
 from rollyard.storage.journal import series
 from tests.contract.rl_modules import Table

@@ -18,7 +18,7 @@ from rollyard.environment.classic.cart_pole import CartPole
 from rollyard.environment.classic.mountain_car import MountainCar, MountainCarContinuous
 from rollyard.environment.classic.pendulum import Pendulum
 from rollyard.environment.source import EnvSource
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests.workbench import Workbench
 
 TWINS = [
@@ -129,7 +129,7 @@ def test_a_users_compiled_env_is_a_valid_gymnasium_env_and_learns():
     bench = Workbench(experiment.env, experiment.env_config)
     assert isinstance(bench.envs, CompiledBatch)
     bench.train(100_000)
-    assert score(bench.policy(), bench.source, 20, seed=0).return_mean > 185
+    assert score(bench.policy(), bench.source, ScoreSettings(20, seed=0)).return_mean > 185
 
 
 def _start(state, parameters, rng, observation):

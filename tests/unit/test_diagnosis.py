@@ -7,7 +7,7 @@ from rollyard.core import scores
 from rollyard.core.records import Summary, TrialReport
 from rollyard.core.scores import Score
 from rollyard.storage.run_folder import RunFolder
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from rollyard.training.recorder import Recorder
 from tests.known_envs import Dial
 from tests.tasks import Recall, Shelves
@@ -60,7 +60,9 @@ def test_an_info_key_that_never_came_is_named():
 def test_a_baseline_plays_the_same_episodes_with_a_fresh_instance_for_each():
     bench = Workbench(Recall)
     result = score(
-        bench.policy(), bench.source, 100, 0, num_envs=3, baseline="tests.tasks:Remembers"
+        bench.policy(),
+        bench.source,
+        ScoreSettings(100, 0, num_envs=3, baseline="tests.tasks:Remembers"),
     )
     assert result.baseline_return_mean == 1
     assert np.mean(result.lead_over_baseline_ci95) == pytest.approx(result.return_mean - 1)
@@ -70,7 +72,9 @@ def test_a_baseline_plays_the_same_episodes_with_a_fresh_instance_for_each():
 def test_a_tie_with_the_baseline_is_not_called_a_win():
     bench = Workbench(Shelves, **QUICK)
     bench.train(5000)
-    result = score(bench.policy(), bench.source, 20, 0, baseline="tests.tasks:highest_open")
+    result = score(
+        bench.policy(), bench.source, ScoreSettings(20, 0, baseline="tests.tasks:highest_open")
+    )
     assert result.lead_over_baseline_ci95 == (0, 0)
     assert result.warnings == ["This policy is not clearly better than the baseline."]
 

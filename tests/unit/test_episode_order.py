@@ -19,7 +19,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.policy.rules import Rule
 from rollyard.reports.statistics import mean_interval
 from rollyard.tasks import scoring_envs
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests import orders
 from tests.trials import checked, experiment_of, train
 
@@ -44,7 +44,9 @@ def short_walks(monkeypatch):
 
 
 def scored(env, episodes=40, seed=0, baseline=None, **config):
-    return score(Rule(RULE), EnvSource(env, config), episodes, seed, baseline=baseline)
+    return score(
+        Rule(RULE), EnvSource(env, config), ScoreSettings(episodes, seed, baseline=baseline)
+    )
 
 
 @pytest.mark.slow
@@ -190,10 +192,12 @@ def test_an_env_that_ends_its_own_long_episodes_is_not_cut(monkeypatch):
 
 def test_an_endless_env_is_cut_and_so_is_any_at_the_users_bound(monkeypatch):
     monkeypatch.setattr(scoring_envs, "DEFAULT_MAX_STEPS", 20)
-    monkeypatch.setattr("rollyard.tasks.single_agent.scoring_envs.LONGEST_EPISODE", 100)
+    monkeypatch.setattr(scoring_envs, "_LONGEST_EPISODE", 100)
     endless = scored(orders.Voyage, episodes=2, days=None)
     assert (endless.episode_length_mean, endless.episodes_cut) == (20, 2)
-    bounded = score(Rule(RULE), EnvSource(orders.Voyage, {"days": 50}), 2, 0, max_steps=30)
+    bounded = score(
+        Rule(RULE), EnvSource(orders.Voyage, {"days": 50}), ScoreSettings(2, 0, max_steps=30)
+    )
     assert (bounded.episode_length_mean, bounded.episodes_cut) == (30, 2)
 
 

@@ -40,7 +40,7 @@ def test_a_rules_steps_and_episodes_are_tables():
     assert list(score.table["return"]) == pytest.approx(list(sums))
     assert list(score.table["info.wear"]) == [5] * 3
     assert "info.note" not in score.table
-    assert "_details" not in asdict(score)
+    assert not {"details", "_details"} & asdict(score).keys()
 
 
 def test_the_command_writes_both_tables_and_text_stays_text(tmp_path):

@@ -15,7 +15,7 @@ from rollyard.config.loading import resolve
 from rollyard.config.search import with_search
 from rollyard.core.conversation import as_given
 from rollyard.policy.language_origin import Seen
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.split import keys_to_remember
 from rollyard.tasks.language.survey import survey
 from tests.language import (
@@ -181,20 +181,20 @@ def keys_of(cases):
 
 def test_the_split_is_by_prompt_and_a_policy_keeps_it():
     rows = [*ROWS["ilql"], {"prompt": "The  FILM was", "completion": "", "reward": 0}]
-    dataset = Dataset(experiment_of("ilql", rows=rows))
+    dataset = LanguageDataset(experiment_of("ilql", rows=rows))
     parts = list(map(keys_of, (training_cases(dataset), dataset.selection, dataset.report)))
     assert list(map(len, parts)) == [46, 6, 12]
     assert set.union(*parts) == set(OPENINGS)
-    assert keys_of(Dataset(experiment_of("ilql", rows=rows, seed=1)).report) != parts[2]
+    assert keys_of(LanguageDataset(experiment_of("ilql", rows=rows, seed=1)).report) != parts[2]
     rows += [{"prompt": f"{prompt} one", "completion": "", "reward": 0} for prompt in OPENINGS]
-    later = Dataset(experiment_of("ilql", rows=rows, seed=1), dataset.split)
+    later = LanguageDataset(experiment_of("ilql", rows=rows, seed=1), dataset.split)
     assert keys_of(later.report) & set(OPENINGS) == parts[2]
 
 
 def test_a_prompt_that_is_held_out_is_never_trained_on():
     held_out = written({"prompt": prompt} for prompt in [*OPENINGS[:3], "my", "our"])
     experiment = experiment_of("grpo", evaluation={"dataset": held_out})
-    dataset = Dataset(experiment)
+    dataset = LanguageDataset(experiment)
     assert len(dataset.report) == 5
     assert keys_of(training_cases(dataset) + dataset.selection) == set(OPENINGS[3:])
     assert "The prompts of 3 rows are also in evaluation" in checked(experiment).notices["overlap"]
@@ -202,7 +202,9 @@ def test_a_prompt_that_is_held_out_is_never_trained_on():
     seen = Seen(
         keys_to_remember(case.example for case in training_cases(dataset) + dataset.selection)
     )
-    later = Dataset(experiment_of("grpo", evaluation={"dataset": other}), dataset.split, seen)
+    later = LanguageDataset(
+        experiment_of("grpo", evaluation={"dataset": other}), dataset.split, seen
+    )
     assert (keys_of(later.report), later.trained_on) == ({"my", "our"}, 4)
 
 
@@ -223,7 +225,7 @@ def test_nothing_is_cut_silently_and_a_cut_never_erases_the_completion():
     assert "by 2 rows, such as" in survey(experiment("refuse")).breaches[0].text
     for choice, done, count in (("skip", "left out", 62), ("cut", "cut", 64)):
         assert checked(experiment(choice)).notices["too long"].endswith(f"Such rows are {done}.")
-        dataset = Dataset(experiment(choice))
+        dataset = LanguageDataset(experiment(choice))
         cases = training_cases(dataset) + dataset.selection
         assert len(cases) == count
     cut = [case.rows[0] for case in cases if case.example.place in dataset.encoder.too_long]
@@ -238,7 +240,7 @@ def test_a_cut_conversation_keeps_its_reply():
         return {"messages": [USER | {"content": text}, GOOD | {"content": " good"}]}
 
     rows = [*map(chat, OPENINGS), chat("my" + " film" * 20)]
-    dataset = Dataset(
+    dataset = LanguageDataset(
         experiment_of("sft", {"max_length": 8, "too_long": "cut", "loss_on": "all"}, rows=rows)
     )
     cases = training_cases(dataset) + dataset.selection + dataset.report

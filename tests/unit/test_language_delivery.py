@@ -58,7 +58,7 @@ def chain():
 def test_a_chain_is_scored_against_its_base(chain):
     base, _, last = chain
     assert last.score.lead_over_baseline_ci95[0] > 0
-    assert f"that of {base}; the lead is" in summary.of_score(last.score, [])
+    assert f"that of {base}; the lead is" in summary.score_text(last.score, [])
     scored = {"dataset": written({"prompt": prompt} for prompt in set(last.score.table["prompt"]))}
     settings = {"reward": SAYS_GOOD, "params": {"max_new_tokens": 4}, "episodes": 48}
     alone = rollyard.evaluate(base, evaluation=scored, **settings)

@@ -14,7 +14,7 @@ from rollyard.config.layers import command_line_layer
 from rollyard.config.loading import from_yaml, resolve
 from rollyard.core.conversation import joined
 from rollyard.data.language import records
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.survey import survey
 from tests.language import (
     BYTE_CHAT,
@@ -297,7 +297,9 @@ def places(tmp_path, monkeypatch):
 )
 def test_a_dataset_is_read_wherever_it_lies(given, places):
     experiment = experiment_of("sft", dataset=given)
-    assert [each.prompt for each in Dataset(experiment).table] == [r["prompt"] for r in ROWS["sft"]]
+    assert [each.prompt for each in LanguageDataset(experiment).table] == [
+        r["prompt"] for r in ROWS["sft"]
+    ]
     found = checked(experiment)
     assert found.provenance.data
     assert ("test" in found.notices.get("dataset: splits", "")) == (
@@ -307,7 +309,7 @@ def test_a_dataset_is_read_wherever_it_lies(given, places):
 
 @pytest.mark.parametrize("folder", ["saved", "repository"])
 def test_the_score_takes_a_folders_test_split(folder, places):
-    dataset = Dataset(experiment_of("sft", dataset=folder, evaluation={"dataset": folder}))
+    dataset = LanguageDataset(experiment_of("sft", dataset=folder, evaluation={"dataset": folder}))
     assert {case.example.prompt for case in dataset.report} == {"our a", "our b"}
 
 
@@ -328,7 +330,9 @@ def test_a_name_that_is_no_path_is_asked_of_the_hub(places, monkeypatch):
         return datasets.load_from_disk("saved/train")
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert len(Dataset(experiment_of("sft", dataset="owner/sums:main:train[:64]")).table) == 64
+    assert (
+        len(LanguageDataset(experiment_of("sft", dataset="owner/sums:main:train[:64]")).table) == 64
+    )
     assert set(asked) == {("owner/sums", "main", "train[:64]", False)}
     for misspelt in ("shards/trian", "data/train.jsonl"):
         experiment = resolve("m", command_line_layer(["algorithm=sft", f"dataset={misspelt}"]))

@@ -8,7 +8,7 @@ import pytest
 import rollyard
 from rollyard import InputError
 from rollyard.core.conversation import as_plain_text
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from tests.language import (
     OPENINGS,
     ROWS,
@@ -70,7 +70,7 @@ def test_pairs_with_labels_by_coin_toss_score_a_half(layout):
     rows = coin_tosses(LAYOUTS[layout])
     result, _ = train("dpo", {"batch_size": 64, "lr": 0.003}, rows=rows, steps=512)
     assert result.score.return_ci95[0] < 0.5 < result.score.return_ci95[1]
-    dataset = Dataset(result._folder.experiment())
+    dataset = LanguageDataset(result._folder.experiment())
     assert not set(map(question_of, dataset.report)) & set(
         map(question_of, training_cases(dataset))
     )
@@ -81,7 +81,7 @@ def test_pairs_without_a_prompt_are_told_apart_after_a_long_instruction():
         start = f"{'Answer with care, and then stop. ' * 9}{question}?"
         return {"chosen": start + good, "rejected": start + bad}
 
-    dataset = Dataset(experiment_of("dpo", model=of_bytes(), rows=coin_tosses(layout)))
+    dataset = LanguageDataset(experiment_of("dpo", model=of_bytes(), rows=coin_tosses(layout)))
     assert len(set(dataset.table.groups.keys)) == len(OPENINGS)
 
 
@@ -130,7 +130,7 @@ GREETING = [said("system", "Be kind."), *whole("Hi", "Hello!")]
     ids=["messages", "greeting", "prompt", "text", "plain", "chatml", "names", "system", "shots"],
 )
 def test_the_turns_of_a_conversation_are_on_one_side_of_the_split(rows):
-    dataset = Dataset(experiment_of("sft", model=of_bytes(), rows=rows))
+    dataset = LanguageDataset(experiment_of("sft", model=of_bytes(), rows=rows))
 
     def chats_in(cases):
         texts = (as_plain_text(c.example.prompt or c.example.completions[0]) for c in cases)
@@ -146,7 +146,9 @@ def test_the_turns_of_a_conversation_are_on_one_side_of_the_split(rows):
 def test_a_conversation_with_a_turn_in_the_held_out_file_is_not_trained_on():
     rows = logs()
     held_out = {"dataset": written([rows[1], rows[5]])}
-    dataset = Dataset(experiment_of("sft", model=of_bytes(), rows=rows, evaluation=held_out))
+    dataset = LanguageDataset(
+        experiment_of("sft", model=of_bytes(), rows=rows, evaluation=held_out)
+    )
     assert dataset.overlap.nonzero()[0].tolist() == list(range(6))
 
 
@@ -180,7 +182,9 @@ def test_a_prompt_is_known_again_from_a_whole_text_that_began_with_it():
     rows = [{"text": f"Task {n} is hard. What now? Think."} for n in range(20)]
     first, _ = train("sft", model=of_bytes(), rows=rows, steps=16)
     prompts = [{"prompt": f"Task {n} is hard. What now?"} for n in range(20)]
-    dataset = Dataset(experiment_of("grpo", model=str(first.policy_dir), rows=prompts, seed=3))
+    dataset = LanguageDataset(
+        experiment_of("grpo", model=str(first.policy_dir), rows=prompts, seed=3)
+    )
     held_out = {text.removesuffix(" Think.") for text in first.score.table["completion"]}
     assert {case.example.prompt for case in dataset.report} == held_out
 
@@ -192,7 +196,9 @@ def test_a_chat_is_known_again_however_its_turns_are_marked():
     held_out = {text.split("-")[1] for text in first.score.table["completion"]}
     pairs = logs(form=lambda m: {"chosen": transcript(m), "rejected": transcript(m) + " No."})
     for algorithm, rows in (("sft", logs()), ("dpo", pairs)):
-        dataset = Dataset(experiment_of(algorithm, model=str(first.policy_dir), rows=rows, seed=3))
+        dataset = LanguageDataset(
+            experiment_of(algorithm, model=str(first.policy_dir), rows=rows, seed=3)
+        )
         assert {as_plain_text(c.example.prompt).split("-")[1] for c in dataset.report} == held_out
 
 

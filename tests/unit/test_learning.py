@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rollyard import RunError
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests.known_envs import Dial, Endless, TwoSteps
 from tests.workbench import Workbench
 
@@ -53,7 +53,7 @@ def test_a_goal_is_found_where_every_other_step_costs_the_same(seed):
     """With the critic levelled from the start, these two seeds never find it."""
     bench = Workbench("Acrobot-v1", seed=seed, epochs=4)
     bench.train(100_000)
-    assert score(bench.policy(), bench.source, 10, seed=0).return_mean > -200
+    assert score(bench.policy(), bench.source, ScoreSettings(10, seed=0)).return_mean > -200
 
 
 def test_the_critic_learns_returns_in_the_hundreds():
@@ -79,7 +79,7 @@ def test_the_critic_learns_returns_in_the_hundreds():
 def test_the_defaults_learn_whatever_the_scale(config):
     bench = Workbench(Dial, config)
     bench.train(60_000)
-    result = score(bench.policy(), bench.source, 20, seed=0)
+    result = score(bench.policy(), bench.source, ScoreSettings(20, seed=0))
     miss = config.get("bonus", 0) - result.return_mean / 10 / config.get("scale", 1)
     assert miss < 0.4  # the best constant action misses by 2
 
@@ -95,7 +95,7 @@ def test_a_batch_that_does_not_divide_evenly_learns():
     bench = Workbench("CartPole-v1", num_envs=7, rollout_steps=73, minibatch_size=170, epochs=4)
     bench.train(50_000)
     assert bench.updater.adam.steps == bench.env_steps // 511 * 4 * 4
-    assert score(bench.policy(), bench.source, 10, seed=0).return_mean >= 475
+    assert score(bench.policy(), bench.source, ScoreSettings(10, seed=0)).return_mean >= 475
 
 
 @pytest.mark.parametrize("engine", ["compiled", "torch"])

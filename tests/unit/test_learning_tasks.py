@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard.algorithms.on_policy.learner import coefficients_at
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests.tasks import Echo, Recall, Shelves, Spot
 from tests.workbench import Workbench
 
@@ -69,7 +69,7 @@ def test_the_best_legal_action_is_learned_under_each_kind_of_mask(convention, en
     bench = Workbench(Shelves, {"convention": convention}, engine=engine, **QUICK)
     bench.train(5000)
     assert replay(saved(bench, tmp_path), Shelves(convention)) == pytest.approx(1)
-    result = score(bench.policy(), bench.source, 100, seed=0)
+    result = score(bench.policy(), bench.source, ScoreSettings(100, seed=0))
     assert result.random_return_mean == pytest.approx(1 / 3, abs=0.06)
 
 
@@ -80,7 +80,7 @@ def test_a_cue_is_recalled_and_forgotten_between_episodes(policy, tmp_path):
     bench = Workbench(Recall, policy=policy, **QUICK)
     bench.train(8000)
     assert replay(saved(bench, tmp_path), Recall()) == 1
-    assert score(bench.policy(), bench.source, 50, seed=0).return_mean == 1
+    assert score(bench.policy(), bench.source, ScoreSettings(50, seed=0)).return_mean == 1
 
 
 # Each of the transformer's two layers looks that many steps back.
@@ -90,9 +90,9 @@ def test_a_cue_is_recalled_and_forgotten_between_episodes(policy, tmp_path):
 def test_without_enough_memory_the_cue_is_a_guess(policy):
     bench = Workbench(Recall, policy=policy, **QUICK)
     bench.train(8000)
-    assert score(bench.policy(), bench.source, 400, seed=0).return_mean == pytest.approx(
-        0.5, abs=0.1
-    )
+    assert score(
+        bench.policy(), bench.source, ScoreSettings(400, seed=0)
+    ).return_mean == pytest.approx(0.5, abs=0.1)
 
 
 @pytest.mark.parametrize("memory", MEMORIES)

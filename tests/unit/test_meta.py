@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard import InputError
-from rollyard.core.scores import Score, as_json
+from rollyard.core.scores import as_json
 from rollyard.environment.meta import SameTask
 from rollyard.environment.source import EnvSource
 from rollyard.reports.groups import gather
@@ -124,9 +124,9 @@ def test_it_learns_to_adapt_and_the_score_shows_that_by_episode():
     assert [each.return_mean for each in elsewhere.adaptation[1:]] == [1, 1]
     assert len(rollyard.evaluate(result.run_dir, meta={"episodes": 5}).adaptation) == 5
     stored = {key: value for key, value in as_json(score).items() if key != "warnings"}
-    assert Score.from_json(stored).adaptation == score.adaptation
+    assert rollyard.Score.from_json(stored).adaptation == score.adaptation
     (report := Report("", [])).show_parts(score)
-    assert [row["return"] for row in report.adaptation[1:]] == ["1", "1"]
+    assert [row["return"] for row in report.task_tables[0].rows[1:]] == ["1", "1"]
     assert "Adapting to a new task" in report.as_html()
 
     policy, env = rollyard.load_policy(result.run_dir), rollyard.make_env(result.run_dir)

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from rollyard import RunError
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.building import build_network
+from rollyard.policy.exporting import export_actor
 from rollyard.policy.onnx_export import export_onnx
-from rollyard.policy.torch_network import export_actor
 from tests.known_envs import Dial
 from tests.tasks import Recall, Shelves
 from tests.unit.test_learning_tasks import QUICK

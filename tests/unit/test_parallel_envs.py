@@ -14,7 +14,7 @@ from rollyard.environment.batch.base import Reading
 from rollyard.environment.checks.copies import worthwhile_processes
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes, seed_global_generators
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests.e2e.command import ROOT, wait_for
 from tests.trials import checked
 from tests.workbench import Workbench
@@ -46,7 +46,7 @@ def test_any_number_of_processes_gives_the_same_weights_report_and_score():
         with bench(processes, num_envs=5) as work:
             weights, report = outcome(work)
             # Seven episodes on five envs leave some idle.
-            scored = score(work.policy(), work.source, 7, 0, num_envs=5)
+            scored = score(work.policy(), work.source, ScoreSettings(7, 0, num_envs=5))
         results.append((weights, report.tallies, scored))
     assert results[0] == results[1]
     assert report.masked

@@ -17,8 +17,9 @@ from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
 from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.source import EnvSource
+from rollyard.reports.statistics import mean_interval
 from rollyard.tasks.single_agent.episodes import acting, play
-from rollyard.tasks.single_agent.score import mean_interval, score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests.known_envs import Counter, Dial, Endless
 from tests.trials import trial_of
 from tests.workbench import Workbench
@@ -143,7 +144,9 @@ def test_the_random_policy_is_uniform_over_the_space(folder):
 
 
 def test_an_endless_episode_is_cut_and_counted():
-    result = score(Workbench(Endless).policy(), EnvSource(Endless), 3, seed=0, max_steps=50)
+    result = score(
+        Workbench(Endless).policy(), EnvSource(Endless), ScoreSettings(3, seed=0, max_steps=50)
+    )
     assert (result.return_mean, result.episodes_cut) == (50, 3)
 
 
@@ -187,7 +190,9 @@ def test_a_score_repeats_for_an_env_that_uses_the_global_generator():
             return observation, random.random(), *rest
 
     policy, before = Workbench(Counter).policy(), random.getstate()
-    first, again, other = (score(policy, EnvSource(Careless), 5, seed) for seed in (0, 0, 1))
+    first, again, other = (
+        score(policy, EnvSource(Careless), ScoreSettings(5, seed)) for seed in (0, 0, 1)
+    )
     assert first == again != other
     assert random.getstate() == before
 

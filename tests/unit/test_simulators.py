@@ -15,8 +15,8 @@ from rollyard.config.places import starting_from
 from rollyard.core.records import Plan
 from rollyard.environment.checks.copies import find_copies
 from rollyard.environment.source import EnvSource
-from rollyard.tasks.single_agent.fit import memory_limit
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.preflight import memory_limit
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests import simulators
 from tests.trials import checked
 from tests.unit.test_learning_tasks import QUICK
@@ -131,7 +131,7 @@ def test_each_configuration_is_reset_and_the_bad_one_is_named(settings, key):
 def learned(source):
     bench = Workbench(source, **QUICK | {"num_envs": 4})
     bench.train(4000)
-    return score(bench.policy(), bench.source, 10, 0).return_mean
+    return score(bench.policy(), bench.source, ScoreSettings(10, 0)).return_mean
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_longer_limit_than_the_envs_own_is_only_a_notice_for_a_run_that_has_tr
 
 def test_what_cannot_fit_into_memory_is_refused_with_its_size(monkeypatch):
     assert memory_limit() > 2**28
-    monkeypatch.setattr("rollyard.tasks.single_agent.fit.memory_limit", lambda: 5 * 2**30)
+    monkeypatch.setattr("rollyard.tasks.preflight.memory_limit", lambda: 5 * 2**30)
     with pytest.raises(InputError, match=r"policy\.hidden: .* at least 30\.0 GiB .* 5\.0 GiB"):
         tried("CartPole-v1", policy={"hidden": [8192] * 16})
     with pytest.raises(InputError, match=r"params\.buffer_size: .* at least 189\.9 GiB"):

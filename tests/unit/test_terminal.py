@@ -4,7 +4,7 @@ import pytest
 
 from rollyard import Score
 from rollyard.api.progress import RunProgress
-from rollyard.cli.summary import of_score
+from rollyard.cli.summary import score_text
 from rollyard.config.loading import resolve
 from rollyard.reports.wording import number
 
@@ -50,7 +50,7 @@ def test_a_return_of_any_scale_is_readable(value, text):
 
 def test_the_summary_says_when_a_score_means_little():
     def summary(*fields):
-        return of_score(Score(*fields), Score(*fields).warnings)
+        return score_text(Score(*fields), Score(*fields).warnings)
 
     assert "Warning" not in summary(10, 5, (4, 6), 3, 1, 0, 4, (0.5, 1.5))
     text = summary(10, 5, (2, 8), 3, 1, 4, 4, (-1, 3))

@@ -10,7 +10,7 @@ from rollyard.config.loading import resolve
 from rollyard.environment.batch.base import Reading
 from rollyard.environment.checks.survey import survey
 from rollyard.environment.source import EnvSource
-from rollyard.tasks.single_agent.score import score
+from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests.known_envs import Counter, Endless, Faulty
 from tests.tasks import Recall, Shelves
 from tests.trials import checked
@@ -56,7 +56,9 @@ def test_masks_and_info_are_read_in_every_mode(mode, convention):
     tallies = bench.envs.take_report().tallies
     assert tallies["paid.now/mean"] == pytest.approx((5 * rollout.rewards.sum(), rollout.env_steps))
     assert tallies["paid.now/at_end"][1] == rollout.terminated.sum()
-    result = score(bench.policy(), bench.source, 20, 0, baseline="tests.tasks:highest_open")
+    result = score(
+        bench.policy(), bench.source, ScoreSettings(20, 0, baseline="tests.tasks:highest_open")
+    )
     assert (result.baseline_return_mean, result.episode_length_mean) == pytest.approx((1, 5))
 
 
@@ -77,7 +79,9 @@ def test_memory_starts_afresh_in_every_mode(mode):
 def test_a_native_vector_env_is_learned_and_its_score_repeats(env):
     bench = Workbench(env, limit=200, rollout_steps=64, minibatch_size=128, epochs=4)
     bench.train(40_000)
-    first, again, other = (score(bench.policy(), bench.source, 20, seed) for seed in (0, 0, 1))
+    first, again, other = (
+        score(bench.policy(), bench.source, ScoreSettings(20, seed)) for seed in (0, 0, 1)
+    )
     assert bench.envs.kind == "vector"
     assert 190 <= first.return_mean <= 200
     assert first == again != other

@@ -24,6 +24,7 @@ from rollyard.storage.bucket import address_under
 from rollyard.storage.finding import fetched_records
 from rollyard.storage.run_folder import RunFolder
 from rollyard.storage.trials import settings_text
+from rollyard.tasks.multi_agent.score_part import TeamPart
 
 _MOST_RATED, _LEAST_ROUNDS = 40, 10
 # The runs by name, and their results as `MultiAgentTask.tournament` gives them.
@@ -60,7 +61,7 @@ class Rating:
 
 @dataclass(frozen=True)
 class CompareResult:
-    """It has `ratings` where the runs can play one game against each other."""
+    """There are `ratings` where the runs can play one game against each other."""
 
     groups: list[RunGroup]
     verdicts: list[str]
@@ -121,7 +122,7 @@ def _tournament(
         if group.scores[seed] is not None and group.has_game_of(groups[0])
     }
     first = next(iter(runs.values()), None)
-    if first is None or len(runs) < 2 or getattr(first.score(), "wins", None) is None:
+    if first is None or len(runs) < 2 or not _has_rivals(first.score()):
         return None
     if len(runs) > _MOST_RATED:
         warnings.append(f"Nobody is rated, since a tournament takes at most {_MOST_RATED} runs.")
@@ -141,6 +142,10 @@ def _tournament(
         warnings.append(f"Nobody is rated, since these runs cannot play each other. {error}")
         return None
     return (runs, results) if results.any() else None
+
+
+def _has_rivals(score: Score | None) -> bool:
+    return score is not None and isinstance(score.part, TeamPart) and score.part.wins is not None
 
 
 def _compared(
@@ -163,7 +168,7 @@ def _compared(
             "\n".join([*warnings, "Give at least one run that has trained to its end."])
         )
     differing, first = differences(groups), groups[0]
-    found, verdicts = [], []
+    compared, verdicts = [], []
     for index, group in enumerate(groups):
         settings = {key: values[index] for key, values in differing.items()}
         name, comparison = _letter(index), None
@@ -174,7 +179,7 @@ def _compared(
             what = "envs" if group.settings["model"] is None else "held-out data, rewards or scores"
             verdicts.append(f"No verdict on {name} against A: their {what} differ.")
         folders = [location(run.path) for run in group.runs.values()]
-        found.append(RunGroup(name, settings, folders, estimate(group.scores), comparison))
+        compared.append(RunGroup(name, settings, folders, estimate(group.scores), comparison))
     for _, text in wording.objective_lines(first.objective):
         warnings.append(f"These runs have an objective: {text}.")
     if len(groups) == 1:
@@ -192,7 +197,7 @@ def _compared(
             interval = float(low), float(high)
             ratings.append(Rating(name, location(runs[name].path), float(rating), interval, others))
     file = None if report is None else Path(report).resolve()
-    result = CompareResult(found, verdicts, warnings, file, ratings)
+    result = CompareResult(compared, verdicts, warnings, file, ratings)
     if file is not None:
         _write_report(result, groups, tournament, file)
     return result

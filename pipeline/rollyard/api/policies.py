@@ -25,7 +25,6 @@ from rollyard.config.secrets import HIDDEN, known_secrets, scrub
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Task
 from rollyard.core.policy import Policy
-from rollyard.core.scores import Score
 from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
@@ -36,11 +35,12 @@ from rollyard.policy.team import Team
 from rollyard.storage import migrations
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
-from rollyard.tasks.env_task import EnvTask
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from rollyard.api.scores import Score
+    from rollyard.tasks.env_task import EnvTask
     from rollyard.tasks.recording import Recording
 
 Location = str | os.PathLike[str]
@@ -93,7 +93,7 @@ def evaluate(
     opponent: Env = None,
     trust_remote_code: bool = False,
     **settings: Any,
-) -> Score:
+) -> "Score":
     """Score a policy on the plain env, beside a random policy on the same seeds.
 
     Args:
@@ -107,15 +107,17 @@ def evaluate(
         trust_remote_code: whether code may run that no run of yours has stored.
         settings: changes to what is scored, such as `env_config={"wind": 3}`.
     """
+    from rollyard.api.scores import public_score  # a policy loads without SciPy
+
     file = None if video is None else Path(video).absolute()
     given = {"evaluation.episodes": episodes, "seed": seed, "evaluation.opponent": opponent}
     given = _if_given(given) | settings
     with opened(run, env, settings_layer(given), trust_remote_code) as (player, task):
         if isinstance(player, Policy):
-            return task.score_stored(player.with_sampling(sample), file)
+            return public_score(task.score_stored(player.with_sampling(sample), file))
         if video is not None or sample is not None:
             raise InputError("video and sample are for a policy. Leave them out for a rule.")
-        return _in_an_env(task).score_rule(player)
+        return public_score(_in_an_env(task).score_rule(player))
 
 
 def trajectories(
@@ -277,7 +279,9 @@ def _with_agents_of(stored: StoredPolicy, experiment: Experiment) -> Experiment:
     return changed(experiment, {"agents": agents}, "--env")
 
 
-def _in_an_env(task: Task) -> EnvTask:
+def _in_an_env(task: Task) -> "EnvTask[Any]":
+    from rollyard.tasks.env_task import EnvTask  # a policy loads without what scoring needs
+
     if not isinstance(task, EnvTask):
         raise InputError(f"This run of {task.experiment.algorithm} has no env to play in.")
     return task

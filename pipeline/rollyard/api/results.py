@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from rollyard.core.scores import Score, ScoreOverSeeds
+from rollyard.api.scores import Score, public_score
 from rollyard.reports.comparison import Comparison, Estimate
 from rollyard.reports.trial_table import trial_rows
 from rollyard.storage import journal, trials
@@ -116,7 +116,8 @@ def result_of(run: RunFolder) -> TrainResult | SeedsResult | TuneResult:
 
 def train_result(run: RunFolder) -> TrainResult:
     result = _recorded(run)
-    result["score"] = run.score()
+    score = run.score()
+    result["score"] = score and public_score(score)
     if run.report_file.is_file():
         result["report"] = run.located(run.report_file)
     return TrainResult(**result, **_stored(run))
@@ -126,13 +127,9 @@ def seeds_result(run: RunFolder) -> SeedsResult:
     result = _recorded(run)
     return SeedsResult(
         **_stored(run),
-        warnings=result["warnings"],
+        **_over_seeds(run, result),
         estimate=TypeAdapter(Estimate).validate_python(result["estimate"]),
         runs=[run.located(run.trial(name).path) for name in result["runs"]],
-        report=run.located(run.report_file),
-        over_baseline=_comparison(result.get("over_baseline")),
-        scenarios=_scenarios(result),
-        agent_return_means=result.get("agent_return_means"),
     )
 
 
@@ -140,23 +137,26 @@ def tune_result(run: RunFolder) -> TuneResult:
     result, searched = _recorded(run), trials.ranked(run.trial_records())
     return TuneResult(
         **_stored(run),
-        warnings=result["warnings"],
+        **_over_seeds(run, result),
         verdict=result["verdict"],
         confirmation=_comparison(result["confirmation"]),
         best_experiment=run.located(run.best_file) if result["runs"] else None,
         best_settings=result["settings"],
         best_schedule={int(step): settings for step, settings in result["schedule"].items()},
         trials_failed=sum(record.status == trials.FAILED for record in searched),
-        report=run.located(run.report_file),
-        over_baseline=_comparison(result.get("over_baseline")),
         model_uri=run.manifest().get("model_uri"),
-        scenarios=_scenarios(result),
-        agent_return_means=result.get("agent_return_means"),
     )
 
 
-def _scenarios(result: dict[str, Any]) -> dict[str, Score]:
-    return {k: ScoreOverSeeds.from_json(each) for k, each in result.get("scenarios", {}).items()}
+def _over_seeds(run: RunFolder, result: dict[str, Any]) -> dict[str, Any]:
+    """What a run on several seeds and a sweep both report."""
+    return {
+        "warnings": result["warnings"],
+        "report": run.located(run.report_file),
+        "over_baseline": _comparison(result.get("over_baseline")),
+        "scenarios": {k: Score.from_json(each) for k, each in result.get("scenarios", {}).items()},
+        "agent_return_means": result.get("agent_return_means"),
+    }
 
 
 def _comparison(fields: dict[str, Any] | None) -> Comparison | None:

@@ -59,7 +59,7 @@ def init(folder: Annotated[Path, typer.Argument()] = Path()) -> None:
     from rollyard.api import managing
     from rollyard.cli import summary
 
-    print(summary.of_init(managing.init(folder)))
+    print(summary.init_text(managing.init(folder)))
 
 
 @app.command()
@@ -79,9 +79,9 @@ def check(
     from rollyard.cli import check_report
 
     with stdout_to_stderr():
-        found = checking.check(resolved)
-    answer(check_report.as_text(found), check_report.as_json(found) if as_json else None)
-    raise typer.Exit(0 if found.can_train else 2)
+        survey = checking.check(resolved)
+    answer(check_report.as_text(survey), check_report.as_json(survey) if as_json else None)
+    raise typer.Exit(0 if survey.can_train else 2)
 
 
 @app.command()
@@ -230,9 +230,9 @@ def _conclude(result: Any, as_json: bool) -> None:
     if result.agent_return_means is None:
         fields.pop("agent_return_means", None)
     if isinstance(result, TrainResult):
-        answer(summary.of_run(result), summary.run_as_json(result) if as_json else None)
+        answer(summary.run_text(result), summary.run_as_json(result) if as_json else None)
     elif isinstance(result, SeedsResult):
-        answer(summary.of_seeds(result), fields if as_json else None)
+        answer(summary.seeds_text(result), fields if as_json else None)
     else:
         counted = fields | {"trials": len(result.trials)} if as_json else None
-        answer(summary.of_sweep(result), counted)
+        answer(summary.sweep_text(result), counted)

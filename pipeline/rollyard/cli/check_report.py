@@ -21,27 +21,27 @@ _SEEDING = {
 _INDENT, _MOST_AGENTS = 14, 12
 
 
-def as_text(found: Survey) -> str:
-    speed, episodes = found.steps_per_second, len(found.episode_lengths)
+def as_text(survey: Survey) -> str:
+    speed, episodes = survey.steps_per_second, len(survey.episode_lengths)
     rows = [
-        ("Observations", textwrap.shorten(found.observation_space, 400)),
-        ("Actions", textwrap.shorten(found.action_space, 400)),
-        ("Masks", f"from {found.action_masks}" if found.action_masks else "none"),
+        ("Observations", textwrap.shorten(survey.observation_space, 400)),
+        ("Actions", textwrap.shorten(survey.action_space, 400)),
+        ("Masks", f"from {survey.action_masks}" if survey.action_masks else "none"),
         ("Speed", f"{number(speed)} steps/s, called from Python" if speed else "not measured"),
-        ("Episodes", f"{episodes:,} ended in {found.steps:,} steps of random actions"),
-        ("  length", _spread(found.episode_lengths)),
-        ("  return", _spread(found.episode_returns)),
-        ("Reward", _spread(found.rewards)),
-        ("Seeding", _SEEDING[found.seeding]),
+        ("Episodes", f"{episodes:,} ended in {survey.steps:,} steps of random actions"),
+        ("  length", _spread(survey.episode_lengths)),
+        ("  return", _spread(survey.episode_returns)),
+        ("Reward", _spread(survey.rewards)),
+        ("Seeding", _SEEDING[survey.seeding]),
     ]
-    if found.agents:
-        rows[:3] = _about_agents(found)
-    elif not found.observation_space:  # the task has no env
-        rows = list(found.facts)
+    if survey.agents:
+        rows[:3] = _about_agents(survey)
+    elif not survey.observation_space:  # the task has no env
+        rows = list(survey.facts)
     rows += [
-        *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in found.breaches),
-        *(("Note", text) for text in found.notices.values()),
-        ("Result", "ready to train" if found.can_train else "cannot train: fix the errors above"),
+        *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in survey.breaches),
+        *(("Note", text) for text in survey.notices.values()),
+        ("Result", "ready to train" if survey.can_train else "cannot train: fix the errors above"),
     ]
     hanging = "\n" + " " * _INDENT
     return "\n".join(
@@ -49,32 +49,35 @@ def as_text(found: Survey) -> str:
     )
 
 
-def as_json(found: Survey) -> dict[str, Any]:
+def as_json(survey: Survey) -> dict[str, Any]:
     return (
         {
-            "ok": found.can_train,
-            "observation_space": found.observation_space,
-            "action_space": found.action_space,
-            "action_masks": found.action_masks,
-            "steps": found.steps,
-            "steps_per_second": found.steps_per_second,
-            "episodes": len(found.episode_lengths),
-            "episode_length": _statistics(found.episode_lengths),
-            "episode_return": _statistics(found.episode_returns),
-            "reward": _statistics(found.rewards),
-            "seeding": found.seeding,
-            "breaches": [asdict(breach) | {"text": _told(breach)} for breach in found.breaches],
-            "notices": list(found.notices.values()),
+            "ok": survey.can_train,
+            "observation_space": survey.observation_space,
+            "action_space": survey.action_space,
+            "action_masks": survey.action_masks,
+            "steps": survey.steps,
+            "steps_per_second": survey.steps_per_second,
+            "episodes": len(survey.episode_lengths),
+            "episode_length": _statistics(survey.episode_lengths),
+            "episode_return": _statistics(survey.episode_returns),
+            "reward": _statistics(survey.rewards),
+            "seeding": survey.seeding,
+            "breaches": [asdict(breach) | {"text": _told(breach)} for breach in survey.breaches],
+            "notices": list(survey.notices.values()),
         }
-        | _agents_as_json(found)
-        | found.details
+        | _agents_as_json(survey)
+        | survey.details
     )
 
 
-def _about_agents(found: Survey) -> list[tuple[str, str]]:
-    state = f"{found.state_size:,} numbers, from state()" if found.state_size else "none"
-    rows = [("API", f"{found.api}, with {count_of(len(found.agents), 'agent')}"), ("State", state)]
-    for name, agent in list(found.agents.items())[:_MOST_AGENTS]:
+def _about_agents(survey: Survey) -> list[tuple[str, str]]:
+    state = f"{survey.state_size:,} numbers, from state()" if survey.state_size else "none"
+    rows = [
+        ("API", f"{survey.api}, with {count_of(len(survey.agents), 'agent')}"),
+        ("State", state),
+    ]
+    for name, agent in list(survey.agents.items())[:_MOST_AGENTS]:
         rows += [
             ("Agent", f"{name}, which acted {count_of(agent.decisions, 'time')}"),
             ("  sees", textwrap.shorten(agent.observation_space, 400)),
@@ -82,18 +85,18 @@ def _about_agents(found: Survey) -> list[tuple[str, str]]:
             ("  masks", f"from {agent.action_masks}" if agent.action_masks else ""),
             ("  return", _spread(agent.episode_returns)),
         ]
-    if len(found.agents) > _MOST_AGENTS:
-        rows.append(("Agents", f"{len(found.agents) - _MOST_AGENTS:,} more, which --json lists"))
+    if len(survey.agents) > _MOST_AGENTS:
+        rows.append(("Agents", f"{len(survey.agents) - _MOST_AGENTS:,} more, which --json lists"))
     return rows
 
 
-def _agents_as_json(found: Survey) -> dict[str, Any]:
-    if not found.agents:
+def _agents_as_json(survey: Survey) -> dict[str, Any]:
+    if not survey.agents:
         return {}
-    agents = {name: asdict(agent) for name, agent in found.agents.items()}
+    agents = {name: asdict(agent) for name, agent in survey.agents.items()}
     for agent in agents.values():
         agent["episode_return"] = _statistics(agent.pop("episode_returns"))
-    return {"api": found.api, "state_size": found.state_size, "agents": agents}
+    return {"api": survey.api, "state_size": survey.state_size, "agents": agents}
 
 
 def _told(breach: Breach) -> str:
@@ -111,7 +114,7 @@ def _statistics(values: Sequence[float]) -> dict[str, float] | None:
 
 
 def _spread(values: Sequence[float]) -> str:
-    if (found := _statistics(values)) is None:
+    if (summary := _statistics(values)) is None:
         return ""
-    mean, std, low, high = (number(value + 0.0).removesuffix(".0") for value in found.values())
+    mean, std, low, high = (number(value + 0.0).removesuffix(".0") for value in summary.values())
     return f"always {low}" if low == high else f"mean {mean}, deviation {std}, from {low} to {high}"

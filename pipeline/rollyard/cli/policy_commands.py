@@ -17,16 +17,19 @@ from rollyard.cli.arguments import (
     stdout_to_stderr,
 )
 
+Seed = Annotated[int | None, typer.Option(min=0, help="[default: the run's]")]
+OtherEnv = Annotated[str | None, typer.Option(help="Another env or experiment file.")]
+
 
 def evaluate(
     run: RunName,
     overrides: ScoredOverrides = None,
     episodes: Annotated[int | None, typer.Option(min=2, help="[default: the run's]")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
+    seed: Seed = None,
     video: Annotated[
         Path | None, typer.Option(help="Record one episode: .mp4, .webm, .gif.")
     ] = None,
-    env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    env: OtherEnv = None,
     sample: Sample = None,
     opponent: Annotated[
         str | None, typer.Option(help="Who plays the other sides: random, a rule or a run.")
@@ -55,7 +58,7 @@ def evaluate(
             tables.write_episodes(score, table)
         if steps is not None:
             tables.write_csv(policies.trajectories(run, episodes=score.episodes, **given), steps)
-    text = summary.of_score(score, score.warnings) + (f"\nVideo    {video}" if video else "")
+    text = summary.score_text(score, score.warnings) + (f"\nVideo    {video}" if video else "")
     answer(text, scores.as_json(score) if as_json else None)
 
 
@@ -65,8 +68,8 @@ def record(
     overrides: ScoredOverrides = None,
     episodes: Annotated[int, typer.Option(min=1, metavar="N")] = 100,
     sample: Sample = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="[default: the run's]")] = None,
-    env: Annotated[str | None, typer.Option(help="Another env or experiment file.")] = None,
+    seed: Seed = None,
+    env: OtherEnv = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -79,7 +82,7 @@ def record(
     given |= as_keywords(command_line_layer(overrides or [])) | {"trust_remote_code": trust}
     with stdout_to_stderr():
         made = policies.record(run, output=output, episodes=episodes, **given)
-    answer(summary.of_recording(made), asdict(made) if as_json else None)
+    answer(summary.recording_text(made), asdict(made) if as_json else None)
 
 
 def export(
@@ -114,7 +117,7 @@ def export(
     if onnx is None:
         with stdout_to_stderr():
             written = export_language_model(policy, adapter, model, dtype or "float32")
-        answer(summary.of_language_export(written), written if as_json else None)
+        answer(summary.language_export_text(written), written if as_json else None)
         return
     with stdout_to_stderr():
         from rollyard.policy.onnx_export import export_onnx
@@ -122,7 +125,7 @@ def export(
 
         inputs, outputs = export_onnx(one_policy_of(policy, agent), onnx)
     fields = {"file": str(onnx.resolve()), "inputs": inputs, "outputs": outputs}
-    answer(summary.of_export(onnx, inputs, outputs), fields if as_json else None)
+    answer(summary.export_text(onnx, inputs, outputs), fields if as_json else None)
 
 
 def serve(
@@ -177,4 +180,4 @@ def import_file(
 
     with stdout_to_stderr():
         made = importing.import_file(file, env, output, vec_normalize, algorithm)
-    answer(summary.of_import(made), asdict(made) if as_json else None)
+    answer(summary.import_text(made), asdict(made) if as_json else None)

@@ -26,7 +26,7 @@ def runs(
     if storage and not (is_address(storage) or Path(storage).expanduser().is_dir()):
         raise InputError(f"{storage} is not a folder. Give the one that the runs were stored in.")
     rows = list_runs(storage or default_storage())
-    print(json.dumps({"runs": rows}) if as_json else tables.of_runs(rows))
+    print(json.dumps({"runs": rows}) if as_json else tables.runs_text(rows))
 
 
 def compare(
@@ -53,7 +53,7 @@ def compare(
         result = comparing.compare(
             *folders, report=report, trust_remote_code=trust, **as_keywords(overrides)
         )
-    answer(summary.of_comparison(result), asdict(result) if as_json else None)
+    answer(summary.comparison_text(result), asdict(result) if as_json else None)
 
 
 def tag(
@@ -64,7 +64,7 @@ def tag(
     from rollyard.api import managing
     from rollyard.cli import tables
 
-    print(tables.of_tags(managing.tag(run, pairs)) or "It has no tags.")
+    print(tables.tags_text(managing.tag(run, pairs)) or "It has no tags.")
 
 
 def delete(
@@ -95,12 +95,12 @@ def dashboard(
     from rollyard.tracking.addresses import is_server
     from rollyard.tracking.dashboard import choose_port, find_store, serving
 
-    uri, found = find_store(run)
+    uri, folder = find_store(run)
     if is_server(uri):
-        print(links_to(found))
+        print(links_to(folder))
         return
     port = choose_port(port)
     print("Starting MLflow. Ctrl-C stops it.", file=sys.stderr)
     with serving(uri, port) as server:
-        print(links_to(found, port), flush=True)
+        print(links_to(folder, port), flush=True)
         raise RunError(f"MLflow's server stopped by itself, with status {server.wait()}.")

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from rich.console import Console
 from rollyard.api.progress import ranked_table
 from rollyard.config.places import default_storage
 from rollyard.config.secrets import redact, scrub
-from rollyard.core.scores import about_the_task, as_json
+from rollyard.core.scores import as_json
 from rollyard.reports import wording
 from rollyard.reports.wording import number
 from rollyard.storage import trials
@@ -55,12 +55,12 @@ def scored_on(run: RunFolder) -> list[tuple[str, str]]:
     ]
 
 
-def of_score(score: "Score", warnings: list[str], more: Iterable[tuple[str, str]] = ()) -> str:
+def score_text(score: "Score", warnings: list[str], more: Iterable[tuple[str, str]] = ()) -> str:
     scores = wording.score_lines(score) + wording.scenario_lines(score.scenarios)
     return _lines([*scores, *more, *(("Warning", text) for text in warnings)])
 
 
-def of_recording(made: "Recording") -> str:
+def recording_text(made: "Recording") -> str:
     text = (
         f"Wrote    {made.file}\n"
         f"Episodes {made.episodes:,}, of {made.steps:,} steps in all, with a mean return of "
@@ -72,7 +72,7 @@ def of_recording(made: "Recording") -> str:
     return f"{text}\n\nNext\n  rollyard train ENV algorithm=bc dataset={folder}"
 
 
-def of_init(files: list[Path]) -> str:
+def init_text(files: list[Path]) -> str:
     experiment = shlex.quote(str(files[-1]))
     return (
         f"Wrote    {' and '.join(map(str, files))}\n\nNext\n  rollyard check {experiment}\n"
@@ -80,7 +80,7 @@ def of_init(files: list[Path]) -> str:
     )
 
 
-def of_import(made: "Imported") -> str:
+def import_text(made: "Imported") -> str:
     written = made.policy_dir or made.experiment
     facts = [
         ("Wrote", written),
@@ -91,7 +91,7 @@ def of_import(made: "Imported") -> str:
     return f"{_lines(facts)}\n\nNext\n  rollyard {command} {shlex.quote(str(written))}"
 
 
-def of_language_export(written: dict[str, str]) -> str:
+def language_export_text(written: dict[str, str]) -> str:
     lines = []
     if "adapter" in written:
         lines += [f"Adapter  {written['adapter']}", f"Base     {written['base']}"]
@@ -100,7 +100,7 @@ def of_language_export(written: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:
+def export_text(file: Path, inputs: "Signature", outputs: "Signature") -> str:
     lines = [f"Wrote    {file}, which onnxruntime runs as the policy acts"]
     for heading, signature in (("Input", inputs), ("Output", outputs)):
         for name, (dtype, shape) in signature.items():
@@ -108,10 +108,10 @@ def of_export(file: Path, inputs: "Signature", outputs: "Signature") -> str:
     return "\n".join(lines)
 
 
-def of_run(result: "TrainResult") -> str:
+def run_text(result: "TrainResult") -> str:
     lines = [
         "",
-        of_score(result.score, result.warnings, wording.training_lines(result._folder.events())),
+        score_text(result.score, result.warnings, wording.training_lines(result._folder.events())),
         *(f"{label:8} {text}" for label, text in scored_on(result._folder)),
         f"Trained  {result.env_steps:,} steps at {wording.rate(result.steps_per_second)}; "
         f"the best policy was at step {result.policy_env_steps:,}",
@@ -166,14 +166,14 @@ def run_as_json(result: "TrainResult") -> dict[str, Any]:
         "report": result.report,
         "warnings": result.warnings,
         "notices": result.notices,
-    } | about_the_task(result.score)
+    } | asdict(result.score.part)
 
 
-def scenarios_as_json(scenarios: dict[str, "Score"]) -> dict[str, Any]:
+def scenarios_as_json(scenarios: Mapping[str, "Score"]) -> dict[str, Any]:
     return {name: as_json(score) for name, score in scenarios.items()}
 
 
-def of_sweep(result: "TuneResult") -> str:
+def sweep_text(result: "TuneResult") -> str:
     run = result._folder
     records = trials.ranked(run.trial_records())
     statuses = [record.status for record in records]
@@ -196,7 +196,7 @@ def of_sweep(result: "TuneResult") -> str:
     return "\n".join(["", _table(records), result.verdict, _lines(facts), next_steps(run)])
 
 
-def of_seeds(result: "SeedsResult") -> str:
+def seeds_text(result: "SeedsResult") -> str:
     run = result._folder
     facts = [
         *wording.objective_lines(run.experiment().objective),
@@ -209,7 +209,7 @@ def of_seeds(result: "SeedsResult") -> str:
     return "\n".join(["", _lines(facts), next_steps(run)])
 
 
-def of_comparison(result: "CompareResult") -> str:
+def comparison_text(result: "CompareResult") -> str:
     from rollyard.api.comparing import facts_of
 
     notes = [*(("Warning", text) for text in result.warnings), ("Report", result.report)]

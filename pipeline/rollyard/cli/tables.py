@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _HEADINGS = "run", "kind", "status", "algorithm", "seed", "steps", "return", "tags"
 
 
-def of_runs(rows: list[dict[str, Any]]) -> str:
-    """It is laid out by hand, since rich takes a second for a thousand rows."""
+def runs_text(rows: list[dict[str, Any]]) -> str:
+    """The table is laid out by hand, since rich takes a second for a thousand rows."""
     if not rows:
         return "There are no runs there."
     lines = [_HEADINGS, *map(_cells_of, rows)]
@@ -25,7 +25,7 @@ def of_runs(rows: list[dict[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def of_tags(tags: dict[str, str]) -> str:
+def tags_text(tags: dict[str, str]) -> str:
     return value_text(" ".join(f"{name}={value}" for name, value in tags.items()))
 
 
@@ -39,7 +39,7 @@ def _cells_of(row: dict[str, Any]) -> tuple[str, ...]:
         ),
         "" if steps is None else f"{steps:,}",
         "" if mean is None else number(mean),
-        of_tags(row["tags"]),
+        tags_text(row["tags"]),
     )
 
 

@@ -91,6 +91,15 @@ def from_features(encoder: ObservationEncoder, features: np.ndarray) -> np.ndarr
     return np.hstack([field.values_in(features) for field in encoder.others])
 
 
+def observed(
+    encoder: ObservationEncoder, features: np.ndarray | None, root: str
+) -> dict[str, np.ndarray]:
+    """[rows, features] as columns whose names begin with `root`."""
+    if features is None or not encoder.num_features:
+        return {}
+    return named(observation_columns(encoder, root), from_features(encoder, features))
+
+
 def _names(root: str, fields: Iterable[Field | ActionField]) -> list[str]:
     names = []
     for field in fields:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numba
@@ -88,7 +88,28 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return self._observation.astype(space.dtype).reshape(space.shape or ())
 
 
-class CompiledParallelEnv:
+class _CompiledAgents:
+    """What PettingZoo's two APIs have in common, for agents that all have the same spaces."""
+
+    metadata: dict[str, Any] = {}  # noqa: RUF012
+    _observation_space: Any
+    _action_space: Space[Any]
+
+    @property
+    def unwrapped(self) -> Self:
+        return self
+
+    def observation_space(self, agent: str) -> Any:
+        return self._observation_space
+
+    def action_space(self, agent: str) -> Space[Any]:
+        return self._action_space
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+class CompiledParallelEnv(_CompiledAgents):
     """A `CompiledEnv` for agents that have the same spaces and all act at every step.
 
         reset(state, parameters, rng, observations) -> None
@@ -97,8 +118,6 @@ class CompiledParallelEnv:
     `observations` and `actions` have a row for each agent, and `rewards` an entry, which is zero
     until `step` sets it. From Python it follows PettingZoo's Parallel API.
     """
-
-    metadata: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(
         self,
@@ -121,16 +140,6 @@ class CompiledParallelEnv:
         self._state, self._rng = np.zeros(state_size), np.random.default_rng()
         self._observations = np.zeros((len(agents), observation_space.low.size), np.float32)
         self._elapsed = 0
-
-    @property
-    def unwrapped(self) -> "CompiledParallelEnv":
-        return self
-
-    def observation_space(self, agent: str) -> spaces.Box:
-        return self._observation_space
-
-    def action_space(self, agent: str) -> Space[Any]:
-        return self._action_space
 
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
@@ -164,16 +173,13 @@ class CompiledParallelEnv:
         """What a central critic sees: all the agents' observations."""
         return self._observations.flatten()
 
-    def close(self) -> None:
-        """It holds only arrays, so there is nothing to release."""
-
     def _observe(self) -> dict[str, np.ndarray]:
         space = self._observation_space
         rows = self._observations.astype(space.dtype).reshape(-1, *space.shape)
         return dict(zip(self.possible_agents, rows, strict=True))
 
 
-class CompiledGame:
+class CompiledGame(_CompiledAgents):
     """A `CompiledEnv` for two rivals who move in turn, and in which no move involves chance.
 
         reset(state, parameters, rng, observation, mask) -> None
@@ -183,8 +189,6 @@ class CompiledGame:
     the player who moves next. The reward is the mover's, and the other player loses as much.
     From Python it follows PettingZoo's AEC API.
     """
-
-    metadata: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(
         self,
@@ -197,7 +201,7 @@ class CompiledGame:
         parameters: Sequence[float] | np.ndarray = (),
     ) -> None:
         self._board_space = observation_space
-        self._action_space: Space[Any] = spaces.Discrete(moves)
+        self._action_space = spaces.Discrete(moves)
         _require_flat(observation_space, self._action_space)
         self._observation_space = spaces.Dict(
             action_mask=spaces.Box(0, 1, (moves,), np.int8), observation=observation_space
@@ -208,16 +212,6 @@ class CompiledGame:
         self.state, self._rng = np.zeros(state_size), np.random.default_rng()
         self._observation = np.zeros(observation_space.low.size, np.float32)
         self._mask = np.zeros(moves, bool)
-
-    @property
-    def unwrapped(self) -> "CompiledGame":
-        return self
-
-    def observation_space(self, agent: str) -> spaces.Dict:
-        return self._observation_space
-
-    def action_space(self, agent: str) -> Space[Any]:
-        return self._action_space
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         if seed is not None:
@@ -256,9 +250,6 @@ class CompiledGame:
     def last(self) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         agent = self.agent_selection
         return self.observe(agent), self._since_turn[agent], self.terminations[agent], False, {}
-
-    def close(self) -> None:
-        """It holds only arrays, so there is nothing to release."""
 
 
 def _require_flat(observation_space: Space[Any], action_space: Space[Any]) -> None:

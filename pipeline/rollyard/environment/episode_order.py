@@ -119,15 +119,15 @@ def first_difference(trace: Tracer, most_steps: int) -> Difference | None:
         is_enough = sum(map(len, traces)) >= _FIRST_LOOK_STEPS or time.monotonic() > deadline
         if len(traces) > 1 and is_enough:
             break
-    found = []
+    differences = []
     # Backwards, since in the same order a cycle whose length divides their number would not show.
     for seed in reversed(range(len(traces))):
         first, again = traces[seed], trace(seed, seed, most_steps)
         if digest_of(first) != digest_of(again):
             same = (np.array_equal(*pair) for pair in zip(first, again, strict=False))
             step = next((step for step, is_same in enumerate(same) if not is_same), len(first))
-            found.append(Difference(seed, min(step + 2, most_steps)))
-    return min(found, key=lambda difference: difference.steps, default=None)
+            differences.append(Difference(seed, min(step + 2, most_steps)))
+    return min(differences, key=lambda difference: difference.steps, default=None)
 
 
 def follow(

@@ -116,7 +116,7 @@ def generators_in(roots: list[Any], home: str) -> list[Any]:
     kinds: tuple[type, ...] = np.random.Generator, np.random.RandomState, random.Random
     if torch := sys.modules.get("torch"):
         kinds += (torch.Generator,)
-    found, seen, waiting = [], set(), list(roots)
+    generators, seen, waiting = [], set(), list(roots)
     for value in waiting:
         if id(value) in seen:
             continue
@@ -125,10 +125,10 @@ def generators_in(roots: list[Any], home: str) -> list[Any]:
         if issubclass(type(value), _HOLDS_NOTHING):
             continue
         if issubclass(type(value), kinds):
-            found.append(value)
+            generators.append(value)
         elif len(waiting) < _MOST_OBJECTS:
             waiting += _held_by(value, home)
-    return found
+    return generators
 
 
 def _held_by(value: Any, home: str) -> list[Any]:

@@ -32,6 +32,7 @@ from rollyard.environment.loading.constructors import EnvConfig, Factory
 from rollyard.environment.loading.normalizing_wrappers import without_normalizers
 from rollyard.environment.loading.references import find_callable
 from rollyard.environment.loading.switches import with_switches
+from rollyard.environment.loading.watchdog import makes_the_env
 from rollyard.seeds import Episodes, global_generators_seeded
 
 FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
@@ -113,6 +114,7 @@ class EnvRecipe(abc.ABC):
     def with_settings(self, **settings: Any) -> Self:
         return replace(self, config=self.config | settings)
 
+    @makes_the_env
     def make(self, index: int = 0, size: int = 1, fast: bool = False) -> Any:
         """The env with its wrappers. Where that is a vector env, `size` is asked of it.
 
@@ -170,7 +172,7 @@ class EnvRecipe(abc.ABC):
 
     @property
     def settings_digest(self) -> str:
-        """It leaves out folders, which change when a project is moved."""
+        """The digest leaves out folders, which change when a project is moved."""
         wrappers = [settings for _, settings in map(wrapper_parts, self.wrappers)]
         text = re.sub(r"'/[^']*/", "'", repr((self.config, wrappers, self.max_episode_steps)))
         return hashlib.sha256(text.encode()).hexdigest()

@@ -187,7 +187,7 @@ class WorldModelNetwork:
         return x
 
     def _layer(self, name: str, x: np.ndarray, is_gated: bool = False) -> np.ndarray:
-        """It has either a bias, or a layer norm and then SiLU unless it feeds gates."""
+        """A layer has either a bias, or a layer norm and then SiLU unless it feeds gates."""
         weight = self.tensors[f"{name}.weight"]
         x = x @ weight.reshape(len(weight), -1).T
         if (gain := self.tensors.get(f"{name}.gain")) is not None:

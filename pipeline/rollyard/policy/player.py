@@ -9,7 +9,7 @@ from rollyard.environment.spaces.inputs import History, Inputs
 
 
 class ExportedNetwork(Protocol):
-    """Its `head` says how its outputs become decisions.
+    """A network without its critic. `head` says how its outputs become decisions.
 
     "distribution": logits and the means of normal distributions.
     "squashed": the same, and continuous decisions then pass through tanh.

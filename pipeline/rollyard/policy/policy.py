@@ -172,8 +172,8 @@ class SingleAgentPolicy(interfaces.Policy):
 
         assert isinstance(self._network, AlphaZeroNetwork)
         rules = rules_at(envs, self._encoder, self._decoder)
-        found = self._network.search(inputs, np.zeros(inputs.masks.shape), rules)
-        return self._decoder.to_values(found.actions[:, None])
+        searched = self._network.search(inputs, np.zeros(inputs.masks.shape), rules)
+        return self._decoder.to_values(searched.actions[:, None])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         for name, content in self._files().items():
@@ -209,7 +209,7 @@ class SingleAgentPolicy(interfaces.Policy):
         return self._copy(sampled)
 
     def _copy(self, sampled: bool) -> Self:
-        """It shares the weights, and has an episode's memory of its own."""
+        """The copy shares the weights, and has an episode's memory of its own."""
         parts = self.observation_space, self.action_space, self._network, self.masked
         huge_bound = self._decoder.huge_bound
         return type(self)(*parts, self.algorithm, self.env_steps, sampled, self._reward, huge_bound)

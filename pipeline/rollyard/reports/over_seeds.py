@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from rollyard.config.goals import Objective
 from rollyard.core.scores import (
-    EpisodeScore,
     Interval,
     ObjectiveScore,
     Score,
@@ -24,7 +22,7 @@ BySeed = Mapping[int, Score]
 def over_seeds(scores: BySeed, objective: Objective, start: BySeed) -> ScoreOverSeeds:
     """`start` has the scores of a sweep's starting settings on the same seeds, if they differ."""
     first = next(iter(scores.values()))
-    scenarios: dict[str, Score] = {}
+    scenarios = {}
     for name in dict.fromkeys(name for score in scores.values() for name in score.scenarios):
         scenarios[name] = over_seeds(_in(name, scores), objective, _in(name, start))
     failed = {
@@ -48,36 +46,10 @@ def over_seeds(scores: BySeed, objective: Objective, start: BySeed) -> ScoreOver
         objective=None if first.objective is None else _objective(scores, objective),
         scenarios=scenarios,
         failed_scenarios={name: why for name, why in failed.items() if name not in scenarios},
-        **_about_agents(scores),
-        adaptation=_adaptation(scores),
+        part=first.part.over_seeds([score.part for score in scores.values()]),
         scores={seed: value_of(score) for seed, score in scores.items()},
         lead_over_start_ci95=_lead(chosen, starting),
     )
-
-
-def _about_agents(scores: BySeed) -> dict[str, Any]:
-    """Each agent's IQM, and the games of all the seeds."""
-    first, each = next(iter(scores.values())), [s.agent_return_means or {} for s in scores.values()]
-    means = {
-        agent: statistics.iqm(np.array([one[agent] for one in each if agent in one]))
-        for agent in dict.fromkeys(agent for one in each for agent in one)
-    }
-    fields: dict[str, Any] = {"agent_return_means": means or None, "opponent": first.opponent}
-    if first.wins is not None:
-        for name in ("wins", "draws", "losses"):
-            fields[name] = sum(getattr(score, name) for score in scores.values())
-    return fields
-
-
-def _adaptation(scores: BySeed) -> list[EpisodeScore] | None:
-    episodes = []
-    for each in zip(*(score.adaptation or [] for score in scores.values()), strict=True):
-        returns = np.array([one.return_mean for one in each])
-        interval, baseline = _interval(returns, each[0].return_ci95), None
-        if each[0].baseline_return_mean is not None:
-            baseline = statistics.iqm(np.array([one.baseline_return_mean for one in each]))
-        episodes.append(EpisodeScore(statistics.iqm(returns), interval, baseline))
-    return episodes or None
 
 
 def _objective(scores: BySeed, objective: Objective) -> ObjectiveScore:

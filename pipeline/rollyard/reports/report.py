@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from rollyard.core.scores import Score, ScoreOverSeeds, details_of
+from rollyard.core.scores import ReportTable, Score, ScoreOverSeeds, details_of
 from rollyard.reports import figures, wording
 from rollyard.reports.comparison import Estimate
 from rollyard.reports.episode_plots import Plotted, plotted
@@ -36,7 +36,7 @@ class Report:
     changes: list[dict[str, Any]] = field(default_factory=list)
     seeds: list[dict[str, Any]] = field(default_factory=list)
     scenarios: list[dict[str, Any]] = field(default_factory=list)
-    adaptation: list[dict[str, Any]] = field(default_factory=list)  # a row for each episode
+    task_tables: list[ReportTable] = field(default_factory=list)
     episodes: dict[str, list[Plotted]] = field(default_factory=dict)  # by scenario
     matches: list[dict[str, Any]] = field(default_factory=list)  # between versions, or runs
     completions: list[dict[str, Any]] = field(default_factory=list)  # before and after
@@ -59,13 +59,8 @@ class Report:
             self.seeds.append({"seed": seed} | cells)
 
     def show_parts(self, score: Score) -> None:
-        """Show the score's scenarios, and with `meta` each episode of a task."""
-        for number, episode in enumerate(score.adaptation or [], 1):
-            row = {"episode": number, "return": wording.number(episode.return_mean)}
-            row["95% interval"] = wording.range_text(episode.return_ci95)
-            if episode.baseline_return_mean is not None:
-                row["baseline"] = wording.number(episode.baseline_return_mean)
-            self.adaptation.append(row)
+        """Show the score's scenarios, and the tables of its task."""
+        self.task_tables = score.part.tables()
         if score.scenarios:
             named = {"(not held out)": score} | score.scenarios
             self.scenarios = [{"scenario": name} | _row_of(each) for name, each in named.items()]

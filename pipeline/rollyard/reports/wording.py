@@ -1,25 +1,16 @@
 """Numbers and verdicts in words, the same in the terminal, the report and MLflow."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rollyard.config.goals import Objective, label_of
-from rollyard.core.scores import LanguageScore, Score, ScoreOverSeeds
+from rollyard.core.scores import Score, ScoreOverSeeds
 from rollyard.storage.journal import Event, series
 
 if TYPE_CHECKING:
     from rollyard.reports.comparison import Comparison, Estimate
 
-_MOST_AGENTS = 8
 SAMPLED = "sampled from the policy's distribution, and not the most likely ones"
-# The label and the meaning of each figure of a `LanguageScore`, apart from the rewards.
-_FIGURES = {
-    "kl": ("KL", "nats a completion, to the baseline"),
-    "length": ("Length", "tokens"),
-    "unfinished": ("Cut", "share that reached params.max_new_tokens"),
-    "diversity": ("Variety", "share of distinct token pairs"),
-    "repetition": ("Repeats", "share of token pairs that a completion repeats"),
-    "chosen_is_likelier": ("Likelier", "share of pairs whose chosen text is likelier per token"),
-}
 STOPS = {
     "target_return": "target_return was reached",
     "stop.patience": "the evaluations had stopped improving (stop.patience)",
@@ -57,15 +48,8 @@ def interval_text(ends: tuple[float, float] | None) -> str:
 
 def score_lines(score: Score) -> list[tuple[str, str]]:
     """Lines of a label and a text."""
-    interval = interval_text(score.return_ci95)
-    if score.language is not None:
-        return _language_model_lines(score, score.language)
-    count = f"{score.episodes} {'held-out tasks' if score.adaptation else 'episodes'}"
-    lines = [("Score", f"{number(score.return_mean)}  ({interval}, over {count})")]
-    if score.adaptation:
-        means = [number(episode.return_mean) for episode in score.adaptation]
-        shown = means if len(means) <= 10 else [*means[:7], "...", *means[-2:]]
-        lines.append(("Adapting", f"{', '.join(shown)}  (the return of each episode of a task)"))
+    aside = f"{interval_text(score.return_ci95)}, over {score.episodes} episodes"
+    lines = [("Score", f"{number(score.return_mean)}  ({aside})")]
     if score.random_return_mean is not None:
         lines.append(("Random", f"{number(score.random_return_mean)}  (on the same seeds)"))
     if score.baseline_return_mean is not None and (lead := score.lead_over_baseline_ci95):
@@ -75,30 +59,7 @@ def score_lines(score: Score) -> list[tuple[str, str]]:
         lines.append(("Goal", _beside_rivals(score)))
     if score.sampled:
         lines.append(("Actions", SAMPLED))
-    return lines + agent_lines(score)
-
-
-def _language_model_lines(score: Score, language: LanguageScore) -> list[tuple[str, str]]:
-    measure = language.measure + (", model-labelled" if language.is_model_labelled else "")
-    held_out, interval = (
-        count_of(language.prompts, "held-out prompt"),
-        interval_text(score.return_ci95),
-    )
-    lines = [("Score", f"{number(score.return_mean)}  ({measure}; {interval}, over {held_out})")]
-    if score.baseline_return_mean is not None and score.lead_over_baseline_ci95 is not None:
-        whose = f"that of {language.baseline}" if language.baseline else "the starting model's"
-        lead = f"{whose}; the lead is {range_text(score.lead_over_baseline_ci95)}"
-        lines.append(("Baseline", f"{number(score.baseline_return_mean)}  ({lead})"))
-    return lines + completion_lines(language)
-
-
-def completion_lines(language: LanguageScore) -> list[tuple[str, str]]:
-    lines = []
-    for name, value in language.policy.items():
-        label, meaning = _FIGURES.get(name, ("Reward", f"from {name.removeprefix('reward/')}"))
-        before = f"; it was {number(language.start[name])}" if name in language.start else ""
-        lines.append((label, f"{number(value)}  ({meaning}{before})"))
-    return lines
+    return score.part.reworded(score, lines) + score.part.lines()
 
 
 def training_lines(events: list[Event]) -> list[tuple[str, str]]:
@@ -107,19 +68,7 @@ def training_lines(events: list[Event]) -> list[tuple[str, str]]:
     return [("Groups", f"{sum(shares) / len(shares):.0%} had equal rewards, and taught nothing")]
 
 
-def agent_lines(score: Score) -> list[tuple[str, str]]:
-    lines = []
-    if score.wins is not None:
-        counts = f"{score.wins:,} won, {score.draws:,} drawn and {score.losses:,} lost"
-        lines.append(("Games", f"{counts}  (against {score.opponent})"))
-    if means := list((score.agent_return_means or {}).items()):
-        text = ", ".join(f"{agent} {number(mean)}" for agent, mean in means[:_MOST_AGENTS])
-        rest = len(means) - _MOST_AGENTS
-        lines.append(("Agents", f"{text} and {rest:,} more" if rest > 0 else text))
-    return lines
-
-
-def scenario_lines(scenarios: dict[str, Score]) -> list[tuple[str, str]]:
+def scenario_lines(scenarios: Mapping[str, Score]) -> list[tuple[str, str]]:
     return [("Scenario", f"{name}: {_beside_rivals(each)}") for name, each in scenarios.items()]
 
 

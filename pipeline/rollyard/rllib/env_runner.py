@@ -20,12 +20,12 @@ from rollyard.core.errors import InputError, RollyardError
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.loading.constructors import EnvConfig
 from rollyard.environment.source import EnvSource
-from rollyard.policy.torch_network import export_actor
+from rollyard.policy.exporting import export_actor
 from rollyard.sampling.collector import Collector
 from rollyard.sampling.sampler import EnvSampler, share_of
 from rollyard.seeds import Episodes, episode_seeds, seed_global_generators
+from rollyard.tasks.scoring_envs import MAX_PARALLEL_ENVS
 from rollyard.tasks.single_agent.episodes import acting, play
-from rollyard.tasks.single_agent.scoring_envs import MAX_PARALLEL_ENVS
 from rollyard.training import env_runners
 from rollyard.training.pool import use_threads
 

@@ -10,6 +10,8 @@ from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.core.scores import (
     Score,
+    ScorePart,
+    as_stored,
     baseline_value_of,
     scenario_metrics,
     scenario_warnings,
@@ -142,16 +144,14 @@ def _finish_report(
 
     `start` names the runs of the starting settings. Returns this part of the sweep's result.
     """
-    scores, scenarios, return_mean, by_agent = _scores(sweep, names), {}, None, None
+    scores, scenarios, return_mean, part = _scores(sweep, names), {}, None, ScorePart()
     report.facts = wording.objective_lines(experiment.objective) + report.facts
     over_baseline = _over_the_baseline(scores)
     if scores:
         together = over_seeds(scores, experiment.objective, _scores(sweep, start))
         if over_baseline is not None:
             _show_baseline(sweep, experiment, report, over_baseline, together)
-        scenarios, return_mean = together.scenarios, together.return_mean
-        by_agent = together.agent_return_means
-        report.facts += wording.agent_lines(together)
+        scenarios, return_mean, part = together.scenarios, together.return_mean, together.part
         warnings = scenario_warnings(together, "Over its seeds, this setup")
         report.warnings += [text for text in warnings if text not in report.warnings]
         report.show_parts(together)
@@ -161,18 +161,17 @@ def _finish_report(
         )
         exported = scores[next(each.seed for each in ranked if each.name in names)]
         report.show_episodes(exported)
-        if exported.language is not None:
-            report.facts += wording.completion_lines(exported.language)
+        report.facts += part.lines() or exported.part.lines()
     report.notices = journal.notices_in(sweep.events())
     export_in_full(sweep, experiment)
     write_whole(sweep.report_file, report.as_html().encode())
     return {
         "return_mean": return_mean,
-        "agent_return_means": by_agent,
+        **asdict(part),
         "verdict": report.verdicts[0],
         "warnings": report.warnings,
         "over_baseline": over_baseline and asdict(over_baseline),
-        "scenarios": {name: asdict(each) for name, each in scenarios.items()},
+        "scenarios": {name: as_stored(each) for name, each in scenarios.items()},
     }
 
 

@@ -35,6 +35,7 @@ from rollyard.storage.checkpoints import Checkpoints
 from rollyard.storage.files import is_full_disk, write_whole
 from rollyard.storage.journal import Event, JournalReader
 from rollyard.storage.origin import origin
+from rollyard.storage.scores import read_score
 from rollyard.storage.trials import TrialRecord
 
 FORMAT_VERSION = 2
@@ -267,8 +268,8 @@ class RunFolder:
             return None
         stored = json.loads(self.episodes_file.read_bytes()) if self.episodes_file.is_file() else {}
         for name, each in fields.get("scenarios", {}).items():
-            each["_details"] = stored.get("scenarios", {}).get(name)
-        return Score.from_json(fields | {"_details": stored.get("score")})
+            each["details"] = stored.get("scenarios", {}).get(name)
+        return read_score(fields | {"details": stored.get("score")})
 
     def store_episodes(self, score: Score) -> None:
         scenarios = {name: details_of(each) for name, each in score.scenarios.items()}

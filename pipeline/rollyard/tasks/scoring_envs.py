@@ -1,6 +1,5 @@
 """The envs that a score is played on, where every player meets the same distinct episodes."""
 
-import abc
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -25,9 +24,11 @@ from rollyard.environment.generators import (
 )
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
+from rollyard.tasks.measures import Played
 
 # An env without a time limit counts as endless once an episode has taken this many steps.
-LONGEST_EPISODE = 250_000
+_LONGEST_EPISODE = 250_000
+MAX_PARALLEL_ENVS, MAX_COMPILED_ENVS = 16, 256
 _WITNESS_STEPS, _BLOCKS = 200, 5
 
 _REMARKS = {
@@ -46,12 +47,14 @@ Batch = TypeVar("Batch", bound=Any)
 Result = TypeVar("Result")
 
 
-class ScoringEnvs(abc.ABC, Generic[Batch]):
-    """It finds out what decides the env's episodes when they are first asked for.
+class ScoringEnvs(Generic[Batch]):
+    """Copies of an env. What decides their episodes is found out when those are first needed.
 
     `open_batch` gives about that many copies, which must not reset themselves. `is_trusted` says
     that the seed is known to decide. `max_steps` is the user's bound on an episode.
     """
+
+    _trace: Callable[..., Trace]  # plays one copy of a batch at random
 
     def __init__(
         self,
@@ -70,10 +73,6 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
         self._witness: int | None = None  # the digest of an episode, which must stay the same
         self._needs_new_copies = False  # for each player
         self._has_fixed_seed = False
-
-    @abc.abstractmethod
-    def _trace(self, envs: Batch, seed: int, action_seed: int, steps: int, row: int = 0) -> Trace:
-        """The `Tracer` of one copy."""
 
     @property
     def envs(self) -> Batch:
@@ -106,6 +105,9 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
             return mean_interval(samples)
         return mean_interval(samples, places % self._size)
 
+    def objective_interval(self, samples: np.ndarray) -> Interval:
+        return self.interval(samples)
+
     def remarks(self, count: int) -> list[str]:
         """What the reader of a score over `count` episodes has to know."""
         text = _FIXED_SEED if self._has_fixed_seed else _REMARKS.get(self.order.decided_by)
@@ -131,12 +133,12 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
         seeds: Sequence[int],
         play: Callable[[Batch, int], Result],
         cut_in: Callable[[Result], np.ndarray],
-        length_of: Callable[[Batch, int], int | None],
+        play_one: Callable[[Batch, int, int], Played],
     ) -> Result:
         """`play(envs, step bound)` plays the seeds, and is repeated if it proves unfair.
 
-        `cut_in` says which episodes met the bound. `length_of` plays one seed with the same player
-        for up to `LONGEST_EPISODE` steps, and gives None if that episode does not end.
+        `cut_in` says which episodes met the bound. `play_one(envs, seed, step bound)` has the same
+        player play one episode.
         """
         while True:
             with self.for_a_player() as envs:
@@ -148,11 +150,11 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
             if not (self._may_be_longer and envs.time_limit is None and cut_in(result).any()):
                 return result
             with self.for_a_player() as envs:
-                length = length_of(envs, seeds[int(cut_in(result).argmax())])
-            if length is None or length <= self.step_bound:
+                longer = play_one(envs, seeds[int(cut_in(result).argmax())], _LONGEST_EPISODE)
+            if longer.cut[0] or (length := int(longer.lengths[0])) <= self.step_bound:
                 self._may_be_longer = False
                 return result
-            self._max_steps = min(4 * length, LONGEST_EPISODE)
+            self._max_steps = min(4 * length, _LONGEST_EPISODE)
 
     def close(self) -> None:
         """The next player gets new copies. What has been found out is kept."""
@@ -211,7 +213,7 @@ class ScoringEnvs(abc.ABC, Generic[Batch]):
         return EpisodeOrder()
 
     def _order_of_vector_env(self, steps: int) -> EpisodeOrder:
-        """It insists on its size and resets its copies itself, so none can be led to a place."""
+        """A vector env fixes its size and resets its own copies, so none can be led to a place."""
         self._size, self._needs_new_copies, digests = self.envs.size, True, []
         for row in (0, 0, 1):
             digests.append([digest_of(self._trace(self.envs, n, n, steps, row)) for n in range(8)])

@@ -71,14 +71,14 @@ class UsedFiles:
             self._name(file): digest_of(file) for file in sorted(data - self._written - code)
         }
         sources = {self._name(file): kept_code.source_of(file) for file in sorted(code)}
-        found = Provenance(
+        provenance = Provenance(
             code={name: hashlib.sha256(text).hexdigest() for name, text in sources.items()},
             data={name: digest for name, digest in digests.items() if digest},
             env_files=sorted({*digests, *sources} & set(map(self._name, self._of_env))),
             versions=self._packages,
         )
         self._is_watching = False  # an audit hook cannot be removed
-        return found, sources
+        return provenance, sources
 
     def _note_opening(self, event: str, arguments: tuple[Any, ...]) -> None:
         if (

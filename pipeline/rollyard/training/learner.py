@@ -13,7 +13,7 @@ from rollyard.core.policy import Policy
 from rollyard.core.variables import SPARE_CORE_VARIABLE
 from rollyard.nn.devices import facts_of
 from rollyard.nn.network import Network, Snapshot
-from rollyard.policy.torch_network import export_actor
+from rollyard.policy.exporting import export_actor
 from rollyard.sampling.collector import Actor
 from rollyard.sampling.sampler import Experience
 

@@ -3,7 +3,6 @@
 import errno
 import traceback
 from collections.abc import Collection
-from dataclasses import asdict
 from typing import Any
 
 from rollyard.config.places import cluster_address
@@ -11,7 +10,7 @@ from rollyard.config.schema import Experiment
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import RollyardError, StoreError
 from rollyard.core.records import Summary, TrialReport
-from rollyard.core.scores import is_poor
+from rollyard.core.scores import as_stored, is_poor
 from rollyard.policy.loading import is_compact, own_files, read_policy
 from rollyard.policy.stored_code import remember_code_of
 from rollyard.storage import journal, trials
@@ -97,7 +96,7 @@ class Recorder:
             "env_steps": summary.env_steps,
             "steps_per_second": summary.steps_per_second,
             "policy_env_steps": summary.policy_env_steps,
-            "score": {"return_mean": summary.return_mean} if score is None else asdict(score),
+            "score": {"return_mean": summary.return_mean} if score is None else as_stored(score),
             "stopped_by": summary.stopped_by,
             "warnings": self.warnings,
         }

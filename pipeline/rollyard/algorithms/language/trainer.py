@@ -20,8 +20,8 @@ from rollyard.core.records import Progress
 from rollyard.policy.language import LanguagePolicy
 from rollyard.policy.language_origin import Origin, Seen
 from rollyard.tasks.language.cases import Case
-from rollyard.tasks.language.completions import Sampler
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.completions import CompletionSampler
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.models import starting_model, tools_of, tuning_of
 from rollyard.tasks.language.spec import REWARD, spec_of
 from rollyard.tasks.language.split import Split, keys_to_remember
@@ -40,7 +40,7 @@ class LanguageTrainer(Trainer):
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.params: Any = experiment.params
-        self._use(Dataset(experiment), rows_taken=0)
+        self._use(LanguageDataset(experiment), rows_taken=0)
         self.steps, self.notices = 0, dict[str, str]()
         self.samples: list[dict[str, Any]] = []  # of the latest batch
         self._seen, self._new_keys = self.dataset.seen_at_start, set[int]()
@@ -137,7 +137,7 @@ class LanguageTrainer(Trainer):
         self._origin.require_start(state["fingerprint"], str(self.experiment.model))
         # The data may have changed since. What was held out then stays held out.
         split, tokenizer = Split.from_json(state["split"]), self.dataset.tokenizer
-        dataset = Dataset(self.experiment, split, Seen.load(folder), tokenizer)
+        dataset = LanguageDataset(self.experiment, split, Seen.load(folder), tokenizer)
         self._use(dataset, state["cases_taken"])
         self._origin = replace(self._origin, split=asdict(dataset.split))
         self.steps, self._seen, self._new_keys = state["steps"], dataset.seen_at_start, set()
@@ -147,8 +147,8 @@ class LanguageTrainer(Trainer):
     def close(self) -> None:
         self.learners.close()
 
-    def _use(self, dataset: Dataset, rows_taken: int) -> None:
-        self.dataset, self.sampler = dataset, Sampler(self.experiment, dataset)
+    def _use(self, dataset: LanguageDataset, rows_taken: int) -> None:
+        self.dataset, self.sampler = dataset, CompletionSampler(self.experiment, dataset)
         self._rows_taken, self._cases = rows_taken, dataset.training_cases(rows_taken)
 
     def _seen_so_far(self) -> Seen:

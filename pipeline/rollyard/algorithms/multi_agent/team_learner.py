@@ -16,19 +16,19 @@ from rollyard.algorithms.multi_agent.states import side_by_side
 from rollyard.config.agents import AgentSettings
 from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
-from rollyard.core.scores import agent_metrics
 from rollyard.nn.building import build_as
 from rollyard.nn.network import Network
+from rollyard.policy.exporting import export_actor
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.starting import starting_tensors
 from rollyard.policy.team import Team
-from rollyard.policy.torch_network import export_actor
 from rollyard.sampling.collector import Actor
 from rollyard.sampling.rollout import Rollout
 from rollyard.sampling.sampler import Experience
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.multi_agent.players import policy_for
 from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.multi_agent.score_part import agent_metrics
 from rollyard.training.learner import Learner, LearnerSettings, Spaces
 
 Settings = LearnerSettings[Any]

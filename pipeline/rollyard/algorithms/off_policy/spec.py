@@ -97,7 +97,7 @@ class ReplaySpec(SamplingSpec):
         return notices + refusals_to_squash(self.name, envs.decoder)
 
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
-        from rollyard.tasks.single_agent.fit import memory_limit  # imports Gymnasium
+        from rollyard.tasks.preflight import memory_limit  # imports Gymnasium
 
         params, decoder = _params_of(experiment), envs.decoder
         # Beside these, a row has four numbers of its own and two nodes of the sum tree.

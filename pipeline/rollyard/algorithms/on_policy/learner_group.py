@@ -19,7 +19,7 @@ from rollyard.algorithms.on_policy.learner import OnPolicyLearner, Settings, met
 from rollyard.core.policy import Policy
 from rollyard.nn.devices import Learners
 from rollyard.nn.network import Network, Snapshot
-from rollyard.policy.torch_network import export_actor
+from rollyard.policy.exporting import export_actor
 from rollyard.sampling.rollout import Rollout
 from rollyard.sampling.sampler import Experience, share_of
 from rollyard.training.learner import BatchLostError, Learner, Spaces

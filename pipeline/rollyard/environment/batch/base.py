@@ -16,6 +16,7 @@ from rollyard.core.errors import (
     user_frames,
     user_traceback,
 )
+from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.masks import (
@@ -251,6 +252,7 @@ class EnvBatch(abc.ABC):
         if not row.any():
             row[:] = True
 
+    @calls_the_env
     def _guarded(self, call: Any, *arguments: Any) -> None:
         try:
             call(*arguments)
@@ -273,6 +275,7 @@ def as_run_error(error: BaseException, step: int, signatures: str = "") -> RunEr
     return RunError(text)
 
 
+@calls_the_env
 def close_env(env: Any) -> None:
     """An error here is only a warning, since the work is already done."""
     try:

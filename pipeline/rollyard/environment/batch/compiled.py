@@ -12,6 +12,7 @@ from rollyard.core.errors import RunError, user_traceback
 from rollyard.environment.batch.base import EnvBatch, Reading, close_env
 from rollyard.environment.batch.python import time_limit_of
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
+from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.kernels import kernel, kernel_that_allocates, specialize
 
 
@@ -106,8 +107,9 @@ class CompiledBatch(EnvBatch):
         )
         close_env(env)
 
+    @calls_the_env
     def run_steps(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a kernel that takes many steps. The watchdog knows this by its name."""
+        """Call a kernel that takes many steps."""
         try:
             return compiled(*arguments)
         except Exception as error:
@@ -126,7 +128,7 @@ class CompiledBatch(EnvBatch):
         return True
 
     def close(self) -> None:
-        """It holds only arrays, so there is nothing to release."""
+        """There is nothing to release."""
 
     def _reset(self, seeds: Sequence[int]) -> None:
         self.rng = np.random.default_rng(list(seeds))

@@ -13,6 +13,7 @@ from rollyard.environment.batch.base import EnvBatch, Reading
 from rollyard.environment.batch.processes import BatchShare, EnvProcess, step_buffers
 from rollyard.environment.batch.python import PythonBatch, time_limit_of
 from rollyard.environment.batch.saving import STARTS_ANEW
+from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.structure import rebuild
 from rollyard.seeds import global_generators_mark
@@ -99,6 +100,7 @@ class ParallelBatch(EnvBatch):
         while self._shares:
             self._shares.pop().close()
 
+    @calls_the_env
     def _guarded(self, call: Any, *arguments: Any) -> None:
         """Each share checks its own steps."""
         call(*arguments)

@@ -25,6 +25,7 @@ from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.batch.saving import BatchSaver
 from rollyard.environment.child_process import ChildProcess
 from rollyard.environment.loading import kept_code
+from rollyard.environment.loading.watchdog import makes_the_env
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.structure import describe
 from rollyard.seeds import (
@@ -190,8 +191,9 @@ class EnvProcess:
         self._readable.register(self._connection, select.POLLIN)
         self.request("make", (pickled, envs, reading, global_generators_mark()))
 
+    @makes_the_env
     def make(self, deadline: float = math.inf) -> None:
-        """Wait until the process has made its envs. The watchdog knows this method by name."""
+        """Wait until the process has made its envs."""
         self.reply(deadline)
 
     def request(self, method: str, arguments: tuple[Any, ...] = ()) -> None:

@@ -33,7 +33,7 @@ Place = tuple[int, str]  # of an attribute: which layer of the env, from the out
 
 
 class _NotSavedError(Exception):
-    """Its text follows the word "since"."""
+    """Why the envs are not saved, in words that follow "since"."""
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -154,7 +154,7 @@ class SavedAttributes:
 
 
 class BatchSaver(SavedAttributes):
-    """It also saves the episodes in flight. `new_batch` gives a batch of one new copy."""
+    """Also saves the episodes in flight. `new_batch` gives a batch of one new copy."""
 
     def __init__(self, envs: EnvBatch, new_batch: Callable[[], EnvBatch], settings: str) -> None:
         super().__init__(envs.made_envs, settings)

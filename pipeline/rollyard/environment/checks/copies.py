@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 
 class _EnvIsAtFaultError(Exception):
-    """It fails with no other copy open, which is for training to report."""
+    """The env fails with no other copy open, which is for training to report."""
 
 
 def find_copies(source: EnvSource) -> Finding:

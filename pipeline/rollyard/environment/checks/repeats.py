@@ -18,10 +18,10 @@ from rollyard.seeds import Episodes, global_generators_seeded
 _STEPS = 200
 
 
-def note_order(found: Checked, source: EnvRecipe, order: EpisodeOrder) -> None:
-    found.notices |= _notices(source, order)
+def note_order(checked: Checked, source: EnvRecipe, order: EpisodeOrder) -> None:
+    checked.notices |= _notices(source, order)
     if order.decided_by is DecidedBy.CYCLE:
-        found.experiment = changed(found.experiment, {"resources.env_has_cycle": True}, "env")
+        checked.experiment = changed(checked.experiment, {"resources.env_has_cycle": True}, "env")
 
 
 def _notices(source: EnvRecipe, order: EpisodeOrder) -> dict[str, str]:

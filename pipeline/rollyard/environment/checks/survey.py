@@ -186,27 +186,30 @@ def survey(source: EnvSource) -> Survey:
     inspector = None if isinstance(env, VectorEnv) else Inspector(env)
     plain = PythonBatch([env], source.reading) if inspector else VectorBatch(env, source.reading)
     envs = PythonBatch([inspector], source.reading) if inspector else plain
-    found = Survey(str(envs.encoder.space), str(envs.decoder.space))
+    result = Survey(str(envs.encoder.space), str(envs.decoder.space))
     with contextlib.closing(envs):
-        _explore(envs, inspector, found)
+        _explore(envs, inspector, result)
         report = envs.take_report()
-        found.action_masks, found.notices = envs.mask_source, design_notices(envs) | report.notices
+        result.action_masks, result.notices = (
+            envs.mask_source,
+            design_notices(envs) | report.notices,
+        )
         counted = {name.rpartition("/")[0] for name in report.tallies}
         for key in source.reading.info_keys:
             if key not in counted:
-                found.notices.setdefault(f"info {key}", never_counted(key))
+                result.notices.setdefault(f"info {key}", never_counted(key))
         if inspector:  # it has said these more fully
-            found.notices = beside_breaches(found.notices)
-            found.breaches += inspector.findings.breaches.values()
-        if found.can_train:
-            _replay(plain, found)
-    if found.can_train and not found.episode_lengths and envs.time_limit is None:
-        found.notices["endless"] = (
-            f"No episode ended in {found.steps // envs.size:,} steps of random actions, and the "
+            result.notices = beside_breaches(result.notices)
+            result.breaches += inspector.findings.breaches.values()
+        if result.can_train:
+            _replay(plain, result)
+    if result.can_train and not result.episode_lengths and envs.time_limit is None:
+        result.notices["endless"] = (
+            f"No episode ended in {result.steps // envs.size:,} steps of random actions, and the "
             "env declares no time limit. If it can go on for ever, set max_episode_steps."
         )
-    found.breaches.sort(key=lambda breach: (not breach.fatal, breach.step))
-    return found
+    result.breaches.sort(key=lambda breach: (not breach.fatal, breach.step))
+    return result
 
 
 def beside_breaches(notices: dict[str, str]) -> dict[str, str]:
@@ -215,7 +218,7 @@ def beside_breaches(notices: dict[str, str]) -> dict[str, str]:
     return {subject: text for subject, text in notices.items() if not subject.startswith(listed)}
 
 
-def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None:
+def _explore(envs: EnvBatch, inspector: Inspector | None, result: Survey) -> None:
     """After a failure the env is reset, to find whatever else is wrong."""
     rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
     failures: dict[str, Breach] = {}
@@ -224,16 +227,16 @@ def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None
         returns, lengths = np.zeros(envs.size), np.zeros(envs.size, int)
         try:
             envs.reset([attempt])
-            while not found.steps or (found.steps < MOST_STEPS and time.monotonic() < deadline):
+            while not result.steps or (result.steps < MOST_STEPS and time.monotonic() < deadline):
                 values, before = envs.random_values(rng), time.perf_counter()
                 envs.step(values)
                 seconds += time.perf_counter() - before
-                found.steps += int(envs.real.sum())
-                found.rewards += envs.rewards[envs.real].tolist()
+                result.steps += int(envs.real.sum())
+                result.rewards += envs.rewards[envs.real].tolist()
                 returns, lengths = returns + envs.rewards, lengths + envs.real
                 ended = envs.terminated | envs.truncated
-                found.episode_returns += returns[ended].tolist()
-                found.episode_lengths += lengths[ended].tolist()
+                result.episode_returns += returns[ended].tolist()
+                result.episode_lengths += lengths[ended].tolist()
                 returns[ended] = lengths[ended] = 0
             break
         except RunError as error:
@@ -243,15 +246,15 @@ def _explore(envs: EnvBatch, inspector: Inspector | None, found: Survey) -> None
                 failures.setdefault(kind, breach).count += 1
         if inspector is None or time.monotonic() > deadline:  # a vector env may have lost a worker
             break
-    found.breaches += failures.values()
-    if found.steps:
-        found.steps_per_second = found.steps / (inspector.seconds if inspector else seconds)
+    result.breaches += failures.values()
+    if result.steps:
+        result.steps_per_second = result.steps / (inspector.seconds if inspector else seconds)
 
 
-def _replay(envs: EnvBatch, found: Survey) -> None:
+def _replay(envs: EnvBatch, result: Survey) -> None:
     """See whether a seed repeats what it does."""
     # A slow env gets as many steps as it takes in a fraction of a second.
-    steps = max(1, min(REPLAY_STEPS, found.steps // envs.size // 10))
+    steps = max(1, min(REPLAY_STEPS, result.steps // envs.size // 10))
 
     def trace(seed: int) -> list[bytes]:
         rng, seen = np.random.default_rng(0), []
@@ -262,9 +265,9 @@ def _replay(envs: EnvBatch, found: Survey) -> None:
         return [*seen, envs.rewards.tobytes()]
 
     try:
-        found.seeding = seeding_of(trace)
+        result.seeding = seeding_of(trace)
     except RunError as error:
-        found.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
+        result.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
 
 
 def seeding_of(trace: Callable[[int], list[bytes]]) -> str:

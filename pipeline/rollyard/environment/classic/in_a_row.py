@@ -8,7 +8,7 @@ from rollyard.environment.compiled import CompiledGame
 
 
 class InARow(CompiledGame):
-    """Its state is its observation: for each cell, whether the mover and the other player have it.
+    """The state is the observation: for each cell, whether the mover and the opponent have it.
 
     Where pieces `fall`, a move is a column. Otherwise it is a cell.
     """

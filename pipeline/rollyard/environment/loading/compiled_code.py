@@ -35,7 +35,9 @@ def jitted(function: FunctionType) -> Any:
     # Numba raises a RuntimeError for a function that has no file.
     with contextlib.suppress(_UnknownValueError, RuntimeError):
         if module is not None and vars(module) is getattr(function, "__globals__", None):
-            text = "\n".join([np.__version__, function.__module__, *_of_function(function, set())])
+            text = "\n".join(
+                [np.__version__, function.__module__, *_function_texts(function, set())]
+            )
             renamed = FunctionType(
                 function.__code__,
                 function.__globals__,
@@ -47,45 +49,45 @@ def jitted(function: FunctionType) -> Any:
     return numba.njit(function, boundscheck=True)
 
 
-def _of_function(function: Any, seen: set[Any]) -> Iterator[str]:
+def _function_texts(function: Any, seen: set[Any]) -> Iterator[str]:
     """Lines that change whenever the function's machine code could."""
     if function in seen:
         yield function.__qualname__
         return
     seen.add(function)
     names: list[str] = []
-    yield from _of_code(function.__code__, names)
+    yield from _code_texts(function.__code__, names)
     used = [function.__globals__[name] for name in names if name in function.__globals__]
     used += [cell.cell_contents for cell in function.__closure__ or ()]
     for value in (*used, function.__defaults__):
-        yield from _of_value(value, names, seen)
+        yield from _value_texts(value, names, seen)
 
 
-def _of_code(code: CodeType, names: list[str]) -> Iterator[str]:
-    """It adds the names of the globals and attributes that `code` reads to `names`."""
+def _code_texts(code: CodeType, names: list[str]) -> Iterator[str]:
+    """Also adds the names of the globals and attributes that `code` reads to `names`."""
     names += code.co_names
     yield repr((code.co_code, code.co_names, code.co_varnames, code.co_freevars))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _of_code(constant, names)
+            yield from _code_texts(constant, names)
         else:
             yield repr(constant)
 
 
-def _of_value(value: Any, names: list[str], seen: set[Any]) -> Iterator[str]:
+def _value_texts(value: Any, names: list[str], seen: set[Any]) -> Iterator[str]:
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     if is_jitted(value):
         # Code that it has already, or may load, can hold other values than its globals do now.
         if value.signatures or value.stats.cache_path is not None:
             raise _UnknownValueError
         yield repr((value.targetoptions, value.locals))
-        yield from _of_function(value.py_func, seen)
+        yield from _function_texts(value.py_func, seen)
     elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY and value.flags.forc:
         yield repr((value.dtype, value.shape, value.strides, value.tobytes().hex()))
     elif isinstance(value, tuple):
         yield repr((len(value), getattr(value, "_fields", None)))
         for item in value:
-            yield from _of_value(item, names, seen)
+            yield from _value_texts(item, names, seen)
     elif isinstance(value, _PLAIN) and not isinstance(value, enum.Enum):
         yield repr(value)
     elif str(home).partition(".")[0] in _LIBRARIES and hasattr(value, "__name__"):
@@ -94,6 +96,6 @@ def _of_value(value: Any, names: list[str], seen: set[Any]) -> Iterator[str]:
         if (value, *names) not in seen:
             seen.add((value, *names))
             for name in filter(vars(value).__contains__, names):
-                yield from _of_value(vars(value)[name], names, seen)
+                yield from _value_texts(vars(value)[name], names, seen)
     else:
         raise _UnknownValueError

@@ -14,7 +14,7 @@ _CONFIG_NAMES = ("config", "env_config", "cfg", "conf", "env_context", "context"
 
 
 class UnknownArgumentError(InputError, TypeError):
-    """It is a TypeError too, as the call itself would have raised."""
+    """An argument that the constructor lacks, for which a call would raise a TypeError."""
 
 
 class EnvConfig(dict[str, Any]):

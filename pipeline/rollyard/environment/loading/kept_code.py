@@ -20,7 +20,7 @@ def install() -> None:
     index = Path(os.environ.get(INDEX_VARIABLE, ""))
     if os.path.isfile(index):  # noqa: PTH113
         _copies.update(json.loads(index.read_bytes()))
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _KeptCodeFinder())
 
 
 def exists(file: Path) -> bool:
@@ -49,7 +49,7 @@ class _Loader(SourceFileLoader):
         return compile(source, name, "exec", dont_inherit=True)
 
 
-class _Finder:
+class _KeptCodeFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -71,11 +71,11 @@ def _normalized_in_workers(env: AsyncVectorEnv) -> set[str]:
     def any_has(name: str) -> bool:
         return any(env.call("has_wrapper_attr", name))
 
-    found = {what for what, name in _STATISTICS.items() if any_has(name)}
+    normalized = {what for what, name in _STATISTICS.items() if any_has(name)}
     is_frozen = (
-        found and all(env.call("has_wrapper_attr", _UPDATES)) and not any(env.call(_UPDATES))
+        normalized and all(env.call("has_wrapper_attr", _UPDATES)) and not any(env.call(_UPDATES))
     )
-    return set() if is_frozen else found
+    return set() if is_frozen else normalized
 
 
 def _rebuilt_without_normalizers(env: AsyncVectorEnv) -> AsyncVectorEnv:

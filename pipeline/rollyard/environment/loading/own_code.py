@@ -99,13 +99,13 @@ def _files_of(name: str) -> list[tuple[Path, str]]:
     parts = name.split(".")
     if name in sys.modules:
         return []
-    found = []
+    candidates = []
     for folder in sys.path:
         for depth in range(1, len(parts) + 1):
             stem = Path(folder, *parts[:depth]).resolve()
-            found.append((stem / "__init__.py", ".".join(parts[:depth])))
-            found.append((stem.parent / f"{stem.name}.py", ".".join(parts[: depth - 1])))
-    return found
+            candidates.append((stem / "__init__.py", ".".join(parts[:depth])))
+            candidates.append((stem.parent / f"{stem.name}.py", ".".join(parts[: depth - 1])))
+    return candidates
 
 
 def fingerprint(thing: Any) -> dict[str, str]:
@@ -113,18 +113,18 @@ def fingerprint(thing: Any) -> dict[str, str]:
 
     It is by their names, and is the same in any process where they are the same.
     """
-    found: dict[str, str] = {}
+    digests: dict[str, str] = {}
     home = getattr(thing, "__module__", None)
     seen, waiting = set(), [("", thing)]
     for name, value in waiting:
         if (digest := _digest(value)) is not None:
-            found[name] = digest
+            digests[name] = digest
         elif id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, FunctionType):
-                found[name] = _code_digest(value.__code__)
+                digests[name] = _code_digest(value.__code__)
             waiting += _parts_of(name, value, home)
-    return found
+    return digests
 
 
 def _parts_of(name: str, value: Any, home: str | None) -> list[tuple[str, Any]]:

@@ -24,7 +24,7 @@ from rollyard.environment.loading.separate_process import call_in_new_process
 
 @dataclass(frozen=True)
 class Pickled:
-    """It turns into the env's factory in whichever process unpickles it."""
+    """Bytes that turn into the env's factory in whichever process unpickles them."""
 
     content: bytes
 
@@ -34,13 +34,15 @@ class Pickled:
 
 def as_passed(env: str | Factory) -> tuple[Any, list[str]]:
     """Like `portable`, but pickled where an import would differ. Also returns notices."""
-    found = portable(env)
-    thing = found.entry_point if isinstance(found, EnvSpec) else env
-    if isinstance(found, EnvSpec):
-        _pickled(found)
+    resolved = portable(env)
+    thing = resolved.entry_point if isinstance(resolved, EnvSpec) else env
+    if isinstance(resolved, EnvSpec):
+        _pickled(resolved)
     if not callable(thing) or not (changed := _changed_since_import(thing, "env")):
-        return found, []
-    content = _pickled_by_value(found if isinstance(found, EnvSpec) else env, thing, "env", changed)
+        return resolved, []
+    content = _pickled_by_value(
+        resolved if isinstance(resolved, EnvSpec) else env, thing, "env", changed
+    )
     return Pickled(content), [f"env: {changed}. It is trained as it was passed, and stored so."]
 
 

@@ -120,7 +120,7 @@ def _load_plugins(namespace: str) -> None:
 
 
 def _provider(name: str) -> tuple[list[str], str] | None:
-    return next((found for ids, found in _PROVIDERS.items() if re.fullmatch(ids, name)), None)
+    return next((provider for ids, provider in _PROVIDERS.items() if re.fullmatch(ids, name)), None)
 
 
 def _ships_with_gymnasium(spec: EnvSpec) -> bool:

@@ -56,7 +56,7 @@ def is_sb3_env(thing: Any) -> bool:
 
 
 class Sb3Env(VectorEnv[Any, Any, Any]):
-    """It resets within an episode's last step, and gives one info for each copy."""
+    """SB3's VecEnv, which resets in an episode's last step and gives an info for each copy."""
 
     def __init__(self, inner: Any) -> None:
         self.inner, self.num_envs = inner, inner.num_envs

@@ -11,7 +11,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 HUNG_STATUS = 70
 # Unless a timeout is set, a call may take this long, or this many times the longest so far.
@@ -21,12 +22,26 @@ _FIRST_SECONDS = 1200
 # Native code can hold the GIL and block the watchdog's thread too, so faulthandler backs it up.
 _STARVED_SECONDS = 600
 _REPORTED_SHARE = 0.25
-# The functions of `rollyard.environment` beneath which the user's env runs.
-_GUARDS = ("_guarded", "close_env", "make", "run_steps")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# The code beneath which the user's env runs, and the part of it that makes an env.
+_GUARDS: set[CodeType] = set()
+_MAKERS: set[CodeType] = set()
+
+
+def calls_the_env(function: Function) -> Function:
+    """Have the watchdog time what runs beneath this function, which stays unwrapped."""
+    _GUARDS.add(function.__code__)
+    return function
+
+
+def makes_the_env(function: Function) -> Function:
+    _MAKERS.add(function.__code__)
+    return calls_the_env(function)
 
 
 def watch_this_thread(timeout: float, say: Callable[[str], None]) -> None:
-    """It ends the process if a call of the env takes `timeout` seconds. With 0 it adapts."""
+    """End the process if a call of the env takes `timeout` seconds. With 0, the limit adapts."""
     arguments = threading.get_ident(), timeout, say
     threading.Thread(target=_watch, args=arguments, daemon=True).start()
 
@@ -43,7 +58,7 @@ def _watch(thread: int, timeout: float, say: Callable[[str], None]) -> None:
             watched, seconds, longest, is_reported = position, 0, max(longest, seconds), False
             continue
         seconds += 1  # counted and not read from the clock, which goes on while a process is paused
-        is_first = guard.f_code.co_name == "make" or (not timeout and _is_first_step(guard))
+        is_first = guard.f_code in _MAKERS or (not timeout and _is_first_step(guard))
         limit = max(usual, _FIRST_SECONDS) if is_first else usual
         if seconds >= limit:
             say(
@@ -73,10 +88,9 @@ def _env_call(frame: FrameType | None) -> tuple[FrameType | None, FrameType | No
     """The guard on the stack, and the frame that stands for one call into the env beneath it."""
     foreign = None
     while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith("rollyard.environment.") and frame.f_code.co_name in _GUARDS:
+        if frame.f_code in _GUARDS:
             return frame, foreign or frame
-        if not module.startswith("rollyard."):
+        if not str(frame.f_globals.get("__name__")).startswith("rollyard."):
             foreign = frame
         frame = frame.f_back
     return None, None

@@ -9,6 +9,7 @@ import numpy as np
 
 from rollyard.core.errors import RunError
 from rollyard.environment.batch.base import Raw, as_run_error
+from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.environment.multi_agent.games import Game, Spaces
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.actions import ActionDecoder
@@ -119,6 +120,11 @@ class GameBatch(abc.ABC):
         if self.finished:
             self._start_counting(self.ended)
 
+    def decide_at_random(self, rng: np.random.Generator) -> None:
+        """Fill in a legal action for every agent."""
+        for _, _, decoder, inputs, _, values in self.groups:
+            values[:] = decoder.to_values(decoder.random_decisions(rng, inputs.masks))
+
     def so_far(self, env: int) -> Finished:
         """That env's episode, as if it ended now."""
         returns = self._returns[:, env]
@@ -165,6 +171,7 @@ class GameBatch(abc.ABC):
         self._returns[:, envs] = self._lengths[envs] = self._took_part[:, envs] = 0
         self.is_first[:, envs] = True
 
+    @calls_the_env
     def _guarded(self, call: Callable[..., None], *arguments: Any) -> None:
         try:
             call(*arguments)

@@ -124,7 +124,7 @@ class CompiledGames(GameBatch):
         return super().set_state(state)
 
     def close(self) -> None:
-        """It holds only arrays, so there is nothing to release."""
+        """There is nothing to release."""
 
     def _new_groups(self, places: list[slice]) -> list[Group]:
         everyone = slice(0, len(self.agents))

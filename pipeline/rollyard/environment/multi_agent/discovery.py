@@ -110,13 +110,8 @@ def _random_steps(envs: GameBatch, most: int) -> Iterator[None]:
     rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS
     envs.reset([0])
     for _ in range(most):
-        decide_at_random(envs, rng)
+        envs.decide_at_random(rng)
         envs.step()
         yield
         if time.monotonic() > deadline:
             return
-
-
-def decide_at_random(envs: GameBatch, rng: np.random.Generator) -> None:
-    for _, _, decoder, inputs, _, values in envs.groups:
-        values[:] = decoder.to_values(decoder.random_decisions(rng, inputs.masks))

@@ -22,7 +22,7 @@ AgentId = Hashable
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 
 
-class Turn(NamedTuple):
+class GameStep(NamedTuple):
     """What a reset or a step gave."""
 
     acting: list[AgentId]  # those who act next
@@ -65,14 +65,14 @@ class Game(abc.ABC):
     def unwrapped(self) -> Any:
         return getattr(self.env, "unwrapped", self.env)
 
-    def reset(self, seed: int) -> Turn:
+    def reset(self, seed: int) -> GameStep:
         turn = self._reset(seed)
         if turn.is_over:
             raise ObservationError("`reset` left no agent to act. It must fill `self.agents`")
         self._present, self._gone, self._elapsed = dict.fromkeys(turn.acting), set(), 0
         return turn
 
-    def step(self, actions: dict[AgentId, Any]) -> Turn:
+    def step(self, actions: dict[AgentId, Any]) -> GameStep:
         turn, present = self._step(actions), self._present
         self._elapsed += 1
         if self._gone and not self.pays_late:
@@ -129,14 +129,14 @@ class Game(abc.ABC):
                 )
         return both
 
-    def _observations_at_time_limit(self, turn: Turn) -> Mapping[AgentId, Any]:
+    def _observations_at_time_limit(self, turn: GameStep) -> Mapping[AgentId, Any]:
         return turn.observations
 
     @abc.abstractmethod
-    def _reset(self, seed: int) -> Turn: ...
+    def _reset(self, seed: int) -> GameStep: ...
 
     @abc.abstractmethod
-    def _step(self, actions: dict[AgentId, Any]) -> Turn: ...
+    def _step(self, actions: dict[AgentId, Any]) -> GameStep: ...
 
 
 class ParallelGame(Game):
@@ -154,12 +154,12 @@ class ParallelGame(Game):
         self.respawns = settings.respawn
         self._kept: list[AgentId] = []  # those who ended at the latest step, and stayed
 
-    def _reset(self, seed: int) -> Turn:
+    def _reset(self, seed: int) -> GameStep:
         observations, infos = _dicts(self.env.reset(seed=seed), "reset", _OF_RESET)
         acting, self._kept = list(getattr(self.env, "agents", ())), []
-        return Turn(acting, observations, infos, {}, {}, not acting)
+        return GameStep(acting, observations, infos, {}, {}, not acting)
 
-    def _step(self, actions: dict[AgentId, Any]) -> Turn:
+    def _step(self, actions: dict[AgentId, Any]) -> GameStep:
         observations, rewards, terminations, truncations, infos = _dicts(
             self.env.step(actions), "step", _OF_STEP
         )
@@ -190,7 +190,7 @@ class ParallelGame(Game):
         elif self._kept and not all(map(truncations.get, listed)):
             living = {*acting, *filter(observations.__contains__, self._kept)}
             acting = [each for each in listed if each in living]
-        return Turn(acting, observations, infos, rewards, ended, not acting)
+        return GameStep(acting, observations, infos, rewards, ended, not acting)
 
 
 class TurnBasedGame(Game):
@@ -202,12 +202,12 @@ class TurnBasedGame(Game):
 
     api = "PettingZoo AEC"
 
-    def _reset(self, seed: int) -> Turn:
+    def _reset(self, seed: int) -> GameStep:
         self.env.reset(seed=seed)
         self._since_last_turn: dict[AgentId, float] = {}
         return self._next_turn({})
 
-    def _step(self, actions: dict[AgentId, Any]) -> Turn:
+    def _step(self, actions: dict[AgentId, Any]) -> GameStep:
         (action,) = actions.values()
         self.env.step(action)
         rewards = {agent: reward for agent, reward in self.env.rewards.items() if reward}
@@ -215,13 +215,15 @@ class TurnBasedGame(Game):
             self._since_last_turn[agent] = self._since_last_turn.get(agent, 0.0) + reward
         return self._next_turn(rewards)
 
-    def _next_turn(self, rewards: dict[AgentId, Any]) -> Turn:
+    def _next_turn(self, rewards: dict[AgentId, Any]) -> GameStep:
         env, observations, infos = self.env, dict[AgentId, Any](), dict[AgentId, Any]()
         ended: dict[AgentId, bool] = {}
         while env.agents:
             agent = env.agent_selection
             if agent in ended:
-                return self._without_retiring(Turn([], observations, infos, rewards, ended, True))
+                return self._without_retiring(
+                    GameStep([], observations, infos, rewards, ended, True)
+                )
             observations[agent], total, terminated, truncated, infos[agent] = env.last()
             given = self._since_last_turn.pop(agent, 0.0)
             if total != given and not math.isclose(total, given, rel_tol=1e-4, abs_tol=1e-6):
@@ -233,12 +235,12 @@ class TurnBasedGame(Game):
                     "`_accumulate_rewards()`"
                 )
             if not (terminated or truncated):
-                return Turn([agent], observations, infos, rewards, ended, False)
+                return GameStep([agent], observations, infos, rewards, ended, False)
             ended[agent] = not terminated
             env.step(None)
-        return Turn([], observations, infos, rewards, ended, True)
+        return GameStep([], observations, infos, rewards, ended, True)
 
-    def _without_retiring(self, turn: Turn) -> Turn:
+    def _without_retiring(self, turn: GameStep) -> GameStep:
         """An agent that has ended is selected again. If all have ended, the episode is over."""
         env = self.env
         text = "`step(None)` does not remove an agent that has ended. Call `_was_dead_step` there"
@@ -248,7 +250,7 @@ class TurnBasedGame(Game):
         ended = {agent: not env.terminations[agent] for agent in env.agents} | turn.ended
         return turn._replace(ended=ended, observations=self._observations_at_time_limit(turn))
 
-    def _observations_at_time_limit(self, turn: Turn) -> Mapping[AgentId, Any]:
+    def _observations_at_time_limit(self, turn: GameStep) -> Mapping[AgentId, Any]:
         return {agent: self.env.observe(agent) for agent in self.env.agents} | {**turn.observations}
 
 
@@ -275,15 +277,15 @@ class RLlibGame(Game):
             agent = next((key for key in by_agent if str(key) == agent), agent)
         return env.get_observation_space(agent), env.get_action_space(agent)
 
-    def _reset(self, seed: int) -> Turn:
+    def _reset(self, seed: int) -> GameStep:
         observations, infos = _dicts(self.env.reset(seed=seed), "reset", _OF_RESET)
         if (seating := self.seating) is not None:
             seating.clear()
             seating.admit(observations)
             observations, infos = seating.by_seat(observations), seating.by_seat(infos)
-        return Turn(list(observations), observations, infos, {}, {}, False)
+        return GameStep(list(observations), observations, infos, {}, {}, False)
 
-    def _step(self, actions: dict[AgentId, Any]) -> Turn:
+    def _step(self, actions: dict[AgentId, Any]) -> GameStep:
         if (seating := self.seating) is not None:
             actions = {seating.holders[str(seat)]: action for seat, action in actions.items()}
         observations, rewards, terminations, truncations, infos = _dicts(
@@ -318,7 +320,7 @@ class RLlibGame(Game):
             for agent in observations
             if not (is_over or terminations.get(agent) or truncations.get(agent))
         ]
-        return Turn(acting, observations, infos, rewards, ended, is_over)
+        return GameStep(acting, observations, infos, rewards, ended, is_over)
 
 
 def in_order(agents: Iterable[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from rollyard.environment.batch.base import Raw, Reading, close_env
 from rollyard.environment.batch.saving import SavedAttributes
 from rollyard.environment.generators import seeded_reset
 from rollyard.environment.multi_agent.batch import Finished, GameBatch
-from rollyard.environment.multi_agent.games import AgentId, Game, Turn, TurnBasedGame
+from rollyard.environment.multi_agent.games import AgentId, Game, GameStep, TurnBasedGame
 from rollyard.environment.multi_agent.waiting import passing_action
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.masks import (
@@ -115,7 +115,7 @@ class PythonGames(GameBatch):
         return state | {"attributes": self._attributes and self._attributes.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> bool:
-        """It plays the episodes again, which holds if they then show the same."""
+        """Play the episodes again. They count as restored if they then show the same."""
         self._restore_attributes(state)
         is_restored = self._is_replayed(state)
         self._restore_attributes(state)  # again, since they have counted the replayed steps
@@ -168,7 +168,7 @@ class PythonGames(GameBatch):
         inputs = (part for group in self.groups for part in group.inputs)
         return [array.tobytes() for array in (self.acting, self.states, *inputs)]
 
-    def _start(self, env: int, seed: int, reset: Callable[[int], Turn] | None = None) -> None:
+    def _start(self, env: int, seed: int, reset: Callable[[int], GameStep] | None = None) -> None:
         self._seeds[env], self._actions[env] = seed, []
         for place in range(len(self.agents)):
             self._clear(place, env)
@@ -207,7 +207,7 @@ class PythonGames(GameBatch):
         else:
             self._show(env, turn)
 
-    def _show(self, env: int, turn: Turn) -> None:
+    def _show(self, env: int, turn: GameStep) -> None:
         self._waiting[env], self._passes[env] = turn.acting, {}
         for agent in turn.acting:
             place = self._place(agent, "a turn")
@@ -232,7 +232,7 @@ class PythonGames(GameBatch):
         masks = self._rows[place][env].masks
         return self._asks_everyone and masks.size > 0 and not np.count_nonzero(masks)
 
-    def _end_agents(self, env: int, turn: Turn) -> None:
+    def _end_agents(self, env: int, turn: GameStep) -> None:
         """One that is truncated with no last observation is valued by the one before."""
         places = {agent: self._place(agent, "an end") for agent in turn.ended}
         # `reset` may empty those very dicts.

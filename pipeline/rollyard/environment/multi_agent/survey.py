@@ -17,7 +17,6 @@ from rollyard.environment.checks.survey import (
     Survey,
     seeding_of,
 )
-from rollyard.environment.multi_agent.discovery import decide_at_random
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
 
@@ -27,54 +26,54 @@ def survey(source: GameSource) -> Survey:
         agents = {
             name: AgentSurvey(str(seen), str(done)) for name, (seen, done) in envs.spaces.items()
         }
-        found = Survey("", "", api=game.api, agents=agents)
+        result = Survey("", "", api=game.api, agents=agents)
         findings = [Findings(seat.encoder.space) for seat in envs.seats]
         try:
-            _explore(envs, found, findings)
-            steps = max(1, min(REPLAY_STEPS, found.steps // 10))
-            found.seeding = seeding_of(lambda seed: _trace(envs, seed, steps))
+            _explore(envs, result, findings)
+            steps = max(1, min(REPLAY_STEPS, result.steps // 10))
+            result.seeding = seeding_of(lambda seed: _trace(envs, seed, steps))
         except RunError as error:
-            found.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
+            result.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
         else:
-            _look_at_state(envs, found)
-    found.breaches += [
+            _look_at_state(envs, result)
+    result.breaches += [
         Breach("env", subject, 0, f"{text}.", fatal=False)
         for subject, text in game.breaches.items()
     ]
     for name, own in zip(envs.agents, findings, strict=True):
         agents[name].action_masks = envs.mask_sources.get(name)
-        found.breaches += [
+        result.breaches += [
             replace(each, field=f"{name}: {each.field}", text=f"for {name}, {each.text}")
             for each in own.breaches.values()
         ]
-    if found.can_train:
-        _add_notices(envs, found)
-    found.breaches.sort(key=lambda breach: (not breach.fatal, breach.step))
-    return found
+    if result.can_train:
+        _add_notices(envs, result)
+    result.breaches.sort(key=lambda breach: (not breach.fatal, breach.step))
+    return result
 
 
-def _explore(envs: PythonGames, found: Survey, findings: list[Findings]) -> None:
+def _explore(envs: PythonGames, result: Survey, findings: list[Findings]) -> None:
     rng, deadline, seconds = np.random.default_rng(0), time.monotonic() + SECONDS, 0.0
     envs.reset([0])
-    while not found.steps or (found.steps < MOST_STEPS and time.monotonic() < deadline):
+    while not result.steps or (result.steps < MOST_STEPS and time.monotonic() < deadline):
         for place in envs.acting[:, 0].nonzero()[0].tolist():
             own = findings[place]
-            own.step = found.steps
+            own.step = result.steps
             own.note(own.in_observation(envs.raw(place, 0).observation, is_used=True))
-            found.agents[envs.agents[place]].decisions += 1
-        decide_at_random(envs, rng)
+            result.agents[envs.agents[place]].decisions += 1
+        envs.decide_at_random(rng)
         before = time.perf_counter()
         envs.step()
         seconds += time.perf_counter() - before
-        found.steps += 1
-        found.steps_per_second = found.steps / seconds
-        found.rewards += envs.rewards[:, 0].tolist()
+        result.steps += 1
+        result.steps_per_second = result.steps / seconds
+        result.rewards += envs.rewards[:, 0].tolist()
         for _, returns, length in envs.finished:
-            found.episode_lengths.append(length)
+            result.episode_lengths.append(length)
             took_part = np.flatnonzero(~np.isnan(returns)).tolist()
-            found.episode_returns.append(float(returns[took_part].sum()) / max(len(took_part), 1))
+            result.episode_returns.append(float(returns[took_part].sum()) / max(len(took_part), 1))
             for place in took_part:
-                found.agents[envs.agents[place]].episode_returns.append(float(returns[place]))
+                result.agents[envs.agents[place]].episode_returns.append(float(returns[place]))
 
 
 def _trace(envs: PythonGames, seed: int, steps: int) -> list[bytes]:
@@ -82,27 +81,27 @@ def _trace(envs: PythonGames, seed: int, steps: int) -> list[bytes]:
     envs.reset([seed])
     for _ in range(steps):
         seen += [part.tobytes() for group in envs.groups for part in group.inputs]
-        decide_at_random(envs, rng)
+        envs.decide_at_random(rng)
         envs.step()
         seen.append(envs.rewards.tobytes())
     return seen
 
 
-def _look_at_state(envs: PythonGames, found: Survey) -> None:
+def _look_at_state(envs: PythonGames, result: Survey) -> None:
     try:
         state = envs.games[0].state()
     except Exception as error:
         text = f"state() raised {error!r:.200}. Only mappo, qmix and maddpg call it."
-        found.breaches.append(Breach("env", "state", found.steps, text, fatal=False))
+        result.breaches.append(Breach("env", "state", result.steps, text, fatal=False))
     else:
-        found.state_size = None if state is None else len(state)
+        result.state_size = None if state is None else len(state)
 
 
-def _add_notices(envs: PythonGames, found: Survey) -> None:
-    if idle := [name for name, agent in found.agents.items() if not agent.decisions]:
-        found.notices["idle"] = f"These never acted in random play: {', '.join(idle):.300}."
-    if not found.episode_lengths and envs.time_limit is None:
-        found.notices["endless"] = (
-            f"No episode ended in {found.steps:,} steps of random actions. If the env can go on "
+def _add_notices(envs: PythonGames, result: Survey) -> None:
+    if idle := [name for name, agent in result.agents.items() if not agent.decisions]:
+        result.notices["idle"] = f"These never acted in random play: {', '.join(idle):.300}."
+    if not result.episode_lengths and envs.time_limit is None:
+        result.notices["endless"] = (
+            f"No episode ended in {result.steps:,} steps of random actions. If the env can go on "
             "for ever, set max_episode_steps."
         )

@@ -37,7 +37,6 @@ def step_games_at_random(
     envs: GameBatch, rng: np.random.Generator, running: np.ndarray
 ) -> np.ndarray:
     """Returns the copies whose episodes have ended."""
-    for _, _, decoder, inputs, _, values in envs.groups:
-        values[:] = decoder.to_values(decoder.random_decisions(rng, inputs.masks))
+    envs.decide_at_random(rng)
     envs.step(running)
     return envs.ended

@@ -18,8 +18,8 @@ class States(NamedTuple):
 
     def numbers(self, features: np.ndarray) -> np.ndarray:
         """An env may overstep the bounds of an integer Box."""
-        found = np.rint(features @ self.weights + self.offset).astype(np.int64)
-        return np.minimum(np.maximum(found, 0), self.size - 1)
+        states = np.rint(features @ self.weights + self.offset).astype(np.int64)
+        return np.minimum(np.maximum(states, 0), self.size - 1)
 
 
 def count_states(encoder: ObservationEncoder) -> float:

@@ -93,8 +93,8 @@ def final_value(text: str) -> Value | None:
     around = next(span for span in spans if span.start() <= last < span.end())
     if _LATEX.search(formula := around[around.lastindex or 0]):
         return _formula(formula.rstrip(".,;"))
-    found = list(_QUANTITY.finditer(text))
-    return _quantity(found[-1]) if found else None
+    matches = list(_QUANTITY.finditer(text))
+    return _quantity(matches[-1]) if matches else None
 
 
 def value_of_answer(answer: Any) -> Value | None:
@@ -122,16 +122,16 @@ def _last_box(text: str) -> str | None:
     return None
 
 
-def _quantity(found: re.Match[str]) -> Value | None:
-    if len(found[0]) > _LONGEST_READ:
+def _quantity(match: re.Match[str]) -> Value | None:
+    if len(match[0]) > _LONGEST_READ:
         return None
-    if found["parts"]:
-        return tuple(map(int, re.findall(r"\d+", found["parts"])))
-    number, divisor = (Fraction((found[n] or "1").replace(",", "")) for n in ("number", "divisor"))
+    if match["parts"]:
+        return tuple(map(int, re.findall(r"\d+", match["parts"])))
+    number, divisor = (Fraction((match[n] or "1").replace(",", "")) for n in ("number", "divisor"))
     if not divisor:
         return None
-    value = int(found["whole"] or 0) + number / divisor
-    return -value if found["sign"] else value
+    value = int(match["whole"] or 0) + number / divisor
+    return -value if match["sign"] else value
 
 
 def _formula(latex: str) -> Value | None:
@@ -140,10 +140,10 @@ def _formula(latex: str) -> Value | None:
     if len(latex) > _LONGEST_READ:
         return None
     as_latex = [math_verify.LatexExtractionConfig()]
-    found = math_verify.parse(f"${latex}$", as_latex, "no_fallback", parsing_timeout=_timeout())
-    if found and _is_small_arithmetic(found[0]) and (value := found[0].doit()).is_Number:
+    parsed = math_verify.parse(f"${latex}$", as_latex, "no_fallback", parsing_timeout=_timeout())
+    if parsed and _is_small_arithmetic(parsed[0]) and (value := parsed[0].doit()).is_Number:
         return Fraction(str(value)) if value.is_finite else None
-    return found or None
+    return parsed or None
 
 
 def _is_small_arithmetic(expression: Any) -> bool:

@@ -16,7 +16,7 @@ from rollyard.nn.language.sampling import Completion, Request, Sampling, sample,
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.seeds import Draws, Episodes, generator
 from rollyard.tasks.language.cases import Case
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.models import device_of_trial, placement_in_trial, run_here
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewarded, Rewards
@@ -25,8 +25,8 @@ from rollyard.tasks.language.spec import ModelCall, params_of, spec_of
 _MOST_SHOWN_CHARACTERS = 2000
 
 
-class Sampler:
-    def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
+class CompletionSampler:
+    def __init__(self, experiment: Experiment, dataset: LanguageDataset) -> None:
         self._experiment, self._dataset = experiment, dataset
         self._params = params_of(experiment)
         self.notices: dict[str, str] = {}  # of any text that had to be cut
@@ -77,18 +77,18 @@ class Sampler:
         repeated = [case for case in cases for _ in range(size)]
         completions, answers = self.complete(self._start, repeated, purpose, steps)
         totals = self.rewards(answers, purpose, steps).ranked.reshape(-1, size)
-        found: list[Case | None] = []
+        pairs: list[Case | None] = []
         for first, case, total in zip(itertools.count(0, size), cases, totals):
             if np.isnan(total).all() or np.nanmax(total) == np.nanmin(total):
-                found.append(None)
+                pairs.append(None)
                 continue
             both = first + int(np.nanargmax(total)), first + int(np.nanargmin(total))
             texts = tuple(answers[at].text for at in both)
             rows = tuple(Tokens(case.prompt, completions[at].ids) for at in both)
             if spec_of(self._experiment).is_reward_model:
                 rows = tuple(self._to_score(case, text) for text in texts)
-            found.append(Case(replace(case.example, completions=texts), case.prompt, rows))
-        return found
+            pairs.append(Case(replace(case.example, completions=texts), case.prompt, rows))
+        return pairs
 
     def _to_score(self, case: Case, completion: str) -> Tokens:
         """For a reward model. Encoded again, a sampled text may have a few more tokens."""

@@ -25,7 +25,7 @@ from rollyard.tasks.language.split import PromptSplit, Split, keys_to_remember, 
 _MOST_OF_A_GROUP = 16
 
 
-class Dataset:
+class LanguageDataset:
     """Rows stay on the disk, and become tokens when they are needed.
 
     Args:

@@ -14,7 +14,7 @@ from rollyard.nn.language.packing import Tokens
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.reports.wording import count_of
 from rollyard.tasks.language.cases import Case
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.files import parts_by_setting
 from rollyard.tasks.language.rewards import Rewards
 from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of, spec_of
@@ -28,7 +28,7 @@ _MOST_NAMED = 20
 class Inspection:
     """`lengths` has the tokens of each row that are only read, and those that carry loss."""
 
-    dataset: Dataset
+    dataset: LanguageDataset
     first: Case  # that training will meet
     training_rows: int = 0  # less those that were found too long and left out
     rows_tokenized: int = 0
@@ -37,7 +37,7 @@ class Inspection:
     notices: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, experiment: Experiment, dataset: Dataset, plan: Plan) -> "Inspection":
+    def of(cls, experiment: Experiment, dataset: LanguageDataset, plan: Plan) -> "Inspection":
         """A row that cannot be tokenized raises here. Each seed has its own order and split."""
         total, batch = len(dataset.training_rows), params_of(experiment).batch_size
         epochs = budget_in_epochs(experiment) or 0
@@ -45,16 +45,16 @@ class Inspection:
         least = _AT_LEAST_IF_THOROUGH if plan.is_thorough else _AT_LEAST
         wanted = max(budget, least) if plan.kind == "train" else total
         cases = itertools.takewhile(lambda each: each[0] <= total, dataset.training_cases())
-        found = cls(dataset, next(dataset.training_cases())[1])
-        found.lengths = {"prompt": array.array("q"), "completion": array.array("q")}
+        inspection = cls(dataset, next(dataset.training_cases())[1])
+        inspection.lengths = {"prompt": array.array("q"), "completion": array.array("q")}
         for _, case in itertools.islice(cases, wanted):
-            found._note(experiment, case)
+            inspection._note(experiment, case)
         is_skipping = params_of(experiment).too_long == "skip"
-        found.training_rows = total - is_skipping * len(dataset.encoder.too_long)
+        inspection.training_rows = total - is_skipping * len(dataset.encoder.too_long)
         for case in (*dataset.selection, *dataset.report):
-            found._note(experiment, case)
-        found.rows_tokenized += is_skipping * len(dataset.encoder.too_long)
-        return found
+            inspection._note(experiment, case)
+        inspection.rows_tokenized += is_skipping * len(dataset.encoder.too_long)
+        return inspection
 
     def _note(self, experiment: Experiment, case: Case) -> None:
         self.rows_tokenized += 1
@@ -136,7 +136,7 @@ def notices_about(
     return notices
 
 
-def unused_columns(dataset: Dataset, rewards: Rewards | None) -> list[str]:
+def unused_columns(dataset: LanguageDataset, rewards: Rewards | None) -> list[str]:
     """Those that neither the examples nor a reward read."""
     read = rewards.columns_read if rewards else set()
     tables = dataset.tables.values()
@@ -144,14 +144,14 @@ def unused_columns(dataset: Dataset, rewards: Rewards | None) -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in read]
 
 
-def about_long_rows(dataset: Dataset) -> str:
+def about_long_rows(dataset: LanguageDataset) -> str:
     too_long, limit = dataset.encoder.too_long, dataset.encoder.limit
     place, length = next(iter(too_long.items()))
     rows = count_of(len(too_long), "row")
     return f"The limit of {limit:,} tokens is passed by {rows}, such as {place} ({length:,})"
 
 
-def _starts_from_format_1(dataset: Dataset) -> bool:
+def _starts_from_format_1(dataset: LanguageDataset) -> bool:
     folder = dataset.tokenizer.source.folder
     if folder is None or not (file := folder / DESCRIPTION_FILE).is_file():
         return False

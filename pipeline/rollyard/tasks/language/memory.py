@@ -7,7 +7,7 @@ from rollyard.nn.language.loading import model_class
 from rollyard.nn.language.sampling import CACHED_PER_MICRO_BATCH
 from rollyard.nn.language.tuning import TunedModel, stacks_of
 from rollyard.tasks.language import models
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.spec import params_of, spec_of
 
 # The one part that is an estimate, and no lower bound.
@@ -17,7 +17,7 @@ _KEPT_BY_A_BLOCK = 24
 
 
 def memory_needs(
-    experiment: Experiment, dataset: Dataset, longest: int, weights_of_rewards: int
+    experiment: Experiment, dataset: LanguageDataset, longest: int, weights_of_rewards: int
 ) -> tuple[dict[str, int], dict[str, int]]:
     """The bytes of one learner, by the setting that they depend on, and the numbers of weights.
 

@@ -130,10 +130,10 @@ def with_runs_as_folders(experiment: Experiment) -> Experiment:
     for reward, settings in zip(experiment.reward, rewards, strict=True):
         if reward.model_name is not None:
             settings[reward.kind] = _model_in(reward.model_name, "reward")
-    found = {"model": _model_in(experiment.model, "model"), "reward": rewards}
+    folders = {"model": _model_in(experiment.model, "model"), "reward": rewards}
     if baseline := experiment.evaluation.baseline:
-        found["evaluation.baseline"] = _model_in(baseline, "evaluation.baseline")
-    return changed(experiment, found, "the models")
+        folders["evaluation.baseline"] = _model_in(baseline, "evaluation.baseline")
+    return changed(experiment, folders, "the models")
 
 
 def _own_template(source: Source) -> str:

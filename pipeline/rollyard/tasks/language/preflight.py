@@ -2,56 +2,50 @@
 
 import itertools
 import math
-import sys
 from dataclasses import replace
 from importlib.metadata import version
 
-from rollyard.config.changes import searched
 from rollyard.config.places import cluster_address
 from rollyard.config.registry import specs_for
 from rollyard.config.schema import Experiment
-from rollyard.config.search import search_of
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.environment.loading.references import make_callback
-from rollyard.environment.recipe import users_code
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.inspection import Inspection, notices_about
 from rollyard.tasks.language.memory import ACTIVATIONS, memory_needs
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
 from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of, spec_of
-from rollyard.tasks.single_agent.fit import require_room_for
-from rollyard.tasks.used_files import UsedFiles
+from rollyard.tasks.preflight import checking, require_room_for, with_searched_algorithms
 
 _PACKAGES = "transformers", "peft", "tokenizers", "datasets", "math-verify"
 
 
 def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = True) -> Checked:
     """The experiment that it returns names each model by its folder or its commit."""
-    files = UsedFiles(experiment)
-    if is_alone_in_process:
-        files.watch()
-    with users_code(experiment):
+    with checking(experiment, is_alone_in_process) as (checked, files):
         pinned = with_models_pinned(experiment)
         inspection = inspected(pinned, plan)
         dataset, pinned = inspection.dataset, _with_budget(pinned, inspection, plan)
         rewards = try_rewards(pinned, inspection)
-        found = Checked(pinned, notices_about(pinned, inspection, rewards))
+        checked.experiment, checked.notices = pinned, notices_about(pinned, inspection, rewards)
         if pinned.steps != experiment.steps:
             epochs = dict(pinned.params)["epochs"]
-            found.notices["steps"] = f"steps: params.epochs={epochs:g} sets it to {pinned.steps:,}."
+            checked.notices["steps"] = (
+                f"steps: params.epochs={epochs:g} sets it to {pinned.steps:,}."
+            )
         if pinned.model != experiment.model:
-            found.notices["model"] = f"model: it starts from {pinned.model}."
+            checked.notices["model"] = f"model: it starts from {pinned.model}."
         if plan.idle_cores > experiment.resources.cpus == 1 and not experiment.resources.gpus:
             text = f"One core will train. resources.cpus={plan.idle_cores} would use them all."
-            found.notices["cores"] = text
+            checked.notices["cores"] = text
         files.end_of_env()
-        for name in search_of(pinned)[0].per_algorithm if plan.kind == "tune" else ():
-            inspected(searched(pinned, {"algorithm": name}, "search"), plan)
+        for each in with_searched_algorithms(pinned, plan):
+            inspected(each, plan)
         needs, _ = memory_needs(
             pinned, dataset, inspection.longest, rewards.weights if rewards else 0
         )
@@ -61,11 +55,10 @@ def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = T
             load_module(dataset.tokenizer.source, models.purpose_of(pinned), CPU, "auto")
         for reference in experiment.callbacks:
             make_callback(reference)
-        used, found.sources = files.result()
-    found.imports_ray = is_alone_in_process and "ray" in sys.modules
+        used, checked.sources = files.result()
     versions = used.versions | {name: version(name) for name in _PACKAGES}
-    found.provenance = replace(used, versions=versions)
-    return found
+    checked.provenance = replace(used, versions=versions)
+    return checked
 
 
 def with_models_pinned(experiment: Experiment) -> Experiment:
@@ -80,7 +73,7 @@ def with_models_pinned(experiment: Experiment) -> Experiment:
 
 
 def inspected(experiment: Experiment, plan: Plan) -> Inspection:
-    spec, params, dataset = spec_of(experiment), params_of(experiment), Dataset(experiment)
+    spec, params, dataset = spec_of(experiment), params_of(experiment), LanguageDataset(experiment)
     tokenizer, limit = dataset.tokenizer, dataset.encoder.limit
     model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
     if tokenizer.is_encoder_decoder and not spec.takes_encoder_decoder:

@@ -177,8 +177,8 @@ class Judge(ModelReward):
         inner = self._tokenizer.inner
         spellings = [space + each for each in (word, word.title()) for space in ("", " ")]
         firsts = {inner.encode(each, add_special_tokens=False)[0] for each in spellings}
-        if not (found := sorted(t for t in firsts if inner.decode([t]).strip().lower() == word)):
+        if not (tokens := sorted(t for t in firsts if inner.decode([t]).strip().lower() == word)):
             raise InputError(
                 f"reward: {self._reward.judge} has no token for {word!r}. Choose another judge."
             )
-        return found
+        return tokens

@@ -11,7 +11,7 @@ import numpy as np
 from rollyard.config.schema import Experiment
 from rollyard.core.conversation import as_plain_text
 from rollyard.core.errors import InputError, RunError
-from rollyard.core.scores import LanguageScore, Score
+from rollyard.core.scores import Score
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
@@ -20,14 +20,15 @@ from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import (
-    Sampler,
+    CompletionSampler,
     figures_of,
     hacking_warning,
     numbers_of,
     shown,
 )
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.rewards import Rewarded
+from rollyard.tasks.language.score_part import LanguagePart, LanguageScore
 from rollyard.tasks.language.spec import ACCURACY, REWARD, ModelCall, params_of, spec_of
 
 _SHOWN = 20
@@ -38,7 +39,7 @@ _MOSTLY_CUT = 0.5
 
 
 @dataclass
-class Outcome:
+class CaseOutcomes:
     """One model's `values` on some cases, which are NaN where no reward applies."""
 
     cases: Sequence[Case]
@@ -47,15 +48,15 @@ class Outcome:
     columns: dict[str, list[Any]] = field(default_factory=dict)
     rewarded: Rewarded | None = None
 
-    def with_rewards(self, rewarded: Rewarded) -> "Outcome":
+    def with_rewards(self, rewarded: Rewarded) -> "CaseOutcomes":
         columns = {f"reward/{name}": numbers_of(part) for name, part in rewarded.parts.items()}
         for name, column in rewarded.remarks.columns.items():
             if len(column) == len(self.cases) and name not in self.columns:
                 columns.setdefault(name, list(map(str, column)))  # type: ignore[arg-type]
         figures, columns = self.figures | rewarded.means, self.columns | columns
-        return Outcome(self.cases, rewarded.total, figures, columns, rewarded)
+        return CaseOutcomes(self.cases, rewarded.total, figures, columns, rewarded)
 
-    def beside(self, other: "Outcome") -> "Outcome":
+    def beside(self, other: "CaseOutcomes") -> "CaseOutcomes":
         """So that a cut completion counts the same for both models."""
         if self.rewarded is None or other.rewarded is None:
             return self
@@ -77,7 +78,7 @@ class Outcome:
         return np.array(list(self.by_prompt.values()))
 
 
-class Scorer:
+class LanguageScorer:
     """`policy` and `start` run the two models. For the starting model's outcome, both are it.
 
     A baseline takes the place of the starting model. `other_tokenizer` is its own, if its tokens
@@ -85,40 +86,43 @@ class Scorer:
     """
 
     def __init__(
-        self, experiment: Experiment, dataset: Dataset, other_tokenizer: Tokenizer | None = None
+        self,
+        experiment: Experiment,
+        dataset: LanguageDataset,
+        other_tokenizer: Tokenizer | None = None,
     ) -> None:
         self._other_tokenizer = other_tokenizer
         self.experiment, self._spec, self.dataset = experiment, spec_of(experiment), dataset
-        self._sampler = Sampler(experiment, dataset)
+        self._sampler = CompletionSampler(experiment, dataset)
         self.notices = self._sampler.notices
         self._cases: dict[Episodes, list[Case]] = {}
         self._references: dict[Episodes, np.ndarray] = {}
 
     def outcome(
         self, policy: ModelCall, start: ModelCall, purpose: Episodes, is_greedy: bool
-    ) -> Outcome:
+    ) -> CaseOutcomes:
         """REPORT is on the held-out prompts. Any other purpose is on those that choose."""
         cases = self._cases_for(purpose)
         if self._spec.measure == REWARD:
-            return self._of_completions(policy, start, cases, purpose, is_greedy)
+            return self._completion_outcome(policy, start, cases, purpose, is_greedy)
         rows = [row for case in cases for row in case.rows]
         lengths = np.array([len(row.targets) for row in rows])
         if self._spec.is_reward_model:
             scores = np.array(policy(LanguageModel.scores, rows))[:, 0]
-            return _of_preferences(cases, scores)
+            return _preference_outcome(cases, scores)
         if self._spec.measure != ACCURACY:
             owners = np.repeat(np.arange(len(cases)), [len(case.rows) for case in cases])
             totals = np.bincount(owners, _log_probs(policy, rows))
-            return Outcome(cases, totals / np.bincount(owners, lengths))
+            return CaseOutcomes(cases, totals / np.bincount(owners, lengths))
         if purpose not in self._references:
             self._references[purpose] = _log_probs(start, rows)
         reference = self._references[purpose]
         own = reference if policy is start else _log_probs(policy, rows)
         divisor = lengths if self._spec.averages_over_tokens else 1
-        found = _of_preferences(cases, (own - reference) / divisor)
-        likelier = _of_preferences(cases, own / lengths)
-        found.figures["chosen_is_likelier"] = float(likelier.means.mean())
-        return found
+        outcome = _preference_outcome(cases, (own - reference) / divisor)
+        likelier = _preference_outcome(cases, own / lengths)
+        outcome.figures["chosen_is_likelier"] = float(likelier.means.mean())
+        return outcome
 
     def score(self, policy: ModelCall, start: ModelCall, is_greedy: bool) -> Score:
         """Where both are one model, the score has no baseline."""
@@ -162,6 +166,15 @@ class Scorer:
                 "training and the score. Evaluate it with an evaluation.dataset of new ones."
             )
         has_baseline = policy is not start
+        language = LanguageScore(
+            self._spec.measure,
+            len(shared),
+            self.dataset.is_model_labelled,
+            figures,
+            start_figures if has_baseline else {},
+            warnings,
+            self.experiment.evaluation.baseline,
+        )
         return Score(
             episodes=len(after.cases),
             return_mean=float(own.mean()),
@@ -172,16 +185,8 @@ class Scorer:
             baseline_return_mean=float(rival.mean()) if has_baseline else None,
             lead_over_baseline_ci95=_lead_interval(own, rival) if has_baseline else None,
             sampled=bool(texts) and not is_greedy,
-            language=LanguageScore(
-                self._spec.measure,
-                len(shared),
-                self.dataset.is_model_labelled,
-                figures,
-                start_figures if has_baseline else {},
-                warnings,
-                self.experiment.evaluation.baseline,
-            ),
-            _details={
+            part=LanguagePart(language),
+            details={
                 "table": _table(after, before),
                 "completions": _side_by_side(*texts) if texts else [],
             },
@@ -210,7 +215,7 @@ class Scorer:
 
     def _sampled_anyway(
         self, policy: ModelCall, start: ModelCall, is_greedy: bool
-    ) -> list[Outcome]:
+    ) -> list[CaseOutcomes]:
         cases = [case for case in _one_for_each_prompt(self.dataset.report) if case.prompt]
         if self._spec.is_reward_model or not cases:
             return []
@@ -218,29 +223,29 @@ class Scorer:
             cases = cases[:_SAMPLED_ANYWAY]
         # Other random numbers than those that may have made the pairs.
         purpose = Episodes.RECORDING
-        after = self._of_completions(policy, start, cases, purpose, is_greedy)
+        after = self._completion_outcome(policy, start, cases, purpose, is_greedy)
         if policy is start:
             return [after, after]
-        before = self._of_completions(start, start, cases, purpose, is_greedy)
+        before = self._completion_outcome(start, start, cases, purpose, is_greedy)
         return [after.beside(before), before.beside(after)]
 
-    def _of_completions(
+    def _completion_outcome(
         self,
         policy: ModelCall,
         start: ModelCall,
         cases: list[Case],
         purpose: Episodes,
         is_greedy: bool,
-    ) -> Outcome:
+    ) -> CaseOutcomes:
         tokenizer = self._other_tokenizer if policy is start else None
         if tokenizer is not None:
             cases = [_for_the_baseline(case, tokenizer) for case in cases]
         completions, answers = self._sampler.complete(
             policy, cases, purpose, 0, is_greedy, tokenizer
         )
-        found = Outcome(cases, np.full(len(cases), np.nan))
-        found.columns["completion"] = [answer.text for answer in answers]
-        found.columns["length"] = [len(answer.ids) for answer in answers]
+        outcome = CaseOutcomes(cases, np.full(len(cases), np.nan))
+        outcome.columns["completion"] = [answer.text for answer in answers]
+        outcome.columns["length"] = [len(answer.ids) for answer in answers]
         # The mean log-ratio is the KL only for completions that were sampled.
         if policy is not start and not (is_greedy or self._other_tokenizer):
             limit = self.dataset.tokenizer.limit - 1
@@ -250,11 +255,11 @@ class Scorer:
             ]
             reference = _log_probs(start, rows, params_of(self.experiment).temperature)
             kl = np.array([each.log_probs.sum() for each in completions]) - reference
-            found.figures["kl"], found.columns["kl"] = float(kl.mean()), kl.tolist()
-        found.figures |= figures_of(completions)
+            outcome.figures["kl"], outcome.columns["kl"] = float(kl.mean()), kl.tolist()
+        outcome.figures |= figures_of(completions)
         if not self.experiment.reward:
-            return found
-        return found.with_rewards(self._sampler.rewards(answers, purpose))
+            return outcome
+        return outcome.with_rewards(self._sampler.rewards(answers, purpose))
 
 
 def interval_of(values: np.ndarray) -> Interval:
@@ -280,10 +285,10 @@ def _log_probs(run: ModelCall, rows: list[Tokens], temperature: float = 1.0) -> 
     )
 
 
-def _of_preferences(cases: Sequence[Case], scores: np.ndarray) -> Outcome:
+def _preference_outcome(cases: Sequence[Case], scores: np.ndarray) -> CaseOutcomes:
     """`scores` alternate between chosen and rejected. A tie counts half."""
     margins = (scores[0::2] - scores[1::2]).astype(float)
-    return Outcome(cases, (np.sign(margins) + 1) / 2, columns={"margin": margins.tolist()})
+    return CaseOutcomes(cases, (np.sign(margins) + 1) / 2, columns={"margin": margins.tolist()})
 
 
 def _one_for_each_prompt(cases: Sequence[Case]) -> list[Case]:
@@ -300,7 +305,7 @@ def _for_the_baseline(case: Case, tokenizer: Tokenizer) -> Case:
         raise InputError(f"evaluation.baseline: {case.example.place}: {error}") from None
 
 
-def _table(after: Outcome, before: Outcome) -> dict[str, list[Any]]:
+def _table(after: CaseOutcomes, before: CaseOutcomes) -> dict[str, list[Any]]:
     examples = [case.example for case in after.cases]
     table: dict[str, list[Any]] = {
         "episode": list(range(len(examples))),
@@ -315,7 +320,7 @@ def _table(after: Outcome, before: Outcome) -> dict[str, list[Any]]:
     return table | {f"baseline_{name}": column for name, column in before.columns.items()}
 
 
-def _side_by_side(after: Outcome, before: Outcome) -> list[dict[str, Any]]:
+def _side_by_side(after: CaseOutcomes, before: CaseOutcomes) -> list[dict[str, Any]]:
     rows = [{"prompt": shown(as_plain_text(case.example.prompt))} for case in after.cases[:_SHOWN]]
     for side, outcome in (("before", before), ("after", after)):
         each = zip(rows, outcome.columns["completion"], numbers_of(outcome.values), strict=False)

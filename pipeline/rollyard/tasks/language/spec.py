@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal
 from rollyard.config.params import ModelParams
 from rollyard.config.schema import Experiment
 from rollyard.config.spec import AlgorithmSpec
-from rollyard.core.interfaces import Task
 from rollyard.tasks.language.settings import LANGUAGE, MODEL_SETTINGS
 
 REWARD, ACCURACY, MINUS_LOSS = "reward", "preference accuracy", "minus the loss"
@@ -40,11 +39,6 @@ class LanguageAlgorithmSpec(AlgorithmSpec):
     task = LANGUAGE
     return_label: ClassVar[str] = "score"
     largest_lr: ClassVar[float] = 1.0
-
-    def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
-        from rollyard.tasks.language.task import LanguageTask
-
-        return LanguageTask(experiment)
 
     @abc.abstractmethod
     def on_learners(

@@ -18,13 +18,13 @@ from rollyard.reports.wording import count_of, interval_text, number
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
 from rollyard.tasks.language.cases import Case
-from rollyard.tasks.language.dataset import Dataset
+from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.inspection import Inspection, about_long_rows, unused_columns
 from rollyard.tasks.language.memory import memory_needs
 from rollyard.tasks.language.preflight import inspected, try_rewards, with_models_pinned
-from rollyard.tasks.language.scoring import Scorer, interval_of
+from rollyard.tasks.language.scoring import LanguageScorer, interval_of
 from rollyard.tasks.language.spec import params_of
-from rollyard.tasks.single_agent.fit import memory_limit
+from rollyard.tasks.preflight import memory_limit
 
 LOSS_BEGINS, LOSS_ENDS = (
     "\N{LEFT-POINTING DOUBLE ANGLE QUOTATION MARK}",
@@ -34,7 +34,7 @@ _MOST_SHOWN, _MOST_LISTED = 3000, 1000  # characters of an example; rows that ar
 
 
 def survey(experiment: Experiment) -> Survey:
-    found, is_refused = Survey("", ""), params_of(experiment).too_long == "refuse"
+    result, is_refused = Survey("", ""), params_of(experiment).too_long == "refuse"
     here = {"resources.gpus": 0, "resources.learners": 0, "params.shard": False}
     with users_code(experiment):
         experiment = with_models_pinned(experiment)
@@ -63,32 +63,34 @@ def survey(experiment: Experiment) -> Survey:
         "memory_bytes": sum(needs.values()),
         "start": start,
     }
-    found.details, found.facts = {"language": details}, _facts(details)
+    result.details, result.facts = {"language": details}, _facts(details)
     if is_refused and dataset.encoder.too_long:
         text = (
             f"{about_long_rows(dataset)}. Shorten them, or set params.too_long to skip or to cut."
         )
-        found.breaches.append(Breach("dataset", "too long", 0, text, fatal=True))
-    return found
+        result.breaches.append(Breach("dataset", "too long", 0, text, fatal=True))
+    return result
 
 
-def _score_of_start(experiment: Experiment, dataset: Dataset) -> dict[str, Any]:
+def _score_of_start(experiment: Experiment, dataset: LanguageDataset) -> dict[str, Any]:
     """On the prompts that choose, so that looking at it reveals nothing of the held-out ones."""
     start = models.run_here(open_model(dataset.tokenizer, models.purpose_of(experiment)))
     is_greedy = experiment.evaluation.actions == "greedy"
     try:
-        found = Scorer(experiment, dataset).outcome(start, start, Episodes.SELECTION, is_greedy)
+        outcome = LanguageScorer(experiment, dataset).outcome(
+            start, start, Episodes.SELECTION, is_greedy
+        )
     except RunError as error:
         raise InputError(str(error)) from error
     return {
         "measure": experiment.spec.measure,
-        "mean": float(found.means.mean()),
-        "ci95": interval_of(found.means) if len(found.means) > 1 else None,
-        "completion": found.columns.get("completion", [None])[0],
-    } | found.figures
+        "mean": float(outcome.means.mean()),
+        "ci95": interval_of(outcome.means) if len(outcome.means) > 1 else None,
+        "completion": outcome.columns.get("completion", [None])[0],
+    } | outcome.figures
 
 
-def _formatted(dataset: Dataset, case: Case) -> dict[str, str]:
+def _formatted(dataset: LanguageDataset, case: Case) -> dict[str, str]:
     """As the model sees it, with its special tokens. `with_loss` marks those that carry loss."""
 
     def text_of(ids: Sequence[int], after: Ids = ()) -> str:

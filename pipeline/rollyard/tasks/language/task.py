@@ -25,8 +25,8 @@ from rollyard.tasks.language.spec import REWARD, ModelCall, spec_of
 if TYPE_CHECKING:
     from rollyard.policy.language import LanguagePolicy
     from rollyard.policy.language_origin import Seen
-    from rollyard.tasks.language.dataset import Dataset
-    from rollyard.tasks.language.scoring import Outcome, Scorer
+    from rollyard.tasks.language.dataset import LanguageDataset
+    from rollyard.tasks.language.scoring import CaseOutcomes, LanguageScorer
 
 _MOSTLY_EQUAL = 0.9
 
@@ -34,8 +34,8 @@ _MOSTLY_EQUAL = 0.9
 class LanguageTask(Task):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
-        self._scorer: Scorer | None = None
-        self._of_start: Outcome | None = None  # on the prompts of the periodic evaluation
+        self._scorer: LanguageScorer | None = None
+        self._start_outcome: CaseOutcomes | None = None  # on the prompts of the periodic evaluation
         self._notices: dict[str, str] = {}
 
     def check(self, plan: Plan) -> Checked:
@@ -53,21 +53,21 @@ class LanguageTask(Task):
 
         scorer = self._opened(policy := self.adopt(policy))
         with self._running(policy, scorer) as (run, start):
-            found = scorer.outcome(run, start, Episodes.SELECTION, not policy.sampled)
-            if self._of_start is None:
-                self._of_start = scorer.outcome(
+            outcome = scorer.outcome(run, start, Episodes.SELECTION, not policy.sampled)
+            if self._start_outcome is None:
+                self._start_outcome = scorer.outcome(
                     start, start, Episodes.SELECTION, not policy.sampled
                 )
-        found, before = (
-            found.beside(self._of_start),
-            float(self._of_start.beside(found).means.mean()),
+        outcome, before = (
+            outcome.beside(self._start_outcome),
+            float(self._start_outcome.beside(outcome).means.mean()),
         )
-        means = found.means
+        means = outcome.means
         self._notices |= scorer.notices
         has_risen = self.experiment.spec.measure == REWARD and means.mean() > before
-        if has_risen and (text := hacking_warning(self._of_start.figures, found.figures)):
+        if has_risen and (text := hacking_warning(self._start_outcome.figures, outcome.figures)):
             self._notices["hacking"] = text
-        metrics = {f"eval/{name}": value for name, value in found.figures.items()}
+        metrics = {f"eval/{name}": value for name, value in outcome.figures.items()}
         metrics["eval/baseline_return_mean"] = before
         # Among policies that so few prompts cannot tell apart, the one that trained longer is kept.
         margin = float(means.std()) / math.sqrt(len(means))
@@ -88,29 +88,29 @@ class LanguageTask(Task):
         return replace(policy, source=source, origin=replace(policy.origin, model=source.name))
 
     def quick_score(self, policy: Policy) -> Evaluation:
-        """It is on the prompts that choose, so that a search never sees the held-out ones."""
+        """A score on the selection prompts, so that a search never sees the held-out ones."""
         policy = self.adopt(policy)
         scorer = self._opened(policy)
         with self._running(policy, scorer) as (run, start):
-            found = scorer.outcome(run, start, Episodes.RECORDING, not policy.sampled)
-        return Evaluation(policy, float(found.means.mean()))
+            outcome = scorer.outcome(run, start, Episodes.RECORDING, not policy.sampled)
+        return Evaluation(policy, float(outcome.means.mean()))
 
     def score(self, policy: Policy) -> Score:
         """In float32, as the model is exported, except on a GPU that may have no room for that."""
         from rollyard.policy.language_origin import Seen
         from rollyard.tasks.language import models
-        from rollyard.tasks.language.scoring import Scorer
+        from rollyard.tasks.language.scoring import LanguageScorer
 
         policy = self.adopt(policy)
         if not (experiment := self.experiment).resources.gpus:
             experiment = changed(experiment, {"params.mixed_precision": False}, "the score")
         if (baseline := models.baseline_of(experiment)) is None:
-            scorer = Scorer(experiment, _dataset_for(experiment, policy))
+            scorer = LanguageScorer(experiment, _dataset_for(experiment, policy))
             with self._running(policy, scorer) as (run, start):
                 return scorer.score(run, start, not policy.sampled)
         dataset = _dataset_for(experiment, policy, Seen.load(baseline.source.folder))
         has_own_tokens = models.has_other_tokens(experiment, baseline, policy.tokenizer)
-        scorer = Scorer(experiment, dataset, baseline if has_own_tokens else None)
+        scorer = LanguageScorer(experiment, dataset, baseline if has_own_tokens else None)
         with self._running(policy, scorer, needs_start=False) as (run, _):
             rival = models.run_here(models.opened_in_trial(experiment, baseline))
             return scorer.score(run, rival, not policy.sampled)
@@ -141,16 +141,16 @@ class LanguageTask(Task):
             "learn from. Raise params.group_size, give partial credit, or begin with sft."
         ]
 
-    def _opened(self, policy: "LanguagePolicy") -> "Scorer":
-        from rollyard.tasks.language.scoring import Scorer
+    def _opened(self, policy: "LanguagePolicy") -> "LanguageScorer":
+        from rollyard.tasks.language.scoring import LanguageScorer
 
         if self._scorer is None:
-            self._scorer = Scorer(self.experiment, _dataset_for(self.experiment, policy))
+            self._scorer = LanguageScorer(self.experiment, _dataset_for(self.experiment, policy))
         return self._scorer
 
     @contextlib.contextmanager
     def _running(
-        self, policy: "LanguagePolicy", scorer: "Scorer", needs_start: bool = True
+        self, policy: "LanguagePolicy", scorer: "LanguageScorer", needs_start: bool = True
     ) -> Iterator[tuple[ModelCall, ModelCall]]:
         """The policy and the starting model. Where there are learners, they have the room.
 
@@ -180,13 +180,13 @@ class LanguageTask(Task):
 
 def _dataset_for(
     experiment: Experiment, policy: "LanguagePolicy", seen_by_another: "Seen | None" = None
-) -> "Dataset":
-    from rollyard.tasks.language.dataset import Dataset
+) -> "LanguageDataset":
+    from rollyard.tasks.language.dataset import LanguageDataset
     from rollyard.tasks.language.split import Split
 
     split = Split.from_json(policy.origin.split) if policy.origin.split else None
     seen = policy.seen | seen_by_another if seen_by_another else policy.seen
-    return Dataset(experiment, split, seen, policy.tokenizer)
+    return LanguageDataset(experiment, split, seen, policy.tokenizer)
 
 
 def _check(experiment: Experiment, plan: Plan) -> Checked:
@@ -199,7 +199,7 @@ def _survey(experiment: Experiment) -> Survey:
     """The checks follow in this process, which has already read the dataset."""
     from rollyard.tasks.language.survey import survey
 
-    if (found := survey(experiment)).can_train:
+    if (result := survey(experiment)).can_train:
         plan = Plan("train" if experiment.search is None else "tune", is_thorough=True)
-        found.notices, found.has_run_checks = _check(experiment, plan).notices, True
-    return found
+        result.notices, result.has_run_checks = _check(experiment, plan).notices, True
+    return result

@@ -26,13 +26,13 @@ def with_findings(experiment: Experiment, source: GameSource) -> tuple[Experimen
             if getattr(settings, name) and not isinstance(game, kind):
                 raise InputError(f"agents.{name}: this is for the API {kind.api}. Leave it out.")
         Roster.of(envs.spaces, settings.model_copy(update={"self_play": "none"}))  # fails sooner
-        found: dict[str, Any] = {"agents.seats": settings.seats}
+        findings: dict[str, Any] = {"agents.seats": settings.seats}
         if isinstance(game, ParallelGame) and settings.respawn is None:
-            found["agents.respawn"] = game.respawns = find_respawning(envs)
+            findings["agents.respawn"] = game.respawns = find_respawning(envs)
         if settings.sides is None:
             evidence = watch_random_play(envs, list(envs.spaces))
-            found["agents.sides"] = as_patterns(_sides_by(evidence, experiment, source))
-    return changed(experiment, found, "the env"), evidence
+            findings["agents.sides"] = as_patterns(_sides_by(evidence, experiment, source))
+    return changed(experiment, findings, "the env"), evidence
 
 
 def _sides_by(evidence: Evidence, experiment: Experiment, source: GameSource) -> list[list[str]]:
@@ -60,12 +60,12 @@ def _sides_by(evidence: Evidence, experiment: Experiment, source: GameSource) ->
 def notice_of_sides(roster: Roster, evidence: Evidence) -> str:
     if roster.is_competitive:
         sides = " against ".join(", ".join(side) for side in roster.sides)
-        found = f"The agents compete: {sides:.300}. Each side is scored against fixed opponents."
+        text = f"The agents compete: {sides:.300}. Each side is scored against fixed opponents."
     elif len(roster.trained) == 1:
-        found = "Random play showed no rivals. The score is the return of the trained agent."
+        text = "Random play showed no rivals. The score is the return of the trained agent."
     else:
-        found = "In random play each agent had a reward of its own, and none gained as another lost"
+        text = "In random play each agent had a reward of its own, and none gained as another lost"
         if evidence.have_a_common_reward(roster.trained):
-            found = "In random play the rewards rose and fell together"
-        found += ", so the agents are one team. The score is their mean return."
-    return f"{found} To say otherwise, set agents.sides."
+            text = "In random play the rewards rose and fell together"
+        text += ", so the agents are one team. The score is their mean return."
+    return f"{text} To say otherwise, set agents.sides."

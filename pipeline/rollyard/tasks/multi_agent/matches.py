@@ -8,6 +8,7 @@ import numpy as np
 from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.seeds import Draws, generator
+from rollyard.tasks.measures import Played
 from rollyard.tasks.multi_agent.players import Contestant, RandomPlayer, player_for
 from rollyard.tasks.multi_agent.roster import Roster
 
@@ -25,14 +26,6 @@ class Seat(NamedTuple):
 
     def lineup(self, contestant: Contestant) -> Lineup:
         return {**self.others, **dict.fromkeys(self.agents, contestant)}
-
-
-class Played(NamedTuple):
-    """One row for each episode. `cut` marks those that the step bound stopped."""
-
-    returns: np.ndarray  # [episodes, agents], in the batch's order; NaN for one that took no part
-    lengths: np.ndarray
-    cut: np.ndarray
 
 
 def play(
@@ -87,6 +80,11 @@ def mean_return(returns: np.ndarray, places: Sequence[int] | np.ndarray) -> np.n
 def outcome(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     """1 for a win, 0.5 for a draw and 0 for a loss."""
     return np.where(np.isclose(own, other, rtol=1e-9, atol=1e-9), 0.5, own > other)
+
+
+def outcome_counts(outcomes: np.ndarray) -> list[int]:
+    """The wins, the draws and the losses."""
+    return [int((outcomes == value).sum()) for value in (1, 0.5, 0)]
 
 
 def duel(

@@ -30,7 +30,7 @@ Contestant = Policy | Rule | None
 
 
 class SeatPlayer(abc.ABC):
-    """It plays one agent in every env of a batch."""
+    """Plays one agent in every env of a batch."""
 
     def __init__(self, envs: GameBatch, agent: str) -> None:
         self.envs, self.agent, self.place = envs, agent, envs.places[agent]

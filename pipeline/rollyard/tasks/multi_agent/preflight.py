@@ -1,17 +1,14 @@
 """Trying what training will do with a game, before anything slow is started."""
 
 import contextlib
-import sys
 from dataclasses import replace
 from typing import Any
 
 from gymnasium import spaces
 
-from rollyard.config.changes import searched
 from rollyard.config.places import cluster_address
 from rollyard.config.registry import specs_for
 from rollyard.config.schema import Experiment
-from rollyard.config.search import search_of
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Checked, Plan
 from rollyard.environment.checks.huge_bounds import require_decided
@@ -21,24 +18,18 @@ from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.games import RLlibGame, TurnBasedGame
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
-from rollyard.environment.recipe import users_code
 from rollyard.environment.spaces.structure import children, describe, rebuild
 from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes
+from rollyard.tasks.env_checks import check_network, check_searched_arguments, other_configs
 from rollyard.tasks.multi_agent.findings import notice_of_sides, with_findings
 from rollyard.tasks.multi_agent.matches import Lineup, play
 from rollyard.tasks.multi_agent.roster import Roster, suit_one_policy
-from rollyard.tasks.multi_agent.score import Scorer
+from rollyard.tasks.multi_agent.score import TeamScorer
 from rollyard.tasks.multi_agent.sides import Evidence
 from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
-from rollyard.tasks.single_agent.fit import require_room_for
-from rollyard.tasks.single_agent.preflight import (
-    check_network,
-    check_searched_arguments,
-    other_configs,
-)
+from rollyard.tasks.preflight import checking, require_room_for, with_searched_algorithms
 from rollyard.tasks.single_agent.spec import kind_of_actions
-from rollyard.tasks.used_files import UsedFiles
 from rollyard.tasks.video import can_record
 
 _TURNS_TRIED = 3  # of each agent
@@ -49,42 +40,37 @@ def check_here(
     experiment: Experiment, factory: Any, plan: Plan, is_alone_in_process: bool = False
 ) -> Checked:
     """The experiment that it returns has `agents.sides`."""
-    found, files = Checked(experiment), UsedFiles(experiment)
-    if is_alone_in_process:
-        files.watch()
     source = GameSource.of(experiment, factory)
-    with users_code(experiment):
+    with checking(experiment, is_alone_in_process) as (checked, files):
         try:
-            found.experiment, evidence = with_findings(experiment, source)
-            source = GameSource.of(found.experiment, factory)
+            checked.experiment, evidence = with_findings(experiment, source)
+            source = GameSource.of(checked.experiment, factory)
             files.end_of_env()
-            roster, stored, can_render = _check_game(found, source, plan, evidence)
+            roster, stored, can_render = _check_game(checked, source, plan, evidence)
         except RunError as error:  # a failure so early counts as bad input
             raise InputError(str(error)) from error
         if evidence is not None:
-            found.notices["sides"] = notice_of_sides(roster, evidence)
+            checked.notices["sides"] = notice_of_sides(roster, evidence)
         if not source.is_standard:
-            note_order(found, source, source.episode_order(_ORDER_STEPS))
-        found.require_no_refusal(plan)
-        _check_other_configs(found.experiment, source, roster)
+            note_order(checked, source, source.episode_order(_ORDER_STEPS))
+        checked.require_no_refusal(plan)
+        _check_other_configs(checked.experiment, source, roster)
         if plan.kind == "tune":
-            check_searched_arguments(found.experiment, source)
+            check_searched_arguments(checked.experiment, source)
         for reference in experiment.callbacks:
             make_callback(reference)
-        used, found.sources = files.result()
-    found.imports_ray = is_alone_in_process and "ray" in sys.modules
-    found.provenance = replace(used, spaces=stored, can_render=can_render)
-    return found
+        used, checked.sources = files.result()
+    checked.provenance = replace(used, spaces=stored, can_render=can_render)
+    return checked
 
 
 def _check_game(
-    found: Checked, source: GameSource, plan: Plan, evidence: Evidence | None
+    checked: Checked, source: GameSource, plan: Plan, evidence: Evidence | None
 ) -> tuple[Roster, list[dict[str, Any]], bool]:
     """Returns the roster, the trained agents' spaces as they are stored, and if it can render."""
-    experiment = found.experiment
+    experiment = checked.experiment
     assert experiment.agents is not None
-    others = search_of(experiment)[0].per_algorithm if plan.kind == "tune" else {}
-    tried = [*(searched(experiment, {"algorithm": name}, "search") for name in others), experiment]
+    tried = [*with_searched_algorithms(experiment, plan), experiment]
     needs_state = any(game_spec_of(each).needs_state for each in tried)
     with contextlib.closing(game := source.game()):
         roster = Roster.of(game.spaces, game.settings)
@@ -92,8 +78,8 @@ def _check_game(
         for group in () if plan.spaces else envs.groups:
             require_decided(group.decoder)
         _try_players(experiment, envs, roster)
-        Scorer(experiment).check_objective(envs, roster)
-        found.notices |= envs.take_report().notices
+        TeamScorer(experiment).check_objective(envs, roster)
+        checked.notices |= envs.take_report().notices
         if plan.spaces:
             _require_stored_spaces(plan, envs, roster)
         for each in tried:
@@ -117,7 +103,7 @@ def game_spec_of(experiment: Experiment) -> GameAlgorithmSpec:
 
 def _try_players(experiment: Experiment, envs: GameBatch, roster: Roster) -> None:
     """A few steps with the fixed agents, with the opponent and with the baseline."""
-    scorer, baseline = Scorer(experiment), experiment.evaluation.baseline
+    scorer, baseline = TeamScorer(experiment), experiment.evaluation.baseline
     lineups: list[Lineup] = [{**dict.fromkeys(roster.trained), **scorer.fixed(roster)}]
     for seat in scorer.seats(roster, Episodes.REPORT, 1)[:2]:
         lineups.append(seat.lineup(None if baseline is None else Rule(baseline)))

@@ -96,10 +96,10 @@ def _form(both: Spaces) -> str:
 
 def _matched(groups: Mapping[str, list[str]], agents: list[str], key: str) -> dict[str, list[str]]:
     """The agents that each group's patterns match. No two groups may match the same one."""
-    found: dict[str, list[str]] = {}
+    members: dict[str, list[str]] = {}
     taken: dict[str, tuple[str, str]] = {}  # each agent's group and pattern
     for group, patterns in groups.items():
-        found[group] = []
+        members[group] = []
         for pattern in patterns:
             names = (
                 [pattern] if pattern in agents else [a for a in agents if fnmatchcase(a, pattern)]
@@ -112,13 +112,13 @@ def _matched(groups: Mapping[str, list[str]], agents: list[str], key: str) -> di
             for name in names:
                 if name not in taken:
                     taken[name] = group, pattern
-                    found[group].append(name)
+                    members[group].append(name)
                 elif taken[name][0] != group:
                     raise InputError(
                         f"{key}: {name} is matched by both {taken[name][1]} and {pattern}. Narrow "
                         "one of them."
                     )
-    return found
+    return members
 
 
 def _policies(

@@ -1,8 +1,8 @@
 """The score of a team: the mean return of its agents, and against opponents from every seat."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,46 +10,44 @@ from rollyard.config.agents import RANDOM, is_rule
 from rollyard.config.goals import INFO, LENGTH, RETURN
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
+from rollyard.core.policy import Policy
 from rollyard.core.scores import Score
 from rollyard.environment.episode_order import DecidedBy, EpisodeOrder
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes, episode_seeds
-from rollyard.tasks.multi_agent.matches import Lineup, Played, Seat, mean_return, outcome
-from rollyard.tasks.multi_agent.players import Contestant, contestant_named
-from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
-from rollyard.tasks.single_agent.measures import (
+from rollyard.tasks.env_score import as_score
+from rollyard.tasks.measures import (
     CUT,
     WHOLE_EPISODES,
     Measured,
+    Played,
     missing_key,
     require_finite,
 )
-from rollyard.tasks.single_agent.score import objective_score
+from rollyard.tasks.multi_agent.matches import (
+    Lineup,
+    Seat,
+    mean_return,
+    outcome,
+    outcome_counts,
+)
+from rollyard.tasks.multi_agent.players import Contestant, contestant_named
+from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.multi_agent.score_part import TeamPart
+from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
 
 _BY_SEED = EpisodeOrder()
 
 
-@dataclass(frozen=True)
-class Result:
-    """Arrays are [seats, rounds, ...]."""
-
-    seats: list[Seat]
-    played: Played
-    returns: np.ndarray
+class SeatResults(NamedTuple):
+    measured: Measured
+    returns: np.ndarray  # [seats, rounds, agents]
     agent_means: dict[str, float]
-    measured: Measured  # its episodes take the seats in turn
-
-    @property
-    def by_round(self) -> np.ndarray:
-        """Independent samples of the score, since each round has every seat once."""
-        means: np.ndarray = self.returns.mean(axis=0)
-        return means
 
 
-class Scorer:
-    """It has loaded the experiment's fixed agents, its opponent and its baseline."""
+class TeamScorer:
+    """Seats a team beside the experiment's fixed agents and opponent, and scores it."""
 
     def __init__(self, experiment: Experiment) -> None:
         assert experiment.agents is not None
@@ -95,7 +93,7 @@ class Scorer:
             seats.append(Seat(trained, others, own))
         return seats
 
-    def play(self, games: GameEnvs, seats: list[Seat], contestant: Contestant) -> Result:
+    def play(self, games: GameEnvs, seats: list[Seat], contestant: Contestant) -> SeatResults:
         each, measures = zip(
             *(self._play_seat(games, seat, contestant) for seat in seats), strict=True
         )
@@ -114,8 +112,8 @@ class Scorer:
         columns = {RETURN: np.stack(returns), LENGTH: played.lengths, CUT: played.cut}
         for name in dict.fromkeys(name for own in measures for name in own):
             columns[name] = np.stack([own.get(name, np.zeros(len(returns[0]))) for own in measures])
-        measured = Measured({name: c.T.ravel() for name, c in columns.items()}, self._objective)
-        return Result(seats, played, columns[RETURN], means, measured)
+        in_turn = {name: column.T.ravel() for name, column in columns.items()}
+        return SeatResults(Measured(in_turn, self._objective, len(seats)), played.returns, means)
 
     def check_objective(self, envs: GameBatch, roster: Roster) -> None:
         """Try it on random actions. A key that `info` never has would make all policies tie."""
@@ -137,55 +135,34 @@ class Scorer:
         from rollyard.tasks.multi_agent.steps import measures_in, steps_of_seat  # imports pandas
 
         played, table = steps_of_seat(games, seat, contestant)
-        found = measures_in(table, seat, self._objective)
+        measures = measures_in(table, seat, self._objective)
         zeros = np.zeros(len(seat.seeds))
-        found = {INFO + key: zeros for key in self._objective.info_keys} | found
+        measures = {INFO + key: zeros for key in self._objective.info_keys} | measures
         for index, seed in enumerate(seat.seeds):
-            row = {RETURN: 0, LENGTH: 0} | {name: column[index] for name, column in found.items()}
+            row = {RETURN: 0, LENGTH: 0} | {
+                name: column[index] for name, column in measures.items()
+            }
             require_finite(row, self._objective, seed)
-        return played, found
+        return played, measures
 
-    def score(
-        self, games: GameEnvs, roster: Roster, contestant: Contestant, baseline: str | None
-    ) -> Score:
+    def score(self, games: GameEnvs, roster: Roster, contestant: Policy | Rule) -> Score:
+        envs, baseline = games.envs, self._settings.baseline
         seats = self.seats(roster, Episodes.REPORT, self._settings.episodes, games.order)
-        result, random = self.play(games, seats, contestant), self.play(games, seats, None)
-        envs, interval = games.envs, games.interval
-        columns = {"seed": np.array([seat.seeds for seat in seats])} | result.measured.columns
-        facts: dict[str, Any] = {}
+        played, returns, agent_means = self.play(games, seats, contestant)
+        random = self.play(games, seats, None).measured
+        rival = None if baseline is None else self.play(games, seats, Rule(baseline)).measured
+        part, columns = TeamPart(agent_means), {}  # each column is [seats, rounds]
         if roster.is_competitive:
-            outcomes = _outcomes(envs, roster, result)
+            outcomes = _outcomes(envs, roster, seats, returns)
             names = np.array([", ".join(seat.agents) for seat in seats])
             columns["seat"] = np.broadcast_to(names[:, None], outcomes.shape)
             columns["outcome"] = np.array(["loss", "draw", "win"])[(2 * outcomes).astype(int)]
-            counts = (int((outcomes == value).sum()) for value in (1, 0.5, 0))
-            facts = dict(zip(("wins", "draws", "losses"), counts, strict=True))
-            facts["opponent"] = self._opponent_text(roster)
-        for agent in envs.spaces:
-            columns[f"return.{agent}"] = result.played.returns[..., envs.places[agent]]
-        columns["random_return"] = random.returns
-        rival = None if baseline is None else self.play(games, seats, Rule(baseline))
-        if not self._objective.is_the_return:
-            to_beat = None if rival is None else rival.measured
-            facts["objective"] = objective_score(result.measured, to_beat)
-        if rival is not None:
-            columns |= {f"baseline_{name}": each for name, each in rival.measured.columns.items()}
-            facts["baseline_return_mean"] = float(rival.returns.mean())
-            facts["lead_over_baseline_ci95"] = interval(result.by_round - rival.by_round)
-        table = {name: column.T.ravel().tolist() for name, column in columns.items()}
-        return Score(
-            episodes=result.returns.size,
-            return_mean=float(result.returns.mean()),
-            return_ci95=interval(result.by_round),
-            random_return_mean=float(random.returns.mean()),
-            episode_length_mean=float(result.played.lengths.mean()),
-            episodes_cut=int(result.played.cut.sum()),
-            sampled=contestant is not None and contestant.sampled,
-            agent_return_means=result.agent_means,
-            remarks=games.remarks(len(result.by_round)),
-            **facts,
-            _details={"table": {"episode": list(range(result.returns.size))} | table},
-        )
+            part = TeamPart(agent_means, self._opponent_text(roster), *outcome_counts(outcomes))
+        columns |= {f"return.{agent}": returns[..., envs.places[agent]] for agent in envs.spaces}
+        in_turn = {name: column.T.ravel() for name, column in columns.items()}
+        played = replace(played, columns=played.columns | in_turn)
+        seeds = np.array([seat.seeds for seat in seats]).T.ravel().tolist()
+        return as_score(games, seeds, played, random, rival, sampled=contestant.sampled, part=part)
 
     def _opponent_text(self, roster: Roster) -> str:
         names = [self._settings.opponent or RANDOM]
@@ -197,11 +174,13 @@ class Scorer:
         return " and ".join(short)
 
 
-def _outcomes(envs: GameBatch, roster: Roster, result: Result) -> np.ndarray:
+def _outcomes(
+    envs: GameBatch, roster: Roster, seats: list[Seat], by_seat: np.ndarray
+) -> np.ndarray:
     """A side wins if the mean return of its agents is above that of every other side."""
     places = [[envs.places[agent] for agent in side] for side in roster.sides]
     rows = []
-    for seat, returns in zip(result.seats, result.played.returns, strict=True):
+    for seat, returns in zip(seats, by_seat, strict=True):
         own = next(index for index, side in enumerate(roster.sides) if seat.agents[0] in side)
         means = np.stack([mean_return(returns, side) for side in places])
         rows.append(outcome(means[own], np.delete(means, own, axis=0).max(axis=0)))

@@ -134,7 +134,7 @@ def watch_random_play(envs: GameBatch, agents: list[str]) -> Evidence:
 
 
 def _timer() -> Callable[[], bool]:
-    """It counts processor time, so that a busy machine finds what an idle one does."""
+    """The timer counts processor time, so that a busy machine finds what an idle one does."""
     worked, waited = time.thread_time() + _MOST_SECONDS, time.monotonic() + _MOST_WAITING_SECONDS
     return lambda: time.thread_time() > worked or time.monotonic() > waited
 
@@ -147,7 +147,7 @@ def _random_episode(
     is_late: Callable[[], bool],
     acted: np.ndarray,
 ) -> np.ndarray:
-    """Its [rounds, agents] rewards. It adds each agent's decisions to `acted`."""
+    """The episode's [rounds, agents] rewards. Each agent's decisions are added to `acted`."""
     rounds, has_acted = [np.zeros(len(acted))], np.zeros(len(acted), bool)
     # Each agent takes the legal option that it likes best.
     likings = [rng.uniform(-1, 1, (g.num_agents, g.decoder.num_outputs)) for g in envs.groups]

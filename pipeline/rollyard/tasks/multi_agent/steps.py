@@ -12,15 +12,15 @@ from rollyard.environment.loading.references import find_callable
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.report import flat_info
-from rollyard.tasks.multi_agent.matches import Played, Seat, mean_return, play
+from rollyard.tasks.measures import Played, call_measure
+from rollyard.tasks.multi_agent.matches import Seat, mean_return, play
 from rollyard.tasks.multi_agent.players import Contestant
 from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
-from rollyard.tasks.single_agent.measures import call_measure
 
 
 @dataclass
 class _Decision:
-    """It lasts until that agent's next one, or the end of its episode."""
+    """One agent's action, which lasts until its next one or the end of its episode."""
 
     round: int
     step: int  # of the env
@@ -34,7 +34,7 @@ class _Decision:
     info: dict[str, Any] = field(default_factory=dict)
 
 
-class _Log:
+class _DecisionLog:
     def __init__(self, envs: PythonGames) -> None:
         self._envs = envs
         self.decisions: list[list[_Decision]] = [[] for _ in envs.agents]
@@ -77,22 +77,17 @@ class _Log:
         def column(name: str) -> np.ndarray:
             return np.array([getattr(each, name) for each in decisions])
 
-        def observed(name: str, root: str) -> dict[str, np.ndarray]:
-            if not seat.encoder.num_features:
-                return {}
-            values = columns.from_features(seat.encoder, column(name))
-            return columns.named(columns.observation_columns(seat.encoder, root), values)
-
         table = {
             "episode": column("round"),
             "step": column("step"),
             "agent": self._envs.agents[place],
         }
-        table |= observed("features", "obs")
+        table |= columns.observed(seat.encoder, column("features"), "obs")
         table |= columns.named(columns.action_columns(seat.decoder), column("values"))
         table |= {name: column(name) for name in ("reward", "terminated", "truncated")}
         if for_a_dataset:
-            return pd.DataFrame(table | observed("next_features", "next_obs"))
+            reached = columns.observed(seat.encoder, column("next_features"), "next_obs")
+            return pd.DataFrame(table | reached)
         infos = pd.DataFrame([each.info for each in decisions]).add_prefix(INFO)
         return pd.DataFrame(table).join(infos)
 
@@ -109,7 +104,7 @@ def play_with_steps(
     A column that an agent's spaces lack is empty for it.
     """
     assert isinstance(envs, PythonGames)
-    log, lineup = _Log(envs), seat.lineup(contestant)
+    log, lineup = _DecisionLog(envs), seat.lineup(contestant)
     played = play(envs, lineup, seat.seeds, max_steps, False, log.before_step, log.after_step)
     tables = []
     for agent in seat.agents if for_a_dataset else envs.spaces:
@@ -157,9 +152,9 @@ def measures_in(table: pd.DataFrame, seat: Seat, objective: Objective) -> dict[s
     keys = [name for name in table if name.startswith(INFO)]
     numbers = own[keys].apply(pd.to_numeric, errors="coerce").dropna(axis=1, how="all")
     sums = numbers.groupby([own["episode"], own["agent"]]).sum().groupby("episode").mean()
-    found = {name: sums[name].reindex(episodes, fill_value=0).to_numpy(float) for name in sums}
+    measures = {name: sums[name].reindex(episodes, fill_value=0).to_numpy(float) for name in sums}
     for name in objective.functions:
         function = find_callable(name, "objective")
         steps = (table[table["episode"] == each].reset_index(drop=True) for each in episodes)
-        found[label_of(name)] = np.array([call_measure(name, function, each) for each in steps])
-    return found
+        measures[label_of(name)] = np.array([call_measure(name, function, each) for each in steps])
+    return measures

@@ -1,7 +1,7 @@
 """Playing a given list of episodes with a policy, at random, or with the user's heuristic."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,10 @@ from rollyard.policy.player import Player
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import RuleCaller
 from rollyard.seeds import Draws, generator
+from rollyard.tasks.measures import Played
 
 # Maps (whether this is the first step, which envs are still running) to the envs' actions.
 Decide = Callable[[bool, np.ndarray], np.ndarray]
-
-
-class Played(NamedTuple):
-    """One entry per episode. `cut` marks those that the step bound stopped."""
-
-    returns: np.ndarray
-    lengths: np.ndarray
-    cut: np.ndarray
 
 
 def acting(
@@ -37,7 +30,7 @@ def acting(
 
 
 def _with_options(policy: OptionsPolicy, envs: EnvBatch, rng: np.random.Generator | None) -> Decide:
-    """Its rules read each env's own observation, so it plays as a rule does."""
+    """Options read each env's own observation, so the policy plays as a rule does."""
     seeds = rng or np.random.default_rng(0)  # an option may sample though the chooser does not
 
     class Policy:

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 
 from rollyard.config.goals import INFO
-from rollyard.tasks.single_agent.steps import Episode
+from rollyard.tasks.single_agent.steps import LoggedEpisode
 
 _MOST_EPISODES, _MOST_POINTS, _MOST_ACTIONS, _MOST_INFO_KEYS = 1000, 500, 4, 6
 
 
 class Examples:
-    """It is told of one player's episodes, in the order of their seeds."""
+    """One player's thinned episodes, in the order of their seeds."""
 
     def __init__(self, info_keys: Sequence[str]) -> None:
         self._info = [INFO + key for key in dict.fromkeys(info_keys)][:_MOST_INFO_KEYS]
         self.episodes: list[dict[str, np.ndarray]] = []
 
-    def start(self) -> Callable[[Episode], None]:
+    def start(self) -> Callable[[LoggedEpisode], None]:
         """Forget any earlier attempt. Returns what to call with each episode."""
         self.episodes = []
         return self._add
 
-    def _add(self, episode: Episode) -> None:
+    def _add(self, episode: LoggedEpisode) -> None:
         if len(self.episodes) == _MOST_EPISODES:
             return
         steps = episode.steps

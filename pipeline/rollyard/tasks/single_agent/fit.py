@@ -1,11 +1,5 @@
 """Whether an algorithm can learn a given env on this machine, and if not, which can."""
 
-import contextlib
-import resource
-from pathlib import Path
-
-import psutil
-
 from rollyard.config.registry import ALGORITHMS
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
@@ -36,27 +30,3 @@ def env_spec_of(experiment: Experiment) -> EnvAlgorithmSpec:
             f"algorithm: {experiment.algorithm} is not for an env with one agent. Leave it out."
         )
     return experiment.spec
-
-
-def require_memory(experiment: Experiment, envs: EnvBatch) -> None:
-    require_room_for(env_spec_of(experiment).memory_needs(experiment, envs))
-
-
-def require_room_for(needs: dict[str, int]) -> None:
-    """The sizes are lower bounds, so nothing that could run is refused."""
-    if (total := sum(needs.values())) > (limit := memory_limit()):
-        keys, largest = max(needs.items(), key=lambda entry: entry[1])
-        raise InputError(
-            f"{keys}: this takes at least {largest / 2**30:,.1f} GiB of memory, and the run "
-            f"{total / 2**30:,.1f} GiB in all, where {limit / 2**30:,.1f} GiB can be had. Make it "
-            "smaller, or use a larger machine."
-        )
-
-
-def memory_limit() -> int:
-    """The machine's, or a container's or a `ulimit`'s if that is less."""
-    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    with contextlib.suppress(OSError, ValueError):  # "max" where there is none
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limit for limit in limits if limit > 0)

@@ -7,16 +7,15 @@ from rollyard.config.goals import Objective
 from rollyard.config.schema import Experiment
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.tracing import trace
-from rollyard.environment.episode_order import Trace
 from rollyard.environment.loading.normalizing_wrappers import has_normalizer
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes
-from rollyard.tasks.scoring_envs import LONGEST_EPISODE, ScoringEnvs
+from rollyard.tasks.measures import CUT, Measured, Played
+from rollyard.tasks.scoring_envs import MAX_PARALLEL_ENVS, ScoringEnvs
 from rollyard.tasks.single_agent.episodes import Decide, play
 from rollyard.tasks.single_agent.examples import Examples
-from rollyard.tasks.single_agent.measures import CUT, Measured, measure
+from rollyard.tasks.single_agent.measures import measure
 
-MAX_PARALLEL_ENVS = 16
 THE_RETURN = Objective()
 
 # It gives a player's way of acting in these envs, from the start of the player's random numbers.
@@ -24,6 +23,8 @@ PlayerFactory = Callable[[EnvBatch], Decide]
 
 
 class AgentEnvs(ScoringEnvs[EnvBatch]):
+    _trace = staticmethod(trace)
+
     @classmethod
     def to_report(
         cls,
@@ -69,22 +70,16 @@ class AgentEnvs(ScoringEnvs[EnvBatch]):
             on_episode = None if examples is None else examples.start()
             return measure(envs, player(envs), seeds, max_steps, objective, info_keys, on_episode)
 
-        def length_of(envs: EnvBatch, seed: int) -> int | None:
-            played = play(envs, player(envs), [seed], LONGEST_EPISODE)
-            return None if played.cut[0] else int(played.lengths[0])
+        def play_one(envs: EnvBatch, seed: int, max_steps: int) -> Played:
+            return play(envs, player(envs), [seed], max_steps)
 
-        return self.play(seeds, play_all, lambda played: played.columns[CUT], length_of)
+        return self.play(seeds, play_all, lambda played: played.columns[CUT], play_one)
 
     def step_bound_for(self, player: PlayerFactory, seeds: Sequence[int]) -> int:
         """For a caller that can play its episodes only once."""
         if self._may_be_longer and self.envs.time_limit is None:
             self.measure(player, seeds[:1])
         return self.step_bound
-
-    def _trace(
-        self, envs: EnvBatch, seed: int, action_seed: int, steps: int, row: int = 0
-    ) -> Trace:
-        return trace(envs, seed, action_seed, steps, row)
 
 
 def _to_score_on(source: EnvSource) -> tuple[EnvSource, bool]:

@@ -1,6 +1,8 @@
 """Playing episodes and keeping what happened in each step."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +10,11 @@ import numpy as np
 from rollyard.config.goals import INFO
 from rollyard.data import columns
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.tasks.measures import Played
 from rollyard.tasks.single_agent.episodes import Decide, play
 
 
-class Episode(NamedTuple):
+class LoggedEpisode(NamedTuple):
     """Each column of `steps` has an entry for each step. A key that `info` lacked there is None."""
 
     seed: int
@@ -28,61 +31,63 @@ def play_with_steps(
     max_steps: int | None,
     info_keys: Sequence[str] | None,
     with_observations: bool = False,
-) -> Iterator[Episode]:
+) -> Iterator[LoggedEpisode]:
     """The episodes of `play`, one wave in memory at a time. No `info_keys` means all of them."""
     for first in range(0, len(seeds), envs.size):
         wave = seeds[first : first + envs.size]
-        log = _Log(envs, decide, info_keys, with_observations)
-        played = play(envs, log.decide, wave, max_steps, after_step=log.after_step)
-        for seed, total, length, is_cut, steps in zip(
-            wave, *played, log.by_env(played.lengths), strict=True
-        ):
-            yield Episode(seed, float(total), int(length), bool(is_cut), steps)
+        log = StepLog(envs, decide, info_keys, with_observations)
+        played, table = log.play(wave, max_steps)
+        ends = played.lengths.cumsum().tolist()
+        for env, (seed, total, length, is_cut) in enumerate(zip(wave, *played, strict=True)):
+            steps = {name: column[ends[env] - length : ends[env]] for name, column in table.items()}
+            steps |= log.info_columns(env, length)
+            yield LoggedEpisode(seed, float(total), int(length), bool(is_cut), steps)
 
 
-class _Log:
-    def __init__(
-        self,
-        envs: EnvBatch,
-        decide: Decide,
-        info_keys: Sequence[str] | None,
-        with_observations: bool,
-    ) -> None:
-        self._envs, self._decide, self._info_keys = envs, decide, info_keys
-        self._with_observations = with_observations and envs.encoder.num_features > 0
-        # An entry for each step, and in it a row for each env.
-        self._features: list[np.ndarray] = []
-        self._actions: list[np.ndarray] = []
-        self._rewards: list[np.ndarray] = []
-        self._terminated: list[np.ndarray] = []
-        self._infos: list[list[dict[str, Any]]] = []
+@dataclass
+class StepLog:
+    """Plays one wave of episodes, and keeps their steps."""
 
-    def decide(self, is_first_step: bool, running: np.ndarray) -> np.ndarray:
-        if self._with_observations:
-            self._features.append(self._envs.inputs.features.copy())
-        self._actions.append(self._decide(is_first_step, running))
-        return self._actions[-1]
+    envs: EnvBatch
+    decide: Decide
+    info_keys: Sequence[str] | None = ()
+    with_observations: bool = False
+    with_next_observations: bool = False
+    _infos: list[list[dict[str, Any]]] = field(default_factory=list)  # [steps, envs]
 
-    def after_step(self, running: np.ndarray) -> None:
-        self._rewards.append(self._envs.rewards.copy())
-        self._terminated.append(self._envs.terminated.copy())
-        if self._info_keys is None or self._info_keys:
-            self._infos.append(self._envs.step_infos(self._info_keys))
+    def play(self, seeds: Sequence[int], max_steps: int | None) -> tuple[Played, dict[str, Any]]:
+        """Also returns columns with a row for each step, one episode after another."""
+        envs, encoder, kept = self.envs, self.envs.encoder, defaultdict(list)
 
-    def by_env(self, lengths: np.ndarray) -> Iterator[dict[str, Any]]:
-        encoder, decoder = self._envs.encoder, self._envs.decoder
-        # All [steps, envs, ...].
-        features, actions = np.array(self._features), np.array(self._actions)
-        rewards, terminated = np.array(self._rewards), np.array(self._terminated)
-        for env, length in enumerate(lengths.tolist()):
-            steps: dict[str, Any] = {"step": np.arange(length)}
-            if self._with_observations:
-                observed = columns.from_features(encoder, features[:length, env])
-                steps |= columns.named(columns.observation_columns(encoder), observed)
-            steps |= columns.named(columns.action_columns(decoder), actions[:length, env])
-            steps["reward"], steps["terminated"] = rewards[:length, env], terminated[:length, env]
-            steps["truncated"] = (steps["step"] == length - 1) & ~steps["terminated"]
-            infos = [each[env] for each in self._infos[:length]]
-            for key in dict.fromkeys(key for info in infos for key in info):
-                steps[INFO + key] = [info.get(key) for info in infos]
-            yield steps
+        def decide(is_first_step: bool, running: np.ndarray) -> np.ndarray:
+            values = self.decide(is_first_step, running)
+            kept["env"].append(np.flatnonzero(running))
+            kept["action"].append(values[running])
+            if self.with_observations and encoder.num_features:
+                kept["obs"].append(envs.inputs.features[running])
+            return values
+
+        def after_step(running: np.ndarray) -> None:
+            kept["reward"].append(envs.rewards[running])
+            kept["terminated"].append(envs.terminated[running])
+            if self.with_next_observations:
+                ended = (envs.terminated | envs.truncated)[:, None]
+                reached = np.where(ended, envs.final_inputs.features, envs.inputs.features)
+                kept["next_obs"].append(reached[running])
+            if self.info_keys is None or self.info_keys:
+                self._infos.append(envs.step_infos(self.info_keys))
+
+        played = play(envs, decide, seeds, max_steps, after_step=after_step)
+        order = np.argsort(np.concatenate(kept["env"]), kind="stable")
+        rows = {name: np.concatenate(arrays)[order] for name, arrays in kept.items()}
+        steps = np.concatenate([np.arange(length) for length in played.lengths])
+        table = {"step": steps} | columns.observed(encoder, rows.get("obs"), "obs")
+        table |= columns.named(columns.action_columns(envs.decoder), rows["action"])
+        table["reward"], table["terminated"] = rows["reward"], rows["terminated"]
+        table["truncated"] = (steps == played.lengths[rows["env"]] - 1) & ~rows["terminated"]
+        return played, table | columns.observed(encoder, rows.get("next_obs"), "next_obs")
+
+    def info_columns(self, env: int, length: int) -> dict[str, list[Any]]:
+        infos = [each[env] for each in self._infos[:length]]
+        keys = dict.fromkeys(key for info in infos for key in info)
+        return {INFO + key: [info.get(key) for info in infos] for key in keys}

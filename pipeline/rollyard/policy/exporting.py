@@ -1,0 +1,71 @@
+"""Turning a network that is being trained into a policy."""
+
+import torch
+
+from rollyard.core.errors import InputError
+from rollyard.nn.custom import example_inputs
+from rollyard.nn.network import Network
+from rollyard.policy.numpy_networks import MlpNetwork
+from rollyard.policy.player import ExportedNetwork
+from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.torch_network import TorchNetwork
+
+
+def export_actor(
+    network: Network, env_steps: int, masked: bool, algorithm: str = "ppo"
+) -> SingleAgentPolicy:
+    """A frozen copy of the actor and its normaliser."""
+    spaces = network.encoder.space, network.decoder.space
+
+    def policy_of(exported: ExportedNetwork) -> SingleAgentPolicy:
+        huge_bound = network.decoder.huge_bound
+        return SingleAgentPolicy(
+            *spaces, exported, masked, algorithm, env_steps, huge_bound=huge_bound
+        )
+
+    if network.is_plain_mlp:
+        return policy_of(_in_numpy(network))
+    tensors = network.exported_arrays()
+    custom, files = network.sources or (None, {})
+    settings = network.settings.model_dump() | {"custom": custom}
+    try:
+        exported = TorchNetwork(
+            spaces, tensors, files, settings, network.normalized, network.seed, network.head
+        )
+    except InputError as error:
+        raise InputError(
+            f"{error}\nA saved policy builds this network from a copy of its source, with no data "
+            "files beside it. Let it skip a file that is missing: its tensors are saved anyway."
+        ) from None
+    if custom is not None:
+        _require_same(network, exported)
+    return policy_of(exported)
+
+
+@torch.no_grad()
+def _require_same(network: Network, exported: TorchNetwork) -> None:
+    inputs, rng = example_inputs(network, 8), torch.Generator().manual_seed(0)
+    noise = torch.randn(inputs.features.shape, generator=rng)
+    inputs.features.copy_(network.observation_mean + network.observation_std * noise)
+    inputs.pixels.random_(generator=rng)
+    with exported.running():
+        copied, _ = exported.module.outputs(exported.module.embed(inputs)[0])
+    if not torch.allclose(network.outputs(network.embed(inputs)[0])[0], copied, 1e-4, 1e-6):
+        raise InputError(
+            "policy.custom: a saved copy of this network gives other outputs. It must draw nothing "
+            "at random in `forward`, and keep what it draws at the start in a tensor."
+        )
+
+
+def _in_numpy(network: Network) -> MlpNetwork:
+    tensors, settings = {}, network.settings
+    for name, array in network.exported_arrays().items():
+        if name.startswith("actor."):
+            _, layer, part = name.split(".")
+            tensors[f"layers.{int(layer) // 2}.{part}"] = array
+        elif not name.startswith("pixel_"):
+            tensors[name] = array
+    outputs = len(tensors[f"layers.{len(settings.hidden)}.bias"])
+    sizes = [network.num_features, *settings.hidden, outputs]
+    clip = network.observation_clip if network.normalized else None
+    return MlpNetwork(tensors, sizes, settings.activation, clip, settings.frames, network.head)

@@ -1,0 +1,79 @@
+"""The evaluation and the reported score that follow from measured episodes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rollyard.config.goals import label_of
+from rollyard.core.policy import Policy
+from rollyard.core.records import Evaluation
+from rollyard.core.scores import Interval, ObjectiveScore, Score
+from rollyard.tasks.measures import CUT, Measured
+from rollyard.tasks.scoring_envs import ScoringEnvs
+
+
+def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
+    return_mean, objective = float(played.returns.mean()), played.objective
+    if objective.is_the_return:
+        return Evaluation(policy, return_mean)
+    means, value = played.means, float(played.values.mean())
+    metrics = {f"{prefix}/objective": means[label_of(objective.measure)]}
+    for label in map(label_of, objective.subject_to):
+        metrics[f"{prefix}/constraint/{label}"] = means[label]
+    return Evaluation(policy, return_mean, metrics, objective=value, violation=played.violation)
+
+
+def as_score(
+    scoring: ScoringEnvs[Any],
+    seeds: Sequence[int],
+    played: Measured,
+    random: Measured,
+    rival: Measured | None,
+    **fields: Any,
+) -> Score:
+    """The policy, random actions and any baseline have `played` the same `seeds` on `scoring`."""
+    rounds, details = played.returns_by_round, fields.pop("details", {})
+    table = {"episode": np.arange(len(seeds)), "seed": np.array(seeds)} | played.columns
+    table["random_return"] = random.returns
+    if rival is not None:
+        table |= {f"baseline_{name}": column for name, column in rival.columns.items()}
+        fields["baseline_return_mean"] = float(rival.returns_by_seat.mean())
+        fields["lead_over_baseline_ci95"] = scoring.interval(rounds - rival.returns_by_round)
+    if not played.objective.is_the_return:
+        fields["objective"] = _objective_score(played, rival, scoring.objective_interval)
+    return Score(
+        episodes=len(seeds),
+        return_mean=float(played.returns_by_seat.mean()),
+        return_ci95=scoring.interval(rounds),
+        random_return_mean=float(random.returns_by_seat.mean()),
+        episode_length_mean=float(played.lengths.mean()),
+        episodes_cut=int(played.columns[CUT].sum()),
+        remarks=scoring.remarks(len(rounds)),
+        details={"table": {name: column.tolist() for name, column in table.items()}} | details,
+        **fields,
+    )
+
+
+def _objective_score(
+    played: Measured, rival: Measured | None, interval: Callable[[np.ndarray], Interval]
+) -> ObjectiveScore:
+    objective, means = played.objective, played.means
+    label = label_of(objective.measure)
+    score = ObjectiveScore(
+        name=label,
+        is_minimized=objective.sign < 0,
+        mean=means[label],
+        ci95=interval(played.columns[label]),
+        constraints={name: means[name] for name in map(label_of, objective.subject_to)},
+        broken=objective.broken(means),
+    )
+    if rival is None:
+        return score
+    return replace(
+        score,
+        baseline_mean=rival.means[label],
+        lead_over_baseline_ci95=interval(played.values - rival.values),
+        baseline_broken=objective.broken(rival.means),
+    )
