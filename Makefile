@@ -19,6 +19,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/lint-imports .ci/circles.toml
 
 docs: .venv/installed
 	$(BIN)/python -m tests.params_page

@@ -22,7 +22,7 @@ from benchmarks.scores import FIRST_SEED
 from rollyard.config.registry import ALGORITHMS
 from rollyard.storage.journal import series
 from rollyard.storage.run_folder import RunFolder
-from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
+from rollyard.tasks.env.single.spec import EnvAlgorithmSpec
 
 CART_POLE, ACROBOT, PENDULUM, TAXI = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Taxi-v3"
 CAR, CONTINUOUS_CAR = "MountainCar-v0", "MountainCarContinuous-v0"

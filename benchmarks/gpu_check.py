@@ -103,10 +103,10 @@ def rollout_of(network: ActorCritic, actor: TorchActor, envs: int) -> tuple[Roll
         inputs.pixels[:] = rng.integers(256, size=inputs.pixels.shape, dtype=np.uint8)
         rollout.inputs.put(t, inputs)
         started = time.perf_counter()
-        actor.act(inputs, noise, rollout.decisions[t], rollout.log_probs[t])
+        actor.act(inputs, noise, rollout.raw_actions[t], rollout.log_probs[t])
         seconds += time.perf_counter() - started
     rollout.inputs.put(_STEPS, inputs)
-    rollout.rewards[:] = rollout.discounted_returns[:] = rollout.decisions[..., 0] == 0
+    rollout.rewards[:] = rollout.discounted_returns[:] = rollout.raw_actions[..., 0] == 0
     rollout.terminated[:] = rollout.truncated[:] = False
     rollout.lengths[:] = np.arange(1, _STEPS + 1)[:, None]
     rollout = rollout._replace(final_inputs=rollout.final_inputs.at(slice(0)))
@@ -167,8 +167,8 @@ def off_policy(device: torch.device, variant: Variant, has_images: bool = False)
     features, pixels, masks, _ = rollout.inputs
     features[:], masks[:] = rng.standard_normal(features.shape), True
     pixels[:] = rng.integers(256, size=pixels.shape, dtype=np.uint8)
-    rollout.decisions[:] = rng.integers(2, size=rollout.decisions.shape)
-    rollout.rewards[:] = rollout.discounted_returns[:] = rollout.decisions[..., 0]
+    rollout.raw_actions[:] = rng.integers(2, size=rollout.raw_actions.shape)
+    rollout.rewards[:] = rollout.discounted_returns[:] = rollout.raw_actions[..., 0]
     rollout.terminated[:] = rollout.truncated[:] = False
     rollout.lengths[:] = np.arange(1, _STEPS + 1)[:, None]
     updater.store(rollout._replace(final_inputs=rollout.final_inputs.at(slice(0))))
@@ -206,8 +206,8 @@ def joint(device: torch.device, has_actors: bool, agents: int = 4, steps: int = 
         [[blank._replace(features=numbers(rows, 16))], acting, numbers(steps, 16)] for _ in range(2)
     )
     rewards = numbers(steps, agents) if has_actors else numbers(steps)
-    decisions = [rng.integers(_OPTIONS, size=(rows, 1)).astype(np.float32)]
-    batch = TeamBatch(now[0], decisions, *now[1:], rewards, acting[:, 0] * 0.99, *later)
+    raw_actions = [rng.integers(_OPTIONS, size=(rows, 1)).astype(np.float32)]
+    batch = TeamBatch(now[0], raw_actions, *now[1:], rewards, acting[:, 0] * 0.99, *later)
     for _ in range(2):  # the first time, kernels are loaded
         started = time.perf_counter()
         if has_actors:

@@ -13,7 +13,7 @@ from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.building import build_network
 from rollyard.nn.network import InputTensors
 from rollyard.sampling.rollout import Rollout
-from rollyard.tasks.env_settings import ENV_SETTINGS
+from rollyard.tasks.env.settings import ENV_SETTINGS
 from rollyard.training.learner import NetworkLearner
 from rollyard.training.spec import SamplingSpec
 
@@ -43,7 +43,7 @@ class EliteLearner(NetworkLearner):
         times, envs = np.nonzero(returns >= np.median(returns, axis=1, keepdims=True))
         inputs = InputTensors.of(rollout.inputs.at((times, envs)))
         policy = network.distribution(network.embed(inputs)[0], inputs.masks)
-        loss = -policy.log_prob(torch.from_numpy(rollout.decisions[times, envs])).mean()
+        loss = -policy.log_prob(torch.from_numpy(rollout.raw_actions[times, envs])).mean()
         self.adam.differentiate(loss, network.trained_parameters())
         adam_step(network.weights, self.adam, params.lr, math.inf)
         self.loss = loss.item()

@@ -12,8 +12,8 @@ from rollyard.core.records import Plan
 from rollyard.launch.resuming import store_findings
 from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
-from rollyard.tasks.multi_agent import preflight
-from rollyard.tasks.single_agent.preflight import check_here
+from rollyard.tasks.env.multi import preflight
+from rollyard.tasks.env.single.preflight import check_here
 from rollyard.tracking.addresses import store_under
 from rollyard.training.recorder import Recorder
 from rollyard.training.trial import Trial

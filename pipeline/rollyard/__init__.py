@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is public
     from rollyard.environment.compiled import CompiledParallelEnv as CompiledParallelEnv
     from rollyard.policy.policy import Policy as Policy
     from rollyard.policy.team import Team as Team
-    from rollyard.tasks.recording import Recording as Recording
+    from rollyard.tasks.env.recording import Recording as Recording
 
 __version__ = "0.3.0"
 
@@ -50,6 +50,6 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "environment.compiled": ["CompiledEnv", "CompiledGame", "CompiledParallelEnv"],
         "policy.policy": ["Policy"],
         "policy.team": ["Team"],
-        "tasks.recording": ["Recording"],
+        "tasks.env.recording": ["Recording"],
     },
 )

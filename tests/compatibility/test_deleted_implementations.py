@@ -53,7 +53,7 @@ def test_the_weights_and_the_buffer_carry_over(run, tmp_path):
         assert trainer.env_steps == saved["steps"] == held == updater.totals.stored
         columns = updater.buffer.rings.columns
         is_step = columns.outcomes > 0
-        ours = np.c_[columns.features, columns.decisions, columns.rewards][is_step]
+        ours = np.c_[columns.features, columns.raw_actions, columns.rewards][is_step]
         theirs = np.c_[features * std + mean, actions, rewards * scale]
         np.testing.assert_allclose(
             *(np.sort(each @ np.arange(1, 7)) for each in (ours, theirs)), atol=1e-4

@@ -40,7 +40,7 @@ def test_a_stored_dataset_opens():
     assert np.flatnonzero(steps.ends).tolist() == [22, 122, 193]
     assert np.flatnonzero(steps.terminated).tolist() == [22, 193]
     states, reached = steps.features.argmax(1), steps.next_features.argmax(1)
-    totals = [part.sum() for part in (states, steps.decisions, steps.rewards, reached)]
+    totals = [part.sum() for part in (states, steps.raw_actions, steps.rewards, reached)]
     assert totals == [752, 200, 1, 774]
 
 

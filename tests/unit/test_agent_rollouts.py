@@ -47,7 +47,7 @@ def transitions(replies, policy, column=0):
             rollout = rollout._make([next(parts), *rollout[1:-1], next(parts)])
         reached = rollout.inputs.features[1:].copy()
         reached[rollout.truncated] = rollout.final_inputs.features
-        for t in np.flatnonzero(rollout.real[:, column]):
+        for t in np.flatnonzero(rollout.is_transition[:, column]):
             after = None if rollout.terminated[t, column] else reached[t, column].tolist()
             found.append(
                 (rollout.inputs.features[t, column].tolist(), rollout.rewards[t, column], after)
@@ -60,7 +60,7 @@ def returns_to_go(rollout, value):
     values = np.full(rollout.rewards.shape, value, np.float32)
     flags = rollout.terminated, rollout.truncated
     advantages = generalized_advantages(rollout.rewards, values, values, *flags, 0.5, 1.0)
-    return (advantages + value)[rollout.real].tolist()
+    return (advantages + value)[rollout.is_transition].tolist()
 
 
 @pytest.mark.parametrize("lengths", [[10], [1] * 10, [3, 4, 3]])
@@ -79,7 +79,7 @@ def test_only_a_truncated_agent_bootstraps():
     early, _, late = sampled(experiment_on("Shifts"), 5)[0].rollouts
     assert returns_to_go(early, 8) == [1 + 2 / 2, 2]
     assert returns_to_go(late, 8) == [400 + 500 / 2 + 8 / 4, 500 + 8 / 2]
-    assert late.discounted_returns[late.real].tolist() == [400, 400 / 2 + 500]
+    assert late.discounted_returns[late.is_transition].tolist() == [400, 400 / 2 + 500]
 
 
 @pytest.mark.parametrize("env", ["Turns", "rllib_turns"])

@@ -5,8 +5,8 @@ import pytest
 import rollyard
 from rollyard import InputError
 from rollyard.config.agents import AgentSettings
+from rollyard.environment.checks.game_survey import survey
 from rollyard.environment.multi_agent.source import GameSource
-from rollyard.environment.multi_agent.survey import survey
 from tests import games, staff
 from tests.trials import checked, experiment_of, trainer_of
 from tests.unit.test_agent_rollouts import sampled, transitions

@@ -18,7 +18,7 @@ from rollyard.environment.classic.cart_pole import CartPole
 from rollyard.environment.classic.mountain_car import MountainCar, MountainCarContinuous
 from rollyard.environment.classic.pendulum import Pendulum
 from rollyard.environment.source import EnvSource
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from tests.workbench import Workbench
 
 TWINS = [

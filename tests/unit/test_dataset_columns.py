@@ -53,7 +53,7 @@ def in_buffer(dataset, is_masked=False):
     blank = ObservationEncoder(SEEN).blank(1, 3)
     buffer = ReplayBuffer(100, 2, blank, 1, 1)
     for env, part in enumerate(rollouts_of(dataset, DQNParams(num_envs=2), 3, 1, is_masked)):
-        buffer.add(part, np.zeros(part.real.shape), env, math.inf)
+        buffer.add(part, np.zeros(part.is_transition.shape), env, math.inf)
     buffer.draw((np.arange(100) + 0.5) / 100, Returns(gamma=0.5), batch := buffer.blank(100))
     return batch, np.unique(batch.rewards, return_index=True)[1]
 
@@ -94,7 +94,7 @@ def test_other_libraries_names_are_read_and_the_rest_is_named(names, suffix, rea
     )
     dataset, notices = read(frame, suffix=suffix)
     assert (dataset.episodes(), dataset.next_features.tolist()) == (EPISODES, reached)
-    assert dataset.decisions.ravel().tolist() == steps().action.tolist()
+    assert dataset.raw_actions.ravel().tolist() == steps().action.tolist()
     assert set(notices.split("not used: ")[1].rstrip(".").split(", ")) == {"tags", "qpos_*"}
 
 
@@ -163,7 +163,7 @@ def test_short_and_interleaved_episodes_are_no_misspellings(read):
 
 def test_samples_from_before_the_env_clipped_them_are_read_as_it_took_them(read):
     dataset, notices = read(steps().assign(action=[-0.7, 1, 2, 3, 5.5, 4, 9]), AMOUNT)
-    assert dataset.decisions.ravel().tolist() == [-1, -0.5, 0, 0.5, 1, 1, 1]
+    assert dataset.raw_actions.ravel().tolist() == [-1, -0.5, 0, 0.5, 1, 1, 1]
     assert "in 3 of the 7 rows" in notices
     in_percent, normalized = [0, 20, 30, 3, 40, 35, 25], [-1, -0.5, 0, 0.2, 1, 0.4, 0.9]
     for actions in (in_percent, normalized, [1] * 6 + [-999], [1] * 6 + [math.inf]):

@@ -40,7 +40,7 @@ def saved(folder, text, encoding="utf-8", name="log.csv"):
 
 def assert_is_the_log(dataset):
     assert dataset.features.tolist() == [[0.5, -1200.5], [0.25, 2], [3, 4], [5, 6]]
-    assert dataset.decisions.tolist() == [[0], [2], [1], [1]]
+    assert dataset.raw_actions.tolist() == [[0], [2], [1], [1]]
     assert dataset.next_features[[0, 2]].tolist() == [[0.25, 2], [5, 6]]
     assert dataset.terminated.tolist() == [False, True, False, False]
     assert dataset.with_next().tolist() == [0, 1, 2]
@@ -108,7 +108,7 @@ def test_nested_spaces_have_a_column_for_each_number(tmp_path):
     dataset, encoder = read(tmp_path, seen, acted), ObservationEncoder(seen)
     encoder.write(row["obs"], (expected := encoder.blank(1, 0)).at(0))
     assert dataset.features.tolist() == expected.features.tolist()
-    assert dataset.decisions.tolist() == [[1, 2, 1]]
+    assert dataset.raw_actions.tolist() == [[1, 2, 1]]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from rollyard.core import scores
 from rollyard.core.records import Summary, TrialReport
 from rollyard.core.scores import Score
 from rollyard.storage.run_folder import RunFolder
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from rollyard.training.recorder import Recorder
 from tests.known_envs import Dial
 from tests.tasks import Recall, Shelves

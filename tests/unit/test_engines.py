@@ -66,17 +66,17 @@ def act(actor, network, rows, seed):
     )
     np.put_along_axis(inputs.masks, allowed, True, axis=1)
     noise = draw_noise(rng, network.decoder, rows)
-    decisions, log_probs = np.empty_like(noise), np.empty(rows, np.float32)
-    return inputs, decisions, log_probs, actor.act(inputs, noise, decisions, log_probs)
+    raw_actions, log_probs = np.empty_like(noise), np.empty(rows, np.float32)
+    return inputs, raw_actions, log_probs, actor.act(inputs, noise, raw_actions, log_probs)
 
 
 def make_batch(network, rows, seed):
-    inputs, decisions, log_probs, _ = act(TorchActor(network, rows), network, rows, seed)
+    inputs, raw_actions, log_probs, _ = act(TorchActor(network, rows), network, rows, seed)
     staleness, advantages, targets = np.random.default_rng(seed).standard_normal(
         (3, rows), np.float32
     )
     starts = np.ones(rows, bool)
-    return Batch(inputs, starts, decisions, log_probs + 0.3 * staleness, advantages, targets)
+    return Batch(inputs, starts, raw_actions, log_probs + 0.3 * staleness, advantages, targets)
 
 
 def update(engine_class, network, batch, minibatch_size, epochs, coefficients):
@@ -127,13 +127,15 @@ def test_the_engines_take_the_same_actions(space, policy, rows, seed):
     _, *reference = act(TorchActor(network, rows), network, rows, seed)
     for ours, theirs in zip(compiled, reference, strict=True):
         assert_close(ours, theirs, 1e-4)
-    decisions, log_probs, values = compiled
+    raw_actions, log_probs, values = compiled
     tensors = InputTensors.of(inputs)
     distribution = network.distribution(network.embed(tensors)[0], tensors.masks)
-    assert_close(log_probs, distribution.log_prob(torch.from_numpy(decisions)).detach(), 1e-4)
-    np.testing.assert_allclose(values, network.decoder.to_values(decisions), rtol=1e-12, atol=1e-12)
+    assert_close(log_probs, distribution.log_prob(torch.from_numpy(raw_actions)).detach(), 1e-4)
+    np.testing.assert_allclose(
+        values, network.decoder.to_values(raw_actions), rtol=1e-12, atol=1e-12
+    )
     starts = network.decoder.option_starts[:-1]
-    picked = starts + decisions[:, : len(starts)].astype(int)
+    picked = starts + raw_actions[:, : len(starts)].astype(int)
     assert np.take_along_axis(inputs.masks, picked, axis=1).all()
 
 

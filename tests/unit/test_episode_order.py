@@ -18,8 +18,8 @@ from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
 from rollyard.policy.rules import Rule
 from rollyard.reports.statistics import mean_interval
-from rollyard.tasks import scoring_envs
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env import scoring_envs
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from tests import orders
 from tests.trials import checked, experiment_of, train
 

@@ -18,7 +18,7 @@ from rollyard.config.loading import resolve
 from rollyard.core.scores import details_of
 from rollyard.environment.source import EnvSource
 from rollyard.reports.episode_plots import plotted
-from rollyard.tasks.single_agent.measures import measure
+from rollyard.tasks.env.single.measures import measure
 from tests.market import Market, sell_high
 from tests.trials import checked, experiment_of
 

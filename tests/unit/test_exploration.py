@@ -90,7 +90,7 @@ def test_pink_noise_is_standard_normal_and_its_power_falls_with_the_frequency():
 @pytest.mark.parametrize(("noise", "correlation"), [("white", 0), ("pink", 0.77)])
 def test_ppos_actions_carry_the_noises_correlation_from_one_rollout_to_the_next(noise, correlation):
     bench = Workbench("Pendulum-v1", num_envs=2000, rollout_steps=1, action_noise=noise)
-    first, second = (bench.collect().decisions.ravel() for _ in range(2))
+    first, second = (bench.collect().raw_actions.ravel() for _ in range(2))
     assert np.corrcoef(first, second)[0, 1] == pytest.approx(correlation, abs=0.06)
 
 

@@ -12,10 +12,10 @@ from rollyard import InputError
 from rollyard.cli import check_report
 from rollyard.config.agents import AgentSettings
 from rollyard.config.loading import from_yaml, to_yaml
+from rollyard.environment.checks.game_survey import survey
 from rollyard.environment.multi_agent.source import GameSource
-from rollyard.environment.multi_agent.survey import survey
-from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.multi_agent.sides import relations_in
+from rollyard.tasks.env.multi.roster import Roster
+from rollyard.tasks.env.multi.sides import relations_in
 from tests import games
 from tests.trials import checked, experiment_of
 
@@ -177,7 +177,7 @@ def test_a_rare_zero_sum_reward_shows_rivals_or_else_the_sides_are_asked_for():
 
 
 def test_play_that_the_clock_cuts_short_does_not_make_a_team(monkeypatch):
-    monkeypatch.setattr("rollyard.tasks.multi_agent.sides._MOST_SECONDS", 0)
+    monkeypatch.setattr("rollyard.tasks.env.multi.sides._MOST_SECONDS", 0)
     with pytest.raises(InputError, match=r"agents\.sides: this env is too slow"):
         check("Lock")
 

@@ -16,8 +16,8 @@ from rollyard.core.records import Plan
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.structure import describe
 from rollyard.policy.starting import settings_to_start_from
-from rollyard.tasks.multi_agent import preflight as game_preflight
-from rollyard.tasks.single_agent.preflight import check_here
+from rollyard.tasks.env.multi import preflight as game_preflight
+from rollyard.tasks.env.single.preflight import check_here
 from tests.games import Repeat
 from tests.workbench import Workbench
 

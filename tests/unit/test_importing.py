@@ -383,7 +383,7 @@ def test_a_minari_dataset_is_read_by_its_folder_or_its_id(data_format, tmp_path,
         dataset = read_dataset(experiment.dataset, envs.encoder, envs.decoder)
         assert dataset.episodes() == [(4.5, 3), (3.0, 2)]
         assert list(dataset.terminated) == [0, 0, 1, 0, 0]
-        assert dataset.decisions.tolist() == [[1, 0]] * 5
+        assert dataset.raw_actions.tolist() == [[1, 0]] * 5
         columns = {field.path: field.columns for field in envs.encoder.fields}
         assert list(dataset.next_features[:, columns["b",]][:, 0]) == [11, 12, 13, 11, 12]
         assert list(dataset.features[:, columns["a",]].argmax(axis=1)) == [0, 1, 2, 0, 1]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rollyard import RunError
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from tests.known_envs import Dial, Endless, TwoSteps
 from tests.workbench import Workbench
 

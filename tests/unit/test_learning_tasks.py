@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import rollyard
 from rollyard.algorithms.on_policy.learner import coefficients_at
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from tests.tasks import Echo, Recall, Shelves, Spot
 from tests.workbench import Workbench
 

@@ -8,7 +8,7 @@ import pytest
 
 from rollyard.algorithms.multi_agent import central_critic
 from rollyard.algorithms.multi_agent.states import side_by_side
-from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.env.multi.roster import Roster
 from tests.trials import experiment_of, trainer_of
 from tests.unit.test_agent_rollouts import experiment_on, sampled, with_states
 

@@ -107,7 +107,7 @@ def test_a_vector_env_may_give_a_tuple_with_each_envs_mask():
 
     bench = Workbench(lambda: Many([lambda: Shelves("method")] * 5), num_envs=5)
     rollout = bench.collect()
-    assert set(rollout.inputs.masks[:-1][rollout.real].sum(axis=1)) == {3}
+    assert set(rollout.inputs.masks[:-1][rollout.is_transition].sum(axis=1)) == {3}
 
 
 def test_a_wrapper_that_hides_the_mask_gets_a_notice():

@@ -58,10 +58,10 @@ def test_the_clipped_loss_worked_by_hand():
     network.weights.zero_()  # both actions have probability one half, and the value is zero
     ratios, advantages = torch.tensor([2, 2, 0.5, 0.5, 1.1]), torch.tensor([1.0, -1, 1, -1, 1])
     inputs, starts = InputTensors.of(network.encoder.blank(5, 2)), np.ones(5, bool)
-    decisions, log_probs, targets = torch.zeros(5, 1), (0.5 / ratios).log(), torch.full((5,), 3.0)
+    raw_actions, log_probs, targets = torch.zeros(5, 1), (0.5 / ratios).log(), torch.full((5,), 3.0)
     coefficients = Coefficients(0, 0.2, 0.1, 0.5, math.inf, math.inf)
     loss, diagnostics = ppo_loss(
-        network, inputs, starts, decisions, log_probs, advantages, targets, coefficients
+        network, inputs, starts, raw_actions, log_probs, advantages, targets, coefficients
     )
     policy_loss = -(1.2 - 2 + 0.5 - 0.8 + 1.1) / 5
     kl = (1.1 - math.log(1.1)) / 5

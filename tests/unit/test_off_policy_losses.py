@@ -43,7 +43,7 @@ def by_hand(name, action_space, online, target, action, noise=(), allowed=True, 
         network.load_arrays({f"{key}.0.bias": rows[:, -1] for key, rows in tables.items()})
     batch, engine = updater._batch, updater.engine
     batch.inputs.features[:], batch.next_inputs.features[:] = 1, 2
-    batch.decisions[:], batch.rewards[:], batch.discounts[:] = action, 1, 0.5
+    batch.raw_actions[:], batch.rewards[:], batch.discounts[:] = action, 1, 0.5
     batch.next_inputs.masks[:] = allowed
     noise = np.float32(noise).reshape(2, -1)
     engine.improve_values(batch, noise, 0.0, math.inf)
@@ -189,7 +189,7 @@ def disturbed(agent, policy, rows, seed, engine):
         inputs.features[:] = rng.standard_normal(inputs.features.shape)
         inputs.masks[:] = rng.random(inputs.masks.shape) < 0.5
         inputs.masks[:, -1:] = True
-    batch.decisions[:] = updater.network.decoder.random_decisions(rng, batch.inputs.masks)
+    batch.raw_actions[:] = updater.network.decoder.random_decisions(rng, batch.inputs.masks)
     batch.rewards[:] = 3 * rng.standard_normal(rows)
     batch.discounts[:], batch.weights[:] = rng.choice([0, 0.9], rows), rng.random(rows)
     return updater, rng
@@ -240,11 +240,11 @@ def test_the_engines_take_the_same_legal_actions(agent, policy, rows, seed, epsi
     inputs, noise = updater._batch.inputs, draw_noise(rng, updater.network.decoder, rows)
     results = []
     for kind in (TorchExplorer, CompiledExplorer):
-        actor, decisions = kind(updater.network, rows, lambda _: epsilon), np.empty_like(noise)
+        actor, raw_actions = kind(updater.network, rows, lambda _: epsilon), np.empty_like(noise)
         actor.start_rollout(np.random.default_rng(seed), 0)
-        values = actor.act(inputs, noise, decisions, None)
-        np.testing.assert_allclose(values, updater.network.decoder.to_values(decisions))
-        results.append(decisions)
+        values = actor.act(inputs, noise, raw_actions, None)
+        np.testing.assert_allclose(values, updater.network.decoder.to_values(raw_actions))
+        results.append(raw_actions)
     np.testing.assert_allclose(*results, atol=1e-3)
     if inputs.masks.size:
-        assert np.take_along_axis(inputs.masks, decisions.astype(int), axis=1).all()
+        assert np.take_along_axis(inputs.masks, raw_actions.astype(int), axis=1).all()

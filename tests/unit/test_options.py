@@ -11,7 +11,7 @@ import rollyard
 from rollyard import InputError
 from rollyard.api.serving import Sessions
 from rollyard.policy.onnx_export import export_onnx
-from rollyard.tasks.single_agent.options import WithOptions
+from rollyard.tasks.env.single.options import WithOptions
 from tests.trials import checked, experiment_of, train
 
 LINE = f"{__name__}:Line"

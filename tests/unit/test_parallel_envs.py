@@ -14,7 +14,7 @@ from rollyard.environment.batch.base import Reading
 from rollyard.environment.checks.copies import worthwhile_processes
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes, seed_global_generators
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from tests.e2e.command import ROOT, wait_for
 from tests.trials import checked
 from tests.workbench import Workbench
@@ -76,7 +76,7 @@ def test_global_draws_are_seeded_apart_and_pointed_out():
     for _ in range(2):
         with bench(2, draws_globally=True) as work:
             rollout = work.collect()
-            chosen = rollout.decisions[..., 0] + rollout.decisions[..., 1].clip(-1, 1)
+            chosen = rollout.raw_actions[..., 0] + rollout.raw_actions[..., 1].clip(-1, 1)
             results.append((rollout.rewards - chosen).round(4))
             assert "global generators" in work.envs.take_report().notices
     np.testing.assert_array_equal(*results)

@@ -18,8 +18,8 @@ from rollyard.config.loading import resolve
 from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.source import EnvSource
 from rollyard.reports.statistics import mean_interval
-from rollyard.tasks.single_agent.episodes import acting, play
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env.single.episodes import acting, play
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from tests.known_envs import Counter, Dial, Endless
 from tests.trials import trial_of
 from tests.workbench import Workbench

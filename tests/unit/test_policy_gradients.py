@@ -33,7 +33,7 @@ def test_an_update_is_one_step_along_the_textbook_gradient(name, engine):
         advantages = rollout.rewards + params.gamma * values[1:] * ~rollout.terminated - values[:-1]
     weight, bias = (torch.tensor(before[f"layers.0.{kind}"]) for kind in ("weight", "bias"))
     logits = torch.tensor(features[:-1]) @ weight.requires_grad_().T + bias.requires_grad_()
-    chances = logits.log_softmax(-1).gather(-1, torch.tensor(rollout.decisions).long())[..., 0]
+    chances = logits.log_softmax(-1).gather(-1, torch.tensor(rollout.raw_actions).long())[..., 0]
     (chances * torch.tensor(advantages)).mean().backward()
 
     updater = Updater(bench.network, params, "compiled", 0, algorithm=name)

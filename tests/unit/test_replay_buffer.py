@@ -67,7 +67,7 @@ def filled(env, size, envs, frames, steps, rollouts, for_hindsight=False, lost=N
     for index in range(rollouts):
         rollout = collector.collect(steps, PPOParams(), index)
         if index != lost:
-            buffer.add(rollout, np.zeros(rollout.real.shape), 0, math.inf)
+            buffer.add(rollout, np.zeros(rollout.is_transition.shape), 0, math.inf)
             stored += rollout.env_steps
     return buffer, stored
 
@@ -95,7 +95,7 @@ def check_transitions(batch, frames, n_step, has_masks=True):
             rows
         ].all()
     if has_masks:
-        assert (batch.decisions[:, 0] != time % 3).all()
+        assert (batch.raw_actions[:, 0] != time % 3).all()
         assert (batch.inputs.masks.argmin(axis=1) == time % 3).all()
         assert (batch.next_inputs.masks.argmin(axis=1) == (time + covered) % 3)[goes_on].all()
     return covered, np.minimum(n_step, length - time)
@@ -183,11 +183,11 @@ def test_a_dataset_gives_the_transitions_that_it_logged(has_next, frames, her, t
     for env, part in enumerate(
         rollouts_of(dataset, DQNParams(num_envs=4, her=her), 3, frames, True)
     ):
-        buffer.add(part, np.zeros(part.real.shape), env, math.inf)
+        buffer.add(part, np.zeros(part.is_transition.shape), env, math.inf)
     batch = drawn(buffer, n_step=3)
     if has_next:
         check_transitions(batch, frames, 3, has_masks=False)
-    assert (batch.inputs.masks == (np.arange(3) == batch.decisions)).all()
+    assert (batch.inputs.masks == (np.arange(3) == batch.raw_actions)).all()
     # Each step is there once, with its reward and all its frames.
     batch = drawn(buffer)
     _, once = np.unique(batch.rows, return_index=True)

@@ -10,9 +10,9 @@ from rollyard.config.goals import Objective
 from rollyard.core.scores import Score, ScorePart, as_json, as_stored, final_metrics
 from rollyard.reports.over_seeds import over_seeds
 from rollyard.storage.scores import read_score
+from rollyard.tasks.env.multi.score_part import TeamPart
+from rollyard.tasks.env.single.score_part import EpisodeScore, MetaPart
 from rollyard.tasks.language.score_part import LanguagePart, LanguageScore
-from rollyard.tasks.multi_agent.score_part import TeamPart
-from rollyard.tasks.single_agent.score_part import EpisodeScore, MetaPart
 
 PLAIN = Score(10, 0.5, (0.25, 0.75), 0.0, 3.0, 0)
 TEAM = TeamPart({"north": 1.0, "south": 0.0}, "random", 6, 3, 1)

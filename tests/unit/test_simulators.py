@@ -15,8 +15,8 @@ from rollyard.config.places import starting_from
 from rollyard.core.records import Plan
 from rollyard.environment.checks.copies import find_copies
 from rollyard.environment.source import EnvSource
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from rollyard.tasks.preflight import memory_limit
-from rollyard.tasks.single_agent.score import ScoreSettings, score
 from tests import simulators
 from tests.trials import checked
 from tests.unit.test_learning_tasks import QUICK

@@ -25,9 +25,9 @@ def encode(space, observation):
     return row.features
 
 
-def decode(space, *decisions):
+def decode(space, *raw_actions):
     decoder = ActionDecoder(space)
-    return decoder.to_actions(decoder.to_values(np.array(decisions, float)))
+    return decoder.to_actions(decoder.to_values(np.array(raw_actions, float)))
 
 
 @given(nested_spaces)
@@ -41,11 +41,11 @@ def test_an_observation_encodes_as_gymnasium_flattens_it(space):
 @given(nested_spaces)
 def test_any_decision_becomes_a_member_of_the_space(space):
     decoder = ActionDecoder(space)
-    decisions = decoder.random_decisions(
+    raw_actions = decoder.random_decisions(
         np.random.default_rng(0), np.ones((8, decoder.num_options), bool)
     )
-    decisions[:, len(decoder.choices) :] *= 3
-    assert all(action in space for action in decode(space, *decisions))
+    raw_actions[:, len(decoder.choices) :] *= 3
+    assert all(action in space for action in decode(space, *raw_actions))
 
 
 @given(nested_spaces)

@@ -15,7 +15,7 @@ from rollyard.algorithms.multi_agent.joint.losses import Central, TeamBatch, mix
 from rollyard.algorithms.multi_agent.replay_learners import JointLearner
 from rollyard.algorithms.multi_agent.team_learner import TeamLayout
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.env.multi.roster import Roster
 from rollyard.training.learner import LearnerSettings
 from tests.trials import experiment_of, trainer_of
 
@@ -150,13 +150,18 @@ def test_the_compiled_gradients_equal_autograd(algorithm, policies, hidden, step
         acting = floats(rng.random((steps, sum(counts))) < 0.8)
         return inputs, acting, floats(rng.normal(size=(steps, sum(counts) + 4)))
 
-    decisions = []
+    raw_actions = []
     for count, space in zip(counts, actions, strict=True):
         space.seed(0)
-        decisions.append(floats([np.ravel(space.sample()) for _ in range(steps * count)]))
+        raw_actions.append(floats([np.ravel(space.sample()) for _ in range(steps * count)]))
     (inputs, *now), shape = step(), (steps, sum(counts)) if algorithm == "maddpg" else steps
     batch = TeamBatch(
-        inputs, decisions, *now, floats(rng.normal(size=shape)), floats(rng.random(steps)), *step()
+        inputs,
+        raw_actions,
+        *now,
+        floats(rng.normal(size=shape)),
+        floats(rng.random(steps)),
+        *step(),
     )
     gumbels = [floats(rng.gumbel(size=each.masks.shape)) for each in inputs]
 

@@ -23,7 +23,9 @@ def test_conjugate_gradient_solves_a_system_in_as_many_steps_as_it_has_rows():
 
 
 def outputs_of(network, rollout):
-    rows = rollout.inputs.map(lambda part: part[:-1].reshape(rollout.real.size, part.shape[2]))
+    rows = rollout.inputs.map(
+        lambda part: part[:-1].reshape(rollout.is_transition.size, part.shape[2])
+    )
     inputs = InputTensors.of(rows)
     with torch.no_grad():
         outputs, log_std = network.outputs(network.embed(inputs)[0])
@@ -64,7 +66,7 @@ def test_the_step_of_a_linear_gaussian_policy_is_the_natural_gradient_worked_by_
         rollout = trainer.sampler.collector.collect(64, trainer.learner.updater.params, 0)
         before = copy.deepcopy(trainer.learner.network.weights[:5])
         z = (
-            rollout.decisions.ravel()
+            rollout.raw_actions.ravel()
             - outputs_of(trainer.learner.network, rollout)[1].numpy().ravel()
         )
         trainer.learner.updater.update(

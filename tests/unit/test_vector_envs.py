@@ -10,7 +10,7 @@ from rollyard.config.loading import resolve
 from rollyard.environment.batch.base import Reading
 from rollyard.environment.checks.survey import survey
 from rollyard.environment.source import EnvSource
-from rollyard.tasks.single_agent.score import ScoreSettings, score
+from rollyard.tasks.env.single.score import ScoreSettings, score
 from tests.known_envs import Counter, Endless, Faulty
 from tests.tasks import Recall, Shelves
 from tests.trials import checked
@@ -31,7 +31,10 @@ def test_every_mode_gives_the_same_transitions(mode):
         lambda: SyncVectorEnv(makers, copy=False, autoreset_mode=mode), num_envs=2, rollout_steps=12
     )
     rollout = bench.collect()
-    seen = [rollout.inputs.features[:-1, env, 0][rollout.real[:, env]].tolist() for env in (0, 1)]
+    seen = [
+        rollout.inputs.features[:-1, env, 0][rollout.is_transition[:, env]].tolist()
+        for env in (0, 1)
+    ]
     assert seen[0][:9] == [0, 1, 2] * 3
     assert seen[1][:10] == [0, 1, 2, 3, 4] * 2
     assert rollout.final_inputs.features.tolist() == [[5], [5]]

@@ -24,7 +24,7 @@ from rollyard.storage.bucket import address_under
 from rollyard.storage.finding import fetched_records
 from rollyard.storage.run_folder import RunFolder
 from rollyard.storage.trials import settings_text
-from rollyard.tasks.multi_agent.score_part import TeamPart
+from rollyard.tasks.env.multi.score_part import TeamPart
 
 _MOST_RATED, _LEAST_ROUNDS = 40, 10
 # The runs by name, and their results as `MultiAgentTask.tournament` gives them.
@@ -128,7 +128,7 @@ def _tournament(
         warnings.append(f"Nobody is rated, since a tournament takes at most {_MOST_RATED} runs.")
         return None
     from rollyard.api.policies import load_policy, opened
-    from rollyard.tasks.multi_agent.task import MultiAgentTask
+    from rollyard.tasks.env.multi.task import MultiAgentTask
 
     try:
         teams = [

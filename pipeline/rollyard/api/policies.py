@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from rollyard.api.scores import Score
-    from rollyard.tasks.env_task import EnvTask
-    from rollyard.tasks.recording import Recording
+    from rollyard.tasks.env.recording import Recording
+    from rollyard.tasks.env.task import EnvTask
 
 Location = str | os.PathLike[str]
 Env = Location | Callable[..., Any] | None
@@ -280,7 +280,7 @@ def _with_agents_of(stored: StoredPolicy, experiment: Experiment) -> Experiment:
 
 
 def _in_an_env(task: Task) -> "EnvTask[Any]":
-    from rollyard.tasks.env_task import EnvTask  # a policy loads without what scoring needs
+    from rollyard.tasks.env.task import EnvTask  # a policy loads without what scoring needs
 
     if not isinstance(task, EnvTask):
         raise InputError(f"This run of {task.experiment.algorithm} has no env to play in.")

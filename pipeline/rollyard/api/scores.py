@@ -5,8 +5,8 @@ from typing import Any
 
 from rollyard.core import scores
 from rollyard.storage.scores import read_part, read_score
+from rollyard.tasks.env.single.score_part import EpisodeScore
 from rollyard.tasks.language.score_part import LanguageScore
-from rollyard.tasks.single_agent.score_part import EpisodeScore
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
     from rollyard.core.scores import Score
     from rollyard.policy.onnx_export import Signature
-    from rollyard.tasks.recording import Recording
+    from rollyard.tasks.env.recording import Recording
 
 _ROWS = 5
 

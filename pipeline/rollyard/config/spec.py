@@ -4,6 +4,7 @@ Each `experiment` here is an `Experiment`, which in turn is checked by these.
 """
 
 import abc
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from rollyard.core.records import Event
 class TaskKind:
     """The rules for the settings of one kind of task."""
 
+    task_class: str  # its `Task`, as module:Name, since that module may be slow to import
     subject = "env"  # the setting that names what is trained on, as a command's first argument
     chosen_by: str | None = None  # the setting whose presence chooses this task
     settings: tuple[str, ...] = ()  # those that an algorithm may have no use for
@@ -75,9 +77,10 @@ class AlgorithmSpec(abc.ABC):
     largest_lr: ClassVar[float] = float("inf")
     task: ClassVar[TaskKind] = TaskKind()
 
-    @abc.abstractmethod
     def build_task(self, experiment: Any, factory: Any = None) -> Task[Any]:
         """`factory` stands in for an env that the experiment cannot name."""
+        task: Task[Any] = pkgutil.resolve_name(self.task.task_class)(experiment, factory)
+        return task
 
     @abc.abstractmethod
     def build_trainer(self, experiment: Any, tune_storage: Any) -> Trainer:

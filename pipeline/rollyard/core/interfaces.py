@@ -29,6 +29,10 @@ class Task(abc.ABC, Generic[Settings]):
         """Try what training will do, before anything slow starts. Raises an `InputError`."""
         return Checked(self.experiment)
 
+    def data_files(self) -> list[Path]:
+        """The files of its datasets, which a run notes so that it can tell if they change."""
+        return []
+
     def survey(self) -> Any:
         """Any `Survey` of the env. This is slow, so only `rollyard check` calls it."""
         return None

@@ -21,6 +21,8 @@ LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 # Set for a trial that has the machine to itself, where that has more than one core.
 SPARE_CORE_VARIABLE = "ROLLYARD_SPARE_CORE"
+# Added to each worker index, so that the trials on a machine have different ones.
+FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
 
 RAY_NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",

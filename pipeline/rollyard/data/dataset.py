@@ -13,7 +13,7 @@ class OfflineDataset:
     """One row for each step. Where `has_next` is false, `next_features` repeats `features`."""
 
     features: np.ndarray
-    decisions: np.ndarray
+    raw_actions: np.ndarray
     rewards: np.ndarray
     next_features: np.ndarray
     has_next: np.ndarray

@@ -46,12 +46,12 @@ def steps_in(
         next_features = columns.to_features(encoder, _values(sheet, reached, terminated))
         gaps = jumps(features, next_features)
     order, ends = in_order(sheet, over, gaps)
-    decisions = decoder.to_decisions(_values(sheet, acted)).astype(np.float32)
-    masks = _masks(sheet, decoder, decisions)
+    raw_actions = decoder.to_raw_actions(_values(sheet, acted)).astype(np.float32)
+    masks = _masks(sheet, decoder, raw_actions)
     features = features[order]
     following = np.arange(sheet.size) + ~ends
     next_features = next_features[order] if reached else features[following]
-    steps = features, decisions[order], rewards[order], next_features
+    steps = features, raw_actions[order], rewards[order], next_features
     dataset = OfflineDataset(*steps, ~ends | bool(reached), terminated[order], ends, masks[order])
     return dataset, unused_columns(sheet, StepsRead(order, ends, bool(reached), bool(masks.size)))
 
@@ -137,14 +137,14 @@ def _could_be_samples(given: np.ndarray, inside: np.ndarray, span: float) -> np.
     return is_near
 
 
-def _masks(sheet: Sheet, decoder: ActionDecoder, decisions: np.ndarray) -> np.ndarray:
+def _masks(sheet: Sheet, decoder: ActionDecoder, raw_actions: np.ndarray) -> np.ndarray:
     """[rows, options], or [rows, 0]. A mask that is a field of the observation is read as that."""
     keys = {loosely(name) for at, name in enumerate(sheet.names) if at not in sheet.used}
     for root in MASK if decoder.num_options else ():
         *names, one_more = (f"{root}_{option}" for option in range(decoder.num_options + 1))
         if keys.issuperset(map(loosely, names)) and loosely(one_more) not in keys:
             masks = np.column_stack([sheet.flags(name) for name in names])
-            taken = decoder.option_starts[:-1] + decisions[:, : len(decoder.choices)].astype(int)
+            taken = decoder.option_starts[:-1] + raw_actions[:, : len(decoder.choices)].astype(int)
             if not (is_allowed := np.take_along_axis(masks, taken, axis=1).all(axis=1)).all():
                 raise sheet.error(
                     int(is_allowed.argmin()),

@@ -19,7 +19,7 @@ from rollyard.config.schema import Copies, Experiment, Wrapper, wrapper_parts
 from rollyard.config.scrubbed_output import prints_scrubbed
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
-from rollyard.core.variables import expanded, variables_set
+from rollyard.core.variables import FIRST_WORKER_VARIABLE, expanded, variables_set
 from rollyard.environment.batch.base import Reading
 from rollyard.environment.batch.tracing import (
     DEFAULT_MAX_STEPS,
@@ -35,11 +35,9 @@ from rollyard.environment.loading.switches import with_switches
 from rollyard.environment.loading.watchdog import makes_the_env
 from rollyard.seeds import Episodes, global_generators_seeded
 
-FIRST_WORKER_VARIABLE = "ROLLYARD_FIRST_WORKER"
-
 _SAME_TASK = "rollyard.environment.meta:SameTask"
 # By name, since it loads policies, which belong to a higher layer.
-_WITH_OPTIONS = "rollyard.tasks.single_agent.options:WithOptions"
+_WITH_OPTIONS = "rollyard.tasks.env.single.options:WithOptions"
 
 # What to install for each module that Gymnasium may miss.
 _INSTALL = {

@@ -124,10 +124,12 @@ class EpisodeSums:
     def __init__(self, envs: int) -> None:
         self._returns, self._lengths = np.zeros(envs), np.zeros(envs, np.int64)
 
-    def add(self, rewards: np.ndarray, real: np.ndarray, ended: np.ndarray) -> list[Episode]:
+    def add(
+        self, rewards: np.ndarray, is_transition: np.ndarray, ended: np.ndarray
+    ) -> list[Episode]:
         """One step of each env. Returns the episodes that it ends."""
-        self._returns += rewards * real
-        self._lengths += real
+        self._returns += rewards * is_transition
+        self._lengths += is_transition
         if not ended.any():
             return []
         found = list(zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True))

@@ -29,13 +29,13 @@ class ActionDistribution:
             parts = list(parts[0].split(choices, dim=-1))
         self.log_probabilities = [part.log_softmax(-1) for part in parts]
 
-    def log_prob(self, decisions: Tensor) -> Tensor:
+    def log_prob(self, raw_actions: Tensor) -> Tensor:
         terms = [
-            log_p.gather(-1, decisions[:, index : index + 1].long()).squeeze(-1)
+            log_p.gather(-1, raw_actions[:, index : index + 1].long()).squeeze(-1)
             for index, log_p in enumerate(self.log_probabilities)
         ]
         if self._is_continuous:
-            z = (decisions[:, len(terms) :] - self.mean) / self.log_std.exp()
+            z = (raw_actions[:, len(terms) :] - self.mean) / self.log_std.exp()
             terms.append((-0.5 * z.square() - (self.log_std + HALF_LOG_TAU)).sum(-1))
         return sum(terms[1:], terms[0])
 

@@ -90,14 +90,14 @@ class InputStatistics:
             for (mean, std), count in zip(pairs, counts, strict=True)
         ]
 
-    def add(self, inputs: Inputs, real: np.ndarray, learners: Learners) -> None:
+    def add(self, inputs: Inputs, is_transition: np.ndarray, learners: Learners) -> None:
         network, (features, *images) = self._network, self.moments
         own = inputs.features[:, : network.num_features]  # a central critic has more
-        features.add(own if real.all() else own[real], learners)
+        features.add(own if is_transition.all() else own[is_transition], learners)
         network.observation_mean.copy_(torch.from_numpy(np.where(self._measured, features.mean, 0)))
         network.observation_std.copy_(torch.from_numpy(np.where(self._measured, features.std(), 1)))
         for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):
-            rows, pixels = np.flatnonzero(real), inputs.pixels[:, field.columns]
+            rows, pixels = np.flatnonzero(is_transition), inputs.pixels[:, field.columns]
             spacing = 1 + len(rows) * pixels.shape[1] // _PIXELS_SAMPLED
             moments.add(pixels[rows[::spacing]].reshape(-1, 1), learners)
             network.pixel_mean[index] = moments.mean[0]

@@ -249,7 +249,7 @@ class OptionsPolicy(SingleAgentPolicy):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        description = read_description(folder, "policy with options", FORMAT_VERSION)
+        description = read_description(folder, FORMAT_VERSION)
         options: dict[str, SingleAgentPolicy | RuleOption] = {}
         for index, option in enumerate(description["options"]):
             name, place = option["name"], folder / _OPTIONS_DIR / str(index)

@@ -72,17 +72,17 @@ class Player:
             scores, means = np.split(outputs, [decoder.num_options], axis=1)
             # The largest of logits plus Gumbel noise is a sample from their softmax.
             outputs = np.hstack([rng.gumbel(scores), rng.normal(means, np.exp(log_std))])
-        decisions = decided(decoder, head, outputs, inputs.masks)
+        raw_actions = decided(decoder, head, outputs, inputs.masks)
         if head == "recalled":
-            inputs.memory[:, -decoder.size :] = decisions
-        return decoder.to_values(decisions)
+            inputs.memory[:, -decoder.size :] = raw_actions
+        return decoder.to_values(raw_actions)
 
 
 def decided(
     decoder: ActionDecoder, head: str, outputs: np.ndarray, masks: np.ndarray
 ) -> np.ndarray:
-    decisions = decoder.best_decisions(outputs, masks)
+    raw_actions = decoder.best_decisions(outputs, masks)
     if head == "squashed":
-        amounts = decisions[:, len(decoder.choices) :]
+        amounts = raw_actions[:, len(decoder.choices) :]
         np.tanh(amounts, out=amounts)
-    return decisions
+    return raw_actions

@@ -32,6 +32,7 @@ from rollyard.policy.player import ExportedNetwork, Player
 from rollyard.policy.reward import REWARD_FILE, LearnedReward
 from rollyard.policy.searching_networks import SEARCHING_NETWORKS, AlphaZeroNetwork
 from rollyard.policy.stored_code import SOURCE_DIR, remember_code_of
+from rollyard.storage import migrations
 
 # Version 2 added `sampled`, 3 a torch network's `head` and the transformer, 4 DreamerV3's image
 # and the networks that search, and 5 `huge_bound` and an MLP's `unclipped`. A policy is written as
@@ -53,7 +54,7 @@ class SingleAgentPolicy(interfaces.Policy):
     """
 
     kind = "single_agent"
-    # Those of one that an earlier release pickled.
+    # On the class, so that a pickled policy which lacks them has them too.
     sampled = False
     _reward: LearnedReward | None = None
 
@@ -118,11 +119,11 @@ class SingleAgentPolicy(interfaces.Policy):
         seen = self._encoder.blank(1, 0)
         self._write(observation, seen.at(0))
         try:
-            decisions = self._decoder.to_decisions(self._decoder.values_of(action)[None])
+            raw_actions = self._decoder.to_raw_actions(self._decoder.values_of(action)[None])
         except ValueError as error:
             raise InputError(f"{error}.") from None
         ends = np.array([bool(terminated)])
-        return float(self._reward(self._decoder, seen.features, decisions, ends, gamma)[0])
+        return float(self._reward(self._decoder, seen.features, raw_actions, ends, gamma)[0])
 
     def _read(self, observation: Any, action_mask: Any) -> Any:
         """The observation without any mask that came with it.
@@ -266,7 +267,7 @@ class SingleAgentPolicy(interfaces.Policy):
         masks[:] = True
 
 
-Policy = SingleAgentPolicy  # the name that release 0.1.0 pickles
+Policy = SingleAgentPolicy  # its public name, `rollyard.Policy`
 
 
 def _lowest_version(network: dict[str, Any], sampled: bool, has_huge_bound: bool) -> int:
@@ -279,20 +280,16 @@ def _lowest_version(network: dict[str, Any], sampled: bool, has_huge_bound: bool
     return 2 if sampled else 1
 
 
-def read_description(folder: Path, kind: str, newest_format: int) -> dict[str, Any]:
+def read_description(folder: Path, newest_format: int) -> dict[str, Any]:
     description: dict[str, Any] = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-    if description["format_version"] > newest_format:
-        raise InputError(
-            f"{folder} holds a {kind} of format {description['format_version']}, and this "
-            f"Rollyard reads up to format {newest_format}. Upgrade Rollyard."
-        )
+    migrations.require_known_version(description["format_version"], newest_format, folder)
     return description
 
 
 def _read_pair(folder: Path) -> tuple[dict[str, Any], bytes]:
     """A running run may put a better policy there between the reading of one file and the next."""
     for _ in range(_READ_ATTEMPTS):
-        description = read_description(folder, "policy", FORMAT_VERSION)
+        description = read_description(folder, FORMAT_VERSION)
         weights = (folder / WEIGHTS_FILE).read_bytes()
         header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
         marks = {header.get("__metadata__", {}).get(_PAIR_KEY), description.get(_PAIR_KEY)}

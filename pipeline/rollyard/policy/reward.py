@@ -23,10 +23,10 @@ def steps_after_the_end(gamma: float) -> float:
     return gamma / max(1 - gamma, 1 / _LONGEST_HORIZON)
 
 
-def action_features(decoder: ActionDecoder, decisions: np.ndarray) -> np.ndarray:
+def action_features(decoder: ActionDecoder, raw_actions: np.ndarray) -> np.ndarray:
     """Each choice one-hot, and then the continuous decisions as the env got them, within bounds."""
-    applied, choices = decoder.to_decisions(decoder.to_values(decisions)), len(decoder.choices)
-    features = np.zeros((len(decisions), decoder.num_outputs), np.float32)
+    applied, choices = decoder.to_raw_actions(decoder.to_values(raw_actions)), len(decoder.choices)
+    features = np.zeros((len(raw_actions), decoder.num_outputs), np.float32)
     options = decoder.option_starts[:-1] + applied[:, :choices].astype(np.int64)
     np.put_along_axis(features, options, 1, axis=1)
     features[:, decoder.num_options :] = applied[:, choices:]
@@ -45,13 +45,13 @@ class LearnedReward:
         self,
         decoder: ActionDecoder,
         features: np.ndarray,
-        decisions: np.ndarray,
+        raw_actions: np.ndarray,
         terminated: np.ndarray,
         gamma: float,
     ) -> np.ndarray:
         """For rows of steps. One that terminates also gets all that follows it, under `gamma`."""
         if self.sees_actions:
-            features = np.hstack([features, action_features(decoder, decisions)])
+            features = np.hstack([features, action_features(decoder, raw_actions)])
         none = features[:, :0]
         outputs, _ = self.network(Inputs(features, none, none, none))
         later = self.after_the_end * steps_after_the_end(gamma)

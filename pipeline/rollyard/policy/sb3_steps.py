@@ -96,7 +96,7 @@ def _played(envs: EnvBatch, policy: SingleAgentPolicy | None) -> tuple[np.ndarra
     while len(observed) < (_STEPS if time.monotonic() < deadline else _FEWEST):
         before = envs.inputs.features.astype(float)
         envs.step(player.decide(False, rng) if player else envs.random_values(rng))
-        goes_on = envs.real & ~(envs.terminated | envs.truncated)
+        goes_on = envs.is_transition & ~(envs.terminated | envs.truncated)
         changes += list((envs.inputs.features - before)[goes_on])
         observed += list(before)
     return np.array(observed), np.array(changes)

@@ -159,7 +159,7 @@ class Team(interfaces.Policy):
     def load(cls, folder: Path) -> Self:
         """A running run may put a better team there between one policy's files and the next's."""
         for _ in range(_READ_ATTEMPTS):
-            description = read_description(folder, "team", FORMAT_VERSION)
+            description = read_description(folder, FORMAT_VERSION)
             policies = {
                 name: SingleAgentPolicy.load(folder / _POLICIES_DIR / str(index))
                 for index, name in enumerate(description["policies"])

@@ -46,7 +46,7 @@ class TorchNetwork:
     Like an `MlpNetwork`, it may have the tensors log_std_weight or atoms.
     """
 
-    head = "distribution"  # of one that release 0.1.0 pickled
+    head = "distribution"
 
     def __init__(
         self,

@@ -24,8 +24,8 @@ from rollyard.policy.exporting import export_actor
 from rollyard.sampling.collector import Collector
 from rollyard.sampling.sampler import EnvSampler, share_of
 from rollyard.seeds import Episodes, episode_seeds, seed_global_generators
-from rollyard.tasks.scoring_envs import MAX_PARALLEL_ENVS
-from rollyard.tasks.single_agent.episodes import acting, play
+from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
+from rollyard.tasks.env.single.episodes import acting, play
 from rollyard.training import env_runners
 from rollyard.training.pool import use_threads
 

@@ -46,7 +46,10 @@ class Bonus(abc.ABC):
         prolong an episode or to end it. The run's mean novelty, at every step, is worth a return
         of 1. As less is new, the bonuses therefore fade.
         """
-        (steps, envs), counted = rollout.real.shape, rollout.real & ~rollout.terminated
+        (steps, envs), counted = (
+            rollout.is_transition.shape,
+            rollout.is_transition & ~rollout.terminated,
+        )
         bonuses = np.zeros((steps, envs))
         if not counted.any():
             return bonuses
@@ -55,7 +58,9 @@ class Bonus(abc.ABC):
         reached = seen[1:].copy()
         reached[rollout.has_final] = _vectors(self._encoder, rollout.final_inputs)
         self._observations.add(reached[counted])
-        novelties = self._novelty(seen[:-1][counted], rollout.decisions[counted], reached[counted])
+        novelties = self._novelty(
+            seen[:-1][counted], rollout.raw_actions[counted], reached[counted]
+        )
         self._novelties.add(novelties[:, None])
         share = len(novelties) / min(self._novelties.count, _RECENT_STEPS)
         self.recent_novelty += min(share, 1) * (float(novelties.mean()) - self.recent_novelty)
@@ -72,7 +77,9 @@ class Bonus(abc.ABC):
         self._rng, self.recent_novelty = copy.deepcopy(state["rng"]), state["recent"]
 
     @abc.abstractmethod
-    def _novelty(self, before: np.ndarray, decisions: np.ndarray, after: np.ndarray) -> np.ndarray:
+    def _novelty(
+        self, before: np.ndarray, raw_actions: np.ndarray, after: np.ndarray
+    ) -> np.ndarray:
         """For each of these transitions, which it then knows."""
 
     def _standardized(self, rows: np.ndarray) -> np.ndarray:
@@ -108,7 +115,9 @@ class Count(Bonus):
         self._visits[:] = 0
         self._visits[state["cells"]] = state["visits"]
 
-    def _novelty(self, before: np.ndarray, decisions: np.ndarray, after: np.ndarray) -> np.ndarray:
+    def _novelty(
+        self, before: np.ndarray, raw_actions: np.ndarray, after: np.ndarray
+    ) -> np.ndarray:
         sides = self._standardized(after)[:, ~self._is_whole] @ self._planes > self._offsets
         code = np.hstack([after[:, self._is_whole], sides]).astype(np.int64)
         cells = code @ self._factors % _CELLS
@@ -137,8 +146,10 @@ class _PredictionError(Bonus):
         self._adam.set_state(state)
         self._weights.numpy()[:] = state["weights"]
 
-    def _novelty(self, before: np.ndarray, decisions: np.ndarray, after: np.ndarray) -> np.ndarray:
-        arrays = self._standardized(before), decisions, self._standardized(after)
+    def _novelty(
+        self, before: np.ndarray, raw_actions: np.ndarray, after: np.ndarray
+    ) -> np.ndarray:
+        arrays = self._standardized(before), raw_actions, self._standardized(after)
         columns = list(map(torch.from_numpy, arrays))
         with torch.no_grad():
             errors, _ = self._errors(*columns)
@@ -153,7 +164,7 @@ class _PredictionError(Bonus):
         """Make its networks, and return those that are trained."""
 
     @abc.abstractmethod
-    def _errors(self, before: Tensor, decisions: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    def _errors(self, before: Tensor, raw_actions: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's novelty, and the loss."""
 
 
@@ -166,7 +177,7 @@ class RandomNetworkDistillation(_PredictionError):
         self._fixed.orthogonal(1.0, self._rng).requires_grad_(False)
         return [self._predictor]
 
-    def _errors(self, before: Tensor, decisions: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    def _errors(self, before: Tensor, raw_actions: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
         errors = (self._predictor(after) - self._fixed(after)).square().mean(1)
         return errors, errors.mean()
 
@@ -184,7 +195,7 @@ class Curiosity(_PredictionError):
         self._forward = DenseLayers([_CODE + actions, _HIDDEN, _CODE], "relu")
         return [self._encode, self._inverse, self._forward]
 
-    def _errors(self, before: Tensor, decisions: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    def _errors(self, before: Tensor, raw_actions: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
         decoder, choices = self._decoder, self._decoder.choices.tolist()
         code, next_code = self._encode(before), self._encode(after)
         guess = ActionDistribution(
@@ -193,10 +204,10 @@ class Curiosity(_PredictionError):
             choices,
             torch.ones(decoder.num_options, dtype=torch.bool),
         )
-        picked = [one_hot(decisions[:, i].long(), options) for i, options in enumerate(choices)]
-        given = torch.cat([code.detach(), *picked, decisions[:, len(choices) :]], dim=1)
+        picked = [one_hot(raw_actions[:, i].long(), options) for i, options in enumerate(choices)]
+        given = torch.cat([code.detach(), *picked, raw_actions[:, len(choices) :]], dim=1)
         errors = (self._forward(given) - next_code.detach()).square().mean(1)
-        return errors, (errors - guess.log_prob(decisions)).mean()
+        return errors, (errors - guess.log_prob(raw_actions)).mean()
 
 
 def bonus_named(name: str, network: Network, seed: int) -> Bonus | None:

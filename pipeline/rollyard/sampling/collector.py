@@ -30,9 +30,9 @@ class Actor(Protocol):
         """The network's weights may have changed since the last one."""
 
     def act(
-        self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
+        self, inputs: Inputs, noise: np.ndarray, raw_actions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        """Fill `decisions` and any `log_probs`, advance the memory, and return action values.
+        """Fill `raw_actions` and any `log_probs`, advance the memory, and return action values.
 
         `inputs` may have fewer rows than it was made for. The values then start with theirs.
         """
@@ -117,12 +117,14 @@ class Collector:
         self.infos = [] if self._for_hindsight else None
         for t in range(len(noise)):
             envs.step(
-                self.actor.act(history.inputs, noise[t], rollout.decisions[t], rollout.log_probs[t])
+                self.actor.act(
+                    history.inputs, noise[t], rollout.raw_actions[t], rollout.log_probs[t]
+                )
             )
             rollout.rewards[t] = envs.rewards
             rollout.terminated[t] = envs.terminated
             rollout.truncated[t] = envs.truncated
-            rollout.real[t] = envs.real
+            rollout.is_transition[t] = envs.is_transition
             if self.infos is not None:
                 self.infos.append(envs.whole_infos())
             kept = envs.truncated | envs.terminated if self._for_hindsight else envs.truncated
@@ -130,7 +132,7 @@ class Collector:
                 place = slice(finals, finals := finals + len(ended))
                 rollout.final_inputs.put(place, history.ending_with(envs.final_inputs, ended))
             if history.keeps_anything:
-                history.advance(starts=envs.terminated | envs.truncated | ~envs.real)
+                history.advance(starts=envs.terminated | envs.truncated | ~envs.is_transition)
             rollout.inputs.put(t + 1, history.inputs)
         return finals
 
@@ -152,12 +154,12 @@ def tally(
         for env in range(envs):
             reward = rollout.rewards[t, env]
             discount = 1.0
-            if rollout.real[t, env]:
+            if rollout.is_transition[t, env]:
                 lowest, highest, discount = min(lowest, reward), max(highest, reward), gamma
             clipped = min(max(reward, -reward_limit), reward_limit)
             rollout.returns[t, env] = sums[env, 0] = sums[env, 0] + reward
             rollout.discounted_returns[t, env] = sums[env, 1] = discount * sums[env, 1] + clipped
-            rollout.lengths[t, env] = sums[env, 2] = sums[env, 2] + rollout.real[t, env]
+            rollout.lengths[t, env] = sums[env, 2] = sums[env, 2] + rollout.is_transition[t, env]
             if rollout.terminated[t, env] or rollout.truncated[t, env]:
                 sums[env, 0] = sums[env, 1] = sums[env, 2] = 0
     return lowest, highest

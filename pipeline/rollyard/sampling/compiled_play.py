@@ -20,7 +20,7 @@ class CompiledPlay:
     def __init__(self, play: Any, acting: Any, envs: CompiledBatch, inputs: Inputs) -> None:
         self.acting, self.envs, self.inputs = acting, envs, inputs
         rollout = Rollout.blank(inputs, envs.decoder.size, 1)
-        examples = (envs.world, envs.rng, envs.everyone, self.acting, rollout, rollout.decisions)
+        examples = (envs.world, envs.rng, envs.everyone, self.acting, rollout, rollout.raw_actions)
         self._play = specialize(play, envs.held, *examples)
 
     def play(self, rollout: Rollout, noise: np.ndarray) -> int:

@@ -14,12 +14,14 @@ class Rollout(NamedTuple):
     """[time, env, ...] arrays."""
 
     inputs: Inputs  # [time + 1, env, ...]: the last row is for bootstrapping
-    decisions: np.ndarray  # [time, env, actions]
+    raw_actions: np.ndarray  # [time, env, actions]
     log_probs: np.ndarray
     rewards: np.ndarray  # as the env gave them
     terminated: np.ndarray
     truncated: np.ndarray  # never set together with `terminated`
-    real: np.ndarray  # false where a vector env spent the step on a reset, or an agent had no turn
+    is_transition: (
+        np.ndarray
+    )  # false where a vector env spent the step on a reset, or an agent had no turn
     # Sums over the episode so far, this step included. They outlast a rollout.
     returns: np.ndarray
     discounted_returns: np.ndarray  # of the rewards after any clipping
@@ -72,7 +74,7 @@ class Rollout(NamedTuple):
         return Rollout._make([inputs.map(ordered), *map(ordered, dense), finals.map(ordered)])
 
     def only_envs(self, envs: range) -> "Rollout":
-        if len(envs) == self.real.shape[1]:
+        if len(envs) == self.is_transition.shape[1]:
             return self
         columns, owners = slice(envs.start, envs.stop), self.truncated.nonzero()[1]
         return Rollout._make(
@@ -95,7 +97,7 @@ class Rollout(NamedTuple):
 
     @property
     def env_steps(self) -> int:
-        return int(np.count_nonzero(self.real))
+        return int(np.count_nonzero(self.is_transition))
 
     @property
     def has_final(self) -> np.ndarray:

@@ -20,7 +20,7 @@ def require_known_version(version: int, newest: int, what: object) -> None:
     if version > newest:
         raise InputError(
             f"{what} was saved by a newer Rollyard, in format {version}, and this one reads up to "
-            f"{newest}. Upgrade this one."
+            f"{newest}. Upgrade Rollyard."
         )
 
 
@@ -216,6 +216,7 @@ def _replay_updater(folder: Path, name: str) -> State:
     totals = {key.replace("actors_wait", "actor_waits"): n for key, n in state["counts"].items()}
     totals["sum_of_squares"], totals["largest_return"] = state["returns"]
     buffer = {file.stem: np.load(file, mmap_mode="r") for file in files.glob("*.npy")}
+    buffer["raw_actions"] = buffer.pop("decisions")
     with np.load(files / "rings.npz") as arrays:
         buffer["rings"] = list(arrays.values())
     return {"infos": None} | dict(state) | {"totals": totals, "buffer": buffer}
@@ -287,7 +288,7 @@ def _rllibs_buffer(columns: list[Any], state: State) -> State:
     order, (mean, std, reward_scale) = np.argsort(first_row, kind="stable"), state["scales"]
     return {
         "features": features[order] * std + mean,
-        "decisions": actions[order].reshape(len(rows), -1).astype(np.float32),
+        "raw_actions": actions[order].reshape(len(rows), -1).astype(np.float32),
         "rewards": rewards[order].astype(np.float64) * reward_scale,
         "next_features": next_features[order] * std + mean,
         "has_next": np.ones(len(rows), bool),

@@ -59,14 +59,7 @@ class UsedFiles:
         data |= self._named_in(settings)
         for run in experiment.other_runs:
             data |= {file.resolve() for file in _weights_under(local_path(run))}
-        if experiment.model is not None:
-            from rollyard.tasks.language.files import files_of_data
-
-            data |= {file.resolve() for file in files_of_data(experiment)}
-        elif experiment.dataset is not None:
-            from rollyard.data.reading import files_of  # pyarrow is slow to import
-
-            data |= {file.resolve() for file in files_of(str(experiment.dataset))[0]}
+        data |= {file.resolve() for file in experiment.task().data_files()}
         digests = {
             self._name(file): digest_of(file) for file in sorted(data - self._written - code)
         }

@@ -13,7 +13,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Trainer
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 from rollyard.nn.placement import COMPILED_ENGINE_LIMIT, is_faster_on_a_cpu
-from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
+from rollyard.tasks.env.single.spec import EnvAlgorithmSpec
 
 if TYPE_CHECKING:
     import torch

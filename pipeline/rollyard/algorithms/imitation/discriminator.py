@@ -37,7 +37,7 @@ class Transitions(NamedTuple):
     """Rows of steps. The next features of one that terminates are not read."""
 
     features: np.ndarray
-    decisions: np.ndarray
+    raw_actions: np.ndarray
     next_features: np.ndarray
     terminated: np.ndarray
 
@@ -144,7 +144,7 @@ class Discriminator:
     def _inputs(self, steps: Transitions) -> list[Tensor]:
         """The observations, the actions and the next observations."""
         mean, std = self.scales
-        actions = action_features(self._decoder, steps.decisions)
+        actions = action_features(self._decoder, steps.raw_actions)
         parts = (steps.features - mean) / std, actions, (steps.next_features - mean) / std
         return [torch.from_numpy(each.clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)) for each in parts]
 

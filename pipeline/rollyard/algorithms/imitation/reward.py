@@ -38,7 +38,7 @@ class DiscriminatorReward(LearnedRewardStep):
         super().__init__((network.encoder.space, network.decoder.space), settings)
         self._network, self._params, self._seed = network, settings.params, settings.seed
         logged = read_dataset(str(settings.dataset), self.encoder, self.decoder, has_rewards=False)
-        columns = logged.features, logged.decisions, logged.next_features, logged.terminated
+        columns = logged.features, logged.raw_actions, logged.next_features, logged.terminated
         self._teachers = Transitions(*columns)
         self._past, self._metrics = self._teachers.at(slice(0)), dict[str, float]()
         self.discriminator = Discriminator(
@@ -65,16 +65,22 @@ class DiscriminatorReward(LearnedRewardStep):
         self._past, self._levels = Transitions._make(state["past"]), state["levels"]
 
     def rewards(self, rollout: Rollout, env_steps: int) -> np.ndarray:
-        params, real, newest = self._params, rollout.real, self.learn_from(rollout, env_steps)
-        steps = self.decoder, newest.features, newest.decisions
+        params, is_transition, newest = (
+            self._params,
+            rollout.is_transition,
+            self.learn_from(rollout, env_steps),
+        )
+        steps = self.decoder, newest.features, newest.raw_actions
         reward = self.exported()
         earned = reward(*steps, np.zeros_like(newest.terminated), params.gamma)
         absorbed = reward.after_the_end
         if not isinstance(params, AIRLParams):  # -log(1 - D), where D is the odds as a probability
             earned, absorbed = np.logaddexp(0, earned), np.logaddexp(0, absorbed)
         self._metrics["train/learned_reward"] = float(earned.mean())
-        rewards = np.zeros(real.shape)
-        rewards[real] = earned + absorbed * steps_after_the_end(params.gamma) * newest.terminated
+        rewards = np.zeros(is_transition.shape)
+        rewards[is_transition] = (
+            earned + absorbed * steps_after_the_end(params.gamma) * newest.terminated
+        )
         return rewards
 
     def learn_from(self, rollout: Rollout, env_steps: int) -> Transitions:
@@ -133,7 +139,7 @@ class DiscriminatorReward(LearnedRewardStep):
         blank = network.encoder.blank(len(steps.features), network.decoder.num_options)
         inputs = InputTensors.of(blank._replace(features=steps.features))
         distribution = network.distribution(network.embed(inputs)[0], inputs.masks)
-        log_prob = distribution.log_prob(torch.from_numpy(steps.decisions))
+        log_prob = distribution.log_prob(torch.from_numpy(steps.raw_actions))
         decoder = network.decoder
         at_random = -np.log(decoder.choices).sum() - decoder.num_continuous * math.log(2)
         return torch.logaddexp(log_prob, torch.tensor(float(at_random))) - math.log(2)
@@ -142,5 +148,5 @@ class DiscriminatorReward(LearnedRewardStep):
 def _transitions_of(rollout: Rollout) -> Transitions:
     reached = rollout.inputs.features[1:].copy()
     reached[rollout.truncated] = rollout.final_inputs.features
-    columns = rollout.inputs.features[:-1], rollout.decisions, reached, rollout.terminated
-    return Transitions(*columns).at(rollout.real)
+    columns = rollout.inputs.features[:-1], rollout.raw_actions, reached, rollout.terminated
+    return Transitions(*columns).at(rollout.is_transition)

@@ -11,7 +11,7 @@ from rollyard.config.params import GAMMAS
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
-from rollyard.tasks.env_settings import ENV_SETTINGS
+from rollyard.tasks.env.settings import ENV_SETTINGS
 
 if TYPE_CHECKING:
     import torch

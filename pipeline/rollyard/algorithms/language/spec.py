@@ -9,7 +9,7 @@ from rollyard.algorithms.language import params
 from rollyard.config.fields import ConflictError
 from rollyard.config.params import FULL_WEIGHT_LR
 from rollyard.config.schema import Experiment, dotted
-from rollyard.core.interfaces import Task, Trainer
+from rollyard.core.interfaces import Trainer
 from rollyard.tasks.language.spec import (
     ACCURACY,
     MINUS_LOSS,
@@ -29,11 +29,6 @@ class ModelSpec(LanguageAlgorithmSpec):
 
     trainer: str
     defaults: dict[str, Any] = field(default_factory=lambda: _DEFAULTS)
-
-    def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
-        from rollyard.tasks.language.task import LanguageTask
-
-        return LanguageTask(experiment)
 
     def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
         trainer: Trainer = pkgutil.resolve_name(f"{__package__}.{self.trainer}")(experiment)

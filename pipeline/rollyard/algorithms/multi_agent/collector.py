@@ -14,9 +14,9 @@ from rollyard.nn.network import Snapshot
 from rollyard.sampling.collector import Actor
 from rollyard.sampling.noise import draw_noise
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator, seed_global_generators
-from rollyard.tasks.multi_agent.matches import mean_return, outcome
-from rollyard.tasks.multi_agent.players import SeatPlayer
-from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.env.multi.matches import mean_return, outcome
+from rollyard.tasks.env.multi.players import SeatPlayer
+from rollyard.tasks.env.multi.roster import Roster
 
 
 class TeamWeights(NamedTuple):
@@ -28,7 +28,7 @@ class Decisions(NamedTuple):
     """One policy's, as [time, rows of its group, ...]. Only those of acting agents are filled."""
 
     inputs: Inputs  # [time + 1, ...]: the last are for the agents who are about to act
-    decisions: np.ndarray
+    raw_actions: np.ndarray
     log_probs: np.ndarray
     final_inputs: Inputs  # of those that were truncated in that step
 
@@ -170,17 +170,17 @@ class GameCollector:
         """Fill in the actions of that policy's agents, for each version that plays any."""
         group, shown = self._groups[index], self._histories[index].inputs
         shown = self._identities[index].added_to(shown, self._agents[index])
-        decisions, log_probs = taken.decisions[t], taken.log_probs[t]
+        raw_actions, log_probs = taken.raw_actions[t], taken.log_probs[t]
         acting = self.envs.acting[group.places].ravel()
         if len(self._actors) == 1 and np.count_nonzero(acting) == len(acting):
-            group.values[:] = self._actor(LATEST, index).act(shown, noise, decisions, log_probs)
+            group.values[:] = self._actor(LATEST, index).act(shown, noise, raw_actions, log_probs)
             return
         versions = self._versions[group.places].ravel()
         for version in set(versions[acting].tolist()):
             rows = np.flatnonzero(acting & (versions == version))
-            inputs, *results = shown.at(rows), decisions[rows], log_probs[rows]
+            inputs, *results = shown.at(rows), raw_actions[rows], log_probs[rows]
             values = self._actor(version, index).act(inputs, noise[rows], *results)
-            decisions[rows], log_probs[rows] = results
+            raw_actions[rows], log_probs[rows] = results
             group.values[rows], shown.memory[rows] = values[: len(rows)], inputs.memory
 
     def _actor(self, version: int, index: int) -> Actor:
@@ -249,9 +249,9 @@ class GameCollector:
             return inputs.map(lambda part: np.zeros((times, *part.shape), part.dtype))
 
         def decisions_of(group: Group, shown: Inputs) -> Decisions:
-            decisions = np.zeros((steps, *group.values.shape), np.float32)
+            raw_actions = np.zeros((steps, *group.values.shape), np.float32)
             log_probs = np.zeros((steps, len(group.values)), np.float32)
-            return Decisions(room(shown, steps + 1), decisions, log_probs, room(shown, steps))
+            return Decisions(room(shown, steps + 1), raw_actions, log_probs, room(shown, steps))
 
         shape = self._trained, envs.size
         return Record(

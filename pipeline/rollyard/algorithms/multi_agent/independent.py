@@ -72,7 +72,9 @@ class IndependentPPO(TeamLearner):
             if rollout.env_steps == 0:  # none of its agents has finished a transition
                 continue
             if isinstance(engine := learner.updater.engine, EngineWithStates):
-                scaler.add(states[np.unique(state_rows(rollout.inputs)[:-1][rollout.real])])
+                scaler.add(
+                    states[np.unique(state_rows(rollout.inputs)[:-1][rollout.is_transition])]
+                )
                 engine.use(scaler.scaled(states))
             learner.learn_from(rollout, before)
             if isinstance(engine, EngineWithStates):

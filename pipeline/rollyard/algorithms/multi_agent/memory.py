@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from rollyard.algorithms.multi_agent.params import JointParams, MADDPGParams, QMIXParams
 from rollyard.algorithms.on_policy.params import PPOParams
 from rollyard.config.schema import Experiment
-from rollyard.tasks.single_agent.spec import network_memory, observation_bytes
+from rollyard.tasks.env.single.spec import network_memory, observation_bytes
 
 if TYPE_CHECKING:
     from rollyard.environment.multi_agent.batch import GameBatch
-    from rollyard.tasks.multi_agent.roster import Roster
+    from rollyard.tasks.env.multi.roster import Roster
 
 HYPERNETWORK_WIDTH = 64
 _FLOAT = 4

@@ -44,7 +44,7 @@ class _Waiting(NamedTuple):
     is_open: np.ndarray
     rewards: np.ndarray  # so far
     inputs: Inputs
-    decisions: np.ndarray
+    raw_actions: np.ndarray
     log_probs: np.ndarray
     states: Any  # of the open columns alone
     has_left: np.ndarray | None  # None unless the env pays late
@@ -53,7 +53,7 @@ class _Waiting(NamedTuple):
 class AgentRollouts:
     """The rollouts of the policy `index`, with a column for each of its agents in each env.
 
-    A column's transitions lie at the end of the rollout, after rows that are not `real`. With
+    A column's transitions lie at the end of the rollout, after rows that hold none. With
     `with_states`, a row's last feature is the place of its state in the `StateTable`.
     """
 
@@ -72,7 +72,7 @@ class AgentRollouts:
         self._sums = np.zeros((0, 3))  # as in a `Collector`
 
     def of(self, record: Record, states: StateTable) -> Rollout:
-        inputs, decisions, log_probs, final_inputs = record.policies[self._index]
+        inputs, raw_actions, log_probs, final_inputs = record.policies[self._index]
         steps, columns = log_probs.shape
         agents, envs = np.divmod(everyone := np.arange(columns), record.ended.shape[1])
         turns = _Turns._make(
@@ -88,12 +88,12 @@ class AgentRollouts:
         waiting_rows[is_open] = states.add(waiting.states)
         # In these, time 0 is the decision that was waiting.
         inputs = Inputs._make(map(_after, waiting.inputs, inputs))
-        decisions, log_probs = (
-            _after(waiting.decisions, decisions),
+        raw_actions, log_probs = (
+            _after(waiting.raw_actions, raw_actions),
             _after(waiting.log_probs, log_probs),
         )
 
-        rollout = Rollout.blank(inputs.at(0), decisions.shape[2], steps)
+        rollout = Rollout.blank(inputs.at(0), raw_actions.shape[2], steps)
         times, end_times = np.zeros((2, steps + 1, columns), np.int64)
         _find_transitions(turns, is_open, rewards, rollout, times, end_times)
         chosen, cut = (times[:-1], everyone), rollout.truncated.nonzero()[1]
@@ -106,14 +106,14 @@ class AgentRollouts:
             finals = pointing_to(finals, states.finals[ends, envs[cut]])
         rollout = rollout._replace(
             inputs=shown,
-            decisions=decisions[chosen],
+            raw_actions=raw_actions[chosen],
             log_probs=log_probs[chosen],
             final_inputs=finals,
         ).contiguous()
         last = np.where(is_open, times[-1], 0), everyone
-        open_decisions = inputs.at(last), decisions[last], log_probs[last]
+        open_actions = inputs.at(last), raw_actions[last], log_probs[last]
         open_states = states.at(rows[-1, is_open])
-        self._waiting = _Waiting(is_open, rewards, *open_decisions, open_states, has_left)
+        self._waiting = _Waiting(is_open, rewards, *open_actions, open_states, has_left)
         tally(rollout, self._sums, self._gamma, self._reward_limit)
         return rollout
 
@@ -125,10 +125,10 @@ class AgentRollouts:
         self._waiting = waiting and _Waiting._make(waiting)
 
     def _waiting_before(self, record: Record) -> _Waiting:
-        inputs, decisions, log_probs, _ = record.policies[self._index]
+        inputs, raw_actions, log_probs, _ = record.policies[self._index]
         if (waiting := self._waiting) is None:
             self._sums = np.zeros((columns := log_probs.shape[1], 3))
-            blank = inputs.at(0), decisions[0], log_probs[0], record.states[0, :0], None
+            blank = inputs.at(0), raw_actions[0], log_probs[0], record.states[0, :0], None
             return _Waiting(np.zeros(columns, bool), np.zeros(columns), *blank)
         return waiting
 
@@ -161,7 +161,7 @@ def _find_transitions(
     that now waits. `end_times` gets the step that ended an episode.
     """
     steps, columns = turns.rewards.shape
-    rollout.rewards[:] = rollout.terminated[:] = rollout.truncated[:] = rollout.real[:] = 0
+    rollout.rewards[:] = rollout.terminated[:] = rollout.truncated[:] = rollout.is_transition[:] = 0
     for column in range(columns):
         was_open, earlier_rewards = is_open[column], open_rewards[column]
         is_open[column], times[steps, column] = False, steps + 1
@@ -176,7 +176,7 @@ def _find_transitions(
                 continue
             if is_complete:
                 row -= 1
-                rollout.rewards[row, column], rollout.real[row, column] = reward, True
+                rollout.rewards[row, column], rollout.is_transition[row, column] = reward, True
                 rollout.terminated[row, column] = terminated
                 rollout.truncated[row, column] = truncated
                 end_times[row, column] = end_time

@@ -23,8 +23,8 @@ from rollyard.policy.rules import Rule
 from rollyard.sampling.collector import Actor, rollout_length
 from rollyard.sampling.sampler import Experience, Sampler, SamplerState
 from rollyard.seeds import Episodes, seed_global_generators
-from rollyard.tasks.multi_agent.players import contestant_named, player_for
-from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.env.multi.players import contestant_named, player_for
+from rollyard.tasks.env.multi.roster import Roster
 from rollyard.training.building import closed_on_failure
 from rollyard.training.learner import LearnerSettings
 from rollyard.training.loop import Loop

@@ -23,9 +23,9 @@ from rollyard.config.spec import AlgorithmSpec
 from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
 from rollyard.nn.placement import COMPILED_ENGINE_LIMIT
-from rollyard.tasks.env_settings import ONE_AGENT_SETTINGS, OPTIONAL_SETTINGS
-from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
-from rollyard.tasks.single_agent.spec import (
+from rollyard.tasks.env.multi.spec import GameAlgorithmSpec
+from rollyard.tasks.env.settings import ONE_AGENT_SETTINGS, OPTIONAL_SETTINGS
+from rollyard.tasks.env.single.spec import (
     CONTINUOUS,
     ONE_CHOICE,
 )
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     import torch
 
     from rollyard.environment.multi_agent.batch import GameBatch
-    from rollyard.tasks.multi_agent.roster import Roster
+    from rollyard.tasks.env.multi.roster import Roster
     from rollyard.training.loop import Loop
 
 _PRESETS = Path(__file__).with_name("presets.yaml")

@@ -26,9 +26,9 @@ from rollyard.sampling.collector import Actor
 from rollyard.sampling.rollout import Rollout
 from rollyard.sampling.sampler import Experience
 from rollyard.seeds import Draws, generator
-from rollyard.tasks.multi_agent.players import policy_for
-from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.multi_agent.score_part import agent_metrics
+from rollyard.tasks.env.multi.players import policy_for
+from rollyard.tasks.env.multi.roster import Roster
+from rollyard.tasks.env.multi.score_part import agent_metrics
 from rollyard.training.learner import Learner, LearnerSettings, Spaces
 
 Settings = LearnerSettings[Any]

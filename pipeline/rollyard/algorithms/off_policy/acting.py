@@ -72,12 +72,12 @@ class TorchExplorer:
                 self._terms = self.network.noisy_terms(as_tensor(noise, self._device))
 
     def act(
-        self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
+        self, inputs: Inputs, noise: np.ndarray, raw_actions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
         with torch.set_grad_enabled(False):
             embedding, _ = self.network.embed(InputTensors.of(inputs, self._device))
             outputs = self.network.actor(embedding, self._terms).numpy(force=True)
-        _explore(self._explorer, 0, outputs, inputs.masks, noise, decisions)
+        _explore(self._explorer, 0, outputs, inputs.masks, noise, raw_actions)
         return self._explorer.sampler.values
 
     def take_inputs_on_gpu(self, last: Inputs) -> None:
@@ -105,9 +105,9 @@ class CompiledExplorer(TorchExplorer):
         self._transpose(self._acting.actor)
 
     def act(
-        self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
+        self, inputs: Inputs, noise: np.ndarray, raw_actions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        self._act(self._acting, inputs.features, inputs.masks, noise, decisions)
+        self._act(self._acting, inputs.features, inputs.masks, noise, raw_actions)
         return self._explorer.sampler.values
 
 
@@ -118,7 +118,7 @@ def _explore(
     outputs: np.ndarray,
     masks: np.ndarray,
     noise: np.ndarray,
-    decisions: np.ndarray,
+    raw_actions: np.ndarray,
 ) -> None:
     """Decide for the envs from `first_env` on. Overwrites `outputs`."""
     variant, sampler = explorer.variant, explorer.sampler
@@ -134,10 +134,12 @@ def _explore(
             probabilities[:] = 0
             probabilities[best] = 1
         if len(probabilities):
-            decisions[env, 0] = _pick(probabilities, masks[env], explorer.epsilon[0], noise[env, 0])
+            raw_actions[env, 0] = _pick(
+                probabilities, masks[env], explorer.epsilon[0], noise[env, 0]
+            )
         else:
-            _add_noise(explorer, outputs[row], noise[env], decisions[env])
-        fill_values(sampler, decisions, env)
+            _add_noise(explorer, outputs[row], noise[env], raw_actions[env])
+        fill_values(sampler, raw_actions, env)
 
 
 @kernel_inlined
@@ -176,13 +178,13 @@ def _act(
     features: np.ndarray,
     masks: np.ndarray,
     noise: np.ndarray,
-    decisions: np.ndarray,
+    raw_actions: np.ndarray,
 ) -> None:
     actor, normalizer, explorer = acting
     for first in range(0, len(features), BLOCK):
         rows = explorer.sampler.rows[first : min(first + BLOCK, len(features))]
         forward(actor, normalizer, features, rows)
-        _explore(explorer, first, actor.outputs[: len(rows)], masks, noise, decisions)
+        _explore(explorer, first, actor.outputs[: len(rows)], masks, noise, raw_actions)
 
 
 @kernel_that_allocates
@@ -198,7 +200,7 @@ def _play(
     reset, step, truncations = held[0][0], held[1][0], 0
     for t in range(len(noise)):
         features, masks = rollout.inputs.features[t], rollout.inputs.masks[t]
-        _act(acting, features, masks, noise[t], rollout.decisions[t])
+        _act(acting, features, masks, noise[t], rollout.raw_actions[t])
         advance(reset, step, world, rng, acting.explorer.sampler.values, everyone)
         truncations = record_step(world, rollout, t, truncations)
     return truncations

@@ -23,7 +23,7 @@ def rollouts_of(
     size = len(dataset.rewards)
     rows, masks = np.arange(size), np.ones((size, options), bool)
     if is_masked:
-        masks = dataset.masks if dataset.masks.size else np.arange(options) == dataset.decisions
+        masks = dataset.masks if dataset.masks.size else np.arange(options) == dataset.raw_actions
     ends, terminated = dataset.breaks(), dataset.has_no_future()
     starts = np.maximum.accumulate(np.where(np.roll(ends, 1), rows, 0))
     has_final = ends & (params.her | ~terminated)
@@ -47,10 +47,10 @@ def rollouts_of(
         if start == stop:
             continue
         part = rows[max(start - frames + 1, starts[start]) : stop]
-        rollout = Rollout.blank(stacks(part[:1]), dataset.decisions.shape[1], len(part))
+        rollout = Rollout.blank(stacks(part[:1]), dataset.raw_actions.shape[1], len(part))
         rollout.inputs.put((slice(-1), 0), stacks(part))
         rollout.inputs.put(-1, stacks(part[-1:], has_stepped=True))
-        rollout.decisions[:, 0] = dataset.decisions[part]
+        rollout.raw_actions[:, 0] = dataset.raw_actions[part]
         rollout.rewards[:, 0] = dataset.rewards[part]
         rollout.terminated[:, 0] = terminated[part]
         rollout.truncated[:, 0] = (ends & ~terminated)[part]

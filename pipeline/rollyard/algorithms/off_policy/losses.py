@@ -26,7 +26,7 @@ class MinibatchTensors(NamedTuple):
     """A `Minibatch` in torch."""
 
     inputs: InputTensors
-    decisions: Tensor
+    raw_actions: Tensor
     rewards: Tensor
     discounts: Tensor
     next_inputs: InputTensors
@@ -57,7 +57,7 @@ def dqn_loss(agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Te
         if network.variant.double_q:  # the errors of one network then do not inflate the maximum
             selector = network.action_values(network.embed(batch.next_inputs)[0], noise[1])
         best = head.values(selector).where(batch.next_inputs.masks, -math.inf).argmax(dim=1)
-    taken = network.action_values(embedding, noise[1])[rows, batch.decisions[:, 0].long()]
+    taken = network.action_values(embedding, noise[1])[rows, batch.raw_actions[:, 0].long()]
     losses = head.td_losses(taken, batch.rewards, batch.discounts, next_outputs[rows, best])
     return ValueLoss(losses, head.errors(losses.detach()), head.values(taken.detach()))
 
@@ -70,11 +70,11 @@ def td3_value_loss(
     spread, limit = network.variant.target_noise, network.variant.target_noise_clip
     with torch.no_grad():
         next_embedding = target.embed(batch.next_inputs)[0]
-        smoothing = (spread * noise[0].view_as(batch.decisions)).clamp(-limit, limit)
+        smoothing = (spread * noise[0].view_as(batch.raw_actions)).clamp(-limit, limit)
         actions = (target.actor(next_embedding).tanh() + smoothing).clamp(-1, 1)
         next_values = target.lowest_q_values(next_embedding, actions)
     return _critic_loss(
-        network, network.critic_outputs(embedding, batch.decisions), batch, next_values
+        network, network.critic_outputs(embedding, batch.raw_actions), batch, next_values
     )
 
 
@@ -98,7 +98,7 @@ def sac_value_loss(
         values = target.lowest_q_values(target.embed(batch.next_inputs)[0], actions)
         next_values = values - log_alpha.exp() * log_probs
     return _critic_loss(
-        network, network.critic_outputs(embedding, batch.decisions), batch, next_values
+        network, network.critic_outputs(embedding, batch.raw_actions), batch, next_values
     )
 
 
@@ -134,7 +134,7 @@ def discrete_sac_value_loss(
         values = target.lowest_q_values(target.embed(batch.next_inputs)[0])
         next_values = (log_p.exp() * (values - log_alpha.exp() * log_p)).sum(dim=1)
     rows = torch.arange(len(embedding), device=embedding.device)
-    taken = network.critic_outputs(embedding)[:, rows, batch.decisions[:, 0].long()]
+    taken = network.critic_outputs(embedding)[:, rows, batch.raw_actions[:, 0].long()]
     return _critic_loss(network, taken, batch, next_values)
 
 

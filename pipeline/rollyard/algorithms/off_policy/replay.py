@@ -25,7 +25,7 @@ class Columns(NamedTuple):
     features: np.ndarray  # of the newest frame alone, and not normalised
     pixels: np.ndarray
     masks: np.ndarray
-    decisions: np.ndarray
+    raw_actions: np.ndarray
     rewards: np.ndarray
     bonuses: np.ndarray
     outcomes: np.ndarray
@@ -46,7 +46,7 @@ class Minibatch(NamedTuple):
     """The target of a row is `rewards + discounts * value(next_inputs)`."""
 
     inputs: Inputs
-    decisions: np.ndarray
+    raw_actions: np.ndarray
     rewards: np.ndarray
     discounts: np.ndarray
     next_inputs: Inputs
@@ -84,7 +84,7 @@ class ReplayBuffer:
         rollout = Rollout.blank(batch.inputs, actions, 1)
         outputs = rollout.lengths
         self._add = specialize(
-            _add, self.rings, rollout, rollout.real, doubles[None], 0, 1.0, outputs
+            _add, self.rings, rollout, rollout.is_transition, doubles[None], 0, 1.0, outputs
         )
         self._draw = specialize(fill_minibatch, self.rings, doubles, Returns(), 0, batch)
 
@@ -104,10 +104,10 @@ class ReplayBuffer:
             for _ in range(2)
         )
         rewards, discounts, weights = np.ones((3, size), np.float32)
-        decisions = np.zeros((size, self._actions), np.float32)
+        raw_actions = np.zeros((size, self._actions), np.float32)
         rows, next_rows = np.zeros((2, size), np.int64)
         return Minibatch(
-            inputs, decisions, rewards, discounts, next_inputs, weights, rows, next_rows
+            inputs, raw_actions, rewards, discounts, next_inputs, weights, rows, next_rows
         )
 
     def add(
@@ -115,9 +115,9 @@ class ReplayBuffer:
     ) -> np.ndarray:
         """The rollout of the envs from `first_env` on. Its steps get the highest priority.
 
-        Returns the row of each step, as [time, env], with -1 for a step that is not real.
+        Returns the row of each step, as [time, env], with -1 for a step that is no transition.
         """
-        rows = np.full(rollout.real.shape, -1)
+        rows = np.full(rollout.is_transition.shape, -1)
         self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit, rows)
         return rows
 
@@ -181,14 +181,14 @@ def _add(
     last = rollout.final_inputs
     for t in range(len(has_final)):
         for i in range(has_final.shape[1]):
-            if not rollout.real[t, i]:
+            if not rollout.is_transition[t, i]:
                 continue
             env, length = first_env + i, rollout.lengths[t, i]
             # Otherwise the step follows on from this env's newest row.
             if length == 1 or length != rings.lengths[env] + 1:
                 _append(rings, env, features[t, i], pixels[t, i], masks[t, i], 0)
             rows[t, i] = row = _newest_row(rings, env)
-            _copy(columns.decisions[row], rollout.decisions[t, i])
+            _copy(columns.raw_actions[row], rollout.raw_actions[t, i])
             columns.rewards[row] = min(max(rollout.rewards[t, i], -reward_limit), reward_limit)
             columns.bonuses[row] = bonuses[t, i]
             columns.outcomes[row] = TERMINATED if rollout.terminated[t, i] else WENT_ON
@@ -271,7 +271,7 @@ def fill_minibatch(
             if has_terminated or columns.outcomes[row] == NO_STEP:
                 break
         batch.rewards[i], batch.discounts[i], batch.next_rows[i] = total, discount, row
-    _gather(rings, columns.decisions, rows, batch.decisions)
+    _gather(rings, columns.raw_actions, rows, batch.raw_actions)
     for at, inputs in ((rows, batch.inputs), (batch.next_rows, batch.next_inputs)):
         _gather(rings, columns.features, at, inputs.features)
         _gather(rings, columns.pixels, at, inputs.pixels)

@@ -39,7 +39,7 @@ class ReplayUpdater(abc.ABC):
         self._batch = buffer.blank(params.minibatch_size)
 
     @abc.abstractmethod
-    def _normalize_by(self, inputs: Inputs, real: np.ndarray) -> None:
+    def _normalize_by(self, inputs: Inputs, is_transition: np.ndarray) -> None:
         """Add these rows to the statistics of the inputs."""
 
     @abc.abstractmethod
@@ -62,16 +62,18 @@ class ReplayUpdater(abc.ABC):
         return max(typical, totals.largest_return / self._value_limit)
 
     def store(self, rollout: Rollout, first_env: int = 0, infos: Any = None) -> None:
-        totals, real = self.totals, rollout.real
-        returns = rollout.discounted_returns[real]
+        totals, is_transition = self.totals, rollout.is_transition
+        returns = rollout.discounted_returns[is_transition]
         if not len(returns):
             return
         totals.stored += len(returns)
         totals.sum_of_squares += float(returns @ returns)
         totals.largest_return = max(totals.largest_return, float(np.abs(returns).max()))
         if self._rng.random() < len(returns) / _NORMALIZER_STEPS or not totals.updates:
-            rows = rollout.inputs.map(lambda part: part[:-1].reshape(real.size, part.shape[2]))
-            self._normalize_by(rows, real.ravel())
+            rows = rollout.inputs.map(
+                lambda part: part[:-1].reshape(is_transition.size, part.shape[2])
+            )
+            self._normalize_by(rows, is_transition.ravel())
         self._add_to_buffer(rollout, first_env, infos)
 
     def update(self, before: int, after: int, lr: float, progress: float) -> None:

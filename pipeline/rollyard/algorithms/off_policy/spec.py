@@ -20,8 +20,8 @@ from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.policy import Policy
 from rollyard.core.records import Refusal
-from rollyard.tasks.env_settings import OPTIONAL_SETTINGS
-from rollyard.tasks.single_agent.spec import (
+from rollyard.tasks.env.settings import OPTIONAL_SETTINGS
+from rollyard.tasks.env.single.spec import (
     CONTINUOUS,
     ONE_CHOICE,
     network_memory,

@@ -124,9 +124,9 @@ class TorchReplayEngine:
         inputs, next_inputs = (
             InputTensors._make(map(self._sent, each)) for each in (batch.inputs, batch.next_inputs)
         )
-        decisions, rewards, discounts = map(self._sent, batch[1:4])
+        raw_actions, rewards, discounts = map(self._sent, batch[1:4])
         weights = self._sent(batch.weights)
-        return MinibatchTensors(inputs, decisions, rewards, discounts, next_inputs, weights)
+        return MinibatchTensors(inputs, raw_actions, rewards, discounts, next_inputs, weights)
 
     def _sent(self, array: np.ndarray) -> Tensor:
         # CUDA has read memory that is not pinned by the time this returns, so it can be refilled.

@@ -66,13 +66,13 @@ class OffPolicyUpdater(ReplayUpdater):
     def facts(self) -> dict[str, str]:
         return {"engine": self.engine_name} | facts_of(self.network.weights.device)
 
-    def _normalize_by(self, inputs: Inputs, real: np.ndarray) -> None:
+    def _normalize_by(self, inputs: Inputs, is_transition: np.ndarray) -> None:
         if self.params.normalize_observations:
-            self._input_statistics.add(inputs, real, ONE_LEARNER)
+            self._input_statistics.add(inputs, is_transition, ONE_LEARNER)
             self.agent.target.copy_constants(self.network)
 
     def _add_to_buffer(self, rollout: Rollout, first_env: int, infos: Infos | None) -> None:
-        bonuses = np.zeros(rollout.real.shape)
+        bonuses = np.zeros(rollout.is_transition.shape)
         if self._bonus is not None:
             bonuses = self._bonus.rewards(rollout, self.params.gamma)
         rows = self.buffer.add(rollout, bonuses, first_env, self.params.clip_rewards or math.inf)

@@ -47,21 +47,21 @@ def rewards_to_go(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> np.nd
     return returns
 
 
-def mean_over_envs(returns: np.ndarray, real: np.ndarray, total: Total) -> np.ndarray:
+def mean_over_envs(returns: np.ndarray, is_transition: np.ndarray, total: Total) -> np.ndarray:
     """REINFORCE's baseline, [time, 1]. It also cancels the bias of returns cut off by a rollout."""
-    sums, counts = total(np.stack([(returns * real).sum(1), real.sum(1)]))
+    sums, counts = total(np.stack([(returns * is_transition).sum(1), is_transition.sum(1)]))
     means: np.ndarray = sums / np.maximum(counts, 1)
     return means[:, None].astype(np.float32)
 
 
-def is_dense(rewards: np.ndarray, real: np.ndarray, total: Total) -> bool:
+def is_dense(rewards: np.ndarray, is_transition: np.ndarray, total: Total) -> bool:
     """Whether the reward changes from one step to the next at least one time in twenty.
 
     With sparse rewards, such as -1 per step until a goal, an optimistic initial critic drives
     exploration of unseen states, and correcting its level would stop that exploration.
     """
-    changes = (rewards[1:] != rewards[:-1]) & real[1:] & real[:-1]
-    changed, steps = total(np.array([np.count_nonzero(changes), np.count_nonzero(real)]))
+    changes = (rewards[1:] != rewards[:-1]) & is_transition[1:] & is_transition[:-1]
+    changed, steps = total(np.array([np.count_nonzero(changes), np.count_nonzero(is_transition)]))
     return bool(changed > 0.05 * steps)
 
 

@@ -18,7 +18,7 @@ from rollyard.config.loading import to_yaml
 from rollyard.config.schema import Experiment, RuntimeEnv
 from rollyard.environment.source import EnvSource
 from rollyard.sampling.sampler import Sampler
-from rollyard.tasks.single_agent.other_runs import policy_with_reward
+from rollyard.tasks.env.single.other_runs import policy_with_reward
 from rollyard.training.building import (
     SamplerRecipe,
     closed_on_failure,

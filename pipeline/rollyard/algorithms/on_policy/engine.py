@@ -15,7 +15,7 @@ class Batch(NamedTuple):
 
     inputs: Any  # from `Engine.hold`
     sequence_starts: np.ndarray  # [rows]: false where memory carries on from the env's last step
-    decisions: np.ndarray  # [rows, actions]
+    raw_actions: np.ndarray  # [rows, actions]
     log_probs: np.ndarray  # [rows], under the policy that acted
     advantages: np.ndarray  # [rows]
     value_targets: np.ndarray  # [rows]

@@ -31,9 +31,11 @@ class LearnedRewardStep(RewardStep):
 
     def apply(self, experience: Experience[Rollout], env_steps: int) -> Experience[Rollout]:
         rollout, decoder = experience.steps, self.decoder
-        overshoot = rollout.decisions - decoder.to_decisions(decoder.to_values(rollout.decisions))
+        overshoot = rollout.raw_actions - decoder.to_raw_actions(
+            decoder.to_values(rollout.raw_actions)
+        )
         cost = _OVERSHOOT_COST * np.square(overshoot).sum(axis=2)
-        rewards = (self.rewards(rollout, env_steps) - cost) * rollout.real
+        rewards = (self.rewards(rollout, env_steps) - cost) * rollout.is_transition
         lowest, highest = float(rewards.min()), float(rewards.max())
         self._range = {"train/reward_min": lowest, "train/reward_max": highest}
         return replace(experience, steps=rollout.with_rewards(rewards, self.gamma))
@@ -50,8 +52,8 @@ class RecoveredReward(LearnedRewardStep):
         self._reward = reward
 
     def rewards(self, rollout: Rollout, env_steps: int) -> np.ndarray:
-        count, newest_frame = rollout.real.size, slice(-self.encoder.num_features, None)
+        count, newest_frame = rollout.is_transition.size, slice(-self.encoder.num_features, None)
         features = rollout.inputs.features[:-1, :, newest_frame].reshape(count, -1)
-        steps = features, rollout.decisions.reshape(count, -1), rollout.terminated.ravel()
+        steps = features, rollout.raw_actions.reshape(count, -1), rollout.terminated.ravel()
         rewards: np.ndarray = self._reward(self.decoder, *steps, self.gamma)
-        return rewards.reshape(rollout.real.shape)
+        return rewards.reshape(rollout.is_transition.shape)

@@ -19,12 +19,14 @@ def sequence_starts(lengths: np.ndarray, longest: int) -> np.ndarray:
     return starts
 
 
-def shuffled_rows(rng: np.random.Generator, real: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The `real` rows of [time, env] in a random order that keeps each sequence together."""
-    if starts.all() or not real.any():
-        return rng.permutation(np.flatnonzero(real))
-    env, time = real.T.nonzero()
+def shuffled_rows(
+    rng: np.random.Generator, is_transition: np.ndarray, starts: np.ndarray
+) -> np.ndarray:
+    """The rows of [time, env] that are transitions, shuffled with each sequence kept whole."""
+    if starts.all() or not is_transition.any():
+        return rng.permutation(np.flatnonzero(is_transition))
+    env, time = is_transition.T.nonzero()
     sequence = starts[time, env].cumsum()
     ranks = rng.permutation(sequence[-1] + 1)[sequence]
-    rows: np.ndarray = (time * real.shape[1] + env)[np.argsort(ranks, kind="stable")]
+    rows: np.ndarray = (time * is_transition.shape[1] + env)[np.argsort(ranks, kind="stable")]
     return rows

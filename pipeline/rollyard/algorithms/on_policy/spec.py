@@ -17,8 +17,8 @@ from rollyard.config.params import CLIPS, ENTROPY_COEFS, EPOCH_COUNTS, GAE_LAMBD
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
-from rollyard.tasks.env_settings import OPTIONAL_SETTINGS
-from rollyard.tasks.single_agent.spec import network_memory, rollout_memory
+from rollyard.tasks.env.settings import OPTIONAL_SETTINGS
+from rollyard.tasks.env.single.spec import network_memory, rollout_memory
 from rollyard.training.spec import SamplingSpec, require_plain_module
 
 if TYPE_CHECKING:

@@ -33,7 +33,7 @@ def ppo_loss(
     network: AnyActorCritic,
     inputs: InputTensors,
     sequence_starts: np.ndarray,
-    decisions: Tensor,
+    raw_actions: Tensor,
     old_log_probs: Tensor,
     advantages: Tensor,
     value_targets: Tensor,
@@ -42,7 +42,7 @@ def ppo_loss(
     """The loss of one minibatch, and the first five `Diagnostics` as one tensor."""
     embedding, _ = network.embed(inputs, sequence_starts)
     distribution = network.distribution(embedding, inputs.masks)
-    log_ratio = (distribution.log_prob(decisions) - old_log_probs).clamp(max=MAX_LOG_RATIO)
+    log_ratio = (distribution.log_prob(raw_actions) - old_log_probs).clamp(max=MAX_LOG_RATIO)
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - coefficients.clip, 1 + coefficients.clip)
 
@@ -77,7 +77,7 @@ class TorchActor:
         self._shown = []
 
     def act(
-        self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
+        self, inputs: Inputs, noise: np.ndarray, raw_actions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
         if self._device.type != "cpu":
             self._tensors = InputTensors.of(inputs, self._device)
@@ -89,7 +89,9 @@ class TorchActor:
             scores, log_deviations = self.network.outputs(embedding)
             outputs = np.array(scores.numpy(force=True), np.float32, order="C")
             log_std = np.array(log_deviations.numpy(force=True), np.float32, order="C", ndmin=2)
-        self._sample(self._sampler, 0, outputs, log_std, inputs.masks, noise, decisions, log_probs)
+        self._sample(
+            self._sampler, 0, outputs, log_std, inputs.masks, noise, raw_actions, log_probs
+        )
         if inputs.memory.size:
             inputs.memory[:] = memory.numpy(force=True)
         return self._sampler.values
@@ -139,14 +141,14 @@ class TorchEngine:
                         batch.sequence_starts[shuffled[start:stop]],
                     )
                     starts[0] = True  # the minibatch before may have cut a sequence in two
-                    decisions, log_probs, advantages, targets = (
+                    raw_actions, log_probs, advantages, targets = (
                         column[start:stop] for column in in_order
                     )
                     loss, diagnostics = ppo_loss(
                         self.network,
                         batch.inputs.at(rows),
                         starts,
-                        decisions,
+                        raw_actions,
                         log_probs,
                         advantages,
                         targets,

@@ -33,7 +33,7 @@ class _Part(NamedTuple):
     share: float
     inputs: InputTensors
     sequence_starts: np.ndarray
-    decisions: Tensor
+    raw_actions: Tensor
     log_probs: Tensor
     advantages: Tensor
     old_policy: ActionDistribution
@@ -117,7 +117,7 @@ class TrustRegionEngine(TorchEngine):
     def _objectives(self, part: _Part, entropy_coef: float) -> Tensor:
         """This part's share of the surrogate objective, of the mean KL and of the entropy."""
         policy = self.network.distribution(self._embed(part), part.inputs.masks)
-        ratio = (policy.log_prob(part.decisions) - part.log_probs).clamp(max=MAX_LOG_RATIO).exp()
+        ratio = (policy.log_prob(part.raw_actions) - part.log_probs).clamp(max=MAX_LOG_RATIO).exp()
         entropy = policy.mean_entropy()
         gain = (ratio * part.advantages).mean() + entropy_coef * entropy
         return part.share * torch.stack([gain, part.old_policy.kl_to(policy).mean(), entropy])
@@ -149,7 +149,9 @@ class TrustRegionEngine(TorchEngine):
             outputs, log_std = network.outputs(network.embed(inputs, starts)[0])
             choices = network.decoder.choices.tolist()
             old_policy = ActionDistribution(outputs, log_std.clone(), choices, inputs.masks)
-            decisions, log_probs, advantages = (column[on_device] for column in columns)
+            raw_actions, log_probs, advantages = (column[on_device] for column in columns)
             share = len(rows) / len(order)
-            parts.append(_Part(share, inputs, starts, decisions, log_probs, advantages, old_policy))
+            parts.append(
+                _Part(share, inputs, starts, raw_actions, log_probs, advantages, old_policy)
+            )
         return parts

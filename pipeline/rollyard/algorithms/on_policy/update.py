@@ -100,34 +100,34 @@ class Updater:
         on_gpu: InputTensors | None = None,
     ) -> dict[str, float]:
         """`on_gpu` holds the rows of the rollout's inputs, where acting has left them there."""
-        params, real = self.params, rollout.real
+        params, is_transition = self.params, rollout.is_transition
         if not self._is_clipped:
             coefficients = coefficients._replace(clip=math.inf)
         rows = rollout.inputs.map(_rows)
-        self._update_normalizers(rollout, rows.at(slice(real.size)))
+        self._update_normalizers(rollout, rows.at(slice(is_transition.size)))
         inputs = self.engine.hold(rows) if on_gpu is None else on_gpu
         bonuses = None if self.bonus is None else self.bonus.rewards(rollout, params.gamma)
         values, advantages = self._estimate(rollout, inputs, bonuses)
         targets = values + advantages
         moments = RunningMoments.empty(2)  # over the batch of all the learners
-        moments.add(np.stack([advantages[real], targets[real]]).T, self.learners)
+        moments.add(np.stack([advantages[is_transition], targets[is_transition]]).T, self.learners)
         if params.normalize_advantages:
             mean, variance = float(moments.mean[0]), float(moments.variance[0])
             advantages = (advantages - mean) / (math.sqrt(variance) + 1e-8)
-        starts = np.ones_like(real)
+        starts = np.ones_like(is_transition)
         if self.network.memory_width:
             starts = sequence_starts(rollout.lengths, params.sequence_steps)
-            starts[1:] |= ~real[:-1]
+            starts[1:] |= ~is_transition[:-1]
         batch = Batch(
             inputs=inputs,
             sequence_starts=starts.ravel(),
-            decisions=_rows(rollout.decisions),
+            raw_actions=_rows(rollout.raw_actions),
             log_probs=rollout.log_probs.ravel(),
             advantages=advantages.ravel(),
             value_targets=targets.ravel(),
         )
         rng = generator(self.seed, Draws.MINIBATCHES, env_steps)
-        order = np.stack([shuffled_rows(rng, real, starts) for _ in range(params.epochs)])
+        order = np.stack([shuffled_rows(rng, is_transition, starts) for _ in range(params.epochs)])
         bounds = minibatch_bounds(rollout.env_steps, params.minibatch_size, moments.count)
         diagnostics = self.engine.update(batch, order, bounds, coefficients)
         require_finite(diagnostics, env_steps)
@@ -139,7 +139,7 @@ class Updater:
             "entropy_coef": coefficients.entropy_coef,
         }
         if self.network.decoder.num_continuous:
-            report["action_std"] = self.network.action_std(rows.at(slice(real.size)))
+            report["action_std"] = self.network.action_std(rows.at(slice(is_transition.size)))
         if not self._is_clipped:
             del report["clip"], report["clip_fraction"], report["epochs"]
             if not isinstance(self.engine, TrustRegionEngine):
@@ -183,7 +183,7 @@ class Updater:
             rewards += params.exploration_coef * bonuses
         if not self._has_critic:
             returns = rewards_to_go(rewards, rollout.terminated | rollout.truncated, params.gamma)
-            baseline = mean_over_envs(returns, rollout.real, self.learners.total)
+            baseline = mean_over_envs(returns, rollout.is_transition, self.learners.total)
             return np.broadcast_to(baseline, returns.shape), returns - baseline
         along = self.engine.values(inputs).reshape(-1, rewards.shape[1])
         values, next_values = along[:-1], along[1:].copy()
@@ -203,10 +203,15 @@ class Updater:
     def _level_error(
         self, rollout: Rollout, rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray
     ) -> float:
-        real, total = rollout.real, self.learners.total
-        if not is_dense(rewards, real, total):
+        is_transition, total = rollout.is_transition, self.learners.total
+        if not is_dense(rewards, is_transition, total):
             return 0.0
-        steps = rewards[real], values[real], next_values[real], rollout.terminated[real]
+        steps = (
+            rewards[is_transition],
+            values[is_transition],
+            next_values[is_transition],
+            rollout.terminated[is_transition],
+        )
         return level_error(*steps, self.params.gamma, total)
 
     def _update_normalizers(self, rollout: Rollout, inputs: Inputs) -> None:
@@ -216,10 +221,10 @@ class Updater:
         """
         if self.params.normalize_rewards:
             self.return_moments.add(
-                rollout.discounted_returns[rollout.real][:, None], self.learners
+                rollout.discounted_returns[rollout.is_transition][:, None], self.learners
             )
         if self.params.normalize_observations:
-            self.input_statistics.add(inputs, rollout.real.ravel(), self.learners)
+            self.input_statistics.add(inputs, rollout.is_transition.ravel(), self.learners)
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

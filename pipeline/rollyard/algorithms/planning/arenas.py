@@ -36,7 +36,7 @@ class MoveOutcome(NamedTuple):
     rewards: np.ndarray
     signs: np.ndarray
     is_cut: np.ndarray
-    real: np.ndarray
+    is_transition: np.ndarray
 
 
 class Arena(abc.ABC):
@@ -107,7 +107,10 @@ class OneAgentArena(Arena):
         envs = self._envs
         envs.step(self.decoder.to_values(actions[:, None]))
         return MoveOutcome(
-            envs.rewards * envs.real, 1.0 - envs.terminated, envs.truncated, envs.real
+            envs.rewards * envs.is_transition,
+            1.0 - envs.terminated,
+            envs.truncated,
+            envs.is_transition,
         )
 
     def take_report(self) -> EnvReport:
@@ -194,8 +197,8 @@ class CompiledDuels(Arena):
         if len(ended := np.flatnonzero(signs == 0)):
             self._states[ended], first = self._new_games(len(ended))
             self._inputs.put(ended, first)
-        real = np.ones(len(actions), bool)
-        return MoveOutcome(rewards, signs, ~real, real)
+        is_transition = np.ones(len(actions), bool)
+        return MoveOutcome(rewards, signs, ~is_transition, is_transition)
 
     def rules(self) -> Rules:
         return CompiledRules(self._game, self.encoder, self._states)

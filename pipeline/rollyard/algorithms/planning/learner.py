@@ -45,7 +45,7 @@ class PlanningLearner(Learner):
             self.replay.cut_episodes()
         for step in experience.steps.steps:
             self.replay.add(step)
-            self._features.add(step.features[step.real])
+            self._features.add(step.features[step.is_transition])
             self._rewards.add(step.rewards[step.rewards != 0][:, None])
         self._learn(env_steps, env_steps + experience.env_steps)
 

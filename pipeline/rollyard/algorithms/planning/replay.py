@@ -18,7 +18,7 @@ class Steps(NamedTuple):
     signs: np.ndarray  # as in `Moved`
     is_cut: np.ndarray  # the episode stopped after this move without having ended
     is_random: np.ndarray  # the move was not the search's
-    real: np.ndarray  # false where a vector env spent the step on a reset
+    is_transition: np.ndarray  # false where a vector env spent the step on a reset
 
 
 class ReplaySample(NamedTuple):
@@ -63,7 +63,7 @@ class Replay:
         trusted = ~steps.is_cut & ~steps.is_random
         arrays = steps.rewards, steps.signs, steps.values, trusted, self._returns
         lambda_returns(*arrays, self._added, gamma, td_lambda)
-        self._usable = np.flatnonzero(steps.real)
+        self._usable = np.flatnonzero(steps.is_transition)
         return len(self._usable) > 0
 
     def sample(self, rng: np.random.Generator, size: int, length: int) -> ReplaySample:

@@ -46,7 +46,7 @@ class SelfPlay(Sampler):
             ended = self._ended_episodes(outcome, self._in_flight)
             experience.episodes += ended
             experience.ending_times += [time] * len(ended)
-            experience.env_steps += int(outcome.real.sum())
+            experience.env_steps += int(outcome.is_transition.sum())
         return [experience]
 
     def take_report(self) -> EnvReport:
@@ -79,19 +79,23 @@ class SelfPlay(Sampler):
         explores = rng.random(len(gumbel)) < self._settings.params.epsilon
         actions = np.where(explores, any_move, search.actions)
         outcome = self.arena.step(actions)
-        rewards, signs, is_cut, real = map(np.copy, outcome)  # an arena may reuse its arrays
+        rewards, signs, is_cut, is_transition = map(
+            np.copy, outcome
+        )  # an arena may reuse its arrays
         position = inputs.features, search.policies, search.values * network.reward_scale
         is_random = actions != search.actions
-        return Steps(*position, actions, rewards, signs, is_cut, is_random, real), outcome
+        return Steps(*position, actions, rewards, signs, is_cut, is_random, is_transition), outcome
 
     def _ended_episodes(self, outcome: MoveOutcome, in_flight: np.ndarray) -> list[Episode]:
-        (rewards, signs, is_cut, real), (returns, lengths, sides) = outcome, in_flight.T
+        (rewards, signs, is_cut, is_transition), (returns, lengths, sides) = outcome, in_flight.T
         returns += sides * rewards
-        lengths += real
+        lengths += is_transition
         sides *= signs
         ended = (signs == 0) | is_cut
         episodes = [(total, int(length)) for total, length, _ in in_flight[ended].tolist()]
         in_flight[ended] = 0, 0, 1
-        if real.any():
-            self._report.count_rewards(float(rewards[real].min()), float(rewards[real].max()))
+        if is_transition.any():
+            self._report.count_rewards(
+                float(rewards[is_transition].min()), float(rewards[is_transition].max())
+            )
         return episodes

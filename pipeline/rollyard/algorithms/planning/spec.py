@@ -9,9 +9,9 @@ from rollyard.config.agents import AgentSettings
 from rollyard.config.fields import ConflictError
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.tasks.env_settings import ENV_SETTINGS
-from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
-from rollyard.tasks.single_agent.spec import (
+from rollyard.tasks.env.multi.spec import GameAlgorithmSpec
+from rollyard.tasks.env.settings import ENV_SETTINGS
+from rollyard.tasks.env.single.spec import (
     ONE_CHOICE,
     EnvAlgorithmSpec,
     network_memory,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from rollyard.environment.batch.base import EnvBatch
     from rollyard.environment.multi_agent.batch import GameBatch, Group
-    from rollyard.tasks.multi_agent.roster import Roster
+    from rollyard.tasks.env.multi.roster import Roster
     from rollyard.training.loop import Loop
 
 _PRESETS = Path(__file__).with_name("presets.yaml")

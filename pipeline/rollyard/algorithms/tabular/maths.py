@@ -40,7 +40,7 @@ class Step(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    real: np.ndarray
+    is_transition: np.ndarray
     states: np.ndarray  # after any reset
     masks: np.ndarray
     final_states: np.ndarray
@@ -96,7 +96,7 @@ def learn_and_choose(
         if step.truncated[env]:  # a time limit is no termination, so the final state has its value
             values, mask = table[step.final_states[env]], step.final_masks[env]
             following = epsilon_greedy(values, mask, epsilon, uniforms[env, 1])
-        if step.real[env]:
+        if step.is_transition[env]:
             later = values[following] if is_sarsa else highest(values, mask)
             target = step.rewards[env] + (0.0 if step.terminated[env] else gamma * later)
             error = target - table[states[env], actions[env]]

@@ -7,8 +7,8 @@ from rollyard.algorithms.tabular.params import PlanningParams, TabularParams
 from rollyard.config.params import GAMMAS, Params
 from rollyard.config.schema import Experiment
 from rollyard.core.interfaces import Trainer
-from rollyard.tasks.env_settings import ENV_SETTINGS
-from rollyard.tasks.single_agent.spec import ONE_CHOICE, EnvAlgorithmSpec
+from rollyard.tasks.env.settings import ENV_SETTINGS
+from rollyard.tasks.env.single.spec import ONE_CHOICE, EnvAlgorithmSpec
 
 if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch

@@ -27,7 +27,7 @@ from rollyard.environment.spaces.states import states_of
 from rollyard.policy.numpy_networks import TableNetwork
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator, seed_global_generators
-from rollyard.tasks.single_agent.episodes import acting, play
+from rollyard.tasks.env.single.episodes import acting, play
 
 _ENVS_FILE = "envs.pkl"
 
@@ -114,15 +114,15 @@ class LearningTrainer(TableTrainer):
     def _step(self, actions: np.ndarray) -> Step:
         envs = self._envs
         envs.step(envs.decoder.to_values(actions[:, None]))
-        if rewards := envs.rewards[envs.real].tolist():
+        if rewards := envs.rewards[envs.is_transition].tolist():
             self.env_report.count_rewards(min(rewards), max(rewards))
         self._steps += len(rewards)
         ended = envs.terminated | envs.truncated
-        self._episodes.extend(self._sums.add(envs.rewards, envs.real, ended))
+        self._episodes.extend(self._sums.add(envs.rewards, envs.is_transition, ended))
         final_states = states = self._states.numbers(envs.inputs.features)
         if np.count_nonzero(envs.truncated):
             final_states = self._states.numbers(envs.final_inputs.features)
-        flags = envs.terminated, envs.truncated, envs.real
+        flags = envs.terminated, envs.truncated, envs.is_transition
         masks, final_masks = envs.inputs.masks, envs.final_inputs.masks
         return Step(envs.rewards, *flags, states, masks, final_states, final_masks)
 

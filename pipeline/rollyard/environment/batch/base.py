@@ -122,7 +122,7 @@ class EnvBatch(abc.ABC):
     An env whose episode ends is reset in the same step: `inputs` then starts the next episode,
     and `final_inputs` holds the last of a truncated one. `truncated` is set only where
     `terminated` is not. Some vector envs spend a step of their own on the reset, which is the
-    only kind of step that is not `real`.
+    only kind of step that is no transition.
     """
 
     kind: str
@@ -149,7 +149,7 @@ class EnvBatch(abc.ABC):
         self.rewards = np.zeros(size)
         self.terminated = np.zeros(size, bool)
         self.truncated = np.zeros(size, bool)
-        self.real = np.ones(size, bool)
+        self.is_transition = np.ones(size, bool)
         self.everyone = np.ones(size, bool)
         self.steps_taken = 0
         self.report = EnvReport()
@@ -218,7 +218,7 @@ class EnvBatch(abc.ABC):
         vars(self).update(step)
 
     def _arrays(self) -> list[np.ndarray]:
-        return [*self.inputs, self.rewards, self.terminated, self.truncated, self.real]
+        return [*self.inputs, self.rewards, self.terminated, self.truncated, self.is_transition]
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -38,11 +38,11 @@ def trace(envs: EnvBatch, seed: int, action_seed: int, steps: int, row: int = 0)
     envs.reset([seed] * (row + 1))
     seen = [_shown(envs, row)]
     for _ in range(steps):
-        decisions = decoder.random_decisions(rng, masks[row : row + 1]).repeat(envs.size, axis=0)
+        raw_actions = decoder.random_decisions(rng, masks[row : row + 1]).repeat(envs.size, axis=0)
         if envs.kind == "vector" and envs.mask_source:  # it steps the other copies too
             others = decoder.best_decisions(np.zeros((envs.size, decoder.num_outputs)), masks)
-            decisions[~active] = others[~active]
-        envs.step(decoder.to_values(decisions), active)
+            raw_actions[~active] = others[~active]
+        envs.step(decoder.to_values(raw_actions), active)
         if envs.terminated[row] or envs.truncated[row]:
             return [*seen, np.append(envs.rewards[row], envs.terminated[row])]
         seen.append(_shown(envs, row))

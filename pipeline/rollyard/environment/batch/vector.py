@@ -84,21 +84,23 @@ class VectorBatch(EnvBatch):
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
         next_step = self.mode is AutoresetMode.NEXT_STEP
         if next_step:
-            self.real[:] = ~(self.terminated | self.truncated)
+            self.is_transition[:] = ~(self.terminated | self.truncated)
         observations, rewards, terminated, truncated, infos = self.env.step(
             self.decoder.to_batched_action(values)
         )
         self._observations, self._infos = observations, [infos] * self.size
         if not isinstance(infos, dict):
             raise ObservationError(f"info is a {type(infos).__name__}; a vector env's is one dict")
-        if self._is_guess and np.ravel(rewards)[~self.real].any():
+        if self._is_guess and np.ravel(rewards)[~self.is_transition].any():
             raise ObservationError(
                 f"the step after an episode's end had a reward, so it was no reset. {_UNDECLARED}. "
                 "If it resets within the last step, declare SAME_STEP and give info['final_obs']"
             )
-        self.rewards[:] = np.where(self.real, np.ravel(rewards), 0)
-        self.terminated[:] = np.logical_and(np.ravel(terminated), self.real)
-        self.truncated[:] = np.logical_and(np.ravel(truncated), self.real & ~self.terminated)
+        self.rewards[:] = np.where(self.is_transition, np.ravel(rewards), 0)
+        self.terminated[:] = np.logical_and(np.ravel(terminated), self.is_transition)
+        self.truncated[:] = np.logical_and(
+            np.ravel(truncated), self.is_transition & ~self.terminated
+        )
         ended = self.terminated | self.truncated
         self._record_step(infos, ended)
         if self.mode is AutoresetMode.DISABLED and ended.any():
@@ -122,7 +124,7 @@ class VectorBatch(EnvBatch):
                 if self._reads_final_masks and self.mask_source and self.truncated[env]:
                     self._keep_final_mask(env, partial(self._final_mask, env, last))
         if self._info_keys:
-            for env in self.real.nonzero()[0].tolist():
+            for env in self.is_transition.nonzero()[0].tolist():
                 self.report.count_info(self._info_keys, self._step_info_of(env), ended[env])
 
     def _final_mask(self, env: int, observations: Any) -> Any:

@@ -231,9 +231,9 @@ def _explore(envs: EnvBatch, inspector: Inspector | None, result: Survey) -> Non
                 values, before = envs.random_values(rng), time.perf_counter()
                 envs.step(values)
                 seconds += time.perf_counter() - before
-                result.steps += int(envs.real.sum())
-                result.rewards += envs.rewards[envs.real].tolist()
-                returns, lengths = returns + envs.rewards, lengths + envs.real
+                result.steps += int(envs.is_transition.sum())
+                result.rewards += envs.rewards[envs.is_transition].tolist()
+                returns, lengths = returns + envs.rewards, lengths + envs.is_transition
                 ended = envs.terminated | envs.truncated
                 result.episode_returns += returns[ended].tolist()
                 result.episode_lengths += lengths[ended].tolist()

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from rollyard.config.schema import Experiment
-from rollyard.environment.recipe import FIRST_WORKER_VARIABLE
+from rollyard.core.variables import FIRST_WORKER_VARIABLE
 
 
 def take_worker_indices(experiment: Experiment) -> None:

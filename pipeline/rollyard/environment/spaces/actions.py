@@ -45,7 +45,7 @@ class ActionField(NamedTuple):
 class ActionDecoder:
     """A bound of `huge_bound` or more stands for none: it clips, but does not set the scale."""
 
-    huge_bound: float | None = None  # of one that an earlier release pickled
+    huge_bound: float | None = None
 
     def __init__(self, space: Space[Any], huge_bound: float | None = None) -> None:
         self.space, self.huge_bound = space, huge_bound
@@ -81,17 +81,17 @@ class ActionDecoder:
         """Where the options of these columns of a decision lie among the logits, or in a mask."""
         return slice(int(self.option_starts[choices.start]), int(self.option_starts[choices.stop]))
 
-    def to_values(self, decisions: np.ndarray) -> np.ndarray:
+    def to_values(self, raw_actions: np.ndarray) -> np.ndarray:
         """[rows, actions] decisions to float64 values within the bounds."""
         offset, scale, low, high, whole = self.scaling
-        values = np.minimum(np.maximum(offset + scale * decisions, low), high)
+        values = np.minimum(np.maximum(offset + scale * raw_actions, low), high)
         return np.rint(values, out=values, where=whole)
 
-    def to_decisions(self, values: np.ndarray) -> np.ndarray:
+    def to_raw_actions(self, values: np.ndarray) -> np.ndarray:
         """The inverse of `to_values`. A dimension whose bounds are equal gives 0."""
         offset, scale = self.scaling[:2]
-        decisions: np.ndarray = (values - offset) / np.where(scale > 0, scale, 1)
-        return decisions
+        raw_actions: np.ndarray = (values - offset) / np.where(scale > 0, scale, 1)
+        return raw_actions
 
     def to_actions(self, values: np.ndarray) -> Sequence[Any]:
         """[rows, actions] values to one action per row."""
@@ -135,12 +135,12 @@ class ActionDecoder:
 
     def best_decisions(self, outputs: np.ndarray, masks: np.ndarray) -> np.ndarray:
         """[rows, outputs] to decisions: each choice's best allowed option, then the means."""
-        decisions = np.empty((len(outputs), self.size))
+        raw_actions = np.empty((len(outputs), self.size))
         scores = np.where(masks, outputs[:, : self.num_options], -np.inf)
         for choice, (start, stop) in enumerate(pairwise(self.option_starts.tolist())):
-            decisions[:, choice] = scores[:, start:stop].argmax(axis=1)
-        decisions[:, len(self.choices) :] = outputs[:, self.num_options :]
-        return decisions
+            raw_actions[:, choice] = scores[:, start:stop].argmax(axis=1)
+        raw_actions[:, len(self.choices) :] = outputs[:, self.num_options :]
+        return raw_actions
 
     def random_decisions(self, rng: np.random.Generator, masks: np.ndarray) -> np.ndarray:
         """They are uniform within the masks and the bounds, and normal where there is no bound."""

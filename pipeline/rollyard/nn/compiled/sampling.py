@@ -37,7 +37,7 @@ def sample(
     log_std: np.ndarray,
     masks: np.ndarray,
     noise: np.ndarray,
-    decisions: np.ndarray,
+    raw_actions: np.ndarray,
     log_probs: np.ndarray,
 ) -> None:
     """Sample from `ActionDistribution` for the envs from `first_env` on. Overwrites `outputs`.
@@ -54,23 +54,25 @@ def sample(
                 if masks[env, start + option] and below <= noise[env, choice]:
                     pick = option
                     below += probabilities[row, start + option]
-            decisions[env, choice] = pick
+            raw_actions[env, choice] = pick
             log_prob += outputs[row, start + pick]
             start += choices[choice]
         for i in range(log_std.shape[1]):
             z, log_deviation = noise[env, len(choices) + i], log_std[min(row, len(log_std) - 1), i]
-            decisions[env, len(choices) + i] = outputs[row, start + i] + math.exp(log_deviation) * z
+            raw_actions[env, len(choices) + i] = (
+                outputs[row, start + i] + math.exp(log_deviation) * z
+            )
             log_prob -= 0.5 * z * z + log_deviation + HALF_LOG_TAU
         log_probs[env] = log_prob
-        fill_values(sampler, decisions, env)
+        fill_values(sampler, raw_actions, env)
 
 
 @kernel_inlined
-def fill_values(sampler: ActionSampler, decisions: np.ndarray, env: int) -> None:
+def fill_values(sampler: ActionSampler, raw_actions: np.ndarray, env: int) -> None:
     """Equals `ActionDecoder.to_values`."""
     offset, scale, low, high, whole = sampler.scaling
     for i in range(len(offset)):
-        value = min(max(offset[i] + scale[i] * decisions[env, i], low[i]), high[i])
+        value = min(max(offset[i] + scale[i] * raw_actions[env, i], low[i]), high[i])
         sampler.values[env, i] = np.rint(value) if whole[i] else value
 
 

@@ -86,10 +86,13 @@ def flat_spaces(
     return spaces.Box(-np.inf, np.inf, shape), parts[0] if len(parts) == 1 else spaces.Tuple(parts)
 
 
-def flat_actions(decoder: ActionDecoder, decisions: np.ndarray) -> Any:
+def flat_actions(decoder: ActionDecoder, raw_actions: np.ndarray) -> Any:
     """[rows, actions] decisions as a batch of the flat action space."""
     count = len(decoder.choices)
-    picked, amounts = decisions[:, :count].astype(np.int64), decisions[:, count:].astype(np.float32)
+    picked, amounts = (
+        raw_actions[:, :count].astype(np.int64),
+        raw_actions[:, count:].astype(np.float32),
+    )
     picked = picked[:, 0] if count == 1 else picked
     if not count:
         return amounts
@@ -129,20 +132,20 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
         return self._observations(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        envs, real = self.envs, ~self._ended
-        decisions = np.column_stack(actions if isinstance(actions, tuple) else [actions])
-        envs.step(envs.decoder.to_values(decisions), real)
+        envs, is_transition = self.envs, ~self._ended
+        raw_actions = np.column_stack(actions if isinstance(actions, tuple) else [actions])
+        envs.step(envs.decoder.to_values(raw_actions), is_transition)
         if envs.mask_source is not None:
             raise RunError(
                 "The env began to give action masks, which this algorithm cannot keep to."
             )
-        terminated, truncated = envs.terminated & real, envs.truncated & real
+        terminated, truncated = envs.terminated & is_transition, envs.truncated & is_transition
         self._ended = ended = terminated | truncated
-        self._steps += int(real.sum())
-        self._finished += self._sums.add(envs.rewards, real, ended)
-        if len(rewards := envs.rewards[real]):
+        self._steps += int(is_transition.sum())
+        self._finished += self._sums.add(envs.rewards, is_transition, ended)
+        if len(rewards := envs.rewards[is_transition]):
             envs.report.count_rewards(float(rewards.min()), float(rewards.max()))
-        rewards = envs.rewards * real / self._scales.reward
+        rewards = envs.rewards * is_transition / self._scales.reward
         return self._observations(), rewards, terminated, truncated, {}
 
     def take_progress(self) -> tuple[int, list[Episode], EnvReport]:

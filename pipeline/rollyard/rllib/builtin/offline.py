@@ -105,10 +105,10 @@ class OfflineTrainer(Trainer):
             self.env_report.note("changed dataset", text)
 
     def _minibatch(self, rows: np.ndarray) -> dict[str, Any]:
-        data, scales, decisions = self._data, self._scales, self._data.decisions[rows]
+        data, scales, raw_actions = self._data, self._scales, self._data.raw_actions[rows]
         batch = {Columns.OBS: scales.standardize(data.features[rows])}
         if self._has_q_network:
-            decisions = decisions.clip(-_WITHIN_BOUNDS, _WITHIN_BOUNDS)
+            raw_actions = raw_actions.clip(-_WITHIN_BOUNDS, _WITHIN_BOUNDS)
             batch[Columns.NEXT_OBS] = scales.standardize(data.next_features[rows])
             batch[Columns.REWARDS] = (data.rewards[rows] / scales.reward).astype(np.float32)
             batch[Columns.TERMINATEDS] = self._has_no_future[rows]
@@ -116,7 +116,7 @@ class OfflineTrainer(Trainer):
             batch[Columns.VALUE_TARGETS] = self._returns(rows)
         if self._learns_under_masks:
             batch[learners.MASKS] = data.masks[rows]
-        return batch | {Columns.ACTIONS: flat_actions(self._coders[1], decisions)}
+        return batch | {Columns.ACTIONS: flat_actions(self._coders[1], raw_actions)}
 
     @torch.no_grad()
     def _returns(self, rows: np.ndarray) -> np.ndarray:

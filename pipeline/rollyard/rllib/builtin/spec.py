@@ -20,8 +20,8 @@ from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Trainer
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 from rollyard.rllib.builtin import params as models
-from rollyard.tasks.env_settings import ENV_SETTINGS
-from rollyard.tasks.single_agent.spec import (
+from rollyard.tasks.env.settings import ENV_SETTINGS
+from rollyard.tasks.env.single.spec import (
     CONTINUOUS,
     ONE_CHOICE,
     EnvAlgorithmSpec,

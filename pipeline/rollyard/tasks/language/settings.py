@@ -19,6 +19,7 @@ _UNUSED = "a language model has no use for this. Leave it out."
 
 
 class _LanguageModel(TaskKind):
+    task_class = "rollyard.tasks.language.task:LanguageTask"
     subject = chosen_by = "model"
     settings = tuple(sorted(MODEL_SETTINGS))
 

@@ -19,7 +19,7 @@ from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.recipe import users_code
 from rollyard.seeds import Episodes
 from rollyard.storage.journal import Event, series
-from rollyard.tasks.language.files import require_few_enough_rows
+from rollyard.tasks.language.files import files_of_data, require_few_enough_rows
 from rollyard.tasks.language.spec import REWARD, ModelCall, spec_of
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _MOSTLY_EQUAL = 0.9
 
 
 class LanguageTask(Task):
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, factory: None = None) -> None:
         super().__init__(experiment)
         self._scorer: LanguageScorer | None = None
         self._start_outcome: CaseOutcomes | None = None  # on the prompts of the periodic evaluation
@@ -43,6 +43,9 @@ class LanguageTask(Task):
         if plan.is_debugged:
             return _check(self.experiment, plan)
         return call_in_new_process(str(self.experiment.model), _check, self.experiment, plan)
+
+    def data_files(self) -> list[Path]:
+        return files_of_data(self.experiment)
 
     def survey(self) -> Survey:
         require_few_enough_rows(self.experiment)

@@ -106,12 +106,12 @@ class CompiledJointEngine:
     def team_value_gradients(self, batch: TeamBatch) -> tuple[Any, Any]:
         steps, later, taken, chosen = self._steps, [], [], []
         for index, (network, slow) in enumerate(zip(self._online, self._target, strict=True)):
-            reached, rows = batch.next_inputs[index], np.arange(len(batch.decisions[index]))
+            reached, rows = batch.next_inputs[index], np.arange(len(batch.raw_actions[index]))
             best = np.where(reached.masks, network.forward(reached.features), -np.inf).argmax(
                 axis=1
             )
             later.append(slow.forward(reached.features)[rows, best].reshape(steps, -1))
-            chosen.append((rows, batch.decisions[index][:, 0].astype(np.int64)))
+            chosen.append((rows, batch.raw_actions[index][:, 0].astype(np.int64)))
             values = network.forward(batch.inputs[index].features)
             taken.append(values[chosen[-1]].reshape(steps, -1))
         future = _Mixing(
@@ -169,8 +169,8 @@ class CompiledJointEngine:
 
     def _by_policy(self, batch: TeamBatch) -> list[np.ndarray]:
         return [
-            (decisions == np.arange(options)).astype(np.float32) if options else decisions
-            for decisions, options in zip(batch.decisions, self._options, strict=True)
+            (raw_actions == np.arange(options)).astype(np.float32) if options else raw_actions
+            for raw_actions, options in zip(batch.raw_actions, self._options, strict=True)
         ]
 
     def _by_agent(self, actions: list[np.ndarray], acting: np.ndarray) -> list[np.ndarray]:

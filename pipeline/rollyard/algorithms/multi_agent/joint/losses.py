@@ -20,7 +20,7 @@ class TeamBatch(NamedTuple):
     """Arrays or tensors. A list has an entry for each policy, with [steps * its agents] rows."""
 
     inputs: list[Any]
-    decisions: list[Any]
+    raw_actions: list[Any]
     acting: Any  # [steps, agents]: 1 or 0
     context: Any  # [steps, width]
     rewards: Any  # [steps] for a common reward, and otherwise [steps, agents]
@@ -73,7 +73,7 @@ def team_value_loss(online: Networks, target: Networks, batch: TeamBatch) -> tup
             )
             later.append(_outputs(slow, reached).gather(1, best).view(steps, -1))
         values = _outputs(network, batch.inputs[index])
-        taken.append(values.gather(1, batch.decisions[index].long()).view(steps, -1))
+        taken.append(values.gather(1, batch.raw_actions[index].long()).view(steps, -1))
     with torch.no_grad():
         future = mixed(torch.cat(later, 1) * batch.next_acting, target.central, batch.next_context)
     total = mixed(torch.cat(taken, 1) * batch.acting, online.central, batch.context)
@@ -144,9 +144,9 @@ def _one_hot(column: Tensor, options: int) -> Tensor:
 
 def _taken(online: Networks, batch: TeamBatch) -> list[Tensor]:
     actions = []
-    for network, decisions in zip(online.policies, batch.decisions, strict=True):
+    for network, raw_actions in zip(online.policies, batch.raw_actions, strict=True):
         options = network.decoder.num_options
-        actions.append(_one_hot(decisions, options) if options else decisions)
+        actions.append(_one_hot(raw_actions, options) if options else raw_actions)
     return _by_agent(actions, batch.acting)
 
 

@@ -40,13 +40,13 @@ class JointRollouts:
         times = np.flatnonzero(truncated.any(axis=1))
         finals = [each.final_inputs.at(times) for each in record.policies]
         final_inputs = self._joined(finals, record.truncated[times], record.final_states[times])
-        parts = [_by_env(each.decisions, envs) for each in record.policies]
+        parts = [_by_env(each.raw_actions, envs) for each in record.policies]
         rewards = record.rewards if self._is_common else np.abs(record.rewards)
         rollout = (
             Rollout.blank(inputs.at(0), 0, steps)
             ._replace(
                 inputs=inputs,
-                decisions=np.concatenate(
+                raw_actions=np.concatenate(
                     [*parts, record.rewards.swapaxes(1, 2)], 2, dtype=np.float32
                 ),
                 rewards=rewards.mean(axis=1),
@@ -90,7 +90,7 @@ class Widths(NamedTuple):
     features: int
     pixels: int
     masks: int
-    decisions: int
+    raw_actions: int
 
 
 class JointRows:
@@ -104,9 +104,9 @@ class JointRows:
         ]
         edges = [list(accumulate(sizes, initial=0)) for sizes in zip(*totals, strict=True)]
         self._columns = [[slice(*each) for each in pairwise(part)] for part in edges]
-        features, pixels, masks, decisions = (part[-1] for part in edges)
+        features, pixels, masks, raw_actions = (part[-1] for part in edges)
         self._flags = slice(features, features + self.num_agents)
-        self.num_decisions = decisions + self.num_agents
+        self.num_raw_actions = raw_actions + self.num_agents
         widths_of_row = self._flags.stop + state_size, pixels, masks, 0
         kinds = np.float32, np.uint8, bool, np.float32
         self.blank = Inputs._make(
@@ -127,14 +127,14 @@ class JointRows:
         """What a mixer or a critic sees: who acts, and the state."""
         return joint.features[:, self._flags.start :]
 
-    def rewards_in(self, decisions: np.ndarray) -> np.ndarray:
-        return decisions[..., -self.num_agents :]
+    def rewards_in(self, raw_actions: np.ndarray) -> np.ndarray:
+        return raw_actions[..., -self.num_agents :]
 
     def batch(self, drawn: Minibatch, rewards: np.ndarray, contexts: list[np.ndarray]) -> TeamBatch:
         policies = range(len(self._agents))
         return TeamBatch(
             [self.inputs_of(drawn.inputs, index) for index in policies],
-            [self._part(drawn.decisions, 3, index) for index in policies],
+            [self._part(drawn.raw_actions, 3, index) for index in policies],
             self.acting_in(drawn.inputs).copy(),
             contexts[0],
             rewards,

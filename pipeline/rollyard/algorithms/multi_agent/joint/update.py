@@ -52,7 +52,7 @@ class JointUpdater(ReplayUpdater):
         widths = list(map(_widths_of, policies, layout.identities))
         self._rows = rows = JointRows(widths, layout.identities, layout.state_size)
         buffer = ReplayBuffer(
-            params.buffer_size, params.num_envs, rows.blank, rows.num_decisions, 1
+            params.buffer_size, params.num_envs, rows.blank, rows.num_raw_actions, 1
         )
         super().__init__(params, seed, buffer, _LARGEST_SCALED_RETURN)
         engines = {choose_engine(params.engine, network) for network in policies}
@@ -119,7 +119,7 @@ class JointUpdater(ReplayUpdater):
         self._scaler.set_state(state["state_moments"])
         self._metrics = state["metrics"]
 
-    def _normalize_by(self, inputs: Inputs, real: np.ndarray) -> None:
+    def _normalize_by(self, inputs: Inputs, is_transition: np.ndarray) -> None:
         self._scaler.add(self._rows.context_in(inputs))
         acting = self._rows.acting_in(inputs) > 0
         for index, places in enumerate(self._places):
@@ -140,7 +140,7 @@ class JointUpdater(ReplayUpdater):
     def _own_rewards(self, returns: Returns) -> np.ndarray:
         """[steps, agents]: each one's over the steps that the buffer has added up for the row."""
         drawn, envs = self._batch, self.params.num_envs
-        stored = self._rows.rewards_in(self.buffer.rings.columns.decisions)
+        stored = self._rows.rewards_in(self.buffer.rings.columns.raw_actions)
         counts, ahead = (
             (drawn.next_rows - drawn.rows) % len(stored) // envs,
             np.arange(returns.n_step),

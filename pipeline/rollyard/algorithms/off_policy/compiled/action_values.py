@@ -109,7 +109,7 @@ def _differentiate(
     by_taken, options, share = model.head.gradient, batch.inputs.masks.shape[1], 1 / len(errors)
     for i in range(len(rows)):
         row, best = rows[i], model.best[i] * atoms
-        taken, weight = int(batch.decisions[row, 0]) * atoms, batch.weights[row] * share
+        taken, weight = int(batch.raw_actions[row, 0]) * atoms, batch.weights[row] * share
         reward, discount = batch.rewards[row], batch.discounts[row]
         loss, errors[row], value = td_loss(
             model.head, outputs[i, taken:], reward, discount, next_outputs[i, best:]

@@ -78,9 +78,9 @@ def value_gradient(
         sizes[:] = 0
         for index in range(count):
             critic = model.critics[index]
-            _evaluate(model, critic, batch.inputs.features, rows, batch.decisions[start:])
+            _evaluate(model, critic, batch.inputs.features, rows, batch.raw_actions[start:])
             for i in range(len(rows)):
-                taken = int(batch.decisions[rows[i], 0]) if is_discrete else 0
+                taken = int(batch.raw_actions[rows[i], 0]) if is_discrete else 0
                 value, weight = critic.outputs[i, taken], batch.weights[rows[i]] * share
                 row_loss, gradient = squared_error(value, targets[rows[i]])
                 loss, total = loss + weight * row_loss, total + share * value

@@ -54,9 +54,9 @@ class CompiledActor:
         return None
 
     def act(
-        self, inputs: Inputs, noise: np.ndarray, decisions: np.ndarray, log_probs: np.ndarray
+        self, inputs: Inputs, noise: np.ndarray, raw_actions: np.ndarray, log_probs: np.ndarray
     ) -> np.ndarray:
-        self._act(self.acting, inputs.features, inputs.masks, noise, decisions, log_probs)
+        self._act(self.acting, inputs.features, inputs.masks, noise, raw_actions, log_probs)
         return self.acting.sampler.values
 
 
@@ -66,7 +66,7 @@ def _act(
     features: np.ndarray,
     masks: np.ndarray,
     noise: np.ndarray,
-    decisions: np.ndarray,
+    raw_actions: np.ndarray,
     log_probs: np.ndarray,
 ) -> None:
     actor, normalizer, log_std, sampler = acting
@@ -74,7 +74,14 @@ def _act(
         rows = sampler.rows[first : min(first + BLOCK, len(features))]
         forward(actor, normalizer, features, rows)
         sample(
-            sampler, first, actor.outputs[: len(rows)], log_std, masks, noise, decisions, log_probs
+            sampler,
+            first,
+            actor.outputs[: len(rows)],
+            log_std,
+            masks,
+            noise,
+            raw_actions,
+            log_probs,
         )
 
 
@@ -91,7 +98,7 @@ def _play(
     reset, step, truncations = held[0][0], held[1][0], 0
     for t in range(len(noise)):
         features, masks = rollout.inputs.features[t], rollout.inputs.masks[t]
-        _act(acting, features, masks, noise[t], rollout.decisions[t], rollout.log_probs[t])
+        _act(acting, features, masks, noise[t], rollout.raw_actions[t], rollout.log_probs[t])
         advance(reset, step, world, rng, acting.sampler.values, everyone)
         truncations = record_step(world, rollout, t, truncations)
     return truncations

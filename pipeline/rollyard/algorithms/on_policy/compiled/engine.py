@@ -250,14 +250,14 @@ def _differentiate_policy_loss(
     clip, bonus = coefficients.clip, coefficients.entropy_coef * share
     precision, gradient = model.precision, model.gradient
     loss = divergence = clipped = entropies = 0.0
-    decisions = batch.decisions
+    raw_actions = batch.raw_actions
     for row in range(len(rows)):
         source, log_prob, start = rows[row], 0.0, 0
         for choice in range(num_choices):
-            log_prob += outputs[row, start + int(decisions[source, choice])]
+            log_prob += outputs[row, start + int(raw_actions[source, choice])]
             start += choices[choice]
         for i in range(len(log_std)):
-            z = (decisions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
+            z = (raw_actions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
             log_prob -= 0.5 * z * z + log_std[i] + HALF_LOG_TAU
 
         advantage = batch.advantages[source]
@@ -275,14 +275,14 @@ def _differentiate_policy_loss(
             stop, entropy = start + choices[choice], 0.0
             for i in range(start, stop):
                 entropy -= probabilities[row, i] * outputs[row, i]
-            picked = start + int(decisions[source, choice])
+            picked = start + int(raw_actions[source, choice])
             for i in range(start, stop):
                 p, log_p = probabilities[row, i], outputs[row, i]
                 outputs[row, i] = by_log_prob * ((i == picked) - p) + bonus * p * (log_p + entropy)
             entropies += entropy
             start = stop
         for i in range(len(log_std)):
-            z = (decisions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
+            z = (raw_actions[source, num_choices + i] - outputs[row, first_mean + i]) * precision[i]
             outputs[row, first_mean + i] = by_log_prob * z * precision[i]
             gradient[i] += by_log_prob * (z * z - 1) - bonus
             entropies += log_std[i] + 0.5 + HALF_LOG_TAU

@@ -12,9 +12,9 @@ from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.multi_agent.tracing import trace_game
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes
-from rollyard.tasks.measures import Played
-from rollyard.tasks.multi_agent.matches import Lineup, play
-from rollyard.tasks.scoring_envs import MAX_PARALLEL_ENVS, ScoringEnvs
+from rollyard.tasks.env.measures import Played
+from rollyard.tasks.env.multi.matches import Lineup, play
+from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS, ScoringEnvs
 
 Extra = TypeVar("Extra")
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollyard.config.spec import AlgorithmSpec
-from rollyard.core.interfaces import Task
 from rollyard.core.records import Refusal
-from rollyard.tasks.env_settings import ONE_AGENT
+from rollyard.tasks.env.settings import ONE_AGENT
 
 if TYPE_CHECKING:
     from rollyard.config.schema import Experiment
@@ -43,11 +42,6 @@ class EnvAlgorithmSpec(AlgorithmSpec):
     @property
     def needs_dataset(self) -> bool:
         return "dataset" in self.uses and not self.collects_experience
-
-    def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
-        from rollyard.tasks.single_agent.task import SingleAgentTask  # imports Gymnasium
-
-        return SingleAgentTask(experiment, factory)
 
     def why_it_cannot_learn(self, experiment: Experiment, envs: EnvBatch) -> str | None:
         """A reason to follow this algorithm's name, or None. `experiment` may name another one."""

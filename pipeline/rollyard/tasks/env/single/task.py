@@ -26,29 +26,29 @@ from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, Frontier, series
 from rollyard.storage.trials import value_text
-from rollyard.tasks.env_score import as_evaluation
-from rollyard.tasks.env_task import EnvTask, PeriodicEpisodes
-from rollyard.tasks.measures import Measured, is_clear, is_clearly_better
-from rollyard.tasks.scoring_envs import MAX_COMPILED_ENVS, MAX_PARALLEL_ENVS
-from rollyard.tasks.single_agent import preflight
-from rollyard.tasks.single_agent.episodes import acting_as_deployed, play
-from rollyard.tasks.single_agent.options import load_options
-from rollyard.tasks.single_agent.score import (
+from rollyard.tasks.env.measures import Measured, is_clear, is_clearly_better
+from rollyard.tasks.env.score import as_evaluation
+from rollyard.tasks.env.scoring_envs import MAX_COMPILED_ENVS, MAX_PARALLEL_ENVS
+from rollyard.tasks.env.single import preflight
+from rollyard.tasks.env.single.episodes import acting_as_deployed, play
+from rollyard.tasks.env.single.options import load_options
+from rollyard.tasks.env.single.score import (
     ScoreSettings,
     player_of,
     require_same_spaces,
     score,
     scoring_envs,
 )
-from rollyard.tasks.single_agent.scoring_envs import AgentEnvs
-from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
-from rollyard.tasks.single_agent.steps import play_with_steps
-from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
+from rollyard.tasks.env.single.scoring_envs import AgentEnvs
+from rollyard.tasks.env.single.spec import EnvAlgorithmSpec
+from rollyard.tasks.env.single.steps import play_with_steps
+from rollyard.tasks.env.task import EnvTask, PeriodicEpisodes
+from rollyard.tasks.env.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from rollyard.tasks.recording import Recording
+    from rollyard.tasks.env.recording import Recording
 
 # If sampling beats greedy but not significantly, compare again on this many times the episodes.
 _MORE_EPISODES = 5
@@ -89,7 +89,7 @@ class SingleAgentTask(EnvTask[EnvSource]):
     def record(
         self, policy: Policy, episodes: int, folder: Path, sample: bool | None
     ) -> "Recording":
-        from rollyard.tasks.single_agent.recording import record_episodes  # imports pyarrow
+        from rollyard.tasks.env.single.recording import record_episodes  # imports pyarrow
 
         policy = require_single_agent(policy, "record")
         sample = policy.sampled if sample is None else sample

@@ -10,8 +10,8 @@ from rollyard.environment.multi_agent.discovery import find_respawning
 from rollyard.environment.multi_agent.games import ParallelGame, RLlibGame
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.seeds import Episodes, global_generators_seeded
-from rollyard.tasks.multi_agent.roster import Roster, fixed_agents
-from rollyard.tasks.multi_agent.sides import Evidence, as_patterns, watch_random_play
+from rollyard.tasks.env.multi.roster import Roster, fixed_agents
+from rollyard.tasks.env.multi.sides import Evidence, as_patterns, watch_random_play
 
 
 def with_findings(experiment: Experiment, source: GameSource) -> tuple[Experiment, Evidence | None]:

@@ -35,6 +35,7 @@ _META_DEFAULTS = {"policy": {"memory": "gru"}, "params": {"sequence_steps": 128}
 
 
 class OneAgent(TaskKind):
+    task_class = "rollyard.tasks.env.single.task:SingleAgentTask"
     settings = OPTIONAL_SETTINGS
 
     def defaults(self, asked: Mapping[str, Any], spec: AlgorithmSpec) -> dict[str, Any]:
@@ -58,6 +59,7 @@ class OneAgent(TaskKind):
 
 
 class SeveralAgents(OneAgent):
+    task_class = "rollyard.tasks.env.multi.task:MultiAgentTask"
     chosen_by = "agents"
 
     def implied_settings(self, asked: Mapping[str, Any], spec: AlgorithmSpec) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from rollyard.policy.rules import Rule, RuleCaller
 from rollyard.policy.searching_networks import AlphaZeroNetwork
 from rollyard.policy.team import Team, stem_of
 from rollyard.storage.finding import policy_folder_in
-from rollyard.tasks.multi_agent.roster import suit_one_policy
+from rollyard.tasks.env.multi.roster import suit_one_policy
 
 # None acts at random.
 Contestant = Policy | Rule | None

@@ -16,7 +16,7 @@ from rollyard.environment.spaces.observations import MASK_KEY, form_of
 from rollyard.nn.sources import read_sources
 from rollyard.policy.options import Execution, Options, RuleOption, chooser_space
 from rollyard.policy.policy import SingleAgentPolicy
-from rollyard.tasks.single_agent.other_runs import policy_of_run
+from rollyard.tasks.env.single.other_runs import policy_of_run
 
 
 def load_options(

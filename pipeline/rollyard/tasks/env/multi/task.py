@@ -14,33 +14,33 @@ from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
 from rollyard.core.records import Checked, Evaluation, Plan
 from rollyard.core.scores import Score, details_of
+from rollyard.environment.checks.game_survey import survey
 from rollyard.environment.checks.survey import Survey
 from rollyard.environment.loading.separate_process import call_in_new_process
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.source import GameSource
-from rollyard.environment.multi_agent.survey import survey
 from rollyard.environment.recipe import users_code
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes, global_generators_seeded
-from rollyard.tasks.env_score import as_evaluation
-from rollyard.tasks.env_task import EnvTask, PeriodicEpisodes
-from rollyard.tasks.measures import Played, is_clearly_better
-from rollyard.tasks.multi_agent import preflight
-from rollyard.tasks.multi_agent.findings import with_findings
-from rollyard.tasks.multi_agent.matches import Lineup, duel, outcome_counts, play
-from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.multi_agent.score import SeatResults, TeamScorer
-from rollyard.tasks.multi_agent.score_part import agent_metrics
-from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
-from rollyard.tasks.scoring_envs import MAX_COMPILED_ENVS, MAX_PARALLEL_ENVS
-from rollyard.tasks.video import MAX_FRAMES, frames_into, making_a_rendering_env
+from rollyard.tasks.env.measures import Played, is_clearly_better
+from rollyard.tasks.env.multi import preflight
+from rollyard.tasks.env.multi.findings import with_findings
+from rollyard.tasks.env.multi.matches import Lineup, duel, outcome_counts, play
+from rollyard.tasks.env.multi.roster import Roster
+from rollyard.tasks.env.multi.score import SeatResults, TeamScorer
+from rollyard.tasks.env.multi.score_part import agent_metrics
+from rollyard.tasks.env.multi.scoring_envs import GameEnvs
+from rollyard.tasks.env.score import as_evaluation
+from rollyard.tasks.env.scoring_envs import MAX_COMPILED_ENVS, MAX_PARALLEL_ENVS
+from rollyard.tasks.env.task import EnvTask, PeriodicEpisodes
+from rollyard.tasks.env.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from rollyard.tasks.recording import Recording
+    from rollyard.tasks.env.recording import Recording
 
 # The first evaluated team from each of this many parts of the run is kept, to play the others.
 _VERSIONS, _VERSIONS_DIR = 4, "versions"
@@ -113,7 +113,7 @@ class MultiAgentTask(EnvTask[GameSource]):
     ) -> "Recording":
         import pyarrow as pa
 
-        from rollyard.tasks.recording import FILE_NAME, Recording, writing_into
+        from rollyard.tasks.env.recording import FILE_NAME, Recording, writing_into
 
         with writing_into(folder) as append:
             table, mean = self._steps(policy.with_sampling(sample), Episodes.RECORDING, episodes)
@@ -221,7 +221,7 @@ class MultiAgentTask(EnvTask[GameSource]):
     def _steps(
         self, player: Policy | Rule, purpose: Episodes, episodes: int
     ) -> tuple["pd.DataFrame", float]:
-        from rollyard.tasks.multi_agent.steps import steps_table  # imports pandas
+        from rollyard.tasks.env.multi.steps import steps_table  # imports pandas
 
         for_a_dataset = purpose == Episodes.RECORDING
         with (

@@ -23,13 +23,13 @@ from rollyard.environment.report import never_counted
 from rollyard.environment.source import SeveralAgentsError
 from rollyard.policy.rules import Rule
 from rollyard.storage.journal import Event, series
-from rollyard.tasks.env_score import as_evaluation
-from rollyard.tasks.measures import Measured
+from rollyard.tasks.env.measures import Measured
+from rollyard.tasks.env.score import as_evaluation
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from rollyard.tasks.recording import Recording
+    from rollyard.tasks.env.recording import Recording
 
 # Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
 _BUDGET, _COMPILED_BUDGET = 0.1, 0.5
@@ -70,6 +70,13 @@ class EnvTask(Task, Generic[Source]):
         take_worker_indices(self.experiment)
         self._env_kind = self._open_envs()
         return {"env_kind": self._env_kind}
+
+    def data_files(self) -> list[Path]:
+        if self.experiment.dataset is None:
+            return []
+        from rollyard.data.reading import files_of  # pyarrow is slow to import
+
+        return list(files_of(str(self.experiment.dataset))[0])
 
     def evaluation_budget(self, env_steps: int) -> float:
         share = _COMPILED_BUDGET if self._env_kind == "compiled" else _BUDGET

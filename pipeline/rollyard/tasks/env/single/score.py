@@ -18,14 +18,14 @@ from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import Rule
 from rollyard.reports.statistics import mean_interval
-from rollyard.tasks.env_score import as_score
-from rollyard.tasks.measures import Measured
-from rollyard.tasks.scoring_envs import MAX_PARALLEL_ENVS
-from rollyard.tasks.single_agent.episodes import Baseline, acting_as_deployed, at_random
-from rollyard.tasks.single_agent.examples import Examples, best_median_worst
-from rollyard.tasks.single_agent.measures import check_objective
-from rollyard.tasks.single_agent.score_part import EpisodeScore, MetaPart
-from rollyard.tasks.single_agent.scoring_envs import THE_RETURN, AgentEnvs, PlayerFactory
+from rollyard.tasks.env.measures import Measured
+from rollyard.tasks.env.score import as_score
+from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
+from rollyard.tasks.env.single.episodes import Baseline, acting_as_deployed, at_random
+from rollyard.tasks.env.single.examples import Examples, best_median_worst
+from rollyard.tasks.env.single.measures import check_objective
+from rollyard.tasks.env.single.score_part import EpisodeScore, MetaPart
+from rollyard.tasks.env.single.scoring_envs import THE_RETURN, AgentEnvs, PlayerFactory
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 

@@ -40,17 +40,17 @@ from rollyard.environment.loading.separate_process import CrashError, call_in_ne
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE
 from rollyard.environment.spaces.structure import describe, rebuild
-from rollyard.tasks.env_checks import check_network, check_searched_arguments, other_configs
+from rollyard.tasks.env.checks import check_network, check_searched_arguments, other_configs
+from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
+from rollyard.tasks.env.single.episodes import Baseline, play
+from rollyard.tasks.env.single.fit import env_spec_of, require_fit
+from rollyard.tasks.env.single.measures import check_objective
+from rollyard.tasks.env.single.options import WithOptions
+from rollyard.tasks.env.single.other_runs import policy_with_reward
+from rollyard.tasks.env.single.score import require_same_spaces, spaces_of
+from rollyard.tasks.env.single.scoring_envs import AgentEnvs
+from rollyard.tasks.env.video import can_record
 from rollyard.tasks.preflight import checking, require_room_for, with_searched_algorithms
-from rollyard.tasks.scoring_envs import MAX_PARALLEL_ENVS
-from rollyard.tasks.single_agent.episodes import Baseline, play
-from rollyard.tasks.single_agent.fit import env_spec_of, require_fit
-from rollyard.tasks.single_agent.measures import check_objective
-from rollyard.tasks.single_agent.options import WithOptions
-from rollyard.tasks.single_agent.other_runs import policy_with_reward
-from rollyard.tasks.single_agent.score import require_same_spaces, spaces_of
-from rollyard.tasks.single_agent.scoring_envs import AgentEnvs
-from rollyard.tasks.video import can_record
 
 EnvFactory = Factory | EnvSpec | None
 _BASELINE_STEPS = 3

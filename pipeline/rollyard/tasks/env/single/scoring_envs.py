@@ -10,11 +10,11 @@ from rollyard.environment.batch.tracing import trace
 from rollyard.environment.loading.normalizing_wrappers import has_normalizer
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes
-from rollyard.tasks.measures import CUT, Measured, Played
-from rollyard.tasks.scoring_envs import MAX_PARALLEL_ENVS, ScoringEnvs
-from rollyard.tasks.single_agent.episodes import Decide, play
-from rollyard.tasks.single_agent.examples import Examples
-from rollyard.tasks.single_agent.measures import measure
+from rollyard.tasks.env.measures import CUT, Measured, Played
+from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS, ScoringEnvs
+from rollyard.tasks.env.single.episodes import Decide, play
+from rollyard.tasks.env.single.examples import Examples
+from rollyard.tasks.env.single.measures import measure
 
 THE_RETURN = Objective()
 

@@ -10,8 +10,8 @@ from rollyard.config.goals import label_of
 from rollyard.core.policy import Policy
 from rollyard.core.records import Evaluation
 from rollyard.core.scores import Interval, ObjectiveScore, Score
-from rollyard.tasks.measures import CUT, Measured
-from rollyard.tasks.scoring_envs import ScoringEnvs
+from rollyard.tasks.env.measures import CUT, Measured
+from rollyard.tasks.env.scoring_envs import ScoringEnvs
 
 
 def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:

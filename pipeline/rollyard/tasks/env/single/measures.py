@@ -9,7 +9,7 @@ from rollyard.config.goals import INFO, LENGTH, RETURN, Objective, label_of
 from rollyard.core.errors import InputError, RunError
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.loading.references import find_callable
-from rollyard.tasks.measures import (
+from rollyard.tasks.env.measures import (
     CUT,
     WHOLE_EPISODES,
     Measured,
@@ -17,8 +17,8 @@ from rollyard.tasks.measures import (
     missing_key,
     require_finite,
 )
-from rollyard.tasks.single_agent.episodes import Decide, at_random, play
-from rollyard.tasks.single_agent.steps import LoggedEpisode, play_with_steps
+from rollyard.tasks.env.single.episodes import Decide, at_random, play
+from rollyard.tasks.env.single.steps import LoggedEpisode, play_with_steps
 
 _FIRST_STEPS = 3
 

@@ -21,16 +21,16 @@ from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.spaces.structure import children, describe, rebuild
 from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes
-from rollyard.tasks.env_checks import check_network, check_searched_arguments, other_configs
-from rollyard.tasks.multi_agent.findings import notice_of_sides, with_findings
-from rollyard.tasks.multi_agent.matches import Lineup, play
-from rollyard.tasks.multi_agent.roster import Roster, suit_one_policy
-from rollyard.tasks.multi_agent.score import TeamScorer
-from rollyard.tasks.multi_agent.sides import Evidence
-from rollyard.tasks.multi_agent.spec import GameAlgorithmSpec
+from rollyard.tasks.env.checks import check_network, check_searched_arguments, other_configs
+from rollyard.tasks.env.multi.findings import notice_of_sides, with_findings
+from rollyard.tasks.env.multi.matches import Lineup, play
+from rollyard.tasks.env.multi.roster import Roster, suit_one_policy
+from rollyard.tasks.env.multi.score import TeamScorer
+from rollyard.tasks.env.multi.sides import Evidence
+from rollyard.tasks.env.multi.spec import GameAlgorithmSpec
+from rollyard.tasks.env.single.spec import kind_of_actions
+from rollyard.tasks.env.video import can_record
 from rollyard.tasks.preflight import checking, require_room_for, with_searched_algorithms
-from rollyard.tasks.single_agent.spec import kind_of_actions
-from rollyard.tasks.video import can_record
 
 _TURNS_TRIED = 3  # of each agent
 _ORDER_STEPS = 50  # how far into an episode the check looks for a sign that no seed decides it

@@ -16,8 +16,7 @@ from rollyard.environment.episode_order import DecidedBy, EpisodeOrder
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.policy.rules import Rule
 from rollyard.seeds import Episodes, episode_seeds
-from rollyard.tasks.env_score import as_score
-from rollyard.tasks.measures import (
+from rollyard.tasks.env.measures import (
     CUT,
     WHOLE_EPISODES,
     Measured,
@@ -25,17 +24,18 @@ from rollyard.tasks.measures import (
     missing_key,
     require_finite,
 )
-from rollyard.tasks.multi_agent.matches import (
+from rollyard.tasks.env.multi.matches import (
     Lineup,
     Seat,
     mean_return,
     outcome,
     outcome_counts,
 )
-from rollyard.tasks.multi_agent.players import Contestant, contestant_named
-from rollyard.tasks.multi_agent.roster import Roster
-from rollyard.tasks.multi_agent.score_part import TeamPart
-from rollyard.tasks.multi_agent.scoring_envs import GameEnvs
+from rollyard.tasks.env.multi.players import Contestant, contestant_named
+from rollyard.tasks.env.multi.roster import Roster
+from rollyard.tasks.env.multi.score_part import TeamPart
+from rollyard.tasks.env.multi.scoring_envs import GameEnvs
+from rollyard.tasks.env.score import as_score
 
 _BY_SEED = EpisodeOrder()
 
@@ -118,7 +118,7 @@ class TeamScorer:
     def check_objective(self, envs: GameBatch, roster: Roster) -> None:
         """Try it on random actions. A key that `info` never has would make all policies tie."""
         if self._reads_steps:
-            from rollyard.tasks.multi_agent.steps import measures_in, play_with_steps  # pandas
+            from rollyard.tasks.env.multi.steps import measures_in, play_with_steps  # pandas
 
             seen = set[str]()
             for seat in self.seats(roster, Episodes.REPORT, WHOLE_EPISODES):
@@ -132,7 +132,7 @@ class TeamScorer:
     ) -> tuple[Played, dict[str, np.ndarray]]:
         if not self._reads_steps:
             return games.played_by(seat.lineup(contestant), seat.seeds), {}
-        from rollyard.tasks.multi_agent.steps import measures_in, steps_of_seat  # imports pandas
+        from rollyard.tasks.env.multi.steps import measures_in, steps_of_seat  # imports pandas
 
         played, table = steps_of_seat(games, seat, contestant)
         measures = measures_in(table, seat, self._objective)

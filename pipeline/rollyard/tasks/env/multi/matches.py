@@ -8,9 +8,9 @@ import numpy as np
 from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.seeds import Draws, generator
-from rollyard.tasks.measures import Played
-from rollyard.tasks.multi_agent.players import Contestant, RandomPlayer, player_for
-from rollyard.tasks.multi_agent.roster import Roster
+from rollyard.tasks.env.measures import Played
+from rollyard.tasks.env.multi.players import Contestant, RandomPlayer, player_for
+from rollyard.tasks.env.multi.roster import Roster
 
 Lineup = Mapping[str, Contestant]  # by agent
 # It is given each env's episode, as a place among the seeds, or -1 where none is running.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollyard.config.goals import INFO
-from rollyard.tasks.single_agent.steps import LoggedEpisode
+from rollyard.tasks.env.single.steps import LoggedEpisode
 
 _MOST_EPISODES, _MOST_POINTS, _MOST_ACTIONS, _MOST_INFO_KEYS = 1000, 500, 4, 6
 

@@ -16,11 +16,11 @@ from rollyard.environment.episode_order import EpisodeOrder
 from rollyard.environment.source import EnvSource
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
-from rollyard.tasks.recording import FILE_NAME, Recording, writing_into
-from rollyard.tasks.single_agent.episodes import Decide, acting
-from rollyard.tasks.single_agent.score import require_same_spaces
-from rollyard.tasks.single_agent.scoring_envs import AgentEnvs
-from rollyard.tasks.single_agent.steps import StepLog
+from rollyard.tasks.env.recording import FILE_NAME, Recording, writing_into
+from rollyard.tasks.env.single.episodes import Decide, acting
+from rollyard.tasks.env.single.score import require_same_spaces
+from rollyard.tasks.env.single.scoring_envs import AgentEnvs
+from rollyard.tasks.env.single.steps import StepLog
 
 _SEEDS_AT_ONCE = 1000
 

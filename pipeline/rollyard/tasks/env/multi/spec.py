@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollyard.config.spec import AlgorithmSpec
-from rollyard.core.interfaces import Task
-from rollyard.tasks.env_settings import SEVERAL_AGENTS
-from rollyard.tasks.single_agent.spec import ANY_ACTIONS
+from rollyard.tasks.env.settings import SEVERAL_AGENTS
+from rollyard.tasks.env.single.spec import ANY_ACTIONS
 
 if TYPE_CHECKING:
     from rollyard.config.schema import Experiment
     from rollyard.environment.multi_agent.batch import GameBatch
-    from rollyard.tasks.multi_agent.roster import Roster
+    from rollyard.tasks.env.multi.roster import Roster
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,11 +34,6 @@ class GameAlgorithmSpec(AlgorithmSpec):
     needs_duel: bool = False
 
     task = SEVERAL_AGENTS
-
-    def build_task(self, experiment: Experiment, factory: Any = None) -> Task:
-        from rollyard.tasks.multi_agent.task import MultiAgentTask  # imports Gymnasium
-
-        return MultiAgentTask(experiment, factory)
 
     def check_on(self, experiment: Experiment, envs: GameBatch, roster: Roster) -> None:
         """Raise an `InputError` if these settings cannot train on the env."""

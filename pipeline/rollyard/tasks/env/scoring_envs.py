@@ -24,7 +24,7 @@ from rollyard.environment.generators import (
 )
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
-from rollyard.tasks.measures import Played
+from rollyard.tasks.env.measures import Played
 
 # An env without a time limit counts as endless once an episode has taken this many steps.
 _LONGEST_EPISODE = 250_000

@@ -10,8 +10,8 @@ import numpy as np
 from rollyard.config.goals import INFO
 from rollyard.data import columns
 from rollyard.environment.batch.base import EnvBatch
-from rollyard.tasks.measures import Played
-from rollyard.tasks.single_agent.episodes import Decide, play
+from rollyard.tasks.env.measures import Played
+from rollyard.tasks.env.single.episodes import Decide, play
 
 
 class LoggedEpisode(NamedTuple):

@@ -13,7 +13,7 @@ from rollyard.policy.player import Player
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import RuleCaller
 from rollyard.seeds import Draws, generator
-from rollyard.tasks.measures import Played
+from rollyard.tasks.env.measures import Played
 
 # Maps (whether this is the first step, which envs are still running) to the envs' actions.
 Decide = Callable[[bool, np.ndarray], np.ndarray]

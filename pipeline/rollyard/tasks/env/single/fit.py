@@ -4,7 +4,7 @@ from rollyard.config.registry import ALGORITHMS
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import EnvBatch
-from rollyard.tasks.single_agent.spec import EnvAlgorithmSpec
+from rollyard.tasks.env.single.spec import EnvAlgorithmSpec
 
 
 def require_fit(experiment: Experiment, envs: EnvBatch) -> list[str]:

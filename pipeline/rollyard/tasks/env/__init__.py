@@ -1,0 +1,1 @@
+"""Learning in an env: what one agent and several share, and a folder for each."""
