@@ -14,7 +14,7 @@ from rollyard.config.schema import Resources
 from rollyard.core.errors import ProcessLostError, RollyardError, RunError
 from rollyard.environment.report import EnvReport
 from rollyard.sampling.sampler import Experience, Sampler, SamplerState, share_of
-from rollyard.training.pool import Pool
+from rollyard.training.pool import ActorLostError, Pool
 
 IF_LOST = "An env runner was lost. The env may have crashed or hung, or its node has gone."
 # How long to wait for env runners to come back, when too few are left to go on with.
@@ -164,7 +164,7 @@ class RemoteSampler(Sampler):
         for index, call in calls.items():
             try:
                 answers[index] = self.pool.result(call)
-            except ProcessLostError:
+            except ActorLostError:
                 if self._settings.restarts is None:
                     raise
                 if index not in self._returning:

@@ -18,6 +18,10 @@ from rollyard.core.errors import ProcessLostError, RollyardError
 _CLOSING_SECONDS = 30
 
 
+class ActorLostError(ProcessLostError):
+    """An actor of the pool has died, and not merely a process that its worker had started."""
+
+
 class _Host:
     """The worker is made on first use, since Ray reports a constructor's error as a dead actor."""
 
@@ -80,7 +84,7 @@ class Pool:
         except RayTaskError:
             raise
         except RayError as error:
-            raise ProcessLostError(self._if_lost) from error
+            raise ActorLostError(self._if_lost) from error
         if isinstance(answer, RollyardError):
             raise answer
         return copy.deepcopy(answer)  # Ray's arrays are read-only: to a kernel, another type
