@@ -34,12 +34,11 @@ def _named(value: Any, notices: list[str], key: str = "") -> Any:
     if isinstance(value, Policy):
         raise InputError(f"{key}: name a run or a policy's folder, which `policy.save` writes.")
     is_callback = key == "callbacks" and not isinstance(value, str | None)
-    if is_callback or (
-        callable(value) and (key in _NAMING_CODE or key.startswith("agents.fixed."))
-    ):
+    names_code = key in _NAMING_CODE or key.startswith("agents.fixed.")
+    if is_callback or (names_code and callable(value)):
         from rollyard.environment.loading.passed_objects import as_named
 
-        reference, found = as_named(value, key)
-        notices += found
+        reference, remarks = as_named(value, key)
+        notices += remarks
         return reference
     return value

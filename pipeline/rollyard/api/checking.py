@@ -13,12 +13,12 @@ def check(resolved: Resolved) -> Survey:
     resolved = resolved if resolved.experiment.search is None else with_search(resolved)
     resolved, initial = with_initial_policy(resolved, resolved.experiment.search is not None)
     experiment = resolved.experiment
-    found = experiment.task().survey() or Survey("", "")
-    if found.can_train and not found.has_run_checks:
+    survey = experiment.task().survey() or Survey("", "")
+    if survey.can_train and not survey.has_run_checks:
         kind = "train" if experiment.search is None else "tune"
         plan = Plan(kind, initial.spaces if initial else [], "init_from:", is_thorough=True)
-        found.notices = beside_breaches(experiment.task().check(plan).notices) | found.notices
-    found.notices = {text: text for text in resolved.notices} | found.notices
-    for breach in found.breaches:
+        survey.notices = beside_breaches(experiment.task().check(plan).notices) | survey.notices
+    survey.notices = {text: text for text in resolved.notices} | survey.notices
+    for breach in survey.breaches:
         breach.text = scrub(breach.text, known_secrets(experiment.model_dump()))
-    return found
+    return survey

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -128,15 +127,9 @@ def _newest(location: str) -> str:
     return location if (run := newest_if_an_experiment(folder)) == folder else str(run)
 
 
-class _LocatedRun(NamedTuple):
-    run: RunFolder  # to read from
-    copies: list[RunFolder]  # on this machine
-    bucket: Bucket | None
-
-
 @contextlib.contextmanager
-def _run_at(location: str) -> Iterator[_LocatedRun]:
-    """The run or the sweep at just that place. Unlike `resume`, this never picks the newest."""
+def _run_at(location: str) -> Iterator[tuple[RunFolder, list[RunFolder], Bucket | None]]:
+    """The run or the sweep at just that place, its copies on this machine, and any bucket."""
     if is_address(location):
         copy = RunFolder.at(location)
         with fetched(location) as folder:
@@ -144,12 +137,12 @@ def _run_at(location: str) -> Iterator[_LocatedRun]:
             if "address" not in run.manifest():
                 raise InputError("That is one trial, or was copied there. Give its run's address.")
             is_same = copy.manifest_file.is_file() and copy.manifest()["id"] == run.manifest()["id"]
-            yield _LocatedRun(run, [copy] if is_same else [], Bucket(location))
+            yield run, [copy] if is_same else [], Bucket(location)
         return
     run = _require_run(RunFolder(Path(location).expanduser().resolve()), location)
     if run.sweep is not None:
         raise InputError(f"{location} is one trial. Give its sweep, {run.sweep.path}.")
-    yield _LocatedRun(run, [run], None)
+    yield run, [run], None
 
 
 def _require_run(run: RunFolder, location: str) -> RunFolder:

@@ -13,13 +13,9 @@ from rollyard.api.arguments import settings_layer
 from rollyard.api.stored_policy import StoredPolicy, stored_policy
 from rollyard.config.agents import AgentSettings
 from rollyard.config.changes import changed
-from rollyard.config.layers import Layer, file_layer, keyword_layer, overlay
+from rollyard.config.layers import Layer, keyword_layer, overlay
 from rollyard.config.loading import resolve
-from rollyard.config.places import (
-    anchored_reference,
-    is_address,
-    starting_from,
-)
+from rollyard.config.places import anchored_reference, is_address, starting_from
 from rollyard.config.schema import Experiment, MetaSettings
 from rollyard.config.secrets import HIDDEN, known_secrets, scrub
 from rollyard.core.errors import InputError
@@ -29,12 +25,11 @@ from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
 from rollyard.launch.trust import is_trusting, require_own_inputs
-from rollyard.policy.loading import StartingPolicy, is_compact, stored_spaces
+from rollyard.policy.loading import is_compact
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
-from rollyard.storage import migrations
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
-from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
+from rollyard.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,10 +70,8 @@ def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
         if not (is_compact(stored.folder) and own.manifest_file.is_file()):
             return policy.opened(trust_remote_code)
         with starting_from(own.project):  # its starting model may have moved along with it
-            experiment = own.experiment().model_copy(
-                update={"trust_remote_code": trust_remote_code}
-            )
-            policy = experiment.task().adopt(policy)
+            trusting = {"trust_remote_code": trust_remote_code}
+            policy = own.experiment().model_copy(update=trusting).task().adopt(policy)
             return policy.opened()
 
 
@@ -200,9 +193,8 @@ def opened(
     project = Path.cwd()
     if env is not None:
         resolved = resolve("python:env" if callable(env) else env, overrides)
-        experiment = resolved.experiment
         trust_remote_code = trust_remote_code or is_trusting(resolved)
-        experiment = experiment.model_copy(update={"trust_remote_code": trust_remote_code})
+        experiment = resolved.experiment.model_copy(update={"trust_remote_code": trust_remote_code})
     has_data = "dataset" in overrides.values or overrides.locate(("evaluation", "dataset"))
     is_plain_model = any_model.is_plain_model(run, bool(experiment.model if env else has_data))
     allowed = *_SCORED_SETTINGS, "params", *(_FOR_A_PLAIN_MODEL if is_plain_model else ())
@@ -232,7 +224,7 @@ def opened(
             elif isinstance(player, Team):
                 experiment = _with_agents_of(stored, experiment)
             else:
-                experiment = _observed_as_in_training(stored.folder, experiment)
+                experiment = _observed_as_in_training(stored.values, experiment)
     for name in overrides.values.get("params", ()):
         if experiment.model is None or name not in _SCORED_PARAMS:
             raise _has_no_part("params" if experiment.model is None else f"params.{name}")
@@ -259,11 +251,9 @@ def _names_a_rule(text: str) -> bool:
     return ":" in text and ":/" not in text and not Path(text).exists()
 
 
-def _observed_as_in_training(policy_dir: Path, experiment: Experiment) -> Experiment:
+def _observed_as_in_training(stored: dict[str, Any], experiment: Experiment) -> Experiment:
     """On another env a policy keeps the settings that shaped its observations."""
-    kept: dict[str, Any] = {"keep_normalizers": True} if _kept_normalizers(policy_dir) else {}
-    file = policy_dir / EXPERIMENT_FILE
-    stored = file_layer(file).values if file.is_file() else {}
+    kept: dict[str, Any] = {"keep_normalizers": True} if stored.get("keep_normalizers") else {}
     if stored.get("meta") is not None and experiment.meta is None:
         kept["meta"] = MetaSettings.model_validate(stored["meta"])
     if huge_bound := stored.get("policy", {}).get("huge_bound"):
@@ -294,19 +284,6 @@ def _if_given(settings: dict[str, Any]) -> dict[str, Any]:
 def _require_count(episodes: int) -> None:
     if not (isinstance(episodes, numbers.Integral) and episodes >= 1):
         raise InputError(f"episodes: expected how many, from 1 up, got {episodes!r:.80}.")
-
-
-def load_starting_policy(run: Location, trust_remote_code: bool) -> tuple[StartingPolicy, bool]:
-    """Also returns whether it was trained behind the env's own normalising wrappers."""
-    with stored_policy(run, trust_remote_code) as stored:
-        starting = StartingPolicy(stored.read(), stored_spaces(stored.folder))
-        return starting, _kept_normalizers(stored.folder)
-
-
-def _kept_normalizers(policy_dir: Path) -> bool:
-    if not (file := policy_dir / EXPERIMENT_FILE).is_file():
-        return False
-    return bool(migrations.stored_settings(file_layer(file).values)["keep_normalizers"])
 
 
 def _say_what_has_changed(run: RunFolder, project: Path) -> None:

@@ -152,8 +152,8 @@ class RunProgress(Display):
 
 
 class SweepProgress(Display):
-    def __init__(self, experiment: Experiment, show: bool) -> None:
-        super().__init__(experiment, show)
+    def __init__(self, experiment: Experiment, show: bool, is_plain: bool = False) -> None:
+        super().__init__(experiment, show, is_plain)
         self._records: dict[str, TrialRecord] = {}
         self._stage, self._planned = trials.SEARCH, None
         self._ended: set[str] = set()
@@ -182,12 +182,8 @@ class SweepProgress(Display):
             else:
                 self._ended.discard(record.name)
         ended = len(self._ended)
-        self._bar.update(
-            self._task,
-            total=self._planned,
-            completed=ended,
-            description=f"{_STAGES[self._stage]}: {ended} ended",
-        )
+        text = f"{_STAGES[self._stage]}: {ended} ended"
+        self._bar.update(self._task, total=self._planned, completed=ended, description=text)
 
     def _note_end(self, record: TrialRecord) -> None:
         if record.name in self._ended:

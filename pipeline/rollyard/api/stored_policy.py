@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rollyard.config.agents import AgentSettings
-from rollyard.config.layers import Layer, keyword_layer
+from rollyard.config.layers import Layer, file_layer, keyword_layer
 from rollyard.config.loading import resolve
 from rollyard.config.places import Moves, default_storage, is_address, starting_from
 from rollyard.config.schema import Experiment
@@ -16,7 +17,8 @@ from rollyard.core.policy import Policy
 from rollyard.core.scratch import Scratch
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.launch.trust import require_own_policy, require_own_settings
-from rollyard.policy.loading import read_policy
+from rollyard.policy.loading import StartingPolicy, read_policy, stored_spaces
+from rollyard.storage import migrations
 from rollyard.storage.finding import fetched, newest_at, policy_folder_in
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
 from rollyard.tracking.addresses import sqlite_file, tracking_address
@@ -30,13 +32,22 @@ class StoredPolicy:
 
     @property
     def run(self) -> RunFolder:
-        """It has no manifest where the policy lies on its own."""
+        """The folder has no manifest where the policy lies on its own."""
         return RunFolder(self.folder.resolve().parent)
 
     def read(self) -> Policy:
         if not self.is_trusted:
             require_own_policy(self.folder, self._is_fetched)
         return read_policy(self.folder)
+
+    def to_start_from(self) -> StartingPolicy:
+        return StartingPolicy(self.read(), stored_spaces(self.folder))
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The unchecked settings in the policy's own folder, if it has any."""
+        file = self.folder / EXPERIMENT_FILE
+        return migrations.stored_settings(file_layer(file).values) if file.is_file() else {}
 
     def settings(self, overrides: Layer) -> tuple[Experiment, Path]:
         """Those that it was trained with, and the folder that their paths start from."""
@@ -51,7 +62,7 @@ class StoredPolicy:
         return experiment, project
 
     def agents(self) -> AgentSettings:
-        """Its fixed agents and its sides."""
+        """A team's fixed agents and its sides."""
         if not (self.folder / EXPERIMENT_FILE).is_file():
             return AgentSettings()
         stored, project = self._resolved(keyword_layer({}))
@@ -72,7 +83,7 @@ class StoredPolicy:
         return run.best_file if run.best_file.is_file() else run.experiment_file
 
     def _are_own(self, used: Experiment, project: Path) -> bool:
-        """It refuses another's settings if they name code."""
+        """Another's settings are refused if they name code."""
         is_in_project = project == Path.cwd()
         with starting_from(project):
             return require_own_settings(self._settings_file, used, is_in_project, self._is_fetched)
@@ -83,9 +94,8 @@ class StoredPolicy:
             moves, project = run.moves, run.project
         if file == run.best_file:
             # The winner's seed scored highest, so a score on its episodes would be biased upwards.
-            overrides = replace(
-                overrides, values={"seed": run.experiment().seed} | overrides.values
-            )
+            seed = run.experiment().seed
+            overrides = replace(overrides, values={"seed": seed} | overrides.values)
         if not file.is_file():
             raise InputError(f"Nothing in {self.folder} says which env to use. Name it with --env.")
         resolved = resolve(file, overrides, is_stored=True)

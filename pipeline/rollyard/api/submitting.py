@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,15 +21,10 @@ if TYPE_CHECKING:
     from rollyard.cluster.jobs import Jobs
 
 
-@dataclass(frozen=True)
-class Submitted:
-    jobs: "Jobs"
-    id: str
-
-
 def submit(
     command: str, arguments: Sequence[str], options: Sequence[str], address: str | None
-) -> Submitted:
+) -> tuple["Jobs", str]:
+    """Returns the cluster's jobs, and the id of the new one."""
     storage, extra = local_storage(default_storage()), ""
     if command == "resume":
         if len(without_overrides(arguments)[0]) > 1:
@@ -61,10 +55,8 @@ def submit(
     if packages := to_install(jobs.installed(rollyards_requirements(extra)), extra):
         print(f"The cluster lacks {', '.join(packages)}; the job installs them.", file=sys.stderr)
     words = [(command, False), *words, *((option, False) for option in options)]
-    return Submitted(
-        jobs,
-        jobs.submit(words, {ORIGIN_VARIABLE: json.dumps({"git": git_state()})}, packages, storage),
-    )
+    variables = {ORIGIN_VARIABLE: json.dumps({"git": git_state()})}
+    return jobs, jobs.submit(words, variables, packages, storage)
 
 
 def _file_in(argument: str) -> Path | None:

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from rollyard.api.arguments import settings_layer
-from rollyard.api.progress import Display, RunProgress, SweepProgress
+from rollyard.api.progress import RunProgress, SweepProgress
 from rollyard.config.changes import changed, searched, setting_of
 from rollyard.config.layers import Layer, keyword_layer
 from rollyard.config.loading import Resolved, resolve
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
     from rollyard.core.policy import Policy
     from rollyard.policy.loading import StartingPolicy
-    from rollyard.storage.run_folder import RunFolder
 
 ExperimentArgument = str | os.PathLike[str] | Callable[..., Any]
+Result: TypeAlias = "TrainResult | SeedsResult | TuneResult"
 
 
 def train(
@@ -44,18 +44,16 @@ def train(
         InputError: the settings, the env or a store cannot be used.
         RunError: the run failed. Its folder keeps the best policy so far.
     """
-    result = train_with(experiment, settings_layer(settings), progress, debug)
-    _say(progress, result.warnings)
-    return result
+    result = start(experiment, settings_layer(settings), progress, debug=debug)
+    return cast("TrainResult", _announced(result, progress))
 
 
 def train_seeds(
     experiment: ExperimentArgument, seeds: int, *, progress: bool = True, **settings: Any
 ) -> "SeedsResult":
     """As `train`, on `seeds` seeds from the experiment's own upwards, side by side."""
-    result = train_seeds_with(experiment, seeds, settings_layer(settings), progress)
-    _say(progress, result.warnings)
-    return result
+    result = start(experiment, settings_layer(settings), progress, kind="seeds", seeds=seeds)
+    return cast("SeedsResult", _announced(result, progress))
 
 
 def tune(experiment: ExperimentArgument, *, progress: bool = True, **settings: Any) -> "TuneResult":
@@ -64,9 +62,8 @@ def tune(experiment: ExperimentArgument, *, progress: bool = True, **settings: A
     The arguments are those of `train`, with such settings as `search={"trials": 20}`. A trial that
     fails ranks last, and RunError is raised only if all do.
     """
-    result = tune_with(experiment, settings_layer(settings), progress)
-    _say(progress, result.warnings, result.verdict)
-    return result
+    result = start(experiment, settings_layer(settings), progress, kind="tune")
+    return cast("TuneResult", _announced(result, progress))
 
 
 def resume(
@@ -75,7 +72,7 @@ def resume(
     progress: bool = True,
     trust_remote_code: bool = False,
     **settings: Any,
-) -> "TrainResult | SeedsResult | TuneResult":
+) -> Result:
     """Go on with a run or a sweep that was cut short. For a finished one, update MLflow.
 
     Args:
@@ -87,17 +84,16 @@ def resume(
         InputError: there is no such run, or it is still running.
     """
     result = resume_with(run, progress, keyword_layer(settings), trust_remote_code)
-    _say(progress, result.warnings, getattr(result, "verdict", None))
-    return result
+    return _announced(result, progress)
 
 
 def resume_with(
     location: str | os.PathLike[str] | None, show: bool, overrides: Layer, trust_remote_code: bool
-) -> "TrainResult | SeedsResult | TuneResult":
+) -> Result:
     from rollyard.storage.finding import find_run
 
     require_supported_platform()
-    found = find_run(None if location is None else os.fspath(location))
+    place = find_run(None if location is None else os.fspath(location))
 
     from rollyard.api.results import result_of
     from rollyard.launch import resuming
@@ -105,7 +101,7 @@ def resume_with(
     def say(event: dict[str, Any]) -> None:
         print(f"Note: {event['text']}", file=sys.stderr)
 
-    with resuming.taken_up(found, say) as supervisor:
+    with resuming.taken_up(place, say) as supervisor:
         run = supervisor.run
         kind = RunProgress if run.kind == "train" else SweepProgress
         longer = resuming.extended(run, overrides) if overrides.values else None
@@ -115,52 +111,16 @@ def resume_with(
     return result_of(run)
 
 
-def train_with(
-    argument: ExperimentArgument, overrides: Layer, show: bool, debug: bool = False
-) -> "TrainResult":
-    resolved = resolve_argument(argument, overrides)
-    # A display that redraws itself would write over the debugger's prompt.
-    display = RunProgress(resolved.experiment, show, is_plain=debug)
-    run = start(argument, resolved, display, is_debugged=debug)
-
-    from rollyard.api.results import train_result
-
-    return train_result(run)
+def _announced(result: Result, show: bool) -> Result:
+    if show:
+        if verdict := getattr(result, "verdict", None):
+            print(verdict, file=sys.stderr)
+        for text in result.warnings:
+            print(f"Warning: {text}", file=sys.stderr)
+    return result
 
 
-def train_seeds_with(
-    argument: ExperimentArgument, seeds: int, overrides: Layer, show: bool
-) -> "SeedsResult":
-    if not (isinstance(seeds, numbers.Integral) and 1 <= seeds <= MAX_SEEDS):
-        raise InputError(f"seeds: expected how many, from 1 to {MAX_SEEDS:,}, got {seeds!r:.80}.")
-    resolved = resolve_argument(argument, overrides)
-    display = SweepProgress(resolved.experiment, show)
-    run = start(argument, resolved, display, kind="seeds", seeds=int(seeds))
-
-    from rollyard.api.results import seeds_result
-
-    return seeds_result(run)
-
-
-def tune_with(argument: ExperimentArgument, overrides: Layer, show: bool) -> "TuneResult":
-    resolved = with_search(resolve_argument(argument, overrides))
-    run = start(argument, resolved, SweepProgress(resolved.experiment, show), kind="tune")
-
-    from rollyard.api.results import tune_result
-
-    return tune_result(run)
-
-
-def _say(show: bool, warnings: list[str], verdict: str | None = None) -> None:
-    if not show:
-        return
-    if verdict:
-        print(verdict, file=sys.stderr)
-    for text in warnings:
-        print(f"Warning: {text}", file=sys.stderr)
-
-
-def resolve_argument(argument: ExperimentArgument, overrides: Layer) -> Resolved:
+def _resolved(argument: ExperimentArgument, overrides: Layer) -> Resolved:
     if not (callable(argument) or isinstance(argument, str | os.PathLike)):
         raise InputError(
             f"Expected an experiment file, an env's name, class or factory, not a "
@@ -171,29 +131,48 @@ def resolve_argument(argument: ExperimentArgument, overrides: Layer) -> Resolved
 
 
 def start(
-    argument: ExperimentArgument, resolved: Resolved, display: Display, **facts: Any
-) -> "RunFolder":
-    """Run it to its end. `facts` say what kind of run it is."""
+    argument: ExperimentArgument,
+    overrides: Layer,
+    show: bool,
+    kind: str = "train",
+    seeds: int | None = None,
+    debug: bool = False,
+) -> Result:
+    """Run an experiment to its end. `kind` is as in a `RunFolder`."""
+    facts: dict[str, Any] = {"kind": kind}
+    if kind == "seeds":
+        if not (isinstance(seeds, numbers.Integral) and 1 <= int(seeds) <= MAX_SEEDS):
+            most = f"{MAX_SEEDS:,}"
+            raise InputError(f"seeds: expected how many, from 1 to {most}, got {seeds!r:.80}.")
+        facts["seeds"] = int(seeds)
+    resolved = _resolved(argument, overrides)
+    resolved = with_search(resolved) if kind == "tune" else resolved
+    # A display that redraws itself would write over the debugger's prompt.
+    display = (RunProgress if kind == "train" else SweepProgress)(resolved.experiment, show, debug)
     require_supported_platform()
     # Only now that the settings are known to be good is anything slow imported.
     from rollyard.environment.loading.passed_objects import as_passed
     from rollyard.launch.command import launch
     from rollyard.launch.trust import remember_inputs
 
-    resolved, initial = with_initial_policy(resolved, facts.get("kind") == "tune")
+    resolved, initial = with_initial_policy(resolved, kind == "tune")
     experiment = resolved.experiment
     remember_inputs(experiment)
     factory, notices = None, list(resolved.notices)
     if experiment.env is not None:
         with prints_scrubbed(known_secrets(experiment.model_dump())):  # it imports the env's file
-            env, found = as_passed(argument if callable(argument) else experiment.env)
-        notices += found
+            env, remarks = as_passed(argument if callable(argument) else experiment.env)
+        notices += remarks
         if isinstance(env, str):
             experiment = experiment.model_copy(update={"env": anchored_reference(env, Path.cwd())})
         else:
             factory = env
     with display:
-        return launch(experiment, factory, initial, display.listen, notices, **facts)
+        run = launch(experiment, factory, initial, display.listen, notices, debug, **facts)
+
+    from rollyard.api.results import result_of
+
+    return result_of(run)
 
 
 def with_initial_policy(
@@ -201,9 +180,9 @@ def with_initial_policy(
 ) -> tuple[Resolved, "StartingPolicy | None"]:
     """The policy that `init_from` names, and the settings as that policy decides them.
 
-    It refuses code from elsewhere, in that policy and in the other runs that the settings name.
+    Code from elsewhere is refused, in that policy and in the other runs that the settings name.
     """
-    from rollyard.api.policies import load_starting_policy
+    from rollyard.api.stored_policy import stored_policy
     from rollyard.launch.trust import is_trusting, require_own_inputs
 
     experiment, notices = resolved.experiment, list(resolved.notices)
@@ -212,9 +191,9 @@ def with_initial_policy(
     if (named := experiment.init_from) is None:
         return resolved, None
     try:
-        initial, kept_normalizers = load_starting_policy(
-            named if ":/" in named else local_path(named), is_trusted
-        )
+        with stored_policy(named if ":/" in named else local_path(named), is_trusted) as stored:
+            initial = stored.to_start_from()
+            kept_normalizers = bool(stored.values.get("keep_normalizers"))
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
     if initial.policy.kind == "multi_agent" and experiment.agents is None:
@@ -236,8 +215,7 @@ def _with_search_fitted(experiment: Experiment, policy: "Policy") -> Experiment:
         trial = searched(experiment, {"algorithm": name}, "search")
         in_sweep = trial.model_copy(update={"search": search})
         settings = trial.spec.settings_to_start_from(policy, in_sweep)
-        fitted[name] = changed(trial, settings, "init_from").model_dump(
-            include={"params", "policy"}
-        )
+        trial = changed(trial, settings, "init_from")
+        fitted[name] = trial.model_dump(include={"params", "policy"})
     del fitted[experiment.algorithm]
     return experiment.model_copy(update={"search": search | {"per_algorithm": fitted}})

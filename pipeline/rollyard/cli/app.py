@@ -96,18 +96,15 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train one policy, score it, and record the run in MLflow."""
-    from rollyard.api.training import train_seeds_with, train_with
+    from rollyard.api.training import start
     from rollyard.config.layers import command_line_layer
 
     if debug and seeds is not None:
         raise InputError("--debug trains one seed. Leave --seeds out, and choose it with seed=N.")
     layer = command_line_layer(with_trust(overrides, trust))
+    kind = "train" if seeds is None else "seeds"
     with stdout_to_stderr():
-        result = (
-            train_with(experiment, layer, show=True, debug=debug)
-            if seeds is None
-            else train_seeds_with(experiment, seeds, layer, show=True)
-        )
+        result = start(experiment, layer, show=True, kind=kind, seeds=seeds, debug=debug)
     _conclude(result, as_json)
 
 
@@ -119,11 +116,12 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search for better settings, and confirm the best on new seeds."""
-    from rollyard.api.training import tune_with
+    from rollyard.api.training import start
     from rollyard.config.layers import command_line_layer
 
     with stdout_to_stderr():
-        result = tune_with(experiment, command_line_layer(with_trust(overrides, trust)), show=True)
+        layer = command_line_layer(with_trust(overrides, trust))
+        result = start(experiment, layer, show=True, kind="tune")
     _conclude(result, as_json)
 
 
@@ -176,21 +174,21 @@ def submit(
         options.append("--trust-remote-code")
     if as_json:
         options.append("--json")
-    job = submitting.submit(command, arguments or [], options, address)
-    left = f"Job {job.id} runs on the cluster.\n{job.jobs.how_to_reach(job.id)}"
+    jobs, job_id = submitting.submit(command, arguments or [], options, address)
+    left = f"Job {job_id} runs on the cluster.\n{jobs.how_to_reach(job_id)}"
     if no_wait:
-        answer(left, {"job_id": job.id} if as_json else None)
+        answer(left, {"job_id": job_id} if as_json else None)
         return
-    print(f"Job {job.id}. Ctrl-C leaves it running.", file=sys.stderr)
+    print(f"Job {job_id}. Ctrl-C leaves it running.", file=sys.stderr)
     try:
-        status, log = job.jobs.follow(job.id, sys.stderr.write)
+        status, log = jobs.follow(job_id, sys.stderr.write)
     except (KeyboardInterrupt, SystemExit):
         print(left, file=sys.stderr)
         raise
     if as_json and status == 0:
         # A job's two streams are one log.
         result = [line for line in log.splitlines() if line.startswith('{"run_dir"')][-1]
-        print(json.dumps(json.loads(result) | {"job_id": job.id}))
+        print(json.dumps(json.loads(result) | {"job_id": job_id}))
     raise typer.Exit(status)
 
 

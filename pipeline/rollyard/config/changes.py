@@ -88,12 +88,11 @@ def scheduled_settings(experiment: Experiment, env_steps: int) -> Settings:
 
 def training_settings(experiment: Experiment, env_steps: int, stage: int) -> Settings:
     """What that stage of the curriculum changes, and on top of it the schedule."""
-    stage_settings = {}
-    if experiment.curriculum:
-        stage_settings["env_config"] = experiment.with_env_changes(
-            experiment.curriculum[stage].env_config
-        )
-    return stage_settings | scheduled_settings(experiment, env_steps)
+    scheduled = scheduled_settings(experiment, env_steps)
+    if not experiment.curriculum:
+        return scheduled
+    env_config = experiment.with_env_changes(experiment.curriculum[stage].env_config)
+    return {"env_config": env_config} | scheduled
 
 
 def check_schedule(experiment: Experiment, source: str) -> None:

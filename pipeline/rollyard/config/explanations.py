@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollyard.config.agents import AgentSettings
@@ -91,9 +91,7 @@ def setting_keys(spec: AlgorithmSpec) -> Iterator[str]:
     sections = {"params": params, "search": Search, "agents": AgentSettings, "meta": MetaSettings}
     for name, field in Experiment.model_fields.items():
         yield name
-        section = (
-            type(field.default) if isinstance(field.default, BaseModel) else sections.get(name)
-        )
+        section = sections.get(name, type(field.default))
         yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))
 
 

@@ -25,11 +25,8 @@ def _lower(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    return (
-        (SWITCH_WORDS | {"true": True, "false": False}).get(value.lower(), value)
-        if isinstance(value, str)
-        else value
-    )
+    words = SWITCH_WORDS | {"true": True, "false": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
 Whole = Annotated[int, BeforeValidator(_whole)]

@@ -54,11 +54,11 @@ def _with_dotted_keys(bounds: Any) -> Any:
         return {} if bounds is None else bounds
 
     def flat(values: dict[Any, Any], prefix: str) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        by_name: dict[str, Any] = {}
         for key, value in values.items():
             name = f"{prefix}{key}"
-            found |= flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
-        return found
+            by_name |= flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
+        return by_name
 
     return {name: bound for name, bound in flat(bounds, "").items() if bound is not None}
 

@@ -78,9 +78,9 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
     layers += [Layer("defaults", spec.defaults), Layer("defaults", spec.task.defaults(asked, spec))]
     if str(asked.get("preset", "auto")).lower() == "auto":
         layers.append(_preset_layer(asked, spec.presets))
-    runners, fields = _section(asked, ["resources"]).get("env_runners"), spec.params.model_fields
+    runners, fields = section_in(asked, ["resources"]).get("env_runners"), spec.params.model_fields
     if type(runners) is int and "num_envs" in fields:
-        usual = _section(merge(layers), ["params"]).get("num_envs", fields["num_envs"].default)
+        usual = section_in(merge(layers), ["params"]).get("num_envs", fields["num_envs"].default)
         if usual < runners:
             layers.append(Layer("resources.env_runners", {"params": {"num_envs": runners}}))
     return layers
@@ -88,14 +88,13 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
 
 def _preset_layer(asked: Mapping[str, Any], path: Path | None) -> Layer:
     """The first preset whose pattern fits the env of the `asked` settings."""
-    env, algorithm, config = str(asked.get("env")), algorithm_in(asked), asked.get("env_config")
-    is_atari_without_screen = isinstance(config, dict) and config.get("obs_type") == "ram"
+    env, algorithm = str(asked.get("env")), algorithm_in(asked)
+    is_atari_without_screen = section_in(asked, ["env_config"]).get("obs_type") == "ram"
     if path is None or is_atari_without_screen:
         return Layer("no preset", {})
     presets = yaml_text.parse(path.read_bytes(), path.name).value
-    fitting = (
-        values for ids, values in presets.get(algorithm, {}).items() if re.fullmatch(ids, env)
-    )
+    by_pattern = presets.get(algorithm, {})
+    fitting = (values for ids, values in by_pattern.items() if re.fullmatch(ids, env))
     return Layer(f"the preset for {env}", next(fitting, {}))
 
 
@@ -143,13 +142,13 @@ def merge(layers: Iterable[Layer]) -> dict[str, Any]:
             del merged["reward"]
         merged = overlay(merged, copy.deepcopy(layer.values))
         for *sections, name in _CLEARED_BY_NULL:
-            given, kept = _section(layer.values, sections), _section(merged, sections)
+            given, kept = section_in(layer.values, sections), section_in(merged, sections)
             if name in given and given[name] is None:
                 del kept[name]
     return merged
 
 
-def _section(values: Any, path: list[str]) -> dict[str, Any]:
+def section_in(values: Any, path: list[str]) -> dict[str, Any]:
     for name in path:
         values = values.get(name) if isinstance(values, dict) else None
     return values if isinstance(values, dict) else {}

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ from rollyard.config.places import (
     storage_around,
 )
 from rollyard.config.registry import ALGORITHMS
-from rollyard.config.rewards import anchored_model, anchored_rewards, is_template_text
+from rollyard.config.rewards import anchored_model, anchored_reward, is_template_text
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError
@@ -134,64 +135,44 @@ def _refuse_what_is_no_experiment(argument: str, path: Path) -> None:
 def _anchored(layer: Layer, folder: Path, has_model: bool = False) -> Layer:
     """`layer` with the files that it names made absolute, so that every process finds the same."""
 
-    def anchor(reference: Any) -> Any:
-        return anchored_reference(reference, folder)
+    def reference(given: Any) -> Any:
+        """A wrapper's or a constraint's reference is a key."""
+        if isinstance(given, dict):
+            return {anchored_reference(name, folder): item for name, item in given.items()}
+        return anchored_reference(given, folder)
 
-    def anchor_path(path: Any, anchored: Callable[[str, Path], str] = anchored_path) -> Any:
-        is_local = isinstance(path, str) and path and not re.match(r"\w{2,}:/|minari:", path)
-        return anchored(path, folder) if is_local else path
+    def path(given: Any, anchored: Callable[[str, Path], str] = anchored_path) -> Any:
+        is_local = isinstance(given, str) and given and not re.match(r"\w{2,}:/|minari:", given)
+        return anchored(given, folder) if is_local else given
 
-    def anchor_data(given: Any) -> Any:
-        if isinstance(given, list):
-            return list(map(anchor_data, given))
-        return anchor_path(given, anchored_dataset if has_model else anchored_path)
-
-    values, has_model = dict(layer.values), has_model or bool(layer.values.get("model"))
-    if "env" in values:
-        values["env"] = anchor(values["env"])
-    if "dataset" in values:
-        values["dataset"] = anchor_data(values["dataset"])
-    for key in {"init_from", "reward_from"} & values.keys():
-        values[key] = anchor_path(values[key], anchored_run)
-    if isinstance(given := values.get("evaluation"), dict) and "dataset" in given:
-        values["evaluation"] = given | {"dataset": anchor_data(given["dataset"])}
-    if "model" in values:
-        values["model"] = anchored_model(values["model"], folder)
-    if isinstance(template := values.get("chat_template"), str) and not is_template_text(template):
-        values["chat_template"] = anchor_path(template)
-    if isinstance(tools := values.get("tools"), str | list):
-        values["tools"] = list(map(anchor, [tools] if isinstance(tools, str) else tools))
-    if "reward" in values:
-        values["reward"] = anchored_rewards(values["reward"], folder)
-    if isinstance(values.get("callbacks"), list):
-        values["callbacks"] = list(map(anchor, values["callbacks"]))
-    if isinstance(goal := values.get("objective"), dict) and isinstance(
-        goal.get("subject_to"), dict
-    ):
-        bounds = {anchor(name): bound for name, bound in goal["subject_to"].items()}
-        values["objective"] = goal | {"subject_to": bounds}
-    for section, key in (place.split(".") for place in REFERENCES):
-        if isinstance(given := values.get(section), dict) and key in given:
-            values[section] = given | {key: anchor(given[key])}
-    if has_model and isinstance(given := values.get("evaluation"), dict) and "baseline" in given:
-        values["evaluation"] = given | {"baseline": anchored_model(given["baseline"], folder)}
-    if isinstance(given := values.get("evaluation"), dict) and "opponent" in given:
-        values["evaluation"] = given | {"opponent": anchored_player(given["opponent"], folder)}
-    if isinstance(agents := values.get("agents"), dict) and isinstance(agents.get("fixed"), dict):
-        fixed = {name: anchored_player(each, folder) for name, each in agents["fixed"].items()}
-        values["agents"] = agents | {"fixed": fixed}
-    if isinstance(options := values.get("options"), dict):
-        values["options"] = {name: anchored_player(each, folder) for name, each in options.items()}
-    if isinstance(params := values.get("params"), dict) and isinstance(params.get("rllib"), dict):
-        values["params"] = params | {"rllib": {k: anchor(v) for k, v in params["rllib"].items()}}
-    if isinstance(values.get("wrappers"), list):
-        values["wrappers"] = [
-            {anchor(name): item for name, item in entry.items()}
-            if isinstance(entry, dict)
-            else anchor(entry)
-            for entry in values["wrappers"]
-        ]
+    values, has_model = layer.values, has_model or bool(layer.values.get("model"))
+    model, player = partial(anchored_model, folder=folder), partial(anchored_player, folder=folder)
+    dataset = partial(path, anchored=anchored_dataset if has_model else anchored_path)
+    anchors: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys(("env", "tools", "callbacks", "wrappers", *REFERENCES), reference),
+        **dict.fromkeys(("init_from", "reward_from"), partial(path, anchored=anchored_run)),
+        **dict.fromkeys(("dataset", "evaluation.dataset"), dataset),
+        **dict.fromkeys(("evaluation.opponent", "agents.fixed.*", "options.*"), player),
+        "objective.subject_to": reference,
+        "params.rllib.*": partial(anchored_reference, folder=folder),
+        "evaluation.baseline": model if has_model else reference,
+        "model": model,
+        "reward": partial(anchored_reward, folder=folder),
+        "chat_template": lambda given: given if is_template_text(str(given)) else path(given),
+    }
+    for key, anchor in anchors.items():
+        values = _applied(anchor, values, key.split("."))
     return replace(layer, values=values, folder=folder)
+
+
+def _applied(function: Callable[[Any], Any], value: Any, path: list[str]) -> Any:
+    """Apply `function` to what lies at `path`, or to each item of a list there. * is any key."""
+    if not path:
+        return list(map(function, value)) if isinstance(value, list) else function(value)
+    if not isinstance(value, dict):
+        return value
+    keys = [key for key in value if path[0] in (key, "*")]
+    return value | {key: _applied(function, value[key], path[1:]) for key in keys}
 
 
 def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:

@@ -88,10 +88,10 @@ def anchored_path(path: str | Path, folder: Path) -> str:
 
 def hub_dataset(name: str) -> tuple[str, str | None, str | None] | None:
     """The repository, the config and the split in OWNER/NAME[[:CONFIG]:SPLIT]. None for a path."""
-    found = _HUB_DATASET.fullmatch(name)
-    if found is None or re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrow|gz)$", found[1]):
+    match = _HUB_DATASET.fullmatch(name)
+    if match is None or re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrow|gz)$", match[1]):
         return None
-    return found[1], found[2], found[3]
+    return match[1], match[2], match[3]
 
 
 def anchored_dataset(name: str, folder: Path) -> str:

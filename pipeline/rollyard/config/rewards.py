@@ -147,10 +147,8 @@ def is_template_text(chat_template: str) -> bool:
     return "{{" in chat_template
 
 
-def anchored_rewards(given: Any, folder: Path) -> Any:
-    """The unchecked `reward` of one layer, with its files and folders made absolute."""
-    if isinstance(given, list):
-        return [anchored_rewards(each, folder) for each in given]
+def anchored_reward(given: Any, folder: Path) -> Any:
+    """One unchecked reward, with its files and folders made absolute."""
     if not isinstance(given := _spelled_out(given), dict):
         return given
     models = {key: anchored_model(given[key], folder) for key in _NAMING_A_MODEL if key in given}

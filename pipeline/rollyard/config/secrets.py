@@ -109,13 +109,13 @@ def secrets_in(value: Any, path: tuple[str, ...] = ()) -> list[str]:
     if type(value) not in (str, int):
         return []
     text = str(value)
-    found = [match[2].strip("'\"") for pattern in _EMBEDDED for match in pattern.finditer(text)]
-    found += [m[4] for m in _QUOTED.finditer(text) if _is_named_like_a_secret([m[1]], m[4])]
-    found += [match[0].removesuffix("@").partition(":")[2] for match in _LOGIN.finditer(text)]
+    secrets = [match[2].strip("'\"") for pattern in _EMBEDDED for match in pattern.finditer(text)]
+    secrets += [m[4] for m in _QUOTED.finditer(text) if _is_named_like_a_secret([m[1]], m[4])]
+    secrets += [match[0].removesuffix("@").partition(":")[2] for match in _LOGIN.finditer(text)]
     # Most variables are harmless, and hiding each "true" or "cuda" would garble a message.
     if _is_named_like_a_secret(path, text) or (is_secret(path, text) and len(text) >= 6):
-        found.append(text)
-    return [secret for secret in dict.fromkeys(found) if len(secret) >= 4]
+        secrets.append(text)
+    return [secret for secret in dict.fromkeys(secrets) if len(secret) >= 4]
 
 
 def _is_named_like_a_secret(path: Sequence[str], value: str) -> bool:

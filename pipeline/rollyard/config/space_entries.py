@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from rollyard.config.changes import UNSET, has_key, setting_of, with_values
 from rollyard.config.explanations import explain, place_of, setting_keys, suggestion
 from rollyard.config.fields import ConflictError, unquoted
-from rollyard.config.layers import Layer, algorithm_in, merge
+from rollyard.config.layers import Layer, algorithm_in, merge, section_in
 from rollyard.config.places import anchored_reference
 from rollyard.config.registry import ALGORITHMS, spec_for
 from rollyard.config.schema import Experiment
@@ -32,8 +32,7 @@ def read_entries(
     entries: dict[str, dict[str, list[Any]]] = {}
     algorithms = [experiment.algorithm, *_algorithms_named(layers)]
     for layer in layers:
-        block = layer.values.get("search")
-        given = block.get("space") if isinstance(block, dict) else None
+        given = section_in(layer.values, ["search"]).get("space")
         if not isinstance(given, dict | None):
             raise InputError(
                 f"{layer.locate(('search', 'space'))}: search.space: expected lines such as "
@@ -142,9 +141,9 @@ def _as_read(dimension: Dimension, experiment: Experiment, algorithm: str, where
                 explain(error, [source], vars(experiment) | {"algorithm": algorithm})
             ) from None
 
-    found = values if key.startswith("env_config.") else list(map(read, values))
+    as_read = values if key.startswith("env_config.") else list(map(read, values))
     if dimension.kind == "choice":
-        return list({repr(value): value for value in found}.values())
+        return list({repr(value): value for value in as_read}.values())
     if dimension.size is None:
         try:
             read(math.nextafter(*values))

@@ -64,6 +64,7 @@ _SCHEDULED = {
     "ent_coef": ("entropy_coef", "entropy_schedule"),
 }
 _OTHER_KEYS = {"n_timesteps": "steps", "env_kwargs": "env_config", "frame_stack": "policy.frames"}
+_NO_COUNTERPART = ValueError, TypeError, LookupError, AttributeError, SyntaxError, ArithmeticError
 
 
 def read_zoo(file: Path, env: str, algorithm: str | None) -> tuple[dict[str, Any], list[str]]:
@@ -93,14 +94,7 @@ class _Converter:
         for key, value in entry.items():
             try:
                 self.settings |= self._converted(key, value)
-            except (
-                ValueError,
-                TypeError,
-                LookupError,
-                AttributeError,
-                SyntaxError,
-                ArithmeticError,
-            ):
+            except _NO_COUNTERPART:
                 self._leave(key, value)
 
     def _converted(self, key: str, value: Any) -> dict[str, Any]:
@@ -193,9 +187,9 @@ class _Converter:
 
 def _literal(value: Any) -> Any:
     """The Zoo calls `eval` on a string such as "dict(net_arch=[64], activation_fn=nn.ReLU)"."""
-    return (
-        _value_of(ast.parse(value.strip(), mode="eval").body) if isinstance(value, str) else value
-    )
+    if not isinstance(value, str):
+        return value
+    return _value_of(ast.parse(value.strip(), mode="eval").body)
 
 
 def _value_of(node: ast.expr) -> Any:

@@ -49,14 +49,14 @@ Listener = Callable[[journal.Event], None]
 
 
 class EarlyNotices:
-    """A listener that also keeps the notices that come before the journal can take them."""
+    """Shows the notices that come before the journal can take them, and keeps them for it."""
 
     def __init__(self, listen: Listener, experiment: Experiment) -> None:
         self._listen, self._secrets = listen, known_secrets(experiment.model_dump())
         self.events: list[journal.Event] = []
 
-    def __call__(self, event: journal.Event) -> None:
-        self.events += journal.scrubbed([event], self._secrets)
+    def add(self, text: str, **details: str) -> None:
+        self.events += journal.scrubbed([journal.notice(text) | details], self._secrets)
         self._listen(self.events[-1])
 
 
@@ -72,7 +72,7 @@ def launch(
     """Returns the finished run. `facts` go into its manifest, and give a sweep its `kind`."""
     early = EarlyNotices(listen, experiment)
     for text in notices:
-        early(journal.notice(text))
+        early.add(text)
     uri, storage = tracking_address(experiment.tracking_uri, experiment.storage), experiment.storage
     if is_address(storage):
         Bucket(storage).require()
@@ -88,7 +88,7 @@ def launch(
     if initial is not None:
         initial.policy.save(run.initial_policy_dir)
     if is_job() and not (is_address(storage) or Path(storage).is_absolute()):
-        early(journal.notice(f"A job's own folder is temporary, so storage is {run.storage}."))
+        early.add(f"A job's own folder is temporary, so storage is {run.storage}.")
     mirror = None
     if is_address(storage):
         mirror = Mirror(run, Bucket(address_under(storage, *run.path.parts[-2:])))
@@ -99,16 +99,13 @@ def launch(
 
 def keep_provenance(run: RunFolder, checked: Checked) -> None:
     used, here = checked.provenance or Provenance(), origin()
-    keep(
-        run,
-        replace(used, versions=used.versions | here["versions"], git=here["git"]),
-        checked.sources,
-    )
+    used = replace(used, versions=used.versions | here["versions"], git=here["git"])
+    keep(run, used, checked.sources)
     run.record(code_imports_ray=checked.imports_ray)
 
 
 def check_before_start(
-    experiment: Experiment, factory: Any, plan: Plan, listen: Listener
+    experiment: Experiment, factory: Any, plan: Plan, early: EarlyNotices
 ) -> tuple[Checked | None, int]:
     """What trying the task has found, and the number of processes for a single run's envs."""
     resources, is_sweep = experiment.resources, plan.kind != "train"
@@ -121,7 +118,7 @@ def check_before_start(
         plan = replace(plan, idle_cores=cores())
     checked = experiment.task(factory).check(plan)
     for subject, text in checked.notices.items():
-        listen(journal.notice(text) | {"subject": subject})
+        early.add(text, subject=subject)
     return checked, resources.env_processes or checked.env_processes
 
 
@@ -158,8 +155,8 @@ class Supervisor:
             facts = {"run_dir": run.located(run.path), "steps": run.experiment().steps}
             self.listen({"kind": "started", "past": reader.read()} | facts)
             if is_resumed:
-                journal.append(run.journal_file, {"kind": "resumed"})
-            journal.append(run.journal_file, *notices)
+                run.append({"kind": "resumed"})
+            run.append(*notices)
             end = self._supervise(reader, is_resumed)
         except (OSError, InputError) as error:
             if not run.manifest_file.exists():
@@ -218,20 +215,18 @@ class Supervisor:
             if reason := tracker.wait(_WRITER_EXIT_SECONDS):
                 self.listen(journal.notice(self._behind(reason)))
         except BaseException as error:
-            self._stop(self._driver, tracker, is_interrupted=not isinstance(error, Exception))
+            self._stop(tracker, is_interrupted=not isinstance(error, Exception))
             raise
         finally:  # at once, after a second Ctrl-C
             for child in filter(None, (self._driver, tracker)):
                 child.wait(0)
         return end
 
-    def _stop(
-        self, driver: ChildProcess | None, tracker: ChildProcess, is_interrupted: bool
-    ) -> None:
+    def _stop(self, tracker: ChildProcess, is_interrupted: bool) -> None:
         self.listen({"kind": "phase", "text": "stopping"})
-        if driver is not None:
-            driver.dismiss()
-            driver.wait(_DRIVER_EXIT_SECONDS)
+        if self._driver is not None:
+            self._driver.dismiss()
+            self._driver.wait(_DRIVER_EXIT_SECONDS)
         try:
             self._close_journal(journal.KILLED if is_interrupted else journal.FAILED)
         finally:
@@ -243,12 +238,9 @@ class Supervisor:
             self.listen(journal.notice(self._what_is_kept()))
 
     def _start_writer(self) -> ChildProcess:
-        variables = (
-            MLFLOW_NO_TELEMETRY | writer.VARIABLES | {"MLFLOW_TRACKING_URI": self.tracking_uri}
-        )
-        return start_process(
-            "rollyard.tracking.writer", self.run, variables, self.lock, replies=True
-        )
+        variables = MLFLOW_NO_TELEMETRY | writer.VARIABLES
+        variables["MLFLOW_TRACKING_URI"] = self.tracking_uri
+        return start_process(writer.__name__, self.run, variables, self.lock, replies=True)
 
     def _follow(self, reader: journal.JournalReader, check: Callable[[], None]) -> journal.Event:
         run, experiment = self.run, self.run.experiment()
@@ -275,8 +267,7 @@ class Supervisor:
                     self._close_journal(status, error=f"Ray's driver died ({reason}).")
                 elif restarts_left:
                     restarts_left -= 1
-                    text = restart_text("The trial", limit - restarts_left, limit)
-                    journal.append(run.journal_file, journal.notice(text))
+                    run.notify(restart_text("The trial", limit - restarts_left, limit))
                     self._driver = driver = start()
                 else:
                     self._close_journal(journal.FAILED, error=death_text(limit))
@@ -294,7 +285,7 @@ class Supervisor:
     def _close_journal(self, status: str, **details: str) -> None:
         self.run.reserve_file.unlink(missing_ok=True)
         if self.run.end() is None:
-            journal.append(self.run.journal_file, {"kind": "end", "status": status, **details})
+            self.run.append({"kind": "end", "status": status, **details})
 
     def _what_is_kept(self) -> str:
         run, kept = self.run, ""

@@ -16,6 +16,7 @@ from rollyard.core.variables import expanded, variables_set
 from rollyard.launch.endings import error_text
 from rollyard.launch.local_trial import reports_of
 from rollyard.storage.run_folder import RunFolder
+from rollyard.training.recorder import Recorder
 
 
 class _Storage(NamedTuple):
@@ -53,8 +54,6 @@ def train_here(run: RunFolder, after_report: Callable[[], object]) -> None:
     variables = driver_variables() | worker_variables(experiment.resources, is_sweep=False)
     variables |= expanded(experiment.runtime_env.env_vars)
     with variables_set(variables), starting_from(start_folder()):
-        from rollyard.training.recorder import Recorder
-
         recorder = Recorder(run, experiment)
         try:
             with contextlib.ExitStack() as stack:

@@ -51,25 +51,17 @@ def main(run_path: str, launcher_gone: threading.Event) -> int:
 def _executor(
     run: RunFolder, experiment: Experiment, interrupted: threading.Event
 ) -> Iterator[TuneExecutor]:
-    def say(text: str) -> None:
-        journal.append(run.journal_file, journal.notice(text))
-
     is_sweep, address, resources = run.kind != "train", cluster_address(), experiment.resources
     variables = worker.variables_for(run, experiment)
-    with (
-        joined_ray(address, variables, worker.HOOK, experiment.runtime_env.pip, run.storage)
-        if address
-        else local_ray(
-            local_cpus(resources, is_sweep),
-            variables,
-            worker_hook=worker.HOOK,
-            logs=run.path / "ray_logs",
-        )
-    ):
+    if address:
+        ray = joined_ray(address, variables, worker.HOOK, experiment.runtime_env.pip, run.storage)
+    else:
+        cpus = local_cpus(resources, is_sweep)
+        ray = local_ray(cpus, variables, worker_hook=worker.HOOK, logs=run.path / "ray_logs")
+    with ray:
         can_grow = bool(address) and has_autoscaler()
-        room = room_for_trials(resources, can_grow, say)
+        room = room_for_trials(resources, can_grow, run.notify)
         if address:
             experiment = check_from_nodes(run, experiment)
-        yield TuneExecutor(
-            run, experiment, room, room_on_a_node(resources) if can_grow else 0, interrupted
-        )
+        room_on_a_new_node = room_on_a_node(resources) if can_grow else 0
+        yield TuneExecutor(run, experiment, room, room_on_a_new_node, interrupted)

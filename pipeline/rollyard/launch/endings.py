@@ -6,7 +6,6 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import known_secrets, scrub
@@ -14,13 +13,11 @@ from rollyard.core.errors import InputError, RollyardError
 from rollyard.storage import journal
 from rollyard.storage.files import is_full_disk
 from rollyard.storage.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from rollyard.training.recorder import Recorder
+from rollyard.training.recorder import Recorder
 
 
 @contextlib.contextmanager
-def recording_its_end(recorder: "Recorder", launcher_gone: threading.Event) -> Iterator[None]:
+def recording_its_end(recorder: Recorder, launcher_gone: threading.Event) -> Iterator[None]:
     """The block is interrupted when the launcher goes. What it raises becomes the run's end."""
 
     def interrupt() -> None:

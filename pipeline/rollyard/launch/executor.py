@@ -5,7 +5,7 @@ import gc
 import math
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from rollyard.policy.loading import read_policy
 from rollyard.search.ledger import Ledger
 from rollyard.search.population import Population
 from rollyard.search.searchers import Points
-from rollyard.search.stopping import Deadline, Pruning
+from rollyard.search.stopping import Pruning
 from rollyard.storage import journal
 from rollyard.storage.checkpoints import Checkpoints
 from rollyard.storage.run_folder import RunFolder
@@ -44,7 +44,7 @@ _VIDEO_SECONDS = 180
 _LARGEST_VIDEO = 20 * 2**20
 
 
-@dataclass(frozen=True)
+@dataclass
 class TuneExecutor:
     """The `Executor` of a sweep, which also runs a single trial that needs Ray."""
 
@@ -94,18 +94,13 @@ class TuneExecutor:
         )
 
     def run_population(
-        self,
-        ledger: Ledger,
-        points: Points,
-        role: TrialRole,
-        population: Population,
-        deadline: Deadline,
+        self, ledger: Ledger, points: Points, role: TrialRole, population: Population
     ) -> None:
         size = len(points.waiting)
         self._run_stage(
             ledger,
             {"experiment": to_yaml(self.experiment), "role": role},
-            tune_adapters.DeadlineStopper(deadline),
+            tune_adapters.DeadlineStopper(population.deadline),
             search_alg=ConcurrencyLimiter(tune_adapters.PointSearcher(points), size),
             scheduler=tune_adapters.RoundScheduler(population, size),
             num_samples=-1,
@@ -185,9 +180,7 @@ class TrialActor(tune.Trainable):
             gc.enable()
 
     def setup(self, config: dict[str, Any]) -> None:
-        experiment = from_yaml(config["experiment"], "the trial's config")
-        self._secrets = known_secrets(experiment.model_dump())
-        self._has_gpu = bool(experiment.resources.gpus)
+        self._experiment = experiment = from_yaml(config["experiment"], "the trial's config")
         self.trial: Trial | None = None
         self._failure: TrialReport | None = None
         with self._failure_kept():
@@ -204,7 +197,7 @@ class TrialActor(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
-        if self._has_gpu:
+        if self._experiment.resources.gpus:
             from rollyard.nn.devices import release_gpu  # the driver needs no torch
 
             self.trial = None
@@ -217,11 +210,9 @@ class TrialActor(tune.Trainable):
         if self.trial is not None and self._failure is None:
             with self._failure_kept():
                 return {tune_adapters.REPORT: self.trial.advance()}
-        events = self.trial.take_events() if self.trial else ()
         assert self._failure is not None
-        report = replace(self._failure, events=events)
         self.cleanup()
-        return {tune_adapters.REPORT: report}
+        return {tune_adapters.REPORT: self._failure}
 
     def cleanup(self) -> None:
         if self.trial is not None:
@@ -236,7 +227,7 @@ class TrialActor(tune.Trainable):
             is_lost_actor = isinstance(error, RayError) and not isinstance(error, RayTaskError)
             if is_lost_actor or isinstance(error, ProcessLostError):
                 raise
-            self._failure = self._failure or failure_report(error, self._secrets)
+            self._failure = self._failure or failure_report(error, self._experiment, self.trial)
 
 
 def video_for_report(policy_dir: Path, experiment: Experiment) -> bytes | str:

@@ -8,7 +8,6 @@ import gc
 import os
 import threading
 from collections.abc import Generator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from rollyard.cluster.variables import driver_variables
 from rollyard.config.changes import changed
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
-from rollyard.config.secrets import known_secrets
 from rollyard.core.errors import ProcessLostError
 from rollyard.core.records import TrialReport
 from rollyard.core.variables import SPARE_CORE_VARIABLE, expanded
@@ -95,6 +93,5 @@ def reports_of(
             raise
         if isinstance(error, ProcessLostError) and int(os.environ[_RESTARTS_VARIABLE]):
             return
-        failure = failure_report(error, known_secrets(experiment.model_dump()))
-        report = replace(failure, events=trial.take_events() if trial else ())
+        report = failure_report(error, experiment, trial)
     yield report

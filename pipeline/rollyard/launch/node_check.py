@@ -39,12 +39,11 @@ def check_from_nodes(run: RunFolder, experiment: Experiment) -> Experiment:
         if not sees_run:
             cut_off.append(where)
     if cut_off and not run.manifest().get("address"):
-        text = (
+        run.notify(
             f"storage: {cut_off[0]} cannot see {run.storage}. Checkpoints come back through Ray, "
             "so the run is whole, but only on the disk of the node that runs this command. To "
             "outlive that node, set storage to a shared folder or to s3://..."
         )
-        journal.append(run.journal_file, journal.notice(text))
     return _preflight_on_a_node(run, experiment) if experiment.runtime_env.pip else experiment
 
 
@@ -77,7 +76,7 @@ def _preflight_on_a_node(run: RunFolder, experiment: Experiment) -> Experiment:
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
     for subject, text in checked.notices.items():
-        journal.append(run.journal_file, journal.notice(text) | {"subject": subject})
+        run.append(journal.notice(text) | {"subject": subject})
     store_findings(run, checked)
     return Experiment.model_validate(checked.experiment)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollyard.config import changes
+from rollyard.config.changes import changed, setting_of
 from rollyard.config.goals import EXTENDABLE
 from rollyard.config.layers import Layer
 from rollyard.config.places import is_address, starting_from
@@ -80,7 +80,7 @@ def extended(run: RunFolder, overrides: Layer) -> Experiment:
             "Only a single run can be trained longer, since those of a sweep or of --seeds were "
             f"scored together at their length. For more steps, {anew}"
         )
-    experiment = changes.changed(before, settings, overrides.source)
+    experiment = changed(before, settings, overrides.source)
     done = journal.Frontier(run.events()).env_steps
     if experiment.steps <= done and not _was_cut_short_in_training_longer(run):
         raise InputError(f"steps: this run has taken {done:,}. Give the new total, above that.")
@@ -90,9 +90,7 @@ def extended(run: RunFolder, overrides: Layer) -> Experiment:
     if stopped_by == "optimum":
         raise InputError("This run's policy is optimal, so more steps would change nothing.")
     is_limit = stopped_by in ("target_return", "stop.minutes")
-    if is_limit and changes.setting_of(before, stopped_by) == changes.setting_of(
-        experiment, stopped_by
-    ):
+    if is_limit and setting_of(before, stopped_by) == setting_of(experiment, stopped_by):
         raise InputError(
             f"This run was ended by {stopped_by}, which would end it again. Raise that too, or "
             f"give {stopped_by}=null."
@@ -101,7 +99,7 @@ def extended(run: RunFolder, overrides: Layer) -> Experiment:
 
 
 def _was_cut_short_in_training_longer(run: RunFolder) -> bool:
-    """Its earlier `steps` then end it again, with a score for its best policy."""
+    """The earlier `steps` then end the run again, with a score for its best policy."""
     has_finished = any(event.get("status") == journal.FINISHED for event in run.events())
     return has_finished and (run.end() or {}).get("status") != journal.FINISHED
 
@@ -113,27 +111,26 @@ def resume(
     run = supervisor.run
     if "id" not in run.manifest():
         raise InputError(f"{run.path} was made by a Rollyard that could not resume. Train it anew.")
-    experiment = longer or run.experiment()
-    if experiment == run.experiment() and (run.end() or {}).get("status") == journal.FINISHED:
+    experiment, end = longer or run.experiment(), run.end() or {}
+    if experiment == run.experiment() and end.get("status") == journal.FINISHED:
         supervisor.catch_up()
         return
     require_own_run(run, trust_remote_code)
     early = EarlyNotices(supervisor.listen, experiment)
     if experiment.steps != run.experiment().steps:
         text = "What is scheduled over the budget, such as a falling lr, now follows the new one."
-        early(journal.notice(text))
-    if (run.end() or {}).get("result", {}).get("stopped_by") == "callback":
+        early.add(text)
+    if end.get("result", {}).get("stopped_by") == "callback":
         text = "A callback stopped this run, and will do so again unless you have changed its file."
-        early(journal.notice(text))
+        early.add(text)
     # Relative paths, the env's own among them, start where they did before.
     with starting_from(run.project):
         with variables_set(_code_to_resume_with(run, early)):
             plan = plan_for_stored(run)
-            found, processes = check_before_start(experiment, None, plan, early)
-        if found is not None:
-            for text in _other_versions(run, found):
-                early(journal.notice(text))
-            store_findings(run, found)
+            checked, processes = check_before_start(experiment, None, plan, early)
+        if checked is not None:
+            _notify_of_other_versions(run, checked, early)
+            store_findings(run, checked)
         elif longer is not None:
             run.store_experiment(longer)
         run.record(env_processes=processes)
@@ -151,40 +148,38 @@ def plan_for_stored(run: RunFolder) -> Plan:
     return Plan(run.kind, spaces, advice, has_trained=bool(spaces))
 
 
-def store_findings(run: RunFolder, found: Checked) -> None:
+def store_findings(run: RunFolder, checked: Checked) -> None:
     """Store what checking has found out about a run whose folder is already there."""
-    if found.experiment != run.experiment():
-        run.store_experiment(found.experiment)
-    keep_provenance(run, found)
+    if checked.experiment != run.experiment():
+        run.store_experiment(checked.experiment)
+    keep_provenance(run, checked)
 
 
-def _code_to_resume_with(run: RunFolder, listen: Listener) -> dict[str, str]:
+def _code_to_resume_with(run: RunFolder, early: EarlyNotices) -> dict[str, str]:
     """Say what has changed since the run stopped. Returns the variables that choose its code."""
     kept = provenance_of(run) or Provenance()
-    changed, variables = changed_on_disk(kept.digests), {}
-    code = [name for name in changed if name in kept.code]
+    edited, variables = changed_on_disk(kept.digests), {}
+    code = [name for name in edited if name in kept.code]
     has_scores = any(record.status == trials.FINISHED for record in run.trial_records())
     has_failed = (run.end() or {}).get("status") == journal.FAILED
     if code and has_scores and not has_failed:
         variables[kept_code.INDEX_VARIABLE] = str(index_of_copies(run))
-        changed = [name for name in changed if name not in code]
-        text = (
+        edited = [name for name in edited if name not in code]
+        early.add(
             f"{listed(run, code)} changed after the sweep began. It goes on with its own copy, so "
             "that all its trials can be compared. To use the new code, start a new sweep."
         )
-        listen(journal.notice(text))
-    if changed:
-        text = (
-            f"{listed(run, changed)} changed after the run began. It goes on with the files as "
+    if edited:
+        early.add(
+            f"{listed(run, edited)} changed after the run began. It goes on with the files as "
             "they are now, and the best policy so far is scored again."
         )
-        listen(journal.notice(text))
     return variables
 
 
-def _other_versions(run: RunFolder, found: Checked) -> list[str]:
+def _notify_of_other_versions(run: RunFolder, checked: Checked, early: EarlyNotices) -> None:
     kept = provenance_of(run)
     then = run.manifest()["versions"] if kept is None else kept.versions
-    now = (found.provenance or Provenance()).versions | origin()["versions"]
-    others = [f"{k} {now[k]} (was {v})" for k, v in then.items() if now.get(k, v) != v]
-    return [f"The run goes on with other versions: {', '.join(others)}."] if others else []
+    now = (checked.provenance or Provenance()).versions | origin()["versions"]
+    if others := [f"{k} {now[k]} (was {v})" for k, v in then.items() if now.get(k, v) != v]:
+        early.add(f"The run goes on with other versions: {', '.join(others)}.")

@@ -108,14 +108,11 @@ def require_own_run(run: RunFolder, is_trusted: bool) -> None:
             trust.remember(each.digest for each in code)
             remember_inputs(experiment)
             return
-        for each in (run, *_trials_of(run)):
+        for each in _with_trials(run):
             if each.experiment_file.is_file():
-                require_own_settings(
-                    each.experiment_file, each.experiment(), is_in_project, False, ""
-                )
-            _require(
-                code_of_policy(each.policy_dir) + code_of_policy(each.initial_policy_dir), run.path
-            )
+                settings = each.experiment()
+                require_own_settings(each.experiment_file, settings, is_in_project, False, "")
+            _require(_code_of_policies(each), run.path)
             for unknown in _unknown(list(map(_as_code, each.checkpoints.files)), run.path):
                 _require(_code_in_checkpoint(unknown), run.path)
         kept = provenance_of(run)
@@ -161,19 +158,23 @@ def _remember_if_written_here(run: RunFolder) -> None:
 
 
 def _code_of_run(run: RunFolder) -> Iterator[StoredCode]:
-    for each in (run, *_trials_of(run)):
+    for each in _with_trials(run):
         settings = each.experiment_file, each.best_file, each.policy_dir / EXPERIMENT_FILE
         for file in filter(Path.is_file, settings):
             with contextlib.suppress(InputError):  # what cannot be read cannot be used
                 yield _settings_in(file)
-        yield from code_of_policy(each.policy_dir) + code_of_policy(each.initial_policy_dir)
+        yield from _code_of_policies(each)
         yield from map(_as_code, each.checkpoints.files)
     files = [*run.path.glob("*.pkl"), *run.objects_dir.glob("*.pkl")]
     yield from map(_as_code, [*filter(Path.is_file, files), *_copies_in(run)])
 
 
-def _trials_of(run: RunFolder) -> list[RunFolder]:
-    return list(map(RunFolder, run.path.glob("trials/*")))
+def _code_of_policies(run: RunFolder) -> list[StoredCode]:
+    return code_of_policy(run.policy_dir) + code_of_policy(run.initial_policy_dir)
+
+
+def _with_trials(run: RunFolder) -> list[RunFolder]:
+    return [run, *map(RunFolder, run.path.glob("trials/*"))]
 
 
 def _copies_in(run: RunFolder) -> list[Path]:
@@ -221,11 +222,12 @@ def _is_beside(run: RunFolder, reference: str) -> bool:
     if is_address(reference) or here.is_relative_to(run.storage):
         return False
     module = reference.partition(":")[0].partition(".")[0]
-    file, _ = split_file_reference(reference) or (here / f"{module}.py", "")
-    if not split_file_reference(reference):
-        if module in sys.stdlib_module_names:
-            return False
-        file = file if file.is_file() else here / module / "__init__.py"
+    if parts := split_file_reference(reference):
+        file = parts[0]
+    elif module in sys.stdlib_module_names:
+        return False
+    elif not (file := here / f"{module}.py").is_file():
+        file = here / module / "__init__.py"
     file, top = file.resolve(), run.storage
     if top.is_relative_to(here):
         top = here / top.relative_to(here).parts[0]

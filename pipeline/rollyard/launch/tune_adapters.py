@@ -14,7 +14,6 @@ from rollyard.search.ledger import Ledger
 from rollyard.search.population import Population
 from rollyard.search.searchers import Points
 from rollyard.search.stopping import Deadline, Pruning
-from rollyard.storage import journal
 from rollyard.training.recorder import Recorder
 
 # The key of the `TrialReport` in a result of Tune's.
@@ -43,8 +42,7 @@ class SingleRun(FIFOScheduler):
         """After an error, Tune adds a trial again if it restarts it."""
         if self.cause_of_death is not None:
             self.cause_of_death = None
-            notice = journal.notice(_restart_text("The trial", trial))
-            journal.append(self._recorder.run.journal_file, notice)
+            self._recorder.run.notify(_restart_text("The trial", trial))
 
 
 class LedgerCallback(tune.Callback):
@@ -68,7 +66,7 @@ class LedgerCallback(tune.Callback):
 
     def on_trial_recover(self, iteration: int, trial: Trial, **info: Any) -> None:
         self._restarts.setdefault(trial.config["name"], []).append(iteration)
-        self._ledger.notice(_restart_text(trial.config["name"], trial))
+        self._ledger.sweep.notify(_restart_text(trial.config["name"], trial))
 
     def on_trial_error(self, iteration: int, trial: Trial, **info: Any) -> None:
         self.on_trial_start(trial)  # it may have died while starting

@@ -42,10 +42,6 @@ def enter() -> None:
     kept_code.install()
     if "PYTHONPATH" in os.environ:  # an env may start its simulator in another Python
         os.environ["PYTHONPATH"] = users_part(os.environ["PYTHONPATH"].split(os.pathsep))
-    start_watchdog()
-
-
-def start_watchdog() -> None:
     watch_this_thread(float(os.environ.get(TIMEOUT_VARIABLE) or 0), _say)
 
 

@@ -64,29 +64,21 @@ def write_table(sweep: RunFolder) -> None:
 
 def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
     """Write the report, and return the result for the journal's end."""
-    from rollyard.reports.report import Report
-
     sweep, experiment = executor.run, executor.experiment
-    journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
     keys, confirmation = sweep.searched_keys(), winner.confirmation
     searched = trials.ranked(sweep.trial_records())
     keeps_start = confirmation is not None and confirmation.favors_baseline
     names = winner.baseline_runs if keeps_start else winner.runs
     verdict = wording.sweep_verdict(confirmation, bool(experiment.objective.subject_to))
-    warnings = [*winner.warnings, *warnings_about_files(sweep)]
-    report = Report(
-        title=f"Tuning {experiment.name}",
-        verdicts=[winner.why_there_is_none or verdict],
-        warnings=warnings,
-        changes=[
-            {"setting": key, "starting": winner.start.get(key), "chosen": winner.settings.get(key)}
-            | {f"from step {step:,}": changes.get(key) for step, changes in winner.schedule.items()}
-            for key in keys
-        ],
-        trials=trial_rows(searched, keys),
-        trial_runs=[sweep.trial(record.name) for record in searched],
-        video=_video(executor) if names else None,
-    )
+    title, verdict = f"Tuning {experiment.name}", winner.why_there_is_none or verdict
+    report = _begin_report(executor, title, verdict, winner.warnings, has_policy=bool(names))
+    report.changes = [
+        {"setting": key, "starting": winner.start.get(key), "chosen": winner.settings.get(key)}
+        | {f"from step {step:,}": changes.get(key) for step, changes in winner.schedule.items()}
+        for key in keys
+    ]
+    report.trials = trial_rows(searched, keys)
+    report.trial_runs = [sweep.trial(record.name) for record in searched]
     if search_of(experiment)[0].is_population:
         report.importance = "Not estimated: a population's trials copy each other's weights."
     else:
@@ -94,10 +86,8 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
     if confirmation is not None:
         sides = {"starting": confirmation.baseline, "chosen": confirmation.best}
         report.tone, report.facts = confirmation.verdict, wording.confirmation_lines(confirmation)
-        report.show(
-            sides,
-            {"starting": _runs(sweep, winner.baseline_runs), "chosen": _runs(sweep, winner.runs)},
-        )
+        runs = {"starting": _runs(sweep, winner.baseline_runs), "chosen": _runs(sweep, winner.runs)}
+        report.show(sides, runs)
         values = {
             "confirm/best_iqm": confirmation.best.iqm,
             "confirm/baseline_iqm": confirmation.baseline.iqm,
@@ -117,24 +107,26 @@ def conclude_search(executor: Executor, winner: Winner) -> dict[str, Any]:
 def conclude_seeds(
     executor: Executor, result: Estimate, names: list[str], warnings: list[str]
 ) -> dict[str, Any]:
-    from rollyard.reports.report import Report
-
     sweep, experiment = executor.run, executor.experiment
-    journal.append(sweep.journal_file, {"kind": "phase", "text": "reporting"})
     verdict = f"Score {wording.estimate_text(result)}"
-    warnings = [*warnings, *warnings_about_files(sweep)]
-    report = Report(str(experiment.name), [verdict], warnings=warnings, video=_video(executor))
+    report = _begin_report(executor, str(experiment.name), verdict, warnings, has_policy=True)
     report.show({"all seeds": result}, {"all seeds": _runs(sweep, names)})
     reported = _finish_report(sweep, experiment, report, names, [])
     low, high = result.ci95 or (None, None)
-    _log(
-        sweep, experiment, {"seeds/iqm": result.iqm, "seeds/ci95_low": low, "seeds/ci95_high": high}
-    )
+    values = {"seeds/iqm": result.iqm, "seeds/ci95_low": low, "seeds/ci95_high": high}
+    _log(sweep, experiment, values)
     return reported | {"estimate": asdict(result), "runs": names}
 
 
-def _video(executor: Executor) -> bytes | str | None:
-    return None if executor.experiment.model else executor.record_video()
+def _begin_report(
+    executor: Executor, title: str, verdict: str, warnings: list[str], has_policy: bool
+) -> "Report":
+    from rollyard.reports.report import Report  # slow to import
+
+    executor.run.append({"kind": "phase", "text": "reporting"})
+    warnings = [*warnings, *warnings_about_files(executor.run)]
+    video = executor.record_video() if has_policy and not executor.experiment.model else None
+    return Report(title, [verdict], warnings=warnings, video=video)
 
 
 def _finish_report(
@@ -150,15 +142,16 @@ def _finish_report(
     if scores:
         together = over_seeds(scores, experiment.objective, _scores(sweep, start))
         if over_baseline is not None:
-            _show_baseline(sweep, experiment, report, over_baseline, together)
+            _show_baseline(report, over_baseline, together)
+            iqm, lead = over_baseline.baseline.iqm, over_baseline.lead
+            _log(sweep, experiment, {"baseline/iqm": iqm, "baseline/lead": lead})
         scenarios, return_mean, part = together.scenarios, together.return_mean, together.part
         warnings = scenario_warnings(together, "Over its seeds, this setup")
         report.warnings += [text for text in warnings if text not in report.warnings]
         report.show_parts(together)
         _log(sweep, experiment, scenario_metrics(scenarios))
-        ranked = trials.ranked(
-            sweep.trial_records(), trials.CONFIRM if sweep.kind == "tune" else trials.SEEDS
-        )
+        stage = trials.CONFIRM if sweep.kind == "tune" else trials.SEEDS
+        ranked = trials.ranked(sweep.trial_records(), stage)
         exported = scores[next(each.seed for each in ranked if each.name in names)]
         report.show_episodes(exported)
         report.facts += part.lines() or exported.part.lines()
@@ -192,21 +185,13 @@ def _over_the_baseline(scores: dict[int, Score]) -> Comparison | None:
     return compare_scores({seed: value_of(score) for seed, score in scores.items()}, baseline)
 
 
-def _show_baseline(
-    sweep: RunFolder,
-    experiment: Experiment,
-    report: "Report",
-    over_baseline: Comparison,
-    together: Score,
-) -> None:
+def _show_baseline(report: "Report", over_baseline: Comparison, together: Score) -> None:
     report.facts.append(wording.baseline_line(over_baseline))
     if together.objective is not None and together.objective.baseline_broken:
         broken = "; ".join(together.objective.baseline_broken)
         report.warnings.append(f"The baseline is no rival, since its {broken}.")
     elif warning := wording.baseline_warning(over_baseline):
         report.warnings.append(warning)
-    values = {"baseline/iqm": over_baseline.baseline.iqm, "baseline/lead": over_baseline.lead}
-    _log(sweep, experiment, values)
 
 
 def _runs(sweep: RunFolder, names: list[str]) -> list[RunFolder]:
@@ -216,4 +201,4 @@ def _runs(sweep: RunFolder, names: list[str]) -> list[RunFolder]:
 def _log(sweep: RunFolder, experiment: Experiment, values: Mapping[str, float | None]) -> None:
     known = {name: value for name, value in values.items() if value is not None}
     event = {"kind": "metrics", "step": experiment.steps, "values": known}
-    journal.append(sweep.journal_file, *journal.Frontier(sweep.events()).beyond([event]))
+    sweep.append(*journal.Frontier(sweep.events()).beyond([event]))

@@ -8,7 +8,7 @@ from rollyard.core.records import TrialRole
 from rollyard.search.ledger import Ledger
 from rollyard.search.population import Population
 from rollyard.search.searchers import Points
-from rollyard.search.stopping import Deadline, Pruning
+from rollyard.search.stopping import Pruning
 from rollyard.storage.run_folder import RunFolder
 
 _CHECKPOINT_SECONDS, _REPORT_SECONDS = 30.0, 5.0
@@ -17,11 +17,8 @@ _CHECKPOINT_SECONDS, _REPORT_SECONDS = 30.0, 5.0
 class Executor(Protocol):
     """Each `run_` method tells the ledger what happens, and returns when its trials have ended."""
 
-    @property
-    def run(self) -> RunFolder: ...
-
-    @property
-    def experiment(self) -> Experiment: ...
+    run: RunFolder
+    experiment: Experiment
 
     @property
     def actors(self) -> int:
@@ -37,12 +34,7 @@ class Executor(Protocol):
     ) -> None: ...
 
     def run_population(
-        self,
-        ledger: Ledger,
-        points: Points,
-        role: TrialRole,
-        population: Population,
-        deadline: Deadline,
+        self, ledger: Ledger, points: Points, role: TrialRole, population: Population
     ) -> None: ...
 
     def record_video(self) -> bytes | str:

@@ -36,7 +36,7 @@ class Ledger:
         settings_at: Callable[[Point], Settings] | None = None,
     ) -> None:
         self.stage, self.records = stage, _earlier_records(sweep, stage)
-        self._sweep, self._describe = sweep, describe
+        self.sweep, self._describe = sweep, describe
         self._on_result, self._settings_at = on_result, settings_at
         self._recorders: dict[str, Recorder] = {}  # of those in flight
         self._with_checkpoints = [record for record in self.records.values() if record.has_ended]
@@ -48,7 +48,7 @@ class Ledger:
 
     def begin(self, planned: int | None, at_once: int) -> None:
         event = {"kind": "phase", "text": self.stage, "trials": planned, "at_once": at_once}
-        journal.append(self._sweep.journal_file, event)
+        self.sweep.append(event)
         self.must_run_again = False
 
     def started(self, name: str, point: Point | None) -> None:
@@ -56,8 +56,8 @@ class Ledger:
             record, experiment = self._describe(name, point)
             record = self.records.setdefault(name, record)
             record.status = trials.RUNNING
-            self._recorders[name] = Recorder(self._sweep.open_trial(name, experiment), experiment)
-            self._announce(record)
+            self._recorders[name] = Recorder(self.sweep.open_trial(name, experiment), experiment)
+            self.sweep.append(record.as_event())
 
     def reported(self, name: str, report: TrialReport, seconds: float) -> None:
         record, recorder = self.records[name], self._recorders[name]
@@ -65,8 +65,7 @@ class Ledger:
             record.device = event.get("facts", {}).get("device", record.device)
             if "subject" in event and event["subject"] not in self._noticed:
                 self._noticed.add(event["subject"])
-                scrubbed = journal.scrubbed([event], recorder.secrets)
-                journal.append(self._sweep.journal_file, *scrubbed)
+                self.sweep.append(*journal.scrubbed([event], recorder.secrets))
         if self._settings_at is not None and report.lineage:
             record.lineage = list(report.lineage)
             record.settings = self._settings_at(record.lineage[-1][1])
@@ -84,14 +83,11 @@ class Ledger:
             record.status, record.error = trials.FAILED, report.error
         self._on_result(record)
         if record.status != trials.RUNNING or report.is_milestone:
-            self._announce(record)
+            self.sweep.append(record.as_event())
 
     def completed(self, name: str) -> None:
         """Tune has completed the trial. If it did not end by itself, it was pruned."""
         self._retire(name, trials.PRUNED, journal.FINISHED)
-
-    def notice(self, text: str) -> None:
-        journal.append(self._sweep.journal_file, journal.notice(text))
 
     def died(self, name: str, error: str) -> None:
         if name in self._recorders:
@@ -116,13 +112,13 @@ class Ledger:
         if record.status == trials.RUNNING:
             record.status = outcome
             recorder.end(status, outcome=outcome, **details)
-            self._announce(record)
+            self.sweep.append(record.as_event())
         if record.has_ended:
             recorder.run.checkpoints.keep(latest=1)
             self._with_checkpoints.append(record)
             self._with_checkpoints.sort(key=trials.standing)
             while len(self._with_checkpoints) > _KEPT:
-                folder = self._sweep.trial(self._with_checkpoints.pop().name).checkpoints.folder
+                folder = self.sweep.trial(self._with_checkpoints.pop().name).checkpoints.folder
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _with_current_settings(self, record: TrialRecord, report: TrialReport) -> TrialReport:
@@ -141,9 +137,6 @@ class Ledger:
             for event in report.events
         ]
         return replace(report, events=tuple(events))
-
-    def _announce(self, record: TrialRecord) -> None:
-        journal.append(self._sweep.journal_file, record.as_event())
 
 
 def _earlier_records(sweep: RunFolder, stage: str) -> dict[str, TrialRecord]:

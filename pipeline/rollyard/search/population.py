@@ -14,8 +14,8 @@ from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
 from rollyard.config.space import Dimension, Point
 from rollyard.core.records import Standing
+from rollyard.search.stopping import Deadline
 from rollyard.seeds import Draws, Episodes, generator, seed_global_generators
-from rollyard.storage import journal
 from rollyard.storage.journal import Event
 from rollyard.storage.run_folder import RunFolder
 
@@ -27,8 +27,9 @@ _MOST_OBSERVATIONS = 1000
 
 
 class Population:
-    def __init__(self, sweep: RunFolder, experiment: Experiment) -> None:
+    def __init__(self, sweep: RunFolder, experiment: Experiment, deadline: Deadline) -> None:
         search, space = search_of(experiment)
+        self.deadline = deadline
         self._sweep, self._method, self._seed = sweep, search.method, experiment.seed
         self._axes = {
             axis: dimension
@@ -67,7 +68,7 @@ class Population:
                 point = mutated(points[donor], self._axes, rng)
             number = self._sweep.trial(name).checkpoints.next_number
             copies[name] = {"from": donor, "point": point, "checkpoint": number}
-        journal.append(self._sweep.journal_file, event)
+        self._sweep.append(event)
         self._copy_checkpoints()
 
     def _copy_checkpoints(self) -> None:

@@ -45,7 +45,7 @@ def rerun(
         if not ledger.must_run_again:
             break
     in_order = [ledger.records[name] for name in planned]
-    return [best_first(in_order[index :: len(candidates)]) for index in range(len(candidates))]
+    return [trials.ranked(in_order[i :: len(candidates)], stage) for i in range(len(candidates))]
 
 
 def train_seeds(executor: Executor, count: int) -> dict[str, Any]:
@@ -63,10 +63,6 @@ def violations_among(runs: Sequence[TrialRecord]) -> list[str]:
     if not (count := sum(run.score is not None and run.violation > 0 for run in runs)):
         return []
     return [f"{count} of {count_of(len(runs), 'run')} broke a constraint, which counts as failing."]
-
-
-def best_first(runs: Sequence[TrialRecord]) -> list[TrialRecord]:
-    return sorted(runs, key=trials.standing)
 
 
 def scores_of(runs: Sequence[TrialRecord]) -> dict[int, float | None]:

@@ -19,7 +19,6 @@ from rollyard.search.ledger import Ledger
 from rollyard.search.population import Population
 from rollyard.search.reruns import (
     Candidate,
-    best_first,
     export_best,
     failure_among,
     require_a_score,
@@ -49,10 +48,8 @@ class Sweep:
         self._leader: TrialRecord | None = None
 
     def run(self) -> Winner:
-        search = self._search
-        first = self._experiment.seed + int(
-            generator(self._experiment.seed, Draws.FRESH_SEEDS).integers(1000, 100_000)
-        )
+        search, seed = self._search, self._experiment.seed
+        first = seed + int(generator(seed, Draws.FRESH_SEEDS).integers(1000, 100_000))
         seeds = [(first + n) % 2**31 for n in range(search.finalist_seeds + search.confirm_seeds)]
         finalists = self._finalists(self._explore())
         if not finalists:
@@ -67,9 +64,8 @@ class Sweep:
         def on_result(record: TrialRecord) -> None:
             if record.score is not None:
                 is_whole = record.status == trials.FINISHED
-                deadline.note(
-                    record.seconds, 1 if is_whole else record.env_steps / experiment.steps
-                )
+                share = 1 if is_whole else record.env_steps / experiment.steps
+                deadline.note(record.seconds, share)
             self._keep_if_leading(record)
 
         settings_at = self._shown_at if search.is_population else None
@@ -85,11 +81,10 @@ class Sweep:
         while ledger.must_run_again:
             self._try_points(ledger, deadline)
         if (minutes := deadline.expected_seconds / 60) > _TOLERATED * (search.minutes or minutes):
-            text = (
+            self._run.notify(
                 f"search.minutes: the later stages are not cut short, so the sweep will take about "
                 f"{minutes:.1f} minutes. Fewer finalist_seeds or confirm_seeds would shorten it."
             )
-            journal.append(self._run.journal_file, journal.notice(text))
         return list(ledger.records.values())
 
     def _is_past_the_search(self) -> bool:
@@ -109,12 +104,10 @@ class Sweep:
         ledger.begin(None if search.minutes else search.trials, executor.actors)
         if search.is_population:
             spacing = experiment.milestone_spacing
-            role = role_in_sweep(
-                False, range(spacing, experiment.steps, spacing), is_population=True
-            )
-            executor.run_population(
-                ledger, points, role, Population(self._run, experiment), deadline
-            )
+            rounds = range(spacing, experiment.steps, spacing)
+            role = role_in_sweep(False, rounds, is_population=True)
+            population = Population(self._run, experiment, deadline)
+            executor.run_population(ledger, points, role, population)
         else:
             pruning = Pruning(self._run, experiment.steps) if search.prune else None
             role = role_in_sweep(False, pruning.rungs if pruning else ())
@@ -179,7 +172,7 @@ class Sweep:
     def _finalists(self, records: list[TrialRecord]) -> list[Candidate]:
         """The best few that differ, and the starting settings unless they failed."""
         require_a_score(records, "There is no best trial")
-        scored = [record for record in best_first(records) if record.feasible_score is not None]
+        scored = [record for record in trials.ranked(records) if record.feasible_score is not None]
         if not scored:
             return []
         start, finalists = self._start, list[Candidate]()
@@ -212,7 +205,7 @@ class Sweep:
             # Starting settings that were re-run only as a reference keep their search rank.
             record.is_finalist = index < self._search.finalists or index == chosen
             if finalist.record is not None:
-                journal.append(self._run.journal_file, record.as_event())
+                self._run.append(record.as_event())
         return finalists[chosen]
 
     def _confirm(self, chosen: Candidate, seeds: Sequence[int]) -> Winner:
@@ -220,11 +213,7 @@ class Sweep:
         assert chosen.run is not None
         export(self._run, chosen.run, experiment)
         schedule = {step: redact_dotted(changes) for step, changes in experiment.schedule.items()}
-        settings = (
-            self._searched_in(self._start.experiment),
-            self._searched_in(experiment),
-            schedule,
-        )
+        settings = self._searched_in(self._start), self._searched_in(chosen), schedule
         if not seeds:
             warnings = [
                 f"evaluation.{key} was not played: search.confirm_seeds is 0."
@@ -238,9 +227,8 @@ class Sweep:
         comparison = compare_scores(scores_of(best), scores_of(baseline))
         if is_start and len(seeds) >= MIN_SEEDS:
             comparison = replace(comparison, verdict="unchanged")
-        winner, kept_runs = (
-            (self._start, baseline) if comparison.favors_baseline else (chosen, best)
-        )
+        winner = self._start if comparison.favors_baseline else chosen
+        kept_runs = baseline if comparison.favors_baseline else best
         both = best if is_start else best + baseline
         has_failed_everywhere = comparison.best.iqm is None and comparison.baseline.iqm is None
         if has_failed_everywhere and violations_among(both):
@@ -258,9 +246,9 @@ class Sweep:
         """Each trial keeps its own policy, but none is offered as the sweep's."""
         self._run.best_file.unlink(missing_ok=True)
         shutil.rmtree(self._run.policy_dir, ignore_errors=True)
-        start = self._searched_in(self._start.experiment)
+        start = self._searched_in(self._start)
         return Winner(start, {}, {}, [], [], None, [], f"{reason}, so there is no winner.")
 
-    def _searched_in(self, experiment: Experiment) -> Settings:
-        values = {key: setting_of(experiment, key) for key in self._search.space}
+    def _searched_in(self, candidate: Candidate) -> Settings:
+        values = {key: setting_of(candidate.experiment, key) for key in self._search.space}
         return redact_dotted({key: value for key, value in values.items() if value is not UNSET})

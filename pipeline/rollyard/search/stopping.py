@@ -8,7 +8,6 @@ import numpy as np
 
 from rollyard.core.records import Standing
 from rollyard.search.searchers import name_of
-from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
 
 # No trial is pruned before this fraction of the steps, or before this many others reach its rung.
@@ -39,7 +38,7 @@ class Pruning:
         step, best_return, _ = standing
         if name not in self._is_pruned[step]:
             event = {"kind": "rung", "name": name, "step": step, "best_return": best_return}
-            journal.append(self._sweep.journal_file, event)
+            self._sweep.append(event)
             self._decide(name, step, best_return)
         return self._is_pruned[step][name]
 

@@ -66,8 +66,8 @@ class Bucket:
     def names(self, folder: str = "", is_deep: bool = True) -> list[str]:
         """The names of all the files beneath `folder`, or else of whatever lies directly in it."""
         base = f"{self._root}/{folder}".rstrip("/")
-        found = self._files.get_file_info(self._selector(base, True, is_deep))
-        names = (each.path[len(self._root) + 1 :] for each in found if each.is_file or not is_deep)
+        infos = self._files.get_file_info(self._selector(base, True, is_deep))
+        names = (each.path[len(self._root) + 1 :] for each in infos if each.is_file or not is_deep)
         whole = (name for name in names if not name.endswith(_DRAFT_SUFFIX))
         return sorted(name for name in whole if not {"", ".."} & set(name.split("/")))
 

@@ -42,14 +42,14 @@ def dependents_on_disk(run: RunFolder) -> dict[str, list[str]]:
         others += [RunFolder(Path(os.fsdecode(line))) for line in lines]
     # Parsing takes far longer than looking for this, which YAML neither escapes nor folds.
     mark = max(re.findall(r"[\w-]*", run.path.name, re.ASCII), key=len).encode()
-    found = {}
+    dependents = {}
     for other in map(RunFolder, sorted({other.path.resolve() for other in others} - {run.path})):
         with contextlib.suppress(FileNotFoundError):
             if other.manifest_file.is_file() and mark in other.experiment_file.read_bytes():
                 keys = _keys_leading_into(run.path, other)
                 if keys and _is_in_need(keys, row_on_disk(other.path)):
-                    found[_place_of(other)] = keys
-    return found
+                    dependents[_place_of(other)] = keys
+    return dependents
 
 
 def dependents_in_bucket(address: str) -> dict[str, list[str]]:
@@ -72,8 +72,8 @@ def dependents_in_bucket(address: str) -> dict[str, list[str]]:
 
     with bucket.explained("read"), ThreadPoolExecutor(16) as pool:
         folders = [each for each in folders_in_bucket(bucket) if "/" in each and each != own]
-        found = zip(folders, pool.map(keys_of, folders), strict=True)
-        return {address_under(bucket.address, folder): keys for folder, keys in found if keys}
+        pairs = zip(folders, pool.map(keys_of, folders), strict=True)
+        return {address_under(bucket.address, folder): keys for folder, keys in pairs if keys}
 
 
 def _place_of(run: RunFolder) -> str:

@@ -50,7 +50,7 @@ def write_whole(file: Path, content: bytes) -> None:
 def written_together(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
     """Yields a draft, whose files all reach `folder` at once, or none.
 
-    Its other files stay, apart from those that are named as `outdated`.
+    The folder's other files stay, apart from those that are named as `outdated`.
     """
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
@@ -70,7 +70,7 @@ def written_together(folder: Path, outdated: Collection[str] = ()) -> Iterator[P
 
 
 def _swap(draft: Path, folder: Path) -> None:
-    """It takes one step where the file system can. Elsewhere the folder is gone for a moment."""
+    """In one step where the file system can. Elsewhere the folder is gone for a moment."""
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and exchange(_HERE, bytes(draft), _HERE, bytes(folder), _RENAME_EXCHANGE) == 0:
         return

@@ -23,6 +23,7 @@ from rollyard.storage.run_folder import (
     runs_under,
 )
 
+_MARKS = {MANIFEST_FILE, "policy.json"}  # of a run's folder, and of a policy's
 _PLAYED = "policy/", "objects/"
 _RECORDS = MANIFEST_FILE, EXPERIMENT_FILE, JOURNAL_FILE, PROVENANCE_FILE, "env.pkl"
 
@@ -30,14 +31,14 @@ _RECORDS = MANIFEST_FILE, EXPERIMENT_FILE, JOURNAL_FILE, PROVENANCE_FILE, "env.p
 def find_run(location: str | None) -> Path | str:
     """The run or sweep at `location`, or else the newest in it."""
     location = location or default_storage()
-    found = _in_bucket(location) if is_address(location) else _in_folder(lasting_path(location))
-    if found is None:
+    run = _in_bucket(location) if is_address(location) else _in_folder(lasting_path(location))
+    if run is None:
         where = scrub(location) if is_address(location) else lasting_path(location)
         raise InputError(
             f"There is no run in {where}. Give the run folder that `rollyard train` or "
             "`rollyard tune` printed."
         )
-    return found
+    return run
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def fetched(address: str) -> Iterator[Path]:
     with Scratch() as scratch:
         with bucket.explained("read"):
             top = bucket.names(is_deep=False)
-            if not {MANIFEST_FILE, "policy.json"} & set(top):
+            if not _MARKS & set(top):
                 raise InputError(f"{bucket.address} is neither a run's folder nor a policy's.")
             names = bucket.names()
             if MANIFEST_FILE in top:
@@ -100,11 +101,13 @@ def _in_bucket(address: str) -> str | None:
             if names_in(address)[-2:-1] == ["trials"]:
                 raise InputError(f"{bucket.address} is one trial. Give its sweep's address.")
             return address
-        folders = folders_in_bucket(bucket)
-        for name in sorted(folders, key=lambda name: name.rpartition("/")[2], reverse=True):
-            if bucket.read(f"{name}/{MANIFEST_FILE}") is not None:
-                return address_under(address, name)
-    return None
+        return _newest_among(folders_in_bucket(bucket), bucket, address)
+
+
+def _newest_among(folders: list[str], bucket: Bucket, address: str) -> str | None:
+    newest_first = sorted(folders, key=lambda name: name.rpartition("/")[2], reverse=True)
+    runs = (name for name in newest_first if bucket.read(f"{name}/{MANIFEST_FILE}") is not None)
+    return next((address_under(address, name) for name in runs), None)
 
 
 def _folders_in(bucket: Bucket, name: str) -> list[str]:
@@ -118,10 +121,9 @@ def newest_at(address: str) -> str:
     bucket = Bucket(address)
     with bucket.explained("read"):
         top = bucket.names(is_deep=False)
-        for name in [] if {MANIFEST_FILE, "policy.json"} & set(top) else sorted(top, reverse=True):
-            if bucket.read(f"{name}/{MANIFEST_FILE}") is not None:
-                return address_under(address, name)
-    return address
+        if _MARKS & set(top):
+            return address
+        return _newest_among(top, bucket, address) or address
 
 
 def policy_folder_in(path: Path) -> Path:

@@ -39,17 +39,17 @@ def notice(text: str) -> Event:
 def scrubbed(events: list[Event], secrets: Collection[str]) -> list[Event]:
     """A notice may quote what the env gave, and a sample what the dataset holds."""
 
-    def of_texts(values: dict[str, Any]) -> dict[str, Any]:
+    def scrubbed_texts(values: dict[str, Any]) -> dict[str, Any]:
         return {k: scrub(v, secrets) if isinstance(v, str) else v for k, v in values.items()}
 
-    def of_event(event: Event) -> Event:
+    def scrubbed_event(event: Event) -> Event:
         if event["kind"] == "samples":
-            return event | {"rows": list(map(of_texts, event["rows"]))}
+            return event | {"rows": list(map(scrubbed_texts, event["rows"]))}
         if event["kind"] == "notice":
-            return event | of_texts({k: event[k] for k in ("text", "subject") if k in event})
+            return event | scrubbed_texts({k: event[k] for k in ("text", "subject") if k in event})
         return event
 
-    return list(map(of_event, events))
+    return list(map(scrubbed_event, events))
 
 
 def notices_in(events: list[Event]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A line about each run in a storage. It reads little of each, since there may be thousands."""
+"""A line about each run in a storage. Little of each is read, since there may be thousands."""
 
 import functools
 import json
@@ -48,16 +48,13 @@ def list_runs(storage: str) -> list[dict[str, Any]]:
     if is_address(storage):
         bucket = Bucket(storage)
         with bucket.explained("read"), ThreadPoolExecutor(16) as pool:
-            rows = pool.map(functools.partial(row_in_bucket, bucket), folders_in_bucket(bucket))
-            found = [row for row in rows if row is not None]
+            fetched = pool.map(functools.partial(row_in_bucket, bucket), folders_in_bucket(bucket))
+            rows = list(filter(None, fetched))
     else:
-        folder = lasting_path(storage)
-        is_a_run = RunFolder(folder).manifest_file.is_file()
-        found = [
-            row_on_disk(each.path)
-            for each in ([RunFolder(folder)] if is_a_run else runs_under(folder))
-        ]
-    return sorted(found, key=lambda row: row["started"] or 0)
+        here = RunFolder(lasting_path(storage))
+        runs = [here] if here.manifest_file.is_file() else runs_under(here.path)
+        rows = [row_on_disk(run.path) for run in runs]
+    return sorted(rows, key=lambda row: row["started"] or 0)
 
 
 def row_on_disk(folder: Path) -> dict[str, Any]:
@@ -98,7 +95,10 @@ def _row(location: str, read: Read, is_live: Callable[[], bool]) -> dict[str, An
         row["env_steps"] = env_steps if row["kind"] == "train" else settings["steps"]
         if end is None:
             return row | {"status": trials.RUNNING if is_live() else trials.STOPPED}
-        row["eval_return_mean"] = _return_in(end.get("result", {}))
+        if "score" in (result := end.get("result", {})):
+            row["eval_return_mean"] = float(result["score"]["return_mean"])
+        else:
+            row["eval_return_mean"] = migrations.mean_of_sweep(result)
         return row | {"status": _STATUSES[end["status"]]}
     except (ValueError, LookupError, TypeError, AttributeError, InputError):
         return row | {"status": "damaged"}
@@ -122,9 +122,3 @@ def _latest(tail: bytes) -> tuple[journal.Event | None, int]:
         if events[0]["kind"] == "trial":
             break
     return journal.end_among(events), 0
-
-
-def _return_in(result: dict[str, Any]) -> float | None:
-    if "score" in result:
-        return float(result["score"]["return_mean"])
-    return migrations.mean_of_sweep(result)

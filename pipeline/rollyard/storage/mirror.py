@@ -37,7 +37,7 @@ class Mirror:
         """Make the folder the newest copy there is, unless another machine is at work on it."""
         folder, bucket = self._run.path, self._bucket
         with bucket.explained("read"):
-            lease, mine = self._lease(), folder / _LEASE
+            lease, mine = _lease_in(self._bucket), folder / _LEASE
             was_mine = not lease or (mine.is_file() and mine.read_text() == lease["owner"])
             if not was_mine and lease["beat"] is not None:
                 say("Waiting to be sure that no other machine is still at work on this run.")
@@ -179,18 +179,15 @@ class Mirror:
                 time.sleep(1)
 
     def _is_mine(self) -> bool:
-        self.is_superseded |= self._lease().get("owner", self._owner) != self._owner
+        self.is_superseded |= _lease_in(self._bucket).get("owner", self._owner) != self._owner
         return not self.is_superseded
-
-    def _lease(self) -> dict[str, object]:
-        return _lease_in(self._bucket)
 
     def _write_lease(self, beat: int | None) -> None:
         self._bucket.write(_LEASE, json.dumps({"owner": self._owner, "beat": beat}).encode())
 
 
 def require_idle(bucket: Bucket) -> None:
-    """It goes by whether the lease changes and not by its age, since two clocks may differ."""
+    """A lease counts while it changes. Its age says nothing, since two clocks may differ."""
     with bucket.explained("read"):
         deadline, lease = time.monotonic() + _SILENT_SECONDS, _lease_in(bucket)
         if lease.get("beat") is None:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rollyard.config.places import Moves, local_path
+from rollyard.config.places import local_path
 from rollyard.core import trust
 from rollyard.core.errors import InputError
 from rollyard.storage import migrations
@@ -47,8 +47,7 @@ class Provenance:
 
 def digest_of(file: Path) -> str | None:
     try:
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        return trust.digest_of_file(file)
     except OSError:
         return None
 
@@ -66,30 +65,30 @@ def provenance_of(run: RunFolder) -> Provenance | None:
     try:
         fields = json.loads(file.read_bytes())
         migrations.require_known_version(fields.pop("format_version"), FORMAT_VERSION, file)
-        moves = Moves.of_storage(fields.pop("storage"), run.storage).pairs + run.moves.pairs
-        return Provenance(**Moves(moves).settings(fields))
+        return Provenance(**run.moves_since(fields.pop("storage")).settings(fields))
     except InputError:
         raise
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file} is damaged. Copy it again, or delete it.") from None
 
 
-def keep(run: RunFolder, found: Provenance, sources: dict[str, bytes]) -> None:
+def keep(run: RunFolder, used: Provenance, sources: dict[str, bytes]) -> None:
     """Store what a run is about to run. What it ran before a resume stays beside that."""
     before = provenance_of(run)
     if before is not None:
-        changed = [name for name, digest in before.digests.items() if _differs(found, name, digest)]
-        if (found.digests, found.versions) == (before.digests, before.versions):
+        then, now = before.digests, used.digests
+        if (now, used.versions) == (then, before.versions):
             return
+        changed = [name for name in then.keys() & now.keys() if then[name] != now[name]]
         earlier = [*before.earlier, asdict(replace(before, earlier=[], changed=[]))]
-        found = replace(found, earlier=earlier, changed=sorted({*before.changed, *changed}))
-    folder = f"code-{len(found.earlier) + 1}" if found.earlier else "code"
+        used = replace(used, earlier=earlier, changed=sorted({*before.changed, *changed}))
+    folder = f"code-{len(used.earlier) + 1}" if used.earlier else "code"
     copies = {name: f"{folder}/{_place_of_copy(run, name)}" for name in sources}
     for name, copy in copies.items():
         (run.path / copy).parent.mkdir(parents=True, exist_ok=True)
         (run.path / copy).write_bytes(sources[name])
     trust.remember(hashlib.sha256(source).hexdigest() for source in sources.values())
-    _write(run, replace(found, copies=copies))
+    _write(run, replace(used, copies=copies))
 
 
 def _write(run: RunFolder, record: Provenance) -> None:
@@ -110,7 +109,7 @@ def index_of_copies(run: RunFolder) -> Path:
 
 
 def warnings_about_files(run: RunFolder) -> list[str]:
-    """Warnings for a run or a sweep that has just ended. It also records data that changed."""
+    """Warnings for a run or a sweep that has just ended. Data that changed is also recorded."""
     if run.sweep is not None or (kept := provenance_of(run)) is None:
         return []
     warnings = []
@@ -138,11 +137,6 @@ def listed(run: RunFolder, names: Iterable[str]) -> str:
     short = [short_name(project, name) for name in names]
     more = f" and {len(short) - _MOST_NAMED} more" if len(short) > _MOST_NAMED else ""
     return ", ".join(short[:_MOST_NAMED]) + more
-
-
-def _differs(found: Provenance, name: str, digest: str) -> bool:
-    """A file that is no longer used does not count as changed."""
-    return found.digests.get(name, digest) != digest
 
 
 def _place_of_copy(run: RunFolder, name: str) -> str:

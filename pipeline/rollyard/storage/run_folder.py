@@ -67,12 +67,12 @@ class RunFolder:
 
     @property
     def kind(self) -> str:
-        """ "train" for one run. "tune" and "seeds" are sweeps, which hold a run for each trial."""
+        """One run is "train". "tune" and "seeds" are sweeps, which hold a run for each trial."""
         return str(self.manifest().get("kind", "train"))
 
     @property
     def storage(self) -> Path:
-        """Where it lies now, which need not be where it was made."""
+        """Where the run lies now, which need not be where it was made."""
         return storage_around(self.path)
 
     @property
@@ -91,6 +91,10 @@ class RunFolder:
         if start and not moves.path(Path(start)).is_dir():
             return Moves((*moves.pairs, (Path(start), start_folder())))
         return moves
+
+    def moves_since(self, storage: str) -> Moves:
+        """The moves for one of the run's files, which was written when the run lay in `storage`."""
+        return Moves(Moves.of_storage(storage, self.storage).pairs + self.moves.pairs)
 
     @property
     def project(self) -> Path:
@@ -147,15 +151,11 @@ class RunFolder:
         """
         pickled = factory and cloudpickle.dumps(factory)
         storage = local_storage(experiment.storage)
-        run = cls(
-            storage
-            / safe_name(experiment)
-            / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        )
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        run = cls(storage / safe_name(experiment) / stamp)
         is_remote = is_address(experiment.storage)
-        settings = experiment.model_dump(
-            exclude=None if facts.get("kind") == "tune" else {"search"}
-        ) | {
+        unused = None if facts.get("kind") == "tune" else {"search"}
+        settings = experiment.model_dump(exclude=unused) | {
             "storage": scrub(experiment.storage) if is_remote else str(storage),
             "tracking_uri": experiment.tracking_uri and scrub(tracking_uri),
         }
@@ -192,7 +192,7 @@ class RunFolder:
         """Create the trial's folder, or reopen it if the trial is being resumed."""
         run, manifest = self.trial(name), self.manifest()
         if run.manifest_file.is_file() and run.experiment_file.is_file():
-            journal.append(run.journal_file, {"kind": "resumed"})
+            run.append({"kind": "resumed"})
             return run
         run.path.mkdir(parents=True, exist_ok=True)
         shared = ("env", "tracking_uri", "versions", "git")
@@ -219,15 +219,13 @@ class RunFolder:
     def experiment(self) -> Experiment:
         """The stored settings, with their paths leading to where the files are now."""
         stored = self._stored_experiment()
-        moves = Moves(Moves.of_storage(stored.storage, self.storage).pairs + self.moves.pairs)
+        moves = self.moves_since(stored.storage)
         values = moves.settings(stored.model_dump()) if moves.pairs else stored.model_dump()
         if (pickled := self.path / _PICKLED_ENV).is_file():
             values["env"] = str(pickled.resolve())
-        return Experiment.model_validate(self.with_own_objects(values))
-
-    def with_own_objects(self, settings: dict[str, Any]) -> dict[str, Any]:
-        folder = (self.sweep or self).objects_dir.resolve()
-        return dict(with_objects_in(folder, settings)) if folder.is_dir() else settings
+        if (objects := (self.sweep or self).objects_dir.resolve()).is_dir():
+            values = with_objects_in(objects, values)
+        return Experiment.model_validate(values)
 
     def store_experiment(self, experiment: Experiment) -> None:
         """Bringing the paths of someone else's run up to date does not make it the user's own."""
@@ -249,6 +247,12 @@ class RunFolder:
     def events(self) -> list[Event]:
         # A trial may have reached an object store without its journal.
         return JournalReader(self.journal_file).read() if self.journal_file.is_file() else []
+
+    def append(self, *events: Event) -> None:
+        journal.append(self.journal_file, *events)
+
+    def notify(self, text: str) -> None:
+        self.append(journal.notice(text))
 
     def mlflow_ids(self) -> dict[str, str] | None:
         """`experiment_id` and `run_id`, once MLflow has a run for this one."""
@@ -320,10 +324,7 @@ def safe_name(experiment: Experiment) -> str:
 
 def shareable(experiment: Experiment, with_search: bool = False) -> dict[str, Any]:
     """The settings with their secrets hidden."""
-    settings: dict[str, Any] = redact(
-        experiment.model_dump(exclude=None if with_search else {"search"})
-    )
-    return settings
+    return dict(redact(experiment.model_dump(exclude=None if with_search else {"search"})))
 
 
 def runs_under(folder: Path) -> list[RunFolder]:

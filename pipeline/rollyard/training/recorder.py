@@ -2,7 +2,6 @@
 
 import errno
 import traceback
-from collections.abc import Collection
 from typing import Any
 
 from rollyard.config.places import cluster_address
@@ -17,12 +16,17 @@ from rollyard.storage import journal, trials
 from rollyard.storage.files import is_full_disk, sync, written_together
 from rollyard.storage.provenance import warnings_about_files
 from rollyard.storage.run_folder import RunFolder, write_shareable
+from rollyard.training.trial import Trial
 
 
-def failure_report(error: BaseException, secrets: Collection[str]) -> TrialReport:
-    """The last report of a trial that has raised this."""
+def failure_report(
+    error: BaseException, experiment: Experiment, trial: Trial | None
+) -> TrialReport:
+    """The last report of a trial that has raised `error`. None is one that could not be built."""
+    secrets = known_secrets(experiment.model_dump())
     text = "".join(traceback.format_exception(error))
     return TrialReport(
+        events=trial.take_events() if trial else (),
         error=scrub(str(error) if isinstance(error, RollyardError) else text, secrets),
         is_disk_full=is_full_disk(error),
         has_store_failed=isinstance(error, StoreError),
@@ -60,7 +64,7 @@ class Recorder:
             raise StoreError(f"{report.error}\nFix that, and resume the run.")
         self._keep_policy(report)
         events = self._frontier.beyond(journal.scrubbed(list(report.events), self.secrets))
-        journal.append(self.run.journal_file, *events)
+        self.run.append(*events)
         if self._tensorboard is not None:
             self._tensorboard.write(events)
         if report.checkpoint is not None:
@@ -79,7 +83,7 @@ class Recorder:
             if self._tensorboard is not None:
                 self._tensorboard.close()
             self.run.checkpoints.discard_all_drafts()
-            journal.append(self.run.journal_file, {"kind": "end", "status": status, **details})
+            self.run.append({"kind": "end", "status": status, **details})
             self._has_ended = True
 
     def _finish(self, summary: Summary, value: float | None) -> None:

@@ -47,10 +47,8 @@ class TrialState:
         is_gain = self.best is None or evaluation.merit > peak
         self.evaluations_without_gain = 0 if is_gain else self.evaluations_without_gain + 1
         if is_optimal or self.best is None or evaluation.merit + evaluation.margin >= peak:
-            self.best, self.below_peak = (
-                evaluation,
-                0.0 if is_optimal else max(0.0, peak - evaluation.merit),
-            )
+            self.best = evaluation
+            self.below_peak = 0.0 if is_optimal else max(0.0, peak - evaluation.merit)
 
     def reason_to_stop(self, experiment: Experiment, latest: Evaluation) -> StoppedBy | None:
         target, patience = experiment.target_return, experiment.stop.patience

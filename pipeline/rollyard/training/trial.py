@@ -58,11 +58,10 @@ class Trial:
         self._trainer: Trainer | None = None
         try:
             self._task_facts = self._task.open()
-            self._callbacks = Callbacks(experiment, lambda text: self._notice(text, text))
+            self._callbacks = Callbacks(experiment, self._notice)
             # Seed torch for the user's code, or it would inherit the previous trial's RNG state.
-            torch.manual_seed(
-                int(generator(experiment.seed, Draws.TORCH_GENERATOR).integers(2**63))
-            )
+            rng = generator(experiment.seed, Draws.TORCH_GENERATOR)
+            torch.manual_seed(int(rng.integers(2**63)))
             self._build_trainer()
             self.is_restored = self._must_report_standing = self._restore()
         except BaseException:
@@ -150,7 +149,7 @@ class Trial:
         experiment, state, steps = self._experiment, self._state, progress.env_steps
         state.env_steps, state.training_return = steps, progress.metrics.get("train/return_mean")
         for subject, text in (progress.notices | self._task.notices(progress)).items():
-            self._notice(subject, text)
+            self._notice(text, subject)
         metrics = progress.metrics | {"speed/steps_per_second": steps / state.seconds}
         if experiment.curriculum:
             metrics["curriculum/stage"] = state.stage + 1
@@ -212,11 +211,9 @@ class Trial:
         goal = stages[state.stage].until_return if stages else None
         if goal is None or state.has_passed_last_stage:
             return {}
-        settings = {
-            "evaluation.env_config": experiment.with_env_changes(stages[state.stage].env_config)
-        }
+        env_config = experiment.with_env_changes(stages[state.stage].env_config)
         self._task.close()  # an env may allow only so many copies
-        task = changed(experiment, settings, "curriculum").task()
+        task = changed(experiment, {"evaluation.env_config": env_config}, "curriculum").task()
         with self._room_to_evaluate(), contextlib.closing(task):
             task.open()
             reached = task.evaluate(policy, state.training_return).return_mean
@@ -237,9 +234,8 @@ class Trial:
         self._task.close()
         if self._role.is_reported:
             score = self._task.score(policy)
-            violation = self._experiment.objective.violation(
-                score.objective.constraints if score.objective else {}
-            )
+            constraints = score.objective.constraints if score.objective else {}
+            violation = self._experiment.objective.violation(constraints)
             evaluation = Evaluation(policy, score.return_mean, {}, 0, value_of(score), violation)
             self._log(final_metrics(score))
         else:
@@ -299,11 +295,10 @@ class Trial:
             damaged = self._store.get(folder)
             is_there = (folder / STATE_FILE).is_file()
             if damaged:
+                who = self._name or "The run"
                 instead = "the one before" if is_there else "the beginning"
-                text = (
-                    f"{self._name or 'The run'} goes on from {instead}: {damaged[-1]} is damaged."
-                )
-                self._notice(text, text)
+                text = f"{who} goes on from {instead}: {damaged[-1]} is damaged."
+                self._notice(text)
             if not is_there:
                 return False
             self._state = state = TrialState.load(folder)
@@ -343,13 +338,11 @@ class Trial:
             trainer, self._trainer = self._trainer, None
             trainer.close()
 
-    def _notice(self, subject: str, text: str) -> None:
-        if subject not in self._noticed:
+    def _notice(self, text: str, subject: str = "") -> None:
+        if (subject := subject or text) not in self._noticed:
             self._noticed.add(subject)
             self._events.append({"kind": "notice", "subject": subject, "text": text})
 
     def _log(self, values: dict[str, float]) -> None:
-        step = self._state.env_steps
-        self._events.append(
-            {"kind": "metrics", "time": time.time(), "step": step, "values": values}
-        )
+        event = {"kind": "metrics", "time": time.time(), "step": self._state.env_steps}
+        self._events.append(event | {"values": values})
