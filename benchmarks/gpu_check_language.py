@@ -16,7 +16,7 @@ import torch
 import torch.distributed
 import transformers
 
-from rollyard.algorithms.language.learner import Learner, Recipe, Step
+from rollyard.algorithms.language.learner import ModelLearner, Recipe, UpdateStep
 from rollyard.algorithms.language.objectives import Sample
 from rollyard.nn.devices import ONE_LEARNER, Learners
 from rollyard.nn.language.loading import Source, quietly
@@ -60,7 +60,7 @@ def update(
     params.micro_batch_tokens = 128 if saves_memory else 1024
     source, tuning = Source(folder or model_folder().name), Tuning(16, 32.0)
     params.mixed_precision = saves_memory and device.type != "cpu"
-    learner = Learner(Recipe(algorithm, source, tuning, params, 0), device, learners)
+    learner = ModelLearner(Recipe(algorithm, source, tuning, params, 0), device, learners)
 
     rng, samples = np.random.default_rng(0), []
     prompts = rng.integers(3, _VOCABULARY, (_ROWS // _GROUP, _TOKENS)).repeat(_GROUP, 0)
@@ -79,7 +79,8 @@ def update(
     if algorithm in ("ppo", "ilql"):
         learner.calibrate([each.tokens for each in samples])
     requests = [Request(unit[0].tokens.prompt, rng.random(_TOKENS)) for unit in units]
-    step, sampling = Step(kl_coef=0.04, computes_reference=algorithm in ("grpo", "dpo")), np.nan
+    step = UpdateStep(kl_coef=0.04, computes_reference=algorithm in ("grpo", "dpo"))
+    sampling = np.nan
     for _ in range(2):  # the first time, kernels are loaded
         started = time.perf_counter()
         if algorithm in ("grpo", "ppo"):

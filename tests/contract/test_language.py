@@ -56,8 +56,8 @@ def test_two_learners_make_the_update_of_one_and_resume_exactly(
         later = team.train_until(4 * size).metrics
         team.load(tmp_path)
         assert team.train_until(4 * size).metrics == later
-        ray.kill(team.learners._actors._actors[1])
-        with pytest.raises(ProcessLostError, match=r"A learner (was )?lost"):
+        ray.kill(team.learners._pool.actors[1])
+        with pytest.raises(ProcessLostError, match="A learner's process died"):
             team.train_until(5 * size)
 
 

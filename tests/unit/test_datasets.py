@@ -244,11 +244,11 @@ def test_a_tuple_of_one_is_its_element(tmp_path):
 
 
 def test_no_row_is_left_out_without_a_word(tmp_path):
-    header, heard = "episode,obs_0,obs_1,action,reward,terminated", []
+    header = "episode,obs_0,obs_1,action,reward,terminated"
     coders = ObservationEncoder(SEEN), ActionDecoder(ACTED)
     saved(tmp_path, f"{header}\na,1.,1.,1.,7.,false\na,2,2,1,8,true")
-    assert reading.read_dataset(str(tmp_path), *coders, heard.append).rewards.tolist() == [7, 8]
-    assert heard == []
+    dataset, notices = reading.read_dataset_with_notices(str(tmp_path), *coders)
+    assert (dataset.rewards.tolist(), notices) == ([7, 8], [])
 
 
 def test_without_an_episode_column_no_two_episodes_are_joined(tmp_path):

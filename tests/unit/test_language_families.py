@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from rollyard import InputError, load_policy
-from rollyard.algorithms.language.learner import Step
+from rollyard.algorithms.language.learner import UpdateStep
 from rollyard.algorithms.language.objectives import Sample
 from rollyard.api.language_export import export_language_model
 from rollyard.nn.language.loading import Source
@@ -85,7 +85,7 @@ def test_the_reference_of_gemma_4_with_top_layers_is_its_starting_model(tmp_path
     trainer.train_until(32)
     learner, row = trainer.learners._learner, Tokens((9, 10), (11, 12))
     learner._heads = lambda hidden: torch.zeros(1, 2, 1)
-    (passed,) = learner.measure([[Sample(row, 1)]], Step(computes_reference=True))
+    (passed,) = learner.measure([[Sample(row, 1)]], UpdateStep(computes_reference=True))
     np.testing.assert_allclose(passed.reference[0], learner._start.log_probs([row])[0], atol=1e-5)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollyard.algorithms.language import losses
-from rollyard.algorithms.language.learner import Step
+from rollyard.algorithms.language.learner import UpdateStep
 from rollyard.algorithms.language.objectives import Sample
 from rollyard.core.conversation import as_given
 from rollyard.nn.language.model import LanguageModel, log_probs_at
@@ -222,7 +222,7 @@ def test_an_online_loss_and_its_gradient_are_those_of_trl(form, tmp_path):
         [Sample(Tokens(*row), weight, advantage, old_log_probs=before)]
         for row, weight, advantage, before in zip(tokens, weights, advantages, old, strict=True)
     ]
-    _, metrics = ours.update(units, Step(1.0, 0.04, 0.7, computes_reference=form != "rloo"))
+    _, metrics = ours.update(units, UpdateStep(1.0, 0.04, 0.7, computes_reference=form != "rloo"))
     assert 0 < metrics["update/clip_fraction"] < 1
 
     def padded(rows, side="right"):

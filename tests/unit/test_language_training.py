@@ -12,9 +12,9 @@ import transformers
 
 import rollyard
 from rollyard import InputError, load_policy
-from rollyard.algorithms.language.learner import Step
+from rollyard.algorithms.language.learner import UpdateStep
 from rollyard.algorithms.language.objectives import Sample
-from rollyard.algorithms.language.online import Rollout
+from rollyard.algorithms.language.online import SampledBatch
 from rollyard.config.changes import changed
 from rollyard.nn.language.packing import Tokens
 from rollyard.reports.report import Report
@@ -144,7 +144,9 @@ def test_top_layers_train_alone_and_the_reference_reuses_the_trunk(architecture,
         if "Attention" in type(layer).__name__ and hasattr(layer, "layer_idx"):
             layer.register_forward_hook(lambda layer, *_: calls.append(layer.layer_idx))
     rows = [Tokens((9, 10), (11, 12)), Tokens((13,), (END,))]
-    passed = learner.measure([[Sample(row, 1)] for row in rows], Step(computes_reference=True))
+    passed = learner.measure(
+        [[Sample(row, 1)] for row in rows], UpdateStep(computes_reference=True)
+    )
     assert set(calls) == {2}
     for each, expected in zip(passed, learner._start.log_probs(rows), strict=True):
         np.testing.assert_allclose(each.reference[0], expected, atol=1e-5)
@@ -234,7 +236,7 @@ def test_a_judge_makes_pairs_that_are_called_model_labelled():
 def test_pairs_are_the_best_and_the_worst_by_the_reward():
     trainer = trainer_of("dpo", {"group_size": 16}, rows=ROWS["grpo"], reward=SAYS_GOOD)
     trainer.train_until(48)
-    made, (good,) = list(trainer._made.values()), tokenizer()(" good").input_ids
+    made, (good,) = list(trainer.pairs.values()), tokenizer()(" good").input_ids
     assert 0 < sum(map(bool, made)) < len(made)
     assert all(c.completion.count(good) > r.completion.count(good) for c, r in filter(None, made))
 
@@ -249,7 +251,7 @@ def test_the_reference_of_a_pair_is_computed_once():
     assert not passes
     fresh = trainer_of("dpo", {"batch_size": 23})
     fresh.train_until(46)
-    fresh._references.clear()
+    fresh.references.clear()
     assert fresh.train_until(69).metrics == pytest.approx(cached, rel=1e-3, abs=1e-5)
     assert passes
     hook.remove()
@@ -269,8 +271,8 @@ def test_it_learns_from_the_sampled_ids_though_their_text_would_be_encoded_other
 def test_a_masked_completion_leaves_the_denominator_too():
     rows = [Tokens((9,), completion) for completion in ((10, END), (11, 12, 13, 14))]
     trainer = trainer_of("grpo", {"loss": "dapo", "group_size": 2, "mask_unfinished": True})
-    rollout = Rollout(rows, [], np.array([1.0, 0.0]), kept=np.array([0]))
-    assert trainer.learn_from(rollout, Step())["update/loss"] == pytest.approx(
+    rollout = SampledBatch(rows, [], np.array([1.0, 0.0]), kept=np.array([0]))
+    assert trainer.learn_from(rollout, UpdateStep())["update/loss"] == pytest.approx(
         -(0.5**0.5), rel=1e-3
     )
     assert "mask_unfinished left out" in trainer.train_until(64).notices["masked"]

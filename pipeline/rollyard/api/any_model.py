@@ -20,10 +20,8 @@ def is_plain_model(run: Any, is_for_a_model: bool) -> bool:
     if callable(run):
         return False
     if (path := Path(run).expanduser()).exists():
-        is_of_a_run = (path / EXPERIMENT_FILE).is_file() or RunFolder(
-            path.resolve().parent
-        ).manifest_file.is_file()
-        return (path / "config.json").is_file() and not is_of_a_run
+        run_files = path / EXPERIMENT_FILE, RunFolder(path.resolve().parent).manifest_file
+        return (path / "config.json").is_file() and not any(map(Path.is_file, run_files))
     return is_for_a_model and could_be_on_the_hub(str(run)) and not Path(path.parts[0]).exists()
 
 
@@ -50,11 +48,8 @@ def as_policy(model: str, experiment: Experiment) -> tuple[Policy, Experiment]:
     from rollyard.tasks.language.models import with_template
     from rollyard.tasks.language.spec import ACCURACY, params_of, spec_of
 
-    name, spec, params = (
-        anchored_model(model, Path.cwd()),
-        spec_of(experiment),
-        params_of(experiment),
-    )
+    name = anchored_model(model, Path.cwd())
+    spec, params = spec_of(experiment), params_of(experiment)
     if name != experiment.model:
         experiment = against_its_model(experiment)
     if spec.measure == ACCURACY and not (spec.is_reward_model or experiment.evaluation.baseline):
@@ -65,9 +60,8 @@ def as_policy(model: str, experiment: Experiment) -> tuple[Policy, Experiment]:
     origin = Origin(name, None, fingerprint="", tuning={}, split={})
     is_sampled = not spec.is_reward_model and experiment.evaluation.actions != "greedy"
     how = spec.is_reward_model, params.max_new_tokens, params.temperature
-    return LanguagePolicy(
-        spec.name, 0, origin, *how, source, None, is_sampled, Seen.load(source.folder)
-    ), experiment
+    seen = Seen.load(source.folder)
+    return LanguagePolicy(spec.name, 0, origin, *how, source, None, is_sampled, seen), experiment
 
 
 def against_its_model(experiment: Experiment) -> Experiment:

@@ -3,10 +3,11 @@
 Each message names the cause and the fix.
 """
 
+import contextlib
 import difflib
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import TracebackType
 
 _LIBRARIES = ("rollyard", "gymnasium", "torch", "importlib")
@@ -34,6 +35,15 @@ class StoreError(RunError):
 
 class Stop(Exception):
     """A callback raises this to end training. The best policy so far is then scored as usual."""
+
+
+@contextlib.contextmanager
+def errors_about(subject: str) -> Iterator[None]:
+    """Begin any `InputError` with the setting or the place that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
 
 
 def require_supported_platform(platform: str = sys.platform) -> None:

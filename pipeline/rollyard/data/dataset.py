@@ -57,9 +57,8 @@ class OfflineDataset:
         """A row's return is `sum + discount * value(next_features[last])`. Returns those three."""
         backwards, total, discount, last = [], 0.0, 0.0, 0
         columns = (each.tolist() for each in (self.rewards, self.has_no_future(), self.breaks()))
-        for row, (reward, is_final, breaks) in reversed(
-            list(enumerate(zip(*columns, strict=True)))
-        ):
+        rows = list(enumerate(zip(*columns, strict=True)))
+        for row, (reward, is_final, breaks) in reversed(rows):
             if breaks:
                 total, discount, last = 0.0, float(not is_final), row
             total, discount = reward + gamma * total, gamma * discount

@@ -23,7 +23,7 @@ from rollyard.data.columns import (
     may_hold_arrays,
 )
 from rollyard.data.csv_rows import CsvRows
-from rollyard.data.sheet import NUMBER, Sheet
+from rollyard.data.sheet import NUMBER, NamedColumn, Sheet
 from rollyard.storage import migrations
 
 SUFFIXES = ".parquet", ".pq", ".csv", ".tsv"
@@ -52,13 +52,10 @@ def _read_parquet(file: Path, most_rows: int) -> Sheet | None:
         table = opened.read()
     named = zip(table.column_names, table.columns, strict=True)
     parts = [part for name, column in named for part in _flat(name, column)]
-    kept = [(name, column) for name, column in parts if column is not None]
-    flat = pa.table([column for _, column in kept], [name for name, _ in kept])
-    lists = [name for name, column in parts if column is None]
-    return Sheet(file, flat, range(1, table.num_rows + 1), "row", lists)
+    return Sheet(file, parts, range(1, table.num_rows + 1), "row")
 
 
-def _flat(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray | None]]:
+def _flat(name: str, column: pa.ChunkedArray) -> Iterator[NamedColumn]:
     """A column for each field of a struct, and for each element of a list, however nested.
 
     None stands for a column of lists or maps that no observation, action or mask could be.
@@ -70,7 +67,7 @@ def _flat(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedA
         if not may_hold_arrays(name):
             yield name, None
         else:
-            elements: list[tuple[str, pa.ChunkedArray | None]] = []
+            elements: list[NamedColumn] = []
             for index in range(pc.max(pc.list_value_length(column)).as_py() or 0):
                 one = pc.list_slice(column, index, index + 1, return_fixed_size_list=True)
                 elements += _flat(name, pc.list_element(one, 0))
@@ -113,4 +110,4 @@ def _read_csv(file: Path, most_rows: int) -> Sheet | None:
         )
         chunks.append([pa.array(column, pa.string()) for column in zip(*padded, strict=True)])
     columns = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(header))]
-    return Sheet(file, pa.table(columns, header), places, "line", [])
+    return Sheet(file, list(zip(header, columns, strict=True)), places, "line")

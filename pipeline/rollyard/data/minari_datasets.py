@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from gymnasium import Space
 
+from rollyard.config.places import local_path
 from rollyard.core.errors import InputError
 from rollyard.data.columns import MASK
 from rollyard.data.sheet import Sheet
@@ -17,7 +18,7 @@ from rollyard.data.sheet import Sheet
 _PREFIX, _METADATA = "minari:", "metadata.json"
 
 
-def minari_folder(path: str, local: Path) -> Path | None:
+def minari_folder(path: str) -> Path | None:
     """The folder with the data, if `path` is `minari:ID` or leads to a Minari dataset."""
     if path.startswith(_PREFIX):
         name = path.removeprefix(_PREFIX)
@@ -25,10 +26,9 @@ def minari_folder(path: str, local: Path) -> Path | None:
         if not Path(root, name, "data", _METADATA).is_file():
             raise InputError(f"{name} is not in {root}. Fetch it with `minari download {name}`.")
         return Path(root, name, "data")
+    local = local_path(path)
     for folder in (local / "data", local, *([local.parent] if local.suffix == ".hdf5" else [])):
-        if (folder / _METADATA).is_file() and b'"total_episodes"' in (
-            folder / _METADATA
-        ).read_bytes():
+        if (file := folder / _METADATA).is_file() and b'"total_episodes"' in file.read_bytes():
             return folder
     return None
 
@@ -56,7 +56,8 @@ def read_minari(
             f"{folder} cannot be read ({error!r:.300}). Check that it was logged on this env, or "
             "copy it again."
         ) from None
-    return Sheet(folder, table, range(1, table.num_rows + 1), "step", list(unread))
+    named = [*zip(table.column_names, table.columns, strict=True), *unread.items()]
+    return Sheet(folder, named, range(1, table.num_rows + 1), "step")
 
 
 def _opened(folder: Path, observation_space: Space[Any], action_space: Space[Any]) -> Any:

@@ -1,12 +1,11 @@
 """A folder of logs as one dataset of arrays, checked against the env's spaces."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from rollyard.config.places import is_address, local_path
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, errors_about
 from rollyard.data.dataset import OfflineDataset
 from rollyard.data.formats import SUFFIXES, read_sheet
 from rollyard.data.minari_datasets import minari_folder, read_minari
@@ -23,17 +22,20 @@ def most_steps(encoder: ObservationEncoder) -> int:
 
 
 def read_dataset(
-    path: str,
-    encoder: ObservationEncoder,
-    decoder: ActionDecoder,
-    say: Callable[[str], None] = lambda notice: None,
-    has_rewards: bool = True,
+    path: str, encoder: ObservationEncoder, decoder: ActionDecoder, has_rewards: bool = True
 ) -> OfflineDataset:
+    return read_dataset_with_notices(path, encoder, decoder, has_rewards)[0]
+
+
+def read_dataset_with_notices(
+    path: str, encoder: ObservationEncoder, decoder: ActionDecoder, has_rewards: bool = True
+) -> tuple[OfflineDataset, list[str]]:
     """Without `has_rewards` they are all zero, and their column is not read."""
-    parts, unused, room = list[OfflineDataset](), list[str](), most_steps(encoder)
-    try:
-        minari = minari_folder(path, local_path(path))
-        for file in [minari] if minari else files_of(path)[0]:
+    parts, unused, notices = list[OfflineDataset](), list[str](), list[str]()
+    room = most_steps(encoder)
+    with errors_about("dataset"):
+        minari, (files, other_files) = minari_folder(path), files_of(path)
+        for file in [minari] if minari else files:
             spaces = encoder.space, decoder.space
             sheet = read_minari(file, room, *spaces) if minari else read_sheet(file, room)
             if sheet is None:
@@ -51,26 +53,15 @@ def read_dataset(
                 parts.append(part)
                 unused += left_over
                 room -= sheet.size
-            for notice in sheet.notices:
-                say(notice)
+            notices += sheet.notices
         if not parts:
             raise InputError(f"{path} has no rows. Fill it, as with `rollyard record`.")
-    except InputError as error:
-        raise InputError(f"dataset: {error}") from None
     if unused:
-        say(f"dataset: these columns are not used: {', '.join(dict.fromkeys(unused))}.")
-    columns = zip(*(vars(part).values() for part in parts), strict=True)
-    return OfflineDataset(*map(np.concatenate, columns))
-
-
-def read_dataset_with_notices(
-    path: str, encoder: ObservationEncoder, decoder: ActionDecoder, has_rewards: bool = True
-) -> tuple[OfflineDataset, list[str]]:
-    notices: list[str] = []
-    dataset = read_dataset(path, encoder, decoder, notices.append, has_rewards)
-    if others := ", ".join(file.name for file in files_of(path)[1]):
+        notices.append(f"dataset: these columns are not used: {', '.join(dict.fromkeys(unused))}.")
+    if others := ", ".join(file.name for file in other_files):
         notices.append(f"dataset: only Parquet and CSV are read, so not {others:.200}.")
-    return dataset, notices
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return OfflineDataset(*map(np.concatenate, columns)), notices
 
 
 def check_masks(dataset: OfflineDataset, env_has_masks: bool, action_masks: bool) -> list[str]:
@@ -89,7 +80,7 @@ def files_of(path: str) -> tuple[list[Path], list[Path]]:
     """The files that are read, and those that are not. Hidden and marker files are in neither."""
     if is_address(path):
         raise InputError(f"{path} is an address. Copy it to a folder, and name that.")
-    if (minari := minari_folder(path, local_path(path))) is not None:
+    if (minari := minari_folder(path)) is not None:
         return sorted(filter(Path.is_file, minari.rglob("*"))), []
     if (root := local_path(path)).is_file():
         return [root], []

@@ -18,25 +18,26 @@ _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _PRINTED_ARRAY = r"^\s*(\[|(array|tensor)\(|\(.*,[\s)])"
 _AROUND_THE_NUMBERS = re.compile(r"(dtype|device|shape)=(\(.*?\)|[^,)]*)|[\w.]+\(|[\[\](),]")
 
+NamedColumn = tuple[str, pa.ChunkedArray | None]
+
 
 class Sheet:
     """`places` numbers its rows as the user sees them, by `unit`: "line" or "row".
 
-    `lists` names the file's columns that are not in the table, since they hold no plain values.
+    A column is None if it holds no plain values, and `lists` names those.
     """
 
     def __init__(
-        self, file: Path, table: pa.Table, places: Sequence[int], unit: str, lists: Sequence[str]
+        self, file: Path, columns: Sequence[NamedColumn], places: Sequence[int], unit: str
     ) -> None:
-        self.lists = lists
-        self.file, self.size, self.notices = file, table.num_rows, list[str]()
+        self.lists = [name for name, column in columns if column is None]
+        self.file, self.size, self.notices = file, len(places), list[str]()
         self._places, self._unit = places, unit
         self._printed: set[str] = set()  # columns from printed arrays, which have decimal points
         self._cut_short: dict[str, int] = {}  # the first row of each column that holds "..."
-        named = zip(table.column_names, table.columns, strict=True)
-        parts = [part for name, column in named for part in self._spread(name, column)]
-        self.names = [name for name, _ in parts]
-        self._table = pa.table([column for _, column in parts], self.names)
+        plain = (each for each in columns if each[1] is not None)
+        parts = [part for name, column in plain for part in self._spread(name, column)]
+        self.names, self._columns = [name for name, _ in parts], [column for _, column in parts]
         self._loose: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
             self._loose.setdefault(loosely(name), []).append(index)
@@ -68,7 +69,7 @@ class Sheet:
     def require(self, name: str, fits: np.ndarray, expected: str) -> None:
         if not fits.all():
             row = int(fits.argmin())
-            value = self._table.column(self.find(name))[row].as_py()
+            value = self._columns[self._index_of(name)][row].as_py()
             shown = "empty" if value is None or not str(value).strip() else f"{value!r:.80}"
             raise self.error(row, f"{name} is {shown}, and must be {expected}.")
 
@@ -84,9 +85,9 @@ class Sheet:
     def labels_at(self, index: int) -> tuple[np.ndarray, list[str]]:
         """Each row's index among the distinct values, and those in order of appearance."""
         try:
-            text = _plain(self._table.column(index).cast(pa.string()))
+            text = _plain(self._columns[index].cast(pa.string()))
         except pa.ArrowException:  # bytes that are no text
-            text = pa.chunked_array([list(map(str, self._table.column(index).to_pylist()))])
+            text = pa.chunked_array([list(map(str, self._columns[index].to_pylist()))])
         encoded = text.combine_chunks().dictionary_encode()
         return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
 
@@ -105,7 +106,7 @@ class Sheet:
         return self.numbers_at(self._index_of(name))
 
     def numbers_at(self, index: int) -> np.ndarray:
-        column, name = self._table.column(index), self.names[index]
+        column, name = self._columns[index], self.names[index]
         if pa.types.is_string(column.type):
             text = _plain(column)
             for word, digit in _WORDS.items():
@@ -150,12 +151,9 @@ class Sheet:
         """Raise if a comma in the columns found so far could be a separator of thousands."""
         first: dict[str, tuple[int, str, str]] = {}  # the row, name and text of a cell of each form
         for index in sorted(self.used):
-            column, name = self._table.column(index), self.names[index]
-            if (
-                not pa.types.is_string(column.type)
-                or name in self._printed
-                or loosely(name) == "episode"
-            ):
+            column, name = self._columns[index], self.names[index]
+            is_text = pa.types.is_string(column.type)
+            if not is_text or name in self._printed or loosely(name) == "episode":
                 continue
             text = _plain(column)
             has_comma, is_doubtful, has_point = (

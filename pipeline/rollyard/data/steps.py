@@ -10,7 +10,7 @@ from rollyard.data.columns import ACTION, MASK, NEXT_OBS, REWARD, SpaceColumns, 
 from rollyard.data.dataset import OfflineDataset, jumps
 from rollyard.data.episodes import end_flags, in_order
 from rollyard.data.sheet import Sheet
-from rollyard.data.unused import StepsRead, unused_columns
+from rollyard.data.unused import unused_columns
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
 
@@ -32,9 +32,7 @@ def steps_in(
     acted = acted or columns.action_columns(decoder)
     reached = _spelled(sheet, NEXT_OBS, lambda root: columns.observation_columns(encoder, root))
     reward = _reward_column(sheet) if has_rewards else None
-    _require_columns(
-        sheet, reward, [*seen.names, *acted.names, *(reached.names if reached else ())]
-    )
+    _require_columns(sheet, reward, seen.names + acted.names + (reached.names if reached else []))
     sheet.require_one_decimal_mark()
     terminated, over = end_flags(sheet)
     rewards = np.zeros(sheet.size)
@@ -53,7 +51,7 @@ def steps_in(
     next_features = next_features[order] if reached else features[following]
     steps = features, raw_actions[order], rewards[order], next_features
     dataset = OfflineDataset(*steps, ~ends | bool(reached), terminated[order], ends, masks[order])
-    return dataset, unused_columns(sheet, StepsRead(order, ends, bool(reached), bool(masks.size)))
+    return dataset, unused_columns(sheet, order, dataset)
 
 
 def _spelled(
@@ -61,14 +59,10 @@ def _spelled(
 ) -> SpaceColumns | None:
     """The columns under the first of `roots` that the sheet has any of."""
     taken = {None, *sheet.used}
-    return next(
-        (
-            wanted
-            for wanted in map(columns_of, roots)
-            if any(sheet.find(name) not in taken for name in wanted.names)
-        ),
-        None,
-    )
+    for wanted in map(columns_of, roots):
+        if any(sheet.find(name) not in taken for name in wanted.names):
+            return wanted
+    return None
 
 
 def _reward_column(sheet: Sheet) -> str:

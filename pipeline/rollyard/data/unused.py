@@ -1,12 +1,12 @@
 """The columns of a sheet that were not read. One that bears on the result is refused."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 
 from rollyard.core.errors import InputError
 from rollyard.data.columns import stem_of
+from rollyard.data.dataset import OfflineDataset
 from rollyard.data.sheet import Sheet
 
 _OTHERWISE = "If it means something else, rename it or leave it out."
@@ -31,25 +31,14 @@ _DISCOUNT = re.compile(r"discounts?(_factor)?|gamma")
 _STEP = re.compile(r"t|(time_?|env_|episode_)?steps?(_(id|idx|index|no|number))?|frame_index")
 
 
-class StepsRead(NamedTuple):
-    """What has been read from the sheet. `ends` is in the `order` of the rows."""
-
-    order: np.ndarray
-    ends: np.ndarray
-    has_next: bool
-    has_masks: bool
-
-
-def unused_columns(sheet: Sheet, steps_read: StepsRead) -> list[str]:
-    """Their names, with one for all the numbers of an array."""
-    names, unused = [], [at for at in range(len(sheet.names)) if at not in sheet.used]
-    for index, name in [
-        *((at, sheet.names[at]) for at in unused),
-        *((None, n) for n in sheet.lists),
-    ]:
+def unused_columns(sheet: Sheet, order: np.ndarray, dataset: OfflineDataset) -> list[str]:
+    """Their names, with one for all the numbers of an array. `dataset` has the rows in `order`."""
+    names = []
+    unused = [(at, name) for at, name in enumerate(sheet.names) if at not in sheet.used]
+    for index, name in [*unused, *((None, name) for name in sheet.lists)]:
         if index is not None and sheet.is_blank(index) and not name.strip():
             continue
-        if fault := _why_it_matters(sheet, index, stem_of(name), steps_read):
+        if fault := _why_it_matters(sheet, index, stem_of(name), order, dataset):
             raise InputError(f"{sheet.file} has the column {name.strip()}, {fault} {_OTHERWISE}")
         names.append(name.strip() or "one without a name")
     stems = [re.sub(r"_\d+$", "_*", name) for name in names]
@@ -58,9 +47,11 @@ def unused_columns(sheet: Sheet, steps_read: StepsRead) -> list[str]:
     )
 
 
-def _why_it_matters(sheet: Sheet, index: int | None, key: str, steps_read: StepsRead) -> str | None:
+def _why_it_matters(
+    sheet: Sheet, index: int | None, key: str, order: np.ndarray, dataset: OfflineDataset
+) -> str | None:
     """`index` is None for a column of lists. One that repeats what is known does not matter."""
-    order, ends = steps_read.order, steps_read.ends
+    ends = dataset.ends
 
     def varies(rows: np.ndarray | slice, most_values: float = np.inf) -> bool:
         if index is None:
@@ -70,8 +61,8 @@ def _why_it_matters(sheet: Sheet, index: int | None, key: str, steps_read: Steps
 
     if _NEXT.fullmatch(key.removeprefix("infos_").removeprefix("info_")):
         fault = "which seems to hold next observations. Name it as `obs` is, with `next_obs`."
-        return None if steps_read.has_next else fault
-    if _MASK.fullmatch(key) and not steps_read.has_masks and varies(~ends):
+        return None if dataset.has_next.all() else fault
+    if _MASK.fullmatch(key) and not dataset.masks.size and varies(~ends):
         return (
             "which seems to be a mask. An action mask is named action_mask, and has a flag for "
             "each option of each discrete action."

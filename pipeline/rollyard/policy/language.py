@@ -40,7 +40,7 @@ Given = str | list[Message]
 
 @dataclass(eq=False)
 class LanguagePolicy(Policy):
-    """It is either a whole model at `source`, or trained `weights` over the starting one there.
+    """Either a whole model at `source`, or trained `weights` over the starting one there.
 
     Attributes:
         is_scored_by_reward: whether its score is of what it generates. Its folder then has the
@@ -88,19 +88,15 @@ class LanguagePolicy(Policy):
         if not isinstance(asked := read_text(messages, "messages"), Conversation):
             raise InputError('messages must be a list of {"role": ..., "content": ...}.')
         asked = replace(asked, tools=self.tools if tools is None else read_tools(tools, "tools"))
-        return {
-            "role": "assistant",
-            "content": self._completions([asked], max_new_tokens, sample)[0],
-        }
+        (text,) = self._completions([asked], max_new_tokens, sample)
+        return {"role": "assistant", "content": text}
 
     def score(self, prompts: Sequence[Given] | Given, completions: Sequence[Given] | Given) -> Any:
         """A reward model's number for each completion. Only differences have a meaning."""
         if not self.is_reward_model:
             raise InputError(f"A model of {self.algorithm} scores nothing. Use generate(prompts).")
-        asked, answers = (
-            self._as_batch(prompts, "prompt"),
-            self._as_batch(completions, "completion"),
-        )
+        asked = self._as_batch(prompts, "prompt")
+        answers = self._as_batch(completions, "completion")
         if len(asked) != len(answers):
             raise InputError(f"There are {len(asked)} prompts for {len(answers)} completions.")
         rows = [self.tokenizer.to_score(*both) for both in zip(asked, answers, strict=True)]
@@ -128,12 +124,8 @@ class LanguagePolicy(Policy):
         policy = self
         if trust_remote_code:
             policy = replace(self, source=replace(self.source, trust_remote_code=True))
-        _ = (
-            policy._on_cpu,
-            policy._adapter_of_source,
-            policy._processor_files,
-            policy.tokenizer.ends,
-        )
+        _ = policy._on_cpu, policy.tokenizer.ends
+        _ = policy._adapter_of_source, policy._processor_files
         return policy
 
     @functools.cached_property
@@ -141,7 +133,7 @@ class LanguagePolicy(Policy):
         return Tokenizer(self.source)
 
     def over(self, start: LanguageModel) -> LanguageModel:
-        """Its trained weights on the starting model, whose memory they share."""
+        """The trained weights on the starting model, whose memory they share."""
         return replace(start, module=self._tuned(start).module)
 
     def on(
@@ -150,7 +142,7 @@ class LanguagePolicy(Policy):
         is_mixed_precision: bool = False,
         micro_batch_tokens: int = MICRO_BATCH_TOKENS,
     ) -> LanguageModel:
-        """Its model on that device. With mixed precision its weights take half the memory."""
+        """The model on that device. With mixed precision its weights take half the memory."""
         placement = device, is_mixed_precision, micro_batch_tokens
         if self.weights is not None:
             return self.over(open_model(self.tokenizer, self._purpose, *placement))
@@ -188,7 +180,7 @@ class LanguagePolicy(Policy):
             raise InputError(f"This model has no adapter: {reason}. Export it with --model.")
         adapter.save(Path(folder))
         self.tokenizer.inner.save_pretrained(folder)
-        return adapter.base
+        return str(adapter.settings["base_model_name_or_path"])
 
     def save_compact(self, folder: Path) -> None:
         if self.weights is None:
@@ -245,7 +237,7 @@ class LanguagePolicy(Policy):
         return saving.processor_files(self.tokenizer)
 
     def _adapter(self) -> Adapter | None:
-        """It includes those of the runs before it in its chain, as far as each has one."""
+        """One adapter for this run and those before it in its chain, as far as each has one."""
         if self.weights is None:
             return self._adapter_of_source
         if STEERING in self.weights or not self.origin.tuning["lora_rank"]:
@@ -259,7 +251,7 @@ class LanguagePolicy(Policy):
             "base_model_name_or_path": str(source.folder or source.name),
             "revision": source.revision,
         }
-        return Adapter.of_trained(settings, self.weights).after(self._adapter_of_source)
+        return Adapter.from_trained(settings, self.weights).after(self._adapter_of_source)
 
     def _tuned(self, start: LanguageModel) -> TunedModel:
         assert self.weights is not None

@@ -24,9 +24,9 @@ class Origin:
     split: dict[str, Any]  # the fields of a `Split`, which says what it was not trained on
     chat_template: str | None = None  # the text of the one that replaced the starting model's
 
-    def require_start(self, found: str, name: str) -> None:
-        """`found` is the fingerprint of the model of that name."""
-        if found != self.fingerprint:
+    def require_start(self, fingerprint: str, name: str) -> None:
+        """`fingerprint` is that of the model of that name."""
+        if fingerprint != self.fingerprint:
             raise InputError(
                 f"model: the weights of {name} are not those that this run started from, so what "
                 "it has learned does not fit them. Put the earlier model back, or train anew."

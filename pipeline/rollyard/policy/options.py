@@ -41,7 +41,7 @@ Running = Callable[[Any, np.ndarray, Any], Any]
 
 
 class RuleOption:
-    """It runs from a copy of its source, unless that very source has been imported.
+    """A rule that runs from a copy of its source, unless that very source has been imported.
 
     A copy has classes of its own, which would differ from those of an env in the same file.
     """
@@ -149,7 +149,7 @@ def _start(option: SingleAgentPolicy | RuleOption) -> Running:
 
 @dataclass
 class _ManyNetworks:
-    """It tells the code that wants one network, such as ONNX's, that this policy is not one."""
+    """Tells the code that wants one network, such as ONNX's, that this policy is not one."""
 
     tensors: dict[str, np.ndarray]
     head: str = "options"

@@ -6,11 +6,8 @@ import json
 import pickle
 import re
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-
-import numpy as np
+from typing import Any
 
 from rollyard.core.errors import InputError
 
@@ -23,34 +20,30 @@ _ARRAY_PARTS = re.compile(
 )
 
 
-@dataclass(frozen=True)
 class SavedModel:
-    file: Path
-    attributes: dict[str, Any]  # those of the algorithm's object, some of them still pickled
-    weights: dict[str, np.ndarray]  # those of its policy
-    version: str
+    """`attributes` are the algorithm object's, some still pickled. `weights` are its policy's."""
 
-    @classmethod
-    def read(cls, file: Path) -> Self:
+    def __init__(self, file: Path) -> None:
         import torch
 
+        self.file = file
         try:
             with zipfile.ZipFile(file) as archive:
                 names = {"data", "policy.pth", _VERSION_FILE} & set(archive.namelist())
                 if any(archive.getinfo(name).file_size > _MAX_BYTES for name in names):
                     raise ValueError("it unpacks to more than 1 GiB")
-                attributes = dict(json.loads(archive.read("data")))
+                self.attributes: dict[str, Any] = dict(json.loads(archive.read("data")))
                 stream = io.BytesIO(archive.read("policy.pth"))
-                version = archive.read(_VERSION_FILE).decode() if _VERSION_FILE in names else "0"
+                version = archive.read(_VERSION_FILE) if _VERSION_FILE in names else b"0"
+            self.version = version.decode()
             tensors = torch.load(stream, map_location="cpu", weights_only=True)
-            weights = {name: tensor.double().numpy() for name, tensor in tensors.items()}
+            self.weights = {name: tensor.double().numpy() for name, tensor in tensors.items()}
         except Exception as error:  # which one depends on the byte that is wrong
             reason = str(error).partition("\n")[0]
             raise InputError(
                 f"{file} is not a whole Stable-Baselines3 model ({reason:.200}). "
                 "Give the .zip that `model.save` wrote."
             ) from None
-        return cls(file, attributes, weights, version)
 
     def get(self, key: str) -> Any:
         """An attribute, or None where it was not saved."""

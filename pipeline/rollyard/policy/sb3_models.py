@@ -107,7 +107,7 @@ class ImportedModel(NamedTuple):
 
 def import_model(file: Path, named: Path | None, envs: EnvBatch) -> ImportedModel:
     """`named` is the VecNormalize file that the user has given. It may step `envs`."""
-    model = SavedModel.read(file)
+    model = SavedModel(file)
     family, keywords = _family_of(model)
     layers = _actor_of(model, family)
     if envs.encoder.images:

@@ -8,7 +8,6 @@ A model holds no statistics, but two observations. `_last_obs` is the latest, as
     off-policy    the latest                   the one before the latest
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +42,12 @@ def statistics_for(
     without: SingleAgentPolicy,
 ) -> tuple[Statistics | None, list[str]]:
     """Also what was not carried over. `without` is the policy as it acts with no statistics."""
-    evidence, chosen, remarks = _Evidence.of(model, fields), None, []
+    evidence, chosen, remarks = _Evidence(model, fields), None, []
     if named not in (None, NO_FILE):
         chosen = read_statistics(named, fields)
         if reason := evidence.against(chosen):
             raise InputError(f"{named} does not belong to {model.file}: {reason}. {_SAY_WHICH}")
-    elif named is None and not evidence.shows_raw_observations():
+    elif named is None and not evidence.had_no_wrapper and evidence.fields_in_doubt():
         chosen = _statistics_beside(evidence, envs, without)
     for field in fields:
         is_normalized = chosen is not None and chosen.is_normalized[field.columns].all()
@@ -71,36 +70,21 @@ def statistics_for(
     return chosen, remarks
 
 
-@dataclass(frozen=True)
 class _Evidence:
-    model: SavedModel
-    fields: list[ModelField]
-    raw: np.ndarray | None  # [envs, features]
-    seen: np.ndarray | None
+    """`raw` and `seen` are the model's two observations as [envs, features], or None."""
 
-    @classmethod
-    def of(cls, model: SavedModel, fields: list[ModelField]) -> "_Evidence":
-        raw, seen = (features_of(model.get(k), fields) for k in ("_last_original_obs", "_last_obs"))
+    def __init__(self, model: SavedModel, fields: list[ModelField]) -> None:
+        self.model, self.fields = model, fields
+        self._saved = [model.get(key) for key in ("_last_original_obs", "_last_obs")]
+        raw, seen = (features_of(each, fields) for each in self._saved)
         is_pair = raw is not None and seen is not None and raw.shape == seen.shape
-        return cls(model, fields, raw, seen if is_pair else None)
-
-    @property
-    def is_off_policy(self) -> bool:
-        return "buffer_size" in self.model.attributes
-
-    @property
-    def num_envs(self) -> int:
-        return int(self.model.get("n_envs") or 1)
-
-    @property
-    def had_no_wrapper(self) -> bool:
-        """Whether it is certain that it learned without VecNormalize."""
-        model = self.model
-        has_begun = model.steps > 0 or model.get("_last_obs") is not None
-        return has_begun and model.attributes.get("_last_original_obs", "excluded") is None
-
-    def shows_raw_observations(self) -> bool:
-        return self.had_no_wrapper or not self.fields_in_doubt()
+        self.raw, self.seen = raw, seen if is_pair else None
+        self.is_off_policy = "buffer_size" in model.attributes
+        self.num_envs = int(model.get("n_envs") or 1)
+        has_begun = model.steps > 0 or self._saved[1] is not None
+        is_saved_as_none = model.attributes.get("_last_original_obs", "excluded") is None
+        # Whether it is certain that the model learned without VecNormalize.
+        self.had_no_wrapper = has_begun and is_saved_as_none
 
     def fields_in_doubt(self) -> list[ModelField]:
         """Those that the network may have seen normalised."""
@@ -109,8 +93,7 @@ class _Evidence:
     def shows_normalizing(self) -> bool:
         """Whether a field has changed its dtype or left its bounds, which no step would do."""
         assert self.seen is not None
-        both = [self.model.get(key) for key in ("_last_original_obs", "_last_obs")]
-        dtypes = ({np.asarray(field.of(each)).dtype for each in both} for field in self.fields)
+        dtypes = ({np.asarray(f.of(each)).dtype for each in self._saved} for f in self.fields)
         return any(len(each) > 1 for each in dtypes) or bool(self._past_bounds(self.seen).any())
 
     def proves(self, statistics: Statistics) -> bool:
@@ -130,9 +113,8 @@ class _Evidence:
             is_far = self._misfit(statistics) > 3 * _MOST_DRIFT
             return "it does not fit the model's last observation" if is_far else None
         # None of n numbers lies more than the root of n deviations from their mean.
-        if self._deviations_of_raw(statistics) > max(
-            np.sqrt(statistics.observations), _DEFAULT_CLIP
-        ):
+        farthest = max(np.sqrt(statistics.observations), _DEFAULT_CLIP)
+        if self._deviations_of_raw(statistics) > farthest:
             return "the model's first observation cannot be among those that it has counted"
         return None
 
@@ -205,7 +187,7 @@ class _Evidence:
             return True  # since release 2, at the latest, a normalised image is declared as floats
         if self.raw is None or self.seen is None:
             return False
-        dtype = np.asarray(field.of(self.model.get("_last_obs"))).dtype
+        dtype = np.asarray(field.of(self._saved[1])).dtype
         if dtype != np.float32 and is_since_release_2:
             return True  # and what is normalised is float32
         raw, seen = self.raw[:, field.columns], self.seen[:, field.columns]

@@ -71,7 +71,7 @@ class SearchingNetwork:
 
 @dataclass
 class AlphaZeroNetwork(SearchingNetwork):
-    """It is scored as it is deployed: with the live env only if it `needs_env`.
+    """A network that is scored as it is deployed: with the live env only if it `needs_env`.
 
     Attributes:
         board: the settings of a game that it can search in from the observation alone.
@@ -113,7 +113,7 @@ class AlphaZeroNetwork(SearchingNetwork):
 
 
 class MuZeroNetwork(SearchingNetwork):
-    """Its dynamics give the next latent state, the reward, and a logit for each of `SIGNS`."""
+    """The dynamics give the next latent state, the reward, and a logit for each of `SIGNS`."""
 
     kind = "muzero"
 
@@ -147,8 +147,8 @@ SEARCHING_NETWORKS: dict[str, type[AlphaZeroNetwork | MuZeroNetwork]] = {
 }
 
 
-def _as_scores(found: "Searched") -> tuple[np.ndarray, np.ndarray]:
-    is_chosen = found.actions[:, None] == np.arange(found.policies.shape[1])
+def _as_scores(searched: "Searched") -> tuple[np.ndarray, np.ndarray]:
+    is_chosen = searched.actions[:, None] == np.arange(searched.policies.shape[1])
     return is_chosen.astype(np.float32), np.zeros(0)
 
 

@@ -21,9 +21,8 @@ def settings_to_start_from(
 ) -> dict[str, Any]:
     """The settings that the policy fixes, as dotted keys. Its head must be one of `heads`."""
     policy = require_single_agent(policy, "init_from")
-    if policy._network.head not in heads or isinstance(
-        policy._network, TableNetwork | SearchingNetwork
-    ):
+    network = policy._network
+    if network.head not in heads or isinstance(network, TableNetwork | SearchingNetwork):
         raise InputError(
             f"init_from: a policy of {policy.algorithm} acts in a way that this network cannot. "
             f"{_CLONE_IT}"
@@ -58,17 +57,14 @@ def _is_normalized(policy: SingleAgentPolicy) -> bool:
     network = policy._network
     if not isinstance(network, MlpNetwork):
         return bool(network.describe()["normalized"])
-    if network.unclipped:
+    clip = network.observation_clip
+    if network.unclipped or clip not in (None, OBSERVATION_CLIP):
+        some = "only some of its observations"
+        what = some if network.unclipped else f"its observations at {clip:g}"
         raise InputError(
-            "init_from: that policy clips only some of its observations, which this network "
-            f"cannot. {_CLONE_IT}"
+            f"init_from: that policy clips {what}, which this network cannot. {_CLONE_IT}"
         )
-    if network.observation_clip not in (None, OBSERVATION_CLIP):
-        raise InputError(
-            f"init_from: that policy clips its observations at {network.observation_clip:g}, which "
-            f"this network cannot. {_CLONE_IT}"
-        )
-    return network.observation_clip is not None
+    return clip is not None
 
 
 def starting_tensors(policy: SingleAgentPolicy, settings: PolicySettings) -> dict[str, np.ndarray]:

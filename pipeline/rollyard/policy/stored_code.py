@@ -21,18 +21,18 @@ class StoredCode(NamedTuple):
 
 def code_of_policy(folder: Path) -> list[StoredCode]:
     """That of a team's policies and of options is included. Weights are no part of a digest."""
-    found: list[StoredCode] = []
+    codes: list[StoredCode] = []
     for each in _policy_folders(folder, set()):
         try:
             description = json.loads((each / DESCRIPTION_FILE).read_bytes())
         except (OSError, ValueError):  # loading it says that it is damaged
             continue
         try:
-            found += _code_in(each, description)
+            codes += _code_in(each, description)
         except (AttributeError, TypeError, OSError, ValueError):  # it may still load
             what = f"whatever the malformed {each / DESCRIPTION_FILE} names"
-            found.append(StoredCode(what, [], secrets.token_hex(32)))
-    return found
+            codes.append(StoredCode(what, [], secrets.token_hex(32)))
+    return codes
 
 
 def remember_code_of(folder: Path) -> None:
@@ -41,7 +41,7 @@ def remember_code_of(folder: Path) -> None:
 
 
 def _policy_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """It takes the paths that loading takes, through any links."""
+    """By the paths that loading takes, through any links."""
     if not (folder / DESCRIPTION_FILE).exists() or folder.resolve() in seen:
         return
     seen.add(folder.resolve())

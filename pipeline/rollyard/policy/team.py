@@ -134,6 +134,8 @@ class Team(interfaces.Policy):
             if name in self._roles:
                 (own / _ROLES_FILE).write_bytes(safetensors.numpy.save(self._roles[name]))
         by_agent = [(agent, self.policies[name]) for agent, name in self.agents.items()]
+        observed = spaces.Dict([(agent, each.observation_space) for agent, each in by_agent])
+        acted = spaces.Dict([(agent, each.action_space) for agent, each in by_agent])
         added = {"roles": list(self._roles), "newcomers": self._newcomers}
         added = {key: value for key, value in added.items() if value}
         description = added | {
@@ -145,12 +147,8 @@ class Team(interfaces.Policy):
             "policies": list(self.policies),
             "agents": self.agents,
             "fixed": self.fixed,
-            "observation_space": describe(
-                spaces.Dict([(agent, each.observation_space) for agent, each in by_agent])
-            ),
-            "action_space": describe(
-                spaces.Dict([(agent, each.action_space) for agent, each in by_agent])
-            ),
+            "observation_space": describe(observed),
+            "action_space": describe(acted),
             "versions": {"rollyard": __version__},
         }
         Path(folder, DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")
@@ -160,16 +158,12 @@ class Team(interfaces.Policy):
         """A running run may put a better team there between one policy's files and the next's."""
         for _ in range(_READ_ATTEMPTS):
             description = read_description(folder, FORMAT_VERSION)
-            policies = {
-                name: SingleAgentPolicy.load(folder / _POLICIES_DIR / str(index))
-                for index, name in enumerate(description["policies"])
-            }
+            names = description["policies"]
+            folders = {name: folder / _POLICIES_DIR / str(at) for at, name in enumerate(names)}
+            policies = {name: SingleAgentPolicy.load(own) for name, own in folders.items()}
             roles = {
-                name: safetensors.numpy.load(
-                    (folder / _POLICIES_DIR / str(index) / _ROLES_FILE).read_bytes()
-                )
-                for index, name in enumerate(policies)
-                if name in description.get("roles", ())
+                name: safetensors.numpy.load((folders[name] / _ROLES_FILE).read_bytes())
+                for name in description.get("roles", ())
             }
             is_whole = all(belong_together(policies[name], each) for name, each in roles.items())
             marks = {(policy.env_steps, policy.sampled) for policy in policies.values()}
@@ -185,7 +179,7 @@ class Team(interfaces.Policy):
         return self._with(policies)
 
     def _copy(self, sampled: bool) -> Self:
-        """It shares the weights, and has an episode's memory of its own."""
+        """A team that shares the weights, and has an episode's memory of its own."""
         return self._with(self.policies).with_sampling(sampled)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from rollyard.algorithms.language.learner import Learner, Recipe
+from rollyard.algorithms.language.learner import ModelLearner, Recipe
 from rollyard.config.schema import Experiment
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.language.models import device_of_trial, starting_model, tuning_of
 from rollyard.tasks.language.spec import ModelCall
 
 
-class Group:
-    """Calls the methods of one or several `Learner`s."""
+class LearnerGroup:
+    """Calls the methods of one or several `ModelLearner`s."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._learner = Learner(recipe_of(experiment), device_of_trial(experiment))
+        self._learner = ModelLearner(recipe_of(experiment), device_of_trial(experiment))
 
     def share(self, method: str, items: list[Any], *arguments: Any) -> list[Any]:
         """Each gets a share of the items. Returns the answer for each item."""

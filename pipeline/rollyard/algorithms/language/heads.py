@@ -22,7 +22,7 @@ class Heads(nn.Module):
         return None
 
 
-class ValueHead(Heads):
+class TokenValueHead(Heads):
     """A few hidden features are hundreds of times the others, so each is standardised."""
 
     mean: Tensor
@@ -51,7 +51,7 @@ class _ActionValues(nn.Module):
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.of_state = ValueHead(features, outputs=3)
+        self.of_state = TokenValueHead(features, outputs=3)
         self.matrices = nn.Parameter(torch.zeros(2, features, features))
 
 
@@ -88,9 +88,9 @@ class QHeads(Heads):
         values: Tensor = self.online.of_state(hidden)[..., 0]
         return values
 
-    def action_values(self, hidden: Tensor, tokens: Tensor, of_target: bool = False) -> Tensor:
+    def action_values(self, hidden: Tensor, tokens: Tensor, uses_target: bool = False) -> Tensor:
         """[rows, tokens, 2]"""
-        critics = self.target if of_target else self.online
+        critics = self.target if uses_target else self.online
         embedded = self._embeddings()[tokens].float() - self.mean_embedding
         own = torch.einsum("rte,qef,rtf->rtq", embedded, critics.matrices, hidden * self.scale)
         values: Tensor = critics.of_state(hidden)[..., 1:] + own

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from rollyard.algorithms.language import sharding
-from rollyard.algorithms.language.heads import Heads, QHeads, ValueHead
+from rollyard.algorithms.language.heads import Heads, QHeads, TokenValueHead
 from rollyard.algorithms.language.objectives import OBJECTIVES, Rows, Sample
 from rollyard.core.errors import RunError
 from rollyard.nn.devices import ONE_LEARNER, Learners, facts_of
 from rollyard.nn.language.loading import CPU, Source, fingerprint
-from rollyard.nn.language.model import Batch, LanguageModel, open_model, uses_bfloat16
+from rollyard.nn.language.model import LanguageModel, MicroBatch, open_model, uses_bfloat16
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.nn.language.tuning import (
@@ -42,7 +42,7 @@ class Recipe:
     seed: int
 
 
-class Step(NamedTuple):
+class UpdateStep(NamedTuple):
     """The same for every learner."""
 
     lr_factor: float = 1.0
@@ -61,7 +61,7 @@ class UnitResult(NamedTuple):
     metrics: dict[str, float] | None = None
 
 
-class Learner:
+class ModelLearner:
     """A method that takes a list first is given this learner's share, and answers for each item."""
 
     def __init__(
@@ -92,11 +92,11 @@ class Learner:
         elif recipe.tuning.top_layers is not None:
             self._reference = self._over_the_trunk(recipe.tuning.top_layers)
         self._trained = tuned.trained
-        of_heads = {f"heads.{n}": w for n, w in self._heads.named_parameters() if w.requires_grad}
-        self._optimized = self._trained | of_heads
+        heads = {n: w for n, w in self._heads.named_parameters("heads") if w.requires_grad}
+        self._optimized = self._trained | heads
         groups: list[dict[str, Any]] = [{"params": list(self._trained.values()), "lr": params.lr}]
-        if of_heads:
-            groups.append({"params": list(of_heads.values()), "lr": params.head_lr})
+        if heads:
+            groups.append({"params": list(heads.values()), "lr": params.head_lr})
         self._rates = [group["lr"] for group in groups]
         self._optimizer = torch.optim.AdamW(groups, weight_decay=params.weight_decay, fused=True)
 
@@ -106,9 +106,9 @@ class Learner:
             facts["precision"] = "bfloat16"
         return facts | facts_of(self._model.device)
 
-    def update(self, units: Sequence[Unit], step: Step) -> list[UnitResult]:
+    def update(self, units: Sequence[Unit], step: UpdateStep) -> list[UnitResult]:
         """One gradient step, accumulated over micro-batches and summed over the learners."""
-        objective, found = OBJECTIVES[self._recipe.algorithm], {}
+        objective, results = OBJECTIVES[self._recipe.algorithm], {}
         for batch in self._model.batches([[each.tokens for each in unit] for unit in units]):
             rows = self._forward(batch, units, step)
             if batch.is_filler:
@@ -121,21 +121,21 @@ class Learner:
             each = zip(batch.units, self._passed(batch, units, rows), numbers, strict=True)
             for index, passed, (own, *values) in each:
                 named = dict(zip(metrics, values, strict=True))
-                found[index] = passed._replace(loss=own, metrics=named)
+                results[index] = passed._replace(loss=own, metrics=named)
         norm = self._step(step.lr_factor)
-        for passed in found.values():
+        for passed in results.values():
             (passed.metrics or {})["update/gradient_norm"] = norm
-        return [found[index] for index in range(len(units))]
+        return [results[index] for index in range(len(units))]
 
     @torch.no_grad()
-    def measure(self, units: Sequence[Unit], step: Step) -> list[UnitResult]:
+    def measure(self, units: Sequence[Unit], step: UpdateStep) -> list[UnitResult]:
         """The probabilities and the values of samples, before they are learned from."""
-        found: dict[int, UnitResult] = {}
+        results: dict[int, UnitResult] = {}
         for batch in self._model.batches([[each.tokens for each in unit] for unit in units]):
             rows = self._forward(batch, units, step)
             values = self._heads(rows.hidden)[..., 0]
-            found |= dict(zip(batch.units, self._passed(batch, units, rows, values), strict=True))
-        return [found[index] for index in range(len(units))]
+            results |= dict(zip(batch.units, self._passed(batch, units, rows, values), strict=True))
+        return [results[index] for index in range(len(units))]
 
     @torch.no_grad()
     def calibrate(self, rows: Sequence[Tokens]) -> None:
@@ -212,13 +212,13 @@ class Learner:
             torch.default_generator.manual_seed(self._recipe.seed)
             output_layer = self._tuned.module.get_output_embeddings()
             if self._recipe.algorithm == "ppo":
-                return ValueHead(output_layer.weight.shape[1])
+                return TokenValueHead(output_layer.weight.shape[1])
             if self._recipe.algorithm == "ilql":
                 beta = self._params.beta / self._start.logit_scale()
                 return QHeads(output_layer, beta, self._params.tau)
         return Heads()
 
-    def _forward(self, batch: Batch, units: Sequence[Unit], step: Step) -> Rows:
+    def _forward(self, batch: MicroBatch, units: Sequence[Unit], step: UpdateStep) -> Rows:
         if self._is_scorer:
             outputs, hidden = self._model.forward_scores(batch), None
         else:
@@ -236,7 +236,7 @@ class Learner:
         return rows
 
     def _passed(
-        self, batch: Batch, units: Sequence[Unit], rows: Rows, values: Tensor | None = None
+        self, batch: MicroBatch, units: Sequence[Unit], rows: Rows, values: Tensor | None = None
     ) -> Iterator[UnitResult]:
         tensors = rows.log_probs, rows.reference, values
         arrays = [None if each is None else iter(each.numpy(force=True)) for each in tensors]

@@ -58,12 +58,12 @@ class Rows:
             return self.log_probs - self.log_probs.detach()
         return self.log_probs - self.column("old_log_probs")
 
-    def total(self, of_tokens: Tensor) -> Tensor:
+    def total(self, per_token: Tensor) -> Tensor:
         """Each row's share of the batch's loss."""
-        return (of_tokens * self.mask).sum(1) * self.column("weight")
+        return (per_token * self.mask).sum(1) * self.column("weight")
 
-    def mean(self, of_tokens: Tensor) -> Tensor:
-        return (of_tokens * self.mask).sum(1) / self.mask.sum(1)
+    def mean(self, per_token: Tensor) -> Tensor:
+        return (per_token * self.mask).sum(1) / self.mask.sum(1)
 
 
 # The loss of each row or pair, and metrics for each.
@@ -76,17 +76,17 @@ def sft(rows: Rows, params: Any) -> Loss:
 
 def reward_model(rows: Rows, params: Any) -> Loss:
     scores = rows.log_probs[:, 0]
-    return _of_pairs(rows, losses.bradley_terry(scores, params.center_coef), scores)
+    return _pair_loss(rows, losses.bradley_terry(scores, params.center_coef), scores)
 
 
 def dpo(rows: Rows, params: Any) -> Loss:
     log_ratios = rows.log_probs.sum(1) - rows.reference.sum(1)
-    return _of_pairs(rows, losses.dpo(log_ratios, params.beta), log_ratios)
+    return _pair_loss(rows, losses.dpo(log_ratios, params.beta), log_ratios)
 
 
 def ipo(rows: Rows, params: Any) -> Loss:
     log_ratios = (rows.log_probs.sum(1) - rows.reference.sum(1)) / rows.mask.sum(1)
-    return _of_pairs(rows, losses.ipo(log_ratios, params.beta), log_ratios)
+    return _pair_loss(rows, losses.ipo(log_ratios, params.beta), log_ratios)
 
 
 def grpo(rows: Rows, params: Any) -> Loss:
@@ -94,10 +94,8 @@ def grpo(rows: Rows, params: Any) -> Loss:
     loss = losses.clipped_surrogate(log_ratios, advantages, params.clip, params.upper_clip)
     if rows.kl_coef:
         # Even where the ratio is 1, its gradient makes this that of KL(policy || reference).
-        loss = (
-            loss
-            + rows.kl_coef * losses.kl_estimate(rows.log_probs, rows.reference) * log_ratios.exp()
-        )
+        kl = losses.kl_estimate(rows.log_probs, rows.reference)
+        loss = loss + rows.kl_coef * kl * log_ratios.exp()
     clipped = _is_clipped(log_ratios, params.clip, params.upper_clip)
     return rows.total(loss), {"update/clip_fraction": rows.mean(clipped)}
 
@@ -106,17 +104,16 @@ def rloo(rows: Rows, params: Any) -> Loss:
     """A whole completion is one action."""
     log_ratios, clip = rows.log_ratios.sum(1), params.clip
     loss = losses.clipped_surrogate(log_ratios, rows.column("advantages"), clip, clip)
-    return loss * rows.column("weight"), {
-        "update/clip_fraction": _is_clipped(log_ratios, clip, clip)
-    }
+    clipped = _is_clipped(log_ratios, clip, clip)
+    return loss * rows.column("weight"), {"update/clip_fraction": clipped}
 
 
 def ppo(rows: Rows, params: Any) -> Loss:
     log_ratios, clip = rows.log_ratios, params.clip
-    of_policy = losses.clipped_surrogate(log_ratios, rows.column("advantages"), clip, clip)
-    of_value = 0.5 * (rows.heads(rows.hidden)[..., 0] - rows.column("returns")) ** 2
-    return rows.total(of_policy + params.value_coef * of_value), {
-        "update/value_loss": rows.mean(of_value),
+    policy_loss = losses.clipped_surrogate(log_ratios, rows.column("advantages"), clip, clip)
+    value_loss = 0.5 * (rows.heads(rows.hidden)[..., 0] - rows.column("returns")) ** 2
+    return rows.total(policy_loss + params.value_coef * value_loss), {
+        "update/value_loss": rows.mean(value_loss),
         "update/clip_fraction": rows.mean(_is_clipped(log_ratios, clip, clip)),
     }
 
@@ -128,23 +125,23 @@ def ilql(rows: Rows, params: Any) -> Loss:
     values, action_values = heads.values(hidden), heads.action_values(hidden, rows.targets)
     with torch.no_grad():
         targets = losses.one_step_targets(rows.column("reward"), values, mask, params.gamma)
-        cautious = heads.action_values(hidden, rows.targets, of_target=True).amin(-1)
-    of_q = (action_values - targets[..., None]).square().sum(-1)
-    of_value = losses.expectile_loss(cautious - values, params.expectile)
-    loss = of_q + of_value - rows.log_probs
+        cautious = heads.action_values(hidden, rows.targets, uses_target=True).amin(-1)
+    q_loss = (action_values - targets[..., None]).square().sum(-1)
+    value_loss = losses.expectile_loss(cautious - values, params.expectile)
+    loss = q_loss + value_loss - rows.log_probs
     if params.cql_coef:  # it lowers Q for the tokens that the data never shows
         everything = heads.all_action_values(hidden[mask])
         each = torch.arange(len(everything), device=mask.device)
         logged = log_probs_at(everything, each, rows.targets[mask])
         loss = loss - params.cql_coef * torch.zeros_like(loss).masked_scatter(mask, logged)
     return rows.total(loss), {
-        "update/q_loss": rows.mean(of_q),
-        "update/value_loss": rows.mean(of_value),
+        "update/q_loss": rows.mean(q_loss),
+        "update/value_loss": rows.mean(value_loss),
         "update/imitation_loss": rows.mean(-rows.log_probs),
     }
 
 
-def _of_pairs(rows: Rows, loss: Tensor, scores: Tensor) -> Loss:
+def _pair_loss(rows: Rows, loss: Tensor, scores: Tensor) -> Loss:
     margins = losses.margins_of(scores)
     metrics = {"train/return_mean": (margins.sign() + 1) / 2, "train/margin": margins}
     return loss * rows.column("weight")[0::2], metrics

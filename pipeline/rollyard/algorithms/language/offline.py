@@ -2,11 +2,11 @@
 
 import functools
 import hashlib
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
-from rollyard.algorithms.language.learner import Step
+from rollyard.algorithms.language.learner import UpdateStep
 from rollyard.algorithms.language.objectives import Sample
 from rollyard.algorithms.language.trainer import LanguageTrainer, Metrics
 from rollyard.config.schema import Experiment
@@ -52,51 +52,50 @@ class PreferenceTrainer(LanguageTrainer):
     That is its log-probabilities, and where the reward makes the pairs, the pair itself.
     """
 
+    saved_attributes = "references", "pairs"
+
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
         self._needs_reference = not spec_of(experiment).is_reward_model
         # Both are by `_digest_of` a case, so they hold also after the dataset has changed.
-        self._references: dict[str, list[float]] = {}  # the sums over the two completions
-        self._made: dict[str, tuple[Tokens, ...]] = {}  # empty where all completions tied
+        self.references: dict[str, list[float]] = {}  # the sums over the two completions
+        self.pairs: dict[str, tuple[Tokens, ...]] = {}  # empty where all completions tied
 
     def learn(self) -> Metrics:
         cases, metrics = self.next_cases(self.params.batch_size), {}
         names = list(map(_digest_of, cases))
         if self.dataset.makes_pairs:
             both = zip(names, cases, strict=True)
-            self._make_pairs({name: case for name, case in both if name not in self._made})
-            metrics["train/equal_groups"] = float(np.mean([not self._made[n] for n in names]))
+            self._make_pairs({name: case for name, case in both if name not in self.pairs})
+            metrics["train/equal_groups"] = float(np.mean([not self.pairs[n] for n in names]))
         pairs = [
             (name, rows)
             for name, case in zip(names, cases, strict=True)
-            if (rows := self._made.get(name, case.rows))
+            if (rows := self.pairs.get(name, case.rows))
         ]
-        is_new = self._needs_reference and any(name not in self._references for name, _ in pairs)
+        is_new = self._needs_reference and any(name not in self.references for name, _ in pairs)
         units = [[Sample(row, 1 / len(pairs)) for row in rows] for _, rows in pairs]
         if self._needs_reference and not is_new:
             for (name, _), unit in zip(pairs, units, strict=True):
-                for sample, total in zip(unit, self._references[name], strict=True):
+                for sample, total in zip(unit, self.references[name], strict=True):
                     sample.reference = np.array([total])  # only its sum is used
-        passed, found = self.update(units, Step(computes_reference=is_new))
+        passed, update_metrics = self.update(units, UpdateStep(computes_reference=is_new))
         for (name, _), each in zip(pairs if is_new else [], passed, strict=False):
-            self._references[name] = [float(row.sum()) for row in each.reference or ()]
-        return metrics | found
+            self.references[name] = [float(row.sum()) for row in each.reference or ()]
+        return metrics | update_metrics
 
-    def own_state(self) -> dict[str, Any]:
-        return {"references": self._references, "pairs": self._made}
-
-    def restore_own_state(self, state: dict[str, Any]) -> None:
-        self._references = state["references"]
-        self._made = {
+    def load(self, folder: Path) -> None:
+        super().load(folder)  # JSON has made lists of the tuples
+        self.pairs = {
             name: tuple(Tokens(tuple(row[0]), tuple(row[1])) for row in rows)
-            for name, rows in state["pairs"].items()
+            for name, rows in self.pairs.items()
         }
 
     def _make_pairs(self, cases: dict[str, Case]) -> None:
         if cases:
             made = self.sampler.pairs(list(cases.values()), Episodes.TRAINING, self.steps)
             for name, case in zip(cases, made, strict=True):
-                self._made[name] = case.rows if case else ()
+                self.pairs[name] = case.rows if case else ()
 
 
 def _digest_of(case: Case) -> str:

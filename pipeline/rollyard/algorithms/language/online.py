@@ -1,13 +1,13 @@
 """The trainers that learn from the model's own completions: PPO, GRPO and RLOO."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rollyard.algorithms.language import losses
-from rollyard.algorithms.language.groups import Group
-from rollyard.algorithms.language.learner import Step, UnitResult
+from rollyard.algorithms.language.groups import LearnerGroup
+from rollyard.algorithms.language.learner import UnitResult, UpdateStep
 from rollyard.algorithms.language.objectives import Sample
 from rollyard.algorithms.language.trainer import LanguageTrainer, Metrics, mean_of
 from rollyard.config.schema import Experiment
@@ -20,7 +20,7 @@ _MOSTLY_MASKED = 0.9
 _SAMPLES_KEPT = 4  # at each point of the curve
 
 
-class Rollout(NamedTuple):
+class SampledBatch(NamedTuple):
     """The rows hold the very tokens that were sampled. Encoding their text again could differ."""
 
     rows: list[Tokens]
@@ -30,10 +30,12 @@ class Rollout(NamedTuple):
 
 
 class OnlineTrainer(LanguageTrainer):
+    saved_attributes: tuple[str, ...] = ("kl_factor",)
+
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
-        self._kl_factor = 1.0
-        self._runners: Group | None = None
+        self.kl_factor = 1.0
+        self._runners: LearnerGroup | None = None
         if experiment.resources.env_runners:
             from rollyard.algorithms.language.remote import EnvRunners  # imports Ray
 
@@ -44,33 +46,27 @@ class OnlineTrainer(LanguageTrainer):
                 raise
 
     @abc.abstractmethod
-    def learn_from(self, rollout: Rollout, step: Step) -> Metrics:
-        """Its metrics have "train/kl" if the starting model was asked."""
+    def learn_from(self, rollout: SampledBatch, step: UpdateStep) -> Metrics:
+        """The metrics have "train/kl" if the starting model was asked."""
 
     def learn(self) -> Metrics:
         params = self.params
         rollout, metrics = self._sample()
-        step = Step(kl_coef=params.kl_coef * self._kl_factor, temperature=params.temperature)
+        step = UpdateStep(kl_coef=params.kl_coef * self.kl_factor, temperature=params.temperature)
         if len(rollout.kept):
             metrics |= self.learn_from(rollout, step)
         if params.kl_target is not None and "train/kl" in metrics:
-            self._kl_factor *= losses.adapted_kl_factor(
+            self.kl_factor *= losses.adapted_kl_factor(
                 metrics["train/kl"], params.kl_target, params.batch_size, params.kl_horizon
             )
         return metrics | {"update/kl_coef": step.kl_coef}
-
-    def own_state(self) -> dict[str, Any]:
-        return {"kl_factor": self._kl_factor}
-
-    def restore_own_state(self, state: dict[str, Any]) -> None:
-        self._kl_factor = state["kl_factor"]
 
     def close(self) -> None:
         if self._runners is not None:
             self._runners.close()
         super().close()
 
-    def _sample(self) -> tuple[Rollout, Metrics]:
+    def _sample(self) -> tuple[SampledBatch, Metrics]:
         params, size = self.params, getattr(self.params, "group_size", 1)
         cases = [case for case in self.next_cases(params.batch_size // size) for _ in range(size)]
         run = self.learners.policy()
@@ -99,10 +95,10 @@ class OnlineTrainer(LanguageTrainer):
         ]
         log_probs = [completion.log_probs for completion in completions]
         metrics["train/entropy"] = -float(np.concatenate(log_probs).mean())
-        return Rollout(rows, log_probs, rewarded.ranked, np.flatnonzero(is_kept)), metrics
+        return SampledBatch(rows, log_probs, rewarded.ranked, np.flatnonzero(is_kept)), metrics
 
     def update_for_epochs(
-        self, samples: list[Sample], step: Step
+        self, samples: list[Sample], step: UpdateStep
     ) -> tuple[list[UnitResult], Metrics]:
         """One step an epoch. The first one's passes, which it returns, serve the later ones."""
         first, metrics = self.update([[sample] for sample in samples], step)
@@ -117,7 +113,7 @@ class OnlineTrainer(LanguageTrainer):
 
 
 class GRPOTrainer(OnlineTrainer):
-    def learn_from(self, rollout: Rollout, step: Step) -> Metrics:
+    def learn_from(self, rollout: SampledBatch, step: UpdateStep) -> Metrics:
         params, kept = self.params, rollout.kept
         groups = rollout.rewards.reshape(-1, params.group_size)
         advantages = losses.group_advantages(groups, params.loss != "dr_grpo").ravel()
@@ -136,12 +132,11 @@ class GRPOTrainer(OnlineTrainer):
 class RLOOTrainer(OnlineTrainer):
     """The KL penalty is part of the reward."""
 
-    def learn_from(self, rollout: Rollout, step: Step) -> Metrics:
+    def learn_from(self, rollout: SampledBatch, step: UpdateStep) -> Metrics:
         rewards, metrics = rollout.rewards, {}
         if step.kl_coef:
-            reference = self.learners.start()(
-                LanguageModel.log_probs, rollout.rows, step.temperature
-            )
+            on_start = self.learners.start()
+            reference = on_start(LanguageModel.log_probs, rollout.rows, step.temperature)
             both = zip(rollout.log_probs, reference, strict=True)
             kl = np.array([(own - start).sum() for own, start in both], np.float64)
             rewards, metrics["train/kl"] = rewards - step.kl_coef * kl, float(kl.mean())
@@ -156,24 +151,21 @@ class RLOOTrainer(OnlineTrainer):
 
 
 class PPOTrainer(OnlineTrainer):
-    def __init__(self, experiment: Experiment) -> None:
-        super().__init__(experiment)
-        self._is_calibrated = False
+    saved_attributes = "kl_factor", "is_calibrated"
+    is_calibrated = False  # whether the value head has seen a first batch
 
-    def learn_from(self, rollout: Rollout, step: Step) -> Metrics:
+    def learn_from(self, rollout: SampledBatch, step: UpdateStep) -> Metrics:
         params, samples = self.params, [Sample(rollout.rows[at], 0.0) for at in rollout.kept]
-        if not self._is_calibrated:
+        if not self.is_calibrated:
             self.learners.tell("calibrate", rollout.rows)
-            self._is_calibrated = True
+            self.is_calibrated = True
         measuring = step._replace(computes_reference=step.kl_coef > 0)
         passed = self.learners.share("measure", [[sample] for sample in samples], measuring)
         advantages = []
-        for sample, each, reward in zip(
-            samples, passed, rollout.rewards[rollout.kept], strict=True
-        ):
+        for sample, each, at in zip(samples, passed, rollout.kept, strict=True):
             (log_probs,), (values,) = each.log_probs, each.values
             (reference,) = each.reference or each.log_probs
-            rewards = losses.token_rewards(reward, log_probs - reference, step.kl_coef)
+            rewards = losses.token_rewards(rollout.rewards[at], log_probs - reference, step.kl_coef)
             advantages.append(
                 losses.generalized_advantages(rewards, values, params.gamma, params.gae_lambda)
             )
@@ -190,13 +182,6 @@ class PPOTrainer(OnlineTrainer):
                     sample.weight = 1 / tokens
                 updates.append(self.update([[sample] for sample in minibatch], step)[1])
         return mean_of(updates) | _kl_of(passed)
-
-    def own_state(self) -> dict[str, Any]:
-        return super().own_state() | {"is_calibrated": self._is_calibrated}
-
-    def restore_own_state(self, state: dict[str, Any]) -> None:
-        super().restore_own_state(state)
-        self._is_calibrated = state["is_calibrated"]
 
 
 def _kl_of(passed: list[UnitResult]) -> Metrics:

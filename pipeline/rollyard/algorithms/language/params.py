@@ -74,7 +74,7 @@ class OnlineParams(ModelParams):
         return self
 
 
-class PPOParams(OnlineParams):
+class ModelPPOParams(OnlineParams):
     epochs: Epochs = 2
     minibatch_size: BatchSize = 16
     gamma: Share = 1.0

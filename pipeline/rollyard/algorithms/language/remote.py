@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rollyard.algorithms.language.groups import Group, recipe_of
-from rollyard.algorithms.language.learner import Learner, Recipe
+from rollyard.algorithms.language.groups import LearnerGroup, recipe_of
+from rollyard.algorithms.language.learner import ModelLearner, Recipe
 from rollyard.config.schema import Experiment
 from rollyard.nn.language.loading import CPU
 from rollyard.sampling.sampler import share_of
@@ -20,7 +20,7 @@ _IF_LOST = "An env runner was lost. It may have run out of memory, or its node h
 _OPEN: list["RemoteLearners"] = []
 
 
-class _RemoteGroup(Group):
+class _RemoteGroup(LearnerGroup):
     _pool: Pool
 
     def share(self, method: str, items: list[Any], *arguments: Any) -> list[Any]:
@@ -41,7 +41,7 @@ class _RemoteGroup(Group):
 
 class RemoteLearners(_RemoteGroup):
     def __init__(self, experiment: Experiment) -> None:
-        make_learner = functools.partial(Learner, recipe_of(experiment))
+        make_learner = functools.partial(ModelLearner, recipe_of(experiment))
         self._pool = start_learners(make_learner, experiment.resources)
         _OPEN.append(self)
 
@@ -68,4 +68,4 @@ def on_learners(
 
 class _Generator:
     def __init__(self, recipe: Recipe) -> None:
-        self.replica = Learner(recipe, CPU)
+        self.replica = ModelLearner(recipe, CPU)

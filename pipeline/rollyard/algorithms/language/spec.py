@@ -143,7 +143,7 @@ SPECS = [
     ),
     ModelSpec(
         name="ppo",
-        params=params.PPOParams,
+        params=params.ModelPPOParams,
         trainer="online:PPOTrainer",
         takes_encoder_decoder=True,
         **_ONLINE,

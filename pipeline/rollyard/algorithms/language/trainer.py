@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from rollyard.algorithms.language.groups import Group
-from rollyard.algorithms.language.learner import Step, Unit, UnitResult
+from rollyard.algorithms.language.groups import LearnerGroup
+from rollyard.algorithms.language.learner import Unit, UnitResult, UpdateStep
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
 from rollyard.core.interfaces import Trainer
@@ -27,7 +27,7 @@ from rollyard.tasks.language.spec import REWARD, spec_of
 from rollyard.tasks.language.split import Split, keys_to_remember
 
 _STATE_FILE, _TENSORS_FILE = "trainer.json", "learner.safetensors"
-_PLAIN_STEP = Step()  # with no KL penalty and no reference
+_PLAIN_STEP = UpdateStep()  # with no KL penalty and no reference
 
 Metrics = dict[str, float]
 
@@ -35,6 +35,7 @@ Metrics = dict[str, float]
 class LanguageTrainer(Trainer):
     """A step is a completion that is sampled, or an example that is learned from."""
 
+    saved_attributes: tuple[str, ...] = ()  # those that a subclass adds to a checkpoint, as JSON
     _cases: Iterator[tuple[int, Case]]
 
     def __init__(self, experiment: Experiment) -> None:
@@ -77,15 +78,13 @@ class LanguageTrainer(Trainer):
         return cases
 
     def update(
-        self, units: Sequence[Unit], step: Step = _PLAIN_STEP
+        self, units: Sequence[Unit], step: UpdateStep = _PLAIN_STEP
     ) -> tuple[list[UnitResult], Metrics]:
         """One gradient step, unless there is nothing to learn from."""
         if not units:
             return [], {}
         factor = self._lr_factor()
-        passed: list[UnitResult] = self.learners.share(
-            "update", list(units), step._replace(lr_factor=factor)
-        )
+        passed = self.learners.share("update", list(units), step._replace(lr_factor=factor))
         metrics = mean_of([each.metrics or {} for each in passed])
         loss = sum(each.loss for each in passed)
         return passed, metrics | {"update/loss": loss, "update/lr": factor * self.params.lr}
@@ -114,13 +113,6 @@ class LanguageTrainer(Trainer):
     def facts(self) -> dict[str, str]:
         return self._facts
 
-    def own_state(self) -> dict[str, Any]:
-        """What a subclass adds to a checkpoint, as JSON."""
-        return {}
-
-    def restore_own_state(self, state: dict[str, Any]) -> None:
-        """Take back what `own_state` gave."""
-
     def save(self, folder: Path) -> None:
         state = {
             "fingerprint": self._origin.fingerprint,
@@ -128,7 +120,8 @@ class LanguageTrainer(Trainer):
             "steps": self.steps,
             "cases_taken": self._rows_taken,
         }
-        (folder / _STATE_FILE).write_text(json.dumps(state | self.own_state()))
+        state |= {name: getattr(self, name) for name in self.saved_attributes}
+        (folder / _STATE_FILE).write_text(json.dumps(state))
         self._seen_so_far().save(folder)
         safetensors.torch.save_file(self.learners.tell("state"), folder / _TENSORS_FILE)
 
@@ -141,7 +134,7 @@ class LanguageTrainer(Trainer):
         self._use(dataset, state["cases_taken"])
         self._origin = replace(self._origin, split=asdict(dataset.split))
         self.steps, self._seen, self._new_keys = state["steps"], dataset.seen_at_start, set()
-        self.restore_own_state(state)
+        vars(self).update({name: state[name] for name in self.saved_attributes})
         self.learners.tell("restore", safetensors.torch.load_file(folder / _TENSORS_FILE))
 
     def close(self) -> None:
@@ -171,9 +164,9 @@ def mean_of(parts: Sequence[Metrics]) -> Metrics:
     return {name: float(np.mean([p[name] for p in parts if name in p])) for name in names}
 
 
-def _learners_of(experiment: Experiment) -> Group:
+def _learners_of(experiment: Experiment) -> LearnerGroup:
     if not experiment.resources.learners:
-        return Group(experiment)
+        return LearnerGroup(experiment)
     from rollyard.algorithms.language.remote import RemoteLearners  # imports Ray
 
     return RemoteLearners(experiment)

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rollyard.core.conversation import Conversation, Text, as_plain_text, of_one_kind, shared_length
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, errors_about
 from rollyard.core.messages import is_printed_chat, parsed, read_text, read_tools
-from rollyard.data.language.records import RawRow
 
 Form = Literal["prompts", "demonstrations", "pairs", "rewarded"]
 
@@ -70,11 +69,11 @@ class RowOptions:
 class Row:
     """One record, which notes the columns that its example takes."""
 
-    def __init__(self, record: RawRow, options: RowOptions) -> None:
-        self._place, self._options, self._used = record.place, options, set[str]()
-        self.columns = {_as_trl_has_it(name): value for name, value in record.columns.items()}
-        if len(self.columns) < len(record.columns):
-            raise InputError(f"{self._place}: two columns have the same name. Keep one.")
+    def __init__(self, place: str, columns: dict[str, Any], options: RowOptions) -> None:
+        self.place, self._options, self._used = place, options, set[str]()
+        self.columns = {_as_trl_has_it(name): value for name, value in columns.items()}
+        if len(self.columns) < len(columns):
+            raise InputError(f"{self.place}: two columns have the same name. Keep one.")
         self._given: dict[str, tuple[str, Any]] = {}  # by plain name: the column, and the value
         self.decimal_marks: set[str] = set()  # those of a reward that is written as text
         self._has_chat_columns = False  # also where this row leaves them empty
@@ -104,13 +103,11 @@ class Row:
 
     def example(self, form: Form) -> Example | None:
         """None for a tie between chosen and rejected."""
-        try:
+        with errors_about(self.place):
             if media := self._first(*_MEDIA):
                 raise InputError(f"it has {media}, and only text can be learned from.")
             read = {"prompts": self._prompt_alone, "pairs": self._pair}.get(form, self._completed)
             example = read(form)
-        except InputError as error:
-            raise InputError(f"{self._place}: {error}") from None
         columns = {name: value for name, value in self.columns.items() if name != "prompt"}
         return example and replace(example, columns=columns)
 
@@ -121,7 +118,7 @@ class Row:
             prompt = whole[:-1] if whole.roles[-1] == "assistant" else whole
         if not prompt:
             raise self._missing("prompt", form)
-        return Example(self._place, self._with_context(prompt))
+        return Example(self.place, self._with_context(prompt))
 
     def _completed(self, form: Form) -> Example:
         reward = self._reward() if form == "rewarded" else None
@@ -136,7 +133,7 @@ class Row:
                 return replace(self._from_whole_chat(whole), reward=reward)
             prompt: Text | None = whole
         elif form == "demonstrations" and self._first("text") and not self._has_exchange():
-            return Example(self._place, "", (self._text("text"),), is_whole=True)
+            return Example(self.place, "", (self._text("text"),), is_whole=True)
         else:
             prompt = self._prompt()
         if prompt is None or reply is None:
@@ -147,7 +144,7 @@ class Row:
             (completion,) = _without_repeat(prompt, completion)
             if "assistant" not in completion.roles:
                 raise InputError(f"{reply} has no turn of the assistant's to learn from.")
-        return Example(self._place, self._with_context(prompt), (completion,), reward)
+        return Example(self.place, self._with_context(prompt), (completion,), reward)
 
     def _from_whole_chat(self, whole: Conversation) -> Example:
         """The prompt is all that comes before the last turn that is learned."""
@@ -159,7 +156,7 @@ class Row:
             )
         last = next((at for at in reversed(turns) if at and whole.learned[at]), turns[-1])
         prompt = self._with_context(whole[:last], keeps_learned=True)
-        return Example(self._place, prompt, (whole[last:],), is_whole=True)
+        return Example(self.place, prompt, (whole[last:],), is_whole=True)
 
     def _pair(self, form: Form) -> Example | None:
         names = [next((n for n in side if n in self._given), None) for side in (_CHOSEN, _REJECTED)]
@@ -195,14 +192,14 @@ class Row:
             prompt, chosen, rejected = prompt + chosen[:shared], chosen[shared:], rejected[shared:]
             if not prompt:
                 raise InputError("these conversations share no prompt. Add one.")
-        return Example(self._place, self._with_context(prompt), (chosen, rejected))
+        return Example(self.place, self._with_context(prompt), (chosen, rejected))
 
     def _with_inferred_prompt(self, chosen: str, rejected: str) -> Example:
         """The prompt is the whole words that both begin with."""
         shared = max(chosen.rfind(" ", 0, shared_length(chosen, rejected)), 0)
         prompt = self._with_context(chosen[:shared])
         completions = chosen[shared:], rejected[shared:]
-        return Example(self._place, prompt, completions, is_prompt_inferred=True)
+        return Example(self.place, prompt, completions, is_prompt_inferred=True)
 
     def _has_exchange(self) -> bool:
         return bool(self._first("prompt", *_QUESTION) and self._first(*_REPLY))
@@ -338,12 +335,8 @@ def _as_trl_has_it(column: str) -> str:
 
 
 def _holds_messages(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and isinstance(value[0], dict)
-        and "role" in value[0]
-    )
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and "role" in first
 
 
 def _is_exchange(pair: Any) -> bool:

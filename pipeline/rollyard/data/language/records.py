@@ -10,9 +10,9 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import fsspec
 
@@ -28,13 +28,8 @@ _GAP = re.compile(r"[\s,]*")
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean|count)\W*", re.IGNORECASE)
 
 
-class RawRow(NamedTuple):
-    place: str  # such as "prompts.jsonl, line 3"
-    columns: dict[str, Any]
-
-
-def read_records(part: Part, names: Collection[str]) -> Iterator[RawRow]:
-    """A CSV file's header is the line that has the most of `names`."""
+def read_records(part: Part, names: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place and columns. A CSV file's header is the line with the most of `names`."""
     with _explained(part):
         if part.kind == "arrow":
             rows = _arrow_rows(part)
@@ -45,10 +40,10 @@ def read_records(part: Part, names: Collection[str]) -> Iterator[RawRow]:
                 raise InputError(
                     f'{part}, {place}: expected an object, such as {{"prompt": "..."}}: {row!r:.80}'
                 )
-            yield RawRow(f"{part}, {place}", row)
+            yield f"{part}, {place}", row
 
 
-def require_few_enough_rows(parts: list[Part]) -> None:
+def require_few_enough_rows(parts: Iterable[Part]) -> None:
     """The rows are counted without being parsed, so that a refusal is quick."""
     total = 0
     for part in parts:

@@ -53,7 +53,8 @@ def parts_of(given: str | Sequence[str], splits: Sequence[str]) -> tuple[list[Pa
             repository, config, split = on_hub
             parts.append(Part(name, "arrow", (repository, config, split or splits[0])))
             continue
-        matches = [path] if path.exists() else sorted(map(Path, _matching(str(path))))
+        matching = glob.iglob(str(path), recursive=True)  # noqa: PTH207  (it may be absolute)
+        matches = [path] if path.exists() else sorted(map(Path, matching))
         if not matches:
             raise InputError(
                 f"There is no file {path}. In an experiment file the path starts from that file's "
@@ -88,10 +89,6 @@ def row_count(part: Part) -> int:
     from pyarrow import parquet  # slow to import
 
     return int(parquet.read_metadata(part.name).num_rows)
-
-
-def _matching(pattern: str) -> list[str]:
-    return glob.glob(pattern, recursive=True)  # noqa: PTH207  (`Path.glob` takes no absolute one)
 
 
 def _kind_of(file: Path) -> Kind | None:

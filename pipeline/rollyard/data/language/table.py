@@ -43,13 +43,13 @@ class Table:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends, grouping = array.array("q", [0]), Grouping()
-        records.require_few_enough_rows(list(parts))
+        records.require_few_enough_rows(parts)
         for part in parts:
-            for record in records.read_records(part, COLUMNS):
-                row = Row(record, options)
+            for place, columns in records.read_records(part, COLUMNS):
+                row = Row(place, columns, options)
                 if can_label and self.form == "pairs" and not (self.columns or row.has_pair):
                     self.form = "prompts"
-                if (example := self._noted(row, record.place)) is not None:
+                if (example := self._noted(row)) is not None:
                     self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(example)))
                     grouping.add(example)
                 if len(self) > records.MAX_ROWS:
@@ -77,8 +77,8 @@ class Table:
         for _, indices in itertools.groupby(ordered, self.groups.keys.__getitem__):
             yield list(map(self.at, indices))
 
-    def _noted(self, row: Row, place: str) -> Example | None:
-        example = row.example(self.form)
+    def _noted(self, row: Row) -> Example | None:
+        example, place = row.example(self.form), row.place
         self.columns |= dict.fromkeys(row.columns)
         if example is None:
             self._leave_out("chosen and rejected are the same", place)

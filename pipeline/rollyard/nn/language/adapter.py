@@ -23,7 +23,7 @@ class Adapter:
     weights: dict[str, Tensor]
 
     @classmethod
-    def of_trained(cls, settings: dict[str, Any], trained: dict[str, Tensor]) -> "Adapter":
+    def from_trained(cls, settings: dict[str, Any], trained: dict[str, Tensor]) -> "Adapter":
         named = {f"base_model.model.{n.replace('.default.', '.')}": w for n, w in trained.items()}
         return cls(settings, named)
 
@@ -34,11 +34,6 @@ class Adapter:
         stored = json.loads((folder / CONFIG_FILE).read_bytes())
         weights = safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
         return cls({name: stored[name] for name in _SETTINGS}, weights)
-
-    @property
-    def base(self) -> str:
-        """The model that it is applied to."""
-        return str(self.settings["base_model_name_or_path"])
 
     def after(self, earlier: "Adapter | None") -> "Adapter":
         """One adapter for both, on the base of the earlier one, which this one's base came from.
@@ -56,9 +51,7 @@ class Adapter:
             weights[layer + _A] = torch.cat([first for first, _ in factors])
             weights[layer + _B] = torch.cat([second for _, second in factors], 1)
         modules = sorted({name for each in both for name in each.settings["target_modules"]})
-        settings = {
-            name: earlier.settings[name] for name in ("base_model_name_or_path", "revision")
-        }
+        settings = {key: earlier.settings[key] for key in ("base_model_name_or_path", "revision")}
         settings |= {"r": rank, "lora_alpha": rank, "target_modules": modules}
         return Adapter(self.settings | settings, weights)
 

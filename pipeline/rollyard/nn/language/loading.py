@@ -119,7 +119,7 @@ def model_class(source: Source, config: Any, purpose: Purpose) -> Any:
 def load_module(
     source: Source, purpose: Purpose, device: torch.device = CPU, dtype: Any = torch.float32
 ) -> Any:
-    """It is frozen, and has dropout off. With dropout, equal models would have a KL above zero."""
+    """A frozen module with dropout off. With dropout, equal models would have a KL above zero."""
     files = sorted(source.folder.glob("*")) if source.folder else []
     key = source, purpose, device, dtype, tuple(file.lstat().st_mtime_ns for file in files)
     if (module := _LOADED.get(key)) is None:
@@ -145,8 +145,8 @@ def _load(source: Source, purpose: Purpose, dtype: Any) -> Any:
         settings["ignore_mismatched_sizes"] = True
     with torch.random.fork_rng(devices=[]):  # a new head is the same at every loading
         torch.default_generator.manual_seed(0)
-        module, found = _from_pretrained(kind, source, config=config, **settings)
-    new = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
+        module, report = _from_pretrained(kind, source, config=config, **settings)
+    new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if new and purpose != "scorer":
         raise InputError(
             f"{source.key}: {source.name} has no weights for {min(new)}, so it is not a whole "

@@ -21,7 +21,7 @@ _WORTH_A_MASK = 0.75  # a tree's share of the tokens that its rows have apart
 _PROBE = [Tokens((5, 6, 7), (8, 9, 10)), Tokens((5, 6, 7), (9, 5, 6)), Tokens((7,), (6, 8))]
 
 
-class Batch(NamedTuple):
+class MicroBatch(NamedTuple):
     """One forward pass. Each target of a row is predicted from one of the kept places."""
 
     units: list[int]  # the indices of those whose rows it holds, in order
@@ -55,19 +55,14 @@ class LanguageModel:
     most_among_shards: Callable[[int], int] = int
 
     @property
-    def pad(self) -> int:
-        return self.tokenizer.pad
-
-    @property
     def is_encoder_decoder(self) -> bool:
         return bool(self.module.config.is_encoder_decoder)
 
     @property
     def decoder_start(self) -> int:
-        own = self.module.generation_config
-        return int(
-            own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
-        )
+        config = self.module.generation_config
+        start = config.decoder_start_token_id
+        return int(config.bos_token_id if start is None else start)
 
     @functools.cached_property
     def longest_in_a_tree(self) -> int:
@@ -90,7 +85,7 @@ class LanguageModel:
         windows = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
         return min(filter(None, windows), default=2**62)
 
-    def batches(self, units: Sequence[Sequence[Tokens]]) -> Iterator[Batch]:
+    def batches(self, units: Sequence[Sequence[Tokens]]) -> Iterator[MicroBatch]:
         """Micro-batches that hold each unit, with the rows of a unit in the same one."""
         inputs = [[row.inputs for row in unit] for unit in units]
         # The longest row of a pass decides how a model such as Phi-3 encodes all its positions.
@@ -98,7 +93,7 @@ class LanguageModel:
         for index, unit in enumerate(inputs):
             is_rescaled = max(map(len, unit)) > self.tokenizer.rescaled_above
             kinds.setdefault((self._suits_a_tree(unit), is_rescaled), []).append(index)
-        makers: list[Callable[[], Batch]] = []
+        makers: list[Callable[[], MicroBatch]] = []
         for (is_tree, _), indices in sorted(kinds.items()):
             own = [inputs[index] for index in indices]
             if is_tree:
@@ -107,17 +102,15 @@ class LanguageModel:
                     makers.append(functools.partial(self._trees, units, lines))
                 continue
             lengths, is_lean = [max(map(len, unit)) for unit in own], self.longest_in_a_tree > 0
-            for plan_of_rows in packing.by_length(
-                lengths, self.micro_batch_tokens, list(map(len, own))
-            ):
-                chosen = [indices[at] for at in plan_of_rows]
+            for group in packing.by_length(lengths, self.micro_batch_tokens, list(map(len, own))):
+                chosen = [indices[at] for at in group]
                 makers.append(functools.partial(self._padded, units, chosen, is_lean))
         count = self.most_among_shards(len(makers))
         yield from (make() for make in makers)
         for _ in range(count - len(makers)):
             yield self.filler()
 
-    def filler(self) -> Batch:
+    def filler(self) -> MicroBatch:
         return self._padded([_PROBE[:1]], [0], is_lean=False)._replace(units=[], is_filler=True)
 
     def call(self, **inputs: Any) -> Any:
@@ -127,7 +120,9 @@ class LanguageModel:
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_mixed_precision)
 
-    def forward(self, batch: Batch, temperature: float = 1.0, with_hidden: bool = False) -> Outputs:
+    def forward(
+        self, batch: MicroBatch, temperature: float = 1.0, with_hidden: bool = False
+    ) -> Outputs:
         """The probabilities are those of sampling at that temperature."""
         output = self.call(**batch.inputs, use_cache=False, output_hidden_states=with_hidden)
         logits = output.logits if "logits_to_keep" in batch.inputs else output.logits[batch.kept]
@@ -140,7 +135,7 @@ class LanguageModel:
             hidden = states[-1][batch.kept][batch.sources].float()
         return Outputs(log_probs_at(logits, batch.sources, batch.targets) * batch.mask, hidden)
 
-    def forward_scores(self, batch: Batch) -> Tensor:
+    def forward_scores(self, batch: MicroBatch) -> Tensor:
         """[rows, labels]. The model picks the token that it reads, as it will for anyone."""
         logits: Tensor = self.call(**batch.inputs).logits
         return logits.float()
@@ -168,13 +163,13 @@ class LanguageModel:
 
     @torch.no_grad()
     def _for_each(
-        self, rows: Sequence[Tokens], compute: Callable[[Batch], Tensor]
+        self, rows: Sequence[Tokens], compute: Callable[[MicroBatch], Tensor]
     ) -> list[np.ndarray]:
-        found: dict[int, np.ndarray] = {}
+        by_row: dict[int, np.ndarray] = {}
         for batch in self.batches([[row] for row in rows]):
             values = compute(batch).numpy(force=True)
-            found |= dict(zip(batch.units, values, strict=not batch.is_filler))
-        return [found[index] for index in range(len(rows))]
+            by_row |= dict(zip(batch.units, values, strict=not batch.is_filler))
+        return [by_row[index] for index in range(len(rows))]
 
     def _suits_a_tree(self, unit: Sequence[Ids]) -> bool:
         """A tree's mask has the square of its width, which a long unit must repay by sharing."""
@@ -183,7 +178,7 @@ class LanguageModel:
         total, nodes = sum(map(len, unit)), packing.nodes_in(unit)
         return nodes <= self.micro_batch_tokens or nodes <= _WORTH_A_MASK * total
 
-    def _trees(self, units: Sequence[Sequence[Tokens]], lines: list[list[int]]) -> Batch:
+    def _trees(self, units: Sequence[Sequence[Tokens]], lines: list[list[int]]) -> MicroBatch:
         by_line = [[row for index in line for row in units[index]] for line in lines]
         layout = packing.as_trees([[row.inputs for row in line] for line in by_line])
         # Added to the attention scores, which is a form that every implementation takes.
@@ -198,34 +193,31 @@ class LanguageModel:
         batch = self._batch([index for line in lines for index in line], rows, inputs, layout)
         return batch._replace(inputs=inputs | {"logits_to_keep": batch.kept})
 
-    def _padded(self, units: Sequence[Sequence[Tokens]], chosen: list[int], is_lean: bool) -> Batch:
+    def _padded(
+        self, units: Sequence[Sequence[Tokens]], chosen: list[int], is_lean: bool
+    ) -> MicroBatch:
         """`is_lean` is for a causal model that can leave out the logits that are not needed.
 
-        It then gets no mask either, since no token attends to the padding after it.
+        Such a model gets no mask either, since no token attends to the padding after it.
         """
         rows = [row for index in chosen for row in units[index]]
-        read: list[Ids] = [row.inputs for row in rows]
-        if self.is_encoder_decoder:
-            read = [row.prompt for row in rows]
-        layout = packing.as_padded(read, self.pad)
+        read = [row.prompt if self.is_encoder_decoder else row.inputs for row in rows]
+        layout = packing.as_padded(read, self.tokenizer.pad)
         inputs = {
             "input_ids": self.tensor(layout.ids),
             "attention_mask": self.tensor(layout.attends).long(),
         }
         if self.is_encoder_decoder and rows[0].completion:
             decoded = [(self.decoder_start, *row.completion[:-1]) for row in rows]
-            layout = packing.as_padded(decoded, self.pad)
+            layout = packing.as_padded(decoded, self.tokenizer.pad)
             inputs["decoder_input_ids"] = self.tensor(layout.ids)
         batch = self._batch(chosen, rows, inputs, layout)
-        if is_lean:
-            return batch._replace(
-                inputs={"input_ids": inputs["input_ids"], "logits_to_keep": batch.kept}
-            )
-        return batch
+        lean = {"input_ids": inputs["input_ids"], "logits_to_keep": batch.kept}
+        return batch._replace(inputs=lean) if is_lean else batch
 
     def _batch(
         self, units: list[int], rows: list[Tokens], inputs: dict[str, Any], layout: packing.Layout
-    ) -> Batch:
+    ) -> MicroBatch:
         shape = len(rows), max(len(row.targets) for row in rows)
         places, targets = np.zeros((2, *shape), np.int64)
         mask = np.zeros(shape, bool)
@@ -239,7 +231,7 @@ class LanguageModel:
         kept[places[mask]] = True
         sources = (kept.cumsum() - 1)[places] * mask
         tensors: Any = map(self.tensor, (kept.reshape(layout.ids.shape), sources, targets, mask))
-        return Batch(units, inputs, *tensors)
+        return MicroBatch(units, inputs, *tensors)
 
 
 class ScoringModel(LanguageModel):
@@ -282,8 +274,8 @@ class _LogProbsAt(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (all_log_probs, sources, targets), context.saved = context.saved, None
         totals = gradient.new_zeros(len(all_log_probs)).index_put_((sources,), gradient, True)
-        of_logits = all_log_probs.exp_().mul_(-totals[:, None])
-        return of_logits.index_put_((sources, targets), gradient, True), None, None
+        logit_gradients = all_log_probs.exp_().mul_(-totals[:, None])
+        return logit_gradients.index_put_((sources, targets), gradient, True), None, None
 
 
 log_probs_at: Callable[[Tensor, Tensor, Tensor], Tensor] = _LogProbsAt.apply

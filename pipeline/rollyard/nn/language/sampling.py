@@ -56,7 +56,7 @@ def sample(
     prompts = [request.prompt for request in requests]
     order = sorted(range(len(requests)), key=lambda index: (-len(prompts[index]), prompts[index]))
     most_new = max((len(request.noise) for request in requests), default=0)
-    found: dict[int, Completion] = {}
+    completions: dict[int, Completion] = {}
     while order:
         longest = len(prompts[order[0]]) + most_new
         count = max(CACHED_PER_MICRO_BATCH * model.micro_batch_tokens // longest, 1)
@@ -64,10 +64,10 @@ def sample(
             count = sum(len(prompts[index]) >= threshold for index in order[:count])
         chosen, order = order[:count], order[count:]
         sampled = _sample_together(model, [requests[index] for index in chosen], sampling)
-        found |= dict(zip(chosen, sampled, strict=True))
+        completions |= dict(zip(chosen, sampled, strict=True))
     while model.most_among_shards(0):
         model.forward(model.filler())
-    return [found[index] for index in range(len(requests))]
+    return [completions[index] for index in range(len(requests))]
 
 
 def _sample_together(
@@ -131,7 +131,7 @@ class _Decoder:
 
     def __init__(self, model: LanguageModel, prompts: list[Ids]) -> None:
         self._model, self._cache = model, None
-        layout = as_padded(prompts, model.pad, on_the_left=not model.is_encoder_decoder)
+        layout = as_padded(prompts, model.tokenizer.pad, on_the_left=not model.is_encoder_decoder)
         ids, self._mask = model.tensor(layout.ids), model.tensor(layout.attends).long()
         if model.is_encoder_decoder:
             with model.precision():

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import jinja2
 
@@ -23,13 +23,11 @@ _TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|.", re.DOTALL)
 _READS_REASONING = re.compile(r"""reasoning_content|[.'"](thinking|reasoning)\b""")
 # Where the prompt has opened the thinking, a reply has only the closing tag, at the end of a line.
 _INLINE_REASONING = re.compile(r"\s*<think>.*?</think>|.*?</think>(?=\n)", re.DOTALL)
+_TOOL_RESPONSE = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
 _WORD = re.compile(r"\w+")
 _FIX = "Set chat_template to one that keeps it, or change the data."
 
-
-class Turn(NamedTuple):
-    context: str
-    reply: str  # up to and with the token that ends it, if the template writes one
+Rendered = TypeVar("Rendered")
 
 
 class ChatTemplate:
@@ -39,7 +37,7 @@ class ChatTemplate:
         self._tokenizer, self._ends, self._name = tokenizer, ends, name
 
     def context(self, conversation: Conversation) -> str:
-        """It ends with the assistant about to speak, or still speaking."""
+        """A text that ends with the assistant about to speak, or still speaking."""
         return self._in_any_form(self._context, conversation)
 
     def whole(self, conversation: Conversation) -> str:
@@ -50,24 +48,25 @@ class ChatTemplate:
             _require_all_of(conversation, text, with_last_reasoning=True)
             return text
 
-        return str(self._in_any_form(checked, conversation))
+        return self._in_any_form(checked, conversation)
 
-    def turn(self, conversation: Conversation) -> Turn:
-        """Its last message, which is the assistant's."""
-        turn: Turn = self._in_any_form(self._turn, conversation)
-        return turn
+    def turn(self, conversation: Conversation) -> tuple[str, str]:
+        """The context of the last message, and that reply up to and with any token that ends it."""
+        return self._in_any_form(self._turn, conversation)
 
     def frame(self) -> str:
         """What the template writes around a short chat."""
         turns = [Conversation.of_turn(role, _MARK) for role in ("system", "user", "assistant")]
         for chat in (turns[0] + turns[1] + turns[2], turns[1] + turns[2]):
             try:
-                return str(self._in_any_form(self._render, chat))
+                return self._in_any_form(self._render, chat)
             except InputError:
                 continue
         return ""
 
-    def _in_any_form(self, render: Callable[[Conversation], Any], chat: Conversation) -> Any:
+    def _in_any_form(
+        self, render: Callable[[Conversation], Rendered], chat: Conversation
+    ) -> Rendered:
         """Templates differ in how they want a message. The usual form's error is reported."""
         errors, messages = [], chat.messages
         if _READS_REASONING.search(source := str(self._tokenizer.chat_template)):
@@ -89,7 +88,7 @@ class ChatTemplate:
         _require_all_of(conversation, text)
         return text
 
-    def _turn(self, conversation: Conversation) -> Turn:
+    def _turn(self, conversation: Conversation) -> tuple[str, str]:
         before, message = conversation[:-1], conversation.messages[-1]
         context = self._render(before, add_generation_prompt=True)
         _require_all_of(before, context)
@@ -116,7 +115,7 @@ class ChatTemplate:
             )
         reply = self._until_its_end(reply, answer)
         _require_message(message, reply, with_reasoning=True)
-        return Turn(context, reply)
+        return context, reply
 
     def _where_they_part(self, conversation: Conversation) -> tuple[str, str]:
         """What the template adds only to a prompt, and what it adds only to the finished turn.
@@ -182,12 +181,8 @@ def _with_reasoning_apart(message: Message) -> Message:
 
 def _without_response_tags(message: Message) -> Message:
     """Data in Hermes' format has the tags that such a template adds itself."""
-    inner = re.fullmatch(
-        r"\s*<tool_response>(.*)</tool_response>\s*", message["content"], re.DOTALL
-    )
-    return (
-        message | {"content": inner[1].strip()} if inner and message["role"] == "tool" else message
-    )
+    inner = _TOOL_RESPONSE.fullmatch(message["content"]) if message["role"] == "tool" else None
+    return message | {"content": inner[1].strip()} if inner else message
 
 
 def _usual(message: Message) -> Message:
@@ -217,8 +212,8 @@ def _split_content(message: Message) -> tuple[str, str]:
     """The reasoning that it begins with, in its tags, and the answer."""
     content = message["content"] or ""
     text = content if isinstance(content, str) else str(content[0]["text"])
-    found = _INLINE_REASONING.match(text) if message["role"] == "assistant" else None
-    return (found[0], text[found.end() :]) if found else ("", text)
+    inline = _INLINE_REASONING.match(text) if message["role"] == "assistant" else None
+    return (inline[0], text[inline.end() :]) if inline else ("", text)
 
 
 def _answer_of(message: Message) -> str:
@@ -226,7 +221,7 @@ def _answer_of(message: Message) -> str:
 
 
 def _reasoning_of(message: Message) -> str:
-    """It is a field of the message, or the start of its content."""
+    """The reasoning is a field of the message, or the start of its content."""
     inline = _split_content(message)[0].strip().removeprefix(OPEN_THINKING)
     return f"{message.get('reasoning_content', '')}{inline.removesuffix(CLOSE_THINKING)}".strip()
 

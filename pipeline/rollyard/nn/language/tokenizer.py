@@ -55,7 +55,7 @@ class Tokenizer:
         """The tokens that the model continues."""
         if isinstance(prompt, Conversation):
             return self.of_rendered(self.template.context(prompt))
-        ids = self._of_plain(prompt)
+        ids = self._encode_plain(prompt)
         is_closed = ids[-1:] == self._end and not prompt.endswith(self.inner.eos_token or "")
         if is_closed and len(ids) > 1 and not self.is_encoder_decoder:
             ids = ids[:-1]  # a tokenizer may close every text, and this one goes on
@@ -74,8 +74,8 @@ class Tokenizer:
             target = tuple(self.inner(text_target=completion, verbose=False)["input_ids"])
             return [Tokens(self.prompt(prompt), self._ended(target))]
         if isinstance(whole := joined(prompt, completion), Conversation):
-            return self._of_turns(whole)
-        ids = self._ended(self._of_plain(whole))
+            return self._rows_for_turns(whole)
+        ids = self._ended(self._encode_plain(whole))
         if not prompt and ids[:1] != self._start:
             ids = self._start + ids
         start = _start_after(self.prompt(prompt), ids)
@@ -91,21 +91,21 @@ class Tokenizer:
             if not self.ends & set(ids[len(self.prompt(prompt)) :]):
                 ids += self._end
         else:
-            ids = self._ended(self._of_plain(whole))
+            ids = self._ended(self._encode_plain(whole))
         return Tokens(ids[:1], ids[1:])
 
     def to_score(self, prompt: Text, completion: Text) -> Tokens:
         """What a reward model reads. It is what the tokenizer gives anyone for the joined text."""
         if isinstance(whole := joined(prompt, completion), Conversation):
             return Tokens(self.of_rendered(self.template.whole(whole)))
-        return Tokens(self._of_plain(whole) or self._start)
+        return Tokens(self._encode_plain(whole) or self._start)
 
     def of_rendered(self, text: str) -> Ids:
         """For a text that has all its special tokens."""
         return tuple(self.inner.encode(text, add_special_tokens=False, verbose=False))
 
     def shortened(self, prompt: Ids, length: int) -> Ids:
-        """Its end, which says what is asked for, after any token that marks the start."""
+        """The prompt's end, which says what is asked for, after any token that marks the start."""
         if len(prompt) <= length:
             return prompt
         marks = int(length > 1 and prompt[0] in self.inner.all_special_ids)
@@ -140,7 +140,7 @@ class Tokenizer:
         around_turns = self.of_rendered(self.template.frame())
         return (special | set(inner.all_special_ids)) & {*named, *around_turns} | self.ends
 
-    def _of_turns(self, conversation: Conversation) -> list[Tokens]:
+    def _rows_for_turns(self, conversation: Conversation) -> list[Tokens]:
         rows: list[tuple[Ids, list[bool]]] = []
         for at, is_learned in enumerate(conversation.learned):
             if not (is_learned and at):  # a greeting that opens a chat answers nothing
@@ -157,7 +157,7 @@ class Tokenizer:
             rows.append((ids, mask))
         return [Tokens.masked(*row) for row in rows]
 
-    def _of_plain(self, text: str) -> Ids:
+    def _encode_plain(self, text: str) -> Ids:
         """A text that a chat template has made may already begin with the start token."""
         if self.inner.bos_token and text.startswith(self.inner.bos_token):
             return self.of_rendered(text)
