@@ -3,11 +3,13 @@
 Any layer may call it, so it imports nothing of Rollyard's but the errors. An entry never leaves.
 """
 
+import hashlib
 import importlib
 import io
 import json
 import pickle
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +96,60 @@ def mean_of_sweep(result: State) -> float | None:
     estimate = result.get("estimate") or (result.get("confirmation") or {}).get(side, {})
     mean: float | None = result.get("return_mean", estimate.get("iqm"))
     return mean
+
+
+# Language models
+
+
+@dataclass(frozen=True)
+class PromptSplit:
+    """0.2.0's `Split`, in which each prompt has a rank from 0 to 1 by a hash of it.
+
+    Such a run kept no keys of what it was trained on. A `table` is a `Table` of examples.
+    """
+
+    seed: int
+    report_below: float
+    selection_below: float
+    held_out: str | None  # a digest of the prompts of its `evaluation.dataset`
+
+    leak_warning = (
+        "This score is too high: release 0.2.0 split this run's conversations between "
+        "training and the score. Evaluate it with an evaluation.dataset of new ones."
+    )
+
+    def rows_in(self, table: Any) -> tuple[Any, Any]:
+        import numpy as np
+
+        digests = (hashlib.sha256(f"{self.seed} {_prompt_of(each)}".encode()) for each in table)
+        ranks = np.array([int.from_bytes(each.digest()[:6]) / 2**48 for each in digests])
+        is_reported = ranks < self.report_below
+        return is_reported, ~is_reported & (ranks < self.selection_below)
+
+    def rows_met(self, is_reported: Any, held_out: Any, is_in_held_out: Any) -> Any:
+        """For each row, whether the run was trained on it or chose by it."""
+        prompts = "\n".join(sorted(set(map(_prompt_of, held_out or ()))))
+        had_held_out = hashlib.sha256(prompts.encode()).hexdigest()[:16] == self.held_out
+        return ~is_reported & ~(is_in_held_out & had_held_out)
+
+
+def prompt_split(stored: State) -> PromptSplit | None:
+    """None for a split of today's format."""
+    return PromptSplit(**stored) if "report_below" in stored else None
+
+
+def notices_about_starting_model(folder: Path | None) -> dict[str, str]:
+    if folder is None or not (file := folder / "policy.json").is_file():
+        return {}
+    text = (
+        "model: release 0.2.0 kept no record of what this model was trained on. Give an "
+        "evaluation.dataset that it has never met."
+    )
+    return {"chain": text} if prompt_split(json.loads(file.read_bytes())["origin"]["split"]) else {}
+
+
+def _prompt_of(example: Any) -> str:
+    return " ".join(example.plain_prompt.casefold().split())
 
 
 # Pickles

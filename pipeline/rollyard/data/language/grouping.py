@@ -58,8 +58,8 @@ class Grouping:
         steps = _steps(example)
         self._steps.extend(own := list(dict.fromkeys(map(_key, steps[:_MOST_STEPS]))))
         self._lengths.append(len(own))
-        whole = as_plain_text(example.prompt or example.completions[0])
-        self._wholes.extend(map(_key, (whole, " ".join(steps), " ".join(steps[:-1]))))
+        wholes = example.plain_prompt, " ".join(steps), " ".join(steps[:-1])
+        self._wholes.extend(map(_key, wholes))
 
     def groups(self) -> Groups:
         steps, lengths = np.frombuffer(self._steps, np.uint64), np.array(self._lengths)
@@ -129,7 +129,7 @@ def _steps(example: Example) -> list[str]:
         return _said_by_user(prompt) or [as_plain_text(prompt)]
     if is_known_by_words(example):
         return _beginnings(prompt + as_plain_text(example.completions[0])) or [""]
-    text = prompt or as_plain_text(example.completions[0])
+    text = example.plain_prompt
     if example.is_whole and not _MARK.search(text):
         return _filled(_SENTENCE_END.split(text))
     return _turns_of_user(text) or [text]

@@ -49,6 +49,11 @@ class Example:
     key: int = 0
     depth: int = 0
 
+    @property
+    def plain_prompt(self) -> str:
+        """The prompt as plain text, or the whole text where there is none."""
+        return as_plain_text(self.prompt or self.completions[0])
+
 
 @dataclass(frozen=True)
 class RowOptions:

@@ -54,7 +54,7 @@ class Tokenizer:
     def prompt(self, prompt: Text) -> Ids:
         """The tokens that the model continues."""
         if isinstance(prompt, Conversation):
-            return self.of_rendered(self.template.context(prompt))
+            return self.encode_rendered(self.template.context(prompt))
         ids = self._encode_plain(prompt)
         is_closed = ids[-1:] == self._end and not prompt.endswith(self.inner.eos_token or "")
         if is_closed and len(ids) > 1 and not self.is_encoder_decoder:
@@ -86,7 +86,7 @@ class Tokenizer:
         if self.is_encoder_decoder:
             return self.with_completion(prompt, completion)[0]
         if isinstance(whole := joined(prompt, completion), Conversation):
-            ids = self.of_rendered(self.template.whole(whole))
+            ids = self.encode_rendered(self.template.whole(whole))
             # A base model's template may close a turn with a token that does not stop it.
             if not self.ends & set(ids[len(self.prompt(prompt)) :]):
                 ids += self._end
@@ -97,10 +97,10 @@ class Tokenizer:
     def to_score(self, prompt: Text, completion: Text) -> Tokens:
         """What a reward model reads. It is what the tokenizer gives anyone for the joined text."""
         if isinstance(whole := joined(prompt, completion), Conversation):
-            return Tokens(self.of_rendered(self.template.whole(whole)))
+            return Tokens(self.encode_rendered(self.template.whole(whole)))
         return Tokens(self._encode_plain(whole) or self._start)
 
-    def of_rendered(self, text: str) -> Ids:
+    def encode_rendered(self, text: str) -> Ids:
         """For a text that has all its special tokens."""
         return tuple(self.inner.encode(text, add_special_tokens=False, verbose=False))
 
@@ -137,7 +137,7 @@ class Tokenizer:
         inner = self.inner
         special = {at for at, token in inner.added_tokens_decoder.items() if token.special}
         named = inner.convert_tokens_to_ids(list(inner.special_tokens_map.values()))
-        around_turns = self.of_rendered(self.template.frame())
+        around_turns = self.encode_rendered(self.template.frame())
         return (special | set(inner.all_special_ids)) & {*named, *around_turns} | self.ends
 
     def _rows_for_turns(self, conversation: Conversation) -> list[Tokens]:
@@ -146,10 +146,10 @@ class Tokenizer:
             if not (is_learned and at):  # a greeting that opens a chat answers nothing
                 continue
             context, reply = self.template.turn(conversation[: at + 1])
-            ids = self.of_rendered(context + reply)
+            ids = self.encode_rendered(context + reply)
             if ids[-1] not in self.ends:
                 ids += self._end
-            start = _start_after(self.of_rendered(context), ids)
+            start = _start_after(self.encode_rendered(context), ids)
             mask = [False] * start + [True] * (len(ids) - start)
             if rows and ids[: len(rows[-1][0])] == rows[-1][0]:
                 earlier = rows.pop()[1]
@@ -160,7 +160,7 @@ class Tokenizer:
     def _encode_plain(self, text: str) -> Ids:
         """A text that a chat template has made may already begin with the start token."""
         if self.inner.bos_token and text.startswith(self.inner.bos_token):
-            return self.of_rendered(text)
+            return self.encode_rendered(text)
         return tuple(self.inner.encode(text, verbose=False))
 
     def _ended(self, ids: Ids) -> Ids:

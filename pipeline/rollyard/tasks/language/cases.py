@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollyard.config.schema import Experiment
 from rollyard.core.conversation import Conversation, Text
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, errors_about
 from rollyard.data.language.layouts import Example
 from rollyard.nn.language.packing import Ids, Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
@@ -32,16 +32,15 @@ class Encoder:
         self._loss_on = dict(self._params).get("loss_on", "assistant")
         self._tokenizer, self._tools = tokenizer, tools_of(experiment)
         self.limit = self._params.max_length or tokenizer.limit
+        self.if_too_long: str = self._params.too_long
         self.too_long: dict[str, int] = {}
 
     def __call__(self, example: Example) -> Case | None:
         """None for an example that is too long, and left out."""
         if self._tools and isinstance(prompt := example.prompt, Conversation) and not prompt.tools:
             example = replace(example, prompt=replace(prompt, tools=self._tools))
-        try:
+        with errors_about(example.place):
             return self._fitted(self._encoded(example))
-        except InputError as error:
-            raise InputError(f"{example.place}: {error}") from None
 
     def _encoded(self, example: Example) -> Case:
         tokenizer, prompt = self._tokenizer, example.prompt
@@ -98,9 +97,9 @@ class Encoder:
         if length <= limit:
             return case
         self.too_long[case.example.place] = length
-        if params.too_long == "skip":
+        if self.if_too_long == "skip":
             return None
-        if params.too_long == "refuse":
+        if self.if_too_long == "refuse":
             new = ", with params.max_new_tokens" if is_sampled else ""
             raise InputError(
                 f"this is {length:,} tokens long{new}, and the limit is {limit:,}{reason}. Shorten "

@@ -58,20 +58,16 @@ class CompletionSampler:
             requests.append(Request(prompt, noise[: tokenizer.room_after(prompt)]))
         sampling = Sampling(params.temperature, is_greedy, params.stop_strings)
         completions = run(sample, requests, sampling)
-        return completions, [
-            Answer(
-                case.example,
-                text_of(tokenizer, case.prompt, each, sampling),
-                each.ids,
-                each.is_finished,
-            )
-            for case, each in zip(cases, completions, strict=True)
-        ]
+        answers = []
+        for case, each in zip(cases, completions, strict=True):
+            text = text_of(tokenizer, case.prompt, each, sampling)
+            answers.append(Answer(case.example, text, each.ids, each.is_finished))
+        return completions, answers
 
     def pairs(self, cases: Sequence[Case], purpose: Episodes, steps: int = 0) -> list[Case | None]:
         """For each prompt, the best and the worst of several completions of the starting model.
 
-        It is None where the reward tells none of them apart.
+        A pair is None where the reward tells none of them apart.
         """
         size = dict(self._params)["group_size"]
         repeated = [case for case in cases for _ in range(size)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, errors_about
 from rollyard.data.language import grouping
 from rollyard.data.language.layouts import TRL_COLUMNS, Example, Form, RowOptions
 from rollyard.data.language.sources import FOR_SCORING, FOR_TRAINING
@@ -16,10 +16,11 @@ from rollyard.data.language.table import Table, read_table
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.policy.language_origin import Seen, has_any
 from rollyard.seeds import Draws, generator
+from rollyard.storage.migrations import PromptSplit
 from rollyard.tasks.language.cases import Case, Encoder
 from rollyard.tasks.language.models import starting_model
 from rollyard.tasks.language.spec import REWARD, params_of, spec_of
-from rollyard.tasks.language.split import PromptSplit, Split, keys_to_remember, new_split, was_met
+from rollyard.tasks.language.split import Split, keys_to_remember, new_split, was_met
 
 # Of a group of pairs that only begin alike, so many are scored.
 _MOST_OF_A_GROUP = 16
@@ -46,7 +47,7 @@ class LanguageDataset:
         self._seen = seen or Seen.load(self.tokenizer.source.folder)
         self.encoder = Encoder(experiment, self.tokenizer)
         self.trained_on = 0  # held-out prompts that `report` has left out for that reason
-        self.has_leak = False  # whether `report` had to keep those, for a run of format 1
+        self.warnings: list[str] = []  # where `report` had to keep those
 
     @functools.cached_property
     def table(self) -> Table:
@@ -107,10 +108,8 @@ class LanguageDataset:
         rows, since_last_case = self.training_rows, 0
         first_epoch, at = divmod(rows_taken, len(rows))
         for epoch in itertools.count(first_epoch):
-            order = generator(self._experiment.seed, Draws.MINIBATCHES, 0, epoch).permutation(
-                len(rows)
-            )
-            for index in rows[order[at:]]:
+            rng = generator(self._experiment.seed, Draws.MINIBATCHES, 0, epoch)
+            for index in rows[rng.permutation(len(rows))[at:]]:
                 rows_taken, since_last_case = rows_taken + 1, since_last_case + 1
                 if (case := self.encoder(self.table.at(index))) is not None:
                     since_last_case = 0
@@ -143,7 +142,8 @@ class LanguageDataset:
             else:
                 fresh.append(group)
         if len(fresh) < 2 and isinstance(self._split, PromptSplit) and not self.held_out:
-            self.trained_on, self.has_leak = 0, True  # or its run could never finish
+            # Or its run could never finish.
+            self.trained_on, self.warnings = 0, [self._split.leak_warning]
             fresh = list(itertools.islice(table.by_group(rows, table.groups.keys), most))
         return self._cases(fresh, "the score", least=2)
 
@@ -174,10 +174,8 @@ class LanguageDataset:
     def _met_before_the_score(self) -> np.ndarray:
         seen = self._seen
         if isinstance(self._split, PromptSplit) and self.split is self._split:
-            is_used = ~self._parts[0]
-            if self.held_out and self._split.had_held_out(self.held_out):
-                is_used &= ~self.overlap
-            seen |= Seen(keys_to_remember(map(self.table.at, np.flatnonzero(is_used))))
+            is_met = self._split.rows_met(self._parts[0], self.held_out, self.overlap)
+            seen |= Seen(keys_to_remember(map(self.table.at, np.flatnonzero(is_met))))
         return np.union1d(seen.trained_on, seen.chosen_by)
 
     def _read(self, key: str, given: str | list[str], splits: Sequence[str], form: Form) -> Table:
@@ -190,19 +188,14 @@ class LanguageDataset:
             ),
             columns=TRL_COLUMNS | {"label"} if params_of(experiment).layouts == "trl" else None,
         )
-        try:
+        with errors_about(key):
             return read_table(given, splits, reading, can_label=bool(experiment.reward))
-        except InputError as error:
-            raise InputError(f"{key}: {error}") from None
 
     def _cases(self, groups: Iterable[list[Example]], use: str, least: int) -> list[Case]:
-        examples = [
-            grouping.without_common_turns(example)
-            for group in groups
-            for example in (
-                group[:_MOST_OF_A_GROUP] if grouping.is_known_by_words(group[0]) else group
-            )
-        ]
+        examples: list[Example] = []
+        for group in groups:
+            most = _MOST_OF_A_GROUP if grouping.is_known_by_words(group[0]) else None
+            examples += map(grouping.without_common_turns, group[:most])
         cases = [case for case in map(self.encoder, examples) if case is not None]
         if (count := len({case.example.key for case in cases})) < least:
             left_out = " The others are too long." if len(cases) < len(examples) else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 from rollyard.config.places import local_path
 from rollyard.config.rewards import is_template_text
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, errors_about
 from rollyard.data.language.sources import FOR_SCORING, FOR_TRAINING, Part, parts_of
 
 
@@ -19,18 +19,16 @@ def parts_by_setting(experiment: Experiment) -> Iterator[tuple[str, list[Part], 
     }
     for key, (given, splits) in settings.items():
         if given is not None:
-            try:
+            with errors_about(key):
                 yield key, *parts_of(given, splits)
-            except InputError as error:
-                raise InputError(f"{key}: {error}") from None
 
 
 def files_of_data(experiment: Experiment) -> list[Path]:
     parts = (part for _, own, _ in parts_by_setting(experiment) for part in own)
     files, template = [file for part in parts for file in part.files], experiment.chat_template
-    return (
-        files if template is None or is_template_text(template) else [*files, local_path(template)]
-    )
+    if template is None or is_template_text(template):
+        return files
+    return [*files, local_path(template)]
 
 
 def require_few_enough_rows(experiment: Experiment) -> None:
@@ -40,7 +38,5 @@ def require_few_enough_rows(experiment: Experiment) -> None:
     from rollyard.data.language import records  # which needs the extra
 
     for key, parts, _ in parts_by_setting(experiment):
-        try:
-            records.require_few_enough_rows([part for part in parts if not part.on_hub])
-        except InputError as error:
-            raise InputError(f"{key}: {error}") from None
+        with errors_about(key):
+            records.require_few_enough_rows(part for part in parts if not part.on_hub)

@@ -1,69 +1,94 @@
-"""Tokenizing the rows that a run will reach before it starts, and the notices about them."""
+"""Tokenizing the rows that a run will reach and trying its rewards, before it starts."""
 
 import array
 import itertools
-import json
 import math
 import re
-from dataclasses import dataclass, field
 
 from rollyard.config.schema import Experiment
 from rollyard.core.conversation import Conversation
+from rollyard.core.errors import InputError, RunError
 from rollyard.core.records import Plan
+from rollyard.nn.language.loading import CPU
 from rollyard.nn.language.packing import Tokens
-from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.reports.wording import count_of
+from rollyard.seeds import Episodes
+from rollyard.storage import migrations
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.files import parts_by_setting
+from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
-from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of, spec_of
+from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of
 
 # So many rows are tokenized even if the budget reaches fewer: by `train`, and by `check`.
 _AT_LEAST, _AT_LEAST_IF_THOROUGH = 2000, 5000
 _MOST_NAMED = 20
 
 
-@dataclass
 class Inspection:
-    """`lengths` has the tokens of each row that are only read, and those that carry loss."""
+    """A row that cannot be tokenized raises here. Each seed has its own order and split.
 
-    dataset: LanguageDataset
-    first: Case  # that training will meet
-    training_rows: int = 0  # less those that were found too long and left out
-    rows_tokenized: int = 0
-    longest: int = 0
-    lengths: dict[str, array.array] = field(default_factory=dict)
-    notices: dict[str, str] = field(default_factory=dict)
+    Attributes:
+        experiment: with the `steps` that a budget in epochs sets.
+        first: the case that training will meet first.
+        training_rows: their number, less those that were found too long and left out.
+        lengths: the tokens of each row that are only read, and those that carry loss.
+    """
 
-    @classmethod
-    def of(cls, experiment: Experiment, dataset: LanguageDataset, plan: Plan) -> "Inspection":
-        """A row that cannot be tokenized raises here. Each seed has its own order and split."""
-        total, batch = len(dataset.training_rows), params_of(experiment).batch_size
-        epochs = budget_in_epochs(experiment) or 0
-        budget = max(experiment.steps, math.ceil(epochs * total)) + batch
+    def __init__(self, experiment: Experiment, dataset: LanguageDataset, plan: Plan) -> None:
+        self.experiment, self.dataset = experiment, dataset
+        self.rewards: Rewards | None = None
+        self.rows_tokenized = self.longest = 0
+        self.lengths = {"prompt": array.array("q"), "completion": array.array("q")}
+        self.notices: dict[str, str] = {}
+        total, epochs = len(dataset.training_rows), budget_in_epochs(experiment) or 0
+        budget = max(experiment.steps, math.ceil(epochs * total)) + params_of(experiment).batch_size
         least = _AT_LEAST_IF_THOROUGH if plan.is_thorough else _AT_LEAST
         wanted = max(budget, least) if plan.kind == "train" else total
         cases = itertools.takewhile(lambda each: each[0] <= total, dataset.training_cases())
-        inspection = cls(dataset, next(dataset.training_cases())[1])
-        inspection.lengths = {"prompt": array.array("q"), "completion": array.array("q")}
+        _, self.first = next(dataset.training_cases())
         for _, case in itertools.islice(cases, wanted):
-            inspection._note(experiment, case)
+            self._note(case)
         is_skipping = params_of(experiment).too_long == "skip"
-        inspection.training_rows = total - is_skipping * len(dataset.encoder.too_long)
+        self.training_rows = total - is_skipping * len(dataset.encoder.too_long)
         for case in (*dataset.selection, *dataset.report):
-            inspection._note(experiment, case)
-        inspection.rows_tokenized += is_skipping * len(dataset.encoder.too_long)
-        return inspection
+            self._note(case)
+        self.rows_tokenized += is_skipping * len(dataset.encoder.too_long)
+        # A run that has trained keeps its `steps`, which a resume may have raised.
+        if epochs and not plan.has_trained:
+            steps = math.ceil(epochs * self.training_rows)
+            self.experiment = experiment.model_copy(update={"steps": steps})
 
-    def _note(self, experiment: Experiment, case: Case) -> None:
+    def try_rewards(self) -> None:
+        if not self.experiment.reward:
+            return
+        dataset, text = self.dataset, " A completion to try the reward on."
+        ids = dataset.tokenizer.prompt(text)
+        answers = [Answer(case.example, text, ids) for case in (self.first, dataset.report[0])]
+        self.rewards = Rewards(self.experiment, dataset.columns, CPU, {})
+        self.rewards.require_answers(itertools.chain(*dataset.tables.values()))
+        try:
+            self.rewards(answers, Episodes.TRAINING)
+        except RunError as error:  # a failure so early counts as bad input
+            raise InputError(str(error)) from error
+
+    @property
+    def unused_columns(self) -> list[str]:
+        """Those that neither the examples nor a reward read."""
+        read = self.rewards.columns_read if self.rewards else set()
+        tables = self.dataset.tables.values()
+        names = (name for table in tables for name in table.columns if name in table.unused)
+        return [name for name in dict.fromkeys(names) if name not in read]
+
+    def _note(self, case: Case) -> None:
         self.rows_tokenized += 1
         for row in case.rows or [Tokens(case.prompt)]:
             self.lengths["prompt"].append(len(row.prompt) + len(row.completion) - len(row.targets))
             self.lengths["completion"].append(len(row.targets))
             self.longest = max(self.longest, len(row.inputs))
         example, prompt = case.example, case.example.prompt
-        is_sampled = spec_of(experiment).measure == REWARD or not case.rows
+        is_sampled = self.experiment.spec.measure == REWARD or not case.rows
         if is_sampled and isinstance(prompt, str) and prompt.endswith(" "):
             self.notices.setdefault(
                 "space",
@@ -84,10 +109,9 @@ class Inspection:
             )
 
 
-def notices_about(
-    experiment: Experiment, inspection: Inspection, rewards: Rewards | None
-) -> dict[str, str]:
-    dataset, notices = inspection.dataset, dict(inspection.notices)
+def notices_about_data(inspection: Inspection) -> dict[str, str]:
+    experiment, dataset = inspection.experiment, inspection.dataset
+    notices = dict(inspection.notices)
     if dataset.encoder.too_long:
         done = "left out" if params_of(experiment).too_long == "skip" else "cut"
         notices["too long"] = f"{about_long_rows(dataset)}. Such rows are {done}."
@@ -97,7 +121,7 @@ def notices_about(
             f"The prompts of {count_of(int(dataset.overlap.sum()), 'row')} are also in "
             f"evaluation.dataset, the first in {first.place}. Training leaves those rows out."
         )
-    if unused := unused_columns(dataset, rewards):
+    if unused := inspection.unused_columns:
         notices["unused"] = f"These columns are not used: {_listed(unused)}."
     template = str(dataset.tokenizer.inner.chat_template)
     for key, table in dataset.tables.items():
@@ -128,20 +152,7 @@ def notices_about(
             "The dataset has only prompts. Its pairs are the best and the worst completions of the "
             f"starting model by the reward{labelled}."
         )
-    if _starts_from_format_1(dataset):
-        notices["chain"] = (
-            "model: release 0.2.0 kept no record of what this model was trained on. Give an "
-            "evaluation.dataset that it has never met."
-        )
-    return notices
-
-
-def unused_columns(dataset: LanguageDataset, rewards: Rewards | None) -> list[str]:
-    """Those that neither the examples nor a reward read."""
-    read = rewards.columns_read if rewards else set()
-    tables = dataset.tables.values()
-    names = (name for table in tables for name in table.columns if name in table.unused)
-    return [name for name in dict.fromkeys(names) if name not in read]
+    return notices | migrations.notices_about_starting_model(dataset.tokenizer.source.folder)
 
 
 def about_long_rows(dataset: LanguageDataset) -> str:
@@ -149,13 +160,6 @@ def about_long_rows(dataset: LanguageDataset) -> str:
     place, length = next(iter(too_long.items()))
     rows = count_of(len(too_long), "row")
     return f"The limit of {limit:,} tokens is passed by {rows}, such as {place} ({length:,})"
-
-
-def _starts_from_format_1(dataset: LanguageDataset) -> bool:
-    folder = dataset.tokenizer.source.folder
-    if folder is None or not (file := folder / DESCRIPTION_FILE).is_file():
-        return False
-    return "report_below" in json.loads(file.read_bytes())["origin"]["split"]
 
 
 def _listed(names: list[str]) -> str:

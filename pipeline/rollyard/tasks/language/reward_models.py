@@ -116,29 +116,25 @@ class Judge(ModelReward):
             for answer in answers
             for principle in self._reward.principles
         ]
-        of_yes, of_no = self._log_probs_of_yes_and_no(questions)
-        return list(scipy.special.expit(of_yes - of_no).reshape(len(answers), -1).mean(1))
+        yes, no = self._log_probs_of_yes_and_no(questions)
+        return list(scipy.special.expit(yes - no).reshape(len(answers), -1).mean(1))
 
     @functools.cached_property
     def _opening(self) -> str:
         """What comes before the verdict: nothing, or the end of a thinking model's thoughts."""
         principle = self._reward.principles[0]
         text = QUESTION.format(prompt="Say hello.", completion="Hello.", principle=principle)
-        openings = [""]
-        if self._tokenizer.inner.chat_template:
-            known = (
-                f"{self._tokenizer.inner.chat_template} {self._tokenizer.inner.get_added_vocab()}"
-            )
+        openings, tokenizer = [""], self._tokenizer
+        if tokenizer.inner.chat_template:
+            known = f"{tokenizer.inner.chat_template} {tokenizer.inner.get_added_vocab()}"
             is_open = self._rendered(text).rstrip().endswith(OPEN_THINKING)
             closed = f"\n{CLOSE_THINKING}\n\n"
             if is_open:
                 openings = [closed]
             elif CLOSE_THINKING in known:
                 openings.append(f"{OPEN_THINKING}\n{closed}")
-        limit = self._tokenizer.limit
-        questions = [
-            self._tokenizer.shortened(self._question(text, each), limit) for each in openings
-        ]
+        whole = (self._question(text, opening) for opening in openings)
+        questions = [tokenizer.shortened(question, tokenizer.limit) for question in whole]
         probabilities = np.exp(np.logaddexp(*self._log_probs_of_yes_and_no(questions)))
         if probabilities.max() < _LEAST_PROBABILITY:
             raise InputError(
@@ -151,9 +147,8 @@ class Judge(ModelReward):
         yes, no = self._first_tokens("yes"), self._first_tokens("no")
         rows = [Tokens(question, (token,)) for question in questions for token in (*yes, *no)]
         log_probs = np.array(self._model.log_probs(rows), np.float64).reshape(len(questions), -1)
-        return [
-            scipy.special.logsumexp(part, axis=1) for part in np.split(log_probs, [len(yes)], 1)
-        ]
+        parts = np.split(log_probs, [len(yes)], axis=1)
+        return [scipy.special.logsumexp(part, axis=1) for part in parts]
 
     def _text(self, answer: Answer, principle: str) -> str:
         completion = answer.text.strip()
@@ -164,7 +159,7 @@ class Judge(ModelReward):
 
     def _question(self, text: str, opening: str) -> Ids:
         if self._tokenizer.inner.chat_template:
-            return self._tokenizer.of_rendered(self._rendered(text) + opening)
+            return self._tokenizer.encode_rendered(self._rendered(text) + opening)
         return self._tokenizer.prompt(f"{text}\nAnswer:")
 
     def _rendered(self, text: str) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from rollyard.config.schema import Experiment
 from rollyard.core.conversation import as_plain_text
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import RunError, errors_about
 from rollyard.core.scores import Score
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Tokens
@@ -126,16 +126,10 @@ class LanguageScorer:
 
     def score(self, policy: ModelCall, start: ModelCall, is_greedy: bool) -> Score:
         """Where both are one model, the score has no baseline."""
-        after = self.outcome(policy, start, Episodes.REPORT, is_greedy)
-        before = (
-            after if policy is start else self.outcome(start, start, Episodes.REPORT, is_greedy)
-        )
-        after, before = after.beside(before), before.beside(after)
-        texts = (
-            [after, before]
-            if self._spec.measure == REWARD
-            else self._sampled_anyway(policy, start, is_greedy)
-        )
+        texts = after, before = _compared(self.outcome, policy, start, Episodes.REPORT, is_greedy)
+        is_by_reward = self._spec.measure == REWARD
+        if not is_by_reward:
+            texts = self._sampled_anyway(policy, start, is_greedy)
         shared = [key for key in after.by_prompt if key in before.by_prompt]
         if len(shared) < 2:
             raise RunError("reward: it applies to fewer than two held-out prompts. Add more.")
@@ -144,27 +138,20 @@ class LanguageScorer:
         if texts:
             figures, start_figures = figures | texts[0].figures, start_figures | texts[1].figures
         warnings = list(self.notices.values())
-        if self._spec.measure == REWARD and own.mean() > rival.mean():
+        if is_by_reward and own.mean() > rival.mean():
             warnings += filter(None, [hacking_warning(start_figures, figures)])
         if count := self.dataset.trained_on:
             warnings.append(
                 f"{count_of(count, 'prompt')} that a model here was trained on or chosen by, in "
                 "its own run or an earlier one, had to be left out."
             )
-        if (
-            self._spec.measure == REWARD
-            and figures["unfinished"] > _MOSTLY_CUT
-            and any(reward.fails_if_cut for reward in self.experiment.reward)
-        ):
+        fails_if_cut = any(reward.fails_if_cut for reward in self.experiment.reward)
+        if is_by_reward and fails_if_cut and figures["unfinished"] > _MOSTLY_CUT:
             warnings.append(
                 f"{figures['unfinished']:.0%} of the completions reached params.max_new_tokens, "
                 "and lost their reward for that. Raise it."
             )
-        if self.dataset.has_leak:
-            warnings.append(
-                "This score is too high: release 0.2.0 split this run's conversations between "
-                "training and the score. Evaluate it with an evaluation.dataset of new ones."
-            )
+        warnings += self.dataset.warnings
         has_baseline = policy is not start
         language = LanguageScore(
             self._spec.measure,
@@ -198,9 +185,8 @@ class LanguageScorer:
         settings = self.experiment.evaluation
         cases = self.dataset.report if purpose == Episodes.REPORT else self.dataset.selection
         if self._spec.measure == REWARD:
-            wanted = (
-                settings.periodic_episodes if purpose == Episodes.SELECTION else settings.episodes
-            )
+            is_periodic = purpose == Episodes.SELECTION
+            wanted = settings.periodic_episodes if is_periodic else settings.episodes
             cases = _one_for_each_prompt(cases)
             cases *= min(max(wanted // len(cases), 1), _MOST_FOR_A_PROMPT)
         elif not cases[0].rows:
@@ -223,11 +209,7 @@ class LanguageScorer:
             cases = cases[:_SAMPLED_ANYWAY]
         # Other random numbers than those that may have made the pairs.
         purpose = Episodes.RECORDING
-        after = self._completion_outcome(policy, start, cases, purpose, is_greedy)
-        if policy is start:
-            return [after, after]
-        before = self._completion_outcome(start, start, cases, purpose, is_greedy)
-        return [after.beside(before), before.beside(after)]
+        return _compared(self._completion_outcome, policy, start, cases, purpose, is_greedy)
 
     def _completion_outcome(
         self,
@@ -262,6 +244,15 @@ class LanguageScorer:
         return outcome.with_rewards(self._sampler.rewards(answers, purpose))
 
 
+def _compared(
+    outcome: Callable[..., CaseOutcomes], policy: ModelCall, start: ModelCall, *arguments: Any
+) -> list[CaseOutcomes]:
+    """The outcomes of the policy and of the starting model, each beside the other."""
+    after = outcome(policy, start, *arguments)
+    before = after if policy is start else outcome(start, start, *arguments)
+    return [after.beside(before), before.beside(after)]
+
+
 def interval_of(values: np.ndarray) -> Interval:
     if np.isin(values, (0, 1)).all():
         return share_interval(float(values.mean()), len(values))
@@ -280,9 +271,8 @@ def _lead_interval(own: np.ndarray, rival: np.ndarray) -> Interval:
 
 
 def _log_probs(run: ModelCall, rows: list[Tokens], temperature: float = 1.0) -> np.ndarray:
-    return np.array(
-        [each.sum(dtype=float) for each in run(LanguageModel.log_probs, rows, temperature)]
-    )
+    by_token = run(LanguageModel.log_probs, rows, temperature)
+    return np.array([each.sum(dtype=float) for each in by_token])
 
 
 def _preference_outcome(cases: Sequence[Case], scores: np.ndarray) -> CaseOutcomes:
@@ -299,10 +289,8 @@ def _one_for_each_prompt(cases: Sequence[Case]) -> list[Case]:
 
 
 def _for_the_baseline(case: Case, tokenizer: Tokenizer) -> Case:
-    try:
+    with errors_about(f"evaluation.baseline: {case.example.place}"):
         return Case(case.example, tokenizer.prompt(case.example.prompt), ())
-    except InputError as error:
-        raise InputError(f"evaluation.baseline: {case.example.place}: {error}") from None
 
 
 def _table(after: CaseOutcomes, before: CaseOutcomes) -> dict[str, list[Any]]:

@@ -1,6 +1,5 @@
 """Which rows of a dataset give the score, which choose a checkpoint, and which are trained on."""
 
-import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from rollyard.config.schema import EvaluationSettings
-from rollyard.core.conversation import as_plain_text
 from rollyard.core.errors import InputError
 from rollyard.data.language import grouping
 from rollyard.data.language.layouts import Example
 from rollyard.data.language.table import Table
 from rollyard.policy.language_origin import Seen, has_any
+from rollyard.storage.migrations import PromptSplit, prompt_split
 
 # Of the groups, at most these shares are kept from training.
 _FOR_REPORT, _FOR_SELECTION = 0.2, 0.1
@@ -33,7 +32,7 @@ class Split:
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Split | PromptSplit":
-        return PromptSplit(**stored) if "report_below" in stored else Split(**stored)
+        return prompt_split(stored) or Split(**stored)
 
     def rows_in(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """For each row, whether it is for the report, and whether it is for the selection."""
@@ -102,30 +101,3 @@ def _ranks(keys: np.ndarray, seed: int) -> np.ndarray:
     offset, factor = np.random.SeedSequence(seed).generate_state(2, np.uint64)
     ranks: np.ndarray = (keys ^ offset) * (factor | np.uint64(1))
     return ranks
-
-
-@dataclass(frozen=True)
-class PromptSplit:
-    """The split of format 1, in which each prompt has a rank from 0 to 1 by a hash of it.
-
-    Such a run kept no keys of what it was trained on.
-    """
-
-    seed: int
-    report_below: float
-    selection_below: float
-    held_out: str | None  # a digest of the prompts of its `evaluation.dataset`
-
-    def rows_in(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        digests = (hashlib.sha256(f"{self.seed} {_prompt_of(each)}".encode()) for each in table)
-        ranks = np.array([int.from_bytes(each.digest()[:6]) / 2**48 for each in digests])
-        is_reported = ranks < self.report_below
-        return is_reported, ~is_reported & (ranks < self.selection_below)
-
-    def had_held_out(self, table: Table) -> bool:
-        prompts = "\n".join(sorted(set(map(_prompt_of, table))))
-        return hashlib.sha256(prompts.encode()).hexdigest()[:16] == self.held_out
-
-
-def _prompt_of(example: Example) -> str:
-    return " ".join(as_plain_text(example.prompt or example.completions[0]).casefold().split())

@@ -19,9 +19,14 @@ from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.dataset import LanguageDataset
-from rollyard.tasks.language.inspection import Inspection, about_long_rows, unused_columns
+from rollyard.tasks.language.inspection import Inspection, about_long_rows
 from rollyard.tasks.language.memory import memory_needs
-from rollyard.tasks.language.preflight import inspected, try_rewards, with_models_pinned
+from rollyard.tasks.language.preflight import (
+    inspected,
+    notices_about,
+    require_ready_to_train,
+    with_models_pinned,
+)
 from rollyard.tasks.language.scoring import LanguageScorer, interval_of
 from rollyard.tasks.language.spec import params_of
 from rollyard.tasks.preflight import memory_limit
@@ -34,21 +39,30 @@ _MOST_SHOWN, _MOST_LISTED = 3000, 1000  # characters of an example; rows that ar
 
 
 def survey(experiment: Experiment) -> Survey:
-    result, is_refused = Survey("", ""), params_of(experiment).too_long == "refuse"
-    here = {"resources.gpus": 0, "resources.learners": 0, "params.shard": False}
+    """The survey includes the checks of `train`, so that the rows are tokenized only once."""
+    plan = Plan("train" if experiment.search is None else "tune", is_thorough=True)
     with users_code(experiment):
-        experiment = with_models_pinned(experiment)
-        if is_refused:  # so that all such rows are counted
-            experiment = changed(experiment, {"params.too_long": "cut"}, "check")
-        inspection = inspected(experiment, Plan(is_thorough=True))
-        dataset, rewards = inspection.dataset, try_rewards(experiment, inspection)
-        of_rewards = rewards.weights if rewards else 0
-        needs, sizes = memory_needs(experiment, dataset, inspection.longest, of_rewards)
-        start = None  # where the model is for a larger machine than this one
-        if 4 * sizes["weights"] < memory_limit():
-            start = _score_of_start(changed(experiment, here, "check"), dataset)
+        pinned = with_models_pinned(experiment)
+        inspection = inspected(pinned, plan, counts_long_rows=True)
+        inspection.try_rewards()
+        details = _details(pinned, inspection)
+        result = Survey("", "", facts=_facts(details), details={"language": details})
+        if details["too_long"] and params_of(experiment).too_long == "refuse":
+            fix = "Shorten them, or set params.too_long to skip or to cut."
+            text = f"{about_long_rows(inspection.dataset)}. {fix}"
+            result.breaches.append(Breach("dataset", "too long", 0, text, fatal=True))
+        else:
+            require_ready_to_train(inspection, plan)
+            result.notices = notices_about(experiment, inspection, plan)
+            result.has_run_checks = True
+    return result
+
+
+def _details(experiment: Experiment, inspection: Inspection) -> dict[str, Any]:
+    dataset, (needs, sizes) = inspection.dataset, memory_needs(inspection)
+    fits_here = 4 * sizes["weights"] < memory_limit()
     held_out = {part: len(getattr(dataset, part)) for part in ("selection", "report")}
-    details: dict[str, Any] = {
+    return {
         "model": experiment.model,
         **sizes,
         "rows": {"training": inspection.training_rows} | held_out,
@@ -58,28 +72,21 @@ def survey(experiment: Experiment) -> Survey:
         "max_length": dataset.encoder.limit,
         "too_long": dict(itertools.islice(dataset.encoder.too_long.items(), _MOST_LISTED)),
         "rows_too_long": len(dataset.encoder.too_long),
-        "unused_columns": unused_columns(dataset, rewards),
+        "unused_columns": inspection.unused_columns,
         "overlap": len(np.unique(dataset.table.groups.keys[dataset.overlap])),
         "memory_bytes": sum(needs.values()),
-        "start": start,
+        "start": _score_of_start(experiment, dataset) if fits_here else None,
     }
-    result.details, result.facts = {"language": details}, _facts(details)
-    if is_refused and dataset.encoder.too_long:
-        text = (
-            f"{about_long_rows(dataset)}. Shorten them, or set params.too_long to skip or to cut."
-        )
-        result.breaches.append(Breach("dataset", "too long", 0, text, fatal=True))
-    return result
 
 
 def _score_of_start(experiment: Experiment, dataset: LanguageDataset) -> dict[str, Any]:
     """On the prompts that choose, so that looking at it reveals nothing of the held-out ones."""
     start = models.run_here(open_model(dataset.tokenizer, models.purpose_of(experiment)))
+    here = {"resources.gpus": 0, "resources.learners": 0, "params.shard": False}
+    scorer = LanguageScorer(changed(experiment, here, "check"), dataset)
     is_greedy = experiment.evaluation.actions == "greedy"
     try:
-        outcome = LanguageScorer(experiment, dataset).outcome(
-            start, start, Episodes.SELECTION, is_greedy
-        )
+        outcome = scorer.outcome(start, start, Episodes.SELECTION, is_greedy)
     except RunError as error:
         raise InputError(str(error)) from error
     return {
@@ -107,11 +114,8 @@ def _formatted(dataset: LanguageDataset, case: Case) -> dict[str, str]:
     if not case.rows:
         return {"prompt": text_of(case.prompt)}
     is_pair = len(case.example.completions) == 2
-    rows = (
-        dict(zip(("chosen", "rejected"), case.rows, strict=True))
-        if is_pair
-        else {"completion": case.rows[-1]}
-    )
+    names = ("chosen", "rejected") if is_pair else ("completion",)
+    rows = dict(zip(names, case.rows[-len(names) :], strict=True))
     if not case.rows[0].completion:  # a reward model reads each text whole
         return {name: text_of(row.prompt) for name, row in rows.items()}
     parts = {"prompt": text_of(case.rows[-1].prompt)}

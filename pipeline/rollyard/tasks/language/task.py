@@ -55,16 +55,13 @@ class LanguageTask(Task):
         from rollyard.tasks.language.completions import hacking_warning
 
         scorer = self._opened(policy := self.adopt(policy))
+        is_greedy = not policy.sampled
         with self._running(policy, scorer) as (run, start):
-            outcome = scorer.outcome(run, start, Episodes.SELECTION, not policy.sampled)
+            outcome = scorer.outcome(run, start, Episodes.SELECTION, is_greedy)
             if self._start_outcome is None:
-                self._start_outcome = scorer.outcome(
-                    start, start, Episodes.SELECTION, not policy.sampled
-                )
-        outcome, before = (
-            outcome.beside(self._start_outcome),
-            float(self._start_outcome.beside(outcome).means.mean()),
-        )
+                self._start_outcome = scorer.outcome(start, start, Episodes.SELECTION, is_greedy)
+        before = float(self._start_outcome.beside(outcome).means.mean())
+        outcome = outcome.beside(self._start_outcome)
         means = outcome.means
         self._notices |= scorer.notices
         has_risen = self.experiment.spec.measure == REWARD and means.mean() > before
@@ -199,10 +196,6 @@ def _check(experiment: Experiment, plan: Plan) -> Checked:
 
 
 def _survey(experiment: Experiment) -> Survey:
-    """The checks follow in this process, which has already read the dataset."""
     from rollyard.tasks.language.survey import survey
 
-    if (result := survey(experiment)).can_train:
-        plan = Plan("train" if experiment.search is None else "tune", is_thorough=True)
-        result.notices, result.has_run_checks = _check(experiment, plan).notices, True
-    return result
+    return survey(experiment)
