@@ -16,6 +16,7 @@ from rollyard.config.search import with_search
 from rollyard.core.conversation import as_given
 from rollyard.policy.language_origin import Seen
 from rollyard.tasks.language.dataset import LanguageDataset
+from rollyard.tasks.language.inspection import Inspection
 from rollyard.tasks.language.split import keys_to_remember
 from rollyard.tasks.language.survey import survey
 from tests.language import (
@@ -268,6 +269,16 @@ def test_on_a_cluster_an_earlier_run_is_looked_for_where_it_is(tmp_path, monkeyp
             "runs/sft", command_line_layer(["algorithm=sft", "dataset=d"])
         ).experiment
     assert (experiment.model, experiment.dataset) == (str(tmp_path / "runs/sft"), "$PWD/d")
+
+
+def test_check_runs_the_checks_of_train_on_the_rows_that_it_has_tokenized(monkeypatch):
+    tried, try_rewards = [], Inspection.try_rewards
+    monkeypatch.setattr(Inspection, "try_rewards", lambda each: tried.append(try_rewards(each)))
+    result = survey(experiment_of("sft", rows=[row | {"note": "a"} for row in ROWS["sft"]]))
+    assert (len(tried), result.has_run_checks) == (1, True)
+    assert result.notices["unused"] == "These columns are not used: note."
+    with pytest.raises(InputError, match="no_such_module"):
+        survey(experiment_of("sft", callbacks=["no_such_module:Callback"]))
 
 
 def test_check_describes_the_data_and_the_starting_model():
