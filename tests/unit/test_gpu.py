@@ -139,7 +139,7 @@ def test_the_other_algorithms_also_do_on_a_gpu_what_they_do_on_a_cpu(name, tmp_p
         with other_trainer_on(GPU, name) as restored:
             restored.load(tmp_path)
             tensors = restored.export_policy()._network.tensors
-            assert restored.updater.network.weights.device == GPU
+            assert restored.learner.updater.network.weights.device == GPU
             assert restored.train_until(128).env_steps == 128
     for key, expected in on_cpu.export_policy()._network.tensors.items():
         np.testing.assert_allclose(tensors[key], expected, atol=1e-3, err_msg=key)

@@ -143,7 +143,7 @@ def test_the_saved_policy_is_the_network_that_was_trained_and_can_start_another(
     if "gaussian" in case:
         np.testing.assert_allclose(log_std, expected[1], atol=1e-4)
     with trainer_of(env, name, policy=settings) as other:
-        other.updater.network.weights += 1
+        other.learner.updater.network.weights += 1
         other.start_from(policy)
         np.testing.assert_allclose(other.export_policy()._network(inputs)[0], outputs, atol=1e-4)
 
@@ -182,7 +182,9 @@ def test_a_resumed_run_equals_the_uninterrupted_one(name, params, tmp_path):
         found = resumed.train_until(1280).metrics
     del expected["speed/sampling_share"], found["speed/sampling_share"]
     assert found == expected
-    assert torch.equal(resumed.updater.network.weights, whole.updater.network.weights)
+    assert torch.equal(
+        resumed.learner.updater.network.weights, whole.learner.updater.network.weights
+    )
 
 
 def test_it_takes_as_many_gradient_steps_as_it_is_asked_to():

@@ -124,7 +124,7 @@ class WorldModelNetwork:
 
     tensors: dict[str, np.ndarray]
     num_options: int  # 0 for continuous actions
-    num_raw_actions: int
+    num_decisions: int
     image: list[int] | None = None  # its `ImageLayout`, if that is what the policy observes
     head: str = field(default="recalled", init=False)
     frames: int = field(default=1, init=False)
@@ -134,10 +134,10 @@ class WorldModelNetwork:
     def __post_init__(self) -> None:
         sizes = [1, self.tensors["first_h"].size, self.tensors["first_z"].size]
         self._edges = np.cumsum(sizes)
-        self.memory_width = sum(sizes) + self.num_raw_actions
+        self.memory_width = sum(sizes) + self.num_decisions
 
     def describe(self) -> dict[str, Any]:
-        sizes = {"num_options": self.num_options, "num_decisions": self.num_raw_actions}
+        sizes = {"num_options": self.num_options, "num_decisions": self.num_decisions}
         return {"kind": "world_model", **sizes} | ({"image": self.image} if self.image else {})
 
     def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from rollyard.tasks.language.models import device_of_trial, starting_model, tuni
 from rollyard.tasks.language.spec import ModelCall
 
 
-class LearnerGroup:
+class ModelLearners:
     """Calls the methods of one or several `ModelLearner`s."""
 
     def __init__(self, experiment: Experiment) -> None:

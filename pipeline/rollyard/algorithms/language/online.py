@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollyard.algorithms.language import losses
-from rollyard.algorithms.language.groups import LearnerGroup
+from rollyard.algorithms.language.groups import ModelLearners
 from rollyard.algorithms.language.learner import UnitResult, UpdateStep
 from rollyard.algorithms.language.objectives import Sample
 from rollyard.algorithms.language.trainer import LanguageTrainer, Metrics, mean_of
@@ -35,7 +35,7 @@ class OnlineTrainer(LanguageTrainer):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
         self.kl_factor = 1.0
-        self._runners: LearnerGroup | None = None
+        self._runners: ModelLearners | None = None
         if experiment.resources.env_runners:
             from rollyard.algorithms.language.remote import EnvRunners  # imports Ray
 

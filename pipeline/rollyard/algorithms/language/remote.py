@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rollyard.algorithms.language.groups import LearnerGroup, recipe_of
+from rollyard.algorithms.language.groups import ModelLearners, recipe_of
 from rollyard.algorithms.language.learner import ModelLearner, Recipe
 from rollyard.config.schema import Experiment
 from rollyard.nn.language.loading import CPU
@@ -20,7 +20,7 @@ _IF_LOST = "An env runner was lost. It may have run out of memory, or its node h
 _OPEN: list["RemoteLearners"] = []
 
 
-class _RemoteGroup(LearnerGroup):
+class _RemoteGroup(ModelLearners):
     _pool: Pool
 
     def share(self, method: str, items: list[Any], *arguments: Any) -> list[Any]:

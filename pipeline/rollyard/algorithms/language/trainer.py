@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from rollyard.algorithms.language.groups import LearnerGroup
+from rollyard.algorithms.language.groups import ModelLearners
 from rollyard.algorithms.language.learner import Unit, UnitResult, UpdateStep
 from rollyard.config.params import scheduled
 from rollyard.config.schema import Experiment
@@ -164,9 +164,9 @@ def mean_of(parts: Sequence[Metrics]) -> Metrics:
     return {name: float(np.mean([p[name] for p in parts if name in p])) for name in names}
 
 
-def _learners_of(experiment: Experiment) -> LearnerGroup:
+def _learners_of(experiment: Experiment) -> ModelLearners:
     if not experiment.resources.learners:
-        return LearnerGroup(experiment)
+        return ModelLearners(experiment)
     from rollyard.algorithms.language.remote import RemoteLearners  # imports Ray
 
     return RemoteLearners(experiment)

@@ -37,7 +37,7 @@ class _Decision:
 class _DecisionLog:
     def __init__(self, envs: PythonGames) -> None:
         self._envs = envs
-        self.raw_actions: list[list[_Decision]] = [[] for _ in envs.agents]
+        self.decisions: list[list[_Decision]] = [[] for _ in envs.agents]
         self._open: dict[tuple[int, int], _Decision] = {}  # by place and round
 
     def before_step(self, rounds: np.ndarray) -> None:
@@ -50,7 +50,7 @@ class _DecisionLog:
             if before is not None and not before.has_ended:
                 before.truncated = False
             self._open[place, decision.round] = decision
-            self.raw_actions[place].append(decision)
+            self.decisions[place].append(decision)
 
     def after_step(self, rounds: np.ndarray) -> None:
         envs = self._envs
@@ -72,10 +72,10 @@ class _DecisionLog:
                 decision.info = flat_info(envs.raw(place, env).info, None)
 
     def table(self, place: int, for_a_dataset: bool) -> pd.DataFrame:
-        seat, raw_actions = self._envs.seats[place], self.raw_actions[place]
+        seat, decisions = self._envs.seats[place], self.decisions[place]
 
         def column(name: str) -> np.ndarray:
-            return np.array([getattr(each, name) for each in raw_actions])
+            return np.array([getattr(each, name) for each in decisions])
 
         table = {
             "episode": column("round"),
@@ -88,7 +88,7 @@ class _DecisionLog:
         if for_a_dataset:
             reached = columns.observed(seat.encoder, column("next_features"), "next_obs")
             return pd.DataFrame(table | reached)
-        infos = pd.DataFrame([each.info for each in raw_actions]).add_prefix(INFO)
+        infos = pd.DataFrame([each.info for each in decisions]).add_prefix(INFO)
         return pd.DataFrame(table).join(infos)
 
 
@@ -108,7 +108,7 @@ def play_with_steps(
     played = play(envs, lineup, seat.seeds, max_steps, False, log.before_step, log.after_step)
     tables = []
     for agent in seat.agents if for_a_dataset else envs.spaces:
-        if log.raw_actions[place := envs.places[agent]]:
+        if log.decisions[place := envs.places[agent]]:
             tables.append(table := log.table(place, for_a_dataset))
             if not for_a_dataset:
                 table.insert(1, "seed", np.array(seat.seeds)[table["episode"]])
