@@ -22,7 +22,10 @@ os.environ["ROLLYARD_TRUST_FILE"] = f"{HOME}/trusted"
 PLACES = ("MLFLOW_TRACKING_URI", "ROLLYARD_STORAGE", "RAY_ADDRESS")
 for name in PLACES:
     os.environ.pop(name, None)
-SHARING_A_SWEEP = ("test_dashboard", "test_resume", "test_tune")  # the fixture `tuned`
+SHARING_A_SWEEP = ("e2e.test_dashboard", "e2e.test_resume", "e2e.test_tune")  # the fixture `tuned`
+# A process can start Ray only once, so it must never come back to the contract tests. The short
+# unit tests go last, so that all processes end at about the same time.
+FOLDER_ORDER = {"contract": -1, "unit": 1}
 
 settings.register_profile(
     "seeded",
@@ -44,10 +47,13 @@ def pytest_runtest_teardown():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each file stays in one process. So do the contract tests: it can start only one Ray."""
+    """Order the tests, and keep each file in one process."""
+    items.sort(key=lambda item: FOLDER_ORDER.get(item.path.parent.name, 0))
     for item in items:
-        group = "contract" if item.path.parent.name == "contract" else item.path.stem
+        group = f"{item.path.parent.name}.{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group("tuned" if group in SHARING_A_SWEEP else group))
+        if item.get_closest_marker("slow"):  # tracing would make it half as slow again
+            item.add_marker(pytest.mark.no_cover)
 
 
 def pytest_configure():
