@@ -29,7 +29,7 @@ def serving_disk() -> Iterator[None]:
 
 
 def driver_disk() -> Disk:
-    """A Ray of the run's own has one node and no such actor, so there it is the local disk."""
+    """The driver's disk through `serving_disk`'s actor, or the local disk on a run's own Ray."""
     try:
         return _RemoteDisk(ray.get_actor(_NAME))
     except ValueError:
@@ -55,7 +55,7 @@ class _RemoteDisk(Disk):
 
 
 class _RemoteFile(io.RawIOBase):
-    """Each call names its place in the file, so Ray may safely repeat it."""
+    """A file on the driver's disk. Each call gives its offset, so Ray may safely repeat it."""
 
     def __init__(self, disk: Disk, file: Path) -> None:
         self._disk, self._file, self._position = disk, file, 0

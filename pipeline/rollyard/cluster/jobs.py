@@ -18,7 +18,7 @@ from typing import Any
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from rollyard.cluster.shipping import INSTALLING, shipment
+from rollyard.cluster.shipping import INSTALL_TIMEOUT, shipment
 from rollyard.config.secrets import scrub
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.variables import variables_set
@@ -46,13 +46,13 @@ class Jobs:
         address = (address or _DEFAULT_ADDRESS).rstrip("/")
         self.address = scrub(address)
         logging.getLogger("ray").setLevel(logging.ERROR)
-        # To Ray's client, the variable counts for more than the argument.
-        with self._explained(), variables_set({_ADDRESS_VARIABLES[0]: address}):
+        # Ray's client lets the variable override the argument.
+        with self._as_input_errors(), variables_set({_ADDRESS_VARIABLES[0]: address}):
             self._client = JobSubmissionClient(address)
 
     def installed(self, packages: Iterable[str]) -> dict[str, str]:
-        """The head's version of each that it has."""
-        with self._explained():
+        """The versions of those of `packages` that are installed on the head node."""
+        with self._as_input_errors():
             entrypoint = shlex.join(["python", "-c", _ASK_FOR_VERSIONS, *packages])
             job = self._client.submit_job(
                 entrypoint=entrypoint, submission_id=f"rollyard-check-{secrets.token_hex(6)}"
@@ -75,10 +75,10 @@ class Jobs:
             if is_secret:  # Ray logs the command, and shows it in every list of jobs
                 variables[f"ROLLYARD_ARGUMENT_{index}"] = argument
             words.append(f'"$ROLLYARD_ARGUMENT_{index}"' if is_secret else shlex.quote(argument))
-        with shipment(storage) as code, self._explained():
+        with shipment(storage) as code, self._as_input_errors():
             runtime_env = code | {"env_vars": variables}
             if packages:
-                runtime_env |= {"pip": packages, "config": INSTALLING}
+                runtime_env |= {"pip": packages, "config": INSTALL_TIMEOUT}
             return str(self._client.submit_job(entrypoint=" ".join(words), runtime_env=runtime_env))
 
     def follow(self, job: str, show: Callable[[str], Any]) -> tuple[int, str]:
@@ -86,18 +86,18 @@ class Jobs:
         parts: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         stream = threading.Thread(target=self._stream_log, args=(job, parts), daemon=True)
         stream.start()
-        shown, answered = 0, time.monotonic()
+        shown, last_answer = 0, time.monotonic()
         while True:
             try:
                 info = self._client.get_job_info(job)
                 if info.status.is_terminal():
                     log = self._client.get_job_logs(job)
                     break
-                answered = time.monotonic()
+                last_answer = time.monotonic()
                 if not stream.is_alive():  # as behind a proxy that takes no websocket
                     parts.put((0, self._client.get_job_logs(job)))
             except (OSError, RuntimeError) as error:
-                if time.monotonic() - answered > _PATIENCE_SECONDS:
+                if time.monotonic() - last_answer > _PATIENCE_SECONDS:
                     raise RunError(
                         f"Lost touch with {self.address} ({scrub(str(error))[:200]}). The job may "
                         f"still be running.\n{self.how_to_reach(job)}"
@@ -116,7 +116,7 @@ class Jobs:
         return code if code >= 0 else 128 - code, log
 
     def _stream_log(self, job: str, parts: "queue.SimpleQueue[tuple[int, str]]") -> None:
-        """Queue each part of the log with its place in it, until the connection ends."""
+        """Queue each part of the log with its offset, until the connection ends."""
 
         async def stream() -> None:
             start = 0
@@ -132,7 +132,7 @@ class Jobs:
         return f"  ray job logs --follow {where}\n  ray job stop {where}"
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_input_errors(self) -> Iterator[None]:
         try:
             yield
         except AuthenticationError:

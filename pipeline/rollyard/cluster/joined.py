@@ -14,7 +14,7 @@ import ray
 
 from rollyard.cluster.driver_disk import serving_disk
 from rollyard.cluster.resources import Node, bundles, cannot_fit, shortfall, trials_that_fit
-from rollyard.cluster.shipping import INSTALLING, shipment
+from rollyard.cluster.shipping import INSTALL_TIMEOUT, shipment
 from rollyard.cluster.variables import users_part
 from rollyard.config.places import JOB_VARIABLE, START_FOLDER_VARIABLE, is_job
 from rollyard.config.schema import Resources
@@ -37,19 +37,19 @@ def joined_ray(
     packages: Sequence[str],
     storage: Path,
 ) -> Iterator[None]:
-    """A job has brought its code along. Otherwise the code is sent now."""
-    of_job = json.loads(os.environ.get(JOB_VARIABLE, "{}")).get("runtime_env", {})
+    """Join the cluster for the length of the block. Outside a job, also send it the code."""
+    job_env = json.loads(os.environ.get(JOB_VARIABLE, "{}")).get("runtime_env", {})
     runtime_env: dict[str, Any] = {"env_vars": dict(worker_variables)}
-    if "worker_process_setup_hook" not in of_job:
+    if "worker_process_setup_hook" not in job_env:
         runtime_env["worker_process_setup_hook"] = worker_hook
-    if packages and "conda" not in of_job:
-        tool = "uv" if "uv" in of_job else "pip"
-        given = of_job.get(tool, {"packages": []})
+    if packages and "conda" not in job_env:
+        tool = "uv" if "uv" in job_env else "pip"
+        given = job_env.get(tool, {"packages": []})
         wanted = list(dict.fromkeys([*given["packages"], *packages]))
         runtime_env[tool] = given | {"packages": wanted}
-        runtime_env["config"] = INSTALLING
-    if "working_dir" not in of_job:
-        # What is sent comes before these.
+        runtime_env["config"] = INSTALL_TIMEOUT
+    if "working_dir" not in job_env:
+        # Ray puts the code that is sent before these on the import path.
         runtime_env["env_vars"].setdefault("PYTHONPATH", users_part(sys.path))
         if is_job():  # its code is in the nodes' image, or on a disk that they share
             runtime_env["env_vars"][START_FOLDER_VARIABLE] = str(Path.cwd())
@@ -112,10 +112,10 @@ def _nodes() -> list[Node]:
 
 
 def has_autoscaler() -> bool:
-    look = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_commands_on_this_node)
+    list_commands = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_commands_on_this_node)
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
     has_groups = any(node["Labels"].get(_NODE_GROUP_LABEL) for node in ray.nodes())
-    return shows_autoscaler(ray.get(look.remote()), port, has_groups)
+    return shows_autoscaler(ray.get(list_commands.remote()), port, has_groups)
 
 
 def shows_autoscaler(commands: Sequence[Sequence[str]], port: str, has_groups: bool) -> bool:

@@ -22,8 +22,8 @@ from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 _LONGEST_TEMP_DIR = 18
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ATTEMPTS = 4
-# Those of Ray's limits on starting that can be raised.
-_PATIENCE = {
+# The start-up timeouts that Ray lets us raise.
+_START_TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "120",
     "RAY_raylet_start_wait_time_s": "120",
     "RAY_agent_register_timeout_ms": "300000",
@@ -52,7 +52,7 @@ def local_ray(
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         token = home / "auth_token"
         token.write_text(secrets.token_hex(32))
-        lasting = {
+        while_running = {
             "RAY_TMPDIR": str(home),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(token),
@@ -63,14 +63,14 @@ def local_ray(
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
             **worker_variables,
         }
-        patient = {name: value for name, value in _PATIENCE.items() if name not in os.environ}
+        timeouts = {name: os.environ.get(name, value) for name, value in _START_TIMEOUTS.items()}
         while_starting = {
             "HOME": str(home),
             "PYTHONUSERBASE": site.getuserbase(),
             # Ray points this at its remote debugger. Naming it here restores it afterwards.
             "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),
         }
-        with variables_set(lasting | patient):
+        with variables_set(while_running | timeouts):
             try:
                 with variables_set(while_starting):
                     runtime_env = {
@@ -84,7 +84,7 @@ def local_ray(
 
 
 def _start(home: Path, logs: Path | None, **settings: Any) -> None:
-    """Ray gives its node 30 seconds and no setting changes that, so it gets several tries."""
+    """Start Ray in up to several attempts, since it gives its node a fixed 30 seconds."""
     before = set(psutil.Process().children(recursive=True))
     for _ in range(_ATTEMPTS):
         try:

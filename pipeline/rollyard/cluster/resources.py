@@ -20,7 +20,7 @@ class Node(NamedTuple):
 
 
 def bundles(resources: Resources) -> list[dict[str, float]]:
-    """The trial's own process, then its env runners and any learners, which may be elsewhere."""
+    """A trial's placement group: its own process, then its env runners and any learners."""
     learner = {"CPU": resources.cpus, "GPU": resources.gpus}
     runners = [{"CPU": 1.0}] * resources.env_runners
     if resources.learners:
@@ -33,7 +33,7 @@ def reserved_cpus(resources: Resources) -> int:
 
 
 def trials_that_fit(resources: Resources, nodes: Sequence[Node]) -> int:
-    """A learner's share of a GPU lies on one card, and its CPUs on one node."""
+    """How many trials fit at once. A learner needs its CPUs on one node, its GPU on one card."""
     learners = 0
     for node in nodes:
         on_cards = math.inf
@@ -45,7 +45,7 @@ def trials_that_fit(resources: Resources, nodes: Sequence[Node]) -> int:
 
 
 def shortfall(resources: Resources, nodes: Sequence[Node]) -> str:
-    """What one trial needs, beside what there is."""
+    """A sentence that compares what one trial needs with what the nodes have."""
     needs = _amounts(Node(resources.cpus, resources.gpus), bool(resources.gpus))
     if resources.learners:
         needs = f"{needs} for each of {resources.learners} learners, 1 CPU"
@@ -54,12 +54,12 @@ def shortfall(resources: Resources, nodes: Sequence[Node]) -> str:
     if resources.env_runners:
         needs += f", and 1 for each of {resources.env_runners} env runners"
     total = Node(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
-    there = _amounts(total, bool(resources.gpus))
+    available = _amounts(total, bool(resources.gpus))
     if len(nodes) > 1:
         largest = max(nodes, key=lambda node: (bool(resources.gpus and node.gpus), node.cpus))
         has = _amounts(largest, bool(resources.gpus))
-        there += f" on {len(nodes)} nodes, of which the most suitable has {has}"
-    return f"a trial needs {needs}. Available: {there}."
+        available += f" on {len(nodes)} nodes, of which the most suitable has {has}"
+    return f"a trial needs {needs}. Available: {available}."
 
 
 def cannot_fit(resources: Resources, nodes: Sequence[Node]) -> InputError:

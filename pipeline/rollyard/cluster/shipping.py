@@ -24,19 +24,19 @@ _PACKAGE = Path(__file__).parents[1]
 _IGNORE_FILES = (".gitignore", ".rayignore")
 _NEVER_SENT = (".git", "__pycache__", "mlruns", "mlartifacts", "mlflow.db*", "ray_results", "/runs")
 # A folder that holds all of one of these is a virtual environment or a run.
-_MARKS = (("pyvenv.cfg",), ("conda-meta",), ("run.json", "journal.jsonl"))
-_NAMED = 5
+_MARKER_FILES = (("pyvenv.cfg",), ("conda-meta",), ("run.json", "journal.jsonl"))
+_LARGEST_PARTS_SHOWN = 5
 
 # Patterns, with the folder that they start from.
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 # As the `config` of a runtime environment. Ray's own ten minutes are too few to download torch.
-INSTALLING = {"setup_timeout_seconds": 3600}
+INSTALL_TIMEOUT = {"setup_timeout_seconds": 3600}
 
 
 @contextlib.contextmanager
 def shipment(storage: Path) -> Iterator[dict[str, Any]]:
-    """Yields fields of a runtime environment. Our own archive holds just what was measured."""
+    """Yield the fields of a runtime environment that send `files_to_send` and Rollyard."""
     folder = Path.cwd()
     files = files_to_send(folder, storage)
     with Scratch() as scratch:
@@ -65,7 +65,8 @@ def files_to_send(folder: Path, storage: Path) -> list[Path]:
             break  # enough is known to name the cause
     if total > LARGEST_UPLOAD:
         largest = "".join(
-            f"\n  {size / 2**20:8,.1f} MiB  {name}" for name, size in sizes.most_common(_NAMED)
+            f"\n  {size / 2**20:8,.1f} MiB  {name}"
+            for name, size in sizes.most_common(_LARGEST_PARTS_SHOWN)
         )
         raise InputError(
             f"{folder} is too large to send to the cluster: at least {total / 2**20:,.0f} MiB, "
@@ -76,12 +77,12 @@ def files_to_send(folder: Path, storage: Path) -> list[Path]:
     return files
 
 
-def _walk(folder: Path, rules: _Rules, above: Sequence[Path], storage: Path) -> Iterator[Path]:
+def _walk(folder: Path, rules: _Rules, ancestors: Sequence[Path], storage: Path) -> Iterator[Path]:
     for file in (folder / name for name in _IGNORE_FILES):
         if file.is_file():
             lines = file.read_text("utf-8-sig", errors="replace").splitlines()
             rules = [*rules, (folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines)))]
-    above = [*above, folder.resolve()]  # a link may lead back up
+    ancestors = [*ancestors, folder.resolve()]  # a link may lead back up
     for path in sorted(folder.iterdir()):
         if _is_ignored(path, rules):
             continue
@@ -89,8 +90,12 @@ def _walk(folder: Path, rules: _Rules, above: Sequence[Path], storage: Path) -> 
             raise InputError(f"{path} cannot be read, and so not sent. List it in a .rayignore.")
         if path.is_file():
             yield path
-        elif path.is_dir() and path.resolve() not in (*above, storage) and not _is_marked(path):
-            yield from _walk(path, rules, above, storage)
+        elif (
+            path.is_dir()
+            and path.resolve() not in (*ancestors, storage)
+            and not _is_venv_or_run(path)
+        ):
+            yield from _walk(path, rules, ancestors, storage)
 
 
 def _is_a_pattern(line: str) -> bool:
@@ -102,12 +107,12 @@ def _is_a_pattern(line: str) -> bool:
     return True
 
 
-def _is_marked(folder: Path) -> bool:
-    return any(all((folder / name).exists() for name in names) for names in _MARKS)
+def _is_venv_or_run(folder: Path) -> bool:
+    return any(all((folder / name).exists() for name in names) for names in _MARKER_FILES)
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
-    """The last pattern that matches decides, so a .rayignore can take back a .gitignore's."""
+    """The last pattern that matches decides, so a .rayignore can override a .gitignore."""
     for start, patterns in reversed(rules):
         name = path.relative_to(start).as_posix() + ("/" if path.is_dir() else "")
         if (is_ignored := patterns.check_file(name).include) is not None:
@@ -117,10 +122,10 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
 
 def rollyards_requirements(extra: str = "") -> dict[str, Requirement]:
     """Rollyard's requirements by name, with those that Ray's extras add to plain Ray."""
-    own = _of_package("rollyard", [extra])
+    own = _requirements_of("rollyard", [extra])
     (ray,) = (each for each in own if each.name == "ray")
     joined: dict[str, Requirement] = {}
-    for each in [*own, *_of_package("ray", sorted(ray.extras))]:
+    for each in [*own, *_requirements_of("ray", sorted(ray.extras))]:
         first = joined.setdefault(canonicalize_name(each.name), each)
         first.specifier &= each.specifier
         first.extras |= each.extras
@@ -129,7 +134,7 @@ def rollyards_requirements(extra: str = "") -> dict[str, Requirement]:
 
 
 def to_install(installed: Mapping[str, str | None], extra: str = "") -> list[str]:
-    """`installed` has the head's version of each of `rollyards_requirements`, or None."""
+    """The requirements that the head lacks. `installed` has its version of each, or None."""
     needed = rollyards_requirements(extra)
     unmet = {
         name: each
@@ -145,7 +150,7 @@ def to_install(installed: Mapping[str, str | None], extra: str = "") -> list[str
     return list(map(str, unmet.values()))
 
 
-def _of_package(name: str, extras: list[str]) -> list[Requirement]:
+def _requirements_of(name: str, extras: list[str]) -> list[Requirement]:
     listed = map(Requirement, requires(name) or [])
     return [
         each

@@ -26,7 +26,7 @@ _ENV_THREAD_POOLS = ("NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", THREADS_VARI
 # By default glibc hands a CNN's tensors back to the system after each minibatch, and every page of
 # them faults again in the next. 32 MiB is the most that all its versions accept for the first.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
-# A language model frees gigabytes after each micro-batch. Its largest tensors fault in huge pages.
+# A language model frees gigabytes after each micro-batch, and huge pages make fewer page faults.
 FOR_LANGUAGE_MODELS = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "THP_MEM_ALLOC_ENABLE": "1"}
 
 

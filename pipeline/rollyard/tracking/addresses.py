@@ -72,7 +72,7 @@ def dashboard_link(uri: str, ids: dict[str, str] | None, port: int = DEFAULT_POR
 
 
 def sweep_links(uri: str, ids: dict[str, str], port: int = DEFAULT_PORT) -> dict[str, str]:
-    """The pages of a sweep, by what they show. Its saved view has its run's id."""
+    """Links to a sweep's pages, by title. The sweep's run id is the key of its saved view."""
     runs = f"/{ids['experiment_id']}/runs"
     ranked = {"viewStateShareKey": ids["run_id"]}
     return {

@@ -19,7 +19,7 @@ from rollyard.tracking.saved_views import view_tag
 
 
 @dataclass(frozen=True)
-class StoredView:
+class LoggedRun:
     client: MlflowClient
     run: Run
 
@@ -47,14 +47,14 @@ class StoredView:
         client.delete_run(info.run_id)
 
     def _versions(self) -> list[tuple[str, str]]:
-        """Those that a sweep has registered, and those that somebody has from the dashboard."""
+        """The run's registered model versions, whether a sweep or a user registered them."""
         found = self.client.search_model_versions(f"run_id = '{self.run.info.run_id}'")
         return [(each.name, each.version) for each in found]
 
 
 @contextlib.contextmanager
-def edited(run: RunFolder) -> Iterator[StoredView | None]:
-    """None if MLflow has no run of this folder's own. A store that fails is an `InputError`."""
+def edited(run: RunFolder) -> Iterator[LoggedRun | None]:
+    """Yield this folder's run in MLflow, or None. A store that fails raises `InputError`."""
     uri, ids = store_of(run), run.mlflow_ids()
     if ids is None or ((file := sqlite_file(uri)) and not file.is_file()):
         yield None
@@ -66,7 +66,7 @@ def edited(run: RunFolder) -> Iterator[StoredView | None]:
         if found is None or found.info.lifecycle_stage != "active" or _is_a_copy(run, found):
             yield None
         else:
-            yield StoredView(client, found)
+            yield LoggedRun(client, found)
     except InputError:
         raise
     except Exception as error:  # each kind of store raises its own
@@ -77,7 +77,7 @@ def edited(run: RunFolder) -> Iterator[StoredView | None]:
 
 
 def _is_a_copy(run: RunFolder, found: Run) -> bool:
-    """Whether the original is still there, and has this very store."""
+    """Whether `found` belongs to another folder, which still exists and uses the same store."""
     original = RunFolder(Path(found.data.tags.get("run_dir", run.path)))
     if not original.manifest_file.is_file() or original.path.samefile(run.path):
         return False

@@ -26,15 +26,15 @@ def log_events(
     run_id: str,
     events: list[Event],
     tags: Mapping[str, str] = {},
-    beyond: Mapping[str, int] = {},
+    logged_steps: Mapping[str, int] = {},
 ) -> None:
-    """Log only points `beyond` each metric's step, since MLflow may be ahead of the journal."""
+    """Log only the points after `logged_steps`, since MLflow may be ahead of the journal."""
     metrics = [
         Metric(name, value, int(event["time"] * 1000), int(event["step"]))
         for event in events
         if event["kind"] == "metrics"
         for name, value in as_metrics(event["values"]).items()
-        if event["step"] > beyond.get(name, -1)
+        if event["step"] > logged_steps.get(name, -1)
     ]
     run_tags = [RunTag(*entry) for entry in (_tags_in(events) | dict(tags)).items()]
     for start in range(0, len(metrics) or 1, _METRICS_AT_ONCE):
@@ -43,7 +43,7 @@ def log_events(
     samples = [
         {"step": event["step"]} | row
         for event in events
-        if event["kind"] == "samples" and event["step"] > max(beyond.values(), default=-1)
+        if event["kind"] == "samples" and event["step"] > max(logged_steps.values(), default=-1)
         for row in event["rows"]
     ]
     if samples:  # MLflow adds them to the rows that the table has
@@ -57,7 +57,7 @@ def latest_steps(run: Run) -> dict[str, int]:
 
 
 def log_params(client: MlflowClient, run_id: str, settings: dict[str, Any], is_new: bool) -> None:
-    """A parameter cannot change, and those of a run that is found again may have: its paths."""
+    """Log only new parameters: MLflow refuses a change, and a resumed run's paths may differ."""
     known = {} if is_new else client.get_run(run_id).data.params
     untagged = {key: value for key, value in settings.items() if key != "tags"}  # they can change
     params = [Param(key, value) for key, value in as_params(untagged).items() if key not in known]
@@ -91,7 +91,7 @@ def clean_key(key: str) -> str:
 
 
 def as_metrics(values: Mapping[Any, Any]) -> dict[str, float]:
-    """The numbers among `values`; what is not one is left out, and costs nothing else."""
+    """The numbers among `values`. Any other value is left out without an error."""
     metrics = {}
     for key, value in _flatten(values, "/"):
         try:

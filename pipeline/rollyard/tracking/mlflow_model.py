@@ -1,4 +1,4 @@
-"""The exported policy as an MLflow model that needs no Rollyard. It is also a policy folder."""
+"""Saving a policy as an MLflow model that needs no Rollyard and is a policy folder too."""
 
 import json
 import platform
@@ -39,7 +39,7 @@ _REQUIRED = (
 
 
 def save_model(policy_dir: Path, folder: Path) -> None:
-    """MLflow's own `save_model` would first spend a second on reading every installed package."""
+    """Write the model. MLflow's `save_model` would spend a second on listing all packages."""
     description = json.loads((policy_dir / DESCRIPTION_FILE).read_bytes())
     spaces = list(map(rebuild, stored_spaces(policy_dir)))
     (code := folder / _CODE_DIR).mkdir(parents=True)
@@ -80,7 +80,7 @@ def _write_environments(folder: Path, requirements: list[str]) -> None:
 
 
 def _signature(description: dict[str, Any], actions: object) -> ModelSignature:
-    """It has no schema of inputs, which the policy checks itself.
+    """A signature without a schema of inputs, since the policy checks its inputs itself.
 
     Under a tensor schema MLflow refuses lists and float64, and under a schema of columns it drops
     surplus ones without a word.
@@ -94,7 +94,7 @@ def _signature(description: dict[str, Any], actions: object) -> ModelSignature:
 
 
 def _requirements(policy_dir: Path) -> list[str]:
-    """They are pinned to the versions installed here. Saved source adds what it imports."""
+    """The packages that the policy and its saved source import, at the installed versions."""
     names = set(_REQUIRED)
     # A team has a folder for each of its policies.
     for file in policy_dir.rglob(DESCRIPTION_FILE):

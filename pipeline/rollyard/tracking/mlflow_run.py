@@ -1,4 +1,4 @@
-"""One run's view in MLflow."""
+"""Logging one run to MLflow."""
 
 import contextlib
 from pathlib import Path
@@ -34,7 +34,7 @@ _COMMANDS = {"train": "rollyard train", "tune": "rollyard tune", "seeds": "rolly
 
 
 class MlflowRun:
-    """Every call may be repeated after a failure: MLflow drops exact repeats."""
+    """A run in MLflow. Any call may be repeated after a failure: MLflow drops exact repeats."""
 
     def __init__(self, run: RunFolder, uri: str, timed: Timer = contextlib.nullcontext) -> None:
         """Start the run or find it again. Writes an artifact too, so that a bad store shows."""
@@ -110,7 +110,7 @@ class MlflowRun:
             self._register(model_id, verdict)
 
     def _find(self) -> Run | None:
-        """Also look by a tag, since a run may have been killed before it could note its id."""
+        """Find the run by its id, or by a tag if it was killed before it could store the id."""
         run = self._run
         self._experiment_id = find_experiment(self._client, str(self._experiment.name), run.storage)
         if ids := run.mlflow_ids():  # its experiment may have been renamed
@@ -144,24 +144,24 @@ class MlflowRun:
 
     def _log_provenance(self) -> None:
         run, client = self._run, self._client
-        self._has_provenance = (kept := provenance_of(run)) is not None
-        if kept is None:
+        self._has_provenance = (provenance := provenance_of(run)) is not None
+        if provenance is None:
             return
         secrets, project = known_secrets(self._experiment.model_dump()), run.project
-        tags = {f"version.{name}": version for name, version in kept.versions.items()}
-        for kind, digests in (("code", kept.code), ("data", kept.data)):
+        tags = {f"version.{name}": version for name, version in provenance.versions.items()}
+        for kind, digests in (("code", provenance.code), ("data", provenance.data)):
             for name, digest in list(digests.items())[:_MOST_FILE_TAGS]:
                 tags[clean_key(scrub(f"{kind}.{short_name(project, name)}", secrets))] = digest
         log_events(client, self.id, [], tags)
         record = (run.path / PROVENANCE_FILE).read_text(encoding="utf-8")
         client.log_text(self.id, scrub(record, secrets), PROVENANCE_FILE)
-        for copy in kept.copies.values():
+        for copy in provenance.copies.values():
             if (run.path / copy).is_file():
                 source = (run.path / copy).read_text(encoding="utf-8-sig", errors="replace")
                 client.log_text(self.id, without_secrets(source, secrets), copy)
 
     def _log_completions(self, completions: list[dict[str, Any]]) -> None:
-        """As plain text, of which the dashboard renders nothing."""
+        """Log completions as plain text, so that the dashboard renders no markup in them."""
         if completions:
             shown = "Prompt: {prompt}\nBefore: {before}\nAfter:  {after}\n"
             text = "\n".join(shown.format_map(each) for each in completions)
@@ -181,7 +181,7 @@ class MlflowRun:
         return None
 
     def _log_model(self, folder: Path) -> str:
-        """A logged model is what the dashboard lists and the registry takes."""
+        """Add the policy as a logged model, which the dashboard lists and the registry takes."""
         client = self._client
         outputs = client.get_run(self.id).outputs
         if outputs and outputs.model_outputs:

@@ -21,7 +21,7 @@ from rollyard.storage.files import write_whole
 from rollyard.tracking.addresses import is_server, sqlite_file
 from rollyard.tracking.relocation import ARTIFACTS_DIR, follow_artifacts
 
-# It is given the seconds that a call may take beyond the usual.
+# Times one call to the store. The argument is the extra seconds that the call is allowed.
 Timer = Callable[[float], contextlib.AbstractContextManager[Any]]
 _SLOWEST_UPLOAD = 2**20  # bytes a second
 

@@ -17,13 +17,13 @@ from rollyard.tracking.saved_views import view_of_trials
 
 _LONGEST_NAME = 200
 _SWEEP_TAG, _RANK_METRIC = "sweep", "search/rank"
-# By these a resumed sweep finds its runs again, and how many bytes of their journals they hold.
+# A resumed sweep finds its trials' runs by these tags, and how much of each journal was sent.
 ROOT_TAG, _NAME_TAG, _SENT_TAG = "root_run", "trial_name", "journal_bytes"
-_MARKED = (trials.PRUNED, trials.STOPPED, trials.FAILED)
+_OUTCOMES_IN_TITLE = (trials.PRUNED, trials.STOPPED, trials.FAILED)
 
 
 @dataclass
-class _Open:
+class _OpenTrial:
     run: RunFolder
     reader: JournalReader
     described: bool = False
@@ -31,20 +31,23 @@ class _Open:
 
 
 class MlflowTrials:
-    """Every call may be repeated after a failure. Only trials in flight are held in memory."""
+    """Logs a sweep's trials. Any call may be repeated after a failure.
+
+    Only the journals of running trials are held in memory.
+    """
 
     def __init__(self, client: MlflowClient, sweep: RunFolder, experiment_id: str, id: str) -> None:
         self._client, self._sweep = client, sweep
         self._experiment_id, self._sweep_id = experiment_id, id
         self._records: dict[str, TrialRecord] = {}
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _OpenTrial] = {}
         self._titles: dict[str, str] = {}
-        # What the store has, by trial. It may be from before the sweep was resumed.
+        # What the store already has of each trial, also from before the sweep was resumed.
         self._ids: dict[str, str] = {}
         self._sent: dict[str, int] = {}
         self._steps_before: dict[str, dict[str, int]] = {}
         self._with_error: set[str] = set()
-        self._may_be_unaware = True
+        self._must_look_up_runs = True
 
     def view(self) -> str:
         """The dashboard's list of these trials, the best first."""
@@ -54,13 +57,13 @@ class MlflowTrials:
         return view_of_trials(search_filter, metrics, self._sweep.searched_keys())
 
     def send(self, events: list[Event]) -> None:
-        """`events` are the sweep's, and say which trials there are."""
+        """Note the trials that the sweep's `events` name, and log what is new in their journals."""
         for event in (event for event in events if event["kind"] == "trial"):
             record = self._records[event["name"]] = TrialRecord.from_event(event)
             run = self._sweep.trial(record.name)
-            self._open.setdefault(record.name, _Open(run, JournalReader(run.journal_file)))
+            self._open.setdefault(record.name, _OpenTrial(run, JournalReader(run.journal_file)))
             self._titles.setdefault(record.name, _title(record))
-        if self._open and self._may_be_unaware:
+        if self._open and self._must_look_up_runs:
             self._look_up_runs()
         for name in list(self._open):
             with self._unless_deleted(name):
@@ -85,7 +88,7 @@ class MlflowTrials:
 
     @contextlib.contextmanager
     def _unless_deleted(self, name: str) -> Iterator[None]:
-        """A trial that somebody deletes in the dashboard takes no more, and the rest go on."""
+        """Stop logging a trial that was deleted in the dashboard, and go on with the others."""
         try:
             yield
         except MlflowException:
@@ -103,7 +106,7 @@ class MlflowTrials:
             self._steps_before[name] = latest_steps(run)
             if "error" in run.data.tags:
                 self._with_error.add(name)
-        self._may_be_unaware = False
+        self._must_look_up_runs = False
 
     def _catch_up(self, name: str) -> None:
         client, trial = self._client, self._open[name]
@@ -117,7 +120,7 @@ class MlflowTrials:
         end, tags = journal.end_among(trial.unsent), {}
         if end is not None:
             outcome = end.get("outcome", trials.STOPPED)
-            title = f"{outcome}: {title}" if outcome in _MARKED else title
+            title = f"{outcome}: {title}" if outcome in _OUTCOMES_IN_TITLE else title
             tags = {"outcome": outcome, "mlflow.runName": title}
         log_events(client, run_id, trial.unsent, tags, self._steps_before.get(name, {}))
         trial.unsent = [end] if end else []
@@ -135,9 +138,9 @@ class MlflowTrials:
         client, trial = self._client, self._open[name]
         is_new = name not in self._ids
         if is_new:
-            self._may_be_unaware = True  # if the reply is lost
+            self._must_look_up_runs = True  # if the reply is lost
             self._ids[name] = self._create(trial.run, self._records[name])
-            self._may_be_unaware = False
+            self._must_look_up_runs = False
         else:
             client.update_run(self._ids[name], "RUNNING", self._titles[name])
         if name in self._with_error:

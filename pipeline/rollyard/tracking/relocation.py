@@ -24,7 +24,7 @@ _SOME_RUNS_UNDER = "SELECT run_uuid FROM runs WHERE instr(artifact_uri, ? || '/'
 
 
 def update_paths(run: RunFolder) -> None:
-    """Its stored paths are brought up to date. A copy never writes to its original's MLflow run."""
+    """Update the paths that a moved run has stored. A copy gets an MLflow run of its own."""
     manifest, former = run.manifest(), Path(run.former_storage)
     if "address" in manifest or not run.moves.pairs:  # a bucket's run is the same run anywhere
         return
@@ -65,9 +65,9 @@ def follow_artifacts(database: Path) -> None:
 
 
 def _artifacts_now(address: str, database: Path, runs: Iterable[tuple[str]]) -> str:
-    """A store that lies in a storage folder, or above one, takes that folder along.
+    """The present address of artifacts that were moved together with the database.
 
-    It is known again by the folders of its `runs`, whose ids are unique.
+    The new folder is recognised by its subfolders, which are named after the ids of `runs`.
     """
     if not (address.startswith("file://") and address.endswith(f"/{ARTIFACTS_DIR}")):
         return address

@@ -1,6 +1,6 @@
-"""The one process that writes to MLflow. It follows the journal, so training never waits for it.
+"""The one process that writes to MLflow, from the journal, so that training never waits for it.
 
-It leaves its reason on standard output if it has to give up.
+If the writer has to give up, it prints the reason on standard output.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
 from rollyard.tracking.addresses import sqlite_file
 
-# For a store that fails after the run has ended, and for one call that hangs then.
+# How long a store may fail, or one call may hang, after the run has ended.
 _PATIENCE_SECONDS = 30.0
-# For one call where nothing else is waiting: to open the store, or to catch a finished run up.
+# How long one call may take when the store is first opened, or a finished run is caught up.
 _LONG_CALL_SECONDS = 120.0
 
 BATCH_SECONDS = 5.0
@@ -38,7 +38,7 @@ VARIABLES = {
 
 
 class Outage:
-    """How long the writer bears with a store that fails or hangs, and its one warning."""
+    """Decides how long to retry a store that fails or hangs, and warns of the outage once."""
 
     def __init__(self, run: RunFolder, uri: str) -> None:
         self._run, self._uri = run, scrub(uri)
@@ -139,21 +139,21 @@ def follow(
 
     outage, terminated = outage or Outage(run, uri), terminated or threading.Event()
     reader = journal.JournalReader(run.journal_file)
-    view, pending = None, reader.read()
+    mlflow_run, pending = None, reader.read()
     while True:
         end = journal.end_among(pending)
         try:
-            if view is None:
-                view = MlflowRun(run, uri, outage.timed)
+            if mlflow_run is None:
+                mlflow_run = MlflowRun(run, uri, outage.timed)
                 outage.is_checked = True
                 for module in ("reports.report", "tracking.mlflow_model"):
                     importlib.import_module(f"rollyard.{module}")  # while there is time to spare
             if terminated.is_set() and end is None:  # SIGKILL may follow within seconds
                 terminated.clear()
-                view.mark_killed()
-            view.send(pending)
+                mlflow_run.mark_killed()
+            mlflow_run.send(pending)
             if end is not None:
-                view.finish(end)
+                mlflow_run.finish(end)
                 return
             pending = []
         except Exception as error:
