@@ -4,6 +4,8 @@ import pytest
 
 from tests.e2e.command import Command
 
+# Each stage of a sweep starts its actors anew, and each actor spends seconds on its imports.
+ONE_ACTOR = "search.parallel=1"
 HOSTILE = "=<b>odd</b>"
 SWEEP = f"""
 name: "dial {HOSTILE}"

@@ -11,10 +11,10 @@ def free_port():
 
 
 class Relay:
-    """Passes on all that a client sends to `port`, `delay` seconds late."""
+    """Passes on all that a client sends to `port` to the port `target`, `delay` seconds late."""
 
-    def __init__(self, target):
-        self._listener, self._target = socket.create_server(("127.0.0.1", 0)), target
+    def __init__(self, target, port=0):
+        self._listener, self._target = socket.create_server(("127.0.0.1", port)), target
         self.port, self.delay = self._listener.getsockname()[1], 0
         self._closed = threading.Event()
 

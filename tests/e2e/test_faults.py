@@ -70,19 +70,26 @@ def test_a_server_that_is_down_is_found_before_training_starts(tmp_path):
     assert "s3cret-word" not in "".join([command.stderr, *written])
 
 
-def test_a_server_that_goes_away_costs_training_nothing_and_is_caught_up(tmp_path):
-    store, port = store_under(tmp_path / "server"), free_port()
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The port of a real MLflow server, and a client that reads its database directly."""
+    store, port = store_under(tmp_path_factory.mktemp("server")), free_port()
     client = open_client(store)
-    client.create_experiment("CartPole-v1", str(tmp_path / "artifacts"))
-    settings = [f"tracking_uri=http://127.0.0.1:{port}", "steps=1e9", "evaluation.every=2e4"]
     with serving(store, port):
+        yield port, client
+
+
+def test_a_server_that_goes_away_costs_training_nothing_and_is_caught_up(server, tmp_path):
+    (server_port, client), port = server, free_port()
+    settings = [f"tracking_uri=http://127.0.0.1:{port}", "steps=1e9", "evaluation.every=2e4"]
+    with Relay(server_port, port):
         command = Command("train", "CartPole-v1", *settings, cwd=tmp_path)
         run = newest_run(tmp_path)
         wait_for(run.mlflow_ids, "the run to be created")
     wait_for(lambda: "Cannot write to MLflow" in command.stderr, "the outage to be seen")
     points = len(curve(run.path))
     wait_for(lambda: len(curve(run.path)) > points + 1, "training to go on")
-    with serving(store, port):
+    with Relay(server_port, port):
         command.process.terminate()
         command.finish(143)
     history = client.get_metric_history(run.mlflow_ids()["run_id"], "train/return_mean")
@@ -90,10 +97,9 @@ def test_a_server_that_goes_away_costs_training_nothing_and_is_caught_up(tmp_pat
     assert command.stderr.count("Cannot write to MLflow") == 1
 
 
-def test_a_server_that_hangs_to_the_end_is_left_and_a_slow_one_is_caught_up(tmp_path):
-    store, port = store_under(tmp_path / "server"), free_port()
-    client = open_client(store)
-    with serving(store, port), Relay(port) as relay:
+def test_a_server_that_hangs_to_the_end_is_left_and_a_slow_one_is_caught_up(server, tmp_path):
+    port, client = server
+    with Relay(port) as relay:
         settings = [f"tracking_uri=http://127.0.0.1:{relay.port}", "steps=40960", "--json"]
         command = Command("train", "CartPole-v1", *settings, cwd=tmp_path)
         run = newest_run(tmp_path)

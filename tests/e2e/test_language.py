@@ -59,7 +59,7 @@ def test_a_killed_run_resumes_to_the_same_curve_and_its_model_opens_anywhere(tmp
 
 def test_a_sweep_on_ray_confirms_its_winner(tmp_path):
     search = {"method": "grid", "space": {"params.lr": {"choice": [1e-6, 0.01]}}}
-    search |= {"finalist_seeds": 0, "confirm_seeds": 5}
+    search |= {"finalist_seeds": 0, "confirm_seeds": 5, "parallel": 1}
     settings = settings_of("sft", {"lr": 1e-6}, storage=tmp_path, search=search)
     result = rollyard.tune(tiny(), progress=False, **settings)
     assert (result.best_settings, result.confirmation.verdict) == ({"params.lr": 0.01}, "better")

@@ -13,6 +13,7 @@ from mpe2.all_modules import mpe_environments
 import rollyard
 from rollyard.storage.run_folder import RunFolder
 from tests.e2e.command import ROOT, Command, curve, newest_run
+from tests.e2e.conftest import ONE_ACTOR
 from tests.e2e.test_resume import kill_everything
 from tests.trials import train
 
@@ -61,22 +62,22 @@ def test_a_packaged_env_trains_unchanged(env):
 def test_a_killed_league_run_resumes_to_the_same_curve(tmp_path):
     settings = ["steps=40960", "evaluation={every: 2048, episodes: 20, periodic_episodes: 4}"]
     settings += ["agents={self_play: league, league_size: 4}", "preset=none"]
-    whole = Command("train", TIC_TAC_TOE, *settings, "storage=whole", "--json", cwd=tmp_path)
     command = Command("train", TIC_TAC_TOE, *settings, cwd=tmp_path)
     run = newest_run(tmp_path)
     kill_everything(command, lambda: run.checkpoints.next_number > 6)
     assert run.end() is None
-    resumed, expected = Command("resume", "--json", cwd=tmp_path).finish(), whole.finish().json()
+    resumed = Command("resume", "--json", cwd=tmp_path).finish()
+    whole, _ = train(run.path / "experiment.yaml")
     assert "start anew" not in resumed.stderr
     names = "train/return_mean", "league/win_rate_min", "update/entropy", "eval/return_mean"
     for name in (*names, "final/wins"):
-        assert curve(run.path, name) == curve(expected["run_dir"], name) != []
-    assert vars(run.score()) == vars(RunFolder(Path(expected["run_dir"])).score())
+        assert curve(run.path, name) == curve(whole.run_dir, name) != []
+    assert vars(run.score()) == vars(RunFolder(whole.run_dir).score())
     assert sum(resumed.json()[key] for key in ("wins", "draws", "losses")) == 20
     assert "Against each other" in run.report_file.read_text()
 
-    client = mlflow.MlflowClient(expected["tracking_uri"])
-    stored = client.get_run(expected["mlflow_run_id"])
+    client = mlflow.MlflowClient(resumed.json()["tracking_uri"])
+    stored = client.get_run(resumed.json()["mlflow_run_id"])
     assert "eval/agent/player_2/return_mean" in stored.data.metrics
     (logged,) = client.search_logged_models([stored.info.experiment_id])
     model = mlflow.pyfunc.load_model(logged.artifact_location)
@@ -92,7 +93,7 @@ def test_a_killed_league_run_resumes_to_the_same_curve(tmp_path):
 def test_a_population_tunes_an_rllib_env_that_nothing_says_has_several_agents(tmp_path):
     search = "search={method: pbt, trials: 2, finalist_seeds: 0, confirm_seeds: 2}"
     settings = "steps=1024", "evaluation={every: 256, episodes: 4}", "params.rollout_steps=8"
-    settings += ("agents.sides=[['*']]",)
+    settings += "agents.sides=[['*']]", ONE_ACTOR
     command = Command("tune", "tests.games:rllib_turns", search, *settings, "--json", cwd=tmp_path)
     result = command.finish().json()
     assert (result["trials_failed"], result["agent_return_means"]) == (0, {"0": -51, "1": -84})

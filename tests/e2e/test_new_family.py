@@ -15,6 +15,7 @@ import rollyard
 from rollyard.core.errors import InputError
 from tests import toy
 from tests.e2e.command import ROOT, Command, curve, newest_run
+from tests.e2e.conftest import ONE_ACTOR
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +95,7 @@ def test_it_is_checked_and_tuned(run):
     search = (
         "{method: grid, space: {params.lr: {choice: [1]}}, finalist_seeds: 0, confirm_seeds: 0}"
     )
-    tuned = run("tune", "toy.yaml", f"search={search}", "--json")
+    tuned = run("tune", "toy.yaml", f"search={search}", ONE_ACTOR, "--json")
     result = tuned.json()
     assert (result["trials"], result["best_settings"]) == (2, {"params.lr": 1})
     assert result["model_uri"] == "models:/descent@winner"

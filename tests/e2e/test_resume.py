@@ -9,7 +9,8 @@ import pytest
 import rollyard
 from rollyard.storage.run_folder import RunFolder, runs_under
 from tests.e2e.command import Command, assert_one_curve, curve, newest_run, runs_of_sweep, wait_for
-from tests.e2e.conftest import SWEEP
+from tests.e2e.conftest import ONE_ACTOR, SWEEP
+from tests.trials import train
 
 pytestmark = pytest.mark.slow
 
@@ -43,8 +44,7 @@ def kill_everything(command, condition):
 
 def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchanged(tmp_path):
     # Long enough to be still going when MLflow has started, which training does not wait for.
-    settings = {"steps": 2_048_000, "evaluation": {"every": 40_960}, "storage": tmp_path / "whole"}
-    whole = rollyard.train("CartPole-v1", **settings, progress=False)
+    whole, _ = train("CartPole-v1", steps=2_048_000, evaluation={"every": 40_960})
     command = Command(
         "train", "CartPole-v1", "steps=2048000", "evaluation.every=40960", cwd=tmp_path
     )
@@ -98,7 +98,7 @@ def test_a_run_survives_each_signal_and_a_torn_checkpoint_with_its_curve_unchang
 def test_a_sweep_is_resumed_in_each_of_its_stages(tuned, tmp_path):
     (tmp_path / "scale.csv").write_text("2")
     (tmp_path / "sweep.yaml").write_text(SWEEP)
-    command = Command("tune", "sweep.yaml", cwd=tmp_path)
+    command = Command("tune", "sweep.yaml", ONE_ACTOR, cwd=tmp_path)
     (run,) = wait_for(lambda: runs_under(tmp_path / "results"), "the folder")
 
     def ended(stage):

@@ -30,6 +30,7 @@ from rollyard.tracking.mlflow_model import save_model
 from rollyard.tracking.mlflow_store import open_client
 from rollyard.tracking.writer import follow
 from tests.e2e.command import Command, newest_run, wait_for
+from tests.e2e.conftest import ONE_ACTOR
 from tests.e2e.relay import free_port
 from tests.unit.test_onnx import untrained
 
@@ -80,7 +81,7 @@ def write_project(folder):
 @pytest.fixture(scope="module")
 def tuned_while_edited(tmp_path_factory):
     folder = write_project(tmp_path_factory.mktemp("levers") / "project")
-    settings = [*SMALL, SEARCH, "steps=640", "evaluation.baseline=levers.py:by_turns"]
+    settings = [*SMALL, SEARCH, ONE_ACTOR, "steps=640", "evaluation.baseline=levers.py:by_turns"]
     command = Command("tune", "levers.py:Levers", *settings, "--json", cwd=folder)
     wait_for(lambda: "Run folder" in command.stderr, "the start")
     (folder / "payouts.py").write_text("PRIZE = 100")
