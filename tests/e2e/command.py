@@ -88,17 +88,21 @@ class Command:
         return os.pread(self._err.fileno(), 2**20, 0).decode()
 
     def observe(self):
-        for child in self.process.children(recursive=True):
+        children = {child.pid: child for child in self.process.children(recursive=True)}
+        for child in children.values():
             with contextlib.suppress(psutil.Error):
                 command, variables = " ".join(child.cmdline()), child.environ()
                 self.started[child] = command, variables
                 if Path(variables.get("HOME", ""), "ray_bootstrap_config.yaml").is_file():
                     self.bootstrapped.add(child)
-                for link in child.net_connections() if self._watches_sockets else ():
-                    if link.raddr:
-                        self.peers.add(link.raddr)
-                    elif link.status in (psutil.CONN_LISTEN, psutil.CONN_NONE):
-                        self.listening.add(link.laddr)
+        # One call for all the children, since each call reads the system's whole table of sockets.
+        for link in psutil.net_connections() if self._watches_sockets else ():
+            if link.pid not in children:
+                continue
+            if link.raddr:
+                self.peers.add(link.raddr)
+            elif link.status in (psutil.CONN_LISTEN, psutil.CONN_NONE):
+                self.listening.add(link.laddr)
 
     def finish(self, status=0):
         def has_ended():
