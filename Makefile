@@ -16,7 +16,7 @@ test-slow: .venv/installed
 	$(BIN)/pytest -m slow -n 3
 
 test-all: .venv/installed
-	$(BIN)/pytest -n 3 --cov
+	$(BIN)/pytest -n 3 --cov=pipeline/rollyard
 	@echo "The coverage counts what the tests of \`make test\` run in pytest's own processes."
 	@echo "It leaves out the slow tests, commands, Ray's workers and code that numba compiles."
 
