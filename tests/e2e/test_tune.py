@@ -14,7 +14,7 @@ from rollyard.config.loading import resolve
 from rollyard.core.variables import RAY_NO_TELEMETRY
 from rollyard.storage.run_folder import RunFolder
 from tests.e2e.command import ROLLYARD, Command, curve, is_loopback, newest_run
-from tests.e2e.conftest import HOSTILE, ONE_ACTOR
+from tests.e2e.conftest import HOSTILE
 from tests.known_envs import Dial
 from tests.sweep_envs import read_diary
 
@@ -136,7 +136,6 @@ def test_from_python_a_population_is_one_run_a_trial_with_its_changes_as_metrics
 
 def test_several_seeds_are_one_command_and_can_be_compared(run, tmp_path):
     arguments = ["tests.known_envs:Dial", "steps=512", "seed=7", "evaluation.episodes=4"]
-    arguments.append(ONE_ACTOR)
     result = Command("train", *arguments, "--seeds", 3, "--json", cwd=tmp_path).finish().json()
     scores = result["estimate"]["scores"]
     assert (list(scores), len(set(scores.values()))) == (["7", "8", "9"], 3)
