@@ -3,22 +3,17 @@ PYTHON ?= python3
 EXPERIMENT ?= CartPole-v1
 BIN := .venv/bin
 
-.PHONY: train test test-slow test-all lint docs benchmark gpu-check constraints
+.PHONY: train test test-slow lint docs benchmark gpu-check constraints
 
 train: .venv/can-train
 	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow" -n 2
+	$(BIN)/pytest -m "not slow" -n 2 $(ARGS)
 
 # Many slow tests wait for a timeout or a server, so a third process keeps two cores busy.
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow -n 3
-
-test-all: .venv/installed
-	$(BIN)/pytest -n 3 --cov=pipeline/rollyard
-	@echo "The coverage counts what the tests of \`make test\` run in pytest's own processes."
-	@echo "It leaves out the slow tests, commands, Ray's workers and code that numba compiles."
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -52,8 +52,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = f"{item.path.parent.name}.{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group("tuned" if group in SHARING_A_SWEEP else group))
-        if item.get_closest_marker("slow"):  # tracing would make it half as slow again
-            item.add_marker(pytest.mark.no_cover)
+
 
 
 def pytest_configure():
