@@ -54,7 +54,6 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("tuned" if group in SHARING_A_SWEEP else group))
 
 
-
 def pytest_configure():
     """Where Python is told to write no bytecode, each of many processes would compile it anew."""
     compileall.compile_dir(Path(rollyard.__file__).parent, quiet=2)

@@ -17,7 +17,13 @@ from rollyard.algorithms.on_policy.torch_engine import TorchActor, TorchEngine, 
 from rollyard.config.schema import PolicySettings
 from rollyard.nn.adam import ADAM_EPSILON, AdamState
 from rollyard.nn.building import build_network
-from rollyard.nn.compiled.second_core import SecondCore, claim, hand_in, offer, take_back
+from rollyard.nn.compiled.second_core import (
+    SecondCore,
+    cancel_or_await_job,
+    claim_job,
+    finish_job,
+    post_job,
+)
 from rollyard.nn.network import InputTensors
 from rollyard.nn.placement import choose_engine
 from rollyard.sampling.noise import draw_noise
@@ -188,19 +194,21 @@ def test_a_second_thread_changes_nothing_in_an_update():
 def test_a_job_that_the_helper_has_claimed_is_waited_for_and_done_once():
     done, is_claimed, second_core = [], threading.Event(), SecondCore(is_allowed=True)
 
-    def work(board, is_helper):
+    def work(job_slot, is_helper):
         if is_helper:
-            job = claim(board)
+            job = claim_job(job_slot)
             is_claimed.set()
             time.sleep(0.05)
             done.append(job)
-            hand_in(board)
-            return claim(board)
-        offer(board, 7)
+            finish_job(job_slot)
+            return claim_job(job_slot)
+        post_job(job_slot, 7)
         assert is_claimed.wait(60)
-        return take_back(board, 7), list(done)
+        return cancel_or_await_job(job_slot, 7), list(done)
 
-    assert second_core.run(lambda board, _: (offer(board, 3), take_back(board, 3))[1])  # alone
+    assert second_core.run(
+        lambda job_slot, _: (post_job(job_slot, 3), cancel_or_await_job(job_slot, 3))[1]
+    )  # alone
     assert second_core.run(work) == (False, [7])
 
 

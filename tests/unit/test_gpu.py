@@ -62,7 +62,7 @@ def test_a_gpu_trains_saves_and_exports_what_a_cpu_does(name, tmp_path):
             assert restored.learner.network.weights.device == GPU
             weights, policy = restored.learner.network.arrays(), restored.export_policy()
             assert restored.train_until(3 * batch).env_steps == 3 * batch
-    for key, expected in on_cpu.network.arrays().items():
+    for key, expected in on_cpu.learner.network.arrays().items():
         np.testing.assert_allclose(weights[key], expected, atol=1e-4, err_msg=key)
     observation = policy.observation_space.sample()
     assert policy.act(observation) == pytest.approx(

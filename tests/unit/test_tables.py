@@ -67,7 +67,7 @@ def test_both_planners_find_the_known_optimum_of_the_frozen_lake():
 
 
 def test_a_planner_that_runs_out_of_steps_says_so():
-    assert "unconverged" in learned("FrozenLake-v1", "value_iteration", steps=5).found.notices
+    assert "unconverged" in learned("FrozenLake-v1", "value_iteration", steps=5).env_report.notices
 
 
 @pytest.mark.slow

@@ -211,7 +211,7 @@ def test_mappo_learns_the_same_on_both_engines_and_only_its_critic_sees_the_stat
         with contextlib.ExitStack() as stack:
             trainer = stack.enter_context(trainer_of("tests.games:Repeat", "mappo", params=params))
             trainer.train_until(42)
-            return trainer.learner.updaters[0].networks[0]
+            return trainer.learner.networks[0]
 
     reference, compiled = network("torch"), network("compiled")
     assert torch.allclose(reference.weights, compiled.weights, atol=2e-4)
