@@ -229,7 +229,7 @@ def test_q_learning_in_one_call_equals_one_update_at_a_time(rows, updates_per_st
     for one, other in zip(at_once.agent[:2], singly.agent[:2], strict=True):
         np.testing.assert_allclose(one.weights, other.weights, atol=1e-6)
     assert not torch.equal(at_once.network.weights, at_once.agent.target.weights)
-    assert at_once._counts == singly._counts
+    assert at_once.totals == singly.totals
     assert at_once.optimizers.values.steps == int(192 * updates_per_step)
     assert at_once.metrics() == pytest.approx(singly.metrics())
 
