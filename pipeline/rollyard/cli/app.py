@@ -23,8 +23,8 @@ from rollyard.cli.arguments import (
     Seeds,
     Trust,
     answer,
+    layer_to_train,
     stdout_to_stderr,
-    with_trust,
 )
 from rollyard.core.errors import InputError, RunError, require_supported_platform
 
@@ -70,10 +70,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Run an env with random actions, and report on it and its faults, without Ray."""
-    from rollyard.config.layers import command_line_layer
     from rollyard.config.loading import resolve
 
-    resolved = resolve(experiment, command_line_layer(with_trust(overrides, trust)))
+    resolved = resolve(experiment, layer_to_train(overrides, trust))
 
     from rollyard.api import checking
     from rollyard.cli import check_report
@@ -97,11 +96,10 @@ def train(
 ) -> None:
     """Train one policy, score it, and record the run in MLflow."""
     from rollyard.api.training import start
-    from rollyard.config.layers import command_line_layer
 
     if debug and seeds is not None:
         raise InputError("--debug trains one seed. Leave --seeds out, and choose it with seed=N.")
-    layer = command_line_layer(with_trust(overrides, trust))
+    layer = layer_to_train(overrides, trust)
     kind = "train" if seeds is None else "seeds"
     with stdout_to_stderr():
         result = start(experiment, layer, show=True, kind=kind, seeds=seeds, debug=debug)
@@ -117,11 +115,9 @@ def tune(
 ) -> None:
     """Search for better settings, and confirm the best on new seeds."""
     from rollyard.api.training import start
-    from rollyard.config.layers import command_line_layer
 
     with stdout_to_stderr():
-        layer = command_line_layer(with_trust(overrides, trust))
-        result = start(experiment, layer, show=True, kind="tune")
+        result = start(experiment, layer_to_train(overrides, trust), show=True, kind="tune")
     _conclude(result, as_json)
 
 

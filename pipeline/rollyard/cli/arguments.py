@@ -44,9 +44,11 @@ RunName = Annotated[
 ]
 
 
-def with_trust(overrides: list[str] | None, trust: bool) -> list[str]:
+def layer_to_train(overrides: list[str] | None, trust: bool) -> "Layer":
     """For a command that trains, the flag is the setting of its name."""
-    return [*(overrides or []), *(["trust_remote_code=true"] if trust else [])]
+    from rollyard.config.layers import command_line_layer
+
+    return command_line_layer([*(overrides or []), *(["trust_remote_code=true"] if trust else [])])
 
 
 def as_keywords(overrides: "Layer") -> dict[str, Any]:

@@ -14,7 +14,7 @@ from rich.console import Console
 from rollyard.api.progress import ranked_table
 from rollyard.config.places import default_storage
 from rollyard.config.secrets import redact, scrub
-from rollyard.core.scores import as_json
+from rollyard.core.scores import Score, as_json
 from rollyard.reports import wording
 from rollyard.reports.wording import number
 from rollyard.storage import trials
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult
     from rollyard.api.importing import Imported
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
-    from rollyard.core.scores import Score
     from rollyard.policy.onnx_export import Signature
     from rollyard.tasks.env.recording import Recording
 
@@ -55,7 +54,7 @@ def scored_on(run: RunFolder) -> list[tuple[str, str]]:
     ]
 
 
-def score_text(score: "Score", warnings: list[str], more: Iterable[tuple[str, str]] = ()) -> str:
+def score_text(score: Score, warnings: list[str], more: Iterable[tuple[str, str]] = ()) -> str:
     scores = wording.score_lines(score) + wording.scenario_lines(score.scenarios)
     return _lines([*scores, *more, *(("Warning", text) for text in warnings)])
 
@@ -169,7 +168,7 @@ def run_as_json(result: "TrainResult") -> dict[str, Any]:
     } | asdict(result.score.part)
 
 
-def scenarios_as_json(scenarios: Mapping[str, "Score"]) -> dict[str, Any]:
+def scenarios_as_json(scenarios: Mapping[str, Score]) -> dict[str, Any]:
     return {name: as_json(score) for name, score in scenarios.items()}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-# It has `role` and `content`, both text. An assistant's may have `reasoning_content` and
+# A message has `role` and `content`, both text. An assistant's may have `reasoning_content` and
 # `tool_calls`, whose arguments are a dict, and a tool's may have `name` and `tool_call_id`.
 Message = dict[str, Any]
 
@@ -35,7 +35,7 @@ class Conversation:
         return replace(self, messages=self.messages[part], learned=self.learned[part])
 
     def __add__(self, later: "Conversation") -> "Conversation":
-        """It keeps the tools and the variables of the first."""
+        """The sum keeps the tools and the variables of the first."""
         messages, learned = self.messages + later.messages, self.learned + later.learned
         return replace(self, messages=messages, learned=learned)
 
@@ -63,7 +63,7 @@ def as_given(text: Text) -> str | list[Message]:
     return text if isinstance(text, str) else text.messages
 
 
-def of_one_kind(prompt: Text, completion: Text) -> tuple[Text, Text]:
+def as_one_kind(prompt: Text, completion: Text) -> tuple[Text, Text]:
     """If either is a conversation, both are: the user's turn, and the assistant's."""
     if isinstance(prompt, Conversation) and isinstance(completion, str):
         return prompt, Conversation.of_turn("assistant", completion)
@@ -73,7 +73,7 @@ def of_one_kind(prompt: Text, completion: Text) -> tuple[Text, Text]:
 
 
 def joined(prompt: Text, completion: Text) -> Text:
-    prompt, completion = of_one_kind(prompt, completion)
+    prompt, completion = as_one_kind(prompt, completion)
     return prompt + completion  # type: ignore[operator]
 
 

@@ -46,6 +46,15 @@ def errors_about(subject: str) -> Iterator[None]:
         raise InputError(f"{subject}: {error}") from None
 
 
+@contextlib.contextmanager
+def failures_as_bad_input() -> Iterator[None]:
+    """For a check before training, where a failure of the user's code counts as bad input."""
+    try:
+        yield
+    except RunError as error:
+        raise InputError(str(error)) from error
+
+
 def require_supported_platform(platform: str = sys.platform) -> None:
     """A run depends on file locks, sessions and signals that Windows does not have."""
     if platform == "win32":

@@ -123,22 +123,3 @@ class Trainer(abc.ABC):
 
     def close(self) -> None:
         """Release its envs and processes."""
-
-
-class CheckpointStore(abc.ABC):
-    """Where a trial keeps folders of any size. Neither method holds a folder in memory."""
-
-    @abc.abstractmethod
-    def put(self, folder: Path) -> str:
-        """Store it as a draft, and return the name by which the trial's report refers to it.
-
-        A draft counts only once the report's metrics are recorded, so that a checkpoint is never
-        ahead of its curve.
-        """
-
-    @abc.abstractmethod
-    def get(self, folder: Path) -> list[str]:
-        """Fill `folder` from the newest whole checkpoint, if there is one.
-
-        Returns the names of any newer checkpoints, which were found damaged.
-        """

@@ -63,7 +63,7 @@ def parsed(value: Any, name: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value)
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", value.strip()))
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or "}, {", value.strip()))
     raise InputError(
         f"{name} is a list or an object that was saved as text, and cannot be read back: "
         f"{value!r:.80}. Save the data as JSON Lines or Parquet."
@@ -102,7 +102,7 @@ def _message(given: dict[str, Any], name: str) -> tuple[Message, bool]:
         role, calls, content = "assistant", parsed(content, name), ""
     reasoning = "".join({str(rest.pop(key)): None for key in _REASONING_KEYS if key in rest})
     if isinstance(content, list) and all(map(_is_part, content)):
-        content, thought = _of_parts(content, name)
+        content, thought = _read_parts(content, name)
         reasoning += thought
     elif role == "tool" and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, default=str)
@@ -124,7 +124,7 @@ def _is_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("type"), str)
 
 
-def _of_parts(parts: list[dict[str, Any]], name: str) -> tuple[str, str]:
+def _read_parts(parts: list[dict[str, Any]], name: str) -> tuple[str, str]:
     """The text and the reasoning."""
     texts, thoughts = [], []
     for part in parts:

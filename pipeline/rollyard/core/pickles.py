@@ -38,12 +38,12 @@ def require_nested(content: Any) -> bytes:
 
 
 def _is_nested_pickle(value: Any) -> bool:
-    """It starts with the protocol and a frame, unless it is too short to have a frame."""
+    """A pickle starts with the protocol and a frame, unless it is too short to have a frame."""
     return type(value) is bytes and _NESTED.fullmatch(value) is not None
 
 
 class _Inert:
-    """It stands for every class and function, and takes whatever a pickle does with one."""
+    """A stand-in for every class and function, which takes whatever a pickle does with one."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         pass

@@ -132,7 +132,7 @@ class TrialReport:
 
     events: tuple[Event, ...] = ()  # for the journal
     env_steps: int | None = None
-    # The names of drafts in the trial's `CheckpointStore`. `policy` is a new best one.
+    # The names of drafts in the trial's `Checkpoints`. `policy` is a new best one.
     checkpoint: str | None = None
     policy: str | None = None
     is_best_checkpoint: bool = False

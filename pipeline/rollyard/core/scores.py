@@ -124,8 +124,8 @@ class Score:
             warnings.append(f"{subject} is {shortfall} acting at random.")
         if shortfall := _short_of_baseline(self):
             warnings.append(f"{subject} is {shortfall} {baseline}.")
-        if self.objective is not None and self.objective.broken:
-            warnings.append(f"{subject} breaks a constraint: {'; '.join(self.objective.broken)}.")
+        if broken := "; ".join(judged_by(self).broken):
+            warnings.append(f"{subject} breaks a constraint: {broken}.")
         warnings += self.part.warnings(self)
         if self.episodes_cut:
             warnings.append(
@@ -166,17 +166,23 @@ def as_json(score: Score) -> dict[str, Any]:
     return shown | {"scenarios": scenarios, "warnings": score.warnings}
 
 
+def judged_by(score: Score) -> ObjectiveScore:
+    """The score's objective, or else its return in that form."""
+    baseline = score.baseline_return_mean, score.lead_over_baseline_ci95
+    return score.objective or ObjectiveScore(
+        "return", False, score.return_mean, score.return_ci95, {}, [], *baseline
+    )
+
+
 def value_of(score: Score) -> float:
-    """The number that ranks it, where higher is better: the objective, or else the return."""
-    if score.objective is None:
-        return score.return_mean
-    return -score.objective.mean if score.objective.is_minimized else score.objective.mean
+    """The number that ranks it, where higher is better."""
+    judged = judged_by(score)
+    return -judged.mean if judged.is_minimized else judged.mean
 
 
 def baseline_value_of(score: Score) -> float | None:
-    if score.objective is None or (mean := score.objective.baseline_mean) is None:
-        return score.baseline_return_mean
-    return -mean if score.objective.is_minimized else mean
+    mean = (judged := judged_by(score)).baseline_mean
+    return -mean if judged.is_minimized and mean is not None else mean
 
 
 def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
@@ -188,12 +194,10 @@ def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
         "random_return_mean": score.random_return_mean,
         "baseline_return_mean": score.baseline_return_mean,
     } | score.part.metrics()
-    lead = score.lead_over_baseline_ci95
     if (objective := score.objective) is not None:
         values |= {"objective": objective.mean, "baseline_objective": objective.baseline_mean}
         values |= {f"constraint/{name}": mean for name, mean in objective.constraints.items()}
-        lead = objective.lead_over_baseline_ci95
-    if lead is not None:
+    if (lead := judged_by(score).lead_over_baseline_ci95) is not None:
         values |= {"lead_ci95_low": lead[0], "lead_ci95_high": lead[1]}
     metrics = {f"{prefix}/{name}": value for name, value in values.items() if value is not None}
     return metrics | scenario_metrics(score.scenarios)
@@ -217,19 +221,14 @@ def scenario_warnings(score: Score, subject: str) -> list[str]:
     warnings = []
     for name, there in score.scenarios.items():
         shortfall = short_of(there)
-        if (
-            shortfall
-            and short_of(score) is None
-            and not (score.objective and score.objective.baseline_broken)
-        ):
+        if shortfall and short_of(score) is None and not judged_by(score).baseline_broken:
             warnings.append(
                 f"{subject} beats {rival} on the env that it was trained for, but is {shortfall} "
                 f"that in the scenario {name}."
             )
         elif shortfall:
             warnings.append(f"{subject} is {shortfall} {rival} in the scenario {name}.")
-        if there.objective is not None and there.objective.broken:
-            broken = "; ".join(there.objective.broken)
+        if broken := "; ".join(judged_by(there).broken):
             warnings.append(f"{subject} breaks a constraint in the scenario {name}: {broken}.")
         if there.episodes_cut:
             warnings.append(f"{there.episodes_cut} episodes of the scenario {name} were cut short.")
@@ -238,24 +237,18 @@ def scenario_warnings(score: Score, subject: str) -> list[str]:
     return warnings
 
 
-def _is_judged_by_return(score: Score) -> bool:
-    objective = score.objective
-    return objective is None or (objective.name == "return" and not objective.is_minimized)
-
-
 def _short_of_random(score: Score) -> str | None:
-    if score.random_return_mean is None or not _is_judged_by_return(score):
+    judged = judged_by(score)
+    if score.random_return_mean is None or judged.name != "return" or judged.is_minimized:
         return None
     low, high = score.return_ci95
     return _shortfall((low - score.random_return_mean, high - score.random_return_mean))
 
 
 def _short_of_baseline(score: Score) -> str | None:
-    if score.objective is None:
-        return _shortfall(score.lead_over_baseline_ci95)
-    if score.objective.baseline_broken:  # it is then no rival
-        return None
-    return _shortfall(score.objective.lead_over_baseline_ci95)
+    """A baseline that breaks a constraint is no rival."""
+    judged = judged_by(score)
+    return None if judged.baseline_broken else _shortfall(judged.lead_over_baseline_ci95)
 
 
 def _shortfall(lead: Interval | None) -> str | None:

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,11 +25,8 @@ _SETTLING_EPISODES = 12
 _GOLDEN_SECTION = (3 - math.sqrt(5)) / 2
 
 Trace = list[np.ndarray]  # the numbers that the reset and each step showed
-
-
-class Tracer(Protocol):
-    def __call__(self, seed: int, action_seed: int, steps: int, /) -> Trace:
-        """Reset one copy, and take up to that many random actions in that episode."""
+# `trace(seed, action_seed, steps)` resets one copy, and takes up to that many random actions.
+Tracer = Callable[[int, int, int], Trace]
 
 
 class _Walk(NamedTuple):

@@ -37,8 +37,8 @@ def why_rewards_differ(envs: EnvBatch, has_dataset: bool) -> str | None:
     missed = rewarded = 0  # steps that missed their goal, and those that would gain by reaching it
     envs.reset([0])
     for _ in range(_TRIED_STEPS):
-        envs.step(envs.random_values(rng))
-        reached = envs.final_inputs if envs.terminated[0] or envs.truncated[0] else envs.inputs
+        has_ended = envs.step_at_random(rng)[0]
+        reached = envs.final_inputs if has_ended else envs.inputs
         (computed,) = rewards_of(reached.features, np.array(envs.whole_infos()))
         if not math.isclose(computed, envs.rewards[0], rel_tol=1e-3, abs_tol=1e-4):
             return (

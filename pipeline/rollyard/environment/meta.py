@@ -49,8 +49,7 @@ class SameTask(gymnasium.Wrapper[Any, Any, Any, Any]):
         if self._has_mask:
             fields[MASK_KEY] = env.observation_space[MASK_KEY]  # type: ignore[index]
         self.observation_space = spaces.Dict(fields)
-        decoder = ActionDecoder(env.action_space, huge_bound)
-        (self._no_action,) = decoder.to_actions(decoder.to_values(np.zeros((1, decoder.size))))
+        self._no_action = ActionDecoder(env.action_space, huge_bound).neutral_action()
         self._has_own_tasks = env.has_wrapper_attr("reset_task")
         self._uses_global_generators: bool | None = None  # until the first task has shown it
         self._task = 0

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Self
 
 import gymnasium
@@ -20,13 +19,9 @@ from rollyard.config.scrubbed_output import prints_scrubbed
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
 from rollyard.core.variables import FIRST_WORKER_VARIABLE, expanded, variables_set
-from rollyard.environment.batch.base import Reading
-from rollyard.environment.batch.tracing import (
-    DEFAULT_MAX_STEPS,
-    difference_in,
-    order_of,
-)
-from rollyard.environment.episode_order import EpisodeOrder, Trace
+from rollyard.environment.batch.base import Batch, Reading
+from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS, difference_in, order_of
+from rollyard.environment.episode_order import EpisodeOrder
 from rollyard.environment.generators import torch_generator_kept
 from rollyard.environment.loading.constructors import EnvConfig, Factory
 from rollyard.environment.loading.normalizing_wrappers import without_normalizers
@@ -152,17 +147,15 @@ class EnvRecipe(abc.ABC):
     def episode_order(self, first_steps: int = DEFAULT_MAX_STEPS) -> EpisodeOrder:
         """What decides the episodes of one copy, unless the seed decides their `first_steps`."""
 
-        def open_one() -> Any:
+        def open_one() -> Batch:
             with global_generators_seeded(0, Episodes.REPORT):
                 return self.for_whole_episodes()._batch_of_one()
 
         with global_generators_seeded(0, Episodes.REPORT), torch_generator_kept():
             with contextlib.closing(open_one()) as envs:
                 steps = envs.time_limit or DEFAULT_MAX_STEPS
-                shown = difference_in(partial(self._trace, envs), min(steps, first_steps))
-            return (
-                EpisodeOrder() if shown is None else order_of(open_one, shown, steps, self._trace)
-            )
+                shown = difference_in(envs.trace, min(steps, first_steps))
+            return EpisodeOrder() if shown is None else order_of(open_one, shown, steps)
 
     @property
     def batch_reading(self) -> Reading:
@@ -181,10 +174,7 @@ class EnvRecipe(abc.ABC):
         """Whether making it runs only code of Gymnasium's and of the packages known here."""
 
     @abc.abstractmethod
-    def _batch_of_one(self) -> Any: ...
-
-    @abc.abstractmethod
-    def _trace(self, envs: Any, seed: int, action_seed: int, steps: int) -> Trace: ...
+    def _batch_of_one(self) -> Batch: ...
 
     @abc.abstractmethod
     def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any: ...

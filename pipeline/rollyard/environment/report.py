@@ -75,9 +75,9 @@ def flat_info(info: Any, keys: Sequence[str] | None) -> dict[str, Any]:
 
     A nested key has dots in its name, and a short array is a list.
     """
-    found = _all_in(info) if keys is None else {key: _look_up(info, key) for key in keys}
+    values = _all_in(info) if keys is None else {key: _look_up(info, key) for key in keys}
     flat = {}
-    for key, value in found.items():
+    for key, value in values.items():
         if isinstance(value, np.ndarray | np.generic) and 0 < value.size <= _LONGEST_ARRAY:
             flat[key] = value.item() if value.size == 1 else value.tolist()
         elif isinstance(value, bool | int | float | str):
@@ -101,11 +101,11 @@ def plain_copy(info: Any) -> dict[str, Any]:
 
 
 def _all_in(info: Any, prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
         name = f"{prefix}{key}"
-        found |= _all_in(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
-    return found
+        values |= _all_in(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return values
 
 
 def never_counted(key: str) -> str:
@@ -132,9 +132,9 @@ class EpisodeSums:
         self._lengths += is_transition
         if not ended.any():
             return []
-        found = list(zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True))
+        returns, lengths = self._returns[ended].tolist(), self._lengths[ended].tolist()
         self._returns[ended] = self._lengths[ended] = 0
-        return found
+        return list(zip(returns, lengths, strict=True))
 
 
 class RecentEpisodes:

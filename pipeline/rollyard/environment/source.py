@@ -19,12 +19,9 @@ from rollyard.environment.batch.base import EnvBatch, close_env
 from rollyard.environment.batch.parallel import IsolatedBatch, ParallelBatch
 from rollyard.environment.batch.python import PythonBatch, has_mask_method
 from rollyard.environment.batch.saving import BatchSaver
-from rollyard.environment.batch.tracing import (
-    spread_over_cycle,
-    trace,
-)
+from rollyard.environment.batch.tracing import spread_over_cycle
 from rollyard.environment.batch.vector import VectorBatch
-from rollyard.environment.episode_order import EpisodeOrder, Trace
+from rollyard.environment.episode_order import EpisodeOrder
 from rollyard.environment.loading import registry, vector_adapters
 from rollyard.environment.loading.constructors import EnvConfig, construct
 from rollyard.environment.loading.old_api import CurrentApi, looks_like_an_env, with_current_api
@@ -155,9 +152,6 @@ class EnvSource(EnvRecipe):
 
     def _batch_of_one(self) -> EnvBatch:
         return self.array_batch(1)
-
-    def _trace(self, envs: EnvBatch, seed: int, action_seed: int, steps: int) -> Trace:
-        return trace(envs, seed, action_seed, steps)
 
     def _is_env(self, made: Any) -> bool:
         return isinstance(made, gymnasium.Env | VectorEnv)

@@ -15,7 +15,6 @@ from gymnasium import spaces
 from rollyard import __version__
 from rollyard.core import interfaces
 from rollyard.core.errors import InputError, did_you_mean
-from rollyard.environment.multi_agent.waiting import passing_action
 from rollyard.environment.spaces.structure import describe
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.policy import SingleAgentPolicy, read_description, require_single_agent
@@ -121,7 +120,7 @@ class Team(interfaces.Policy):
             except InputError as error:
                 if masks.any() or not masks.size:
                     raise InputError(f"For {agent}: {error}") from None
-                waiting[agent] = passing_action(policy._decoder)
+                waiting[agent] = policy._decoder.neutral_action()
         return {
             agent: waiting[agent] if agent in waiting else policy._decide(sample, env)
             for agent, policy in policies.items()

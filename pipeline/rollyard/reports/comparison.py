@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from rollyard.core.scores import Interval
 from rollyard.reports import statistics
-from rollyard.reports.statistics import Interval
 
 MIN_SEEDS = 5
 

@@ -53,9 +53,8 @@ class SeedGroup:
         return self.task[:count] == other.task[:count] and not self._changed(other) & self.env_files
 
     def is_like(self, other: "SeedGroup") -> bool:
-        return (self.settings, self.task) == (other.settings, other.task) and not self._changed(
-            other
-        )
+        is_set_alike = (self.settings, self.task) == (other.settings, other.task)
+        return is_set_alike and not self._changed(other)
 
     def _changed(self, other: "SeedGroup") -> set[str]:
         """The files that both used and that differ. Another seed may read other files."""

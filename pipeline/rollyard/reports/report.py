@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from rollyard.core.scores import ReportTable, Score, ScoreOverSeeds, details_of
+from rollyard.core.scores import ReportTable, Score, ScoreOverSeeds, details_of, judged_by
 from rollyard.reports import figures, wording
 from rollyard.reports.comparison import Estimate
 from rollyard.reports.episode_plots import Plotted, plotted
@@ -116,16 +116,13 @@ def report_of_run(run: RunFolder, score: Score, warnings: list[str]) -> Report:
 
 
 def _row_of(score: Score) -> dict[str, str]:
-    objective = score.objective
-    if objective is None:
-        name, mean, interval = "return", score.return_mean, score.return_ci95
-        baseline, lead = score.baseline_return_mean, score.lead_over_baseline_ci95
-        others = {} if score.random_return_mean is None else {"random": score.random_return_mean}
-    else:
-        name, mean, interval = objective.name, objective.mean, objective.ci95
-        baseline, lead = objective.baseline_mean, objective.lead_over_baseline_ci95
-        others = objective.constraints
-    row = {name: wording.number(mean), "95% interval": wording.range_text(interval)}
+    judged = judged_by(score)
+    baseline, lead = judged.baseline_mean, judged.lead_over_baseline_ci95
+    others = judged.constraints
+    if score.objective is None and score.random_return_mean is not None:
+        others = {"random": score.random_return_mean}
+    row = {judged.name: wording.number(judged.mean)}
+    row["95% interval"] = wording.range_text(judged.ci95)
     if baseline is not None and lead is not None:
         row |= {"baseline": wording.number(baseline), "lead over it": wording.range_text(lead)}
     if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:

@@ -10,7 +10,7 @@ import math
 import numpy as np
 import scipy  # it imports `special` on first use, which most commands never make
 
-Interval = tuple[float, float]
+from rollyard.core.scores import Interval
 
 _TAIL = 0.025
 

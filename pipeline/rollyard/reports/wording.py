@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rollyard.config.goals import Objective, label_of
-from rollyard.core.scores import Score, ScoreOverSeeds
+from rollyard.core.scores import Score, ScoreOverSeeds, judged_by
 from rollyard.storage.journal import Event, series
 
 if TYPE_CHECKING:
@@ -84,25 +84,18 @@ def objective_lines(objective: Objective) -> list[tuple[str, str]]:
 
 def _beside_rivals(score: Score) -> str:
     """The objective, or else the return, with all that it can be compared to."""
-    objective, bounded = score.objective, ""
-    if objective is None:
-        head, parts = number(score.return_mean), [interval_text(score.return_ci95)]
-        baseline, lead = score.baseline_return_mean, score.lead_over_baseline_ci95
-    else:
-        head, parts = f"{objective.name} {number(objective.mean)}", [interval_text(objective.ci95)]
-        bounded = "".join(
-            f", with {name} {number(mean)}"
-            for name, mean in objective.constraints.items()
-            if name != objective.name
-        )
-        baseline, lead = objective.baseline_mean, objective.lead_over_baseline_ci95
+    judged = judged_by(score)
+    head = f"{judged.name} {number(judged.mean)}" if score.objective else number(judged.mean)
+    others = {name: mean for name, mean in judged.constraints.items() if name != judged.name}
+    bounded = "".join(f", with {name} {number(mean)}" for name, mean in others.items())
+    parts = [interval_text(judged.ci95)]
+    baseline, lead = judged.baseline_mean, judged.lead_over_baseline_ci95
     if isinstance(score, ScoreOverSeeds):
         parts.insert(0, f"IQM of {count_of(len(score.scores), 'seed')}")
     if baseline is not None and lead is not None:
-        is_over_limit = objective is not None and objective.baseline_broken
-        aside = ", which breaks a constraint" if is_over_limit else ""
+        aside = ", which breaks a constraint" if judged.baseline_broken else ""
         parts.append(f"baseline {number(baseline)}{aside}; lead {range_text(lead)}")
-    elif objective is None and score.random_return_mean is not None:
+    elif score.objective is None and score.random_return_mean is not None:
         parts.append(f"random {number(score.random_return_mean)}")
     if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:
         parts.append(f"lead over the starting settings {range_text(score.lead_over_start_ci95)}")

@@ -10,20 +10,23 @@ from pathlib import Path
 
 from rollyard.core import trust
 from rollyard.core.errors import StoreError
-from rollyard.core.interfaces import CheckpointStore
 from rollyard.storage.files import Disk, sync
 
 _BEST = "_best"
 
 
 @dataclass(frozen=True)
-class Checkpoints(CheckpointStore):
+class Checkpoints:
     """A trial calls `put` and `get`, through `disk`. The driver calls the rest, on its own disk."""
 
     folder: Path
     disk: Disk = field(default_factory=Disk)
 
     def put(self, folder: Path) -> str:
+        """Store a draft, and return the name by which the trial's report refers to it.
+
+        It counts only once the report's metrics are recorded, so it is never ahead of its curve.
+        """
         with _as_store_error():
             draft = self.disk.call(_new_draft, self._drafts)
             try:
@@ -40,6 +43,7 @@ class Checkpoints(CheckpointStore):
         return draft.name
 
     def get(self, folder: Path) -> list[str]:
+        """Fill `folder` from the newest whole checkpoint. Returns the names of damaged ones."""
         with _as_store_error():
             file, damaged = self.disk.call(Checkpoints(self.folder).newest)
             if file is not None:

@@ -9,12 +9,13 @@ from typing import Any
 from rollyard.config.changes import changed, training_settings
 from rollyard.config.schema import Experiment
 from rollyard.config.space import Point
-from rollyard.core.interfaces import CheckpointStore, Trainer
+from rollyard.core.interfaces import Trainer
 from rollyard.core.policy import Policy
 from rollyard.core.records import Evaluation, Progress, Standing, Summary, TrialReport, TrialRole
 from rollyard.core.scores import final_metrics, value_of
 from rollyard.core.scratch import Scratch
 from rollyard.seeds import Draws, generator
+from rollyard.storage.checkpoints import Checkpoints
 from rollyard.storage.journal import Event
 from rollyard.training.callbacks import Callbacks
 from rollyard.training.state import STATE_FILE, TrialState
@@ -33,7 +34,7 @@ class Trial:
     def __init__(
         self,
         experiment: Experiment,
-        store: CheckpointStore,
+        store: Checkpoints,
         role: TrialRole = _SINGLE_RUN,
         name: str | None = None,
         point: Point | None = None,

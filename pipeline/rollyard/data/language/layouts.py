@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from rollyard.core.conversation import Conversation, Text, as_plain_text, of_one_kind, shared_length
+from rollyard.core.conversation import Conversation, Text, as_one_kind, as_plain_text, shared_length
 from rollyard.core.errors import InputError, errors_about
 from rollyard.core.messages import is_printed_chat, parsed, read_text, read_tools
 
@@ -256,7 +256,7 @@ class Row:
                 prompt = Conversation.of_turn("user", prompt)
             elif not (prompt[-1:].isspace() or reply[:1].isspace()):
                 reply = f" {reply}"
-        return of_one_kind(prompt, reply)
+        return as_one_kind(prompt, reply)
 
     def _with_context(self, prompt: Text, keeps_learned: bool = False) -> Text:
         """With the row's system prompt, tools and variables for the template."""

@@ -2,6 +2,7 @@
 
 import abc
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,7 @@ from rollyard.core.errors import (
     user_frames,
     user_traceback,
 )
+from rollyard.environment.episode_order import Trace
 from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.actions import ActionDecoder
@@ -68,15 +70,17 @@ class BoundsWatch:
     def require_finite(self, features: np.ndarray, rewards: np.ndarray, step: int) -> None:
         if not np.isfinite(features).all():
             env, column = np.argwhere(~np.isfinite(features))[0]
-            name, value = self._encoder.feature_name(column), features[env, column]
-        elif not np.isfinite(rewards).all():
-            name, value = "the reward", rewards[~np.isfinite(rewards)][0]
-        else:
-            return
-        raise RunError(
-            f"The env returned {value} for {name} at its step {step:,}. Nothing can be learned "
-            "from that: look for a division by zero or an overflow in the env."
-        )
+            name = self._encoder.feature_name(column)
+            raise not_finite(f"{features[env, column]} for {name}", step)
+        if not np.isfinite(rewards).all():
+            raise not_finite(f"{rewards[~np.isfinite(rewards)][0]} for the reward", step)
+
+
+def not_finite(what: str, step: int) -> RunError:
+    return RunError(
+        f"The env returned {what} at its step {step:,}. Nothing can be learned from that: look for "
+        "a division by zero or an overflow in the env."
+    )
 
 
 def declared_bounds(field: Field) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +120,49 @@ class Saver(Protocol):
     def set_state(self, state: dict[str, Any], report: EnvReport) -> bool: ...
 
 
-class EnvBatch(abc.ABC):
+class Batch(abc.ABC):
+    """`size` copies of an env, with one agent or with several, that are stepped together."""
+
+    kind: str
+    env: Any = None  # the first copy or the vector env, in its wrappers
+    before_reset: Callable[[Sequence[int]], None] | None = None  # it is given the seeds
+
+    def __init__(self, size: int, time_limit: int | None) -> None:
+        self.size, self.time_limit = size, time_limit
+        self.everyone = np.ones(size, bool)
+        self.steps_taken, self.report = 0, EnvReport()
+
+    def take_report(self) -> EnvReport:
+        """What has been found since the last call."""
+        report, self.report = self.report, EnvReport()
+        return report
+
+    @abc.abstractmethod
+    def reset(self, seeds: Sequence[int]) -> None:
+        """Start an episode in at least the first `len(seeds)` envs."""
+
+    @abc.abstractmethod
+    def step_at_random(
+        self, rng: np.random.Generator, active: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Step with legal random actions. Returns the copies whose episodes have ended."""
+
+    @abc.abstractmethod
+    def trace(self, seed: int, action_seed: int, steps: int, row: int = 0) -> Trace:
+        """The `Tracer` of the copy in that row."""
+
+    @abc.abstractmethod
+    def step_as_bytes(self) -> list[bytes]:
+        """The latest inputs of all copies, and then their rewards."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @abc.abstractmethod
+    def _reset(self, seeds: Sequence[int]) -> None: ...
+
+
+class EnvBatch(Batch):
     """`size` envs whose latest step is held in arrays that the next step overwrites.
 
     An env whose episode ends is reset in the same step: `inputs` then starts the next episode,
@@ -125,10 +171,7 @@ class EnvBatch(abc.ABC):
     only kind of step that is no transition.
     """
 
-    kind: str
     processes = 1  # how many processes step the copies
-    env: Any = None  # the first copy or the vector env, in its wrappers
-    before_reset: Callable[[Sequence[int]], None] | None = None  # it is given the seeds
     saver: Saver | None = None
     # Beside the arrays, the attributes that the next step depends on.
     _lasting: tuple[str, ...] = ()
@@ -139,22 +182,18 @@ class EnvBatch(abc.ABC):
         action_space: Space[Any],
         size: int,
         time_limit: int | None,
-        reading: Reading | None = None,
+        reading: Reading,
     ) -> None:
-        self.size, self.time_limit = size, time_limit
+        super().__init__(size, time_limit)
         self.encoder = ObservationEncoder(observation_space)
-        self.decoder = ActionDecoder(action_space, (reading or Reading()).huge_bound)
+        self.decoder = ActionDecoder(action_space, reading.huge_bound)
         self.inputs = self.encoder.blank(size, self.decoder.num_options)
         self.final_inputs = self.encoder.blank(size, self.decoder.num_options)
         self.rewards = np.zeros(size)
         self.terminated = np.zeros(size, bool)
         self.truncated = np.zeros(size, bool)
         self.is_transition = np.ones(size, bool)
-        self.everyone = np.ones(size, bool)
-        self.steps_taken = 0
-        self.report = EnvReport()
         self.watch = BoundsWatch(self.encoder)
-        reading = reading or Reading()
         self._info_keys = reading.info_keys
         self.reads_masks = reading.masks and self.decoder.num_options > 0
         self._reads_final_masks = reading.final_masks
@@ -164,7 +203,6 @@ class EnvBatch(abc.ABC):
             self.mask_source = IN_OBSERVATION
 
     def reset(self, seeds: Sequence[int]) -> None:
-        """Start an episode in at least the first `len(seeds)` envs."""
         if self.before_reset is not None:
             self.before_reset(seeds)
         self.rewards[:] = 0
@@ -179,11 +217,35 @@ class EnvBatch(abc.ABC):
         """A legal action for each env."""
         return self.decoder.to_values(self.decoder.random_decisions(rng, self.inputs.masks))
 
+    def step_at_random(
+        self, rng: np.random.Generator, active: np.ndarray | None = None
+    ) -> np.ndarray:
+        self.step(self.random_values(rng), active)
+        ended: np.ndarray = self.terminated | self.truncated
+        return ended
+
+    def trace(self, seed: int, action_seed: int, steps: int, row: int = 0) -> Trace:
+        rng, active = np.random.default_rng(action_seed), np.arange(self.size) == row
+        decoder, masks = self.decoder, self.inputs.masks
+        self.reset([seed] * (row + 1))
+        seen = [self._numbers_of(row)]
+        for _ in range(steps):
+            raw_actions = decoder.random_decisions(rng, masks[row : row + 1]).repeat(self.size, 0)
+            if self.kind == "vector" and self.mask_source:  # it steps the other copies too
+                others = decoder.best_decisions(np.zeros((self.size, decoder.num_outputs)), masks)
+                raw_actions[~active] = others[~active]
+            self.step(decoder.to_values(raw_actions), active)
+            if self.terminated[row] or self.truncated[row]:
+                return [*seen, np.append(self.rewards[row], self.terminated[row])]
+            seen.append(self._numbers_of(row))
+        return seen
+
+    def step_as_bytes(self) -> list[bytes]:
+        return [part.tobytes() for part in (*self.inputs, self.rewards)]
+
     def take_report(self) -> EnvReport:
-        """What has been found since the last call."""
-        report, self.report = self.report, EnvReport()
-        report.masked = self.mask_source is not None
-        return report
+        self.report.masked = self.mask_source is not None
+        return super().take_report()
 
     def raw(self, env: int) -> Raw:
         raise TypeError(f"a {type(self).__name__} keeps no observations in their own form")
@@ -220,11 +282,11 @@ class EnvBatch(abc.ABC):
     def _arrays(self) -> list[np.ndarray]:
         return [*self.inputs, self.rewards, self.terminated, self.truncated, self.is_transition]
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
-
-    @abc.abstractmethod
-    def _reset(self, seeds: Sequence[int]) -> None: ...
+    def _numbers_of(self, row: int) -> np.ndarray:
+        features, pixels, masks, _ = self.inputs
+        others = zlib.crc32(masks[row], zlib.crc32(pixels[row]))
+        # As a small number, so that it does not drown the features in a sum of their changes.
+        return np.append(features[row], [self.rewards[row], others / 2**60])
 
     @abc.abstractmethod
     def _step(self, values: np.ndarray, active: np.ndarray) -> None: ...

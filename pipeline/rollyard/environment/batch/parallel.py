@@ -58,7 +58,7 @@ class ParallelBatch(EnvBatch):
 
     def take_report(self) -> EnvReport:
         report, self.report = self.report, EnvReport()
-        for share_report in self._ask("report"):
+        for share_report in self._ask("take_report"):
             report.absorb(share_report)
         return report
 
@@ -111,8 +111,7 @@ class ParallelBatch(EnvBatch):
         self._find_mask_source()
 
     def _find_mask_source(self) -> None:
-        sources = self._ask("mask_source")
-        self.mask_source = next(filter(None, sources), None)
+        self.mask_source = next(filter(None, self._ask("mask_source")), None)
 
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
         values = np.asarray(values, np.float64)

@@ -71,20 +71,12 @@ class BatchShare:
         self.batch.step(rows, np.frombuffer(active, bool))
         return list(map(bytes, self._buffers))
 
-    def report(self) -> EnvReport:
-        return self.batch.take_report()
-
-    def step_infos(self, keys: list[str] | None) -> list[dict[str, Any]]:
-        return self.batch.step_infos(keys)
-
-    def whole_infos(self) -> list[dict[str, Any]]:
-        return self.batch.whole_infos()
+    def __getattr__(self, name: str) -> Any:
+        """Any other request is for the batch itself."""
+        return getattr(self.batch, name)
 
     def keep_state(self, pickled_new_batch: bytes, settings: str) -> None:
         self.batch.saver = BatchSaver(self.batch, pickle.loads(pickled_new_batch), settings)
-
-    def get_state(self) -> dict[str, Any] | None:
-        return self.batch.get_state()
 
     def set_state(self, state: dict[str, Any]) -> list[bytes] | None:
         return list(map(bytes, self._buffers)) if self.batch.set_state(state) else None
@@ -131,10 +123,10 @@ class _RemoteShare(BatchShare):
                 digest.update(b"".join(step_buffers(batch, range(env, env + 1))))
         return [digest.digest() for digest in digests]
 
-    def report(self) -> EnvReport:
+    def take_report(self) -> EnvReport:
         if self._has_drawn or global_generators_mark() != self._own_mark:
             self.batch.report.note(GLOBAL_DRAWS, _DRAWS_GLOBALLY)
-        return super().report()
+        return self.batch.take_report()
 
     def _seed(self, mark: int) -> None:
         self._has_drawn |= global_generators_mark() != self._own_mark

@@ -26,11 +26,10 @@ class PythonBatch(EnvBatch):
     def __init__(
         self, envs: Sequence[gymnasium.Env[Any, Any]], reading: Reading | None = None
     ) -> None:
-        first = envs[0]
-        super().__init__(
-            first.observation_space, first.action_space, len(envs), time_limit_of(first), reading
-        )
-        self.env, self.envs, reading = first, envs, reading or Reading()
+        first, reading = envs[0], reading or Reading()
+        spaces = first.observation_space, first.action_space
+        super().__init__(*spaces, len(envs), time_limit_of(first), reading)
+        self.env, self.envs = first, envs
         self._restarts = reading.restarts
         self._resets = [seeded_reset(env, reading.is_users, not reading.restarts) for env in envs]
         self._cores, self._limits = zip(*map(_inside_standard_wrappers, envs), strict=True)
@@ -94,7 +93,8 @@ class PythonBatch(EnvBatch):
                 (self.terminated if terminated else self.truncated)[index] = True
                 self._keep_final(index, observation)
                 if self._reads_final_masks and self.mask_source and not terminated:
-                    self._keep_final_mask(index, partial(self._mask_of, index, observation, info))
+                    shown = self.envs[index], observation, info
+                    self._keep_final_mask(index, partial(mask_from, self.mask_source, *shown))
                 self._final_infos[index] = copy.copy(info)  # `reset` may empty that very dict
                 if not self._restarts:
                     continue
@@ -110,20 +110,22 @@ class PythonBatch(EnvBatch):
             self._read_mask(index, observation, info)
 
     def _read_mask(self, index: int, observation: Any, info: Any) -> None:
-        mask, row = self._mask_of(index, observation, info), self._rows[index].masks
+        mask = mask_from(self.mask_source, self.envs[index], observation, info)
+        row = self._rows[index].masks
         if mask is None and self.mask_source in (None, IN_INFO):
             row[:] = True
         else:
             self.mask_source = self.mask_source or IN_INFO
             write_mask(self.decoder, mask, row, self.mask_source)
 
-    def _mask_of(self, index: int, observation: Any, info: Any) -> Any:
-        if self.mask_source == IN_OBSERVATION:
-            return observation[MASK_KEY]
-        if self.mask_source == BY_METHOD:
-            # Looked up each time, since a wrapper may change its env between episodes.
-            return self.envs[index].get_wrapper_attr("action_masks")()
-        return info.get(MASK_KEY) if isinstance(info, dict) else None
+
+def mask_from(source: str | None, env: gymnasium.Env[Any, Any], observation: Any, info: Any) -> Any:
+    if source == IN_OBSERVATION:
+        return observation[MASK_KEY]
+    if source == BY_METHOD:
+        # Looked up each time, since a wrapper may change its env between episodes.
+        return env.get_wrapper_attr("action_masks")()
+    return info.get(MASK_KEY) if isinstance(info, dict) else None
 
 
 def has_mask_method(env: gymnasium.Env[Any, Any]) -> bool:

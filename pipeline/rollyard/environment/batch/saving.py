@@ -200,6 +200,6 @@ def _read(content: bytes, layers: list[Any]) -> dict[Any, Any]:
 def _steps_of(envs: EnvBatch) -> Sequence[bytes]:
     rng, seen = np.random.default_rng(0), list[bytes]()
     for _ in range(_TRIED_STEPS):
-        envs.step(envs.random_values(rng))
-        seen += [part.tobytes() for part in (*envs.inputs, envs.rewards, envs.terminated)]
+        envs.step_at_random(rng)
+        seen += [*envs.step_as_bytes(), envs.terminated.tobytes()]
     return seen

@@ -34,8 +34,8 @@ class VectorBatch(EnvBatch):
             env = env.env  # infos are read in the usual form
         spaces = env.single_observation_space, env.single_action_space
         limit = getattr(env.unwrapped, "max_episode_steps", None)
-        super().__init__(*spaces, env.num_envs, limit, reading)
         self.env, reading = env, reading or Reading()
+        super().__init__(*spaces, env.num_envs, limit, reading)
         self._seeded_reset = seeded_reset(env, reading.is_users, not reading.restarts)
         # SyncVectorEnv writes its mode into `metadata` that all envs of a class share.
         declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))

@@ -107,13 +107,13 @@ def _trace(
         if step == 0:
             envs.reset([seed])
         else:
-            envs.step(envs.random_values(rng))
+            envs.step_at_random(rng)
         ended = envs.terminated | envs.truncated if step else np.zeros(0)
         seen.append(b"".join(part.tobytes() for part in (*envs.inputs, envs.rewards, ended)))
         if other is not None and step == 0:
             other.reset([1])
         elif other is not None:
-            other.step(other.random_values(other_rng))
+            other.step_at_random(other_rng)
         if step >= _LEAST_STEPS and time.monotonic() > deadline:
             break
     return seen
@@ -154,7 +154,7 @@ def steps_alike_anywhere(source: EnvSource, step_seconds: float) -> bool:
             processes.append(process := EnvProcess(make, envs, source.reading))
             stack.callback(process.close, 10)
             process.request("trace", (steps,))
-            process.request("report")
+            process.request("take_report")
         for process in processes:
             process.make(deadline)
             traces.update(process.reply(deadline))

@@ -9,13 +9,12 @@ import numpy as np
 from rollyard.core.errors import RunError
 from rollyard.environment.checks.survey import (
     MOST_STEPS,
-    REPLAY_STEPS,
     SECONDS,
     AgentSurvey,
     Breach,
     Findings,
     Survey,
-    seeding_of,
+    check_seeding,
 )
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.source import GameSource
@@ -30,11 +29,10 @@ def survey(source: GameSource) -> Survey:
         findings = [Findings(seat.encoder.space) for seat in envs.seats]
         try:
             _explore(envs, result, findings)
-            steps = max(1, min(REPLAY_STEPS, result.steps // 10))
-            result.seeding = seeding_of(lambda seed: _trace(envs, seed, steps))
+            check_seeding(envs, result)
         except RunError as error:
             result.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
-        else:
+        if result.can_train:
             _look_at_state(envs, result)
     result.breaches += [
         Breach("env", subject, 0, f"{text}.", fatal=False)
@@ -74,17 +72,6 @@ def _explore(envs: PythonGames, result: Survey, findings: list[Findings]) -> Non
             result.episode_returns.append(float(returns[took_part].sum()) / max(len(took_part), 1))
             for place in took_part:
                 result.agents[envs.agents[place]].episode_returns.append(float(returns[place]))
-
-
-def _trace(envs: PythonGames, seed: int, steps: int) -> list[bytes]:
-    rng, seen = np.random.default_rng(0), []
-    envs.reset([seed])
-    for _ in range(steps):
-        seen += [part.tobytes() for group in envs.groups for part in group.inputs]
-        envs.decide_at_random(rng)
-        envs.step()
-        seen.append(envs.rewards.tobytes())
-    return seen
 
 
 def _look_at_state(envs: PythonGames, result: Survey) -> None:

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import InputError, failures_as_bad_input
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE, HUGE_BOUND, ActionDecoder
 from rollyard.environment.spaces.structure import field_name
@@ -57,7 +57,7 @@ def _rewards(envs: EnvBatch, narrow: ActionDecoder, sizes: np.ndarray) -> np.nda
     """[episodes, steps] rewards. Each call draws the same decisions, and scales them by `sizes`."""
     rounds = math.ceil(_EPISODES / envs.size)
     rewards = np.zeros((rounds, envs.size, _STEPS))
-    try:
+    with failures_as_bad_input():
         for index in range(rounds):
             rng, running = np.random.default_rng(index), np.ones(envs.size, bool)
             envs.reset(range(index * envs.size, (index + 1) * envs.size))
@@ -67,8 +67,6 @@ def _rewards(envs: EnvBatch, narrow: ActionDecoder, sizes: np.ndarray) -> np.nda
                 running &= ~(envs.terminated | envs.truncated)
                 if not running.any():
                     break
-    except RunError as error:  # a failure so early counts as bad input
-        raise InputError(str(error)) from error
     return rewards.reshape(-1, _STEPS)
 
 

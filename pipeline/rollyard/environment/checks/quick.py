@@ -2,24 +2,22 @@
 
 import contextlib
 import copy
-import functools
 import itertools
 import json
 import math
-import operator
 import time
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import failures_as_bad_input
 from rollyard.core.records import Refusal
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.tracing import failures_left_for_later
 from rollyard.environment.spaces.masks import observes_mask
 from rollyard.environment.spaces.observations import picture_layout
-from rollyard.environment.spaces.structure import Leaf, all_fields, field_name
+from rollyard.environment.spaces.structure import Leaf, all_fields, field_name, pick
 
 _STEPS = 3
 _LONGER_LOOK_EPISODES, _LONGER_LOOK_STEPS, _LONGER_LOOK_SECONDS = 30, 10, 1.0
@@ -51,12 +49,10 @@ def quick_check(envs: EnvBatch) -> dict[str, str]:
 def first_steps(envs: EnvBatch) -> None:
     """A reset and a few random steps. A failure so early counts as bad input."""
     rng = np.random.default_rng(0)
-    try:
+    with failures_as_bad_input():
         envs.reset(range(envs.size))
         for _ in range(_STEPS):
-            envs.step(envs.random_values(rng))
-    except RunError as error:
-        raise InputError(str(error)) from error
+            envs.step_at_random(rng)
 
 
 def design_notices(envs: EnvBatch) -> dict[str, str]:
@@ -73,13 +69,8 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
                 f"{name} is shaped like an image but is {space.dtype}, so it is read as plain "
                 "numbers. For a CNN, give it as uint8 or set policy.custom."
             )
-    return notices | _wrapper_notices(envs)
-
-
-def _wrapper_notices(envs: EnvBatch) -> dict[str, str]:
-    notices, env = dict[str, str](), envs.env
     attribute = "single_observation_space" if envs.kind == "vector" else "observation_space"
-    had_mask = observes_mask(getattr(env.unwrapped, attribute, None))
+    had_mask = observes_mask(getattr(envs.env.unwrapped, attribute, None))
     is_lost = had_mask and envs.reads_masks and envs.mask_source is None
     if is_lost and not observes_mask(envs.encoder.space):
         notices["lost mask"] = Refusal(
@@ -98,8 +89,7 @@ def _first_observations(envs: EnvBatch) -> list[list[Any]]:
             envs.reset([seed * envs.size])
             episodes.append([copy.deepcopy(envs.raw(0).observation)])
             for _ in range(_LONGER_LOOK_STEPS):
-                envs.step(envs.random_values(rng))
-                if envs.terminated[0] or envs.truncated[0]:
+                if envs.step_at_random(rng)[0]:
                     break
                 episodes[-1].append(copy.deepcopy(envs.raw(0).observation))
             if seed and time.monotonic() > deadline:
@@ -131,7 +121,7 @@ def _left_out(envs: EnvBatch, episodes: list[list[Any]]) -> dict[str, str]:
 
 def _part_of(observation: Any, path: tuple[Any, ...]) -> Any:
     with contextlib.suppress(LookupError, TypeError):
-        return functools.reduce(operator.getitem, path, observation)
+        return pick(observation, path)
     return None
 
 
@@ -148,9 +138,8 @@ def _lost_in_rounding(envs: EnvBatch, episodes: list[list[Any]]) -> dict[str, st
         changes = np.abs(changes if len(changes) else np.diff(values, axis=0))
         for element in np.flatnonzero(np.abs(values).min(axis=0) > _LARGE).tolist():
             size, moves = np.abs(values[:, element]).max(), changes[:, element]
-            if moves.any() and (usual := np.median(moves[moves > 0])) < 2 * np.spacing(
-                np.float32(size)
-            ):
+            resolution = np.spacing(np.float32(size))
+            if moves.any() and (usual := np.median(moves[moves > 0])) < 2 * resolution:
                 notices[f"precision of {field.name}"] = Refusal(
                     f"{field.element_name(element)} is about {size:.3g} and changes by only "
                     f"{usual:.3g}, which is mostly lost in float32. Subtract a fixed value from it "

@@ -1,14 +1,13 @@
 """What follows for a run when a used copy of its env does not repeat an episode from its seed."""
 
 import contextlib
-from functools import partial
 
 import gymnasium
 
 from rollyard.config.changes import changed
 from rollyard.core.records import Checked, Refusal
 from rollyard.environment.batch.python import PythonBatch
-from rollyard.environment.batch.tracing import difference_in, trace
+from rollyard.environment.batch.tracing import difference_in
 from rollyard.environment.episode_order import DecidedBy, EpisodeOrder
 from rollyard.environment.loading.normalizing_wrappers import layers_of
 from rollyard.environment.recipe import EnvRecipe
@@ -57,7 +56,7 @@ def _wrapper_that_remembers(source: EnvRecipe) -> str | None:
     reading = source.for_whole_episodes().batch_reading
 
     def repeats(env: gymnasium.Env[object, object]) -> bool:
-        return difference_in(partial(trace, PythonBatch([env], reading)), _STEPS) is None
+        return difference_in(PythonBatch([env], reading).trace, _STEPS) is None
 
     with global_generators_seeded(0, Episodes.REPORT), contextlib.closing(source.make()) as env:
         for layer in reversed(layers_of(env)):

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from rollyard.core.errors import RunError
-from rollyard.environment.batch.base import EnvBatch, declared_bounds, past_bound
+from rollyard.environment.batch.base import Batch, EnvBatch, declared_bounds, past_bound
 from rollyard.environment.batch.python import PythonBatch
 from rollyard.environment.batch.vector import VectorBatch
 from rollyard.environment.checks.quick import design_notices
@@ -22,8 +22,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.observations import Field, ObservationEncoder, ObservationError
 from rollyard.seeds import Episodes, global_generators_seeded
 
-SECONDS, MOST_STEPS, _MOST_FAILURES = 3.0, 5000, 20
-REPLAY_STEPS = 200
+SECONDS, MOST_STEPS, _MOST_FAILURES, _REPLAY_STEPS = 3.0, 5000, 20, 200
 
 
 @dataclass
@@ -190,10 +189,8 @@ def survey(source: EnvSource) -> Survey:
     with contextlib.closing(envs):
         _explore(envs, inspector, result)
         report = envs.take_report()
-        result.action_masks, result.notices = (
-            envs.mask_source,
-            design_notices(envs) | report.notices,
-        )
+        result.action_masks = envs.mask_source
+        result.notices = design_notices(envs) | report.notices
         counted = {name.rpartition("/")[0] for name in report.tallies}
         for key in source.reading.info_keys:
             if key not in counted:
@@ -202,7 +199,7 @@ def survey(source: EnvSource) -> Survey:
             result.notices = beside_breaches(result.notices)
             result.breaches += inspector.findings.breaches.values()
         if result.can_train:
-            _replay(plain, result)
+            check_seeding(plain, result)
     if result.can_train and not result.episode_lengths and envs.time_limit is None:
         result.notices["endless"] = (
             f"No episode ended in {result.steps // envs.size:,} steps of random actions, and the "
@@ -251,33 +248,29 @@ def _explore(envs: EnvBatch, inspector: Inspector | None, result: Survey) -> Non
         result.steps_per_second = result.steps / (inspector.seconds if inspector else seconds)
 
 
-def _replay(envs: EnvBatch, result: Survey) -> None:
-    """See whether a seed repeats what it does."""
+def check_seeding(envs: Batch, result: Survey) -> None:
+    """See whether a seed repeats what the env shows, under the same actions each time."""
     # A slow env gets as many steps as it takes in a fraction of a second.
-    steps = max(1, min(REPLAY_STEPS, result.steps // envs.size // 10))
+    steps = max(1, min(_REPLAY_STEPS, result.steps // envs.size // 10))
 
     def trace(seed: int) -> list[bytes]:
         rng, seen = np.random.default_rng(0), []
         envs.reset([seed])
         for _ in range(steps):
-            seen += [part.tobytes() for part in (*envs.inputs, envs.rewards)]
-            envs.step(envs.random_values(rng))
-        return [*seen, envs.rewards.tobytes()]
-
-    try:
-        result.seeding = seeding_of(trace)
-    except RunError as error:
-        result.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))
-
-
-def seeding_of(trace: Callable[[int], list[bytes]]) -> str:
-    """`trace` gives what the env shows from a seed, under the same actions each time."""
+            seen += envs.step_as_bytes()
+            envs.step_at_random(rng)
+        return [*seen, envs.step_as_bytes()[-1]]  # and the last rewards
 
     def trace_with_global_seed() -> list[bytes]:
         with global_generators_seeded(0, Episodes.REPORT):
             return trace(0)
 
-    first, again, other = trace(0), trace(0), trace(1)
-    if first == again:
-        return "no randomness" if first == other else "works"
-    return "global generators" if trace_with_global_seed() == trace_with_global_seed() else "broken"
+    try:
+        first, again, other = trace(0), trace(0), trace(1)
+        if first == again:
+            result.seeding = "no randomness" if first == other else "works"
+        else:
+            is_global = trace_with_global_seed() == trace_with_global_seed()
+            result.seeding = "global generators" if is_global else "broken"
+    except RunError as error:
+        result.breaches.append(Breach("env", "fault", envs.steps_taken, str(error), fatal=True))

@@ -1,17 +1,17 @@
 """Many copies of a game stepped together over arrays."""
 
 import abc
+import zlib
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.core.errors import RunError
-from rollyard.environment.batch.base import Raw, as_run_error
+from rollyard.environment.batch.base import Batch, Raw, as_run_error, not_finite
+from rollyard.environment.episode_order import Trace
 from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.environment.multi_agent.games import Game, Spaces
-from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.observations import ObservationEncoder
@@ -52,7 +52,7 @@ class Finished(NamedTuple):
     length: int
 
 
-class GameBatch(abc.ABC):
+class GameBatch(Batch):
     """`size` games whose latest step is held in [agents, envs] arrays that the next overwrites.
 
     The agents are in the order of `groups`. `rewards`, `terminated` and `truncated` are those of
@@ -60,9 +60,6 @@ class GameBatch(abc.ABC):
     not yet acted since they joined. A game that has `ended` is reset in the same step.
     """
 
-    kind: str
-    env: Any = None  # the first copy, in its wrappers
-    before_reset: Callable[[Sequence[int]], None] | None = None  # it is given the seeds
     pays_late = False  # whether an agent has been given a reward after its end
 
     def __init__(
@@ -73,7 +70,8 @@ class GameBatch(abc.ABC):
         time_limit: int | None,
         huge_bound: float | None,
     ) -> None:
-        self.size, self.time_limit, self._huge_bound = size, time_limit, huge_bound
+        super().__init__(size, time_limit)
+        self._huge_bound = huge_bound
         self.spaces, self.ids = game.spaces, game.ids  # in the env's own order
         self.agents = [agent for group in groups for agent in group]
         self.places = {agent: place for place, agent in enumerate(self.agents)}
@@ -89,16 +87,14 @@ class GameBatch(abc.ABC):
         self.rewards, self._returns = np.zeros((2, *shape))
         self.terminated, self.truncated, self.acting = np.zeros((3, *shape), bool)
         self.is_first, self._took_part = np.zeros((2, *shape), bool)
-        self.ended, self.everyone = np.zeros(size, bool), np.ones(size, bool)
+        self.ended = np.zeros(size, bool)
         self._lengths = np.zeros(size, np.int64)
         self.finished: list[Finished] = []  # the episodes that the latest step ended
         # [envs, state], and no wider than zero unless the batch was asked for them.
         self.states = self.final_states = np.zeros((size, 0), np.float32)
         self.mask_sources: dict[str, str] = {}  # by agent
-        self.steps_taken, self.report = 0, EnvReport()
 
     def reset(self, seeds: Sequence[int]) -> None:
-        """Start an episode in at least the first `len(seeds)` envs."""
         if self.before_reset is not None:
             self.before_reset(seeds)
         self._start_counting(self.everyone)
@@ -120,6 +116,13 @@ class GameBatch(abc.ABC):
         if self.finished:
             self._start_counting(self.ended)
 
+    def step_at_random(
+        self, rng: np.random.Generator, active: np.ndarray | None = None
+    ) -> np.ndarray:
+        self.decide_at_random(rng)
+        self.step(active)
+        return self.ended
+
     def decide_at_random(self, rng: np.random.Generator) -> None:
         """Fill in a legal action for every agent."""
         for _, _, decoder, inputs, _, values in self.groups:
@@ -131,10 +134,23 @@ class GameBatch(abc.ABC):
         returns = np.where(self._took_part[:, env] | (returns != 0), returns, np.nan)
         return Finished(env, returns, int(self._lengths[env]))
 
-    def take_report(self) -> EnvReport:
-        """What has been found since the last call."""
-        report, self.report = self.report, EnvReport()
-        return report
+    def trace(self, seed: int, action_seed: int, steps: int, row: int = 0) -> Trace:
+        rng, active = np.random.default_rng(action_seed), np.arange(self.size) == row
+        own = slice(row, None, self.size)  # that copy's rows in a group
+        self.reset([seed] * (row + 1))
+        seen = [self._numbers_of(row)]
+        for _ in range(steps):
+            for _, _, decoder, inputs, _, values in self.groups:
+                values[own] = decoder.to_values(decoder.random_decisions(rng, inputs.masks[own]))
+            self.step(active)
+            if self.ended[row]:
+                return [*seen, self.rewards[:, row].copy()]
+            seen.append(self._numbers_of(row))
+        return seen
+
+    def step_as_bytes(self) -> list[bytes]:
+        inputs = (part for group in self.groups for part in group.inputs)
+        return [part.tobytes() for part in (*inputs, self.rewards)]
 
     def raw(self, place: int, env: int) -> Raw:
         raise TypeError(f"a {type(self).__name__} keeps no observations in their own form")
@@ -153,13 +169,15 @@ class GameBatch(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def close(self) -> None: ...
-
-    @abc.abstractmethod
-    def _reset(self, seeds: Sequence[int]) -> None: ...
-
-    @abc.abstractmethod
     def _step(self, active: np.ndarray) -> None: ...
+
+    def _numbers_of(self, row: int) -> np.ndarray:
+        numbers, others = [self.rewards[:, row], self.acting[:, row]], 0
+        for group in self.groups:
+            features, pixels, masks, _ = group.inputs.at(slice(row, None, self.size))
+            numbers.append(features.ravel())
+            others = zlib.crc32(pixels.tobytes() + masks.tobytes(), others)
+        return np.concatenate([*numbers, [others / 2**60]])
 
     def _new_groups(self, places: list[slice]) -> list[Group]:
         return [
@@ -182,11 +200,7 @@ class GameBatch(abc.ABC):
         if np.count_nonzero(self.truncated):
             tables += [self.final_states, *(group.final_inputs.features for group in self.groups)]
         if any(np.count_nonzero(np.isfinite(table)) < table.size for table in tables):
-            raise RunError(
-                f"The env returned {self._what_is_not_finite()} at its step {self.steps_taken:,}. "
-                "Nothing can be learned from that: look for a division by zero or an overflow in "
-                "the env."
-            )
+            raise not_finite(self._what_is_not_finite(), self.steps_taken)
 
     def _what_is_not_finite(self) -> str:
         for agent, seat, rewards in zip(self.agents, self.seats, self.rewards, strict=True):

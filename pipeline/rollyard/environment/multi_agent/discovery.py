@@ -110,8 +110,7 @@ def _random_steps(envs: GameBatch, most: int) -> Iterator[None]:
     rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS
     envs.reset([0])
     for _ in range(most):
-        envs.decide_at_random(rng)
-        envs.step()
+        envs.step_at_random(rng)
         yield
         if time.monotonic() > deadline:
             return

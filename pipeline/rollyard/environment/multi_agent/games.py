@@ -58,10 +58,6 @@ class Game(abc.ABC):
         self._elapsed = 0
 
     @property
-    def metadata(self) -> Mapping[str, Any]:
-        return getattr(self.env, "metadata", None) or {}
-
-    @property
     def unwrapped(self) -> Any:
         return getattr(self.env, "unwrapped", self.env)
 

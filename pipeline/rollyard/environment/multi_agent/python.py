@@ -13,7 +13,6 @@ from rollyard.environment.batch.saving import SavedAttributes
 from rollyard.environment.generators import seeded_reset
 from rollyard.environment.multi_agent.batch import Finished, GameBatch
 from rollyard.environment.multi_agent.games import AgentId, Game, GameStep, TurnBasedGame
-from rollyard.environment.multi_agent.waiting import passing_action
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.masks import (
     IN_INFO,
@@ -215,7 +214,7 @@ class PythonGames(GameBatch):
                 raise ObservationError(f"{agent} is to act, and the env gave it no observation")
             self._write(place, env, turn.observations[agent], turn.infos.get(agent, {}))
             if self.mask_sources and self._has_to_wait(place, env):
-                self._passes[env][agent] = passing_action(self.seats[place].decoder)
+                self._passes[env][agent] = self.seats[place].decoder.neutral_action()
                 self._rows[place][env].masks[:] = True
             else:
                 self.acting[place, env] = True

@@ -16,14 +16,12 @@ from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import close_env
 from rollyard.environment.batch.tracing import spread_over_cycle
-from rollyard.environment.episode_order import Trace
 from rollyard.environment.loading.constructors import EnvConfig, Factory, construct
 from rollyard.environment.loading.references import find_factory, find_module
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.discovery import find_seats
 from rollyard.environment.multi_agent.games import Game, RLlibGame, Spaces, game_class
 from rollyard.environment.multi_agent.python import PythonGames
-from rollyard.environment.multi_agent.tracing import step_games_at_random, trace_game
 from rollyard.environment.recipe import EnvRecipe
 from rollyard.environment.spaces.observations import image_layout
 from rollyard.environment.spaces.structure import describe
@@ -54,7 +52,7 @@ class GameSource(EnvRecipe):
         if isinstance(envs, PythonGames) and not self.is_standard:
             envs.keep_attributes(self.settings_digest)
         if self.has_cycle:
-            spread_over_cycle(envs, self.episode_order(), self.worker_index, step_games_at_random)
+            spread_over_cycle(envs, self.episode_order(), self.worker_index)
 
     def game(self, index: int = 0) -> Game:
         env = self.make(index)
@@ -112,9 +110,6 @@ class GameSource(EnvRecipe):
 
     def _batch_of_one(self) -> PythonGames:
         return self.plain_batch(self.game(), 1)
-
-    def _trace(self, envs: GameBatch, seed: int, action_seed: int, steps: int) -> Trace:
-        return trace_game(envs, seed, action_seed, steps)
 
     def _is_env(self, made: Any) -> bool:
         return game_class(made) is not None

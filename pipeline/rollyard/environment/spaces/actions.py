@@ -109,6 +109,10 @@ class ActionDecoder:
         rows = zip(*columns.values(), strict=True)
         return [nest(self.space, dict(zip(columns, row, strict=True))) for row in rows]
 
+    def neutral_action(self) -> Any:
+        """The first option of each choice, as `sample` gives for an empty mask, and mid-range."""
+        return self.to_actions(self.to_values(np.zeros((1, self.size))))[0]
+
     def to_batched_action(self, values: np.ndarray) -> Any:
         """[rows, actions] values as a vector env takes them: one array for each field."""
         arrays = {

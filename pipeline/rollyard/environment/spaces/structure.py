@@ -155,12 +155,9 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
             return spaces.Tuple(rebuild(part) for part in fields["spaces"])
         case "LeftOut":
             return LeftOut(**fields)
-        case "MultiBinary":
-            return spaces.MultiBinary(**fields)
-        case "Discrete":
-            return spaces.Discrete(**fields)
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(**fields)
+        case "MultiBinary" | "Discrete" | "MultiDiscrete" as kind:
+            leaf: Leaf = getattr(spaces, kind)(**fields)
+            return leaf
         case "Box":
             shape, dtype = tuple(fields["shape"]), fields["dtype"]
             low, high = (np.resize(np.array(fields[end], dtype), shape) for end in ("low", "high"))

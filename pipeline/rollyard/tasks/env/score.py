@@ -25,6 +25,15 @@ def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
     return Evaluation(policy, return_mean, metrics, objective=value, violation=played.violation)
 
 
+def as_periodic_evaluation(
+    policy: Policy, played: Measured, cost: int, margin: float, metrics: dict[str, float]
+) -> Evaluation:
+    metrics["eval/return_std"] = float(played.returns_by_seat.std())
+    metrics["eval/episode_length_mean"] = float(played.lengths.mean())
+    evaluation = as_evaluation(policy, played, "eval")
+    return replace(evaluation, metrics=metrics | evaluation.metrics, cost=cost, margin=margin)
+
+
 def as_score(
     scoring: ScoringEnvs[Any],
     seeds: Sequence[int],

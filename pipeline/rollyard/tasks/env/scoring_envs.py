@@ -2,20 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from rollyard.core.errors import InputError
 from rollyard.core.scores import Interval
+from rollyard.environment.batch.base import Batch
 from rollyard.environment.batch.tracing import (
     DEFAULT_MAX_STEPS,
     difference_in,
     failures_left_for_later,
     order_of,
 )
-from rollyard.environment.episode_order import DecidedBy, EpisodeOrder, Trace, digest_of
+from rollyard.environment.episode_order import DecidedBy, EpisodeOrder, digest_of
 from rollyard.environment.generators import (
     draws_mark,
     shared_generators,
@@ -43,22 +43,20 @@ _FIXED_SEED = (
     "are one and the same. Pass it the `seed` that `reset` is given."
 )
 
-Batch = TypeVar("Batch", bound=Any)
+Envs = TypeVar("Envs", bound=Batch)
 Result = TypeVar("Result")
 
 
-class ScoringEnvs(Generic[Batch]):
+class ScoringEnvs(Generic[Envs]):
     """Copies of an env. What decides their episodes is found out when those are first needed.
 
     `open_batch` gives about that many copies, which must not reset themselves. `is_trusted` says
     that the seed is known to decide. `max_steps` is the user's bound on an episode.
     """
 
-    _trace: Callable[..., Trace]  # plays one copy of a batch at random
-
     def __init__(
         self,
-        open_batch: Callable[[int], Batch],
+        open_batch: Callable[[int], Envs],
         size: int,
         seed: int,
         purpose: Episodes,
@@ -68,14 +66,14 @@ class ScoringEnvs(Generic[Batch]):
         self._open_batch, self._size, self._seed, self._purpose = open_batch, size, seed, purpose
         self._max_steps, self._may_be_longer = max_steps, max_steps is None
         self._order = EpisodeOrder() if is_trusted else None
-        self._envs: Batch | None = None
+        self._envs: Envs | None = None
         self._episodes_started = 0  # by the one copy of a cycle
         self._witness: int | None = None  # the digest of an episode, which must stay the same
         self._needs_new_copies = False  # for each player
         self._has_fixed_seed = False
 
     @property
-    def envs(self) -> Batch:
+    def envs(self) -> Envs:
         if self._envs is None:
             with self._seeded():
                 self._envs, self._episodes_started = self._open_batch(self._size), 0
@@ -114,7 +112,7 @@ class ScoringEnvs(Generic[Batch]):
         return [] if text is None else [text.format(count=count)]
 
     @contextlib.contextmanager
-    def for_a_player(self) -> Iterator[Batch]:
+    def for_a_player(self) -> Iterator[Envs]:
         """The copies as every other player gets them. Play them in the order of `seeds`."""
         order = self.order
         if self._needs_new_copies:
@@ -131,9 +129,9 @@ class ScoringEnvs(Generic[Batch]):
     def play(
         self,
         seeds: Sequence[int],
-        play: Callable[[Batch, int], Result],
+        play: Callable[[Envs, int], Result],
         cut_in: Callable[[Result], np.ndarray],
-        play_one: Callable[[Batch, int, int], Played],
+        play_one: Callable[[Envs, int, int], Played],
     ) -> Result:
         """`play(envs, step bound)` plays the seeds, and is repeated if it proves unfair.
 
@@ -171,7 +169,7 @@ class ScoringEnvs(Generic[Batch]):
         envs, steps = self.envs, self.step_bound
         if envs.kind == "compiled":
             return EpisodeOrder()
-        if (shown := difference_in(partial(self._trace, envs), steps)) is None:
+        if (shown := difference_in(envs.trace, steps)) is None:
             with failures_left_for_later():
                 return self._order_among_copies(envs, min(steps, _WITNESS_STEPS))
             return EpisodeOrder()
@@ -180,31 +178,31 @@ class ScoringEnvs(Generic[Batch]):
         if self.envs.size > 1:
             return self._order_of_vector_env(steps)
         self.close()
-        order = order_of(self._open_one, shown, steps, self._trace)
+        order = order_of(self._open_one, shown, steps)
         self._size = size if order.decided_by is DecidedBy.CHANCE else 1
         self._needs_new_copies = order.starts_anew
         return order
 
-    def _open_one(self) -> Batch:
+    def _open_one(self) -> Envs:
         with self._seeded():
             return self._open_batch(1)
 
-    def _order_among_copies(self, envs: Batch, steps: int) -> EpisodeOrder:
+    def _order_among_copies(self, envs: Envs, steps: int) -> EpisodeOrder:
         """The order of an env whose copies each repeat themselves."""
         self._size = envs.size
         shared = [] if envs.env is None else shared_generators(envs.env)
-        self._trace(envs, 0, 0, 0)
+        envs.trace(0, 0, 0)
         after_reset = draws_mark(shared)
-        witness = digest_of(self._trace(envs, 0, 0, steps))
+        witness = digest_of(envs.trace(0, 0, steps))
         steps_draw_together = draws_mark(shared) != after_reset
         if envs.env is not None:
             states = states_of_generators(envs.env)
-            is_same = witness == digest_of(self._trace(envs, 1, 0, steps))
+            is_same = witness == digest_of(envs.trace(1, 0, steps))
             self._has_fixed_seed = is_same and bool(states & states_of_generators(envs.env))
         if envs.kind == "vector" or envs.size == 1:
             self._witness = witness
             return EpisodeOrder()
-        if witness != digest_of(self._trace(envs, 0, 0, steps, row=1)):
+        if witness != digest_of(envs.trace(0, 0, steps, row=1)):
             return EpisodeOrder(DecidedBy.COPY)
         self._witness = witness
         if steps_draw_together:  # side by side, one episode's luck would depend on the others
@@ -216,7 +214,7 @@ class ScoringEnvs(Generic[Batch]):
         """A vector env fixes its size and resets its own copies, so none can be led to a place."""
         self._size, self._needs_new_copies, digests = self.envs.size, True, []
         for row in (0, 0, 1):
-            digests.append([digest_of(self._trace(self.envs, n, n, steps, row)) for n in range(8)])
+            digests.append([digest_of(self.envs.trace(n, n, steps, row)) for n in range(8)])
             self.close()
         if digests[0] != digests[1]:
             return EpisodeOrder(DecidedBy.CHANCE, starts_anew=False)
@@ -233,7 +231,7 @@ class ScoringEnvs(Generic[Batch]):
         if self._witness is not None:
             with failures_left_for_later():
                 steps = min(self.step_bound, _WITNESS_STEPS)
-                return self._witness != digest_of(self._trace(self.envs, 0, 0, steps))
+                return self._witness != digest_of(self.envs.trace(0, 0, steps))
         return False
 
     def _skip_to_place(self, seeds: Sequence[int]) -> None:
@@ -244,8 +242,8 @@ class ScoringEnvs(Generic[Batch]):
         if order.steps_per_lap:  # a player's long episodes then move on further than short ones
             place = (self._episodes_started - 1) * order.steps_per_lap // order.length
             while (left := place - envs.steps_taken) > 0:
-                self._trace(envs, seed, seed, min(left, order.steps_to_skip))
+                envs.trace(seed, seed, min(left, order.steps_to_skip))
         else:
             for _ in range(skips):
-                self._trace(envs, seed, seed, order.steps_to_skip)
+                envs.trace(seed, seed, order.steps_to_skip)
         envs.before_reset = self._skip_to_place

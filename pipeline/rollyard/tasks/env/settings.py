@@ -92,18 +92,13 @@ def _require_parts_to_agree(experiment: Experiment) -> None:
             ["params.num_envs", "resources.env_copies"],
             "only one copy of the env can be open at a time. Set params.num_envs to 1.",
         )
-    if experiment.num_envs < experiment.resources.env_runners:
-        raise ConflictError(
-            ["params.num_envs", "resources.env_runners"],
-            f"{experiment.num_envs} envs cannot be shared among "
-            f"{experiment.resources.env_runners} env runners. Give each runner at least one.",
-        )
-    if experiment.num_envs < experiment.resources.learners:
-        raise ConflictError(
-            ["params.num_envs", "resources.learners"],
-            f"{experiment.num_envs} envs cannot be shared among {experiment.resources.learners} "
-            "learners. Give each learner at least one.",
-        )
+    for key, one in (("env_runners", "runner"), ("learners", "learner")):
+        if experiment.num_envs < (count := getattr(experiment.resources, key)):
+            raise ConflictError(
+                ["params.num_envs", f"resources.{key}"],
+                f"{experiment.num_envs} envs cannot be shared among {count} "
+                f"{key.replace('_', ' ')}. Give each {one} at least one.",
+            )
     if any(stage.until_return is None for stage in experiment.curriculum[:-1]):
         raise ConflictError(
             ["curriculum"], "each stage but the last needs an until_return, or it never ends."

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from rollyard.config.changes import changed
 from rollyard.config.layers import overlay
@@ -23,8 +23,6 @@ from rollyard.environment.report import never_counted
 from rollyard.environment.source import SeveralAgentsError
 from rollyard.policy.rules import Rule
 from rollyard.storage.journal import Event, series
-from rollyard.tasks.env.measures import Measured
-from rollyard.tasks.env.score import as_evaluation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,16 +35,6 @@ _FREE_STEPS = 10_000
 
 Source = TypeVar("Source", bound=EnvRecipe)
 Result = TypeVar("Result")
-
-
-class PeriodicEpisodes(NamedTuple):
-    """What a periodic evaluation played. The rest is as in an `Evaluation`."""
-
-    policy: Policy
-    played: Measured
-    cost: int
-    margin: float
-    metrics: dict[str, float]
 
 
 class EnvTask(Task, Generic[Source]):
@@ -85,11 +73,7 @@ class EnvTask(Task, Generic[Source]):
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
         if self._settings.actions != "auto":
             policy = policy.with_sampling(self._settings.actions == "sampled")
-        policy, played, cost, margin, metrics = self._play_periodic(policy, training_return)
-        metrics["eval/return_std"] = float(played.returns_by_seat.std())
-        metrics["eval/episode_length_mean"] = float(played.lengths.mean())
-        evaluation = as_evaluation(policy, played, "eval")
-        return replace(evaluation, metrics=metrics | evaluation.metrics, cost=cost, margin=margin)
+        return self._play_periodic(policy, training_return)
 
     def final_policy(self, best: Evaluation, training_return: float | None) -> Policy:
         """The policy samples its actions only if that is clearly better than being greedy."""
@@ -182,7 +166,7 @@ class EnvTask(Task, Generic[Source]):
         """Open the envs of the periodic evaluation, and return their kind."""
 
     @abc.abstractmethod
-    def _play_periodic(self, policy: Any, training_return: float | None) -> PeriodicEpisodes: ...
+    def _play_periodic(self, policy: Any, training_return: float | None) -> Evaluation: ...
 
     @abc.abstractmethod
     def _is_better_sampled(self, best: Evaluation, training_return: float | None) -> bool: ...

@@ -7,7 +7,7 @@ import re
 
 from rollyard.config.schema import Experiment
 from rollyard.core.conversation import Conversation
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import failures_as_bad_input
 from rollyard.core.records import Plan
 from rollyard.nn.language.loading import CPU
 from rollyard.nn.language.packing import Tokens
@@ -68,10 +68,8 @@ class Inspection:
         answers = [Answer(case.example, text, ids) for case in (self.first, dataset.report[0])]
         self.rewards = Rewards(self.experiment, dataset.columns, CPU, {})
         self.rewards.require_answers(itertools.chain(*dataset.tables.values()))
-        try:
+        with failures_as_bad_input():
             self.rewards(answers, Episodes.TRAINING)
-        except RunError as error:  # a failure so early counts as bad input
-            raise InputError(str(error)) from error
 
     @property
     def unused_columns(self) -> list[str]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rollyard.core.conversation import as_given, of_one_kind
+from rollyard.core.conversation import as_given, as_one_kind
 from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
 from rollyard.data.language.layouts import Example
 from rollyard.environment.loading.references import find_callable
@@ -98,7 +98,7 @@ class RewardFunction:
         given: dict[str, Any] = {name: [e.columns.get(name) for e in examples] for name in names}
         given |= {
             "prompts": [as_given(example.prompt) for example in examples],
-            "completions": [as_given(of_one_kind(a.example.prompt, a.text)[1]) for a in answers],
+            "completions": [as_given(as_one_kind(a.example.prompt, a.text)[1]) for a in answers],
             "completion_ids": [list(answer.ids) for answer in answers],
         }
         given = copy.deepcopy(given) | {  # it may change them

@@ -11,11 +11,11 @@ import numpy as np
 from rollyard.config.schema import Experiment
 from rollyard.core.conversation import as_plain_text
 from rollyard.core.errors import RunError, errors_about
-from rollyard.core.scores import Score
+from rollyard.core.scores import Interval, Score
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.tokenizer import Tokenizer
-from rollyard.reports.statistics import Interval, mean_interval, share_interval
+from rollyard.reports.statistics import mean_interval, share_interval
 from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
 from rollyard.tasks.language.cases import Case

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollyard.config.changes import changed
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import failures_as_bad_input
 from rollyard.core.records import Plan
 from rollyard.environment.checks.survey import Breach, Survey
 from rollyard.environment.recipe import users_code
@@ -85,10 +85,8 @@ def _score_of_start(experiment: Experiment, dataset: LanguageDataset) -> dict[st
     here = {"resources.gpus": 0, "resources.learners": 0, "params.shard": False}
     scorer = LanguageScorer(changed(experiment, here, "check"), dataset)
     is_greedy = experiment.evaluation.actions == "greedy"
-    try:
+    with failures_as_bad_input():
         outcome = scorer.outcome(start, start, Episodes.SELECTION, is_greedy)
-    except RunError as error:
-        raise InputError(str(error)) from error
     return {
         "measure": experiment.spec.measure,
         "mean": float(outcome.means.mean()),

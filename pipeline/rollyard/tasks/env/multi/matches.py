@@ -10,7 +10,6 @@ from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.seeds import Draws, generator
 from rollyard.tasks.env.measures import Played
 from rollyard.tasks.env.multi.players import Contestant, RandomPlayer, player_for
-from rollyard.tasks.env.multi.roster import Roster
 
 Lineup = Mapping[str, Contestant]  # by agent
 # It is given each env's episode, as a place among the seeds, or -1 where none is running.
@@ -85,40 +84,3 @@ def outcome(own: np.ndarray, other: np.ndarray) -> np.ndarray:
 def outcome_counts(outcomes: np.ndarray) -> list[int]:
     """The wins, the draws and the losses."""
     return [int((outcomes == value).sum()) for value in (1, 0.5, 0)]
-
-
-def duel(
-    envs: GameBatch,
-    play_lineup: Callable[[Lineup, bool], Played],
-    roster: Roster,
-    fixed: Lineup,
-    contestants: tuple[Contestant, Contestant],
-    rounds: int,
-) -> np.ndarray:
-    """The first contestant's `outcome` in each round. `play_lineup` plays them all.
-
-    In a round, each of the two plays every side on the same seed while the other plays the rest,
-    and the one with the higher total wins. So neither the luck of a seed nor a stronger side
-    decides. Where all rounds are the same game, each agent's first action is drawn at random.
-    """
-    sides = roster.trained_sides
-
-    def totals(has_random_openings: bool) -> tuple[np.ndarray, list[Played]]:
-        sums, games = np.zeros((2, rounds)), dict[tuple[int, ...], Played]()
-        for alone in range(2):
-            for side in sides:
-                who = tuple(alone if each is side else 1 - alone for each in sides)
-                if who not in games:  # with two sides, one game serves both contestants
-                    seats = zip(sides, who, strict=True)
-                    lineup = {agent: contestants[one] for each, one in seats for agent in each}
-                    games[who] = play_lineup({**fixed, **lineup}, has_random_openings)
-                sums[alone] += mean_return(games[who].returns, [envs.places[a] for a in side])
-        return sums, list(games.values())
-
-    sums, games = totals(has_random_openings=False)
-    repeats = all(
-        np.ptp(np.nan_to_num(part), axis=0).max() == 0 for each in games for part in each[:2]
-    )
-    if repeats and min(each.lengths[0] for each in games) > len(envs.agents):
-        sums, _ = totals(has_random_openings=True)
-    return outcome(*sums)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rollyard.config.places import cluster_address
 from rollyard.config.registry import specs_for
 from rollyard.config.schema import Experiment
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import InputError, errors_about, failures_as_bad_input
 from rollyard.core.records import Checked, Plan
 from rollyard.environment.checks.huge_bounds import require_decided
 from rollyard.environment.checks.repeats import note_order
@@ -42,13 +42,11 @@ def check_here(
     """The experiment that it returns has `agents.sides`."""
     source = GameSource.of(experiment, factory)
     with checking(experiment, is_alone_in_process) as (checked, files):
-        try:
+        with failures_as_bad_input():
             checked.experiment, evidence = with_findings(experiment, source)
             source = GameSource.of(checked.experiment, factory)
             files.end_of_env()
             roster, stored, can_render = _check_game(checked, source, plan, evidence)
-        except RunError as error:  # a failure so early counts as bad input
-            raise InputError(str(error)) from error
         if evidence is not None:
             checked.notices["sides"] = notice_of_sides(roster, evidence)
         if not source.is_standard:
@@ -69,7 +67,6 @@ def _check_game(
 ) -> tuple[Roster, list[dict[str, Any]], bool]:
     """Returns the roster, the trained agents' spaces as they are stored, and if it can render."""
     experiment = checked.experiment
-    assert experiment.agents is not None
     tried = [*with_searched_algorithms(experiment, plan), experiment]
     needs_state = any(game_spec_of(each).needs_state for each in tried)
     with contextlib.closing(game := source.game()):
@@ -127,22 +124,19 @@ def _require_stored_spaces(plan: Plan, envs: GameBatch, roster: Roster) -> None:
 def _require_fit(
     experiment: Experiment, envs: PythonGames, roster: Roster, evidence: Evidence | None
 ) -> None:
+    has_own_rewards = evidence and not evidence.have_a_common_reward(roster.trained)
+
     def why_not(spec: Any) -> str | None:
         for agent in roster.trained:
-            if (
-                kind := kind_of_actions(envs.seats[envs.places[agent]].decoder)
-            ) not in spec.actions:
+            kind = kind_of_actions(envs.seats[envs.places[agent]].decoder)
+            if kind not in spec.actions:
                 return f"takes {' or '.join(spec.actions)}, and {agent} has {kind}"
         if spec.needs_common_reward and len(sides := roster.trained_sides) > 1:
             return (
                 f"needs a reward that is common to the trained agents, and {sides[0][0]} competes "
                 f"with {sides[1][0]}. Train one side, with the others in agents.fixed"
             )
-        if (
-            spec.needs_common_reward
-            and evidence
-            and not evidence.have_a_common_reward(roster.trained)
-        ):
+        if spec.needs_common_reward and has_own_rewards:
             return (
                 "needs a reward that is common to the trained agents, and here each has its own. "
                 "To have it learn from their mean, set agents.sides=[['*']]"
@@ -185,21 +179,21 @@ def _takes_turns(envs: PythonGames) -> bool:
 
 def _check_other_configs(experiment: Experiment, source: GameSource, roster: Roster) -> None:
     """A scored env may have more or fewer agents of each kind, and one that trains may not."""
-    assert experiment.agents is not None
     if not (others := other_configs(experiment, source)):
         return
     with contextlib.closing(source.game()) as game:
         usual = game.spaces
     for key, other in others.items():
-        try:
-            with contextlib.closing(other.plain_batch(other.game(), 1)) as envs:
-                theirs = Roster.of(envs.spaces, experiment.agents)
-                if not key.startswith("evaluation.") and theirs != roster:
-                    raise InputError("the agents must stay the same during training.")
-                for agent in theirs.trained:
-                    models = [agent] if agent in usual else roster.trained
-                    if not any(suit_one_policy(usual[each], envs.spaces[agent]) for each in models):
-                        raise InputError(f"it gives {agent} other spaces than it is trained on.")
-                _try_players(experiment, envs, theirs)
-        except (InputError, RunError) as error:
-            raise InputError(f"{key}: {error}") from None
+        with (
+            errors_about(key),
+            failures_as_bad_input(),
+            contextlib.closing(other.plain_batch(other.game(), 1)) as envs,
+        ):
+            theirs = Roster.of(envs.spaces, other.agents)
+            if not key.startswith("evaluation.") and theirs != roster:
+                raise InputError("the agents must stay the same during training.")
+            for agent in theirs.trained:
+                models = [agent] if agent in usual else roster.trained
+                if not any(suit_one_policy(usual[each], envs.spaces[agent]) for each in models):
+                    raise InputError(f"it gives {agent} other spaces than it is trained on.")
+            _try_players(experiment, envs, theirs)

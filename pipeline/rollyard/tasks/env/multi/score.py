@@ -139,14 +139,12 @@ class TeamScorer:
         zeros = np.zeros(len(seat.seeds))
         measures = {INFO + key: zeros for key in self._objective.info_keys} | measures
         for index, seed in enumerate(seat.seeds):
-            row = {RETURN: 0, LENGTH: 0} | {
-                name: column[index] for name, column in measures.items()
-            }
-            require_finite(row, self._objective, seed)
+            row = {name: column[index] for name, column in measures.items()}
+            require_finite({RETURN: 0, LENGTH: 0} | row, self._objective, seed)
         return played, measures
 
-    def score(self, games: GameEnvs, roster: Roster, contestant: Policy | Rule) -> Score:
-        envs, baseline = games.envs, self._settings.baseline
+    def score(self, games: GameEnvs, contestant: Policy | Rule) -> Score:
+        envs, roster, baseline = games.envs, games.roster, self._settings.baseline
         seats = self.seats(roster, Episodes.REPORT, self._settings.episodes, games.order)
         played, returns, agent_means = self.play(games, seats, contestant)
         random = self.play(games, seats, None).measured

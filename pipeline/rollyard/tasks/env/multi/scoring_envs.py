@@ -1,6 +1,7 @@
 """The games that a team is scored on."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -9,19 +10,18 @@ from rollyard.config.schema import Experiment
 from rollyard.core.scores import Interval
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.source import GameSource
-from rollyard.environment.multi_agent.tracing import trace_game
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes
 from rollyard.tasks.env.measures import Played
-from rollyard.tasks.env.multi.matches import Lineup, play
+from rollyard.tasks.env.multi.matches import Lineup, mean_return, outcome, play
+from rollyard.tasks.env.multi.players import Contestant
+from rollyard.tasks.env.multi.roster import Roster
 from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS, ScoringEnvs
 
 Extra = TypeVar("Extra")
 
 
 class GameEnvs(ScoringEnvs[GameBatch]):
-    _trace = staticmethod(trace_game)
-
     def __init__(
         self,
         source: GameSource,
@@ -31,7 +31,7 @@ class GameEnvs(ScoringEnvs[GameBatch]):
         is_plain: bool,
     ) -> None:
         """The copies are the env as its author wrote it if `is_plain`, or its fastest version."""
-        source = source.for_whole_episodes()
+        source, self._agents = source.for_whole_episodes(), source.agents
 
         def open_batch(size: int) -> GameBatch:
             in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
@@ -41,6 +41,10 @@ class GameEnvs(ScoringEnvs[GameBatch]):
 
         max_steps = experiment.evaluation.max_steps
         super().__init__(open_batch, size, experiment.seed, purpose, max_steps, source.is_standard)
+
+    @cached_property
+    def roster(self) -> Roster:
+        return Roster.of(self.envs.spaces, self._agents)
 
     def objective_interval(self, samples: np.ndarray) -> Interval:
         """The samples are one for each seat of a round, so `interval` would group them wrongly."""
@@ -66,3 +70,35 @@ class GameEnvs(ScoringEnvs[GameBatch]):
             return play(envs, lineup, [seed], bound)
 
         return self.play(seeds, play_all, lambda result: result[0].cut, play_one)
+
+
+def duel(
+    games: GameEnvs, seeds: Sequence[int], fixed: Lineup, contestants: tuple[Contestant, Contestant]
+) -> np.ndarray:
+    """The first contestant's `outcome` in the round of each seed.
+
+    In a round, each of the two plays every side on the same seed while the other plays the rest,
+    and the one with the higher total wins. So neither the luck of a seed nor a stronger side
+    decides. Where all rounds are the same game, each agent's first action is drawn at random.
+    """
+    sides, envs = games.roster.trained_sides, games.envs
+
+    def totals(has_random_openings: bool) -> tuple[np.ndarray, list[Played]]:
+        sums, played = np.zeros((2, len(seeds))), dict[tuple[int, ...], Played]()
+        for alone in range(2):
+            for side in sides:
+                who = tuple(alone if each is side else 1 - alone for each in sides)
+                if who not in played:  # with two sides, one game serves both contestants
+                    seats = zip(sides, who, strict=True)
+                    lineup = {agent: contestants[one] for each, one in seats for agent in each}
+                    played[who] = games.played_by({**fixed, **lineup}, seeds, has_random_openings)
+                sums[alone] += mean_return(played[who].returns, [envs.places[a] for a in side])
+        return sums, list(played.values())
+
+    sums, played = totals(has_random_openings=False)
+    repeats = all(
+        np.ptp(np.nan_to_num(part), axis=0).max() == 0 for each in played for part in each[:2]
+    )
+    if repeats and min(each.lengths[0] for each in played) > len(envs.agents):
+        sums, _ = totals(has_random_openings=True)
+    return outcome(*sums)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -17,24 +17,23 @@ from rollyard.core.scores import Score, details_of
 from rollyard.environment.checks.game_survey import survey
 from rollyard.environment.checks.survey import Survey
 from rollyard.environment.loading.separate_process import call_in_new_process
-from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.recipe import users_code
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
 from rollyard.reports.statistics import mean_interval
 from rollyard.seeds import Episodes, global_generators_seeded
-from rollyard.tasks.env.measures import Played, is_clearly_better
+from rollyard.tasks.env.measures import is_clearly_better
 from rollyard.tasks.env.multi import preflight
 from rollyard.tasks.env.multi.findings import with_findings
-from rollyard.tasks.env.multi.matches import Lineup, duel, outcome_counts, play
+from rollyard.tasks.env.multi.matches import outcome_counts, play
 from rollyard.tasks.env.multi.roster import Roster
 from rollyard.tasks.env.multi.score import SeatResults, TeamScorer
 from rollyard.tasks.env.multi.score_part import agent_metrics
-from rollyard.tasks.env.multi.scoring_envs import GameEnvs
-from rollyard.tasks.env.score import as_evaluation
-from rollyard.tasks.env.scoring_envs import MAX_COMPILED_ENVS, MAX_PARALLEL_ENVS
-from rollyard.tasks.env.task import EnvTask, PeriodicEpisodes
+from rollyard.tasks.env.multi.scoring_envs import GameEnvs, duel
+from rollyard.tasks.env.score import as_evaluation, as_periodic_evaluation
+from rollyard.tasks.env.scoring_envs import MAX_COMPILED_ENVS
+from rollyard.tasks.env.task import EnvTask
 from rollyard.tasks.env.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class MultiAgentTask(EnvTask[GameSource]):
 
     def __init__(self, experiment: Experiment, factory: Any = None) -> None:
         super().__init__(experiment, factory)
-        self._open: tuple[GameEnvs, Roster, TeamScorer] | None = None
+        self._open: tuple[GameEnvs, TeamScorer] | None = None
         self._versions: list[Team] = []
 
     def save(self, folder: Path) -> None:
@@ -83,29 +82,22 @@ class MultiAgentTask(EnvTask[GameSource]):
         """[teams, teams, 3]: the rounds that the first won, drew and lost against the second."""
         rounds = max(rounds, 2)
         results = np.zeros((len(teams), len(teams), 3), np.int64)
-        with (
-            users_code(self.experiment),
-            self._plain_games(self._scored_source(), rounds) as (games, roster, scorer),
-        ):
-            if len(roster.trained_sides) < 2:
+        with users_code(self.experiment), self._plain_games(self._scored_source(), rounds) as games:
+            if len(games.roster.trained_sides) < 2:
                 return results
-            seeds = games.seeds(rounds)
-
-            def play_lineup(lineup: Lineup, has_random_openings: bool) -> Played:
-                return games.played_by(lineup, seeds, has_random_openings)
-
+            seeds, fixed = games.seeds(rounds), TeamScorer(self.experiment).fixed(games.roster)
             for one, other in itertools.combinations(range(len(teams)), 2):
-                pair, fixed = (teams[one], teams[other]), scorer.fixed(roster)
-                outcomes = duel(games.envs, play_lineup, roster, fixed, pair, len(seeds))
+                outcomes = duel(games, seeds, fixed, (teams[one], teams[other]))
                 results[one, other] = outcome_counts(outcomes)
                 results[other, one] = results[one, other, ::-1]
         return results
 
     def quick_score(self, policy: Policy) -> Evaluation:
         """The policy alone, on the env's fastest version."""
-        games, roster, scorer = self._fastest_games(self._settings.episodes, Episodes.REPORT)
+        episodes = self._settings.episodes
+        games, scorer = self._fastest_games(episodes, Episodes.REPORT)
         with contextlib.closing(games):
-            seats = scorer.seats(roster, Episodes.REPORT, self._settings.episodes, games.order)
+            seats = scorer.seats(games.roster, Episodes.REPORT, episodes, games.order)
             return as_evaluation(policy, scorer.play(games, seats, policy).measured, "search")
 
     def record(
@@ -138,7 +130,7 @@ class MultiAgentTask(EnvTask[GameSource]):
     def _open_envs(self) -> str:
         return self._opened()[0].envs.kind
 
-    def _play_periodic(self, policy: Team, training_return: float | None) -> PeriodicEpisodes:
+    def _play_periodic(self, policy: Team, training_return: float | None) -> Evaluation:
         """Against random opponents a later team is preferred unless it is clearly worse.
 
         The highest return there goes to a reckless player as often as to a strong one.
@@ -151,7 +143,7 @@ class MultiAgentTask(EnvTask[GameSource]):
             low, high = mean_interval(played.values.reshape(-1, played.seats).mean(axis=1))
             margin = high - low
         cost, metrics = int(played.lengths.sum()), agent_metrics(agent_means, "eval/")
-        return PeriodicEpisodes(policy, played, cost, margin, metrics)
+        return as_periodic_evaluation(policy, played, cost, margin, metrics)
 
     def _is_better_sampled(self, best: Evaluation, training_return: float | None) -> bool:
         episodes = max(self._settings.periodic_episodes, _LEAST_EPISODES_TO_CHOOSE_SAMPLING)
@@ -163,8 +155,8 @@ class MultiAgentTask(EnvTask[GameSource]):
         return is_clearly_better(sampled, greedy)
 
     def _score_on(self, player: Policy | Rule, source: GameSource, is_in_a_run: bool) -> Score:
-        with self._plain_games(source, self._settings.episodes) as (games, roster, scorer):
-            return scorer.score(games, roster, player)
+        with self._plain_games(source, self._settings.episodes) as games:
+            return TeamScorer(self.experiment).score(games, player)
 
     def _steps_of(self, player: Policy | Rule, episodes: int) -> "pd.DataFrame":
         return self._steps(player, Episodes.REPORT, episodes)[0]
@@ -174,7 +166,8 @@ class MultiAgentTask(EnvTask[GameSource]):
             source = source.with_settings(render_mode="rgb_array")
             game = source.game()
         with contextlib.closing(source.plain_batch(game, 1)) as envs:
-            seat, *_ = TeamScorer(self.experiment).seats(self._roster_of(envs), Episodes.REPORT, 1)
+            roster = Roster.of(envs.spaces, source.agents)
+            seat, *_ = TeamScorer(self.experiment).seats(roster, Episodes.REPORT, 1)
             with (
                 frames_into(file, game.env) as record_frame,
                 global_generators_seeded(seat.seeds[0], Episodes.REPORT),
@@ -190,33 +183,25 @@ class MultiAgentTask(EnvTask[GameSource]):
             self._versions.append(team)
 
     def _play_to_choose(self, policy: Policy, episodes: int) -> SeatResults:
-        games, roster, scorer = self._opened()
-        seats = scorer.seats(roster, Episodes.SELECTION, episodes, games.order)
+        games, scorer = self._opened()
+        seats = scorer.seats(games.roster, Episodes.SELECTION, episodes, games.order)
         return scorer.play(games, seats, policy)
 
-    def _opened(self) -> tuple[GameEnvs, Roster, TeamScorer]:
+    def _opened(self) -> tuple[GameEnvs, TeamScorer]:
         """The games stay open for the next evaluation."""
         if self._open is None:
             self._open = self._fastest_games(self._settings.periodic_episodes, Episodes.SELECTION)
         return self._open
 
-    def _fastest_games(self, size: int, purpose: Episodes) -> tuple[GameEnvs, Roster, TeamScorer]:
-        experiment, scorer = self.experiment, TeamScorer(self.experiment)
-        source, size = (
-            self._scored_source().beside_training(experiment),
-            min(size, MAX_COMPILED_ENVS),
-        )
-        games = GameEnvs(source, size, experiment, purpose, scorer.needs_plain_envs)
-        return games, self._roster_of(games.envs), scorer
+    def _fastest_games(self, size: int, purpose: Episodes) -> tuple[GameEnvs, TeamScorer]:
+        scorer, size = TeamScorer(self.experiment), min(size, MAX_COMPILED_ENVS)
+        source = self._scored_source().beside_training(self.experiment)
+        return GameEnvs(source, size, self.experiment, purpose, scorer.needs_plain_envs), scorer
 
-    @contextlib.contextmanager
     def _plain_games(
         self, source: GameSource, size: int, purpose: Episodes = Episodes.REPORT
-    ) -> Iterator[tuple[GameEnvs, Roster, TeamScorer]]:
-        size = min(size, self.experiment.num_envs, MAX_PARALLEL_ENVS)
-        games = GameEnvs(source, size, self.experiment, purpose, is_plain=True)
-        with contextlib.closing(games):
-            yield games, self._roster_of(games.envs), TeamScorer(self.experiment)
+    ) -> contextlib.closing[GameEnvs]:
+        return contextlib.closing(GameEnvs(source, size, self.experiment, purpose, is_plain=True))
 
     def _steps(
         self, player: Policy | Rule, purpose: Episodes, episodes: int
@@ -226,20 +211,16 @@ class MultiAgentTask(EnvTask[GameSource]):
         for_a_dataset = purpose == Episodes.RECORDING
         with (
             self._outside_a_run() as (task, source),
-            task._plain_games(source, episodes, purpose) as (games, roster, scorer),
+            task._plain_games(source, episodes, purpose) as games,
         ):
             if for_a_dataset and any(group.encoder.images for group in games.envs.groups):
                 raise InputError("This env has images, which a dataset does not hold.")
-            seats = scorer.seats(roster, purpose, episodes, games.order)
+            seats = TeamScorer(task.experiment).seats(games.roster, purpose, episodes, games.order)
             seats = [
                 seat._replace(seeds=seat.seeds[: len(range(index, episodes, len(seats)))])
                 for index, seat in enumerate(seats[:episodes])
             ]
             return steps_table(games, seats, player, for_a_dataset)
-
-    def _roster_of(self, envs: GameBatch) -> Roster:
-        assert self.experiment.agents is not None
-        return Roster.of(envs.spaces, self.experiment.agents)
 
 
 def _survey(experiment: Experiment) -> Survey:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rollyard.config.goals import INFO, LENGTH, RETURN, Objective, label_of
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import failures_as_bad_input
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.loading.references import find_callable
 from rollyard.tasks.env.measures import (
@@ -64,10 +64,8 @@ def check_objective(envs: EnvBatch, objective: Objective, max_steps: int | None)
     # A function may count on whole episodes, and a key may come only with the last step.
     limits = [max_steps] if objective.functions else [_FIRST_STEPS]
     for seed, limit in enumerate(limits + [max_steps] * WHOLE_EPISODES):
-        try:
+        with failures_as_bad_input():
             measure(envs, at_random(envs, seed), [seed], limit, objective, None, note)
-        except RunError as error:
-            raise InputError(str(error)) from None
         if wanted <= seen:
             return
     raise missing_key(min(wanted - seen), seen)

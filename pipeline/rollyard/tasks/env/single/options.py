@@ -9,9 +9,15 @@ from gymnasium import Space, spaces
 
 from rollyard.config.agents import RANDOM, is_rule
 from rollyard.core.errors import InputError
-from rollyard.environment.batch.python import has_mask_method
+from rollyard.environment.batch.python import has_mask_method, mask_from
 from rollyard.environment.spaces.actions import ActionDecoder
-from rollyard.environment.spaces.masks import observes_mask, write_mask
+from rollyard.environment.spaces.masks import (
+    BY_METHOD,
+    IN_INFO,
+    IN_OBSERVATION,
+    observes_mask,
+    write_mask,
+)
 from rollyard.environment.spaces.observations import MASK_KEY, form_of
 from rollyard.nn.sources import read_sources
 from rollyard.policy.options import Execution, Options, RuleOption, chooser_space
@@ -57,10 +63,9 @@ class WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._execution = Execution(loaded, option_steps, self._decoder)
         self.observation_space = chooser_space(env.observation_space, len(options), option_steps)
         self.action_space = spaces.Discrete(len(options))
-        self._observes_mask, self._has_method = (
-            observes_mask(env.observation_space),
-            has_mask_method(env),
-        )
+        self._mask_source = BY_METHOD if has_mask_method(env) else IN_INFO
+        if observes_mask(env.observation_space):
+            self._mask_source = IN_OBSERVATION
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -78,12 +83,7 @@ class WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
         return shown, reward, terminated, truncated, info
 
     def _shown(self, observation: Any, info: Any) -> dict[str, Any]:
-        if self._observes_mask:
-            given = observation[MASK_KEY]
-        elif self._has_method:
-            given = self.env.get_wrapper_attr("action_masks")()
-        else:
-            given = info.get(MASK_KEY) if isinstance(info, Mapping) else None
+        given = mask_from(self._mask_source, self.env, observation, info)
         mask = np.ones(self._decoder.num_options, bool)
         if given is not None and mask.size:
             write_mask(self._decoder, given, mask, MASK_KEY)

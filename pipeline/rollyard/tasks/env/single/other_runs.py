@@ -1,7 +1,7 @@
 """The policies of earlier runs that an experiment builds on: a recovered reward, or an option."""
 
 from rollyard.config.places import is_address, local_path
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, errors_about
 from rollyard.policy.loading import read_policy
 from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
 from rollyard.storage.finding import policy_folder_in
@@ -14,10 +14,8 @@ def policy_of_run(run: str, key: str) -> SingleAgentPolicy:
             f"{key}: {run} is an address. Fetch it with load_policy(ADDRESS).save(FOLDER), "
             "and name that folder."
         )
-    try:
+    with errors_about(key):
         return require_single_agent(read_policy(policy_folder_in(local_path(run))), "This")
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
 
 
 def policy_with_reward(run: str) -> SingleAgentPolicy:

@@ -6,16 +6,11 @@ from dataclasses import replace
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from rollyard.config.changes import (
-    UNSET,
-    changed,
-    setting_of,
-    with_fitted_params,
-)
+from rollyard.config.changes import UNSET, changed, setting_of, with_fitted_params
 from rollyard.config.places import cluster_address
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
-from rollyard.core.errors import InputError, RunError
+from rollyard.core.errors import InputError, RunError, errors_about
 from rollyard.core.records import Checked, Plan, Refusal
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.python import PythonBatch
@@ -197,10 +192,8 @@ def _check_learning(plan: Plan, checked: Checked, envs: EnvBatch) -> None:
             raise InputError(f"{plan.if_spaces_differ} {error}") from None
     if experiment.reward_from is not None:
         teacher = policy_with_reward(experiment.reward_from)
-        try:
+        with errors_about("reward_from"):
             require_same_spaces(teacher, envs, EnvSource.of(experiment))
-        except InputError as error:
-            raise InputError(f"reward_from: {error}") from None
         if not teacher._decoder.is_same_under(envs.decoder.huge_bound):
             raise InputError(
                 "reward_from: that reward reads actions on another scale. Set policy.huge_bound="
@@ -279,12 +272,10 @@ def _decide_order(checked: Checked, factory: EnvFactory, envs: EnvBatch) -> None
 
 def _check_other_configs(experiment: Experiment, source: EnvSource, envs: EnvBatch) -> None:
     for key, other in other_configs(experiment, source).items():
-        try:
-            with contextlib.closing(replace(other, processes=1).array_batch(1)) as made:
-                require_same_spaces(envs, made, other)
-                first_steps(made)
-        except InputError as error:
-            raise InputError(f"{key}: {error}") from None
+        in_one_process = replace(other, processes=1)
+        with errors_about(key), contextlib.closing(in_one_process.array_batch(1)) as made:
+            require_same_spaces(envs, made, other)
+            first_steps(made)
 
 
 def _open_every_copy(experiment: Experiment, source: EnvSource) -> None:

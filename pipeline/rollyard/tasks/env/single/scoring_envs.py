@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from rollyard.config.goals import Objective
 from rollyard.config.schema import Experiment
 from rollyard.environment.batch.base import EnvBatch
-from rollyard.environment.batch.tracing import trace
 from rollyard.environment.loading.normalizing_wrappers import has_normalizer
 from rollyard.environment.source import EnvSource
 from rollyard.seeds import Episodes
@@ -23,8 +22,6 @@ PlayerFactory = Callable[[EnvBatch], Decide]
 
 
 class AgentEnvs(ScoringEnvs[EnvBatch]):
-    _trace = staticmethod(trace)
-
     @classmethod
     def to_report(
         cls,

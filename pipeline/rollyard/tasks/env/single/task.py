@@ -27,7 +27,7 @@ from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, Frontier, series
 from rollyard.storage.trials import value_text
 from rollyard.tasks.env.measures import Measured, is_clear, is_clearly_better
-from rollyard.tasks.env.score import as_evaluation
+from rollyard.tasks.env.score import as_evaluation, as_periodic_evaluation
 from rollyard.tasks.env.scoring_envs import MAX_COMPILED_ENVS, MAX_PARALLEL_ENVS
 from rollyard.tasks.env.single import preflight
 from rollyard.tasks.env.single.episodes import acting_as_deployed, play
@@ -42,7 +42,7 @@ from rollyard.tasks.env.single.score import (
 from rollyard.tasks.env.single.scoring_envs import AgentEnvs
 from rollyard.tasks.env.single.spec import EnvAlgorithmSpec
 from rollyard.tasks.env.single.steps import play_with_steps
-from rollyard.tasks.env.task import EnvTask, PeriodicEpisodes
+from rollyard.tasks.env.task import EnvTask
 from rollyard.tasks.env.video import MAX_FRAMES, frames_into, making_a_rendering_env
 
 if TYPE_CHECKING:
@@ -112,10 +112,8 @@ class SingleAgentTask(EnvTask[EnvSource]):
         last_step = min(Frontier(events).env_steps, experiment.steps) - 1
         last = changed(experiment, scheduled_settings(experiment, last_step), "schedule").env_config
         if last not in (experiment.env_config, experiment.scored_env_config):
-            scored, trained = (
-                value_text(redact(experiment.scored_env_config)),
-                value_text(redact(last)),
-            )
+            scored = value_text(redact(experiment.scored_env_config))
+            trained = value_text(redact(last))
             warnings.append(
                 f"The policy is chosen and scored on env_config {scored:.300}, but the schedule "
                 f"ended training on {trained:.300}. To score it there, set evaluation.env_config "
@@ -147,7 +145,7 @@ class SingleAgentTask(EnvTask[EnvSource]):
 
     def _play_periodic(
         self, policy: SingleAgentPolicy, training_return: float | None
-    ) -> PeriodicEpisodes:
+    ) -> Evaluation:
         """Also tries sampled actions if training, which samples, clearly beat the greedy policy."""
         with self._opened() as scoring:
             if self.experiment.options and not isinstance(policy, OptionsPolicy):
@@ -161,7 +159,8 @@ class SingleAgentTask(EnvTask[EnvSource]):
                 with_sampling = self._play(sampling, scoring)
                 if is_clearly_better(with_sampling, played):
                     policy, played = sampling, with_sampling
-        return PeriodicEpisodes(policy, played, cost, math.inf if self._keeps_latest else 0.0, {})
+        margin = math.inf if self._keeps_latest else 0.0
+        return as_periodic_evaluation(policy, played, cost, margin, {})
 
     def _is_better_sampled(self, best: Evaluation, training_return: float | None) -> bool:
         policy, experiment = best.policy, self.experiment
@@ -275,9 +274,7 @@ def _ways_to_explore(experiment: Experiment) -> str:
     if params.get("action_noise") != "pink":
         ways += " or, for continuous actions, params.action_noise=pink"
     if "exploration" not in params:
-        specs = [
-            ALGORITHMS[name] for name in algorithms_with_param("exploration", experiment.spec.task)
-        ]
+        specs = map(ALGORITHMS.get, algorithms_with_param("exploration", experiment.spec.task))
         for_one_agent = [spec for spec in specs if isinstance(spec, EnvAlgorithmSpec)]
         fitting = [spec.name for spec in for_one_agent if not spec.needs_dataset]
         ways += f". These have them: {', '.join(fitting)}"
