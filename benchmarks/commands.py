@@ -1,22 +1,42 @@
 """Running a contender in a process of its own, in a scratch folder, with no network use."""
 
+import argparse
 import compileall
 import contextlib
 import functools
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
+
+
+def chosen_names(names: Collection[str], description: str | None) -> list[str]:
+    """The names on a benchmark's command line, or all of them if it has none."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", default=list(names))
+    chosen = parser.parse_args().names
+    refuse_unknown(parser, chosen, names)
+    return chosen
+
+
+def refuse_unknown(
+    parser: argparse.ArgumentParser, chosen: Collection[str], names: Collection[str]
+) -> None:
+    """A mistyped name would measure nothing, and so would miss no goal."""
+    if unknown := set(chosen) - set(names):
+        parser.error(f"there is no {unknown.pop()}; there are {', '.join(names)}")
 
 
 @functools.cache
@@ -50,17 +70,37 @@ def started(
                 yield run, folder
 
 
-def watch_memory(process: Any, part_of_command: dict[str, str]) -> dict[str, dict[float, float]]:
-    """Until `process` ends: the resident MiB of each named process below it, by the clock."""
-    held: dict[str, dict[float, float]] = {name: {} for name in part_of_command}
+class Usage(NamedTuple):
+    """What a command's processes used. The innermost keys are the times of the samples."""
+
+    memory: dict[str, dict[float, float]]  # the resident MiB of each named process
+    cpu: dict[float, float]  # the CPU seconds of all its processes so far
+
+    def cpu_seconds(self, start: float = 0, end: float = math.inf) -> float:
+        before, after = np.interp([start, end], list(self.cpu), list(self.cpu.values()), left=0)
+        return float(after - before)
+
+
+def watch(process: Any, part_of_command: dict[str, str] | None = None) -> Usage:
+    """Sample `process` and those below it until it ends.
+
+    `part_of_command` names the processes whose memory is kept. CPU time is sampled too, since the
+    system's own count would leave out Ray's workers, for which no parent waits.
+    """
+    names = part_of_command or {}
+    usage, seconds = Usage({name: {} for name in names}, {}), {}
+    top = psutil.Process(process.pid)
     while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                command = " ".join(child.cmdline())
-                for name in (name for name, part in part_of_command.items() if part in command):
-                    held[name][time.time()] = child.memory_info().rss / 2**20
-        time.sleep(0.5)
-    return held
+        now = time.time()
+        for each in [top, *top.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                seconds[each] = sum(each.cpu_times()[:2])
+                for name, part in names.items():
+                    if part in " ".join(each.cmdline()):
+                        usage.memory[name][now] = each.memory_info().rss / 2**20
+        usage.cpu[now] = sum(seconds.values())
+        time.sleep(0.25)
+    return usage
 
 
 def last_line(process: Any, folder: Path) -> str:
@@ -102,6 +142,10 @@ def in_turns(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[s
             figures[name].append(measure())
             print(f"{name}: {figures[name][-1]:,.1f}", file=sys.stderr)
     return figures
+
+
+def median_ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
 
 
 def ratio_with_spread(ours: list[float], theirs: list[float]) -> str:

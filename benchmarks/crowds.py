@@ -4,7 +4,6 @@ python -m benchmarks.crowds [mappo] [qmix] [maddpg] [muzero]
 """
 
 import os
-import sys
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -12,7 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from benchmarks.commands import last_line, rollyard, started
+from benchmarks.commands import chosen_names, last_line, rollyard, started
+from benchmarks.goals import Goals, checked_goals
 
 SEEN = spaces.Box(-1, 1, (8,), np.float32)
 LENGTH = 20
@@ -100,25 +100,27 @@ def peak_memory(algorithm: str, size: int) -> float:
     return usage.ru_maxrss / 2**10
 
 
-def main(algorithms: list[str]) -> None:
+def measure(algorithm: str, goals: Goals) -> None:
+    (tiny, first, *larger), allowance = CASES[algorithm].sizes, CASES[algorithm].allowance
+    peak_memory(algorithm, tiny)  # it compiles the kernels, which takes memory too
+    base = peak_memory(algorithm, tiny)
+    print(f"| {algorithm} | {tiny:,} | {base:.0f} | | | |", flush=True)
+    added = {}
+    for size in (first, *larger):
+        added[size] = peak_memory(algorithm, size) - base
+        ratio, most = added[size] / added[first], allowance * size / first
+        cells = f"{base + added[size]:.0f} | {added[size]:.0f} | {ratio:.1f} | {most:.1f}"
+        print(f"| {algorithm} | {size:,} | {cells} |", flush=True)
+        goals.at_most(f"the growth of {algorithm}'s memory at size {size:,}", ratio, most)
+
+
+def main() -> None:
+    algorithms = chosen_names(CASES, __doc__)
     print(f"| algorithm | size | peak MiB | added MiB | ratio | at most |\n{'|---' * 6}|")
-    misses = []
-    for algorithm in algorithms:
-        (tiny, first, *larger), allowance = CASES[algorithm].sizes, CASES[algorithm].allowance
-        peak_memory(algorithm, tiny)  # it compiles the kernels, which takes memory too
-        base = peak_memory(algorithm, tiny)
-        print(f"| {algorithm} | {tiny:,} | {base:.0f} | | | |", flush=True)
-        added = {}
-        for size in (first, *larger):
-            added[size] = peak_memory(algorithm, size) - base
-            ratio, most = added[size] / added[first], allowance * size / first
-            cells = f"{base + added[size]:.0f} | {added[size]:.0f} | {ratio:.1f} | {most:.1f}"
-            print(f"| {algorithm} | {size:,} | {cells} |", flush=True)
-            if ratio > most:
-                misses.append(f"{algorithm} at {size:,}")
-    if misses:
-        sys.exit(f"Memory grew faster than the job: {', '.join(misses)}.")
+    with checked_goals() as goals:
+        for algorithm in algorithms:
+            measure(algorithm, goals)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(CASES))
+    main()

@@ -1,12 +1,16 @@
 """Each env in envs/ against its heuristic, on seeds that did not choose its settings.
 
 python -m benchmarks.examples [--seeds 3] [NAME ...]
+
+On every seed, the 95% interval of the policy's lead must lie above zero.
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
-from benchmarks.commands import rollyard_train
+from benchmarks.commands import refuse_unknown, rollyard_train
+from benchmarks.goals import checked_goals
 from benchmarks.scores import FIRST_SEED
 
 NAMES = ["inventory", "bin_packing", "gantry_crane", "drone_hover", "warehouse", "ad_auction"]
@@ -18,15 +22,18 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
+    refuse_unknown(parser, arguments.names, NAMES)
+    seeds = range(FIRST_SEED, FIRST_SEED + arguments.seeds)
     print("| experiment | steps | seed | policy | heuristic | 95% interval of the lead |")
     print("|---" * 6 + "|")
-    for name in arguments.names:
-        for seed in range(FIRST_SEED, FIRST_SEED + arguments.seeds):
+    with checked_goals() as goals:
+        for name, seed in itertools.product(arguments.names, seeds):
             result = rollyard_train(str(TUNING / f"{name}.yaml"), {"seed": seed})
             scores = (f"{result[key]:.2f}" for key in ("eval_return_mean", "baseline_return_mean"))
-            lead = "{:.2f} to {:.2f}".format(*result["lead_over_baseline_ci95"])
-            cells = [name, f"{result['env_steps']:,}", str(seed), *scores, lead]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            low, high = result["lead_over_baseline_ci95"]
+            cells = [name, f"{result['env_steps']:,}", str(seed), *scores]
+            print(f"| {' | '.join(cells)} | {low:.2f} to {high:.2f} |", flush=True)
+            goals.above(f"{name}, seed {seed}: the lower bound of the lead", low, 0)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """How often a sweep claims an improvement where no setting matters.
 
 python -m benchmarks.false_winners [--sweeps 40] [--first-seed 0]
+
+A 95% interval allows one false claim in forty. The benchmark fails on a count of claims that this
+rate would exceed in fewer than one of twenty runs.
 """
 
 import argparse
@@ -10,6 +13,9 @@ import sys
 import tempfile
 import threading
 
+import scipy.stats
+
+from benchmarks.goals import checked_goals
 from rollyard.cluster.variables import driver_variables
 
 SETTINGS = {
@@ -53,6 +59,9 @@ def main() -> None:
             print(f"seed {seed}: {dict(counts)}", file=sys.stderr, flush=True)
     for name, count in sorted(counts.items()):
         print(f"{name}: {count} of {arguments.sweeps}")
+    with checked_goals() as goals:
+        most = scipy.stats.binom.ppf(0.95, arguments.sweeps, 1 / 40)
+        goals.at_most("the count of false claims", counts["verdict: better"], most)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,13 @@ import argparse
 import json
 import os
 import random
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.commands import rollyard_json, rollyard_train, started
+from benchmarks.goals import checked_goals
 from benchmarks.language_speed import MODEL, download
 from rollyard.reports.wording import number, range_text
 
@@ -92,7 +92,7 @@ def answer_of_server(run: str) -> str | None:
             server.terminate()
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--storage", type=Path, help="a new folder to keep the runs in")
     arguments = parser.parse_args()
@@ -104,10 +104,11 @@ def main() -> int:
         print(f"The adapter's logits differ from the merged model's by {difference:.1g}.")
         answer = answer_of_server(result["run_dir"])
         print(f"OpenAI's client asked for the larger of 23 and 81, and got {answer!r}.")
-    return int(
-        not (result["lead_over_baseline_ci95"][0] > 0 and difference < 0.01 and answer == "81")
-    )
+    with checked_goals() as goals:
+        goals.above("the lower bound of the chain's lead", result["lead_over_baseline_ci95"][0], 0)
+        goals.at_most("the difference of the adapter's logits", difference, 0.01)
+        goals.require(answer == "81", f"the server answered {answer!r}, and must answer '81'")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

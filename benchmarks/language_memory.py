@@ -8,7 +8,6 @@ It fails if the million need 1 GB more than the thousand.
 import argparse
 import contextlib
 import json
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,9 +15,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.commands import last_line, rollyard, started
+from benchmarks.goals import checked_goals
 from benchmarks.language_speed import MODEL, download
 
-_SIZES, _MOST_ADDED_BYTES = (1000, 100_000, 1_000_000), 10**9
+_SIZES, _MOST_ADDED_MB = (1000, 100_000, 1_000_000), 1000
 
 
 def write_chats(file: Path, count: int) -> None:
@@ -46,7 +46,7 @@ def peak_of_check(model: str, file: Path) -> int:
     return peak
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     model = parser.parse_args().model
@@ -60,8 +60,9 @@ def main() -> int:
             peaks.append(peak_of_check(model, file))
             cells = count, file.stat().st_size / 1e6, peaks[-1] / 1e6, time.perf_counter() - began
             print(f"| {' | '.join(f'{cell:,.0f}' for cell in cells)} |", flush=True)
-    return int(peaks[-1] - peaks[0] >= _MOST_ADDED_BYTES)
+    with checked_goals() as goals:
+        goals.at_most("the added memory in MB", (peaks[-1] - peaks[0]) / 1e6, _MOST_ADDED_MB)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -7,17 +7,23 @@ import argparse
 import functools
 import json
 import math
-import operator
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.commands import in_turns, last_line_of, ratio_with_spread, rollyard_train
+from benchmarks.commands import (
+    in_turns,
+    last_line_of,
+    median_ratio,
+    ratio_with_spread,
+    refuse_unknown,
+    rollyard_train,
+)
+from benchmarks.goals import checked_goals
 from rollyard.core.variables import HUB_NO_TELEMETRY
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -161,7 +167,7 @@ def download(*models: str) -> None:
     os.environ.update(HF_HOME=constants.HF_HOME, HF_HUB_OFFLINE="1")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
@@ -169,27 +175,24 @@ def main() -> int:
     parser.add_argument("--as-trl", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--padding-free", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    refuse_unknown(parser, arguments.workloads, WORKLOADS)
     if arguments.as_trl:
         print(trl_speed_here(arguments.workloads[0], arguments.model, arguments.padding_free))
-        return 0
+        return
     download(arguments.model)
     print(f"| workload | Rollyard | TRL | ratio | goal |\n{'|---' * 5}|")
-    has_missed = False
-    for name in arguments.workloads:
-        contenders = {
-            who: functools.partial(measure, name, arguments.model)
-            for who, measure in (("Rollyard", our_speed), ("TRL", trl_speed))
-        }
-        ours, theirs = in_turns(contenders, arguments.repeats).values()
-        speeds = " | ".join(f"{statistics.median(each):.2f}" for each in (ours, theirs))
-        goal, ratio = WORKLOADS[name].goal, statistics.median(map(operator.truediv, ours, theirs))
-        has_missed |= ratio < goal
-        verdict = f"{goal:g}x, {'met' if ratio >= goal else 'MISSED'}"
-        print(f"| {name} | {speeds} | {ratio_with_spread(ours, theirs)} | {verdict} |", flush=True)
-    return int(has_missed)
+    with checked_goals() as goals:
+        for name in arguments.workloads:
+            contenders = {
+                who: functools.partial(measure, name, arguments.model)
+                for who, measure in (("Rollyard", our_speed), ("TRL", trl_speed))
+            }
+            ours, theirs = in_turns(contenders, arguments.repeats).values()
+            speeds = " | ".join(f"{statistics.median(each):.2f}" for each in (ours, theirs))
+            goal, ratio = WORKLOADS[name].goal, ratio_with_spread(ours, theirs)
+            print(f"| {name} | {speeds} | {ratio} | {goal:g}x |", flush=True)
+            goals.at_least(f"{name}: the ratio to TRL", median_ratio(ours, theirs), goal)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

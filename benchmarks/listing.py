@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 from benchmarks.commands import in_turns, last_line, rollyard_train, started
+from benchmarks.goals import checked_goals
 
-RUNS = 1000
+RUNS, MOST_SECONDS = 1000, 2
 
 
 def seconds_to_list(storage: str) -> float:
@@ -33,6 +34,8 @@ def main() -> None:
         times = in_turns({"seconds": lambda: seconds_to_list(storage)}, repeats=5)["seconds"]
         median = statistics.median(times)
     print(f"Listing {RUNS:,} runs takes {median:.2f} seconds.")
+    with checked_goals() as goals:
+        goals.at_most("the time to list them, in seconds", median, MOST_SECONDS)
 
 
 if __name__ == "__main__":

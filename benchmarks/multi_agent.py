@@ -3,18 +3,18 @@
 python -m benchmarks.multi_agent [WORD ...]
 
 Each WORD is part of an algorithm's or an env's name, and a row must have them all. Every run is the
-whole command, on one core. It exits 1 if a row misses its goal.
+whole command, on one core. Every seed must reach its row's goal.
 """
 
 import argparse
 import json
 import statistics
-import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.commands import last_line, last_line_of, rollyard, started
+from benchmarks.goals import checked_goals
 
 GAMES = Path(__file__).with_name("games.py")
 _LEAGUE = {"agents.self_play": "league"}
@@ -40,6 +40,10 @@ class Row(NamedTuple):
     opponent: str | None = None
     seeds: int = 3
     first_seed: int = 400
+
+    @property
+    def name(self) -> str:
+        return f"{self.algorithm} on {self.env.replace(':', '.').rpartition('.')[2]}"
 
 
 ROWS = [
@@ -81,20 +85,19 @@ def measure(row: Row, seed: int) -> tuple[float, float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    words, has_missed = parser.parse_args().words, False
-    print(f"| algorithm | env | steps | measure | goal | each seed | seconds |\n{'|---' * 7}|")
-    for row in ROWS:
-        name = row.env.replace(":", ".").rpartition(".")[2]
-        if all(word in f"{row.algorithm} {name}" for word in words):
+    words = parser.parse_args().words
+    if not (rows := [row for row in ROWS if all(word in row.name for word in words)]):
+        parser.error("no row has all of those words")
+    print(f"| run | steps | measure | goal | each seed | seconds |\n{'|---' * 6}|")
+    with checked_goals() as goals:
+        for row in rows:
             seeds = range(row.first_seed, row.first_seed + row.seeds)
             scores, seconds, steps = zip(*(measure(row, seed) for seed in seeds), strict=True)
             goal, each = "" if row.goal is None else row.goal, ", ".join(f"{s:.3g}" for s in scores)
-            cells = (
-                f"{steps[0]:,} | {row.measure} | {goal} | {each} | {statistics.median(seconds):.0f}"
-            )
-            print(f"| {row.algorithm} | {name} | {cells} |", flush=True)
-            has_missed |= row.goal is not None and min(scores) < row.goal
-    sys.exit(has_missed)
+            cells = f"{steps[0]:,} | {row.measure} | {goal} | {each}"
+            print(f"| {row.name} | {cells} | {statistics.median(seconds):.0f} |", flush=True)
+            if row.goal is not None:
+                goals.at_least(f"{row.name}: the worst seed", min(scores), row.goal)
 
 
 if __name__ == "__main__":

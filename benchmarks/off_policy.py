@@ -3,21 +3,18 @@
 python -m benchmarks.off_policy [--first-seed 400] [--more] [WORD ...]
 
 Each WORD is part of an algorithm's or an env's name, and a row must have them all. Every run is the
-whole command, on one core. `--more` runs the other pairs on one seed. It exits 1 if
-an IQM misses its goal.
+whole command, on one core. `--more` runs the other pairs on one seed. The IQM must reach the
+goal, and for `dqn` every seed must.
 """
 
 import argparse
 import statistics
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from benchmarks.commands import rollyard_train
-from rollyard.reports.statistics import iqm
+from benchmarks.goals import checked_goals, iqm
 
 FIRST_SEED = 400
 REACH = str(Path(__file__).parents[1] / "tuning/reach.yaml")
@@ -28,6 +25,10 @@ class Row(NamedTuple):
     env: str
     goal: float
     seeds: int = 5
+
+    @property
+    def name(self) -> str:
+        return f"{self.algorithm} on {Path(self.env).name}"
 
 
 ROWS = [
@@ -63,18 +64,21 @@ def main() -> None:
     parser.add_argument("words", nargs="*")
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--more", action="store_true")
-    arguments, has_missed = parser.parse_args(), False
-    print(f"| algorithm | env | steps | goal | IQM | seconds | each seed |\n{'|---' * 7}|")
-    for row in MORE if arguments.more else ROWS:
-        name = Path(row.env).name
-        if all(word in f"{row.algorithm} {name}" for word in arguments.words):
+    arguments = parser.parse_args()
+    table = MORE if arguments.more else ROWS
+    if not (rows := [row for row in table if all(word in row.name for word in arguments.words)]):
+        parser.error("no row has all of those words")
+    print(f"| run | steps | goal | IQM | seconds | each seed |\n{'|---' * 6}|")
+    with checked_goals() as goals:
+        for row in rows:
             seeds = range(arguments.first_seed, arguments.first_seed + row.seeds)
             scores, seconds, steps = zip(*(measure(row, seed) for seed in seeds), strict=True)
-            middle, each = iqm(np.array(scores)), ", ".join(f"{score:.4g}" for score in scores)
+            middle, each = iqm(scores), ", ".join(f"{score:.4g}" for score in scores)
             cells = f"{steps[0]:,} | {row.goal:g} | {middle:.4g} | {statistics.median(seconds):.0f}"
-            print(f"| {row.algorithm} | {name} | {cells} | {each} |", flush=True)
-            has_missed |= middle < row.goal
-    sys.exit(has_missed)
+            print(f"| {row.name} | {cells} | {each} |", flush=True)
+            goals.over_seeds(row.name, scores, row.goal)
+            if row.algorithm == "dqn":
+                goals.at_least(f"{row.name}: the worst seed", min(scores), row.goal)
 
 
 if __name__ == "__main__":

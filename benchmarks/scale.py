@@ -1,8 +1,12 @@
 """What each env runner costs each process, and from that a projection for many runners.
 
 python -m benchmarks.scale
+
+Each tenfold rise in the runners must raise the projected speed.
 """
 
+import itertools
+import json
 import math
 import statistics
 import sys
@@ -10,6 +14,7 @@ import time
 from typing import Any, NamedTuple
 
 from benchmarks.commands import last_line, started
+from benchmarks.goals import checked_goals
 
 _UPDATES, _ENVS, _STEPS = 20, 8, 256  # the last two are one runner's
 _MANY = 10  # runners
@@ -80,6 +85,7 @@ def report() -> None:
 
     print("\n| env runners | learners | seconds an update | steps a second | with overlap |")
     print(f"{'|---' * 5}|")
+    projected = {}
     for runners in (10, 100, 1000):
         powers = (2**bit for bit in range(runners.bit_length()))
         seconds, learners = min((update(runners, count), count) for count in powers)
@@ -88,13 +94,22 @@ def report() -> None:
         overlapped = calls + max(asking * runners + sampling, seconds - calls)
         speeds = (f"{runners * _ENVS * _STEPS / each:,.0f}" for each in (serial, overlapped))
         print(f"| {runners:,} | {learners} | {serial:.2f} | {' | '.join(speeds)} |")
+        projected[runners] = runners * _ENVS * _STEPS / serial
+    print(json.dumps(projected))
+
+
+def main() -> None:
+    with started(["-m", __spec__.name, "report"]) as (process, folder):
+        projected = last_line(process, folder)
+        printed = (folder / "out").read_text()
+    print(printed[printed.index("| process") : printed.rindex(projected)])
+    with checked_goals() as goals:
+        for (_, before), (runners, speed) in itertools.pairwise(json.loads(projected).items()):
+            goals.above(f"the projected speed of {runners} env runners", speed, before)
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["report"]:
         report()
     else:
-        with started(["-m", __spec__.name, "report"]) as (process, folder):
-            last_line(process, folder)
-            printed = (folder / "out").read_text()
-        print(printed[printed.index("| process") :])
+        main()

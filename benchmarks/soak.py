@@ -6,7 +6,6 @@ python -m benchmarks.soak [--kills 20] [--per-run 4] [--seed 0]
 import argparse
 import contextlib
 import random
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 import psutil
 
 from benchmarks.commands import last_line, rollyard, started
+from benchmarks.goals import checked_goals
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.storage.journal import Frontier, series
 from rollyard.storage.run_folder import RunFolder, runs_under
@@ -38,8 +38,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as storage:
             run, landed = disturbed(storage, min(arguments.per_run, arguments.kills - kills), rng)
             found = record_of(run)
-        if differing := [key for key in expected | found if found.get(key) != expected.get(key)]:
-            sys.exit(f"After {landed} kills these differ: {', '.join(differing)}")
+        differing = [key for key in expected | found if found.get(key) != expected.get(key)]
+        with checked_goals() as goals:  # the first run that differs ends the benchmark
+            goals.require(not differing, f"after {landed} kills, {', '.join(differing)} differ")
         kills, runs = kills + landed, runs + 1
         print("  the same curves, policy and MLflow run as without kills", flush=True)
     print(f"{kills} kills in {runs} runs, and each ended as the undisturbed run did")

@@ -1,4 +1,4 @@
-"""Runs the peer's sweep, and prints its seconds without Ray's start. Started by sweeps.py."""
+"""Runs the peer's sweep, and prints the times of its start and its end. Started by sweeps.py."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from benchmarks.workloads import SWEEP, SWEEP_SPACE, SWEEP_STEPS
 from rollyard.cluster.local import local_ray
 
 
-def main(trials: int) -> float:
+def main(trials: int) -> tuple[float, float]:
     config = rllib_config(SWEEP).training(
         lr=tune.loguniform(*SWEEP_SPACE["params.lr"]["log_uniform"]),
         lambda_=tune.uniform(*SWEEP_SPACE["params.gae_lambda"]["uniform"]),
@@ -36,11 +36,11 @@ def main(trials: int) -> float:
                 verbose=0,
             ),
         )
-        began = time.perf_counter()
+        began = time.time()  # after the imports and Ray's start
         if errors := tuner.fit().errors:
             raise errors[0]
-        return time.perf_counter() - began
+        return began, time.time()
 
 
 if __name__ == "__main__":
-    print(f"\n{main(int(sys.argv[1]))}")
+    print("\n{} {}".format(*main(int(sys.argv[1]))))

@@ -1,10 +1,15 @@
-"""One score in each standard suite, from its preset: `python -m benchmarks.suites [SUITE ...]`."""
+"""One score in each standard suite, from its preset.
 
-import sys
+python -m benchmarks.suites [SUITE ...]
+
+The score's 95% interval must lie above a random policy's score.
+"""
+
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import rollyard_train
+from benchmarks.commands import chosen_names, rollyard_train
+from benchmarks.goals import Goals, checked_goals
 
 _FROM_PIXELS = Path(__file__).parents[1] / "tuning/dreamer_from_pixels.yaml"
 # Where `steps` is given, it is less than the preset's, so that a run takes minutes on one core.
@@ -17,22 +22,33 @@ SUITES: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "procgen": [("envpool:StarpilotEasy-v0", {"steps": 2_000_000})],
     "dreamerv3": [(str(_FROM_PIXELS), {"algorithm": "dreamerv3"})],
 }
+# The score of gymnax's PPO, which may be reached in up to 10 million steps.
+SCORE_GOALS = {"MinAtar/Breakout-v1": 28}
+
+
+def measure(env: str, settings: dict[str, Any], goals: Goals) -> None:
+    result = rollyard_train(env, settings)
+    score, random = result["eval_return_mean"], result["random_return_mean"]
+    low, high = result["eval_return_ci95"]
+    minutes = result["env_steps"] / result["steps_per_second"] / 60
+    print(
+        f"| {env} | {settings.get('algorithm', 'ppo')} | {result['env_steps']:,} "
+        f"| {score:.3g} | {low:.3g} to {high:.3g} | {random:.3g} | {minutes:.1f} |",
+        flush=True,
+    )
+    goals.above(f"{env}: the lower bound of the score", low, random)
+    if env in SCORE_GOALS:
+        goals.at_least(f"{env}: the score", score, SCORE_GOALS[env])
 
 
 def main() -> None:
+    suites = chosen_names(SUITES, __doc__)
     print("| env | algorithm | steps | score | 95% interval | random | minutes |")
-    print("|---|---|---|---|---|---|---|")
-    for suite in sys.argv[1:] or SUITES:
-        for env, settings in SUITES[suite]:
-            found = rollyard_train(env, settings)
-            low, high = found["eval_return_ci95"]
-            minutes = found["env_steps"] / found["steps_per_second"] / 60
-            print(
-                f"| {env} | {settings.get('algorithm', 'ppo')} | {found['env_steps']:,} "
-                f"| {found['eval_return_mean']:.3g} | {low:.3g} to {high:.3g} "
-                f"| {found['random_return_mean']:.3g} | {minutes:.1f} |",
-                flush=True,
-            )
+    print("|---" * 7 + "|")
+    with checked_goals() as goals:
+        for suite in suites:
+            for env, settings in SUITES[suite]:
+                measure(env, settings, goals)
 
 
 if __name__ == "__main__":
