@@ -23,15 +23,16 @@ def test_one_of_the_first_release_trains_on(tmp_path):
     assert result["env_runners"]["episode_return_mean"] > 50
 
 
-def test_one_of_the_second_release_acts_as_it_did(tmp_path):
+def test_one_of_the_second_release_acts_as_it_did(tmp_path, monkeypatch):
     with tarfile.open(STORED / "project-0.2.0.tar.xz") as project:
-        wanted = [each for each in project if "runs/ppo/" in each.name or ".py" in each.name]
+        wanted = [each for each in project if "runs/ppo/" in each.name or each.name.count("/") == 1]
         project.extractall(tmp_path, wanted, filter="data")
     with zipfile.ZipFile(max(tmp_path.rglob("checkpoint_*.zip"))) as archive:
         archive.extractall(folder := tmp_path / "checkpoint")
     # As `from_checkpoint` reads it. The env's file has moved since.
     saved = pickle.loads((folder / "class_and_ctor_args.pkl").read_bytes())
     (config,), _ = saved["ctor_args_and_kwargs"]
+    monkeypatch.chdir(tmp_path / "shop")
     config.environment(f"{tmp_path}/shop/shop.py:Shop")
     algorithm = Algorithm.from_checkpoint(str(folder), config=config)
     policy, (run,) = algorithm.to_policy(), tmp_path.glob("shop/runs/ppo/*")

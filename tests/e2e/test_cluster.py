@@ -76,12 +76,15 @@ def test_placement_and_refusal(cluster, tmp_path):
     placed = tune("resources={gpus: 0.5, env_runners: 1}").finish(1)
     assert "Install a CUDA build" in placed.stderr
     nodes = {entry["pid"]: entry["node"] for entry in read_diary(tmp_path / "diary")}
-    assert list(nodes.values()) == ["gpu", "cpu"]  # the trial with its learner, then the runner
+    assert list(nodes.values()) == ["gpu"]  # the trial, which then starts no runner
 
     add_node("large", num_cpus=2)
     tune("resources={cpus: 2, env_runners: 1}").finish()
     threads = {entry["pid"]: entry["threads"] for entry in read_diary(tmp_path / "diary")}
     assert list(threads.values())[:2] == [min(2, os.cpu_count()), 1]
+    nodes = {entry["pid"]: entry["node"] for entry in read_diary(tmp_path / "diary")}
+    trial, runner, *_ = nodes.values()
+    assert (trial, runner) in (("large", "cpu"), ("large", "gpu"))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 import platform
 import shutil
 import zipfile
+import zlib
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from rollyard.tracking import model_loader
 # Stored models name this module as their loader.
 _load_pyfunc = model_loader._load_pyfunc
 
-_LOADER, _CODE_DIR = "rollyard_model", "code"
+_CODE_DIR = "code"
 _PACKAGE = Path(__file__).parents[1]
 # What `rollyard.load_policy` imports.
 _REQUIRED = (
@@ -43,7 +44,11 @@ def save_model(policy_dir: Path, folder: Path) -> None:
     description = json.loads((policy_dir / DESCRIPTION_FILE).read_bytes())
     spaces = list(map(rebuild, stored_spaces(policy_dir)))
     (code := folder / _CODE_DIR).mkdir(parents=True)
-    shutil.copy(model_loader.__file__, code / f"{_LOADER}.py")
+    # Python imports a module once. Under one name for every version of the loader, a model would
+    # get that of whichever model the process had opened first.
+    source = Path(model_loader.__file__).read_bytes()
+    loader = f"rollyard_model_{zlib.crc32(source):08x}"
+    (code / f"{loader}.py").write_bytes(source)
     bundle = code / model_loader.BUNDLE
     with zipfile.ZipFile(bundle, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for file in sorted(_PACKAGE.rglob("*.py")):
@@ -54,7 +59,7 @@ def save_model(policy_dir: Path, folder: Path) -> None:
         metadata={"observation_space": f"{spaces[0]!s:.2000}"} if spaces else None,
     )
     mlflow.pyfunc.add_to_model(
-        model, _LOADER, code=_CODE_DIR, conda_env="conda.yaml", python_env="python_env.yaml"
+        model, loader, code=_CODE_DIR, conda_env="conda.yaml", python_env="python_env.yaml"
     )
     model.save(str(folder / "MLmodel"))
     _write_environments(folder, _requirements(policy_dir))
