@@ -2,6 +2,10 @@
 PYTHON ?= python3
 EXPERIMENT ?= CartPole-v1
 BIN := .venv/bin
+# SlipCover costs next to no time, where a tracer costs half as much again. It changes a function's
+# bytecode, so it must leave out the files whose bytecode numba compiles.
+COMPILED = $(shell grep -rlE --include='*.py' '@kernel|^(from|import) numba' pipeline | paste -sd, -)
+SLIPCOVER = -m slipcover --source pipeline/rollyard --omit $(COMPILED) --skip-covered --missing-width 40
 
 .PHONY: train test test-slow lint docs benchmark gpu-check constraints
 
@@ -9,7 +13,7 @@ train: .venv/can-train
 	$(BIN)/rollyard train $(EXPERIMENT) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow" -n 2 $(ARGS)
+	$(BIN)/python $(if $(COVERAGE),$(SLIPCOVER)) -m pytest -m "not slow" -n 2 $(ARGS)
 
 # Many slow tests wait for a timeout or a server, so a third process keeps two cores busy.
 test-slow: .venv/installed
