@@ -8,17 +8,16 @@ import torch
 from rollyard.algorithms.on_policy.advantages import rewards_to_go
 from rollyard.algorithms.on_policy.torch_engine import TorchActor
 from rollyard.config.fields import Positive
-from rollyard.config.params import SamplingParams
+from rollyard.config.params import CollectorParams
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.building import build_network
 from rollyard.nn.network import InputTensors
 from rollyard.sampling.rollout import Rollout
-from rollyard.tasks.env.settings import ENV_SETTINGS
 from rollyard.training.learner import NetworkLearner
-from rollyard.training.spec import SamplingSpec
+from rollyard.training.spec import LearnerSpec
 
 
-class EliteParams(SamplingParams):
+class EliteParams(CollectorParams):
     lr: Positive = 0.01
 
 
@@ -60,11 +59,10 @@ class EliteLearner(NetworkLearner):
 
 
 SPECS = [
-    SamplingSpec(
+    LearnerSpec(
         name="elite",
         params=EliteParams,
         learner=f"{__name__}:EliteLearner",
-        uses=ENV_SETTINGS | {"resources.env_runners"},
         live_params=("lr",),
     )
 ]

@@ -50,6 +50,7 @@ def test_the_weights_and_the_buffer_carry_over(run, tmp_path):
     with contextlib.closing(experiment.spec.build_trainer(experiment, None)) as trainer:
         trainer.load(tmp_path)
         updater, policy = trainer.learner.updater, trainer.export_policy()
+        assert "This run was RLlib's" in trainer.env_report.notices["implementation"]
         assert trainer.env_steps == saved["steps"] == held == updater.totals.stored
         columns = updater.buffer.rings.columns
         is_step = columns.outcomes > 0
@@ -80,5 +81,5 @@ def test_its_file_trains_anew_with_a_notice_and_a_typed_one_is_refused(run, tmp_
     (tmp_path / "typed.yaml").write_text(
         "env: CartPole-v1\nalgorithm: dqn\nparams: {engine: rllib}"
     )
-    with pytest.raises(rollyard.InputError, match="'auto', 'torch' or 'compiled'"):
+    with pytest.raises(rollyard.InputError, match="has been removed, so leave this out"):
         resolve(tmp_path / "typed.yaml")

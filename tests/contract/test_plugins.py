@@ -8,9 +8,10 @@ import torch
 
 import rollyard
 from rollyard.config.layers import keyword_layer
-from rollyard.config.loading import resolve
+from rollyard.config.loading import from_yaml, resolve, to_yaml
 from rollyard.config.registry import ALGORITHMS
 from rollyard.config.search import with_search
+from rollyard.core.errors import InputError
 from rollyard.nn.network import InputTensors
 from rollyard.storage.run_folder import RunFolder
 from tests.sweeps import tune_here
@@ -88,3 +89,19 @@ def test_a_sweep_confirms_a_winner(name, tmp_path):
     assert (len(result.trials), result.trials_failed) == (3, 0)
     assert result.confirmation is not None
     assert rollyard.load_policy(result.run_dir).algorithm == name
+
+
+@pytest.mark.parametrize("name", ["engine", "exploration", "normalize_rewards"])
+def test_a_param_that_the_toy_learner_does_not_implement_is_refused(name):
+    with pytest.raises(InputError, match=f"unknown key params.{name}"):
+        resolve("CartPole-v1", keyword_layer({"algorithm": "elite", f"params.{name}": "auto"}))
+
+
+def test_a_package_that_is_broken_or_missing_is_named(tmp_path):
+    stored = to_yaml(resolve("CartPole-v1", keyword_layer({"algorithm": "elite"})).experiment)
+    file = tmp_path / "site/toys-1.dist-info/entry_points.txt"
+    for lines, message in (("", "Install the package"), ("a = gone:SPECS", "toys adds .* gone:")):
+        file.write_text(f"[rollyard.algorithms]\n{lines}")
+        vars(ALGORITHMS).clear()
+        with pytest.raises(InputError, match=message):
+            from_yaml(stored, "a run")

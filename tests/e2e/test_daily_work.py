@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 
 import rollyard
+from rollyard.api.scores import public_score
 from rollyard.storage.run_folder import runs_under
 from tests.e2e.command import PATIENCE, ROLLYARD, ROOT, Command, curve
 
@@ -77,7 +78,7 @@ def test_the_example_notebook_runs_and_its_result_shows_the_score_and_the_curve(
     assert len(shown) == 5
     (run,) = runs_under(tmp_path / "runs")
     score = rollyard.evaluate(run.path)  # here, where none of its classes is defined
-    assert score == run.score()
+    assert score == public_score(run.score())
     assert score.lead_over_baseline_ci95[0] > 0
     assert f"Score {score.return_mean:.4g}" in shown[0]
     assert '<img class="curve"' in html.unescape(shown[0])

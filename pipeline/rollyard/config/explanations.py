@@ -16,6 +16,7 @@ from rollyard.config.schema import Experiment, MetaSettings, Search
 from rollyard.config.secrets import is_secret, scrub
 from rollyard.config.spec import AlgorithmSpec
 from rollyard.core.errors import did_you_mean
+from rollyard.storage import migrations
 
 # What RLlib, Stable-Baselines3 and CleanRL call the same things.
 _OTHER_NAMES = {
@@ -114,6 +115,8 @@ def _sentence(detail: ErrorDetails, layers: Sequence[Layer], asked: Mapping[str,
         where = ", ".join(dict.fromkeys(filter(None, places))) or layers[-1].source
         return f"{where}: {' and '.join(conflict.keys)}: {conflict}"
     where = place_of(path, layers) or layers[0].source
+    if step := migrations.upgrade_step(algorithm_in(asked), key, detail["input"]):
+        return f"{where}: {key}: {step}"
     if detail["type"] in ("extra_forbidden", "invalid_key"):
         fix = suggestion(path, spec_for(algorithm_in(asked), asked))
         return f"{where}: unknown key {key}. {fix}"

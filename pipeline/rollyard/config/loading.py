@@ -65,7 +65,7 @@ def resolve(
     """
     layers = [_first_layer(os.fspath(experiment), {} if overrides is None else overrides.values)]
     if is_stored:
-        layers[0] = replace(layers[0], values=migrations.stored_settings(layers[0].values))
+        layers[0] = replace(layers[0], values=_stored(layers[0]))
     if overrides is not None:
         layers.append(_anchored(overrides, Path.cwd(), bool(layers[0].values.get("model"))))
     defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
@@ -84,9 +84,18 @@ def from_yaml(text: str | bytes, source: str) -> Experiment:
     """Settings that are already resolved, as `to_yaml` wrote them."""
     layer = text_layer(text, source)
     try:
-        return Experiment.model_validate(migrations.stored_settings(layer.values))
+        return Experiment.model_validate(_stored(layer))
     except ValidationError as error:
         raise InputError(explain(error, [layer])) from None
+
+
+def _stored(layer: Layer) -> dict[str, Any]:
+    if (name := str(layer.values.get("algorithm", "ppo")).lower()) not in ALGORITHMS:
+        raise InputError(
+            f"{layer.source}: its algorithm {name!r:.80} is not known here. Install the package "
+            "that adds it, or upgrade Rollyard."
+        )
+    return migrations.stored_settings(layer.values)
 
 
 def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:

@@ -115,26 +115,40 @@ class RolloutParams(EnvParams):
         return self
 
 
-class SamplingParams(RolloutParams):
-    """The params of an algorithm that gathers its experience with a `Collector`."""
-
-    dependencies: ClassVar[Dependencies] = (
-        ("params.exploration_coef", "params.exploration", "none"),
-    )
+class CollectorParams(RolloutParams):
+    """What a `Collector` reads, and so what every `NetworkLearner` has."""
 
     gamma: Share = 0.99
-    normalize_observations: Switch = True
-    normalize_rewards: Switch = True
-    clip_rewards: Positive | None = None
-    exploration: Annotated[Literal["none", "rnd", "count", "icm"], AnyCase, OrNone] = "none"
-    exploration_coef: NotNegative = 1.0
     action_noise: ActionNoise = "white"
-    engine: Engine = "auto"
+
+    @property
+    def reward_limit(self) -> float:
+        """The size to which the learner clips each reward."""
+        return math.inf
 
     @property
     def keeps_infos(self) -> bool:
         """Whether a rollout needs each step's `info`, and every episode's last observation."""
         return False
+
+
+class SamplingParams(CollectorParams):
+    """What the on-policy and the off-policy learners both implement."""
+
+    dependencies: ClassVar[Dependencies] = (
+        ("params.exploration_coef", "params.exploration", "none"),
+    )
+
+    normalize_observations: Switch = True
+    normalize_rewards: Switch = True
+    clip_rewards: Positive | None = None
+    exploration: Annotated[Literal["none", "rnd", "count", "icm"], AnyCase, OrNone] = "none"
+    exploration_coef: NotNegative = 1.0
+    engine: Engine = "auto"
+
+    @property
+    def reward_limit(self) -> float:
+        return self.clip_rewards or math.inf
 
 
 class ModelParams(Params):

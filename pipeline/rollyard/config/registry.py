@@ -11,6 +11,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from rollyard.config.spec import AlgorithmSpec, TaskKind
+from rollyard.core.errors import InputError, user_traceback
 
 
 class _Algorithms(Mapping[str, AlgorithmSpec]):
@@ -18,9 +19,17 @@ class _Algorithms(Mapping[str, AlgorithmSpec]):
 
     @functools.cached_property
     def by_task(self) -> dict[tuple[TaskKind, str], AlgorithmSpec]:
-        places = [*pkgutil.resolve_name("rollyard.algorithms:SPEC_LISTS")]
-        places += [entry.value for entry in entry_points(group="rollyard.algorithms")]
-        specs = (spec for place in places for spec in pkgutil.resolve_name(place))
+        lists = [*map(pkgutil.resolve_name, pkgutil.resolve_name("rollyard.algorithms:SPEC_LISTS"))]
+        for entry in entry_points(group="rollyard.algorithms"):
+            try:
+                lists.append(entry.load())
+            except Exception as error:
+                raise InputError(
+                    f"The package {entry.dist and entry.dist.name} adds the algorithms in "
+                    f"{entry.value}, which fails to load. Fix or uninstall it.\n"
+                    + user_traceback(error)
+                ) from None
+        specs = (spec for each in lists for spec in each)
         return {(spec.task, spec.name): spec for spec in specs}
 
     @functools.cached_property

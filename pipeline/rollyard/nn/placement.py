@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 # A wider layer does not fit in a core's cache, and torch's BLAS is then the faster.
 _WIDEST_COMPILED = 512
 COMPILED_ENGINE_LIMIT = (
-    "the compiled engine trains plain MLPs on a CPU: no images, memory, custom network or second "
-    "learner. Set the engine to auto."
+    "the compiled engine trains plain MLPs on a CPU: no images, memory, custom network, custom "
+    "value head or second learner. Set the engine to auto."
 )
 # These two are estimates, from a core's 50 GFLOPS and the cost of calling a GPU from Python: some
 # 2 ms for a minibatch's step, and 0.2 ms to act once.

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rollyard.config.params import RolloutParams, SamplingParams
+from rollyard.config.params import CollectorParams, RolloutParams
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.compiled import CompiledBatch
 from rollyard.environment.spaces.inputs import History, Inputs
@@ -69,7 +69,7 @@ class Collector:
         self._started = False
         self.infos: Infos | None = None
 
-    def collect(self, steps: int, params: SamplingParams, env_steps: int) -> Rollout:
+    def collect(self, steps: int, params: CollectorParams, env_steps: int) -> Rollout:
         """`steps` steps of every env, in a run that has taken `env_steps` so far."""
         envs = self.envs
         if not self._started:
@@ -83,7 +83,7 @@ class Collector:
         rollout = self._blank(steps)
         rollout.inputs.put(0, self.inputs)
         finals = self._play(rollout, self._noise(rng, steps, params.action_noise == "pink"))
-        extremes = self._tally(rollout, self._sums, params.gamma, params.clip_rewards or math.inf)
+        extremes = self._tally(rollout, self._sums, params.gamma, params.reward_limit)
         envs.report.count_rewards(*extremes)
         return rollout._replace(final_inputs=rollout.final_inputs.at(slice(finals)))
 

@@ -4,7 +4,7 @@ import abc
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from rollyard.config.params import SamplingParams
+from rollyard.config.params import CollectorParams
 from rollyard.environment.report import EnvReport, Episode
 from rollyard.nn.network import InputTensors, Snapshot
 from rollyard.sampling.collector import Collector, rollout_length
@@ -69,7 +69,7 @@ class EnvSampler(Sampler):
     """Rollouts of one agent's envs. The last rollout ends where the `budget` of steps does."""
 
     def __init__(
-        self, collector: Collector, params: SamplingParams, budget: int | None, worker: int = 0
+        self, collector: Collector, params: CollectorParams, budget: int | None, worker: int = 0
     ) -> None:
         self.collector, self.envs, self.network = collector, collector.envs, collector.actor.network
         self._params, self._budget, self._worker = params, budget, worker

@@ -59,6 +59,15 @@ def without_deleted_settings(values: State) -> tuple[State, list[str]]:
     return changed, [f"This file was written for RLlib's {algorithm}. Rollyard's own now runs it."]
 
 
+def upgrade_step(algorithm: str, key: str, value: Any) -> str | None:
+    """For the error about a setting that an earlier release took."""
+    is_engine = key == "params.engine" and str(value).lower() == "rllib"
+    if algorithm not in ("dqn", "sac") or not (is_engine or key == "params.rllib"):
+        return None
+    renamed = " Its target_entropy is params.target_entropy." if algorithm == "sac" else ""
+    return f"RLlib's {algorithm} has been removed, so leave this out.{renamed}"
+
+
 def _with_own_engine(algorithm: Any, settings: Any) -> Any:
     """Until 0.2.0, dqn and sac could be RLlib's, and every file of theirs had `params.rllib`."""
     params = settings.get("params") if isinstance(settings, dict) else None
@@ -326,7 +335,11 @@ def _from_rllibs_dqn_or_sac(state: State, learner: Any) -> State:
     for log_alpha in state["adapted"].get("curr_log_alpha", ()):
         updater.agent.log_alpha.fill_(log_alpha)
     progress = {"env_steps": state["steps"], "episodes": state["episodes"], "masked": False}
-    return _loop(progress, {}, learner.get_state())
+    notice = (
+        "This run was RLlib's, and goes on in Rollyard's own implementation with its policy and "
+        "its replay buffer. Adam starts afresh, and so do SAC's critics."
+    )
+    return _loop(progress, {}, learner.get_state()) | {"notices": {"implementation": notice}}
 
 
 def _rllibs_buffer(columns: list[Any], state: State) -> State:

@@ -107,7 +107,8 @@ class Loop(Trainer):
 
     def load(self, folder: Path) -> None:
         earlier = migrations.earlier_loop_state(folder, self.learner)
-        self.set_state(earlier or read_state(folder)["loop"])
+        self.set_state(state := earlier or read_state(folder)["loop"])
+        self.env_report.notices |= state.get("notices", {})
 
     def close(self) -> None:
         with contextlib.closing(self.learner):

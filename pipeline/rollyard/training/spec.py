@@ -13,6 +13,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Trainer
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 from rollyard.nn.placement import COMPILED_ENGINE_LIMIT, is_faster_on_a_cpu
+from rollyard.tasks.env.settings import ENV_SETTINGS
 from rollyard.tasks.env.single.spec import EnvAlgorithmSpec
 
 if TYPE_CHECKING:
@@ -52,15 +53,34 @@ class LoopSpec(AlgorithmSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingSpec(LoopSpec, EnvAlgorithmSpec):
-    """The spec of a `NetworkLearner`. Its params are `SamplingParams`."""
+class LearnerSpec(LoopSpec, EnvAlgorithmSpec):
+    """The spec of a `NetworkLearner`. Its params are `CollectorParams`."""
 
+    uses: frozenset[str] = ENV_SETTINGS | {
+        *("policy.hidden", "policy.activation", "policy.log_std_init", "policy.frames"),
+        *("info_metrics", "curriculum", "resources.env_runners"),
+    }
     takes_images: bool = True
 
     def build_loop(self, experiment: Experiment, device: torch.device) -> Loop:
         from rollyard.training.building import build_loop
 
         return build_loop(experiment, self.learner_class(), device)
+
+    def check_on(self, experiment: Experiment, envs: EnvBatch) -> list[str]:
+        params: Any = experiment.params
+        usual_noise = type(params).model_fields["action_noise"].default
+        if params.action_noise not in ("white", usual_noise) and not envs.decoder.num_continuous:
+            raise InputError(
+                "params.action_noise: this is for continuous actions, and the env has none. Leave "
+                "it out, or try params.exploration."
+            )
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSpec(LearnerSpec):
+    """For `SamplingParams`, which add two engines and exploration bonuses."""
 
     def check_settings(self, experiment: Experiment) -> None:
         params: Any = experiment.params
@@ -75,16 +95,11 @@ class SamplingSpec(LoopSpec, EnvAlgorithmSpec):
         params: Any = experiment.params
         if envs.encoder.images and params.engine == "compiled":
             raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
-        usual_noise = type(params).model_fields["action_noise"].default
-        if params.action_noise not in ("white", usual_noise) and not envs.decoder.num_continuous:
-            raise InputError(
-                "params.action_noise: this is for continuous actions, and the env has none. Leave "
-                "it out, or try params.exploration."
-            )
+        notices = super().check_on(experiment, envs)
         rows = dict(params).get("minibatch_size", params.batch_size)
         if experiment.resources.gpus and is_faster_on_a_cpu(experiment.policy, envs.encoder, rows):
-            return [_GPU_IS_SLOWER]
-        return []
+            notices.append(_GPU_IS_SLOWER)
+        return notices
 
 
 def check_engine(experiment: Experiment) -> None:

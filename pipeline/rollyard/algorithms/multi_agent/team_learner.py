@@ -97,7 +97,7 @@ class TeamLearner(Learner):
     @classmethod
     def new_rollouts(cls, layout: TeamLayout, params: Any) -> list[Rollouts]:
         """Each gives one of the rollouts that `learn` takes."""
-        returns = params.gamma, params.clip_rewards or math.inf, layout.state_size > 0
+        returns = params.gamma, params.reward_limit, layout.state_size > 0
         each = enumerate(zip(layout.places, layout.identities, strict=True))
         return [AgentRollouts(index, at, codes, *returns) for index, (at, codes) in each]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -63,7 +62,7 @@ class OffPolicyLearner(NetworkLearner):
         """The new rewards come from `env` if that is a plain one, and otherwise from a new copy."""
         if not isinstance(env, gymnasium.Env):
             self._closing.callback(close_env, env := make_env())
-        limit = self.settings.params.clip_rewards or math.inf
+        limit = self.settings.params.reward_limit
         self.updater.hindsight = Hindsight(GoalRewards(env, self.network.encoder), limit)
 
     def update(self, batch: list[Experience[Rollout]], env_steps: int) -> None:

@@ -1,6 +1,5 @@
 """A dataset as rollouts, to fill the replay buffer before training."""
 
-import math
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -55,7 +54,7 @@ def rollouts_of(
         rollout.terminated[:, 0] = terminated[part]
         rollout.truncated[:, 0] = (ends & ~terminated)[part]
         earlier = dataset.rewards[starts[start] : part[0]]
-        limit = params.clip_rewards or math.inf
+        limit = params.reward_limit
         discounted = earlier.clip(-limit, limit) @ params.gamma ** np.arange(len(earlier))[::-1]
         tally(rollout, np.array([[earlier.sum(), discounted, len(earlier)]]), params.gamma, limit)
         yield rollout._replace(final_inputs=stacks(part[has_final[part]], has_stepped=True))

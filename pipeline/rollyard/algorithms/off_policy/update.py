@@ -75,7 +75,7 @@ class OffPolicyUpdater(ReplayUpdater):
         bonuses = np.zeros(rollout.is_transition.shape)
         if self._bonus is not None:
             bonuses = self._bonus.rewards(rollout, self.params.gamma)
-        rows = self.buffer.add(rollout, bonuses, first_env, self.params.clip_rewards or math.inf)
+        rows = self.buffer.add(rollout, bonuses, first_env, self.params.reward_limit)
         if self.hindsight is not None:
             self.hindsight.keep_infos(rows, infos)
 
