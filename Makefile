@@ -3,9 +3,12 @@ PYTHON ?= python3
 EXPERIMENT ?= CartPole-v1
 BIN := .venv/bin
 # SlipCover costs next to no time, where a tracer costs half as much again. It changes a function's
-# bytecode, so it must leave out the files whose bytecode numba compiles.
+# bytecode, so it must leave out the files whose bytecode numba compiles, and the hooks that Ray
+# pickles with their bytecode.
 COMPILED = $(shell grep -rlE --include='*.py' '@kernel|^(from|import) numba' pipeline | paste -sd, -)
-SLIPCOVER = -m slipcover --source pipeline/rollyard --omit $(COMPILED) --skip-covered --missing-width 40
+PICKLED = pipeline/rollyard/rllib/builtin/hooks.py
+SLIPCOVER = -m slipcover --source pipeline/rollyard --omit $(COMPILED),$(PICKLED) \
+	--skip-covered --missing-width 40
 
 .PHONY: train test test-slow lint docs benchmark gpu-check constraints
 

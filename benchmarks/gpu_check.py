@@ -155,7 +155,7 @@ def off_policy(device: torch.device, variant: Variant, has_images: bool = False)
 
     params = SimpleNamespace(buffer_size=1024, num_envs=8, minibatch_size=256, learning_starts=1)
     vars(params).update(n_step=3, gamma=0.99, tau=0.005, target_update_steps=100, engine="auto")
-    vars(params).update(normalize_observations=True, normalize_rewards=True, clip_rewards=None)
+    vars(params).update(normalize_observations=True, normalize_rewards=True, reward_limit=math.inf)
     vars(params).update(exploration="none", prioritized=False, max_grad_norm=10, updates_per_step=1)
     params.her = False
     updater, rng = (
