@@ -170,6 +170,9 @@ def test_an_rnn_that_moves_its_weights_is_still_trained():
     ("env", "settings", "is_said"),
     [
         ("CartPole-v1", {}, True),
+        ("CartPole-v1", {"algorithm": "dqn"}, True),
+        ("Pendulum-v1", {"algorithm": "td3"}, True),
+        ("Pendulum-v1", {"algorithm": "sac"}, True),
         ("CartPole-v1", {"resources.gpus": 0}, False),
         ("CartPole-v1", {"policy.hidden": [512, 512]}, False),
         ("CartPole-v1", {"params": {"num_envs": 256, "minibatch_size": 8192}}, False),

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -34,6 +35,8 @@ def training_device(is_gpu_asked: bool) -> torch.device:
         ) from None
     # By default cuDNN may pick algorithms whose sums differ from run to run.
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    # An RNN's weights lie in the network's one flat vector on purpose, so the advice is wrong here.
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
     return torch.device("cuda", 0)
 
 

@@ -16,9 +16,9 @@ COMPILED_ENGINE_LIMIT = (
     "the compiled engine trains plain MLPs on a CPU: no images, memory, custom network, custom "
     "value head or second learner. Set the engine to auto."
 )
-# These two are estimates, from a core's 50 GFLOPS and the cost of calling a GPU from Python: some
-# 2 ms for a minibatch's step, and 0.2 ms to act once.
-_FLOPS_IN_A_GPU_STEP, _WEIGHTS_TO_ACT_ON_A_GPU = 10**8, 500_000
+# These two follow from a core's 65 GFLOPS and the cost of calling a GPU from Python, as
+# `make gpu-check` measures them: some 3 ms for a minibatch's step, and 0.2 ms to act once.
+_FLOPS_IN_A_GPU_STEP, _WEIGHTS_TO_ACT_ON_A_GPU = 2 * 10**8, 500_000
 
 
 def choose_engine(asked: str, network: "Network", learners: int = 1) -> str:
