@@ -71,7 +71,7 @@ def test_sharded_learners_evaluate_and_score_as_one_process_does():
 
     alone, sharded = result({}), result({"shard": True}, resources={"learners": 2})
     np.testing.assert_allclose(sharded.table["margin"], alone.table["margin"], rtol=0.01)
-    assert sharded.part.policy == pytest.approx(alone.part.policy, abs=0.01)
+    assert sharded.part.language.policy == pytest.approx(alone.part.language.policy, abs=0.01)
     assert alone.table["margin"].min() > 0.01
 
 
