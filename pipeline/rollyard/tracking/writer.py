@@ -46,7 +46,7 @@ class Outage:
         self._reading, events = threading.Lock(), self._reader.read()
         self._is_catching_up = journal.end_among(events) is not None
         self._ended = time.monotonic() if self._is_catching_up else math.inf
-        self._call_began = math.inf
+        self._call_began = self._first_failure = math.inf
         self._has_warned = self._is_catching_up
         # A new run's store is checked at once. A resumed run goes on without it.
         self.is_checked = self._is_catching_up or journal.attempts_in(events) > 1
@@ -61,9 +61,12 @@ class Outage:
             self._call_began = math.inf
 
     def is_worth_another_try(self, error: Exception) -> bool:
+        self._first_failure = min(self._first_failure, now := time.monotonic())
         if self.is_checked:
             self._warn(f"{type(error).__name__}: {error}")
-        return self.is_checked and self._seconds_since_end() < _PATIENCE_SECONDS
+        # A slow store may first fail long after the end, and then has its full time too.
+        waited = min(self._seconds_since_end(), now - self._first_failure)
+        return self.is_checked and waited < _PATIENCE_SECONDS
 
     def watch(self, give_up: Callable[[str], None]) -> None:
         """Run this in a thread, since a database or an artifact store may never time out."""
