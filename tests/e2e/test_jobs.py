@@ -2,11 +2,13 @@
 
 import contextlib
 import io
+import multiprocessing
 import os
 import re
 import shutil
 import subprocess
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -282,7 +284,7 @@ def test_a_bucket_that_hangs_gets_one_warning_and_is_caught_up(site, tmp_path, m
     ]
 
 
-def test_a_large_upload_that_is_cut_short_leaves_the_earlier_file(site, tmp_path):
+def upload_twice_and_download(folder, earlier):
     class FailingDisk(io.BytesIO):
         def read(self, size):
             if self.tell():
@@ -290,11 +292,18 @@ def test_a_large_upload_that_is_cut_short_leaves_the_earlier_file(site, tmp_path
             return super().read(size)
 
     options = "scheme=http&region=us-east-1&endpoint_override=127.0.0.1:8333"
-    bucket, size = Bucket(f"s3://{KEY}:{SECRET}@{BUCKET}/large?{options}"), 20 * 2**20
-    bucket.upload("weights", io.BytesIO(earlier := os.urandom(size)), size, has_checksums=False)
+    bucket, size = Bucket(f"s3://{KEY}:{SECRET}@{BUCKET}/large?{options}"), len(earlier)
+    bucket.upload("weights", io.BytesIO(earlier), size, has_checksums=False)
     with pytest.raises(OSError, match="Input/output"):
         bucket.upload("weights", FailingDisk(bytes(size)), size, has_checksums=False)
-    bucket.download(bucket.names(), tmp_path)
+    bucket.download(bucket.names(), folder)
+
+
+def test_a_large_upload_that_is_cut_short_leaves_the_earlier_file(site, tmp_path):
+    earlier = os.urandom(20 * 2**20)
+    # The threads that Arrow started for earlier tests are outside the site's network.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
+        new_process.submit(upload_twice_and_download, tmp_path, earlier).result()
     assert [file.read_bytes() == earlier for file in tmp_path.iterdir()] == [True]
 
 
