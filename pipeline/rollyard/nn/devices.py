@@ -35,7 +35,7 @@ def training_device(is_gpu_asked: bool) -> torch.device:
         ) from None
     # By default cuDNN may pick algorithms whose sums differ from run to run.
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
-    # An RNN's weights lie in the network's one flat vector on purpose, so the advice is wrong here.
+    # Torch advises `flatten_parameters`, which would move the weights out of the vector Adam steps.
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
     return torch.device("cuda", 0)
 

@@ -64,7 +64,7 @@ class Outage:
         self._first_failure = min(self._first_failure, now := time.monotonic())
         if self.is_checked:
             self._warn(f"{type(error).__name__}: {error}")
-        # A slow store may first fail long after the end, and then has its full time too.
+        # A slow store may first fail long after the run's end, so the wait counts from the later.
         waited = min(self._seconds_since_end(), now - self._first_failure)
         return self.is_checked and waited < _PATIENCE_SECONDS
 
