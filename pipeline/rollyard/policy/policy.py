@@ -26,6 +26,13 @@ from rollyard.environment.spaces.masks import (
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder, ObservationError
 from rollyard.environment.spaces.states import states_of
 from rollyard.environment.spaces.structure import describe, rebuild
+from rollyard.policy.batches import (
+    OBSERVATION_KEY,
+    as_batch,
+    count_rows,
+    rows_of,
+    write_columns,
+)
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork, WorldModelNetwork
 from rollyard.policy.player import ExportedNetwork, Player
@@ -39,8 +46,10 @@ from rollyard.storage import migrations
 # the lowest version that has all it needs.
 FORMAT_VERSION = 5
 WEIGHTS_FILE = "weights.safetensors"
-_PAIR_KEY, _OBSERVATION_KEY = "pair", "observation"
+_PAIR_KEY = "pair"
 _READ_ATTEMPTS = 5
+# `act_batch` goes through a batch in parts that stay in the processor's cache.
+_MOST_ROWS_AT_ONCE, _MOST_INPUTS_AT_ONCE = 1024, 2**21
 
 
 class SingleAgentPolicy(interfaces.Policy):
@@ -107,6 +116,42 @@ class SingleAgentPolicy(interfaces.Policy):
         self._read(observation, action_mask)
         return self._decide(sample, env)
 
+    def act_batch(
+        self, observations: Any, action_masks: Any = None, *, sample: bool | None = None
+    ) -> Any:
+        """The action for each of many independent observations, as `act` gives after `reset`.
+
+        They come as an array, a list, a DataFrame, or a dict with a batch for each field. The
+        actions are an array, or a list if the action space is a Dict or a Tuple. The memory of an
+        episode that `act` is playing stays as it is.
+        """
+        batch = as_batch(observations, self.observation_space)
+        masks = None if action_masks is None else as_batch(action_masks)
+        if masks is None and isinstance(batch, Mapping) and MASK_KEY in batch:
+            batch, masks = self._split_off_mask(batch)
+        count, encoder, decoder = count_rows(batch), self._encoder, self._decoder
+        if masks is not None and count_rows(masks) != count:
+            raise InputError(
+                f"There are {count:,} observations and {count_rows(masks):,} action masks. Give "
+                "one mask for each observation."
+            )
+        rng = self._rng if (self.sampled if sample is None else sample) else None
+        width = encoder.num_features + encoder.num_pixels + decoder.num_outputs
+        at_once = min(_MOST_INPUTS_AT_ONCE // width + 1, _MOST_ROWS_AT_ONCE)
+        values = np.empty((count, decoder.size))
+        for start in range(0, count, at_once):
+            part = slice(start, start + at_once)
+            inputs = self._read_rows(rows_of(batch, part), rows_of(masks, part), start)
+            values[part] = Player(self._network, decoder, inputs).decide(True, rng)
+        if isinstance(self.action_space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+            return decoder.to_actions(values)
+        return decoder.to_batched_action(values)
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether an action depends on the episode's earlier steps, as with stacked frames."""
+        return self._network.frames > 1 or self._network.memory_width > 0
+
     def reward(
         self, observation: Any, action: Any, *, terminated: bool = False, gamma: float = 0.99
     ) -> float:
@@ -136,15 +181,31 @@ class SingleAgentPolicy(interfaces.Policy):
         self._read_mask(observation, action_mask)
         return observation
 
+    def _read_rows(self, batch: Any, masks: Any, first_row: int) -> Inputs:
+        inputs = self._encoder.blank(count_rows(batch), self._decoder.num_options)
+        is_observed = self.masked and observes_mask(self.observation_space)
+        if masks is None and is_observed and isinstance(batch, Mapping):
+            masks = batch.get(MASK_KEY)
+        # Only `_read` finds a mask within a row, or says that one is missing.
+        is_by_row = masks is None and (self.masked or _has_mask_in_a_row(batch))
+        if is_by_row or not write_columns(self._encoder, self._decoder, batch, masks, inputs):
+            for row in range(len(inputs.features)):
+                try:
+                    self._read(rows_of(batch, row), rows_of(masks, row))
+                except InputError as error:
+                    raise InputError(f"In row {first_row + row:,} of the batch: {error}") from None
+                inputs.put(row, self._latest.at(0))
+        return inputs
+
     def _split_off_mask(self, given: Mapping[Any, Any]) -> tuple[Any, Any]:
         """A row of an MLflow model's input has the mask beside the observation or its fields."""
         space = self.observation_space
         if observes_mask(space) or not self._decoder.num_options:
             return given, None
         fields = space.keys() if isinstance(space, gymnasium.spaces.Dict) else ()
-        is_pair = given.keys() == {_OBSERVATION_KEY, MASK_KEY}
-        if is_pair and (_OBSERVATION_KEY not in fields or len(fields) > 1):
-            return given[_OBSERVATION_KEY], given[MASK_KEY]
+        is_pair = given.keys() == {OBSERVATION_KEY, MASK_KEY}
+        if is_pair and (OBSERVATION_KEY not in fields or len(fields) > 1):
+            return given[OBSERVATION_KEY], given[MASK_KEY]
         return given, given[MASK_KEY]
 
     def _write(self, observation: Any, row: Inputs) -> None:
@@ -268,6 +329,12 @@ class SingleAgentPolicy(interfaces.Policy):
 
 
 Policy = SingleAgentPolicy  # its public name, `rollyard.Policy`
+
+
+def _has_mask_in_a_row(batch: Any) -> bool:
+    return type(batch) is list and any(
+        isinstance(row, Mapping) and MASK_KEY in row for row in batch
+    )
 
 
 def _lowest_version(network: dict[str, Any], sampled: bool, has_huge_bound: bool) -> int:

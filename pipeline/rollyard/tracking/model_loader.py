@@ -35,6 +35,8 @@ class PolicyModel:
             return self._answers_of_language_model(model_input, params.get("sample"))
         if self.policy.kind == "multi_agent":
             return self._actions_of_team(model_input, params.get("sample"))
+        if not getattr(self.policy, "has_memory", True):  # a policy over options has no such flag
+            return self.policy.act_batch(model_input, sample=params.get("sample"))
         if isinstance(model_input, pd.DataFrame):
             model_input = self._rows_of(model_input)
         if isinstance(model_input, dict):  # a batch of each field
