@@ -19,6 +19,7 @@ from gymnasium import wrappers
 from benchmarks import workloads
 from benchmarks.workloads import (
     BARE,
+    DEFAULT_SAC,
     INVENTORY,
     REJAX,
     RLLIB,
@@ -56,6 +57,8 @@ def make_env(name: str) -> Any:
     if name.startswith("ALE/"):
         game = wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{name}", frameskip=1))
         return wrappers.FrameStackObservation(game, 4)
+    if name.startswith("dm_control/"):
+        return wrappers.FlattenObservation(gymnasium.make(f"shimmy:{name}"))
     return gymnasium.make(name, disable_env_checker=True)
 
 
@@ -258,4 +261,4 @@ def bare_games(envs: list[Any], workload: Workload) -> float:
 PEERS = {RLLIB: stock_rllib, SB3: stable_baselines3, SBX: sbx, REJAX: rejax, BARE: bare_loop}
 
 if __name__ == "__main__":
-    print(PEERS[sys.argv[1]](WORKLOADS[sys.argv[2]]))
+    print(PEERS[sys.argv[1]]((WORKLOADS | DEFAULT_SAC)[sys.argv[2]]))

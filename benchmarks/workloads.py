@@ -50,6 +50,9 @@ class Workload:
             "params.clip": CLIP,
             "params.value_coef": VALUE_COEF,
             "params.max_grad_norm": MAX_GRAD_NORM,
+            "params.exploration": "none",
+            "policy.activation": "tanh",
+            "policy.log_std_init": 0,
         } | self.extra
 
 
@@ -71,6 +74,7 @@ class ReplayWorkload(Workload):
         own = {
             "algorithm": self.algorithm,
             "policy.hidden": self.hidden,
+            "policy.activation": "relu",
             "params.updates_per_step": self.updates_per_step,
             "params.buffer_size": BUFFER_SIZE,
             "params.learning_starts": LEARNING_STARTS,
@@ -78,7 +82,9 @@ class ReplayWorkload(Workload):
         }
         if self.algorithm == "dqn":
             return shared | own | {"params.double_q": False, "params.dueling": False}
-        return shared | own | {"params.tau": 0.005}
+        textbook = {"atoms": 1, "critic_norm": False, "unit_weights": False, "policy_delay": 1}
+        textbook |= {"tau": 0.005, "pessimism": "always"}
+        return shared | own | {f"params.{name}": value for name, value in textbook.items()}
 
 
 # With any wrapper, Rollyard steps Gymnasium's own env and not its compiled twin.
@@ -135,6 +141,14 @@ WORKLOADS = {
         updates_per_step=1,
         hidden=[256, 256],
     ),
+}
+# Stable-Baselines3's default SAC, on the envs that Rollyard's default is scored on.
+DEFAULT_SAC = {
+    env: replace(WORKLOADS["sac"], env=env)
+    for env in (
+        *("Hopper-v4", "Walker2d-v4", "Ant-v4", "Ant-v5", "HalfCheetah-v4", "Humanoid-v4"),
+        "dm_control/walker-run-v0",
+    )
 }
 ON_TWO_CORES = {"Humanoid-v5": Workload("Humanoid-v5", 16, 128, 256, 4, 61_440), "wide": _WIDE}
 

@@ -13,7 +13,8 @@ HEADING = """\
 `make docs` writes this page from the algorithms' specs.
 [Meanings of params](hyperparameters.md) and
 [Language models](language-models.md#what-the-params-mean) say what each key means.
-A preset changes some defaults for a known env, and a run's `experiment.yaml` shows what it used.
+A default with a † may [follow the env](defaults.md). A preset changes some defaults for a known env,
+and a run's `experiment.yaml` shows what it used.
 
 A key that is *live* can change during training, by a `schedule` or in a population. The last column
 has the values that a sweep without a `search.space` tries beside the starting one. Such a sweep
@@ -72,14 +73,19 @@ def table_of(spec):
     outside = {"steps": spec.defaults.get("steps", usual.steps)}
     for key in ("hidden", "activation"):
         if f"policy.{key}" in spec.uses:
-            default = getattr(usual.policy, key)
-            outside[f"policy.{key}"] = spec.defaults.get("policy", {}).get(key, default)
-    rows = [(f"`{key}`", written(value), "", "", "") for key, value in outside.items()]
+            plain = getattr(usual.policy, key)
+            outside[f"policy.{key}"] = spec.defaults.get("policy", {}).get(key, plain)
+
+    def default(key, value):
+        return written(value) + (" †" if key in spec.follow_the_env else "")
+
+    rows = [(f"`{key}`", default(key, value), "", "", "") for key, value in outside.items()]
     schemas, searched = spec.params.model_json_schema()["properties"], spec.default_search(params)
     for name, value in params:
         live = "yes" if name in spec.live_params else ""
         tried = ", ".join(f"{each:g}" for each in searched.get(name, ()))
-        rows.append((f"`params.{name}`", written(value), allowed(schemas[name]), live, tried))
+        key = f"params.{name}"
+        rows.append((f"`{key}`", default(key, value), allowed(schemas[name]), live, tried))
     lines = ["| key | default | allowed | live | searched |", "|---|---|---|---|---|"]
     return "\n".join(lines + [f"| {' | '.join(row)} |" for row in rows])
 

@@ -36,7 +36,9 @@ def by_hand(name, action_space, online, target, action, noise=(), allowed=True, 
     `online` and `target` give each layer's rows as their weights and then their bias. Nothing is
     learned, so the policy's loss meets the same critics.
     """
-    updater = updater_of(name, action_space, {"hidden": []}, **params)
+    plain = {} if name == "rainbow" else {"atoms": 1}
+    plain |= {"saturation_cost": 0} if name in ("ddpg", "td3") else {}
+    updater = updater_of(name, action_space, {"hidden": []}, **plain | params)
     for network, layers in zip(updater.agent, (online, target), strict=False):
         tables = {key: np.float32(rows) for key, rows in layers.items()}
         network.load_arrays({f"{key}.0.weight": rows[:, :-1] for key, rows in tables.items()})
@@ -115,6 +117,15 @@ def test_ddpg(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+def test_a_saturated_actor_is_drawn_back(engine):
+    online, target = CRITICS | {"actor": [[0, 30]]}, TARGET_CRITICS | TARGET_ACTOR
+    parts = {"saturation_cost": 0.01, "engine": engine}
+    updater, found = by_hand("ddpg", DIAL, online, target, -1, [[9], [9]], **parts)
+    assert found[POLICY_LOSS] == pytest.approx(0.01 * 30**2 - 3)
+    assert updater.optimizers.policy.gradient.tolist() == pytest.approx([2 * 0.01 * 30] * 2)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("noise", "action"), [(-1, 0.6), (-9, 0.3), (2, 1.0)])
 def test_td3_takes_the_lower_critic_at_a_smoothed_action(engine, noise, action):
     online, target = CRITICS | ACTOR, TARGET_CRITICS | TARGET_ACTOR
@@ -155,14 +166,54 @@ def test_discrete_sac(engine, is_masked):
     )
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_categorical_critics_learn_the_distribution_of_the_one_with_the_lower_mean(engine):
+    def rows(*probabilities):
+        return [[0, 0, math.log(each)] for each in probabilities]
+
+    # The atoms are -2, 0 and 2, and the step moves them to 0, 1 and 2.
+    online = {"critics.0": rows(0.5, 0.3, 0.2), "critics.1": rows(0.1, 0.1, 0.8)} | ACTOR
+    target = {"critics.0": rows(0.1, 0.1, 0.8), "critics.1": rows(0.2, 0.2, 0.6)} | TARGET_ACTOR
+    parts = {"atoms": 3, "value_limit": 2, "engine": engine}
+    _, found = by_hand("td3", DIAL, online, target, 0, [[0], [0]], **parts)
+    losses = -np.log([[0.3, 0.2], [0.1, 0.8]]) @ [0.3, 0.7]
+    assert found[VALUE_LOSS] == pytest.approx(losses.mean(), abs=1e-5)
+    assert (found[Q_MEAN], found[POLICY_LOSS]) == pytest.approx(((-0.6 + 1.4) / 2, 0.6), abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_critics_hidden_units_keep_weights_of_length_one(engine):
+    policy = {"hidden": [8, 8], "activation": "relu"}
+    updater, _ = disturbed(("sac", DIAL, {}), policy, 5, 0, engine)
+    updater._step(0.5, 10.0, 0)
+    for critic in updater.network.critic_layers:
+        *hidden, last = (weight.detach().norm(dim=1) for weight, _ in critic.terms)
+        np.testing.assert_allclose(hidden, 1, atol=1e-5)
+        assert not np.allclose(last, 1, atol=0.1)
+
+
+def test_a_normalised_critic_stays_bounded_far_from_its_data():
+    critic = updater_of("td3", DIAL, {"hidden": [8], "activation": "relu"}).network.critics[0]
+    with torch.no_grad():
+        near, far = critic(torch.tensor([[1e3, 1e3], [1e6, 1e6]]))
+    np.testing.assert_allclose(near, far, atol=0.01)
+
+
 levers = st.builds(spaces.Discrete, st.sampled_from([1, 2, 9]))
 dials = st.builds(spaces.Box, st.just(-2), st.just(5), st.sampled_from([(1,), (3,), (9,)]))
 switches = {name: st.booleans() for name in ("double_q", "dueling", "noisy")}
 rainbows = st.fixed_dictionaries(switches | {"atoms": st.sampled_from([1, 2, 11])})
+critics = {"critic_norm": st.booleans(), "unit_weights": st.booleans()}
+heads = critics | {"atoms": st.sampled_from([1, 2, 48])}
 agents = st.one_of(
     st.tuples(st.just("rainbow"), levers, rainbows),
-    st.tuples(st.sampled_from(["ddpg", "td3"]), dials, st.just({})),
-    st.tuples(st.just("sac"), levers | dials, st.just({"initial_alpha": 0.3})),
+    st.tuples(st.sampled_from(["ddpg", "td3"]), dials, st.fixed_dictionaries(heads)),
+    st.tuples(
+        st.just("sac"), dials, st.fixed_dictionaries(heads | {"initial_alpha": st.just(0.3)})
+    ),
+    st.tuples(
+        st.just("sac"), levers, st.fixed_dictionaries(critics | {"initial_alpha": st.just(0.3)})
+    ),
 )
 policies = st.fixed_dictionaries(
     {
@@ -181,8 +232,10 @@ def disturbed(agent, policy, rows, seed, engine):
     params = params | {"minibatch_size": rows, "engine": engine}
     updater = updater_of(name, action_space, policy, seen, seed, **params)
     rng, batch = np.random.default_rng(seed), updater._batch
+    updater.agent.is_pessimistic[0] = seed % 2
     for network in updater.agent[:2]:
         network.weights += torch.tensor(rng.normal(0, 0.1, len(network.weights))).float()
+        network.project_weights()
         network.observation_mean += 0.3
         network.observation_std[0] = 0.1
     for inputs in (batch.inputs, batch.next_inputs):

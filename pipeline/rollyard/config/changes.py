@@ -55,7 +55,10 @@ def changed(experiment: Experiment, settings: Mapping[str, Any], source: str) ->
         result = Experiment.model_validate(values)
     except ValidationError as error:
         raise InputError(explain(error, [Layer(source, {})], values)) from None
-    return with_fitted_params(result)
+    # With several agents or another algorithm, a key may no longer follow the env.
+    follows = (*result.spec.follow_the_env, "search.")
+    undecided = [key for key in result.undecided if key not in settings and key.startswith(follows)]
+    return with_fitted_params(result.model_copy(update={"undecided": undecided}))
 
 
 def searched(experiment: Experiment, settings: Mapping[str, Any], source: str) -> Experiment:

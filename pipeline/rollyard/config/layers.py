@@ -12,6 +12,7 @@ from typing import Any
 from rollyard.config import yaml_text
 from rollyard.config.registry import ALGORITHMS, spec_for
 from rollyard.config.rewards import names_another_kind
+from rollyard.config.spec import AlgorithmSpec
 from rollyard.config.yaml_text import KeyPath
 from rollyard.core.errors import InputError
 
@@ -84,6 +85,19 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
         if usual < runners:
             layers.append(Layer("resources.env_runners", {"params": {"num_envs": runners}}))
     return layers
+
+
+def undecided_keys(spec: AlgorithmSpec, layers: Iterable[Layer]) -> list[str]:
+    """Those that would follow the env, and that neither a preset nor the user has set."""
+    values = merge(layer for layer in layers if layer.source != "defaults")
+
+    def is_set(key: str) -> bool:
+        *sections, name = key.split(".")
+        return name in section_in(values, sections)
+
+    # A notice says that such a key does nothing, which a default must not make untrue.
+    held = {needed for key, needed, _ in spec.params.dependencies if is_set(key)}
+    return [key for key in spec.follow_the_env if not is_set(key) and key not in held]
 
 
 def _preset_layer(asked: Mapping[str, Any], path: Path | None) -> Layer:

@@ -22,6 +22,7 @@ from rollyard.config.layers import (
     merge,
     starting_layers,
     text_layer,
+    undecided_keys,
 )
 from rollyard.config.places import (
     Moves,
@@ -69,9 +70,13 @@ def resolve(
     if overrides is not None:
         layers.append(_anchored(overrides, Path.cwd(), bool(layers[0].values.get("model"))))
     defaults = Layer("defaults", {"storage": default_storage()} | {key: {} for key in _MAPPINGS})
-    asked = merge([defaults, *starting_layers(merge([defaults, *layers])), *layers])
+    stack = [defaults, *starting_layers(merge([defaults, *layers])), *layers]
     try:
-        return _complete(Experiment.model_validate(asked), layers)
+        settings = Experiment.model_validate(merge(stack))
+        if not is_stored:
+            keys = {*undecided_keys(settings.spec, stack), *settings.undecided}
+            settings = settings.model_copy(update={"undecided": sorted(keys)})
+        return _complete(settings, layers)
     except ValidationError as error:
         raise InputError(explain(error, layers)) from None
 

@@ -120,6 +120,10 @@ class CollectorParams(RolloutParams):
 
     gamma: Share = 0.99
     action_noise: ActionNoise = "white"
+    pink_steps: Count | None = None
+
+    def is_pink_at(self, env_steps: int) -> bool:
+        return self.action_noise == "pink" and env_steps < (self.pink_steps or math.inf)
 
     @property
     def reward_limit(self) -> float:
@@ -137,12 +141,13 @@ class SamplingParams(CollectorParams):
 
     dependencies: ClassVar[Dependencies] = (
         ("params.exploration_coef", "params.exploration", "none"),
+        ("params.pink_steps", "params.action_noise", "white"),
     )
 
     normalize_observations: Switch = True
     normalize_rewards: Switch = True
     clip_rewards: Positive | None = None
-    exploration: Annotated[Literal["none", "rnd", "count", "icm"], AnyCase, OrNone] = "none"
+    exploration: Annotated[Literal["none", "auto", "rnd", "count", "icm"], AnyCase, OrNone] = "none"
     exploration_coef: NotNegative = 1.0
     engine: Engine = "auto"
 

@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. docs/settings.md explains them."""
 
 import math
+import operator
 import re
 from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
@@ -233,6 +234,8 @@ class Experiment(Section):
     tags: Tags = {}
     tensorboard: Switch = False
     search: dict[str, Any] | None = None  # a `Search`, which only a sweep reads
+    # The dotted keys that nobody has set, and whose defaults the check of the env will choose.
+    undecided: Annotated[list[Text], Field(exclude_if=operator.not_)] = []
 
     @property
     def milestone_spacing(self) -> int:

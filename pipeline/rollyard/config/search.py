@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from rollyard.config.changes import can_change_in_training, changed, live_keys_text
 from rollyard.config.explanations import explain, place_of
 from rollyard.config.fields import Section
-from rollyard.config.layers import Layer, merge, starting_layers
+from rollyard.config.layers import Layer, merge, starting_layers, undecided_keys
 from rollyard.config.loading import Resolved
 from rollyard.config.schema import MAX_TRIALS, Experiment, Search
 from rollyard.config.space import Space
@@ -63,8 +63,11 @@ def with_search(resolved: Resolved) -> Resolved:
             f"search.space has only {space.size:,} points, so trials will repeat each other. "
             "search.method=grid runs each once."
         )
-    filled = {"trials": trials, "per_algorithm": _other_algorithms(resolved, search)}
-    completed: dict[str, Any] = {"search": search.model_dump() | filled}
+    starts, undecided = _other_algorithms(resolved, search)
+    completed: dict[str, Any] = {
+        "search": search.model_dump() | {"trials": trials, "per_algorithm": starts},
+        "undecided": sorted({*experiment.undecided, *undecided}),
+    }
     evaluation = experiment.evaluation
     if evaluation.env_config is None and any(key.startswith("env_config.") for key in entries):
         completed["evaluation"] = evaluation.model_copy(
@@ -73,8 +76,13 @@ def with_search(resolved: Resolved) -> Resolved:
     return replace(resolved, experiment=experiment.model_copy(update=completed), notices=notices)
 
 
-def _other_algorithms(resolved: Resolved, search: Search) -> dict[str, dict[str, Any]]:
-    """Where each searched algorithm starts. PPO's learning rate, say, means nothing to DQN."""
+def _other_algorithms(
+    resolved: Resolved, search: Search
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Where each searched algorithm starts, and which keys of that are left to follow the env.
+
+    PPO's learning rate, say, means nothing to DQN.
+    """
     experiment, layers = resolved.experiment, resolved.layers
     names = search.space.get("algorithm", {}).get("choice", [])
     if unused := search.per_algorithm.keys() - (set(names) - {experiment.algorithm}):
@@ -87,11 +95,11 @@ def _other_algorithms(resolved: Resolved, search: Search) -> dict[str, dict[str,
     asked = merge([Layer("", {"params": {}, "policy": {}}), *layers])
     of_task = {key: value for key, value in asked["params"].items() if key in _OF_THE_TASK}
     shared = Layer("", {"params": of_task, "policy": asked["policy"]})
-    starts = {}
+    starts, undecided = {}, []
     for name in [name for name in names if name != experiment.algorithm]:
         own = Layer("", {str(k): v for k, v in search.per_algorithm.get(name, {}).items()})
         its_own = {"algorithm": name, "params": own.values.get("params")}
-        values = merge([*starting_layers(asked | its_own), shared, own])
+        values = merge(stack := [*starting_layers(asked | its_own), shared, own])
         settings = {"algorithm": name, "params": values["params"], "policy": values["policy"]}
         where = place_of(("search", "space", "algorithm"), layers)
         start = changed(experiment, settings, f"{where}: search.space.algorithm")
@@ -101,7 +109,9 @@ def _other_algorithms(resolved: Resolved, search: Search) -> dict[str, dict[str,
                 f"and that of {experiment.algorithm} is {experiment.spec.measure}. Tune them apart."
             )
         starts[name] = start.model_dump(include={"params", "policy"})
-    return starts
+        own_keys = (key for key in undecided_keys(start.spec, stack) if key != "steps")
+        undecided += [f"search.per_algorithm.{name}.{key}" for key in own_keys]
+    return starts, undecided
 
 
 def _problem(experiment: Experiment, search: Search, space: Space) -> str | None:

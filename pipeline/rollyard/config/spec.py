@@ -55,6 +55,7 @@ class AlgorithmSpec(abc.ABC):
         params: the model of the experiment's `params`, with their defaults.
         uses: those of its task's `settings` that it reads. Any other is refused.
         defaults: for keys outside `params`, where they differ from the experiment's own.
+        follow_the_env: the dotted keys whose defaults depend on the env and the budget.
         presets: a YAML file of settings for known envs, by algorithm and pattern of the env's id.
         search: the usual values of the params that matter most, beside the learning rate.
         live_params: the params that may change in training. The others shape the checkpoint.
@@ -66,6 +67,7 @@ class AlgorithmSpec(abc.ABC):
     params: type[Params]
     uses: frozenset[str] = frozenset()
     defaults: dict[str, Any] = field(default_factory=dict)
+    follow_the_env: tuple[str, ...] = ()
     presets: Path | None = None
     search: Mapping[str, Sequence[float]] = field(default_factory=dict)
     live_params: tuple[str, ...] = ()

@@ -16,7 +16,13 @@ _DETERMINISTIC = (
     | {"learning_rate": 1e-3, "batch_size": 256, "train_freq": 1, "gradient_steps": 1}
     | {"tau": 0.005, "noise_type": "normal", "noise_std": 0.0}
 )
-_THEIR_ACTORS = {"policy.activation": "relu", "params.max_grad_norm": None}
+_THEIR_CRITICS = {"params.atoms": 1, "params.critic_norm": False, "params.unit_weights": False}
+_THEIR_ACTORS = (
+    _THEIR_CRITICS
+    | {"policy.activation": "relu", "params.max_grad_norm": None, "params.exploration": "none"}
+    | {"params.policy_delay": 1, "params.value_limit": 10.0}
+)
+_THEIR_DETERMINISTIC = _THEIR_ACTORS | {"policy.hidden": [400, 300], "params.saturation_cost": 0.0}
 # What Stable-Baselines3 uses where an entry is silent. An algorithm takes just these keys.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _ON_POLICY
@@ -37,14 +43,16 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 # What it takes for an algorithm here to do as theirs does.
 _AS_THEIRS: dict[str, dict[str, Any]] = {
-    "ppo": {"policy.hidden": [64, 64], "policy.activation": "tanh"},
+    "ppo": {"policy.hidden": [64, 64], "policy.activation": "tanh", "policy.log_std_init": 0.0}
+    | {"params.action_noise": "white", "params.exploration": "none"},
     "a2c": {"policy.hidden": [64, 64], "policy.activation": "tanh"},
     "dqn": {"policy.hidden": [64, 64], "policy.activation": "relu"}
-    | {"params.double_q": False, "params.dueling": False},
+    | {"params.double_q": False, "params.dueling": False, "params.exploration": "none"},
     "sac": _THEIR_ACTORS
-    | {"policy.hidden": [256, 256], "params.initial_alpha": 1.0, "params.action_noise": "white"},
-    "ddpg": _THEIR_ACTORS | {"policy.hidden": [400, 300]},
-    "td3": _THEIR_ACTORS | {"policy.hidden": [400, 300]},
+    | {"policy.hidden": [256, 256], "params.initial_alpha": 1.0, "params.action_noise": "white"}
+    | {"params.target_entropy": None, "params.pessimism": "always"},
+    "ddpg": _THEIR_DETERMINISTIC,
+    "td3": _THEIR_DETERMINISTIC | {"params.pessimism": "always"},
 }
 _PARAMS = {
     "n_envs": "num_envs",

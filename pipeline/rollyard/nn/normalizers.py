@@ -22,6 +22,7 @@ class RunningMoments:
     mean: np.ndarray
     variance: np.ndarray
     count: int = 0
+    zero_share: np.ndarray | float = 0.0  # of the rows
 
     @classmethod
     def empty(cls, columns: int) -> "RunningMoments":
@@ -37,7 +38,7 @@ class RunningMoments:
         offsets = rows - first
         offset = average @ offsets
         variance = np.maximum(average @ np.square(offsets) - offset**2, 0)
-        return cls(first + offset, variance, len(rows))
+        return cls(first + offset, variance, len(rows), average @ (rows == 0))
 
     def add(self, rows: np.ndarray, learners: Learners = ONE_LEARNER) -> None:
         """Add these rows, and those that the other learners add in the same call."""
@@ -47,22 +48,40 @@ class RunningMoments:
             count = int(sums[-1])
             mean = sums[:-1] / max(count, 1)
             squares = learners.total(part.count * (part.variance + (part.mean - mean) ** 2))
-            part = RunningMoments(mean, squares / max(count, 1), count)
+            zeros = learners.total(part.count * (part.zero_share + np.zeros_like(mean)))
+            part = RunningMoments(mean, squares / max(count, 1), count, zeros / max(count, 1))
         self.count += part.count
         share = part.count / max(self.count, 1)
         shift = part.mean - self.mean
         self.mean = self.mean + share * shift
         self.variance = (1 - share) * (self.variance + share * shift**2) + share * part.variance
+        self.zero_share = self.zero_share + share * (part.zero_share - self.zero_share)
 
     def std(self) -> np.ndarray:
         """The std, or 1 for a constant column. An epsilon would flatten small-scale features."""
-        std = np.sqrt(self.variance)
-        return np.where(std > np.maximum(1e-7 * np.abs(self.mean), 1e-30), std, 1.0)
+        return self._or_one(np.sqrt(self.variance))
+
+    def scale(self) -> np.ndarray:
+        """What a feature is divided by. That is its std, unless the feature is mostly zero.
+
+        Such a feature, like the force of a rare contact, has a std far below its other values. It
+        would drown all other inputs whenever it is not zero, so it is scaled by those values.
+        """
+        rarity = np.clip(2 * (1 - self.zero_share), 1e-12, 1)
+        return self._or_one(np.sqrt(self.variance / rarity))
+
+    def normalizer(self, is_scaled: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """What to subtract from each feature and to divide it by, in float32."""
+        mean, scale = np.where(is_scaled, self.mean, 0), np.where(is_scaled, self.scale(), 1)
+        return mean.astype(np.float32), scale.astype(np.float32)
 
     def root_mean_square(self) -> np.ndarray:
         """The root mean square, or 1 for a column that has always been zero."""
         root = np.sqrt(self.variance + self.mean**2)
         return np.where(root > 0, root, 1.0)
+
+    def _or_one(self, spread: np.ndarray) -> np.ndarray:
+        return np.where(spread > np.maximum(1e-7 * np.abs(self.mean), 1e-30), spread, 1.0)
 
 
 class InputStatistics:
@@ -94,8 +113,9 @@ class InputStatistics:
         network, (features, *images) = self._network, self.moments
         own = inputs.features[:, : network.num_features]  # a central critic has more
         features.add(own if is_transition.all() else own[is_transition], learners)
-        network.observation_mean.copy_(torch.from_numpy(np.where(self._measured, features.mean, 0)))
-        network.observation_std.copy_(torch.from_numpy(np.where(self._measured, features.std(), 1)))
+        mean, scale = features.normalizer(self._measured)
+        network.observation_mean.copy_(torch.from_numpy(mean))
+        network.observation_std.copy_(torch.from_numpy(scale))
         for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):
             rows, pixels = np.flatnonzero(is_transition), inputs.pixels[:, field.columns]
             spacing = 1 + len(rows) * pixels.shape[1] // _PIXELS_SAMPLED

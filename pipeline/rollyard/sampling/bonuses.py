@@ -27,6 +27,7 @@ _SIDE = 16  # an image is averaged down to this many cells each way
 _RECENT_STEPS = 500
 _CLIP = 5.0  # standard deviations
 _HASH_BITS, _CELLS = 24, 2**20
+_TIED_EPISODES = 16
 _HIDDEN, _CODE, _MINIBATCH, _LR = 64, 32, 64, 1e-3
 
 
@@ -38,6 +39,10 @@ class Bonus(abc.ABC):
         self._width = _vectors(self._encoder, self._encoder.blank(1, 0)).shape[1]
         self._rng, self.recent_novelty = rng, 0.0
         self._observations, self._novelties = map(RunningMoments.empty, (self._width, 1))
+
+    @property
+    def is_active(self) -> bool:
+        return True
 
     def rewards(self, rollout: Rollout, gamma: float) -> np.ndarray:
         """[time, env], which it then learns from. A step that terminates gets none.
@@ -210,10 +215,41 @@ class Curiosity(_PredictionError):
         return errors, (errors - guess.log_prob(raw_actions)).mean()
 
 
+class CountIfReturnsTie(Count):
+    """The count's bonus for a run whose first episodes all have the same return, and else none.
+
+    Such returns give no sign of what to do, while a bonus would only distract from ones that do.
+    """
+
+    def __init__(self, network: Network, rng: np.random.Generator) -> None:
+        super().__init__(network, rng)
+        self._first_returns: list[float] = []
+
+    @property
+    def is_active(self) -> bool:
+        return len(self._first_returns) == _TIED_EPISODES and len(set(self._first_returns)) == 1
+
+    def rewards(self, rollout: Rollout, gamma: float) -> np.ndarray:
+        if missing := _TIED_EPISODES - len(self._first_returns):
+            ended = (rollout.terminated | rollout.truncated) & rollout.is_transition
+            self._first_returns += rollout.returns[ended][:missing].tolist()
+        return (
+            super().rewards(rollout, gamma) if self.is_active else np.zeros(rollout.rewards.shape)
+        )
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"first_returns": list(self._first_returns)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._first_returns = list(state["first_returns"])
+
+
 def bonus_named(name: str, network: Network, seed: int) -> Bonus | None:
     if name == "none":
         return None
     kinds: dict[str, type[Bonus]] = {
+        "auto": CountIfReturnsTie,
         "count": Count,
         "rnd": RandomNetworkDistillation,
         "icm": Curiosity,

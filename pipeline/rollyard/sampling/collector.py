@@ -82,7 +82,7 @@ class Collector:
         self.actor.start_rollout(rng, env_steps)
         rollout = self._blank(steps)
         rollout.inputs.put(0, self.inputs)
-        finals = self._play(rollout, self._noise(rng, steps, params.action_noise == "pink"))
+        finals = self._play(rollout, self._noise(rng, steps, params.is_pink_at(env_steps)))
         extremes = self._tally(rollout, self._sums, params.gamma, params.reward_limit)
         envs.report.count_rewards(*extremes)
         return rollout._replace(final_inputs=rollout.final_inputs.at(slice(finals)))

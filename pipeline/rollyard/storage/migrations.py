@@ -30,6 +30,12 @@ def require_known_version(version: int, newest: int, what: object) -> None:
 
 # Only 0.1.0 kept no provenance. Its users never chose this, so it is no difference between runs.
 SETTINGS_WITHOUT_PROVENANCE = {"keep_normalizers": False}
+_SCALAR_CRITICS = {"atoms": 1, "value_limit": 10.0, "critic_norm": False, "unit_weights": False}
+_PLAIN_CRITICS: dict[str, State] = {
+    "ddpg": _SCALAR_CRITICS | {"policy_delay": 1, "saturation_cost": 0.0},
+    "td3": _SCALAR_CRITICS | {"pessimism": "always", "saturation_cost": 0.0},
+    "sac": _SCALAR_CRITICS | {"policy_delay": 1, "pessimism": "always"},
+}
 
 
 def stored_settings(values: State) -> State:
@@ -40,11 +46,20 @@ def stored_settings(values: State) -> State:
         values["agents"] = {"identity": False} | agents
     if values.get("algorithm") == "alphazero":
         earlier["play_with_env"] = True
+    if values.get("algorithm") in _PLAIN_CRITICS:
+        earlier |= _PLAIN_CRITICS[values["algorithm"]]
+    if isinstance(starts := (values.get("search") or {}).get("per_algorithm"), dict):
+        starts = {name: _with_plain_critics(name, start) for name, start in starts.items()}
+        values["search"] = values["search"] | {"per_algorithm": starts}
     if values.get("model"):
         earlier |= {"lora_modules": ["all-linear"], "layouts": "trl"}
     if values.get("algorithm") == "sft":
         earlier["loss_on"] = "completion"
     return values | ({"params": earlier | params} if isinstance(params, dict) else {})
+
+
+def _with_plain_critics(algorithm: str, settings: State) -> State:
+    return settings | {"params": _PLAIN_CRITICS.get(algorithm, {}) | settings.get("params", {})}
 
 
 def without_deleted_settings(values: State) -> tuple[State, list[str]]:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch
     from rollyard.training.loop import Loop
 
+# Up to this many continuous actions, an env is explored best by holding each for a while.
+FEW_CONTROLS = 2
 _GPU_IS_SLOWER = (
     "resources.gpus: with an MLP and minibatches this small, a GPU is probably several times "
     "slower than the compiled engine on one CPU core. Set resources.gpus to 0."
@@ -100,6 +102,11 @@ class SamplingSpec(LearnerSpec):
         if experiment.resources.gpus and is_faster_on_a_cpu(experiment.policy, envs.encoder, rows):
             notices.append(_GPU_IS_SLOWER)
         return notices
+
+
+def starts_from_nothing(experiment: Experiment) -> bool:
+    """Whether the run has only its own exploration to find the env's rewards with."""
+    return not (experiment.init_from or experiment.dataset or experiment.reward_from)
 
 
 def check_engine(experiment: Experiment) -> None:

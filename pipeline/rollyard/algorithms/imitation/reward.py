@@ -125,9 +125,7 @@ class DiscriminatorReward(LearnedRewardStep):
         self._past = self._past.followed_by(newest)
 
     def _scales_of(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
-        moments, measured = RunningMoments.of(steps.features), self.encoder.measured()
-        mean, std = np.where(measured, moments.mean, 0), np.where(measured, moments.std(), 1)
-        return mean.astype(np.float32), std.astype(np.float32)
+        return RunningMoments.of(steps.features).normalizer(self.encoder.measured())
 
     @torch.no_grad()
     def _log_probability(self, steps: Transitions) -> Tensor:

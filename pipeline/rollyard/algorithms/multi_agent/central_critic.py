@@ -125,5 +125,4 @@ class StateScaler:
         self._refresh()
 
     def _refresh(self) -> None:
-        self._mean = self._moments.mean.astype(np.float32)
-        self._std = self._moments.std().astype(np.float32)
+        self._mean, self._std = self._moments.normalizer()

@@ -7,6 +7,7 @@ numbers: the first row is for the targets, and the second for the network that i
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -14,12 +15,14 @@ from torch.nn.functional import softplus
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.nn.distribution import HALF_LOG_TAU, MASKED_LOGIT
 from rollyard.nn.network import InputTensors
+from rollyard.nn.value_heads import ValueHead
 
 
 class Agent(NamedTuple):
     network: ReplayNetwork
     target: ReplayNetwork  # a copy that follows slowly, so that the targets hold still
     log_alpha: Tensor  # [1]: SAC's entropy weight
+    is_pessimistic: np.ndarray  # [1]: whether the critic with the lower value counts
 
 
 class MinibatchTensors(NamedTuple):
@@ -49,7 +52,7 @@ class PolicyLoss(NamedTuple):
 
 def dqn_loss(agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor) -> ValueLoss:
     """Mnih et al. (2015), with the parts of Rainbow (Hessel et al., 2018, arXiv:1710.02298)."""
-    network, target, _ = agent
+    network, target, *_ = agent
     head, rows = network.action_value_head, torch.arange(len(embedding), device=embedding.device)
     with torch.no_grad():
         next_outputs = target.action_values(target.embed(batch.next_inputs)[0], noise[0])
@@ -66,40 +69,46 @@ def td3_value_loss(
     agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> ValueLoss:
     """Fujimoto et al. (2018), arXiv:1802.09477. With one critic and no noise it is DDPG's."""
-    network, target, _ = agent
+    network, target, *_ = agent
     spread, limit = network.variant.target_noise, network.variant.target_noise_clip
     with torch.no_grad():
         next_embedding = target.embed(batch.next_inputs)[0]
         smoothing = (spread * noise[0].view_as(batch.raw_actions)).clamp(-limit, limit)
         actions = (target.actor(next_embedding).tanh() + smoothing).clamp(-1, 1)
-        next_values = target.lowest_q_values(next_embedding, actions)
-    return _critic_loss(
-        network, network.critic_outputs(embedding, batch.raw_actions), batch, next_values
-    )
+        next_outputs = target.trusted_outputs(next_embedding, actions, agent.is_pessimistic[0])
+    outputs, head = network.critic_outputs(embedding, batch.raw_actions), network.critic_head
+    losses = head.td_losses(outputs, batch.rewards, batch.discounts, next_outputs)
+    return _mean_over_critics(head, outputs, losses)
 
 
 def td3_policy_loss(
     agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> PolicyLoss:
-    """The deterministic policy gradient (Silver et al., 2014), through the first critic."""
-    both = torch.cat([embedding, agent.network.actor(embedding).tanh()], dim=1)
-    nothing = embedding.new_zeros(())
-    values = agent.network.value_head.values(agent.network.critics[0](both))
-    return PolicyLoss(-values.mean(), nothing, nothing)
+    """The deterministic policy gradient (Silver et al., 2014), through the first critic.
+
+    A tanh that is far out passes no gradient back, so a small cost keeps its input near zero.
+    """
+    network, nothing = agent.network, embedding.new_zeros(())
+    unsquashed = network.actor(embedding)
+    both = torch.cat([embedding, unsquashed.tanh()], dim=1)
+    values = network.critic_head.values(network.critics[0](both))
+    costs = network.variant.saturation_cost * unsquashed.square().sum(dim=1)
+    return PolicyLoss((costs - values).mean(), nothing, nothing)
 
 
 def sac_value_loss(
     agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> ValueLoss:
     """Haarnoja et al. (2018), arXiv:1812.05905."""
-    network, target, log_alpha = agent
+    network, target, log_alpha, _ = agent
     with torch.no_grad():
         actions, log_probs = squashed_sample(network, network.embed(batch.next_inputs)[0], noise[0])
-        values = target.lowest_q_values(target.embed(batch.next_inputs)[0], actions)
-        next_values = values - log_alpha.exp() * log_probs
-    return _critic_loss(
-        network, network.critic_outputs(embedding, batch.raw_actions), batch, next_values
-    )
+        next_embedding = target.embed(batch.next_inputs)[0]
+        next_outputs = target.trusted_outputs(next_embedding, actions, agent.is_pessimistic[0])
+        soft_rewards = batch.rewards - batch.discounts * log_alpha.exp() * log_probs
+    outputs, head = network.critic_outputs(embedding, batch.raw_actions), network.critic_head
+    losses = head.td_losses(outputs, soft_rewards, batch.discounts, next_outputs)
+    return _mean_over_critics(head, outputs, losses)
 
 
 def sac_policy_loss(
@@ -107,7 +116,8 @@ def sac_policy_loss(
 ) -> PolicyLoss:
     network = agent.network
     actions, log_probs = squashed_sample(network, embedding, noise[1])
-    values, entropy = network.lowest_q_values(embedding, actions), -log_probs.mean()
+    outputs = network.trusted_outputs(embedding, actions, agent.is_pessimistic[0])
+    values, entropy = network.critic_head.values(outputs), -log_probs.mean()
     loss = -values.mean() - agent.log_alpha[0].exp() * entropy
     return PolicyLoss(loss, entropy, entropy - network.variant.target_entropy)
 
@@ -127,7 +137,7 @@ def discrete_sac_value_loss(
     agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor
 ) -> ValueLoss:
     """SAC with sums over the actions in place of samples (Christodoulou, 2019)."""
-    network, target, log_alpha = agent
+    network, target, log_alpha, _ = agent
     with torch.no_grad():
         next_embedding = network.embed(batch.next_inputs)[0]
         log_p = _log_probabilities(network, next_embedding, batch.next_inputs.masks)
@@ -135,7 +145,8 @@ def discrete_sac_value_loss(
         next_values = (log_p.exp() * (values - log_alpha.exp() * log_p)).sum(dim=1)
     rows = torch.arange(len(embedding), device=embedding.device)
     taken = network.critic_outputs(embedding)[:, rows, batch.raw_actions[:, 0].long()]
-    return _critic_loss(network, taken, batch, next_values)
+    losses = network.critic_head.losses(taken, batch.rewards + batch.discounts * next_values)
+    return _mean_over_critics(network.critic_head, taken, losses)
 
 
 def discrete_sac_policy_loss(
@@ -155,11 +166,7 @@ def _log_probabilities(network: ReplayNetwork, embedding: Tensor, masks: Tensor)
     return logits.where(masks, MASKED_LOGIT).log_softmax(dim=1)
 
 
-def _critic_loss(
-    network: ReplayNetwork, outputs: Tensor, batch: MinibatchTensors, next_values: Tensor
-) -> ValueLoss:
-    """The TD losses of [critics, rows, head] `outputs`, averaged over the critics."""
-    head = network.value_head
-    losses = head.losses(outputs, batch.rewards + batch.discounts * next_values)
+def _mean_over_critics(head: ValueHead, outputs: Tensor, losses: Tensor) -> ValueLoss:
+    """`outputs` is [critics, rows, head], and `losses` is [critics, rows]."""
     errors, values = head.errors(losses.detach()), head.values(outputs.detach())
     return ValueLoss(losses.mean(dim=0), errors.mean(dim=0), values.mean(dim=0))

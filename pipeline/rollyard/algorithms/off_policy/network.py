@@ -34,12 +34,19 @@ class ReplayNetwork(EncoderNetwork):
     def __init__(self, *parts: Any, variant: Variant, value_head: ValueHead = SCALAR) -> None:
         super().__init__(*parts)
         self.value_head = value_head
+        atoms = torch.linspace(-variant.value_limit, variant.value_limit, variant.atoms)
+        # A head of the user's takes the place of the built-in ones.
+        is_categorical = variant.atoms > 1 and value_head is SCALAR
+        self.critic_head = CategoricalHead(atoms) if is_categorical else value_head
         self.variant, self.head = variant, _HEADS.get(variant.kind, "squashed")
         options, actions = self.decoder.num_options, self.decoder.num_continuous
         hidden, activation = self.settings.hidden, self.settings.activation
         # A critic takes a continuous action beside the observation, or values every discrete one.
-        sizes = [self.width + actions, *hidden, (options or 1) * value_head.width]
-        self.critics = nn.ModuleList(DenseLayers(sizes, activation) for _ in range(variant.critics))
+        sizes = [self.width + actions, *hidden, (options or 1) * self.critic_head.width]
+        critics = [
+            DenseLayers(sizes, activation, variant.critic_norm) for _ in range(variant.critics)
+        ]
+        self.critics = nn.ModuleList(critics)
         outputs = {
             ACTION_VALUES: (options + variant.dueling) * variant.atoms,
             GAUSSIAN: 2 * actions,
@@ -52,9 +59,9 @@ class ReplayNetwork(EncoderNetwork):
             for weight, bias in (self.actor.terms if variant.noisy else ())
             for part in (weight, bias)
         )
-        limit = variant.value_limit
-        self.register_buffer("atoms", torch.linspace(-limit, limit, variant.atoms))
+        self.register_buffer("atoms", atoms)
         self.flatten()
+        self.project_weights()
         self.num_value_weights = len(self.weights)
         if variant.critics:
             self.num_value_weights -= sum(each.numel() for each in self.actor.parameters())
@@ -65,6 +72,14 @@ class ReplayNetwork(EncoderNetwork):
     def action_value_head(self) -> ValueHead:
         """The head of DQN's Q-network, whose exported policy can read only these two kinds."""
         return SCALAR if self.variant.atoms == 1 else CategoricalHead(self.atoms)
+
+    @property
+    def critic_layers(self) -> list[DenseLayers]:
+        return [each for each in self.critics if isinstance(each, DenseLayers)]
+
+    def project_weights(self) -> None:
+        for critic in self.critic_layers if self.variant.unit_weights else ():
+            critic.project_weights()
 
     def action_values(self, embedding: Tensor, noise: Tensor | None = None) -> Tensor:
         """[rows, actions, atoms]: the outputs for the `action_value_head`."""
@@ -77,11 +92,21 @@ class ReplayNetwork(EncoderNetwork):
             both = torch.cat([embedding, actions], dim=1)
             return torch.stack([critic(both) for critic in self.critics])
         outputs = torch.stack([critic(embedding) for critic in self.critics])
-        return outputs.unflatten(2, (-1, self.value_head.width))
+        return outputs.unflatten(2, (-1, self.critic_head.width))
 
-    def lowest_q_values(self, embedding: Tensor, actions: Tensor | None = None) -> Tensor:
+    def lowest_q_values(self, embedding: Tensor) -> Tensor:
         """The lower of the critics' values, so that their errors do not inflate the targets."""
-        return self.value_head.values(self.critic_outputs(embedding, actions)).amin(dim=0)
+        return self.critic_head.values(self.critic_outputs(embedding)).amin(dim=0)
+
+    def trusted_outputs(self, embedding: Tensor, actions: Tensor, is_pessimistic: bool) -> Tensor:
+        """[rows, head]: the outputs of the critic with the lower value, or of each in turn.
+
+        The rows of a minibatch are in random order, so taking turns averages the critics.
+        """
+        outputs = self.critic_outputs(embedding, actions)
+        rows = torch.arange(len(actions), device=actions.device)
+        lower = self.critic_head.values(outputs.detach()).argmin(dim=0)
+        return outputs[lower if is_pessimistic else rows % len(outputs), rows]
 
     def outputs(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
         if self.variant.kind == ACTION_VALUES:
@@ -107,7 +132,7 @@ class ReplayNetwork(EncoderNetwork):
         """The actor without its noise, in the form that any exported network has."""
         variant, actions, arrays = self.variant, self.decoder.num_continuous, self.arrays()
         kept = {k: v for k, v in arrays.items() if not k.startswith(("critics.", "sigmas."))}
-        if variant.atoms == 1:
+        if variant.atoms == 1 or variant.critics:
             del kept["atoms"]
         # Only a sampled action of DDPG or TD3 uses this, and its noise comes before the tanh.
         kept["log_std"] = np.full(actions, math.log(max(variant.noise_std, 1e-8)), np.float32)

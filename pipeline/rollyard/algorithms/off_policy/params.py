@@ -1,7 +1,7 @@
 """The params of DQN, Rainbow, DDPG, TD3 and SAC, with their defaults."""
 
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -13,6 +13,7 @@ from rollyard.algorithms.off_policy.variant import (
     Variant,
 )
 from rollyard.config.fields import (
+    AnyCase,
     Count,
     NotNegative,
     Number,
@@ -33,7 +34,9 @@ BufferSize = Annotated[Count, Field(le=10**8)]
 StepsAhead = Annotated[Count, Field(le=100)]
 Atoms = Annotated[Count, Field(le=1001)]
 SomeShare = Annotated[Share, Field(gt=0)]
+Pessimism = Annotated[Literal["auto", "always"], AnyCase]
 _RANDOM_STEPS = 10_000
+_ATOMS = 48  # a whole number of the compiled engine's tiles
 
 
 class BufferParams(RolloutParams):
@@ -106,7 +109,20 @@ class RainbowParams(DQNParams):
 class ActorCriticParams(ReplayParams):
     action_noise: ActionNoise = "pink"
     random_steps: Annotated[Whole, Field(ge=0, le=10**15)] | None = None
-    tau: SomeShare = 0.01
+    n_step: StepsAhead = 2
+    tau: SomeShare = 0.04
+    policy_delay: Annotated[Count, Field(le=1000)] = 2
+    atoms: Atoms | None = None
+    value_limit: Positive = 3.0
+    critic_norm: Switch = True
+    unit_weights: Switch = True
+
+    def _variant(self, kind: int, critics: int, **own: Any) -> Variant:
+        shared = self.model_dump(
+            include={"policy_delay", "value_limit", "critic_norm", "unit_weights"}
+        )
+        atoms = self.atoms or (1 if kind == LOGITS else _ATOMS)
+        return Variant(kind, critics, atoms=atoms, **shared, **own)
 
     def epsilon_at(self, env_steps: int, budget: int, has_policy: bool, has_dataset: bool) -> float:
         random_steps = self.random_steps
@@ -117,23 +133,26 @@ class ActorCriticParams(ReplayParams):
 
 
 class DDPGParams(ActorCriticParams):
-    noise_std: Annotated[NotNegative, Field(le=10)] = 0.1
+    noise_std: Annotated[NotNegative, Field(le=10)] = 0.2
+    saturation_cost: NotNegative = 5e-4
 
     def variant(self, decoder: "ActionDecoder") -> Variant:
-        return Variant(DETERMINISTIC, critics=1, noise_std=self.noise_std)
+        parts = self.model_dump(include={"noise_std", "saturation_cost"})
+        return self._variant(DETERMINISTIC, critics=1, **parts)
 
 
 class TD3Params(DDPGParams):
+    pessimism: Pessimism = "auto"
     target_noise: Annotated[NotNegative, Field(le=10)] = 0.2
     target_noise_clip: NotNegative = 0.5
-    policy_delay: Annotated[Count, Field(le=1000)] = 2
 
     def variant(self, decoder: "ActionDecoder") -> Variant:
-        parts = self.model_dump(include={"target_noise", "target_noise_clip", "policy_delay"})
-        return Variant(DETERMINISTIC, critics=2, noise_std=self.noise_std, **parts)
+        parts = self.model_dump(include={"target_noise", "target_noise_clip"})
+        return super().variant(decoder)._replace(critics=2, **parts)
 
 
 class SACParams(ActorCriticParams):
+    pessimism: Pessimism = "auto"
     initial_alpha: Positive = 0.01
     target_entropy: Number | None = None
 
@@ -143,4 +162,6 @@ class SACParams(ActorCriticParams):
             kind, target = GAUSSIAN, -decoder.num_continuous if target is None else target
         else:
             kind, target = LOGITS, 0.5 if target is None else target / math.log(decoder.num_options)
-        return Variant(kind, 2, initial_alpha=self.initial_alpha, target_entropy=float(target))
+        return self._variant(
+            kind, 2, initial_alpha=self.initial_alpha, target_entropy=float(target)
+        )

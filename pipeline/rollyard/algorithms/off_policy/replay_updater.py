@@ -25,6 +25,7 @@ class Totals:
     updates: int = 0
     actor_waits: int = 0  # for this many updates
     target_period: int = 0  # of DQN's latest copy of its network
+    has_terminated: bool = False  # any episode
     # Of the discounted returns at all the stored steps.
     sum_of_squares: float = 0.0
     largest_return: float = 0.0
@@ -67,6 +68,7 @@ class ReplayUpdater(abc.ABC):
         if not len(returns):
             return
         totals.stored += len(returns)
+        totals.has_terminated = totals.has_terminated or bool(rollout.terminated.any())
         totals.sum_of_squares += float(returns @ returns)
         totals.largest_return = max(totals.largest_return, float(np.abs(returns).max()))
         if self._rng.random() < len(returns) / _NORMALIZER_STEPS or not totals.updates:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from rollyard.algorithms.off_policy.defaults import OF_DQN, OF_SAC, OF_TD3, replay_defaults
 from rollyard.algorithms.off_policy.params import (
     DDPGParams,
     DQNParams,
@@ -85,11 +86,19 @@ class ReplaySpec(SamplingSpec):
             ]
         return []
 
+    def defaults_on(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
+        return replay_defaults(experiment, envs)
+
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
         require_plain_module(experiment)
         params, notices = _params_of(experiment), super().check_on(experiment, envs)
         if isinstance(params, SACParams) and params.target_entropy is not None:
             _check_target_entropy(params.target_entropy, envs)
+        if isinstance(params, SACParams) and envs.decoder.num_options and (params.atoms or 1) > 1:
+            raise InputError(
+                "params.atoms: sac has categorical critics only for continuous actions. Leave this "
+                "out, or use rainbow."
+            )
         if params.her:
             notices += _check_goals(envs, experiment.dataset is not None)
         if experiment.dataset is not None:
@@ -201,14 +210,15 @@ def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
 
 _SEARCH = {**GAMMAS, "n_step": (1, 3, 5), "minibatch_size": (64, 128, 256)}
 _VALUE_SEARCH = {**_SEARCH, "target_update_steps": (100, 500, 2000)}
-_ACTOR_SEARCH = {**_SEARCH, "tau": (0.005, 0.02, 0.05)}
-_DETERMINISTIC = {**_ACTOR_SEARCH, "noise_std": (0.05, 0.1, 0.3)}
+_ACTOR_SEARCH = {**_SEARCH, "tau": (0.01, 0.04, 0.1)}
+_DETERMINISTIC = {**_ACTOR_SEARCH, "noise_std": (0.1, 0.2, 0.3)}
 _VALUE_DEFAULTS, _ACTOR_DEFAULTS = _with_relu(120_000, 64, 64), _with_relu(50_000, 64, 64)
 
 SPECS = [
     ReplaySpec(
         name="dqn",
         params=DQNParams,
+        follow_the_env=OF_DQN,
         defaults=_VALUE_DEFAULTS,
         search={**_VALUE_SEARCH, "exploration_share": (0.05, 0.2, 0.5)},
         actions=(ONE_CHOICE,),
@@ -223,6 +233,7 @@ SPECS = [
     ReplaySpec(
         name="ddpg",
         params=DDPGParams,
+        follow_the_env=OF_TD3,
         defaults=_ACTOR_DEFAULTS,
         search=_DETERMINISTIC,
         actions=(CONTINUOUS,),
@@ -230,6 +241,7 @@ SPECS = [
     ReplaySpec(
         name="td3",
         params=TD3Params,
+        follow_the_env=OF_TD3,
         defaults=_ACTOR_DEFAULTS,
         search=_DETERMINISTIC,
         actions=(CONTINUOUS,),
@@ -237,6 +249,7 @@ SPECS = [
     ReplaySpec(
         name="sac",
         params=SACParams,
+        follow_the_env=OF_SAC,
         uses=_USES,
         defaults=_ACTOR_DEFAULTS,
         search=_ACTOR_SEARCH,

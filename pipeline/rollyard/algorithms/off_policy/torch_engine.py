@@ -95,6 +95,7 @@ class TorchReplayEngine:
         agent.network.rejoin_recurrent_weights()
         agent.target.rejoin_recurrent_weights()
         self._diagnostics[GRAD_NORM] = adam_step(self._weights[0], adam, lr, limit)
+        agent.network.project_weights()
         self._diagnostics[VALUE_LOSS] = loss.detach()
         self._diagnostics[Q_MEAN] = result.values.detach().mean()
         # Only the values train the encoder (Yarats et al., 2021, arXiv:1910.01741).

@@ -43,7 +43,7 @@ class OffPolicyUpdater(ReplayUpdater):
         shape = params.buffer_size, params.num_envs, frame, decoder.size, network.settings.frames
         super().__init__(params, seed, ReplayBuffer(*shape), network.variant.value_limit)
         log_alpha = network.weights.new_full((1,), math.log(network.variant.initial_alpha))
-        self.network, self.agent = network, Agent(network, target, log_alpha)
+        self.network, self.agent = network, Agent(network, target, log_alpha, np.ones(1, bool))
         self.optimizers = Optimizers.fresh(self.agent)
         self.engine_name = choose_engine(params.engine, network)
         self.engine: ReplayEngine = (
@@ -80,7 +80,12 @@ class OffPolicyUpdater(ReplayUpdater):
             self.hindsight.keep_infos(rows, infos)
 
     def _learn(self, times: list[int], lr: float, max_grad_norm: float, progress: float) -> None:
-        returns = self._returns(0.0 if self._bonus is None else self.params.exploration_coef)
+        # Pessimism keeps a policy from steps that may end its episode. Where none do, it only
+        # slows learning (Lee et al., 2025, arXiv:2410.09754).
+        is_asked = dict(self.params).get("pessimism") == "always"
+        self.agent.is_pessimistic[0] = is_asked or self.totals.has_terminated
+        has_bonus = self._bonus is not None and self._bonus.is_active
+        returns = self._returns(self.params.exploration_coef if has_bonus else 0.0)
         if self._repeated is None:
             for env_steps in times:
                 self._draw(returns, progress)
@@ -106,7 +111,7 @@ class OffPolicyUpdater(ReplayUpdater):
 
     def _step(self, lr: float, limit: float, env_steps: int) -> None:
         """Learn from the minibatch, and let the target network follow."""
-        params, totals, (network, target, _) = self.params, self.totals, self.agent
+        params, totals, (network, target, *_) = self.params, self.totals, self.agent
         self.engine.improve_values(self._batch, self._noise, lr, limit)
         if params.prioritized:
             self.buffer.prioritize(self._batch.rows, self.engine.errors())
@@ -127,7 +132,7 @@ class OffPolicyUpdater(ReplayUpdater):
     def metrics(self) -> dict[str, float]:
         """The metrics of the latest minibatch, where this updater has learned from one."""
         kind, metrics = self.network.variant.kind, {"value/reward_scale": self.reward_scale}
-        if self._bonus is not None:
+        if self._bonus is not None and self._bonus.is_active:
             metrics["train/novelty"] = self._bonus.recent_novelty
         if not self._diagnostics:
             return metrics
@@ -148,7 +153,7 @@ class OffPolicyUpdater(ReplayUpdater):
         self.totals.actor_waits = CRITICS_HEAD_START
 
     def get_state(self) -> dict[str, Any]:
-        network, target, log_alpha = self.agent
+        network, target, log_alpha, _ = self.agent
         return super().get_state() | {
             "networks": [network.arrays(), target.arrays()],
             "log_alpha": float(log_alpha),

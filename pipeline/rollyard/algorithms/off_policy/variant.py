@@ -20,9 +20,12 @@ class Variant(NamedTuple):
     double_q: bool = False
     dueling: bool = False
     noisy: bool = False
-    atoms: int = 1
+    atoms: int = 1  # of the critics, where there are some
     value_limit: float = 10.0
+    critic_norm: bool = False
+    unit_weights: bool = False
     noise_std: float = 0.0
+    saturation_cost: float = 0.0
     target_noise: float = 0.0
     target_noise_clip: float = 0.0
     policy_delay: int = 1

@@ -1,70 +1,32 @@
 # Settings for known environments, by algorithm and a regular expression for the id. They go between
-# the defaults and the experiment file; `preset: none` leaves them out. The sweeps that chose them
-# are in tuning/presets.
+# the defaults and the experiment file; `preset: none` leaves them out. The sweeps that chose
+# CartPole's and Swimmer's are in tuning/presets.
 ppo:
   CartPole-v1:
     steps: 1e5
     params: {rollout_steps: 64, minibatch_size: 128, epochs: 4}
-  Acrobot-v1:
-    steps: 1e6
-    params: {epochs: 4, lr: 1.6e-3, gae_lambda: 0.89, entropy_coef: 1.2e-3}
+  (Acrobot-v1|MountainCar-v0):
     evaluation: {periodic_episodes: 100}  # a rare long episode decides the mean
-  Pendulum-v1:
-    steps: 1e5
-    params: {minibatch_size: 128, lr: 2.75e-3, gamma: 0.968, gae_lambda: 0.83}
-  MountainCar-v0:
-    steps: 1e6
-    params:
-      rollout_steps: 32
-      minibatch_size: 64
-      epochs: 4
-      lr: 1.44e-3
-      gae_lambda: 0.98
-      entropy_coef: 1.1e-3
-    evaluation: {periodic_episodes: 50}
-  MountainCarContinuous-v0:
-    steps: 2e5
-    params: {gamma: 0.9999}
-    policy: {log_std_init: 1.0}  # with less noise it can settle for standing still
-  LunarLander-v3:
-    steps: 1e6
-    params: {rollout_steps: 256, epochs: 6, gamma: 0.999, gae_lambda: 0.98, entropy_coef: 0.01}
-  Hopper-v5:
-    steps: 1e6
-    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 6e-4}
-    policy: {log_std_init: -0.5}  # with less noise, some seeds settle for a short dive
-  Walker2d-v5:
-    steps: 1e6
-    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 7.1e-4}
-    policy: {log_std_init: -1.05}
-  HalfCheetah-v5:
-    steps: 1e6
-    params:
-      num_envs: 8
-      rollout_steps: 256
-      minibatch_size: 64
-      lr: 3e-4
-      gamma: 0.98
-      gae_lambda: 0.92
-    policy: {activation: relu, log_std_init: -1}
+  Pendulum-v1: {steps: 1e5}
+  MountainCarContinuous-v0: {steps: 2e5}
   Swimmer-v5:
-    steps: 1e6
-    params: {num_envs: 8, rollout_steps: 512, lr: 6e-4, gamma: 0.9999, gae_lambda: 0.98}
+    params: {num_envs: 8, rollout_steps: 512, epochs: 10, lr: 6e-4, gamma: 0.9999, gae_lambda: 0.98, action_noise: white}
+    policy: {activation: tanh, log_std_init: 0}
   Blackjack-v1:
     steps: 2e5
     params: {epochs: 4}
     evaluation: {episodes: 10_000, periodic_episodes: 1000}  # one hand says little
-  (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?:
-    steps: 2e5
-    params: {num_envs: 8, minibatch_size: 128, epochs: 4, entropy_coef: 0.03}
+  (minigrid:)?MiniGrid-(Empty|DoorKey)-5x5(-v0)?: {steps: 2e5}
   # Each has one thing to pick up, so the mission that names it says nothing more.
   (minigrid:)?MiniGrid-(KeyCorridor|UnlockPickup|BlockedUnlock).*:
     steps: 5e5
     wrappers: [{FilterObservation: {filter_keys: [image, direction]}}]
     params: {epochs: 4, entropy_coef: 0.01, exploration: count}
+    policy: {activation: tanh}
   (minigrid:)?MiniGrid-(DoorKey|MultiRoom|ObstructedMaze|Unlock).*:
     steps: 5e5
     params: {epochs: 4, entropy_coef: 0.01, exploration: count}
+    policy: {activation: tanh}
   MinAtar/.*:
     steps: 3e6
     max_episode_steps: 10_000  # a good player could go on for ever
@@ -88,8 +50,8 @@ ppo:
     evaluation: {episodes: 50, periodic_episodes: 5, actions: sampled}
   dm_control/.*:
     steps: 1e6
-    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, lr: 6e-4}
-    policy: {log_std_init: -0.5}
+    params: {num_envs: 8, rollout_steps: 256, minibatch_size: 128, epochs: 10, lr: 6e-4, action_noise: white}
+    policy: {activation: tanh, log_std_init: -0.5}
     evaluation: {episodes: 20, periodic_episodes: 4}
   # A smaller network and larger steps than for other games, so that it learns on two cores.
   (ale_py:)?(ALE/Pong(-v5)?|PongNoFrameskip-v0): &pong

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollyard.algorithms.on_policy.defaults import FOLLOW_THE_ENV, ppo_defaults
 from rollyard.algorithms.on_policy.params import (
     A2CParams,
     GradientParams,
@@ -61,6 +62,9 @@ class PolicyGradientSpec(SamplingSpec):
             )
         super().check_settings(experiment)
 
+    def defaults_on(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
+        return ppo_defaults(experiment, envs)
+
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
         assert isinstance(experiment.params, GradientParams)
         has_cnn = envs.encoder.images and not experiment.policy.custom
@@ -116,6 +120,7 @@ SPECS = [
     PolicyGradientSpec(
         name="ppo",
         params=PPOParams,
+        follow_the_env=FOLLOW_THE_ENV,
         search={**GAE_LAMBDAS, **ENTROPY_COEFS, **CLIPS, **EPOCH_COUNTS, **GAMMAS},
     ),
     PolicyGradientSpec(

@@ -144,7 +144,7 @@ class Updater:
             del report["clip"], report["clip_fraction"], report["epochs"]
             if not isinstance(self.engine, TrustRegionEngine):
                 del report["approx_kl"]
-        if self.bonus is not None:
+        if self.bonus is not None and self.bonus.is_active:
             report["novelty"] = self.bonus.recent_novelty
         if not self._has_critic:
             del report["value_loss"], report["explained_variance"]

@@ -75,11 +75,8 @@ class PlanningLearner(Learner):
 
     def network(self) -> SearchingNetwork:
         """The search acts with the learner's own weights, and the scales as they are now."""
-        params, moments = self._params, self._features
-        scales = {
-            "observation_mean": np.where(self._is_scaled, moments.mean, 0).astype(np.float32),
-            "observation_std": np.where(self._is_scaled, moments.std(), 1).astype(np.float32),
-        }
+        params, (mean, std) = self._params, self._features.normalizer(self._is_scaled)
+        scales = {"observation_mean": mean, "observation_std": std}
         return SEARCHING_NETWORKS[self._settings.algorithm](
             self.networks.tensors() | scales,
             self._settings.policy.activation,

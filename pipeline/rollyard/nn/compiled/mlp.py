@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollyard.kernels import kernel, kernel_inlined, specialize
+from rollyard.nn.compiled.layer_norm import (
+    add_affine_gradient,
+    normalize,
+    normalize_backward,
+    to_unit_length,
+)
 from rollyard.nn.compiled.matrices import (
     PANEL_COLUMNS,
     PANEL_ROWS,
@@ -27,10 +33,15 @@ _SPARSE_WIDTH = 128
 _FEW_ROWS = 16  # too few to pay for copying a panel
 
 ZERO, ONE = np.float32(0), np.float32(1)
+# The standardised rows, and the inverse of each row's standard deviation.
+Norms = tuple[np.ndarray, np.ndarray] | None
 
 
 class Mlp(NamedTuple):
-    """Layer i has a [sizes[i + 1], sizes[i]] matrix and then a bias, from `offsets[i]` on."""
+    """Layer i has a [sizes[i + 1], sizes[i]] matrix and then a bias, from `offsets[i]` on.
+
+    The gains and the shifts of any normalisation follow.
+    """
 
     weights: np.ndarray  # the whole flat vector of the network
     transposed: np.ndarray  # each matrix again, in the order that `forward` reads it
@@ -44,6 +55,8 @@ class Mlp(NamedTuple):
     ones: np.ndarray  # [BLOCK]
     # Scratch for `multiply_sparse`. An MLP that has no use for it has None, and compiles sooner.
     sparse: tuple[np.ndarray, np.ndarray] | None
+    # Scratch for `normalize`, by layer as `activations` is, or None for the same reason.
+    norms: Norms
 
 
 class Normalizer(NamedTuple):
@@ -64,6 +77,7 @@ def view_mlp(network: Any, part: DenseLayers, rows: int = BLOCK) -> Mlp:
     has_wide = any(a % _SPARSE_WIDTH == b % _SPARSE_WIDTH == 0 for a, b in pairwise(sizes[1:]))
     if is_relu and has_wide and rows <= BLOCK:
         sparse = _aligned_zeros(PANEL_ROWS, PANEL_COLUMNS), np.zeros(max(sizes), np.int64)
+    norms = _aligned_zeros(len(sizes), rows * max(sizes)), _aligned_zeros(len(sizes), rows)
     return Mlp(
         network.weights.numpy(),
         _aligned_zeros(len(sizes), max(a * b for a, b in pairwise(sizes))),
@@ -76,6 +90,7 @@ def view_mlp(network: Any, part: DenseLayers, rows: int = BLOCK) -> Mlp:
         np.zeros(max(sizes), np.float32),
         np.ones(rows, np.float32),
         sparse,
+        norms if part.norms else None,
     )
 
 
@@ -177,12 +192,23 @@ def _transposed(mlp: Mlp, layer: int) -> np.ndarray:
 
 @kernel_inlined
 def _multiply(
-    mlp: Mlp, layer: int, out: np.ndarray, start: np.ndarray, left: np.ndarray, right: np.ndarray
+    mlp: Mlp,
+    layer: int,
+    out: np.ndarray,
+    start: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    has_zeros: bool,
 ) -> None:
-    """`multiply` for a product of that layer. Both ways give the same numbers."""
+    """`multiply` for a product of that layer. Both ways give the same numbers.
+
+    A gradient that has passed back through a normalisation no longer `has_zeros`.
+    """
     fits = mlp.sizes[layer] % _SPARSE_WIDTH == mlp.sizes[layer + 1] % _SPARSE_WIDTH == 0
     is_hidden = 0 < layer < len(mlp.offsets) - 1
-    if not (fits and is_hidden and _tried_sparse(out, start, left, right, mlp.sparse)):
+    if not (
+        has_zeros and fits and is_hidden and _tried_sparse(out, start, left, right, mlp.sparse)
+    ):
         multiply(out, start, left, right)
 
 
@@ -239,7 +265,9 @@ def forward(mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np
             weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
             multiply_by_rows(outputs, bias, inputs, weights)
         else:
-            _multiply(mlp, layer, outputs, bias, inputs, _transposed(mlp, layer))
+            _multiply(mlp, layer, outputs, bias, inputs, _transposed(mlp, layer), True)
+        if layer < last:
+            _normalize(mlp, layer, outputs, mlp.norms)
         if layer < last and mlp.relu:
             for i in range(count * width):
                 flat[i] = ZERO if flat[i] < ZERO else flat[i]
@@ -247,6 +275,42 @@ def forward(mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np
             for i in range(count * width):
                 flat[i] = tanh(flat[i])
         inputs = outputs
+
+
+@kernel
+def project_weights(mlp: Mlp) -> None:
+    """Equals `DenseLayers.project_weights`."""
+    for layer in range(len(mlp.offsets) - 1):
+        fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
+        to_unit_length(matrix(mlp.weights, mlp.offsets[layer], width, fan_in))
+
+
+@kernel_inlined
+def _affine(mlp: Mlp, layer: int, flat: np.ndarray) -> np.ndarray:
+    """Where that layer's gains and shifts are in the weights, or in their gradient."""
+    fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
+    affine: np.ndarray = matrix(flat, mlp.offsets[layer] + width * (fan_in + 1), 2, width)
+    return affine
+
+
+@kernel
+def _normalize(mlp: Mlp, layer: int, outputs: np.ndarray, norms: Norms) -> None:
+    if norms is not None:
+        standardized = matrix(norms[0][layer + 1], 0, len(outputs), outputs.shape[1])
+        normalize(outputs, _affine(mlp, layer, mlp.weights), standardized, norms[1][layer + 1])
+
+
+@kernel
+def _normalize_backward(
+    mlp: Mlp, layer: int, by_outputs: np.ndarray, gradient: np.ndarray, norms: Norms
+) -> None:
+    """An empty `gradient` is for a pass that leaves the weights alone."""
+    if norms is not None:
+        standardized = matrix(norms[0][layer + 1], 0, len(by_outputs), by_outputs.shape[1])
+        if len(gradient):
+            add_affine_gradient(by_outputs, standardized, _affine(mlp, layer, gradient))
+        affine = _affine(mlp, layer, mlp.weights)
+        normalize_backward(by_outputs, affine, standardized, norms[1][layer + 1])
 
 
 @kernel
@@ -269,46 +333,60 @@ def backward(mlp: Mlp, count: int, gradient: np.ndarray) -> None:
                 for unit in range(width):
                     by_weights[unit, i] += flipped[i, unit]
         else:
-            _multiply(mlp, layer, by_weights, by_weights, by_outputs.T, inputs)
+            _multiply(mlp, layer, by_weights, by_weights, by_outputs.T, inputs, mlp.norms is None)
         multiply(by_bias, by_bias, matrix(mlp.ones, 0, 1, count), by_outputs)
         if layer > 0:
-            _pass_back(mlp, layer, count)
+            _pass_back(mlp, layer, count, gradient)
 
 
 @kernel
 def backward_to_inputs(mlp: Mlp, rows: np.ndarray, by_inputs: np.ndarray) -> None:
-    """For some `rows` of the last `forward`, in rising order, and an MLP with one output.
+    """For some `rows` of the last `forward`, in rising order, whose outputs hold their gradient.
 
-    It fills the first rows of `by_inputs` with that output's gradient for the last of the inputs.
+    It fills the first rows of `by_inputs` with the gradient for the last of the inputs.
     """
     count = len(rows)
-    for layer in range(1, len(mlp.offsets)):
-        flat, width = mlp.activations[layer], mlp.sizes[layer]
-        for place in range(count):
-            if rows[place] != place:
-                target, source = flat[place * width :], flat[rows[place] * width :]
-                for i in range(width):
-                    target[i] = source[i]
-    mlp.outputs[:count] = 1
+    for layer in range(1, len(mlp.sizes)):
+        _move_to_front(mlp.activations[layer], mlp.sizes[layer], rows)
+    _move_norms_to_front(mlp, rows, mlp.norms)
     for layer in range(len(mlp.offsets) - 1, 0, -1):
-        _pass_back(mlp, layer, count)
+        _pass_back(mlp, layer, count, mlp.zeros[:0])
     fan_in, width, last = mlp.sizes[0], mlp.sizes[1], by_inputs.shape[1]
     weights = _transposed(mlp, 0)[fan_in - last :]
     by_outputs = matrix(mlp.activations[1], 0, count, width)
     multiply_by_rows(by_inputs[:count], matrix(mlp.zeros, 0, 1, last), by_outputs, weights)
 
 
-@kernel_inlined
-def _pass_back(mlp: Mlp, layer: int, count: int) -> None:
+@kernel
+def _move_to_front(flat: np.ndarray, width: int, rows: np.ndarray) -> None:
+    for place in range(len(rows)):
+        if rows[place] != place:
+            target, source = flat[place * width :], flat[rows[place] * width :]
+            for i in range(width):
+                target[i] = source[i]
+
+
+@kernel
+def _move_norms_to_front(mlp: Mlp, rows: np.ndarray, norms: Norms) -> None:
+    if norms is not None:
+        for layer in range(1, len(mlp.offsets)):
+            _move_to_front(norms[0][layer], mlp.sizes[layer], rows)
+            for place in range(len(rows)):
+                norms[1][layer, place] = norms[1][layer, rows[place]]
+
+
+@kernel
+def _pass_back(mlp: Mlp, layer: int, count: int, gradient: np.ndarray) -> None:
     fan_in, width = mlp.sizes[layer], mlp.sizes[layer + 1]
     flat, by_inputs = mlp.activations[layer], mlp.spare
     by_outputs = matrix(mlp.activations[layer + 1], 0, count, width)
     weights = matrix(mlp.weights, mlp.offsets[layer], width, fan_in)
     out, start = matrix(by_inputs, 0, count, fan_in), matrix(mlp.zeros, 0, 1, fan_in)
-    _multiply(mlp, layer, out, start, by_outputs, weights)
+    _multiply(mlp, layer, out, start, by_outputs, weights, mlp.norms is None)
     if mlp.relu:
         for i in range(count * fan_in):
             flat[i] = by_inputs[i] if flat[i] > ZERO else ZERO
     else:
         for i in range(count * fan_in):
             flat[i] = by_inputs[i] * (ONE - flat[i] * flat[i])
+    _normalize_backward(mlp, layer - 1, matrix(flat, 0, count, fan_in), gradient, mlp.norms)

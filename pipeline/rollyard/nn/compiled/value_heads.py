@@ -1,7 +1,6 @@
 """The values and the gradients of the heads in nn/value_heads.py, which these must equal."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,35 +44,54 @@ def mean_of(head: Head, logits: np.ndarray) -> np.float32:
 
 
 @kernel_inlined
-def td_loss(
-    head: Head, outputs: np.ndarray, reward: float, discount: float, next_outputs: np.ndarray
-) -> tuple[float, float, Any]:
-    """The loss, the error and the value of the first outputs. It fills `head.gradient`."""
-    if len(head.atoms) == 1:
-        loss, gradient = squared_error(outputs[0], reward + discount * next_outputs[0])
-        head.gradient[0] = gradient
-        return loss, abs(gradient) / 2, outputs[0]
-    _project(head, next_outputs, reward, discount)
-    value, likeliest, loss = mean_of(head, outputs), 0, 0.0
-    for atom in range(len(head.atoms)):
-        likeliest = atom if outputs[atom] > outputs[likeliest] else likeliest
-    log_total = outputs[likeliest] - math.log(head.gradient[likeliest])
-    for atom in range(len(head.atoms)):
-        loss -= head.targets[atom] * (outputs[atom] - log_total)
-        head.gradient[atom] -= head.targets[atom]
-    return loss, loss, value
+def value_of(head: Head, outputs: np.ndarray) -> np.float32:
+    """The value of the first `outputs`."""
+    value: np.float32 = outputs[0] if len(head.atoms) == 1 else mean_of(head, outputs)
+    return value
 
 
 @kernel_inlined
-def _project(head: Head, logits: np.ndarray, reward: float, discount: float) -> None:
-    """Fill `head.targets` with the next state's distribution, moved by the step."""
-    atoms, probabilities, targets = head
-    mean_of(head, logits)
+def differentiate_value(head: Head, outputs: np.ndarray) -> None:
+    """Overwrite `outputs` with the gradient of their value."""
+    if len(head.atoms) == 1:
+        outputs[0] = 1
+        return
+    value = mean_of(head, outputs)
+    for atom in range(len(head.atoms)):
+        outputs[atom] = head.gradient[atom] * (head.atoms[atom] - value)
+
+
+@kernel
+def fill_targets(
+    head: Head, targets: np.ndarray, reward: float, discount: float, next_outputs: np.ndarray
+) -> None:
+    """The return of a step, or the next state's distribution of returns as the step moves it."""
+    atoms, probabilities, last = head.atoms, head.gradient, len(head.atoms) - 1
+    if last == 0:
+        targets[0] = reward + discount * next_outputs[0]
+        return
+    mean_of(head, next_outputs)
     targets[:] = 0
-    last = len(atoms) - 1
     for atom in range(len(atoms)):
         place = (reward + discount * atoms[atom] - atoms[0]) * (last / (atoms[last] - atoms[0]))
         place = min(place, last) if place > 0 else 0.0
         below = min(int(place), last - 1)
         targets[below] += probabilities[atom] * (below + 1 - place)
         targets[below + 1] += probabilities[atom] * (place - below)
+
+
+@kernel
+def loss_of(head: Head, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float, float]:
+    """The loss, the error and the value of the first outputs. It fills `head.gradient`."""
+    if len(head.atoms) == 1:
+        loss, gradient = squared_error(np.float64(outputs[0]), targets[0])
+        head.gradient[0] = gradient
+        return loss, abs(gradient) / 2, np.float64(outputs[0])
+    value, likeliest, weighted = mean_of(head, outputs), 0, np.float32(0)
+    for atom in range(len(head.atoms)):
+        likeliest = atom if outputs[atom] > outputs[likeliest] else likeliest
+    log_total = outputs[likeliest] - np.log(head.gradient[likeliest])
+    for atom in range(len(head.atoms)):
+        weighted += targets[atom] * (log_total - outputs[atom])
+        head.gradient[atom] -= targets[atom]
+    return np.float64(weighted), np.float64(weighted), np.float64(value)

@@ -18,6 +18,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.pictures import CHANNELS, SIDE, square_pictures
+from rollyard.nn.normalizers import RunningMoments
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
 
 
@@ -43,20 +44,14 @@ def scales_of(
     gamma: float,
 ) -> Scales:
     """The steps are in order. As in PPO, the discounted return sets the reward's scale."""
-    mean, std = features.mean(0, np.float64), features.std(0, np.float64)
-    measured = encoder.measured()
-    varies = measured & (std > np.maximum(1e-7 * np.abs(mean), 1e-30))
+    mean, std = RunningMoments.of(features).normalizer(encoder.measured())
     squares = total = 0.0
     for reward, is_last in zip(rewards.tolist(), ended.tolist(), strict=True):
         total = gamma * total + reward
         squares += total * total
         if is_last:
             total = 0.0
-    return Scales(
-        np.where(measured, mean, 0).astype(np.float32),
-        np.where(varies, std, 1).astype(np.float32),
-        (squares / len(rewards)) ** 0.5 or 1.0,
-    )
+    return Scales(mean, std, (squares / len(rewards)) ** 0.5 or 1.0)
 
 
 def scales_at_random(envs: EnvBatch, seed: int, steps: int, gamma: float) -> Scales:

@@ -16,7 +16,7 @@ from rollyard.nn.compiled.mlp import (
     forward,
     transpose_weights,
 )
-from rollyard.nn.compiled.value_heads import Head, mean_of, td_loss
+from rollyard.nn.compiled.value_heads import Head, fill_targets, loss_of, mean_of
 
 
 class QLearning(NamedTuple):
@@ -111,9 +111,8 @@ def _differentiate(
         row, best = rows[i], model.best[i] * atoms
         taken, weight = int(batch.raw_actions[row, 0]) * atoms, batch.weights[row] * share
         reward, discount = batch.rewards[row], batch.discounts[row]
-        loss, errors[row], value = td_loss(
-            model.head, outputs[i, taken:], reward, discount, next_outputs[i, best:]
-        )
+        fill_targets(model.head, model.head.targets, reward, discount, next_outputs[i, best:])
+        loss, errors[row], value = loss_of(model.head, outputs[i, taken:], model.head.targets)
         model.diagnostics[VALUE_LOSS] += weight * loss
         model.diagnostics[Q_MEAN] += share * value
         # Through the mean that dueling subtracts, every advantage has a part in the value.

@@ -32,7 +32,13 @@ from rollyard.nn.compiled.mlp import (
     transpose_weights,
 )
 from rollyard.nn.compiled.sampling import log_softmax
-from rollyard.nn.compiled.value_heads import squared_error
+from rollyard.nn.compiled.value_heads import (
+    Head,
+    differentiate_value,
+    fill_targets,
+    loss_of,
+    value_of,
+)
 from rollyard.nn.distribution import HALF_LOG_TAU
 
 _LEAST_LOG_STD, _MOST_LOG_STD = LOG_STD_RANGE
@@ -47,8 +53,10 @@ class ActorCritics(NamedTuple):
     critics: tuple[Mlp, Mlp]
     target_critics: tuple[Mlp, Mlp]
     normalizer: Normalizer
+    head: Head  # the scalar one, for a discrete action
     choices: np.ndarray
     log_alpha: np.ndarray
+    is_pessimistic: np.ndarray
     value_gradient: np.ndarray
     policy_gradient: np.ndarray  # its offsets are the actor's, whose `weights` start with it
     alpha_gradient: np.ndarray
@@ -57,7 +65,8 @@ class ActorCritics(NamedTuple):
     actions: np.ndarray  # [BLOCK, actions]
     by_actions: np.ndarray  # [BLOCK, actions]
     log_probs: np.ndarray  # [BLOCK]
-    lower: np.ndarray  # [BLOCK]: which critic gave each row the lower value
+    trusted: np.ndarray  # [BLOCK]: the critic that values each row's continuous action
+    targets: np.ndarray  # [rows of the minibatch, atoms]
     chosen: np.ndarray  # [BLOCK]: the rows of one critic
 
 
@@ -66,30 +75,30 @@ def value_gradient(
     model: ActorCritics, batch: Minibatch, noise: np.ndarray, order: np.ndarray, errors: np.ndarray
 ) -> None:
     count, is_discrete = model.variant.critics, model.variant.kind == LOGITS
-    targets = errors  # until the critics have been compared with them
-    _find_targets(model, batch, noise[0], order, targets)
-    model.value_gradient[:] = 0
+    head, atoms = model.head, len(model.head.atoms)
+    _find_targets(model, batch, noise[0], order)
+    model.value_gradient[:] = errors[:] = 0
     loss = total = 0.0
     share = 1 / (count * len(order))
     for index in range(count):
         transpose_weights(model.critics[index])
     for start in range(0, len(order), BLOCK):
-        rows, sizes = order[start : start + BLOCK], model.log_probs
-        sizes[:] = 0
+        rows = order[start : start + BLOCK]
         for index in range(count):
             critic = model.critics[index]
             _evaluate(model, critic, batch.inputs.features, rows, batch.raw_actions[start:])
             for i in range(len(rows)):
-                taken = int(batch.raw_actions[rows[i], 0]) if is_discrete else 0
-                value, weight = critic.outputs[i, taken], batch.weights[rows[i]] * share
-                row_loss, gradient = squared_error(value, targets[rows[i]])
+                row, outputs = rows[i], critic.outputs[i]
+                taken = int(batch.raw_actions[row, 0]) if is_discrete else 0
+                row_loss, error, value = loss_of(head, outputs[taken:], model.targets[row])
+                weight = batch.weights[row] * np.float32(share)
                 loss, total = loss + weight * row_loss, total + share * value
-                sizes[i] += abs(gradient) / (2 * count)
-                critic.outputs[i] = 0
-                critic.outputs[i, taken] = weight * gradient
+                errors[row] += error / count
+                outputs[:] = 0
+                by_taken = outputs[taken:]
+                for atom in range(atoms):
+                    by_taken[atom] = weight * head.gradient[atom]
             backward(critic, len(rows), model.value_gradient)
-        for i in range(len(rows)):
-            errors[rows[i]] = sizes[i]
     model.diagnostics[VALUE_LOSS], model.diagnostics[Q_MEAN] = loss, total
 
 
@@ -113,6 +122,8 @@ def policy_gradient(
         for i in range(len(rows)):
             total += _soft_value(model, model.critics, count, i)
             entropy -= model.log_probs[i]
+            for j in range(actor.outputs.shape[1] if variant.kind == DETERMINISTIC else 0):
+                total -= variant.saturation_cost * actor.outputs[i, j] * actor.outputs[i, j]
             if variant.kind == LOGITS:
                 allowed = 0
                 for is_allowed in batch.inputs.masks[rows[i]]:
@@ -132,7 +143,7 @@ def policy_gradient(
 
 @kernel_inlined
 def _find_targets(
-    model: ActorCritics, batch: Minibatch, noise: np.ndarray, order: np.ndarray, targets: np.ndarray
+    model: ActorCritics, batch: Minibatch, noise: np.ndarray, order: np.ndarray
 ) -> None:
     variant, (features, _, masks, _) = model.variant, batch.next_inputs
     draws = matrix(noise, 0, len(order), model.actions.shape[1])
@@ -145,8 +156,14 @@ def _find_targets(
         for index in range(variant.critics):
             _evaluate(model, model.target_critics[index], features, rows, model.actions)
         for i in range(len(rows)):
+            reward, discount = batch.rewards[rows[i]], batch.discounts[rows[i]]
             next_value = _soft_value(model, model.target_critics, variant.critics, i)
-            targets[rows[i]] = batch.rewards[rows[i]] + batch.discounts[rows[i]] * next_value
+            if len(model.head.atoms) == 1:
+                model.targets[rows[i], 0] = reward + discount * next_value
+            else:
+                soft_reward = reward + discount * np.float32(_entropy_bonus(model, i))
+                outputs = model.target_critics[model.trusted[i]].outputs[i]
+                fill_targets(model.head, model.targets[rows[i]], soft_reward, discount, outputs)
 
 
 @kernel_inlined
@@ -194,15 +211,28 @@ def _evaluate(
     forward(critic, model.normalizer, features, rows)
 
 
-@kernel_inlined
+@kernel
 def _soft_value(model: ActorCritics, critics: tuple[Mlp, Mlp], count: int, i: int) -> float:
-    """The lower of the critics' values for what `_choose` gave, and the bonus for its entropy."""
+    """The trusted critic's value for what `_choose` gave, and the bonus for its entropy."""
     first, last = critics[0].outputs, critics[count - 1].outputs
-    value: float = -math.exp(model.log_alpha[0]) * model.log_probs[i]
-    for j in range(first.shape[1]):
-        probability = model.actions[i, j] if model.variant.kind == LOGITS else 1.0
-        value += probability * min(first[i, j], last[i, j])
-    return value
+    value = _entropy_bonus(model, i)
+    if model.variant.kind == LOGITS:
+        for j in range(first.shape[1]):
+            value += model.actions[i, j] * min(first[i, j], last[i, j])
+        return value
+    model.trusted[i] = i % count
+    own = value_of(model.head, critics[i % count].outputs[i])
+    if count > 1 and model.is_pessimistic[0]:
+        other = value_of(model.head, critics[1 - i % 2].outputs[i])
+        if other < own:
+            model.trusted[i], own = 1 - i % 2, other
+    return value + float(own)
+
+
+@kernel_inlined
+def _entropy_bonus(model: ActorCritics, i: int) -> float:
+    bonus: float = -math.exp(model.log_alpha[0]) * model.log_probs[i]
+    return bonus
 
 
 @kernel_inlined
@@ -221,16 +251,15 @@ def _differentiate_logits(model: ActorCritics, rows: int, share: float) -> None:
 def _differentiate_actions(
     model: ActorCritics, count: int, draws: np.ndarray, share: float
 ) -> None:
-    """Overwrite the actor's outputs with the gradient of the loss, through the lower critic."""
+    """Overwrite the actor's outputs with the gradient of the loss, through the trusted critic."""
     rows = len(draws)
-    first, last = model.critics[0].outputs, model.critics[count - 1].outputs
     for i in range(rows):
-        model.lower[i] = first[i, 0] > last[i, 0]
+        differentiate_value(model.head, model.critics[model.trusted[i]].outputs[i])
     for index in range(count):
         size = 0
         for i in range(rows):
             model.chosen[size] = i
-            size += model.lower[i] == index
+            size += model.trusted[i] == index
         backward_to_inputs(model.critics[index], model.chosen[:size], model.by_actions)
         _through_tanh(model, model.chosen[:size], draws, share)
 
@@ -244,7 +273,9 @@ def _through_tanh(model: ActorCritics, rows: np.ndarray, draws: np.ndarray, shar
         for j in range(width):
             action = model.actions[i, j]
             by_mean = -share * model.by_actions[place, j] * (1 - action * action)
-            if model.variant.kind != DETERMINISTIC:
+            if model.variant.kind == DETERMINISTIC:
+                by_mean += 2 * share * model.variant.saturation_cost * outputs[i, j]
+            else:
                 by_mean += 2 * weight * action
                 log_std = outputs[i, width + j]
                 is_free = log_std == _clamped(log_std)

@@ -15,9 +15,8 @@ from rollyard.algorithms.off_policy.torch_engine import Optimizers, trained_weig
 from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC, GRAD_NORM
 from rollyard.kernels import specialize
 from rollyard.nn.adam import CompiledAdam
-from rollyard.nn.compiled.mlp import BLOCK, Mlp, view_mlp, view_normalizer
+from rollyard.nn.compiled.mlp import BLOCK, Mlp, project_weights, view_mlp, view_normalizer
 from rollyard.nn.compiled.value_heads import Head
-from rollyard.nn.torso import DenseLayers
 
 
 class CompiledReplayEngine:
@@ -32,17 +31,23 @@ class CompiledReplayEngine:
         self._diagnostics = np.zeros(GRAD_NORM + 1)
         examples = batch, np.zeros((2, 1), np.float32), self._order
         self.model: QLearning | ActorCritics
+        self._projected: tuple[Mlp, ...] = ()
         if self._kind == ACTION_VALUES:
             self.model = model = _q_learning(agent, optimizers, self._diagnostics)
             self._value_gradient = specialize(q_learning_gradient, model, *examples, self._errors)
         else:
-            self.model = _actor_critics(agent, optimizers, self._diagnostics)
+            self.model = _actor_critics(agent, optimizers, self._diagnostics, size)
+            if agent.network.variant.unit_weights:
+                self._projected = self.model.critics[: agent.network.variant.critics]
+                self._project = specialize(project_weights, self._projected[0])
             self._value_gradient = specialize(value_gradient, self.model, *examples, self._errors)
             self._policy_gradient = specialize(policy_gradient, self.model, *examples)
 
     def improve_values(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
         self._value_gradient(self.model, batch, noise, self._order, self._errors)
         self._diagnostics[GRAD_NORM] = self._values.step(lr, limit)
+        for critic in self._projected:
+            self._project(critic)
 
     def improve_policy(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
         self._policy_gradient(self.model, batch, noise, self._order)
@@ -68,7 +73,7 @@ def view_actor(network: ReplayNetwork) -> Mlp:
 
 
 def _q_learning(agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray) -> QLearning:
-    network, target, _ = agent
+    network, target, *_ = agent
     return QLearning(
         network.variant,
         view_actor(network),
@@ -83,11 +88,13 @@ def _q_learning(agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray) -
     )
 
 
-def _actor_critics(agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray) -> ActorCritics:
-    network, target, log_alpha = agent
+def _actor_critics(
+    agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray, rows: int
+) -> ActorCritics:
+    network, target, log_alpha, is_pessimistic = agent
 
     def critics_of(owner: ReplayNetwork) -> tuple[Mlp, Mlp]:
-        views = [view_mlp(owner, each) for each in owner.critics if isinstance(each, DenseLayers)]
+        views = [view_mlp(owner, each) for each in owner.critic_layers]
         return views[0], views[-1]
 
     actor, first = view_actor(network), network.num_value_weights
@@ -101,8 +108,10 @@ def _actor_critics(agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray
         critics_of(network),
         critics_of(target),
         view_normalizer(network),
+        Head.over(network.atoms.numpy()),
         network.decoder.choices,
         log_alpha.numpy(),
+        is_pessimistic,
         values,
         policy,
         alpha,
@@ -111,5 +120,6 @@ def _actor_critics(agent: Agent, optimizers: Optimizers, diagnostics: np.ndarray
         np.zeros((BLOCK, width), np.float32),
         np.zeros(BLOCK),
         np.zeros(BLOCK, np.int64),
+        np.zeros((rows, network.variant.atoms), np.float32),
         np.zeros(BLOCK, np.int64),
     )

@@ -37,6 +37,7 @@ from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.env.checks import check_network, check_searched_arguments, other_configs
 from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
+from rollyard.tasks.env.single.defaults import with_defaults_from
 from rollyard.tasks.env.single.episodes import Baseline, play
 from rollyard.tasks.env.single.fit import env_spec_of, require_fit
 from rollyard.tasks.env.single.measures import check_objective
@@ -205,6 +206,7 @@ def _check_learning(plan: Plan, checked: Checked, envs: EnvBatch) -> None:
             [WithOptions(envs.env, experiment.options, experiment.option_steps)]
         )
         first_steps(trained_in)
+    checked.experiment = experiment = with_defaults_from(experiment, trained_in)
     for each in (*with_searched_algorithms(experiment, plan), experiment):
         checked.notices |= {text: text for text in require_fit(each, trained_in)}
         if not cluster_address():  # a cluster's nodes may be larger than this one

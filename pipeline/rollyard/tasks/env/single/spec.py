@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollyard.config.spec import AlgorithmSpec
 from rollyard.core.records import Refusal
@@ -50,6 +50,10 @@ class EnvAlgorithmSpec(AlgorithmSpec):
         if envs.encoder.images and not self.takes_images:
             return "takes no images"
         return None
+
+    def defaults_on(self, experiment: Experiment, envs: EnvBatch) -> dict[str, Any]:
+        """Values for any of `follow_the_env`. Only those that are `undecided` are taken."""
+        return {}
 
     def check_on(self, experiment: Experiment, envs: EnvBatch) -> list[str]:
         """Raise an `InputError` if these settings cannot train on the env. Returns notices."""

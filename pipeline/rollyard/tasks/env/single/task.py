@@ -271,7 +271,7 @@ def _ways_to_explore(experiment: Experiment) -> str:
     ways = "params.exploration (rnd, count or icm)"
     if params.get("exploration", "none") != "none":
         ways = f"more steps, a higher params.exploration_coef or another {ways}"
-    if params.get("action_noise") != "pink":
+    if params.get("action_noise") != "pink" or params.get("pink_steps"):
         ways += " or, for continuous actions, params.action_noise=pink"
     if "exploration" not in params:
         specs = map(ALGORITHMS.get, algorithms_with_param("exploration", experiment.spec.task))
