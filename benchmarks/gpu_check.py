@@ -242,7 +242,8 @@ def why_it_cannot_run(name: str, device: torch.device) -> str | None:
 
 _SHARDED = "language, grpo with FSDP on two"
 _RAINBOW = Variant(ACTION_VALUES, double_q=True, dueling=True, noisy=True, atoms=51)
-_TD3 = Variant(DETERMINISTIC, 2, target_noise=0.2, target_noise_clip=0.5, policy_delay=2)
+_SAC = Variant(GAUSSIAN, 2, atoms=48, critic_norm=True, unit_weights=True, policy_delay=2)
+_TD3 = _SAC._replace(kind=DETERMINISTIC, target_noise=0.2, target_noise_clip=0.5)
 _CNN = functools.partial(ppo, hidden=(), has_images=True)
 CASES: dict[str, tuple[Callable[[torch.device], Outcome], float]] = {
     "ppo, 64x64 MLP": (ppo, _TOLERANCE),
@@ -256,7 +257,7 @@ CASES: dict[str, tuple[Callable[[torch.device], Outcome], float]] = {
     "ppo, CNN in bfloat16": (functools.partial(_CNN, mixed_precision=True), _BFLOAT16_TOLERANCE),
     "ppo, transformer": (functools.partial(ppo, memory="transformer"), _TOLERANCE),
     "trpo": (functools.partial(ppo, conjugate_gradient=(15, 0.1)), _TOLERANCE),
-    "sac": (functools.partial(off_policy, variant=Variant(GAUSSIAN, 2)), _TOLERANCE),
+    "sac": (functools.partial(off_policy, variant=_SAC), _TOLERANCE),
     "td3": (functools.partial(off_policy, variant=_TD3), _TOLERANCE),
     "rainbow, CNN": (functools.partial(off_policy, variant=_RAINBOW, has_images=True), _TOLERANCE),
     "qmix": (functools.partial(joint, has_actors=False), _TOLERANCE),

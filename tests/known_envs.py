@@ -260,3 +260,17 @@ class Lottery(gymnasium.Env):
 
     def step(self, action):
         return 0, self.np_random.random(), True, False, {}
+
+
+class Joints(gymnasium.Env):
+    """Six controls, each of which should match one observed number."""
+
+    observation_space = action_space = spaces.Box(-1, 1, (6,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.pose = self.np_random.uniform(-1, 1, 6).astype(np.float32)
+        return self.pose, {}
+
+    def step(self, action):
+        return self.pose, -float(np.square(action - self.pose).sum()), True, False, {}

@@ -11,6 +11,7 @@ import rollyard
 SMALL = {
     "steps": 2560,
     "params": {"num_envs": 4, "rollout_steps": 32, "epochs": 4, "lr": 1e-2, "gamma": 0.1},
+    "policy": {"activation": "tanh"},  # the tests know at which steps this network learns what
 }
 
 

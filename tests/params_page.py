@@ -13,8 +13,8 @@ HEADING = """\
 `make docs` writes this page from the algorithms' specs.
 [Meanings of params](hyperparameters.md) and
 [Language models](language-models.md#what-the-params-mean) say what each key means.
-A default with a † may [follow the env](defaults.md). A preset changes some defaults for a known env,
-and a run's `experiment.yaml` shows what it used.
+A default with a † may [follow the env](defaults.md). A preset changes some defaults for a
+known env, and a run's `experiment.yaml` shows what it used.
 
 A key that is *live* can change during training, by a `schedule` or in a population. The last column
 has the values that a sweep without a `search.space` tries beside the starting one. Such a sweep

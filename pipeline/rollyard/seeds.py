@@ -55,7 +55,8 @@ def next_episode_seed(seed: int) -> int:
 
 def generator(seed: int, purpose: Draws, *position: int) -> np.random.Generator:
     """A stream that depends only on where in the run it is asked for, and so needs no saving."""
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *position)))
+    key = purpose.value, *position  # a plain number, so that a pickled generator is plain data
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
 def seed_global_generators(seed: int, purpose: Episodes, worker: int = 0) -> None:

@@ -6,7 +6,7 @@ import pytest
 from rollyard import InputError
 from rollyard.sampling.bonuses import bonus_named
 from rollyard.sampling.noise import pink_noise, start_pink_noise
-from tests.known_envs import Counter, Simulator
+from tests.known_envs import Counter, Dial, Simulator
 from tests.tasks import Lock
 from tests.trials import checked, experiment_of, train, trained
 from tests.unit.test_learning_tasks import replay
@@ -17,8 +17,32 @@ ON_THE_LOCK = {"num_envs": 8, "rollout_steps": 64, "minibatch_size": 128, "epoch
 ON_THE_LOCK |= {"entropy_coef": 0.03}
 
 
-def test_plain_ppo_never_opens_the_lock_and_says_what_would_help():
-    result, _ = train(LOCK, steps=80_000, params=ON_THE_LOCK)
+def test_by_default_ppo_opens_the_lock():
+    assert train(LOCK, steps=80_000, params=ON_THE_LOCK)[0].eval_return_mean == 1
+
+
+@pytest.mark.parametrize(("env", "ties"), [("MountainCar-v0", True), ("CartPole-v1", False)])
+def test_the_automatic_bonus_is_only_for_returns_that_tie(env, ties):
+    found = {}
+    for bonus in ("auto", "none"):
+        trainer, metrics = trained(env, "ppo", 8192, params={"exploration": bonus, "epochs": 1})
+        found[bonus] = trainer.learner.network.weights.tolist()
+        assert ("train/novelty" in metrics) == (ties and bonus == "auto")
+    assert (found["auto"] != found["none"]) == ties
+
+
+def test_pink_noise_turns_white_after_its_steps():
+    def correlation(rollout):
+        actions = rollout.raw_actions[..., 0]
+        return np.corrcoef(actions[1:].ravel(), actions[:-1].ravel())[0, 1]
+
+    bench = Workbench(Dial, action_noise="pink", pink_steps=2048)
+    assert correlation(bench.collect()) > 0.6
+    assert abs(correlation(bench.collect())) < 0.1
+
+
+def test_without_a_bonus_ppo_never_opens_the_lock_and_says_what_would_help():
+    result, _ = train(LOCK, steps=80_000, params=ON_THE_LOCK | {"exploration": "none"})
     assert result.eval_return_mean == 0
     (warning,) = (text for text in result.warnings if "Every reward in training was 0" in text)
     assert "params.exploration (rnd, count or icm)" in warning

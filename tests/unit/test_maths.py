@@ -100,11 +100,23 @@ def test_running_moments_equal_those_of_all_the_rows(sizes, centre):
     np.testing.assert_allclose(moments.root_mean_square(), np.sqrt(np.square(rows).mean(0)))
 
 
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("share", [0.001, 0.02, 0.2])
+def test_a_feature_that_is_mostly_zero_is_scaled_by_its_other_values(unit, share):
+    rng = np.random.default_rng(0)
+    dense = unit * rng.standard_normal(100_000)
+    rare = unit * rng.choice([-1, 1], len(dense)) * (rng.random(len(dense)) < share)
+    moments = RunningMoments.empty(2)
+    for part in np.array_split(np.stack([dense, rare], axis=1), 7):
+        moments.add(part)
+    np.testing.assert_allclose(moments.scale(), [dense.std(), unit / math.sqrt(2)], rtol=0.01)
+
+
 def test_what_never_varied_is_not_blown_up():
     moments = RunningMoments.empty(2)
     for _ in range(3):
         moments.add(np.tile(np.float32([0.1, 0]), (7, 1)))
-    assert moments.std().tolist() == [1, 1]
+    assert moments.std().tolist() == moments.scale().tolist() == [1, 1]
     assert moments.root_mean_square().tolist() == pytest.approx([0.1, 1])
 
 

@@ -157,7 +157,7 @@ def test_it_exports_to_onnx_which_compares_the_two(case, tmp_path):
 
 
 def test_init_from_takes_ppos_policy_and_starts_at_its_score():
-    teacher, _ = train("CartPole-v1", steps=30_000)
+    teacher, _ = train("CartPole-v1", steps=30_000, policy={"activation": "tanh"})
     pupil, notices = train("CartPole-v1", algorithm="rainbow", init_from=teacher.run_dir, steps=200)
     assert pupil.eval_return_mean == teacher.eval_return_mean > 400
     assert any("policy.activation is tanh and params.atoms is 1" in text for text in notices)
@@ -335,3 +335,16 @@ def test_each_algorithm_of_a_sweep_starts_from_the_policys_shape(tmp_path):
         trainer.start_from(initial.policy)
         assert "now pass through a tanh" in trainer.train_until(1).notices["init_from"]
     assert (trial.policy.hidden, trial.policy.activation) == ([8], "tanh")
+
+
+@pytest.mark.parametrize(
+    ("env", "pessimism", "expected"),
+    [
+        ("Pendulum-v1", "auto", False),
+        ("Pendulum-v1", "always", True),
+        ("tests.known_envs:Joints", "auto", True),
+    ],
+)
+def test_the_lower_critic_counts_once_an_episode_has_terminated(env, pessimism, expected):
+    trainer, _ = trained(env, "sac", 128, params={"pessimism": pessimism, "learning_starts": 64})
+    assert trainer.learner.updater.agent.is_pessimistic[0] == expected

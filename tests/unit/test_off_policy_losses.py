@@ -136,6 +136,17 @@ def test_td3_takes_the_lower_critic_at_a_smoothed_action(engine, noise, action):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+def test_without_pessimism_the_critics_take_turns(engine):
+    online, target = CRITICS | ACTOR, TARGET_CRITICS | TARGET_ACTOR
+    parts = {"engine": engine, "minibatch_size": 2}
+    updater, _ = by_hand("td3", DIAL, online, target, -1, np.zeros((2, 2)), **parts)
+    updater.agent.is_pessimistic[0] = False
+    updater.engine.improve_values(updater._batch, np.zeros((2, 2), np.float32), 0.0, math.inf)
+    # The targets' values are 6.8 and 3.6, and the critics' mean is -2.
+    assert updater.engine.errors().tolist() == pytest.approx([1 + 3.4 + 2, 1 + 1.8 + 2])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 def test_sac(engine):
     # The mean is 0 and the standard deviation 2. The noise gives the actions 0.8 and then -0.5.
     online, noise = CRITICS | {"actor": [[0, 0], [0, math.log(2)]]}, np.arctanh([0.8, -0.5]) / 2

@@ -91,6 +91,8 @@ def setting_keys(spec: AlgorithmSpec) -> Iterator[str]:
     params = spec.params
     sections = {"params": params, "search": Search, "agents": AgentSettings, "meta": MetaSettings}
     for name, field in Experiment.model_fields.items():
+        if name == "undecided":  # no user sets it
+            continue
         yield name
         section = sections.get(name, type(field.default))
         yield from (f"{name}.{key}" for key in getattr(section, "model_fields", ()))

@@ -34,11 +34,9 @@ class ReplayNetwork(EncoderNetwork):
     def __init__(self, *parts: Any, variant: Variant, value_head: ValueHead = SCALAR) -> None:
         super().__init__(*parts)
         self.value_head = value_head
-        atoms = torch.linspace(-variant.value_limit, variant.value_limit, variant.atoms)
-        # A head of the user's takes the place of the built-in ones.
-        is_categorical = variant.atoms > 1 and value_head is SCALAR
-        self.critic_head = CategoricalHead(atoms) if is_categorical else value_head
         self.variant, self.head = variant, _HEADS.get(variant.kind, "squashed")
+        limit = variant.value_limit
+        self.register_buffer("atoms", torch.linspace(-limit, limit, variant.atoms))
         options, actions = self.decoder.num_options, self.decoder.num_continuous
         hidden, activation = self.settings.hidden, self.settings.activation
         # A critic takes a continuous action beside the observation, or values every discrete one.
@@ -59,7 +57,6 @@ class ReplayNetwork(EncoderNetwork):
             for weight, bias in (self.actor.terms if variant.noisy else ())
             for part in (weight, bias)
         )
-        self.register_buffer("atoms", atoms)
         self.flatten()
         self.project_weights()
         self.num_value_weights = len(self.weights)
@@ -72,6 +69,11 @@ class ReplayNetwork(EncoderNetwork):
     def action_value_head(self) -> ValueHead:
         """The head of DQN's Q-network, whose exported policy can read only these two kinds."""
         return SCALAR if self.variant.atoms == 1 else CategoricalHead(self.atoms)
+
+    @property
+    def critic_head(self) -> ValueHead:
+        """A `value_head` of the user's takes the place of the two built-in kinds."""
+        return self.action_value_head if self.value_head is SCALAR else self.value_head
 
     @property
     def critic_layers(self) -> list[DenseLayers]:

@@ -109,6 +109,7 @@ class RainbowParams(DQNParams):
 class ActorCriticParams(ReplayParams):
     action_noise: ActionNoise = "pink"
     random_steps: Annotated[Whole, Field(ge=0, le=10**15)] | None = None
+    lr: Positive = 2e-3
     n_step: StepsAhead = 2
     tau: SomeShare = 0.04
     policy_delay: Annotated[Count, Field(le=1000)] = 2

@@ -82,7 +82,7 @@ class OffPolicyUpdater(ReplayUpdater):
     def _learn(self, times: list[int], lr: float, max_grad_norm: float, progress: float) -> None:
         # Pessimism keeps a policy from steps that may end its episode. Where none do, it only
         # slows learning (Lee et al., 2025, arXiv:2410.09754).
-        is_asked = dict(self.params).get("pessimism") == "always"
+        is_asked = getattr(self.params, "pessimism", "always") == "always"
         self.agent.is_pessimistic[0] = is_asked or self.totals.has_terminated
         has_bonus = self._bonus is not None and self._bonus.is_active
         returns = self._returns(self.params.exploration_coef if has_bonus else 0.0)
