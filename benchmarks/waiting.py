@@ -1,0 +1,111 @@
+"""What users wait for with a trained policy, beside Stable-Baselines3 with the very same network.
+
+python -m benchmarks.waiting [ENV ...]
+
+Each env's contenders take turns in one process, on one core, and are timed in CPU seconds.
+"""
+
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.commands import (
+    chosen_names,
+    in_turns,
+    last_line_of,
+    median_ratio,
+    ratio_with_spread,
+)
+from benchmarks.goals import checked_goals
+
+EPISODES = {"CartPole-v1": 100, "Pendulum-v1": 100, "HalfCheetah-v5": 16}
+FEW_ROWS, MANY_ROWS = 10, 100_000
+_LEAST_RATIOS = {"evaluate": 1.3, "record": 1.3}  # and 1 for the others
+_TURNS, _LEAST_SECONDS, _CHILD = 3, 0.2, "--in-this-process"
+
+
+def rate(work: Callable[[], int]) -> Callable[[], float]:
+    """`work` returns how many rows or env steps it has dealt with."""
+
+    def measure() -> float:
+        started, done = time.process_time(), 0
+        while (seconds := time.process_time() - started) < _LEAST_SECONDS:
+            done += work()
+        return done / seconds
+
+    return measure
+
+
+def rates_on(env: str) -> dict[str, dict[str, list[float]]]:
+    """For each feature, each turn's rows or env steps a second. It writes to the working folder."""
+    import gymnasium
+    import mlflow.pyfunc
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.monitor import Monitor
+
+    import rollyard
+    from rollyard.tracking.mlflow_model import save_model
+
+    theirs = PPO("MlpPolicy", env, seed=0, device="cpu").learn(2048)
+    theirs.save("model.zip")
+    command = ["-m", "rollyard", "import", "model.zip", "--env", env, "--output", "policy"]
+    subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
+    save_model(Path("policy"), Path("model"))
+    policy, model = rollyard.load_policy("policy"), mlflow.pyfunc.load_model("model")
+    episodes, folders = EPISODES[env], map(str, itertools.count())
+
+    def their_episodes() -> int:
+        made = Monitor(gymnasium.make(env))
+        return sum(evaluate_policy(theirs, made, episodes, return_episode_rewards=True)[1])
+
+    def our_score() -> int:
+        """The random policy's episodes take time too, and are not counted."""
+        return int(rollyard.evaluate("policy", episodes=episodes).table["length"].sum())
+
+    def our_recording() -> int:
+        return rollyard.record("policy", episodes=episodes, output=next(folders)).steps
+
+    def on(rows: np.ndarray, predict: Callable[[np.ndarray], Any]) -> Callable[[], int]:
+        return lambda: len(predict(rows))
+
+    pairs = {"evaluate": (our_score, their_episodes), "record": (our_recording, their_episodes)}
+    for count in (FEW_ROWS, MANY_ROWS):
+        shape = count, *theirs.observation_space.shape
+        rows = np.random.default_rng(0).standard_normal(shape, np.float32)
+        peer = on(rows, lambda rows: theirs.predict(rows, deterministic=True)[0])
+        pairs[f"act_batch, {count:,} rows"] = on(rows, policy.act_batch), peer
+        pairs[f"the MLflow model, {count:,} rows"] = on(rows, model.predict), peer
+    return {
+        feature: in_turns({"ours": rate(ours), "theirs": rate(peer)}, _TURNS)
+        for feature, (ours, peer) in pairs.items()
+    }
+
+
+def main() -> None:
+    envs = chosen_names(EPISODES, __doc__)
+    print(f"| env | feature | rows or steps a second | over Stable-Baselines3 |\n{'|---' * 4}|")
+    with checked_goals() as goals:
+        for env in envs:
+            found = json.loads(last_line_of(["-m", "benchmarks.waiting", _CHILD, env], True))
+            for feature, rates in found.items():
+                ours, theirs = rates["ours"], rates["theirs"]
+                cells = f"{statistics.median(ours):,.0f} | {ratio_with_spread(ours, theirs)}"
+                print(f"| {env} | {feature} | {cells} |", flush=True)
+                least = _LEAST_RATIOS.get(feature, 1)
+                goals.at_least(f"{env}, {feature}: the ratio", median_ratio(ours, theirs), least)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == [_CHILD]:
+        print(f"\n{json.dumps(rates_on(sys.argv[2]))}")
+    else:
+        main()
