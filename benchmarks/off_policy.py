@@ -4,7 +4,7 @@ python -m benchmarks.off_policy [--first-seed 400] [--more] [WORD ...]
 
 Each WORD is part of an algorithm's or an env's name, and a row must have them all. Every run is the
 whole command, on one core. `--more` runs the other pairs on one seed. The IQM must reach the
-goal, and for `dqn` every seed must.
+goal. benchmarks/defaults.py has `dqn`, `td3` and `sac`.
 """
 
 import argparse
@@ -32,12 +32,8 @@ class Row(NamedTuple):
 
 
 ROWS = [
-    Row("dqn", "CartPole-v1", 500),
-    Row("dqn", "MountainCar-v0", -110),
-    *(Row(name, "LunarLander-v3", 200) for name in ("dqn", "rainbow")),
-    *(Row(name, "Pendulum-v1", -170) for name in ("sac", "td3", "ddpg")),
-    Row("sac", "MountainCarContinuous-v0", 90),
-    *(Row(name, "HalfCheetah-v5", 6000, seeds=3) for name in ("sac", "td3")),
+    Row("rainbow", "LunarLander-v3", 200),
+    Row("ddpg", "Pendulum-v1", -170),
     Row("sac", REACH, 0.95),
     Row("trpo", "Hopper-v5", 2000, seeds=3),
     Row("q_learning", "Taxi-v3", 7.5),
@@ -46,7 +42,7 @@ MORE = [
     *(Row(name, "CartPole-v1", 475, 1) for name in ("rainbow", "sac", "trpo")),
     *(Row(name, "Acrobot-v1", -100, 1) for name in ("dqn", "rainbow", "sac")),
     *(Row(name, "MountainCar-v0", -130, 1) for name in ("rainbow", "sac")),
-    *(Row(name, "MountainCarContinuous-v0", 90, 1) for name in ("td3", "ddpg")),
+    Row("ddpg", "MountainCarContinuous-v0", 90, 1),
     Row("sarsa", "Taxi-v3", 7, 1),
 ]
 
@@ -77,8 +73,6 @@ def main() -> None:
             cells = f"{steps[0]:,} | {row.goal:g} | {middle:.4g} | {statistics.median(seconds):.0f}"
             print(f"| {row.name} | {cells} | {each} |", flush=True)
             goals.over_seeds(row.name, scores, row.goal)
-            if row.algorithm == "dqn":
-                goals.at_least(f"{row.name}: the worst seed", min(scores), row.goal)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What each preset scores on seeds that did not choose it, and the wall time to a score.
+"""What PPO scores by an env's name alone, with any preset, and the wall time to a score.
 
 python -m benchmarks.scores [--seeds 5] [--first-seed 200] [--repeats 3] [ENV ...]
 """

@@ -14,7 +14,7 @@ from benchmarks.goals import Goals, checked_goals
 _FROM_PIXELS = Path(__file__).parents[1] / "tuning/dreamer_from_pixels.yaml"
 # Where `steps` is given, it is less than the preset's, so that a run takes minutes on one core.
 SUITES: dict[str, list[tuple[str, dict[str, Any]]]] = {
-    "dm_control": [("dm_control/cartpole-swingup-v0", {"algorithm": "sac"})],
+    "dm_control": [("dm_control/cartpole-swingup-v0", {"algorithm": "sac", "steps": 200_000})],
     "minatar": [("MinAtar/Breakout-v1", {})],
     "minigrid": [("MiniGrid-KeyCorridorS3R1-v0", {}), ("MiniGrid-MultiRoom-N4-S5-v0", {})],
     "nethack": [("NetHackScore-v0", {})],
