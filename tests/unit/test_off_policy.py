@@ -44,7 +44,7 @@ def values_at(trainer, *features):
             values = network.outputs(embedding)[0]
         else:
             action = torch.zeros(1, 1) if network.decoder.num_continuous else None
-            values = network.critic_outputs(embedding, action)
+            values = network.critic_head.values(network.critic_outputs(embedding, action))
     return values.numpy().ravel() * trainer.learner.updater.reward_scale
 
 
@@ -62,6 +62,13 @@ def test_a_reward_of_one_for_ever_is_worth_ten_whatever_the_time_limit(name, env
     settings = {"max_episode_steps": 3, "params": params, "policy": {"hidden": [16]}}
     trainer, _ = trained(f"{KNOWN}:{env}", name, 12_000, **settings)
     assert values_at(trainer, 1) == pytest.approx(10, rel=0.03)
+
+
+@pytest.mark.parametrize(("name", "env"), [("rainbow", "Endless"), ("sac", "Throttle")])
+def test_the_atoms_reach_a_value_far_above_the_return_of_any_short_episode(name, env):
+    trainer, _ = trained(f"{KNOWN}:{env}", name, 64, max_episode_steps=3)
+    updater = trainer.learner.updater
+    assert updater.network.atoms[-1] * updater.reward_scale == pytest.approx(1 / (1 - 0.99))
 
 
 @pytest.mark.parametrize("name", ["dqn", "rainbow"])

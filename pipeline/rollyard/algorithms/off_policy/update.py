@@ -66,6 +66,16 @@ class OffPolicyUpdater(ReplayUpdater):
     def facts(self) -> dict[str, str]:
         return {"engine": self.engine_name} | facts_of(self.network.weights.device)
 
+    def store(self, rollout: Rollout, first_env: int = 0, infos: Any = None) -> None:
+        super().store(rollout, first_env, infos)
+        # A value looks past a time limit, so it can be many times any episode's return. The atoms
+        # have to reach what an episode that was cut would earn if it went on as it began.
+        is_cut, gamma = rollout.truncated & rollout.is_transition, self.params.gamma
+        if self.network.variant.atoms > 1 and gamma < 1 and is_cut.any():
+            unending = rollout.discounted_returns[is_cut] / (1 - gamma ** rollout.lengths[is_cut])
+            totals = self.totals
+            totals.largest_return = max(totals.largest_return, float(np.abs(unending).max()))
+
     def _normalize_by(self, inputs: Inputs, is_transition: np.ndarray) -> None:
         if self.params.normalize_observations:
             self._input_statistics.add(inputs, is_transition, ONE_LEARNER)
