@@ -13,6 +13,7 @@ from gymnasium import Space, spaces
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.masks import require_an_option
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder
 from rollyard.environment.spaces.structure import FieldPath
 
@@ -69,14 +70,14 @@ def write_columns(
     try:
         columns = {field.path: column_of(batch, field.path) for field in encoder.fields}
         encoder.write_batch(encoder.nest(columns), inputs, np.arange(len(inputs.features)))
-        flags = inputs.masks if masks is None else np.asarray(masks)
+        if masks is not None:
+            flags = np.asarray(masks)
+            if flags.shape != inputs.masks.shape or flags.dtype.kind not in "fiub":
+                return False
+            inputs.masks[:] = flags
+            if (inputs.masks != flags).any():
+                return False
+            require_an_option(decoder, inputs.masks, MASK_KEY)
     except (LookupError, TypeError, ValueError):
         return False
-    if masks is not None:
-        if flags.shape != inputs.masks.shape or flags.dtype.kind not in "fiub":
-            return False
-        inputs.masks[:] = flags
-        has_option = np.logical_or.reduceat(inputs.masks, decoder.option_starts[:-1], axis=1)
-        if (inputs.masks != flags).any() or not has_option.all():
-            return False
     return bool(np.isfinite(inputs.features).all())

@@ -13,9 +13,10 @@ from rollyard.training.spec import FEW_CONTROLS, starts_from_nothing
 if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch
 
-_SIZES = "steps", "policy.hidden", "params.buffer_size", "params.exploration", "params.gamma"
-OF_DQN, OF_TD3 = (*_SIZES, "params.lr"), (*_SIZES, "params.action_noise")
-OF_SAC = (*OF_TD3, "params.target_entropy")
+# The keys that follow the env, for each spec.
+_KEYS = "steps", "policy.hidden", "params.buffer_size", "params.exploration", "params.gamma"
+DQN_KEYS, TD3_KEYS = (*_KEYS, "params.lr"), (*_KEYS, "params.action_noise")
+SAC_KEYS = (*TD3_KEYS, "params.target_entropy")
 
 _SMALL_ENV = 10  # observed numbers and outputs together
 _LARGE_BUDGET, _LARGE_WIDTH = 300_000, 128

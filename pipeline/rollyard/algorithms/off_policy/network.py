@@ -67,7 +67,7 @@ class ReplayNetwork(EncoderNetwork):
 
     @property
     def action_value_head(self) -> ValueHead:
-        """The head of DQN's Q-network, whose exported policy can read only these two kinds."""
+        """The built-in head for `atoms`. DQN's exported policy can read only these two kinds."""
         return SCALAR if self.variant.atoms == 1 else CategoricalHead(self.atoms)
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from rollyard.algorithms.off_policy.defaults import OF_DQN, OF_SAC, OF_TD3, replay_defaults
+from rollyard.algorithms.off_policy.defaults import DQN_KEYS, SAC_KEYS, TD3_KEYS, replay_defaults
 from rollyard.algorithms.off_policy.params import (
     DDPGParams,
     DQNParams,
@@ -218,7 +218,7 @@ SPECS = [
     ReplaySpec(
         name="dqn",
         params=DQNParams,
-        follow_the_env=OF_DQN,
+        follow_the_env=DQN_KEYS,
         defaults=_VALUE_DEFAULTS,
         search={**_VALUE_SEARCH, "exploration_share": (0.05, 0.2, 0.5)},
         actions=(ONE_CHOICE,),
@@ -233,7 +233,7 @@ SPECS = [
     ReplaySpec(
         name="ddpg",
         params=DDPGParams,
-        follow_the_env=OF_TD3,
+        follow_the_env=TD3_KEYS,
         defaults=_ACTOR_DEFAULTS,
         search=_DETERMINISTIC,
         actions=(CONTINUOUS,),
@@ -241,7 +241,7 @@ SPECS = [
     ReplaySpec(
         name="td3",
         params=TD3Params,
-        follow_the_env=OF_TD3,
+        follow_the_env=TD3_KEYS,
         defaults=_ACTOR_DEFAULTS,
         search=_DETERMINISTIC,
         actions=(CONTINUOUS,),
@@ -249,7 +249,7 @@ SPECS = [
     ReplaySpec(
         name="sac",
         params=SACParams,
-        follow_the_env=OF_SAC,
+        follow_the_env=SAC_KEYS,
         uses=_USES,
         defaults=_ACTOR_DEFAULTS,
         search=_ACTOR_SEARCH,
