@@ -5,6 +5,7 @@ ppo:
   CartPole-v1:
     steps: 1e5
     params: {rollout_steps: 64, minibatch_size: 128, epochs: 4}
+    policy: {activation: tanh}  # with these params, a ReLU sometimes loses what it has learned
   (Acrobot-v1|MountainCar-v0):
     evaluation: {periodic_episodes: 100}  # a rare long episode decides the mean
   Pendulum-v1: {steps: 1e5}
