@@ -137,6 +137,40 @@ def test_an_exported_dreamer_acts_as_rllibs_with_its_most_likely_latent(kind, tr
     assert len(seen) > 1
 
 
+def test_a_dream_goes_on_by_the_predicted_chance_and_small_advantages_stay_small(
+    trainer_of, monkeypatch
+):
+    trainer = trainer_of("CartPole-v1", "dreamerv3", 128, params=DREAMS | {"lr": 1e-9})
+    module, learner, dreams = module_of(trainer), trainer.learner, []
+    last_layer = module.world_model.continue_predictor.mlp._net[-1]
+    with torch.no_grad():
+        last_layer.weight.zero_()
+        last_layer.bias.fill_(np.log(9))
+    dream = module.dreamer_model.dream_trajectory
+    monkeypatch.setattr(
+        module.dreamer_model,
+        "dream_trajectory",
+        lambda **given: dreams.append(dream(**given)) or dreams[-1],
+    )
+    trained(trainer)
+    chances = dreams[-1]["continues_dreamed_t0_to_H_BxT"][1:].detach()
+    np.testing.assert_allclose(chances, 0.9, atol=1e-4)
+
+    def advantages(returns):
+        for percentile in (module.actor.ema_value_target_pct5, module.actor.ema_value_target_pct95):
+            percentile.data = torch.tensor(np.nan)  # as before the first update
+        return learner._compute_scaled_value_targets(
+            module_id="default_policy",
+            config=learner.config,
+            value_targets_t0_to_Hm1_BxT=returns,
+            value_predictions_t0_to_Hm1_BxT=torch.zeros(101),
+        )
+
+    shares = torch.linspace(0, 1, 101)
+    np.testing.assert_allclose(advantages(shares / 100), shares / 100, atol=1e-6)
+    np.testing.assert_allclose(advantages(shares * 100), shares / 0.9, atol=1e-5)
+
+
 def test_dreamer_trains_on_images_and_its_policy_encodes_them_as_rllib_does(trainer_of):
     params = DREAMS | {"num_envs": 1, "sequences": 2, "sequence_steps": 4, "training_ratio": 1}
     trainer = trainer_of(

@@ -15,8 +15,9 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 from rollyard.config.schema import Experiment
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.rllib.builtin.dreamer_learner import DreamerFixes
 from rollyard.rllib.builtin.further_settings import apply_further_settings
-from rollyard.rllib.builtin.learners import with_vtrace_fixes
+from rollyard.rllib.builtin.learners import VtraceFixes, mix_into_learner
 from rollyard.rllib.builtin.params import SQUASHING, IQLParams, RllibParams
 
 Settings = dict[str, Any]
@@ -137,7 +138,9 @@ def build_config(experiment: Experiment, decoder: ActionDecoder) -> AlgorithmCon
         config.rl_module(model_config=_model(experiment, decoder))
     apply_further_settings(config, experiment, fixed.keys(), _RENAMED)
     if isinstance(config, IMPALAConfig):
-        config.learners(learner_class=with_vtrace_fixes(config.learner_class))
+        mix_into_learner(config, VtraceFixes)
+    if isinstance(config, DreamerV3Config):
+        mix_into_learner(config, DreamerFixes)
     if isinstance(params, IQLParams):  # RLlib checks it against MARWIL's range, which ends at 1
         config.beta = params.beta
     return config

@@ -79,7 +79,7 @@ def learner_metrics(report: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in plain.items() if math.isfinite(value)}
 
 
-class _VtraceFixes:
+class VtraceFixes:
     """Two fixes to the learners of IMPALA and APPO."""
 
     def update(self: Any, *, return_state: bool = False, **arguments: Any) -> Any:
@@ -106,11 +106,7 @@ class _VtraceFixes:
         return super().compute_loss_for_module(batch=fixed, **arguments)  # type: ignore[misc]
 
 
-def with_vtrace_fixes(learner_class: type) -> type:
-    return type(learner_class.__name__, (_VtraceFixes, learner_class), {})
-
-
-class _Masks:
+class Masks:
     """For BC and MARWIL: that the logs lack a forbidden action says nothing against that action."""
 
     def compute_loss_for_module(self, *, batch: Any, fwd_out: Any, **arguments: Any) -> Any:
@@ -123,5 +119,7 @@ class _Masks:
         return super().compute_loss_for_module(batch=batch, fwd_out=masked, **arguments)  # type: ignore[misc]
 
 
-def with_masks(learner_class: type) -> type:
-    return type(learner_class.__name__, (_Masks, learner_class), {})
+def mix_into_learner(config: Any, mixin: type) -> None:
+    """The config's learner may be the user's own, so it is extended and not replaced."""
+    kind = config.learner_class
+    config.learners(learner_class=type(kind.__name__, (mixin, kind), {}))

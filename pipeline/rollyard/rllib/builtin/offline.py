@@ -63,7 +63,7 @@ class OfflineTrainer(Trainer):
         config = build_config(experiment, envs.decoder)
         self._learns_under_masks = self._masked and not data.masks.all()
         if self._learns_under_masks:
-            config.learners(learner_class=learners.with_masks(config.learner_class))
+            learners.mix_into_learner(config, learners.Masks)
         self.learner = config.build_learner(spaces={DEFAULT_MODULE_ID: flat_spaces(*self._coders)})
 
     def train_until(self, step: int) -> Progress:

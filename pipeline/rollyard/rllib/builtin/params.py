@@ -55,11 +55,13 @@ class RllibPPOParams(AppoParams):
 
 class DreamerParams(RewardedParams):
     num_envs: EnvCount = 4
+    lr: Positive = 2e-3
     lr_schedule: RllibSchedule = "constant"
     gamma: Share = 0.997
+    normalize_rewards: Switch = False  # its heads take rewards of any size
     max_grad_norm: Positive | None = 100.0
-    model_size: Literal["mini", "XXS", "XS", "S", "M", "L", "XL"] = "XXS"
-    training_ratio: Annotated[Count, Field(le=10_000)] = 64
+    model_size: Literal["micro", "mini", "XXS", "XS", "S", "M", "L", "XL"] = "mini"
+    training_ratio: Annotated[Count, Field(le=10_000)] = 32
     sequences: Annotated[Count, Field(le=4096)] = 16
     sequence_steps: Annotated[Count, Field(ge=2, le=4096)] = 16
     horizon: Annotated[Count, Field(le=1000)] = 15

@@ -43,7 +43,9 @@ impala:
     steps: 3e5
     params: {num_envs: 8, rollout_steps: 256, gamma: 0.999, entropy_coef: 0}
 dreamerv3:
-  CartPole-v1: {steps: 5000}
+  CartPole-v1:
+    steps: 4000
+    params: {model_size: micro, lr: 3e-3, gamma: 0.99, sequence_steps: 8}
   (minigrid:)?MiniGrid-Empty-Random-[56]x[56](-v0)?:  # chosen for tuning/dreamer_from_pixels.yaml
     steps: 8000
-    params: {model_size: mini, lr: 2e-3, gamma: 0.95, horizon: 8, sequence_steps: 8, training_ratio: 32}
+    params: {gamma: 0.95, horizon: 8, sequence_steps: 8, normalize_rewards: true}

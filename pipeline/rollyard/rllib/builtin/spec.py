@@ -205,7 +205,7 @@ SPECS = [
         params=models.DreamerParams,
         uses=_ONLINE,
         defaults={"steps": 10_000},
-        search={"training_ratio": (16, 64, 256), "entropy_coef": (3e-4, 3e-3)},
+        search={"training_ratio": (16, 32, 128), "entropy_coef": (3e-4, 3e-3)},
         actions=(ONE_CHOICE, CONTINUOUS),
     ),
     OfflineSpec(
