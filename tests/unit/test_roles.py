@@ -14,7 +14,7 @@ from rollyard.environment.spaces.inputs import History
 from rollyard.nn.network import InputTensors
 from rollyard.policy.team import Team
 from tests.trials import checked, experiment_of, trainer_of
-from tests.unit.test_games import roster_of
+from tests.unit.test_sides import roster_of
 from tests.unit.test_teams import PARAMS, REPEAT, trained
 
 DOCKS, TRUCKS = "tests.games:Docks", ["truck_1", "truck_2", "truck_3"]

@@ -23,13 +23,9 @@ from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.nn.sources import SourceImports, Sources, are_imported
+from rollyard.policy.files import read_description, read_source_files
 from rollyard.policy.loading import DESCRIPTION_FILE, read_policy
-from rollyard.policy.policy import (
-    SingleAgentPolicy,
-    read_description,
-    read_source_files,
-    require_single_agent,
-)
+from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
 from rollyard.policy.rules import RuleCaller
 from rollyard.policy.stored_code import SOURCE_DIR, remember_code_of
 

@@ -1,15 +1,12 @@
 """A trained policy on its own: raw observations in, the env's own actions out."""
 
-import json
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import gymnasium
 import numpy as np
-import safetensors.numpy
 from gymnasium import Space
 
 from rollyard import __version__
@@ -24,7 +21,6 @@ from rollyard.environment.spaces.masks import (
     write_mask,
 )
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder, ObservationError
-from rollyard.environment.spaces.states import states_of
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.policy.batches import (
     OBSERVATION_KEY,
@@ -33,21 +29,12 @@ from rollyard.policy.batches import (
     rows_of,
     write_columns,
 )
-from rollyard.policy.loading import DESCRIPTION_FILE
-from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork, WorldModelNetwork
+from rollyard.policy.files import as_pair, lowest_version, read_network, read_pair
 from rollyard.policy.player import ExportedNetwork, Player
 from rollyard.policy.reward import REWARD_FILE, LearnedReward
-from rollyard.policy.searching_networks import SEARCHING_NETWORKS, AlphaZeroNetwork
+from rollyard.policy.searching_networks import AlphaZeroNetwork
 from rollyard.policy.stored_code import SOURCE_DIR, remember_code_of
-from rollyard.storage import migrations
 
-# Version 2 added `sampled`, 3 a torch network's `head` and the transformer, 4 DreamerV3's image
-# and the networks that search, and 5 `huge_bound` and an MLP's `unclipped`. A policy is written as
-# the lowest version that has all it needs.
-FORMAT_VERSION = 5
-WEIGHTS_FILE = "weights.safetensors"
-_PAIR_KEY = "pair"
-_READ_ATTEMPTS = 5
 # `act_batch` goes through a batch in parts that stay in the processor's cache.
 _MOST_ROWS_AT_ONCE, _MOST_INPUTS_AT_ONCE = 1024, 2**21
 
@@ -247,11 +234,11 @@ class SingleAgentPolicy(interfaces.Policy):
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Use `rollyard.load_policy`, which also takes runs and checks whose code it runs."""
-        description, weights = _read_pair(folder)
+        description, weights = read_pair(folder)
         both = rebuild(description["observation_space"]), rebuild(description["action_space"])
         return cls(
             *both,
-            _read_network(folder, description, weights, both),
+            read_network(folder, description, weights, both),
             description.get("masked", False),
             description["algorithm"],
             description["env_steps"],
@@ -280,7 +267,7 @@ class SingleAgentPolicy(interfaces.Policy):
         network, decoder = self._network, self._decoder
         has_huge_bound = not decoder.is_same_under(None)
         description: dict[str, Any] = {
-            "format_version": _lowest_version(network.describe(), self.sampled, has_huge_bound),
+            "format_version": lowest_version(network.describe(), self.sampled, has_huge_bound),
             "kind": self.kind,
             "algorithm": self.algorithm,
             "env_steps": self.env_steps,
@@ -301,12 +288,7 @@ class SingleAgentPolicy(interfaces.Policy):
         files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
         if self._reward is not None:
             description["reward"], files[REWARD_FILE] = REWARD_FILE, self._reward.as_bytes()
-        # Both files carry it, so that a reader can tell whether they belong together.
-        mark = {_PAIR_KEY: str(zlib.crc32(json.dumps(description).encode()))}
-        description |= mark
-        files[WEIGHTS_FILE] = safetensors.numpy.save(network.tensors, mark)
-        files[DESCRIPTION_FILE] = (json.dumps(description, indent=2) + "\n").encode()
-        return files
+        return files | as_pair(description, network.tensors)
 
     def _read_mask(self, observation: Any, mask: Any) -> None:
         source, masks = "action_mask", self._latest.masks
@@ -335,61 +317,6 @@ def _has_mask_in_a_row(batch: Any) -> bool:
     return type(batch) is list and any(
         isinstance(row, Mapping) and MASK_KEY in row for row in batch
     )
-
-
-def _lowest_version(network: dict[str, Any], sampled: bool, has_huge_bound: bool) -> int:
-    if has_huge_bound or "unclipped" in network:
-        return 5
-    if "image" in network or network["kind"] in SEARCHING_NETWORKS:
-        return 4
-    if network["kind"] == "torch" and ("head" in network or "memory_steps" in network["settings"]):
-        return 3
-    return 2 if sampled else 1
-
-
-def read_description(folder: Path, newest_format: int) -> dict[str, Any]:
-    description: dict[str, Any] = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-    migrations.require_known_version(description["format_version"], newest_format, folder)
-    return description
-
-
-def _read_pair(folder: Path) -> tuple[dict[str, Any], bytes]:
-    """A running run may put a better policy there between the reading of one file and the next."""
-    for _ in range(_READ_ATTEMPTS):
-        description = read_description(folder, FORMAT_VERSION)
-        weights = (folder / WEIGHTS_FILE).read_bytes()
-        header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
-        marks = {header.get("__metadata__", {}).get(_PAIR_KEY), description.get(_PAIR_KEY)}
-        if len(marks - {None}) < 2:
-            return description, weights
-    raise ValueError(f"{DESCRIPTION_FILE} and {WEIGHTS_FILE} are of two different policies")
-
-
-def _read_network(
-    folder: Path, description: dict[str, Any], weights: bytes, both: tuple[Space[Any], Space[Any]]
-) -> ExportedNetwork:
-    tensors = safetensors.numpy.load(weights)
-    fields = dict(description["network"])
-    if (kind := fields.pop("kind")) == "mlp":
-        return MlpNetwork(tensors, **fields)
-    if kind == "table":
-        return TableNetwork(tensors, states_of(ObservationEncoder(both[0])))
-    if kind == "world_model":
-        return WorldModelNetwork(tensors, **fields)
-    if kind in SEARCHING_NETWORKS:
-        return SEARCHING_NETWORKS[kind](tensors, **fields)
-    if kind != "torch":
-        raise ValueError(f"unknown kind of network {kind!r}")
-    from rollyard.policy.torch_network import TorchNetwork  # an MLP loads without torch
-
-    files = read_source_files(folder, description["source_files"])
-    return TorchNetwork(both, tensors, files, **fields)
-
-
-def read_source_files(folder: Path, names: list[str]) -> dict[str, bytes]:
-    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
-        raise ValueError(f"a source file lies outside {SOURCE_DIR}/")
-    return {name: (folder / SOURCE_DIR / name).read_bytes() for name in names}
 
 
 def require_single_agent(policy: interfaces.Policy, command: str) -> SingleAgentPolicy:

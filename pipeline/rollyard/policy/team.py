@@ -16,8 +16,9 @@ from rollyard import __version__
 from rollyard.core import interfaces
 from rollyard.core.errors import InputError, did_you_mean
 from rollyard.environment.spaces.structure import describe
+from rollyard.policy.files import read_description
 from rollyard.policy.loading import DESCRIPTION_FILE
-from rollyard.policy.policy import SingleAgentPolicy, read_description, require_single_agent
+from rollyard.policy.policy import SingleAgentPolicy, require_single_agent
 from rollyard.policy.roles import Biases, belong_together, in_role
 from rollyard.storage import migrations
 

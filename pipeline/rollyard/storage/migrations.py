@@ -9,6 +9,7 @@ import io
 import json
 import pickle
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,14 +49,21 @@ def stored_settings(values: State) -> State:
         earlier["play_with_env"] = True
     if values.get("algorithm") in _PLAIN_CRITICS:
         earlier |= _PLAIN_CRITICS[values["algorithm"]]
-    if isinstance(starts := (values.get("search") or {}).get("per_algorithm"), dict):
-        starts = {name: _with_plain_critics(name, start) for name, start in starts.items()}
-        values["search"] = values["search"] | {"per_algorithm": starts}
+    values = _for_each_algorithm(values, _with_plain_critics)
     if values.get("model"):
         earlier |= {"lora_modules": ["all-linear"], "layouts": "trl"}
     if values.get("algorithm") == "sft":
         earlier["loss_on"] = "completion"
     return values | ({"params": earlier | params} if isinstance(params, dict) else {})
+
+
+def _for_each_algorithm(values: State, change: Callable[[str, State], State]) -> State:
+    """Apply `change` to the settings that a search over algorithms starts each one from."""
+    search = values.get("search")
+    if not (isinstance(search, dict) and isinstance(starts := search.get("per_algorithm"), dict)):
+        return values
+    changed = {name: change(name, start) for name, start in starts.items()}
+    return values | {"search": search | {"per_algorithm": changed}}
 
 
 def _with_plain_critics(algorithm: str, settings: State) -> State:
@@ -64,10 +72,8 @@ def _with_plain_critics(algorithm: str, settings: State) -> State:
 
 def without_deleted_settings(values: State) -> tuple[State, list[str]]:
     """For a file that a release wrote, also one that is trained anew. Returns notices too."""
-    algorithm, params, search = (values.get(key) for key in ("algorithm", "params", "search"))
-    if isinstance(search, dict) and isinstance(starts := search.get("per_algorithm"), dict):
-        starts = {name: _with_own_engine(name, start) for name, start in starts.items()}
-        values = values | {"search": search | {"per_algorithm": starts}}
+    algorithm, params = values.get("algorithm"), values.get("params")
+    values = _for_each_algorithm(values, _with_own_engine)
     changed = _with_own_engine(algorithm, values)
     if changed is values or not _ran_on_rllib(params):
         return changed, []
