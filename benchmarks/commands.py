@@ -47,9 +47,15 @@ def compile_package() -> None:
 
 @contextlib.contextmanager
 def started(
-    arguments: list[str], core: int | None = None, python: str = sys.executable
+    arguments: list[str],
+    core: int | None = None,
+    python: str = sys.executable,
+    package: Path | None = None,
 ) -> Iterator[tuple[Any, Path]]:
-    """`python ARGUMENTS` and its folder, where its output goes to the files `out` and `err`."""
+    """`python ARGUMENTS` and its folder, where its output goes to the files `out` and `err`.
+
+    `package` is a folder with another version of Rollyard.
+    """
     compile_package()
     pin = [] if core is None else ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core])]
     variables = os.environ | RAY_NO_TELEMETRY | MLFLOW_NO_TELEMETRY
@@ -60,7 +66,7 @@ def started(
         variables |= {
             "HOME": scratch,
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "PYTHONPATH": str(package or Path(__file__).parents[1]),
         }
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
             command = [*pin, python, *arguments]
@@ -101,6 +107,12 @@ def watch(process: Any, part_of_command: dict[str, str] | None = None) -> Usage:
         usage.cpu[now] = sum(seconds.values())
         time.sleep(0.25)
     return usage
+
+
+def cpu_seconds_of_commands() -> float:
+    """Of all that have ended so far. Use `watch` for a command that starts Ray."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def last_line(process: Any, folder: Path) -> str:

@@ -9,11 +9,10 @@ the timing of Stable-Baselines3's default SAC.
 
 import argparse
 import statistics
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.commands import rollyard_train
+from benchmarks.commands import cpu_seconds_of_commands, rollyard_train
 from benchmarks.goals import Goals, checked_goals, iqm
 from benchmarks.scores import GOALS as GOALS_OF_PRESETS
 from benchmarks.speed import peer_speed
@@ -65,11 +64,11 @@ ROWS = [
 
 
 def measure(row: Row, seed: int) -> tuple[float, float, float]:
-    """The score, the seconds of the whole command, and the steps a second of its training."""
-    started = time.perf_counter()
+    """The score, the CPU seconds of the whole command, and the steps a second of its training."""
+    started = cpu_seconds_of_commands()
     result = rollyard_train(row.env, row.settings | {"seed": seed}, one_core=True)
     score = result["objective"]["mean"] if row.env == BIT_FLIPS else result["eval_return_mean"]
-    return score, time.perf_counter() - started, result["steps_per_second"]
+    return score, cpu_seconds_of_commands() - started, result["steps_per_second"]
 
 
 def report(row: Row, seeds: range, with_peer: bool, goals: Goals) -> None:
@@ -97,7 +96,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (rows := [row for row in ROWS if all(word in row.name for word in arguments.words)]):
         parser.error("no row has all of those words")
-    print("| run | steps | goal | IQM | each seed | seconds | steps a second |")
+    print("| run | steps | goal | IQM | each seed | CPU seconds | steps a second |")
     print("|---" * 7 + "|")
     with checked_goals() as goals:
         allowed: list[list[str]] = []

@@ -28,6 +28,7 @@ from benchmarks.workloads import (
     SPREAD,
     WORKLOADS,
     ReplayWorkload,
+    TrustRegionWorkload,
     Workload,
 )
 
@@ -51,12 +52,16 @@ def steady_speed(one_round: Callable[[], object], steps: int) -> float:
 def make_env(name: str) -> Any:
     if name == SPREAD:
         return importlib.import_module(name).parallel_env()
-    if name == INVENTORY:
+    if ".py:" in name:
         file, _, member = name.rpartition(":")
         return runpy.run_path(file)[member]()
     if name.startswith("ALE/"):
         game = wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{name}", frameskip=1))
         return wrappers.FrameStackObservation(game, 4)
+    if name.startswith("MinAtar/"):
+        if name not in gymnasium.registry:
+            importlib.import_module("minatar.gym").register_envs()
+        return wrappers.FlattenObservation(gymnasium.make(name, disable_env_checker=True))
     if name.startswith("dm_control/"):
         return wrappers.FlattenObservation(gymnasium.make(f"shimmy:{name}"))
     return gymnasium.make(name, disable_env_checker=True)
@@ -116,18 +121,19 @@ def baselines_model(algorithm: Any, policy: str, workload: Workload, **settings:
     """For Stable-Baselines3 and the libraries that share its interface."""
     from stable_baselines3.common.env_util import make_vec_env
 
+    if isinstance(workload, TrustRegionWorkload):
+        settings["n_critic_updates"] = workload.epochs
+    else:
+        settings |= {"n_epochs": workload.epochs, "clip_range": workloads.CLIP}
+        settings |= {"vf_coef": workloads.VALUE_COEF, "max_grad_norm": workloads.MAX_GRAD_NORM}
     return algorithm(
         policy,
         make_vec_env(functools.partial(make_env, workload.env), workload.num_envs),
         n_steps=workload.rollout_steps,
         batch_size=workload.minibatch_size,
-        n_epochs=workload.epochs,
         learning_rate=workloads.LR,
         gamma=workloads.GAMMA,
         gae_lambda=workloads.GAE_LAMBDA,
-        clip_range=workloads.CLIP,
-        vf_coef=workloads.VALUE_COEF,
-        max_grad_norm=workloads.MAX_GRAD_NORM,
         device="cpu",
         **settings,
     )
@@ -160,12 +166,14 @@ def replay_speed(library: str, workload: ReplayWorkload) -> float:
 
 
 def stable_baselines3(workload: Workload) -> float:
-    from sb3_contrib import RecurrentPPO
+    from sb3_contrib import TRPO, RecurrentPPO
     from stable_baselines3 import PPO
 
     if isinstance(workload, ReplayWorkload):
         return replay_speed("stable_baselines3", workload)
-    if "policy.memory" in workload.extra:
+    if isinstance(workload, TrustRegionWorkload):
+        model = baselines_model(TRPO, "MlpPolicy", workload)
+    elif "policy.memory" in workload.extra:  # it has no transformer, so an LSTM stands in for one
         one_lstm = {"shared_lstm": True, "enable_critic_lstm": False}
         network = one_lstm | {"lstm_hidden_size": workloads.MEMORY_SIZE}
         model = baselines_model(RecurrentPPO, "MlpLstmPolicy", workload, policy_kwargs=network)

@@ -2,20 +2,24 @@
 
 python -m benchmarks.waiting [ENV ...]
 
-Each env's contenders take turns in one process, on one core, and are timed in CPU seconds.
+Each env's contenders take turns on one core, and are timed in CPU seconds.
 """
 
+import contextlib
+import http.client
 import itertools
 import json
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
+import psutil
 
 from benchmarks.commands import (
     chosen_names,
@@ -29,7 +33,8 @@ from benchmarks.goals import checked_goals
 EPISODES = {"CartPole-v1": 100, "Pendulum-v1": 100, "HalfCheetah-v5": 16}
 FEW_ROWS, MANY_ROWS = 10, 100_000
 _LEAST_RATIOS = {"evaluate": 1.3, "record": 1.3}  # and 1 for the others
-_TURNS, _LEAST_SECONDS, _CHILD = 3, 0.2, "--in-this-process"
+_TURNS, _LEAST_SECONDS, _REQUESTS, _CHILD = 3, 0.2, 1000, "--in-this-process"
+_JSON = {"Content-Type": "application/json"}
 
 
 def rate(work: Callable[[], int]) -> Callable[[], float]:
@@ -44,8 +49,31 @@ def rate(work: Callable[[], int]) -> Callable[[], float]:
     return measure
 
 
+@contextlib.contextmanager
+def served(arguments: list[str], observation: np.ndarray) -> Iterator[Callable[[], float]]:
+    """Start a server that prints its address. The measure is requests a CPU second of its own."""
+    body = json.dumps({"observation": observation.tolist()}).encode()
+    with psutil.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as server:
+        address = urlsplit(server.stdout.readline().strip())
+
+        def measure() -> float:
+            before = sum(server.cpu_times()[:2])
+            with contextlib.closing(http.client.HTTPConnection(address.netloc)) as connection:
+                for _ in range(_REQUESTS):
+                    connection.request("POST", address.path, body, _JSON)
+                    if b"action" not in (reply := connection.getresponse().read())[:8]:
+                        sys.exit(f"the server answered {reply!r}")
+            return _REQUESTS / (sum(server.cpu_times()[:2]) - before)
+
+        try:
+            measure()  # it may still be starting
+            yield measure
+        finally:
+            server.terminate()
+
+
 def rates_on(env: str) -> dict[str, dict[str, list[float]]]:
-    """For each feature, each turn's rows or env steps a second. It writes to the working folder."""
+    """For each feature, each turn's rate. It writes to the working folder."""
     import gymnasium
     import mlflow.pyfunc
     from stable_baselines3 import PPO
@@ -84,15 +112,20 @@ def rates_on(env: str) -> dict[str, dict[str, list[float]]]:
         peer = on(rows, lambda rows: theirs.predict(rows, deterministic=True)[0])
         pairs[f"act_batch, {count:,} rows"] = on(rows, policy.act_batch), peer
         pairs[f"the MLflow model, {count:,} rows"] = on(rows, model.predict), peer
-    return {
+    rates = {
         feature: in_turns({"ours": rate(ours), "theirs": rate(peer)}, _TURNS)
         for feature, (ours, peer) in pairs.items()
     }
+    with (
+        served(["-m", "rollyard", "serve", "policy", "--port", "0"], rows[0]) as our_server,
+        served(["-m", "benchmarks.peer_server", "model.zip"], rows[0]) as their_server,
+    ):
+        return rates | {"serve": in_turns({"ours": our_server, "theirs": their_server}, _TURNS)}
 
 
 def main() -> None:
     envs = chosen_names(EPISODES, __doc__)
-    print(f"| env | feature | rows or steps a second | over Stable-Baselines3 |\n{'|---' * 4}|")
+    print(f"| env | feature | how many a second | over Stable-Baselines3 |\n{'|---' * 4}|")
     with checked_goals() as goals:
         for env in envs:
             found = json.loads(last_line_of(["-m", "benchmarks.waiting", _CHILD, env], True))

@@ -13,6 +13,7 @@ _OF_PPO = "epochs", "gae_lambda", "clip", "value_coef", "max_grad_norm"
 RLLIB, SB3, SBX, REJAX = "stock RLlib", "Stable-Baselines3", "SBX", "rejax"
 BARE = "the envs alone"
 INVENTORY = f"{Path(__file__).parents[1]}/envs/inventory.py:Inventory"
+_SENSORS = Path(__file__).with_name("sensors.py")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,16 @@ class Workload:
             "policy.activation": "tanh",
             "policy.log_std_init": 0,
         } | self.extra
+
+
+class TrustRegionWorkload(Workload):
+    """Both contenders have the same default KL, damping and steps of conjugate gradient."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        unused = "params.clip", "params.value_coef"
+        shared = {key: value for key, value in super().settings.items() if key not in unused}
+        return shared | {"algorithm": "trpo"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +135,15 @@ WORKLOADS = {
     "torch-lstm": replace(
         _ON_TORCH, extra=PLAIN | {"policy.memory": "lstm", "policy.memory_size": MEMORY_SIZE}
     ),
+    "torch-transformer": replace(
+        _ON_TORCH,
+        rollyard_steps=20_480,
+        extra=PLAIN | {"policy.memory": "transformer", "policy.memory_size": MEMORY_SIZE},
+    ),
+    "trpo": TrustRegionWorkload("CartPole-v1", 4, 512, 128, 10, 81_920, (SB3,), PLAIN),
+    "trpo-mujoco": TrustRegionWorkload("HalfCheetah-v5", 16, 512, 256, 10, 65_536, (SB3,)),
+    "512-numbers": Workload(f"{_SENSORS}:Sensors", 16, 128, 256, 4, 204_800, (SB3,)),
+    "8192-numbers": Workload(f"{_SENSORS}:ManySensors", 16, 128, 256, 4, 61_440, (SB3,)),
     "torch-atari": Workload("ALE/Pong-v5", 8, 128, 256, 4, 10_240, (SB3,), _ATARI),
     # Its background scrolls, so far fewer of its patches are alike.
     "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),

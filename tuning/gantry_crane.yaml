@@ -1,6 +1,6 @@
 env: ../envs/gantry_crane.py:GantryCrane
 steps: 2e6
-params: {num_envs: 64, minibatch_size: 512, gamma: 0.97}
+params: {gamma: 0.97}
 policy: {frames: 6}
 evaluation:
   baseline: ../envs/gantry_crane.py:AntiSway

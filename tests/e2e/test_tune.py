@@ -1,5 +1,6 @@
 import contextlib
 import os
+import pkgutil
 import pty
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 
 import rollyard
+from rollyard.cluster.unused_parts import UNUSED_PARTS
 from rollyard.config.loading import resolve
 from rollyard.core.variables import RAY_NO_TELEMETRY
 from rollyard.storage.run_folder import RunFolder
@@ -82,11 +84,17 @@ def test_actors_are_reused_within_their_threads_and_nothing_is_left(tuned, run):
 def test_rays_processes_are_told_to_contact_nothing(tuned):
     assert len(tuned.listening) >= 5
     assert "Started a local Ray instance" in Path(tuned.json()["run_dir"], "run.log").read_text()
-    for name in ("gcs_server", "raylet/raylet", "dashboard/dashboard.py"):
-        lines = {process: line.split()[:2] for process, (line, _) in tuned.started.items()}
+    for name in ("gcs_server", "raylet/raylet", "dashboard/agent.py"):
+        lines = {process: line.split()[:3] for process, (line, _) in tuned.started.items()}
         (process,) = (process for process, line in lines.items() if name in " ".join(line))
         assert RAY_NO_TELEMETRY.items() <= tuned.started[process][1].items()
         assert process in tuned.bootstrapped
+
+
+def test_the_parts_of_ray_that_a_run_has_no_use_for_are_skipped(tuned):
+    assert all(callable(pkgutil.resolve_name(name)) for name in UNUSED_PARTS)
+    scripts = {Path(word).name for line, _ in tuned.started.values() for word in line.split()[:3]}
+    assert scripts & {"log_monitor.py", "monitor.py", "dashboard.py"} == {"log_monitor.py"}
 
 
 def test_mlflow_has_a_run_for_each_trial_and_the_winner_in_its_registry(tuned, run, monkeypatch):

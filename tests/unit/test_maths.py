@@ -112,6 +112,16 @@ def test_a_feature_that_is_mostly_zero_is_scaled_by_its_other_values(unit, share
     np.testing.assert_allclose(moments.scale(), [dense.std(), unit / math.sqrt(2)], rtol=0.01)
 
 
+def test_the_moments_of_a_wide_table_are_those_of_each_column():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(np.arange(1300), 2, (40, 1300)) * (rng.random((40, 1300)) < 0.7)
+    moments = RunningMoments.of(rows)
+    assert moments.count == 40
+    np.testing.assert_allclose(moments.mean, rows.mean(0), atol=1e-9)
+    np.testing.assert_allclose(moments.variance, rows.var(0))
+    np.testing.assert_allclose(moments.zero_share, (rows == 0).mean(0))
+
+
 def test_what_never_varied_is_not_blown_up():
     moments = RunningMoments.empty(2)
     for _ in range(3):

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import ray
 
+from rollyard.cluster.unused_parts import unused_parts_skipped
 from rollyard.core.errors import RunError
 from rollyard.core.scratch import Scratch
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
@@ -70,7 +71,7 @@ def local_ray(
             # Ray points this at its remote debugger. Naming it here restores it afterwards.
             "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),
         }
-        with variables_set(while_running | timeouts):
+        with variables_set(while_running | timeouts), unused_parts_skipped():
             try:
                 with variables_set(while_starting):
                     runtime_env = {

@@ -1,6 +1,7 @@
 """Running statistics that bring observations and rewards to a scale of about one."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollyard.nn.network import Network
 
 _PIXELS_SAMPLED = 2**18
 _TRUSTED_ROWS = 10**6
+_COLUMNS_AT_ONCE = 512  # so that their copies in float64 stay in the processor's cache
 
 
 @dataclass
@@ -32,6 +34,11 @@ class RunningMoments:
     def of(cls, rows: np.ndarray) -> "RunningMoments":
         if not len(rows):
             return cls.empty(rows.shape[1])
+        if (width := rows.shape[1]) > _COLUMNS_AT_ONCE:
+            blocks = np.array_split(rows, math.ceil(width / _COLUMNS_AT_ONCE), axis=1)
+            parts = [(part.mean, part.variance, part.zero_share) for part in map(cls.of, blocks)]
+            mean, variance, zero_share = np.hstack(parts)
+            return cls(mean, variance, len(rows), zero_share)
         # Products with a vector of weights: numpy sums down narrow columns far more slowly.
         average = np.full(len(rows), 1 / len(rows))
         first = rows[0].astype(np.float64)

@@ -208,7 +208,7 @@ def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
     return {"steps": steps, "policy": {"hidden": list(hidden), "activation": "relu"}}
 
 
-_SEARCH = {**GAMMAS, "n_step": (1, 3, 5), "minibatch_size": (64, 128, 256)}
+_SEARCH = {**GAMMAS, "n_step": (1, 3, 5)}
 _VALUE_SEARCH = {**_SEARCH, "target_update_steps": (100, 500, 2000)}
 _ACTOR_SEARCH = {**_SEARCH, "tau": (0.01, 0.04, 0.1)}
 _DETERMINISTIC = {**_ACTOR_SEARCH, "noise_std": (0.1, 0.2, 0.3)}

@@ -57,18 +57,26 @@ class OnPolicyLoop(Loop):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
+        for name, content in self._files_for_rllib.items():
+            (folder / name).write_bytes(content)
+
+    @functools.cached_property
+    def _files_for_rllib(self) -> dict[str, bytes]:
+        """Made once, since the YAML takes longer than all the rest of a small checkpoint."""
         config = _Call("rollyard.rllib.config:config_from_yaml", to_yaml(self._experiment))
         constructor = {
             "class": _Named("rollyard.rllib:PPO"),
             "ctor_args_and_kwargs": ((config,), {}),
         }
-        (folder / "class_and_ctor_args.pkl").write_bytes(pickle.dumps(constructor))
         metadata = {
             "checkpoint_version": "2.1",  # of RLlib's layout
             "ray_version": version("ray"),
             VERSION_KEY: FORMAT_VERSION,
         }
-        (folder / METADATA_FILE).write_text(json.dumps(metadata))
+        return {
+            "class_and_ctor_args.pkl": pickle.dumps(constructor),
+            METADATA_FILE: json.dumps(metadata).encode(),
+        }
 
 
 def _learner_group(

@@ -29,7 +29,7 @@ ppo:
     params: {epochs: 4, entropy_coef: 0.01, exploration: count}
     policy: {activation: tanh}
   MinAtar/.*:
-    steps: 3e6
+    steps: 1e7
     max_episode_steps: 10_000  # a good player could go on for ever
     params: {num_envs: 32, minibatch_size: 512, epochs: 4, lr: 2e-3, entropy_coef: 0.01, normalize_observations: false}
     policy: {hidden: [128, 64], activation: relu}

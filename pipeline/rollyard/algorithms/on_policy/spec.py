@@ -14,7 +14,7 @@ from rollyard.algorithms.on_policy.params import (
     TRPOParams,
 )
 from rollyard.config.fields import ConflictError
-from rollyard.config.params import CLIPS, ENTROPY_COEFS, EPOCH_COUNTS, GAE_LAMBDAS, GAMMAS, Params
+from rollyard.config.params import ENTROPY_COEFS, GAE_LAMBDAS, GAMMAS, Params
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
@@ -121,7 +121,7 @@ SPECS = [
         name="ppo",
         params=PPOParams,
         follow_the_env=FOLLOW_THE_ENV,
-        search={**GAE_LAMBDAS, **ENTROPY_COEFS, **CLIPS, **EPOCH_COUNTS, **GAMMAS},
+        search={**GAE_LAMBDAS, **ENTROPY_COEFS, **GAMMAS},
     ),
     PolicyGradientSpec(
         name="a2c", params=A2CParams, search={**GAE_LAMBDAS, **ENTROPY_COEFS, **GAMMAS}
