@@ -84,7 +84,7 @@ def test_actors_are_reused_within_their_threads_and_nothing_is_left(tuned, run):
 def test_rays_processes_are_told_to_contact_nothing(tuned):
     assert len(tuned.listening) >= 5
     assert "Started a local Ray instance" in Path(tuned.json()["run_dir"], "run.log").read_text()
-    for name in ("gcs_server", "raylet/raylet", "dashboard/agent.py"):
+    for name in ("gcs_server", "raylet/raylet", "log_monitor.py"):
         lines = {process: line.split()[:3] for process, (line, _) in tuned.started.items()}
         (process,) = (process for process, line in lines.items() if name in " ".join(line))
         assert RAY_NO_TELEMETRY.items() <= tuned.started[process][1].items()

@@ -36,9 +36,10 @@ class RunningMoments:
             return cls.empty(rows.shape[1])
         if (width := rows.shape[1]) > _COLUMNS_AT_ONCE:
             blocks = np.array_split(rows, math.ceil(width / _COLUMNS_AT_ONCE), axis=1)
-            parts = [(part.mean, part.variance, part.zero_share) for part in map(cls.of, blocks)]
-            mean, variance, zero_share = np.hstack(parts)
-            return cls(mean, variance, len(rows), zero_share)
+            parts = [cls.of(block) for block in blocks]
+            mean = np.hstack([part.mean for part in parts])
+            variance = np.hstack([part.variance for part in parts])
+            return cls(mean, variance, len(rows), np.hstack([part.zero_share for part in parts]))
         # Products with a vector of weights: numpy sums down narrow columns far more slowly.
         average = np.full(len(rows), 1 / len(rows))
         first = rows[0].astype(np.float64)
