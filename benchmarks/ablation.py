@@ -27,16 +27,19 @@ class Study(NamedTuple):
     changes: list[Change]
 
 
-_OF_CRITICS = [
+_OF_SAC = [
     Change("scalar critics", {"params.atoms": 1, "params.value_limit": 10}, 1.25),
     Change("no layer normalisation", {"params.critic_norm": False}, 1.2),
     Change("no unit weights", {"params.unit_weights": False}),
     Change("no delay of the actor", {"params.policy_delay": 1, "params.tau": 0.02}, 0.85),
     Change("always the lower critic", {"params.pessimism": "always"}),
+    Change("one-step returns", {"params.n_step": 1}),
+    Change("four-step returns", {"params.n_step": 4}),
+    Change("pink noise", {"params.action_noise": "pink"}),
 ]
 _WHITE_NOISE = Change("white noise", {"params.action_noise": "white"})
 STUDIES = {
-    "dm_control/walker-run-v0": Study("sac", 50_000, _OF_CRITICS),
+    "dm_control/walker-run-v0": Study("sac", 50_000, _OF_SAC),
     "HalfCheetah-v5": Study(
         "ppo",
         500_000,

@@ -64,8 +64,10 @@ def trials_an_hour(name: str, trials: int, seconds: float, cpu_seconds: float) -
 
 def compare(stock_trials: int, goals: Goals) -> None:
     print(f"| | trials | seconds | trials an hour | CPU seconds a trial |\n{'|---' * 5}|")
-    seconds, _, usage = ours(TRIALS)
+    seconds, ends, usage = ours(TRIALS)
     rate = trials_an_hour("Rollyard", TRIALS, seconds, usage.cpu_seconds())
+    span = ends[0], ends[-1]
+    trials_an_hour("Rollyard, under way", TRIALS - 1, span[1] - span[0], usage.cpu_seconds(*span))
     if stock_trials:
         ratio = rate / trials_an_hour("stock", stock_trials, *stock(stock_trials))
         print(f"\nRollyard runs {ratio:.1f} times as many trials an hour.", flush=True)
