@@ -14,6 +14,7 @@ from rollyard.config.schema import PolicySettings
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.nn.building import build_network
 from rollyard.policy.exporting import export_actor
+from rollyard.tracking.model_loader import PolicyModel
 from tests.random_spaces import nested_spaces
 
 BOX, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(4, start=-1)
@@ -94,6 +95,18 @@ def test_masks_hold_wherever_they_are_given():
         assert observing.act_batch(batch).tolist() == [-1, 0, 1, 2]
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_table_of_fields_may_come_beside_its_masks(frames):
+    model = PolicyModel(policy_for(FIELDS, CHOICE, masked=True, frames=frames))
+    given = {"observation": pd.DataFrame(samples(FIELDS, 4)), "action_mask": np.eye(4)}
+    assert model.predict(given).tolist() == [-1, 0, 1, 2]
+
+
+def test_observations_may_come_under_their_name_alone():
+    policy, rows = policy_for(BOX, CHOICE), np.array(samples(BOX, 50))
+    assert policy.act_batch({"observation": rows}).tolist() == one_by_one(policy, rows)
+
+
 def test_sampling_repeats_with_a_seed():
     policy, rows = policy_for(BOX, CHOICE), np.zeros((200, 3))
     drawn = []
@@ -128,6 +141,7 @@ def with_row(array, row, value):
         ([[0, 0, 0], [0, 0]], MASKS[:2], r"row 1 .* has shape \(2,\)"),
         ({"observation": ROWS, "action_mask": MASKS[:5]}, None, "2,000 observations and 5"),
         (0.5, None, "For one observation, use `act`"),
+        (ROWS[0], MASKS[0], "one flat list of numbers. For one observation, use `act`"),
     ],
 )
 def test_a_faulty_batch_is_refused_with_its_row(observations, masks, message):

@@ -5,6 +5,8 @@ import math
 import pytest
 
 from rollyard.api.arguments import settings_layer
+from rollyard.api.checking import check
+from rollyard.cli import check_report
 from rollyard.config.changes import setting_of
 from rollyard.config.loading import from_yaml, resolve, to_yaml
 from rollyard.config.search import with_search
@@ -39,6 +41,23 @@ def test_off_policy_sizes_follow_the_env_and_the_budget():
     large |= {"params.action_noise": "white", "params.target_entropy": -3}
     assert_has(chosen("tests.known_envs:Joints", algorithm="sac"), large)
     assert chosen("CartPole-v1", algorithm="dqn", steps=10**7).params.buffer_size == 10**6
+
+
+def test_a_time_limit_counts_also_where_the_env_truncates_its_own_episodes():
+    assert chosen("tests.known_envs:Dial", algorithm="sac").params.atoms == 1  # after 10 steps
+    assert chosen("Pendulum-v1", algorithm="sac", max_episode_steps=50).params.atoms == 1
+    assert chosen("Pendulum-v1", algorithm="sac").params.atoms is None
+    assert chosen("tests.known_envs:Joints", algorithm="sac").params.atoms is None  # it terminates
+    assert chosen("tests.known_envs:Endless", algorithm="dqn").params.gamma == 0.995
+    assert chosen("tests.known_envs:TwoSteps", algorithm="dqn").params.gamma == 0.99
+
+
+def test_check_shows_what_was_chosen_and_not_what_was_given():
+    given = settings_layer({"algorithm": "sac", "policy.hidden": [8]})
+    survey = check(resolve("tests.known_envs:Joints", given))
+    assert check_report.as_json(survey)["chosen"]["steps"] == 300_000
+    assert "params.target_entropy: -3.0\n" in check_report.as_text(survey)
+    assert "policy.hidden" not in survey.chosen
 
 
 def test_what_the_user_or_a_preset_sets_wins_also_at_the_plain_default():
@@ -78,6 +97,7 @@ def test_a_run_of_an_earlier_release_keeps_its_plain_critics(algorithm):
     own = "{n_step: 3, tau: 0.01" + (", policy_delay: 2}" if algorithm == "td3" else "}")
     old = from_yaml(f"env: Pendulum-v1\nalgorithm: {algorithm}\nparams: {own}", "stored")
     expected = {"atoms": 1, "value_limit": 10, "critic_norm": False, "unit_weights": False}
+    expected["level_critic"] = False
     expected["policy_delay"] = 2 if algorithm == "td3" else 1
     assert old.params.model_dump(include=set(expected)) == expected
     assert getattr(old.params, "pessimism", "always") == "always"

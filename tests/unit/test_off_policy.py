@@ -66,9 +66,42 @@ def test_a_reward_of_one_for_ever_is_worth_ten_whatever_the_time_limit(name, env
 
 @pytest.mark.parametrize(("name", "env"), [("rainbow", "Endless"), ("sac", "Throttle")])
 def test_the_atoms_reach_a_value_far_above_the_return_of_any_short_episode(name, env):
-    trainer, _ = trained(f"{KNOWN}:{env}", name, 64, max_episode_steps=3)
+    trainer, _ = trained(f"{KNOWN}:{env}", name, 64, max_episode_steps=3, params={"atoms": 48})
     updater = trainer.learner.updater
     assert updater.network.atoms[-1] * updater.reward_scale == pytest.approx(1 / (1 - 0.99))
+
+
+@pytest.mark.parametrize("bonus", [-1000, 1000])
+def test_a_large_constant_in_the_reward_does_not_drown_what_actions_change(bonus, tmp_path):
+    settings = {"env_config": {"bonus": bonus}, "params": EARLY | {"gamma": 0.5}}
+    trainer, _ = trained(f"{KNOWN}:Dial", "td3", 3000, **settings)
+    # A random action misses by up to 9.
+    assert abs(bonus) - 18 < abs(trainer.learner.updater.reward_level) < abs(bonus)
+    policy = saved(trainer, tmp_path)
+    actions = [policy.act([1000 + offset])[0] for offset in (-0.75, 0, 0.75)]
+    assert actions == pytest.approx([12, 15, 18], abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("Dial", {}),  # its rewards reach to zero
+        ("Throttle", {}),  # they are all alike
+        ("Dial", {"env_config": {"bonus": 1000}, "params": {"level_critic": False}}),
+    ],
+)
+def test_other_rewards_are_left_as_they_are(env, settings):
+    trainer, _ = trained(f"{KNOWN}:{env}", "td3", 640, **settings)
+    assert trainer.learner.updater.reward_level == 0
+
+
+def test_a_constant_counts_again_once_an_episode_has_terminated():
+    trainer, _ = trained(f"{KNOWN}:Dial", "td3", 640, env_config={"bonus": 1000})
+    updater = trainer.learner.updater
+    levelled_scale = updater.reward_scale
+    updater.totals.has_terminated = True
+    assert updater.reward_level == 0
+    assert updater.reward_scale > 50 * levelled_scale
 
 
 @pytest.mark.parametrize("name", ["dqn", "rainbow"])

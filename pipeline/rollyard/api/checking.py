@@ -1,6 +1,7 @@
 """`rollyard check`."""
 
 from rollyard.api.training import with_initial_policy
+from rollyard.config.changes import setting_of
 from rollyard.config.loading import Resolved
 from rollyard.config.search import with_search
 from rollyard.config.secrets import known_secrets, scrub
@@ -17,7 +18,13 @@ def check(resolved: Resolved) -> Survey:
     if survey.can_train and not survey.has_run_checks:
         kind = "train" if experiment.search is None else "tune"
         plan = Plan(kind, initial.spaces if initial else [], "init_from:", is_thorough=True)
-        survey.notices = beside_breaches(experiment.task().check(plan).notices) | survey.notices
+        checked = experiment.task().check(plan)
+        survey.notices = beside_breaches(checked.notices) | survey.notices
+        survey.chosen = {
+            key: value
+            for key in experiment.undecided
+            if (value := setting_of(checked.experiment, key)) != setting_of(experiment, key)
+        }
     survey.notices = {text: text for text in resolved.notices} | survey.notices
     for breach in survey.breaches:
         breach.text = scrub(breach.text, known_secrets(experiment.model_dump()))

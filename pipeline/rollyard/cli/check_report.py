@@ -39,6 +39,7 @@ def as_text(survey: Survey) -> str:
     elif not survey.observation_space:  # the task has no env
         rows = list(survey.facts)
     rows += [
+        ("Chosen", "\n".join(f"{key}: {value}" for key, value in survey.chosen.items())),
         *(("Error" if breach.fatal else "Warning", _told(breach)) for breach in survey.breaches),
         *(("Note", text) for text in survey.notices.values()),
         ("Result", "ready to train" if survey.can_train else "cannot train: fix the errors above"),
@@ -63,6 +64,7 @@ def as_json(survey: Survey) -> dict[str, Any]:
             "episode_return": _statistics(survey.episode_returns),
             "reward": _statistics(survey.rewards),
             "seeding": survey.seeding,
+            "chosen": survey.chosen,
             "breaches": [asdict(breach) | {"text": _told(breach)} for breach in survey.breaches],
             "notices": list(survey.notices.values()),
         }

@@ -30,6 +30,12 @@ def as_batch(given: Any, space: Space[Any] | None = None) -> Any:
             rest = given.drop(columns=MASK_KEY)
             return {OBSERVATION_KEY: as_batch(rest), MASK_KEY: as_batch(given[MASK_KEY])}
     if isinstance(given, Mapping):
+        fields = space.keys() if isinstance(space, spaces.Dict) else ()
+        if space is not None and OBSERVATION_KEY in given and OBSERVATION_KEY not in fields:
+            observations = as_batch(given[OBSERVATION_KEY], space)
+            if MASK_KEY not in given:
+                return observations
+            return {OBSERVATION_KEY: observations, MASK_KEY: as_batch(given[MASK_KEY])}
         return {name: as_batch(column) for name, column in given.items()}
     if hasattr(given, "__array__") and (array := np.asarray(given)).ndim:
         return array.tolist() if array.dtype == object else array
@@ -37,9 +43,19 @@ def as_batch(given: Any, space: Space[Any] | None = None) -> Any:
         return list(given)
     except TypeError:
         raise InputError(
-            f"`act_batch` takes a batch with a row for each observation, and got {given!r:.200}. "
-            "For one observation, use `act`."
+            f"`act_batch` takes a batch with a row for each observation, and {given!r:.200} has "
+            "no rows. For one observation, use `act`."
         ) from None
+
+
+def refuse_one_observation(batch: Any, space: Space[Any]) -> None:
+    """Each number of a single observation would otherwise be read as a row."""
+    is_flat = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] > 1
+    if is_flat and (count_rows(batch),) == space.shape and np.isscalar(rows_of(batch, 0)):
+        raise InputError(
+            "`act_batch` takes a row for each observation, and got one flat list of numbers. "
+            "For one observation, use `act`, or put it in a list."
+        )
 
 
 def count_rows(batch: Any) -> int:

@@ -26,6 +26,7 @@ from rollyard.policy.batches import (
     OBSERVATION_KEY,
     as_batch,
     count_rows,
+    refuse_one_observation,
     rows_of,
     write_columns,
 )
@@ -116,6 +117,7 @@ class SingleAgentPolicy(interfaces.Policy):
         masks = None if action_masks is None else as_batch(action_masks)
         if masks is None and isinstance(batch, Mapping) and MASK_KEY in batch:
             batch, masks = self._split_off_mask(batch)
+        refuse_one_observation(batch, self.observation_space)
         count, encoder, decoder = count_rows(batch), self._encoder, self._decoder
         if masks is not None and count_rows(masks) != count:
             raise InputError(

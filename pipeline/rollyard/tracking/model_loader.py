@@ -40,14 +40,19 @@ class PolicyModel:
         if isinstance(model_input, pd.DataFrame):
             model_input = self._rows_of(model_input)
         if isinstance(model_input, dict):  # a batch of each field
+            if isinstance(table := model_input.get(_OBSERVATION), pd.DataFrame):
+                model_input = model_input | {_OBSERVATION: self._rows_of(table)}
             model_input = [
                 dict(zip(model_input, row, strict=True))
                 for row in zip(*model_input.values(), strict=True)
             ]
-        try:
-            actions = [self.policy.act(each, sample=params.get("sample")) for each in model_input]
-        except InputError as error:
-            raise InputError(f"`predict` takes a batch of observations. In one: {error}") from None
+        actions = []
+        for row, observation in enumerate(model_input):
+            try:
+                actions.append(self.policy.act(observation, sample=params.get("sample")))
+            except InputError as error:
+                text = f"`predict` takes a batch of observations. In row {row:,}: {error}"
+                raise InputError(text) from None
         is_nested = isinstance(self.policy.action_space, spaces.Dict | spaces.Tuple)
         return actions if is_nested else np.array(actions)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollyard.algorithms.off_policy.params import DQNParams, ReplayParams, SACParams
 from rollyard.config.schema import Experiment
+from rollyard.environment.checks.quick import own_time_limit
 from rollyard.tasks.env.single.spec import observation_bytes
 from rollyard.training.spec import FEW_CONTROLS, starts_from_nothing
 
@@ -15,14 +16,14 @@ if TYPE_CHECKING:
 
 # The keys that follow the env, for each spec.
 _KEYS = "steps", "policy.hidden", "params.buffer_size", "params.exploration", "params.gamma"
-DQN_KEYS, TD3_KEYS = (*_KEYS, "params.lr"), (*_KEYS, "params.action_noise")
+DQN_KEYS, TD3_KEYS = (*_KEYS, "params.lr"), (*_KEYS, "params.action_noise", "params.atoms")
 SAC_KEYS = (*TD3_KEYS, "params.target_entropy")
 
 _SMALL_ENV = 10  # observed numbers and outputs together
 _LARGE_BUDGET, _LARGE_WIDTH = 300_000, 128
 _MOST_ROWS, _MOST_BYTES = 10**6, 2**29  # of the buffer, which each checkpoint holds
-_LONG_EPISODE = 500
-_GOAL_STEPS = 20  # for an env that states no time limit
+_SHORT_EPISODE, _LONG_EPISODE = 100, 500
+_GOAL_STEPS = 20  # for an env with no time limit
 
 
 def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
@@ -35,7 +36,11 @@ def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
         chosen["params.action_noise"] = "white"
     if controls and isinstance(params, SACParams):
         chosen["params.target_entropy"] = -controls / 2
-    limit = experiment.max_episode_steps or envs.time_limit
+    limit = experiment.max_episode_steps or envs.time_limit or own_time_limit(envs, _LONG_EPISODE)
+    # A value looks past a time limit. Past a short one it is so large, beside what an action
+    # changes, that atoms are too coarse.
+    if controls and limit and limit < _SHORT_EPISODE:
+        chosen["params.atoms"] = 1
     if params.her:  # a goal is never further away than an episode is long
         chosen["params.gamma"] = round(min(max(1 - 1 / (limit or _GOAL_STEPS), 0.9), 0.99), 4)
     elif limit and limit >= _LONG_EPISODE and isinstance(params, DQNParams):

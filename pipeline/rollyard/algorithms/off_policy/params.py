@@ -64,6 +64,7 @@ class ReplayParams(BufferParams, SamplingParams):
     rollout_steps: Count = 16
     prioritized: Switch = False
     her: Switch = False
+    level_critic: Switch = True
 
     @property
     def keeps_infos(self) -> bool:

@@ -62,6 +62,7 @@ class Returns(NamedTuple):
     gamma: float = 1.0
     reward_weight: float = 1.0
     bonus_weight: float = 0.0
+    reward_level: float = 0.0  # is subtracted from each reward
 
 
 class ReplayBuffer:
@@ -262,6 +263,8 @@ def fill_minibatch(
         row, total, discount = rows[i], 0.0, 1.0
         for _ in range(1 if i < single_steps else returns.n_step):
             total += discount * returns.reward_weight * columns.rewards[row]
+            if returns.reward_level:
+                total -= discount * returns.reward_weight * returns.reward_level
             if returns.bonus_weight:
                 total += discount * returns.bonus_weight * columns.bonuses[row]
             has_terminated = columns.outcomes[row] == TERMINATED

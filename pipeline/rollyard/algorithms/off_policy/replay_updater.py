@@ -29,6 +29,9 @@ class Totals:
     # Of the discounted returns at all the stored steps.
     sum_of_squares: float = 0.0
     largest_return: float = 0.0
+    # Of the rewards.
+    lowest_reward: float = math.inf
+    highest_reward: float = -math.inf
 
 
 class ReplayUpdater(abc.ABC):
@@ -51,6 +54,11 @@ class ReplayUpdater(abc.ABC):
         """Learn from one minibatch for each of `times`, the env step that it is due at."""
 
     @property
+    def reward_level(self) -> float:
+        """What is subtracted from every reward."""
+        return 0.0
+
+    @property
     def reward_scale(self) -> float:
         """What rewards are divided by: the root mean square of the returns, as in PPO.
 
@@ -60,7 +68,10 @@ class ReplayUpdater(abc.ABC):
         if not (self.params.normalize_rewards and totals.largest_return):
             return 1.0
         typical = math.sqrt(totals.sum_of_squares / totals.stored)
-        return max(typical, totals.largest_return / self._value_limit)
+        scale = max(typical, totals.largest_return / self._value_limit)
+        if level := self.reward_level:
+            scale *= 1 - abs(level) / max(-totals.lowest_reward, totals.highest_reward)
+        return scale
 
     def store(self, rollout: Rollout, first_env: int = 0, infos: Any = None) -> None:
         totals, is_transition = self.totals, rollout.is_transition
@@ -95,4 +106,5 @@ class ReplayUpdater(abc.ABC):
         self.buffer.set_state(state["buffer"])
 
     def _returns(self, bonus_weight: float = 0.0) -> Returns:
-        return Returns(self.params.n_step, self.params.gamma, 1 / self.reward_scale, bonus_weight)
+        n_step, gamma = self.params.n_step, self.params.gamma
+        return Returns(n_step, gamma, 1 / self.reward_scale, bonus_weight, self.reward_level)

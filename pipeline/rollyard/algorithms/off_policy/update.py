@@ -66,14 +66,31 @@ class OffPolicyUpdater(ReplayUpdater):
     def facts(self) -> dict[str, str]:
         return {"engine": self.engine_name} | facts_of(self.network.weights.device)
 
+    @property
+    def reward_level(self) -> float:
+        """The part of a constant in the rewards that exceeds their range, and would drown it.
+
+        Such a constant changes no policy's rank, but only as long as no episode terminates.
+        """
+        lowest, highest = self.totals.lowest_reward, self.totals.highest_reward
+        if not self.params.level_critic or self.params.her or self.totals.has_terminated:
+            return 0.0
+        if (width := highest - lowest) <= 0:  # then the constant is what makes a policy explore
+            return 0.0
+        return min(max(0.0, lowest - width), highest + width)
+
     def store(self, rollout: Rollout, first_env: int = 0, infos: Any = None) -> None:
         super().store(rollout, first_env, infos)
+        totals, limit = self.totals, self.params.reward_limit
+        if not totals.has_terminated and rollout.is_transition.any():
+            rewards = rollout.rewards[rollout.is_transition].clip(-limit, limit).tolist()
+            totals.lowest_reward = min(totals.lowest_reward, *rewards)
+            totals.highest_reward = max(totals.highest_reward, *rewards)
         # A value looks past a time limit, so it can be many times any episode's return. The atoms
         # have to reach what an episode that was cut would earn if it went on as it began.
         is_cut, gamma = rollout.truncated & rollout.is_transition, self.params.gamma
         if self.network.variant.atoms > 1 and gamma < 1 and is_cut.any():
             unending = rollout.discounted_returns[is_cut] / (1 - gamma ** rollout.lengths[is_cut])
-            totals = self.totals
             totals.largest_return = max(totals.largest_return, float(np.abs(unending).max()))
 
     def _normalize_by(self, inputs: Inputs, is_transition: np.ndarray) -> None:

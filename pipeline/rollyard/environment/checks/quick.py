@@ -55,6 +55,21 @@ def first_steps(envs: EnvBatch) -> None:
             envs.step_at_random(rng)
 
 
+def own_time_limit(envs: EnvBatch, most_steps: int) -> int | None:
+    """The step at which the env truncates a random episode, or `most_steps` if that lasts longer.
+
+    None if the episode terminates first.
+    """
+    rng = np.random.default_rng(0)
+    with failures_left_for_later():
+        envs.reset(range(envs.size))
+        for step in range(1, most_steps):
+            if envs.step_at_random(rng)[0]:
+                return None if envs.terminated[0] else step
+        return most_steps
+    return None
+
+
 def design_notices(envs: EnvBatch) -> dict[str, str]:
     notices = {
         name: f"{name} is not bounded, so the policy starts by exploring a range of about 2. "

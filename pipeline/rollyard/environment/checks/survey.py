@@ -173,6 +173,7 @@ class Survey:
     agents: dict[str, AgentSurvey] = field(default_factory=dict)
     facts: list[tuple[str, str]] = field(default_factory=list)  # label and text
     details: dict[str, Any] = field(default_factory=dict)
+    chosen: dict[str, Any] = field(default_factory=dict)  # the defaults that followed the env
     has_run_checks: bool = False  # whether it includes those that `train` runs at its start
 
     @property
