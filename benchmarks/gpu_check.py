@@ -157,7 +157,7 @@ def off_policy(device: torch.device, variant: Variant, has_images: bool = False)
     vars(params).update(n_step=3, gamma=0.99, tau=0.005, target_update_steps=100, engine="auto")
     vars(params).update(normalize_observations=True, normalize_rewards=True, reward_limit=math.inf)
     vars(params).update(exploration="none", prioritized=False, max_grad_norm=10, updates_per_step=1)
-    params.her = False
+    params.her = params.level_critic = False
     updater, rng = (
         replay.OffPolicyUpdater(new_network(), new_network(), params, seed=0),
         np.random.default_rng(0),

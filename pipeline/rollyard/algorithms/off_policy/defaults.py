@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from rollyard.algorithms.off_policy.params import DQNParams, ReplayParams, SACParams
 from rollyard.config.schema import Experiment
-from rollyard.environment.checks.quick import own_time_limit
 from rollyard.tasks.env.single.spec import observation_bytes
 from rollyard.training.spec import FEW_CONTROLS, starts_from_nothing
 
@@ -27,6 +26,8 @@ _GOAL_STEPS = 20  # for an env with no time limit
 
 
 def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
+    from rollyard.environment.checks.quick import own_time_limit  # imports numpy
+
     params, controls = experiment.params, envs.decoder.num_continuous
     assert isinstance(params, ReplayParams)
     chosen = {} if envs.encoder.images else _sizes(experiment, params, envs)
