@@ -1,15 +1,17 @@
 """What each part of the defaults is worth: the score without it, in about the same CPU time.
 
-python -m benchmarks.ablation [--seeds 3] [--first-seed 700] [ENV ...]
+python -m benchmarks.ablation [--seeds 3] [--first-seed 700] [WORD ...]
 
+Each WORD is part of a row's algorithm, env or change, and a row must have them all.
 A run is the whole command on one core. Where a part costs time, the run without it has more steps.
 """
 
 import argparse
 import statistics
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.commands import cpu_seconds_of_commands, refuse_unknown, rollyard_train
+from benchmarks.commands import cpu_seconds_of_commands, rollyard_train
 from benchmarks.goals import iqm
 
 FIRST_SEED, _EPISODES = 700, 10
@@ -23,8 +25,10 @@ class Change(NamedTuple):
 
 class Study(NamedTuple):
     algorithm: str
+    env: str
     steps: int
     changes: list[Change]
+    wrappers: tuple[str, ...] = ()
 
 
 _OF_SAC = [
@@ -37,47 +41,55 @@ _OF_SAC = [
     Change("four-step returns", {"params.n_step": 4}),
     Change("pink noise", {"params.action_noise": "pink"}),
 ]
+_OF_PPO = [
+    Change("a starting deviation of 1", {"policy.log_std_init": 0}),
+    Change("ten epochs", {"params.epochs": 10}, 0.9),
+]
+_NO_LEVEL = Change("the constant left in", {"params.level_critic": False})
 _WHITE_NOISE = Change("white noise", {"params.action_noise": "white"})
-STUDIES = {
-    "dm_control/walker-run-v0": Study("sac", 50_000, _OF_SAC),
-    "HalfCheetah-v5": Study(
-        "ppo",
-        500_000,
-        [
-            Change("a starting deviation of 1", {"policy.log_std_init": 0}),
-            Change("ten epochs", {"params.epochs": 10}, 0.9),
-        ],
-    ),
-    "Pendulum-v1": Study("ppo", 100_000, [Change("a tanh", {"policy.activation": "tanh"})]),
-    "MountainCarContinuous-v0": Study("ppo", 200_000, [_WHITE_NOISE]),
-    "MountainCar-v0": Study("ppo", 10**6, [Change("no bonus", {"params.exploration": "none"})]),
-}
+_FIXED_COST = f"{Path(__file__).with_name('fixed_cost.py')}:FixedCost"
+STUDIES = [
+    Study("sac", "dm_control/walker-run-v0", 50_000, _OF_SAC),
+    Study("sac", "Reacher-v5", 10_000, [Change("categorical critics", {"params.atoms": 48}, 0.8)]),
+    Study("td3", "Pendulum-v1", 20_000, [_NO_LEVEL], (_FIXED_COST,)),
+    Study("ppo", "HalfCheetah-v5", 500_000, _OF_PPO),
+    Study("ppo", "Pendulum-v1", 100_000, [Change("a tanh", {"policy.activation": "tanh"})]),
+    Study("ppo", "MountainCarContinuous-v0", 200_000, [_WHITE_NOISE]),
+    Study("ppo", "MountainCar-v0", 10**6, [Change("no bonus", {"params.exploration": "none"})]),
+]
 
 
-def measure(env: str, change: Change, seed: int) -> tuple[float, float]:
+def measure(study: Study, change: Change, seed: int) -> tuple[float, float]:
     """The score, and the CPU seconds."""
-    study, before = STUDIES[env], cpu_seconds_of_commands()
     settings = {"algorithm": study.algorithm, "steps": round(study.steps * change.steps_factor)}
-    settings |= {"preset": "none", "seed": seed, "evaluation.episodes": _EPISODES}
-    result = rollyard_train(env, settings | change.settings, one_core=True)
+    settings |= {"preset": "none", "seed": seed, "wrappers": list(study.wrappers)}
+    settings |= {"evaluation.episodes": _EPISODES} | change.settings
+    before = cpu_seconds_of_commands()
+    result = rollyard_train(study.env, settings, one_core=True)
     return result["eval_return_mean"], cpu_seconds_of_commands() - before
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="*", default=list(STUDIES))
+    parser.add_argument("words", nargs="*")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     arguments = parser.parse_args()
-    refuse_unknown(parser, arguments.envs, STUDIES)
+    rows = [
+        (study, change)
+        for study in STUDIES
+        for change in [Change("the defaults", {}), *study.changes]
+        if all(word in f"{study.algorithm} {study.env} {change.name}" for word in arguments.words)
+    ]
+    if not rows:
+        parser.error("no row has all of those words")
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     print(f"| run | with | IQM | each seed | CPU seconds |\n{'|---' * 5}|")
-    for env in arguments.envs:
-        for change in [Change("the defaults", {}), *STUDIES[env].changes]:
-            scores, seconds = zip(*(measure(env, change, seed) for seed in seeds), strict=True)
-            cells = [f"{STUDIES[env].algorithm} on {env}", change.name, f"{iqm(scores):.4g}"]
-            cells += ["; ".join(f"{s:.4g}" for s in scores), f"{statistics.median(seconds):.0f}"]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    for study, change in rows:
+        scores, seconds = zip(*(measure(study, change, seed) for seed in seeds), strict=True)
+        cells = [f"{study.algorithm} on {study.env}", change.name, f"{iqm(scores):.5g}"]
+        cells += ["; ".join(f"{s:.5g}" for s in scores), f"{statistics.median(seconds):.0f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

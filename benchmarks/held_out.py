@@ -1,6 +1,6 @@
 """Score against CPU time, on envs that chose no default: Rollyard, its release, and two peers.
 
-python -m benchmarks.held_out [--seeds 3] [--plot FILE] [ENV ...]
+python -m benchmarks.held_out [--seeds 1] [--plot FILE] [ENV ...]
 
 Every contender has its default settings and one core. Rollyard and its release train for the same
 steps. Each peer trains for as many CPU seconds as Rollyard's whole command took. A finished run is
@@ -126,7 +126,7 @@ def plot(curves: dict[str, dict[str, list[Curve]]], file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("envs", nargs="*", default=list(CASES))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     refuse_unknown(parser, arguments.envs, CASES)
