@@ -17,7 +17,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.commands import (
@@ -106,17 +105,16 @@ def curve_of(contender: str, env: str, seed: int) -> Curve:
 
 
 def plot(curves: dict[str, dict[str, list[Curve]]], file: Path) -> None:
-    """A line is the mean over the seeds, and its band reaches from the worst to the best."""
+    """A line for each run, with a dot at each of its evaluations."""
     figure = Figure((4 * len(curves), 3.4), layout="constrained")
     panels = figure.subplots(1, len(curves), squeeze=False)[0]
     for axes, (env, by_contender) in zip(panels, curves.items(), strict=True):
         for contender, runs in by_contender.items():
-            lines = [np.transpose(run.points) for run in runs]
-            first, last = (statistics.mean(line[0, end] for line in lines) for end in (0, -1))
-            seconds = np.linspace(first, last, 50)
-            scores = np.array([np.interp(seconds, *line) for line in lines])
-            axes.plot(seconds, scores.mean(0), label=contender)
-            axes.fill_between(seconds, scores.min(0), scores.max(0), alpha=0.15)
+            for index, run in enumerate(runs):
+                style = {"color": f"C{CONTENDERS.index(contender)}", "marker": "o", "markersize": 4}
+                axes.plot(
+                    *zip(*run.points, strict=True), label=None if index else contender, **style
+                )
         axes.set(title=f"{CASES[env].algorithm} on {env}", xlabel="CPU seconds", xlim=(0, None))
     panels[0].set_ylabel("greedy return")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
