@@ -1,6 +1,6 @@
 """Parts of Ray that cost seconds at every start, do nothing for a run, and have no switch.
 
-These are private names of Ray's. If one is renamed, the part only runs again.
+These are private names of Ray's, and a test of a real sweep checks that they still exist.
 """
 
 import contextlib
