@@ -173,7 +173,7 @@ def stable_baselines3(workload: Workload) -> float:
         return replay_speed("stable_baselines3", workload)
     if isinstance(workload, TrustRegionWorkload):
         model = baselines_model(TRPO, "MlpPolicy", workload)
-    elif "policy.memory" in workload.extra:  # it has no transformer, so an LSTM stands in for one
+    elif "policy.memory" in workload.extra:  # the peer's LSTM also stands in for a transformer
         one_lstm = {"shared_lstm": True, "enable_critic_lstm": False}
         network = one_lstm | {"lstm_hidden_size": workloads.MEMORY_SIZE}
         model = baselines_model(RecurrentPPO, "MlpLstmPolicy", workload, policy_kwargs=network)

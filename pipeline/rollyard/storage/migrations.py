@@ -31,11 +31,11 @@ def require_known_version(version: int, newest: int, what: object) -> None:
 
 # Only 0.1.0 kept no provenance. Its users never chose this, so it is no difference between runs.
 SETTINGS_WITHOUT_PROVENANCE = {"keep_normalizers": False}
-_NO_LEVEL: State = {"level_critic": False}
+_UNSHIFTED_REWARDS: State = {"level_critic": False}
 _SCALAR_CRITICS = {"atoms": 1, "value_limit": 10.0, "critic_norm": False, "unit_weights": False}
-_SCALAR_CRITICS |= _NO_LEVEL
+_SCALAR_CRITICS |= _UNSHIFTED_REWARDS
 _PLAIN_CRITICS: dict[str, State] = {
-    **dict.fromkeys(("dqn", "rainbow"), _NO_LEVEL),
+    **dict.fromkeys(("dqn", "rainbow"), _UNSHIFTED_REWARDS),
     "ddpg": _SCALAR_CRITICS | {"policy_delay": 1, "saturation_cost": 0.0},
     "td3": _SCALAR_CRITICS | {"pessimism": "always", "saturation_cost": 0.0},
     "sac": _SCALAR_CRITICS | {"policy_delay": 1, "pessimism": "always"},

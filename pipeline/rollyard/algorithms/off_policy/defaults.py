@@ -39,7 +39,7 @@ def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
         chosen["params.target_entropy"] = -controls / 2
     limit = experiment.max_episode_steps or envs.time_limit or own_time_limit(envs, _LONG_EPISODE)
     # A value looks past a time limit. Past a short one it is so large, beside what an action
-    # changes, that atoms are too coarse.
+    # changes, that a categorical critic learns slowly.
     if controls and limit and limit < _SHORT_EPISODE:
         chosen["params.atoms"] = 1
     if params.her:  # a goal is never further away than an episode is long

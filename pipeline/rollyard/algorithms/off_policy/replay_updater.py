@@ -29,7 +29,7 @@ class Totals:
     # Of the discounted returns at all the stored steps.
     sum_of_squares: float = 0.0
     largest_return: float = 0.0
-    # Of the rewards.
+    # Of single rewards, up to the first termination.
     lowest_reward: float = math.inf
     highest_reward: float = -math.inf
 

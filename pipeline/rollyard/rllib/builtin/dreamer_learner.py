@@ -1,7 +1,4 @@
-"""Two fixes to RLlib's DreamerV3 learner, where it departs from the paper and its authors' code.
-
-The paper is Hafner et al., 2023, arXiv:2301.04104.
-"""
+"""Two fixes to RLlib's DreamerV3 learner (Hafner et al., 2023, arXiv:2301.04104)."""
 
 from typing import Any
 
