@@ -43,6 +43,14 @@ def test_off_policy_sizes_follow_the_env_and_the_budget():
     assert chosen("CartPole-v1", algorithm="dqn", steps=10**7).params.buffer_size == 10**6
 
 
+@pytest.mark.parametrize(
+    ("env", "noise", "n_step"), [("HalfCheetah-v5", "pink", 1), ("Ant-v5", "white", 2)]
+)
+def test_many_controls_get_long_pushes_only_where_nothing_falls(env, noise, n_step):
+    params = chosen(env, algorithm="td3").params
+    assert (params.action_noise, params.n_step) == (noise, n_step)
+
+
 def test_a_time_limit_counts_also_where_the_env_truncates_its_own_episodes():
     assert chosen("tests.known_envs:Dial", algorithm="sac").params.atoms == 1  # after 10 steps
     assert chosen("Pendulum-v1", algorithm="sac", max_episode_steps=50).params.atoms == 1

@@ -15,26 +15,31 @@ if TYPE_CHECKING:
 
 # The keys that follow the env, for each spec.
 _KEYS = "steps", "policy.hidden", "params.buffer_size", "params.exploration", "params.gamma"
-DQN_KEYS, TD3_KEYS = (*_KEYS, "params.lr"), (*_KEYS, "params.action_noise", "params.atoms")
+DQN_KEYS = (*_KEYS, "params.lr")
+TD3_KEYS = (*_KEYS, "params.action_noise", "params.n_step", "params.atoms")
 SAC_KEYS = (*TD3_KEYS, "params.target_entropy")
 
 _SMALL_ENV = 10  # observed numbers and outputs together
 _LARGE_BUDGET, _LARGE_WIDTH = 300_000, 128
 _MOST_ROWS, _MOST_BYTES = 10**6, 2**29  # of the buffer, which each checkpoint holds
 _SHORT_EPISODE, _LONG_EPISODE = 100, 500
+_TRIED_EPISODES = 5
 _GOAL_STEPS = 20  # for an env with no time limit
 
 
 def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
-    from rollyard.environment.checks.quick import own_time_limit  # imports numpy
+    from rollyard.environment.checks.quick import own_time_limit, terminates_soon  # needs numpy
 
     params, controls = experiment.params, envs.decoder.num_continuous
     assert isinstance(params, ReplayParams)
     chosen = {} if envs.encoder.images else _sizes(experiment, params, envs)
     if starts_from_nothing(experiment) and not (params.her or envs.encoder.images):
         chosen["params.exploration"] = "auto"
-    if controls > FEW_CONTROLS:  # long pushes on many joints only throw a body over
-        chosen["params.action_noise"] = "white"
+    if controls > FEW_CONTROLS:
+        if terminates_soon(envs, _TRIED_EPISODES, _SHORT_EPISODE):
+            chosen["params.action_noise"] = "white"  # long pushes only throw a body over
+        else:  # returns of several steps would count the long pushes against the policy
+            chosen["params.n_step"] = 1
     if controls and isinstance(params, SACParams):
         chosen["params.target_entropy"] = -controls / 2
     limit = experiment.max_episode_steps or envs.time_limit or own_time_limit(envs, _LONG_EPISODE)

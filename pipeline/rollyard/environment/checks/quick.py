@@ -70,6 +70,19 @@ def own_time_limit(envs: EnvBatch, most_steps: int) -> int | None:
     return None
 
 
+def terminates_soon(envs: EnvBatch, episodes: int, most_steps: int) -> bool:
+    """Whether one of a few random episodes terminates within `most_steps`."""
+    rng = np.random.default_rng(0)
+    with failures_left_for_later():
+        for episode in range(episodes):
+            envs.reset(range(episode * envs.size, (episode + 1) * envs.size))
+            has_ended = any(envs.step_at_random(rng)[0] for _ in range(most_steps))
+            if has_ended and envs.terminated[0]:
+                return True
+        return False
+    return True
+
+
 def design_notices(envs: EnvBatch) -> dict[str, str]:
     notices = {
         name: f"{name} is not bounded, so the policy starts by exploring a range of about 2. "
