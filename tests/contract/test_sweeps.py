@@ -1,5 +1,7 @@
 """Whole searches, on the Ray that the contract tests share."""
 
+import os
+
 import pytest
 import ray
 
@@ -193,3 +195,7 @@ def test_the_algorithm_itself_is_searched(sweep):
     again = trial_of(run.best_file, evaluation={"episodes": 50})
     assert finish(again)[1].return_mean > 0.5
     assert again.best._files() == load_policy(run.path)._files()
+
+
+def test_rays_workers_have_the_priority_of_the_command():
+    assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)

@@ -114,6 +114,9 @@ class Command:
 
         try:
             wait_for(has_ended, "the command to end")
+        except AssertionError as error:
+            error.add_note(f"It printed:\n{self.stdout[-2000:]}\n{self.stderr[-4000:]}")
+            raise
         finally:
             if self.process.poll() is None:
                 self.process.terminate()

@@ -18,7 +18,7 @@ import boto3
 import psutil
 import pytest
 
-from rollyard.core.variables import LOOPBACK_VARIABLE
+from rollyard.core.variables import LOOPBACK_VARIABLE, NICENESS_VARIABLE
 from tests.e2e.command import ROOT, wait_for
 
 BIN = Path(sys.executable).parent
@@ -74,6 +74,7 @@ class Site:
         self.variables = {
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             LOOPBACK_VARIABLE: "1",
+            NICENESS_VARIABLE: "0",  # or the tests beside this one would starve its workers
             "GLOO_SOCKET_IFNAME": "lo",
             "AWS_ENDPOINT_URL": S3,
             "AWS_DEFAULT_REGION": "us-east-1",

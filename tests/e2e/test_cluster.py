@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from rollyard.core.variables import NICENESS_VARIABLE
 from tests.e2e.command import ROOT, Command, wait_for
 from tests.e2e.relay import free_port
 from tests.sweep_envs import read_diary
@@ -111,6 +112,7 @@ def growing_cluster():
         (file := Path(home, "ray_bootstrap_config.yaml")).write_text(json.dumps(config))
         variables = {"HOME": home, "RAY_TMPDIR": home, "RAY_AUTH_MODE": "disabled"}
         variables |= {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "0"}
+        variables[NICENESS_VARIABLE] = "0"
         start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block"]
         start += [f"--port={port}", "--num-cpus=0", "--include-dashboard=false"]
         start += [f"--autoscaling-config={file}", f"--object-store-memory={2**27}"]

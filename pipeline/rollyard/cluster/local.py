@@ -17,7 +17,7 @@ import ray
 from rollyard.cluster.unused_parts import unused_parts_skipped
 from rollyard.core.errors import RunError
 from rollyard.core.scratch import Scratch
-from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
+from rollyard.core.variables import NICENESS_VARIABLE, RAY_NO_TELEMETRY, variables_set
 
 # Ray's sockets lie some 70 characters below its folder, and a socket's path holds about 104.
 _LONGEST_TEMP_DIR = 18
@@ -64,14 +64,16 @@ def local_ray(
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
             **worker_variables,
         }
-        timeouts = {name: os.environ.get(name, value) for name, value in _START_TIMEOUTS.items()}
+        # Ray would add 15 to its workers' niceness, and any other work would then starve a trial.
+        tuning = _START_TIMEOUTS | {NICENESS_VARIABLE: "0"}
+        tuning = {name: os.environ.get(name, value) for name, value in tuning.items()}
         while_starting = {
             "HOME": str(home),
             "PYTHONUSERBASE": site.getuserbase(),
             # Ray points this at its remote debugger. Naming it here restores it afterwards.
             "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),
         }
-        with variables_set(while_running | timeouts), unused_parts_skipped():
+        with variables_set(while_running | tuning), unused_parts_skipped():
             try:
                 with variables_set(while_starting):
                     runtime_env = {

@@ -18,6 +18,7 @@ HUB_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVER
 # Despite its name this holds on Linux too: at 0 the node's address stays 127.0.0.1, and with it
 # everything that Ray listens on.
 LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+NICENESS_VARIABLE = "RAY_worker_niceness"
 
 # Set for a trial that has the machine to itself, where that has more than one core.
 SPARE_CORE_VARIABLE = "ROLLYARD_SPARE_CORE"
