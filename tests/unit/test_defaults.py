@@ -46,8 +46,9 @@ def test_off_policy_sizes_follow_the_env_and_the_budget():
 @pytest.mark.parametrize(
     ("env", "noise", "n_step"), [("HalfCheetah-v5", "pink", 1), ("Ant-v5", "white", 2)]
 )
-def test_many_controls_get_long_pushes_only_where_nothing_falls(env, noise, n_step):
-    params = chosen(env, algorithm="td3").params
+def test_sac_with_many_controls_gets_long_pushes_only_where_nothing_falls(env, noise, n_step):
+    assert chosen(env, algorithm="td3").params.action_noise == "white"
+    params = chosen(env, algorithm="sac").params
     assert (params.action_noise, params.n_step) == (noise, n_step)
 
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 # The keys that follow the env, for each spec.
 _KEYS = "steps", "policy.hidden", "params.buffer_size", "params.exploration", "params.gamma"
 DQN_KEYS = (*_KEYS, "params.lr")
-TD3_KEYS = (*_KEYS, "params.action_noise", "params.n_step", "params.atoms")
-SAC_KEYS = (*TD3_KEYS, "params.target_entropy")
+TD3_KEYS = (*_KEYS, "params.action_noise", "params.atoms")
+SAC_KEYS = (*TD3_KEYS, "params.target_entropy", "params.n_step")
 
 _SMALL_ENV = 10  # observed numbers and outputs together
 _LARGE_BUDGET, _LARGE_WIDTH = 300_000, 128
@@ -36,10 +36,11 @@ def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
     if starts_from_nothing(experiment) and not (params.her or envs.encoder.images):
         chosen["params.exploration"] = "auto"
     if controls > FEW_CONTROLS:
-        if terminates_soon(envs, _TRIED_EPISODES, _SHORT_EPISODE):
-            chosen["params.action_noise"] = "white"  # long pushes only throw a body over
-        else:  # returns of several steps would count the long pushes against the policy
-            chosen["params.n_step"] = 1
+        is_sac = isinstance(params, SACParams)
+        if is_sac and not terminates_soon(envs, _TRIED_EPISODES, _SHORT_EPISODE):
+            chosen["params.n_step"] = 1  # more steps would count long pushes against the policy
+        else:  # long pushes on many joints only throw a body over
+            chosen["params.action_noise"] = "white"
     if controls and isinstance(params, SACParams):
         chosen["params.target_entropy"] = -controls / 2
     limit = experiment.max_episode_steps or envs.time_limit or own_time_limit(envs, _LONG_EPISODE)
