@@ -71,7 +71,7 @@ def allowed(schema):
 def table_of(spec):
     usual, params = Experiment(env="A"), spec.params()
     outside = {"steps": spec.defaults.get("steps", usual.steps)}
-    for key in ("hidden", "activation"):
+    for key in ("hidden", "activation", "log_std_init"):
         if f"policy.{key}" in spec.uses:
             plain = getattr(usual.policy, key)
             outside[f"policy.{key}"] = spec.defaults.get("policy", {}).get(key, plain)

@@ -14,6 +14,7 @@ from rollyard.storage import journal
 from rollyard.storage.run_folder import RunFolder
 from rollyard.tasks.env.multi import preflight
 from rollyard.tasks.env.single.preflight import check_here
+from rollyard.tasks.logs import preflight as of_logs
 from rollyard.tracking.addresses import store_under
 from rollyard.training.recorder import Recorder
 from rollyard.training.trial import Trial
@@ -31,6 +32,8 @@ def checked(experiment, factory=None, **plan):
         from rollyard.tasks.language import preflight as of_model
 
         return of_model.check_here(experiment, Plan(**plan), is_alone_in_process=False)
+    if experiment.env is None:
+        return of_logs.check_here(experiment, Plan(**plan))
     check = check_here if experiment.agents is None else preflight.check_here
     return check(experiment, factory, Plan(**plan))
 
@@ -66,7 +69,8 @@ def train(env, **settings):
     """As `rollyard.train`, with the notices of its checks. It starts no process and no MLflow."""
     settings.setdefault("storage", str(scratch_run().path))
     resolved, initial = with_initial_policy(resolve(env, settings_layer(settings)))
-    found = checked(resolved.experiment)
+    is_on_logs = initial is not None and resolved.experiment.env is None
+    found = checked(resolved.experiment, **({"spaces": initial.spaces} if is_on_logs else {}))
     run = RunFolder.create(found.experiment, store_under(found.experiment.storage))
     store_findings(run, found)
     recorder = Recorder(run, found.experiment)

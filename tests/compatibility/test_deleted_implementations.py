@@ -1,4 +1,4 @@
-"""A stopped run of RLlib's dqn or sac goes on in ours, with its weights and its buffer."""
+"""A stopped run of one of RLlib's algorithms goes on in ours, with its weights and any buffer."""
 
 import contextlib
 import pickle
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rollyard
-from rollyard.config.loading import resolve
+from rollyard.config.loading import from_yaml, resolve
 from rollyard.policy.player import Player
 from rollyard.storage.run_folder import RunFolder
 
@@ -83,3 +83,20 @@ def test_its_file_trains_anew_with_a_notice_and_a_typed_one_is_refused(run, tmp_
     )
     with pytest.raises(rollyard.InputError, match="has been removed, so leave this out"):
         resolve(tmp_path / "typed.yaml")
+
+
+@pytest.mark.parametrize("name", ["bc", "marwil", "cql", "iql"])
+def test_an_offline_run_goes_on_with_its_policy(name, tmp_path, monkeypatch):
+    with tarfile.open(STORED / "rllib-offline-0.2.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path / "rllib-offline")
+    experiment = from_yaml(Path(name, "experiment.yaml").read_bytes(), name)
+    assert (experiment.params.weight_decay, experiment.spec.needs_ray(experiment)) == (0, False)
+    trainer = experiment.spec.build_trainer(experiment, None)
+    trainer.load(Path(name))
+    observations = np.random.default_rng(0).uniform(-1, 1, (5, 3))
+    expected = rollyard.load_policy(Path(name, "policy")).act_batch(observations)
+    assert (trainer.env_steps, np.ptp(expected) > 0.01) == (256, True)
+    np.testing.assert_allclose(trainer.export_policy().act_batch(observations), expected, atol=1e-5)
+    assert list(trainer.train_until(4096).notices) == ["implementation"]
+    assert (trainer.export_policy().act_batch(observations) != expected).any()

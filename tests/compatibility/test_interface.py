@@ -9,7 +9,7 @@ from tests.compatibility.interface import interface
 
 STORED = Path(__file__).parents[1] / "stored"
 # CHANGELOG.md has the upgrade step for each.
-DELETED = {("dqn", "params.rllib"), ("sac", "params.rllib")}
+DELETED = {(name, "params.rllib") for name in ("dqn", "sac", "bc", "marwil", "cql", "iql")}
 
 
 @pytest.fixture(params=["0.1.0", "0.2.0"])

@@ -3,7 +3,6 @@
 import contextlib
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
@@ -19,8 +18,6 @@ from rollyard.policy.player import Player
 from rollyard.rllib.builtin import dreamer_buffer, learners
 from tests.contract.rllib_parts import Diary
 from tests.contract.test_algorithms import DREAMS, REPLAY, ROLLOUTS
-from tests.datasets import logged
-from tests.known_envs import Endless, Mixer, Throttle
 from tests.trials import checked
 
 MIXER, PARTS = "tests.known_envs:Mixer", "tests.contract.rllib_parts"
@@ -69,21 +66,11 @@ def exported_outputs(policy, observations):
         ("rllib_ppo", "amounts", [8]),
         ("appo", "levers", [8]),
         ("impala", "amounts", [8, 4]),
-        ("bc", "both", [8, 4]),
-        ("bc", "amounts", [8]),
-        ("marwil", "levers", [8, 4]),
-        ("cql", "amounts", [8]),
-        ("iql", "amounts", [8, 4]),
     ],
     ids=str,
 )
-def test_an_exported_policy_has_the_distribution_of_rllibs(
-    name, kind, hidden, trainer_of, tmp_path
-):
+def test_an_exported_policy_has_the_distribution_of_rllibs(name, kind, hidden, trainer_of):
     settings = {"params": ROLLOUTS | {"lr": 0.01}}
-    if name in ("bc", "marwil", "cql", "iql"):
-        logged(Mixer(kind), 5).to_csv(tmp_path / "log.csv")
-        settings = {"dataset": tmp_path, "params": {"minibatch_size": 16, "lr": 0.01}}
     trainer = trainer_of(
         MIXER, name, env_config={"kind": kind}, policy={"hidden": hidden}, **settings
     )
@@ -190,9 +177,8 @@ def test_dreamer_trains_on_images_and_its_policy_encodes_them_as_rllib_does(trai
 
 
 def test_it_acts_the_same_as_onnx(trainer_of, tmp_path):
-    logged(Mixer("amounts"), 5).to_csv(tmp_path / "log.csv")
-    settings = {"dataset": tmp_path / "log.csv", "params": {"minibatch_size": 16, "lr": 0.01}}
-    trainer = trainer_of(MIXER, "iql", env_config={"kind": "amounts"}, **settings)
+    params = ROLLOUTS | {"lr": 0.01}
+    trainer = trainer_of(MIXER, "rllib_ppo", env_config={"kind": "amounts"}, params=params)
     trained(trainer)
     export_onnx(policy := trainer.export_policy(), file := tmp_path / "policy.onnx")
     observations = np.float32([[950], [999.5], [1001]])
@@ -200,59 +186,17 @@ def test_it_acts_the_same_as_onnx(trainer_of, tmp_path):
     np.testing.assert_allclose(actions, list(map(policy.act, observations)), atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["amounts", "both"])
-def test_ppo_starts_as_the_clone_that_it_is_given(kind, trainer_of, tmp_path):
-    logged(Mixer(kind), 5).to_csv(tmp_path / "log.csv")
-    cloning = trainer_of(MIXER, "bc", 2000, env_config={"kind": kind}, dataset=tmp_path)
-    trained(cloning)
-    trainer = trainer_of(MIXER, "ppo", env_config={"kind": kind}, params={"lr": 1e-9})
-    trainer.start_from(cloning.export_policy())
-    trained(trainer)
-    observations = np.float32([[999], [1000.2], [1001]])
-    theirs, ours = (
-        exported_outputs(each.export_policy(), observations)[0] for each in (cloning, trainer)
-    )
-    np.testing.assert_allclose(ours, theirs, atol=1e-3)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["rllib_ppo", "appo", "impala", "marwil", "iql"])
-def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, trainer_of, tmp_path):
+@pytest.mark.parametrize("name", ["rllib_ppo", "appo", "impala"])
+def test_a_time_limit_or_a_rollouts_end_is_no_end_of_the_task(name, trainer_of):
     """One a step for ever is worth 5 here. If episodes of three steps ended it, at most 2.44."""
     params = {"gamma": 0.8, "normalize_rewards": False, "lr": 0.01}
-    env, steps, settings = Throttle if name == "iql" else Endless, 3000, {}
-    if name in ("marwil", "iql"):
-        logged(gymnasium.wrappers.TimeLimit(env(), 3), 20).to_csv(tmp_path / "log.csv")
-        params, steps, settings = params | {"minibatch_size": 8}, 2000, {"dataset": tmp_path}
-        params |= {"tau": 0.5} if name == "iql" else {}
-    else:
-        params |= {"num_envs": 4, "rollout_steps": 8}
-    env = f"tests.known_envs:{env.__name__}"
-    trainer = trainer_of(env, name, steps, max_episode_steps=3, params=params, **settings)
+    params |= {"num_envs": 4, "rollout_steps": 8}
+    trainer = trainer_of("tests.known_envs:Endless", name, 3000, max_episode_steps=3, params=params)
     metrics, module, batch = trained(trainer), module_of(trainer), batch_of(trainer, [[1.0]])
     value = module.compute_values(batch).item()
     assert value == pytest.approx(5, abs=0.3)
     assert (metrics["train/return_mean"], metrics["train/episode_length_mean"]) == (3, 3)
-
-
-def test_a_resume_keeps_the_temperature_and_takes_new_rates(trainer_of, tmp_path):
-    logged(Mixer("amounts"), 5).to_csv(tmp_path / "log.csv")
-    params = {"lr_schedule": "constant", "minibatch_size": 16}
-    settings = {
-        "env_config": {"kind": "amounts"},
-        "dataset": tmp_path / "log.csv",
-        "params": params,
-    }
-    first = trainer_of(MIXER, "cql", 64, **settings)
-    trained(first)
-    first.save(tmp_path)
-    second = trainer_of(MIXER, "cql", 128, **settings, **{"params.lr": 0.25e-3})
-    second.load(tmp_path)
-    temperature = learners.adapted_values(second.learner)
-    assert temperature == learners.adapted_values(first.learner)
-    assert temperature["curr_log_alpha"] != pytest.approx([np.log(0.01)], abs=1e-4)
-    assert second.train_until(80).metrics["update/lr"] == 0.25e-3
-    assert second.env_report.notices == {}
 
 
 def test_a_buffer_too_large_to_save_keeps_its_newest_steps_and_says_so(

@@ -5,6 +5,7 @@ import pytest
 
 from rollyard.config import yaml_text
 from rollyard.config.agents import AgentSettings
+from rollyard.config.columns import Columns
 from rollyard.config.explanations import setting_keys
 from rollyard.config.registry import ALGORITHMS
 from rollyard.config.schema import Experiment, Search
@@ -22,6 +23,7 @@ def test_every_setting_is_documented_with_its_real_default():
     for key in settings - {"env", "name"}:
         default = Experiment(env="A").model_dump() | {"search": Search().model_dump()}
         default |= {"agents": AgentSettings().model_dump(), "meta": {"episodes": None}}
+        default["columns"] = Columns().model_dump()
         for name in key.split("."):
             default = default[name]
         assert yaml_text.parse(documented[key].strip("`"), key).value == default, key

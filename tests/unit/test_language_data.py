@@ -299,7 +299,7 @@ def test_check_describes_the_data_and_the_starting_model():
     [
         ("A model=m", "env and model: an experiment has one of these"),
         ("m algorithm=dqn reward=json", "dqn does not train a language model. These do: ppo, sft"),
-        ("A evaluation.dataset=d", "evaluation.dataset: this is for a language model"),
+        ("A evaluation.dataset=d", "evaluation.dataset: this is for logs .* or for a lang"),
         ("m algorithm=grpo dataset=d", "reward: grpo needs one"),
         ("m algorithm=sft", "dataset: sft needs one"),
         (

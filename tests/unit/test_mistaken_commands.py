@@ -18,8 +18,8 @@ from tests.trials import train
     [
         ("algorithm=bc dataset=logs", "algorithm=bc is a setting, and the experiment is missing"),
         ("env=Acrobot-v1", "such as Acrobot-v1 without `env=`"),
-        ("logs.parquet", "logs.parquet is a dataset.*algorithm=bc dataset=logs.parquet"),
-        ("minari:a/b-v0", "is a dataset"),
+        ("logs.jsonl", "logs.jsonl is a dataset.*algorithm=bc dataset=logs.jsonl"),
+        ("minari:a/b-v0 model=gpt2", "is a dataset"),
         ("ppo.zip", "rollyard import"),
     ],
 )

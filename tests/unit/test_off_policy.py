@@ -240,14 +240,31 @@ def test_a_dataset_is_learned_from_before_the_env_has_given_much(tmp_path):
     result, _ = train(f"{KNOWN}:Dial", algorithm="sac", dataset=tmp_path, steps=60, params=params)
     assert result.env_steps == 60
     assert result.eval_return_mean > -4 > -20 > result.score.random_return_mean
-    with pytest.raises(
-        InputError, match=r"takes 2,200 rows .* has 2,000\. Raise params\.buffer_size"
-    ):
-        checked(
-            experiment_of(
-                f"{KNOWN}:Dial", algorithm="td3", dataset=tmp_path, **{"params.buffer_size": 2000}
-            )
-        )
+    small = {"params.buffer_size": 2000, "params.logged_share": 0}
+    with pytest.raises(InputError, match=r"takes 2,200 rows .* has 2,000\. Raise params\.buffer"):
+        checked(experiment_of(f"{KNOWN}:Dial", algorithm="td3", dataset=tmp_path, **small))
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "own"),
+    [("sac", "Pendulum-v1", {"prioritized": True}), ("dqn", "CartPole-v1", {})],
+)
+def test_half_of_each_minibatch_stays_logged_also_after_a_resume(name, env, own, tmp_path):
+    log = logged(gymnasium.make(env), 3).assign(reward=77.0)
+    log.to_parquet(tmp_path / "log.parquet")
+    params = {"buffer_size": 64, "learning_starts": 1, "n_step": 1, "normalize_rewards": False}
+    params |= {"level_critic": False, "exploration": "none", "minibatch_size": 32} | own
+    settings = {"dataset": tmp_path / "log.parquet", "steps": 640, "params": params}
+    with trainer_of(env, name, **settings) as first, trainer_of(env, name, **settings) as second:
+        first.train_until(320)
+        first.save(tmp_path)
+        second.load(tmp_path)
+        for trainer in (first, second):
+            trainer.train_until(640)
+            updater = trainer.learner.updater
+            assert (updater._batch.rewards == 77).tolist() == [False] * 16 + [True] * 16
+            assert updater.totals.stored == 640 + len(log)
+        assert first.export_policy()._files() == second.export_policy()._files()
 
 
 def test_hindsight_learns_a_goal_env_that_is_not_learned_without():

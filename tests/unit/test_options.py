@@ -133,7 +133,7 @@ def test_each_session_of_a_server_has_its_own_running_option(rule):
     options = {"first": rule("to_three"), "second": rule("TwoForward")}
     result, _ = train(LINE, options=options, steps=128, **SHORT)
     sessions = Sessions(rollyard.load_policy(result.run_dir), most=5, idle_seconds=60)
-    assert [sessions.act(name, False, [5.0], None) for name in "aab"] == [1, 1, 1]
+    assert [sessions.act(name, False, [5.0], None)["action"] for name in "aab"] == [1, 1, 1]
     assert [sessions._open[name][0]._execution._steps for name in "ab"] == [2, 1]
 
 

@@ -5,6 +5,7 @@ SPEC_LISTS = (
     "rollyard.algorithms.on_policy.spec:SPECS",
     "rollyard.algorithms.off_policy.spec:SPECS",
     "rollyard.rllib.builtin.spec:SPECS",
+    "rollyard.algorithms.offline.spec:SPECS",
     "rollyard.algorithms.tabular.spec:SPECS",
     "rollyard.algorithms.multi_agent.spec:SPECS",
     "rollyard.algorithms.planning.spec:SPECS",

@@ -17,7 +17,8 @@ from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
 from rollyard.core.scores import Score
 from rollyard.reports import wording
-from rollyard.reports.comparison import Comparison, Estimate, compare_scores, estimate
+from rollyard.reports.comparison import Comparison, Estimate
+from rollyard.reports.fixed_episodes import comparison_of, estimate_of
 from rollyard.reports.groups import SeedGroup, differences, gather
 from rollyard.reports.ratings import ratings_with_intervals
 from rollyard.storage.bucket import address_under
@@ -173,13 +174,17 @@ def _compared(
         settings = {key: values[index] for key, values in differing.items()}
         name, comparison = _letter(index), None
         if index and group.has_task_of(first):
-            comparison = compare_scores(group.scores, first.scores)
+            comparison = comparison_of(group.scores, first.scores, group.reported, first.reported)
             verdicts.append(wording.pair_verdict(name, "A", comparison))
         elif index:
-            what = "envs" if group.settings["model"] is None else "held-out data, rewards or scores"
+            what = (
+                "envs" if group.settings["env"] is not None else "held-out data, rewards or scores"
+            )
             verdicts.append(f"No verdict on {name} against A: their {what} differ.")
         folders = [location(run.path) for run in group.runs.values()]
-        compared.append(RunGroup(name, settings, folders, estimate(group.scores), comparison))
+        compared.append(
+            RunGroup(name, settings, folders, estimate_of(group.scores, group.reported), comparison)
+        )
     for _, text in wording.objective_lines(first.objective):
         warnings.append(f"These runs have an objective: {text}.")
     if len(groups) == 1:

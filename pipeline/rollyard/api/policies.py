@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollyard.api import any_model
 from rollyard.api.arguments import settings_layer
+from rollyard.api.from_logs import experiment_on_logs, named_logs
 from rollyard.api.stored_policy import StoredPolicy, stored_policy
 from rollyard.config.agents import AgentSettings
 from rollyard.config.changes import changed
@@ -26,6 +27,7 @@ from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
 from rollyard.launch.trust import is_trusting, require_own_inputs
 from rollyard.policy.loading import is_compact
+from rollyard.policy.logs import LogsPolicy
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
@@ -98,7 +100,8 @@ def evaluate(
         sample: whether actions are sampled or the most likely ones; by default as in the run.
         opponent: where agents compete, who plays the other sides: "random", a rule or a run.
         trust_remote_code: whether code may run that no run of yours has stored.
-        settings: changes to what is scored, such as `env_config={"wind": 3}`.
+        settings: changes to what is scored, such as `env_config={"wind": 3}`. With
+            `dataset=FILE`, the score of any policy or rule is estimated from those logs.
     """
     from rollyard.api.scores import public_score  # a policy loads without SciPy
 
@@ -110,7 +113,7 @@ def evaluate(
             return public_score(task.score_stored(player.with_sampling(sample), file))
         if video is not None or sample is not None:
             raise InputError("video and sample are for a policy. Leave them out for a rule.")
-        return public_score(_in_an_env(task).score_rule(player))
+        return public_score(_for_a_rule(task).score_rule(player))
 
 
 def trajectories(
@@ -191,13 +194,21 @@ def opened(
     """The policy or the rule and its task, in the task's folder."""
     player: Policy | Rule
     project = Path.cwd()
+    if env is None and (on_logs := _on_logs(run, overrides, trust_remote_code)) is not None:
+        yield on_logs
+        return
     if env is not None:
         resolved = resolve("python:env" if callable(env) else env, overrides)
         trust_remote_code = trust_remote_code or is_trusting(resolved)
         experiment = resolved.experiment.model_copy(update={"trust_remote_code": trust_remote_code})
     has_data = "dataset" in overrides.values or overrides.locate(("evaluation", "dataset"))
     is_plain_model = any_model.is_plain_model(run, bool(experiment.model if env else has_data))
-    allowed = *_SCORED_SETTINGS, "params", *(_FOR_A_PLAIN_MODEL if is_plain_model else ())
+    allowed = (
+        *_SCORED_SETTINGS,
+        "params",
+        "columns",
+        *(_FOR_A_PLAIN_MODEL if is_plain_model else ()),
+    )
     if others := [key for key in overrides.values if key not in allowed]:
         raise _has_no_part(others[0])
     if is_plain_model:
@@ -210,7 +221,8 @@ def opened(
     elif callable(run) or _names_a_rule(os.fspath(run)):
         if env is None:
             raise InputError(
-                "A rule has no env of its own. Name one, or an experiment, with --env."
+                "A rule has no env of its own. Name one, or an experiment, with --env, or logs "
+                "with --dataset."
             )
         player = Rule(run if callable(run) else anchored_reference(os.fspath(run), project))
     else:
@@ -221,6 +233,10 @@ def opened(
                 _say_what_has_changed(stored.run, project)
             elif experiment.model is not None:
                 experiment = any_model.against_its_model(experiment)
+            elif experiment.env is None:
+                pass  # the experiment is one on logs
+            elif isinstance(player, LogsPolicy):
+                player = Rule(player.act)  # which reads the env's observation as a row
             elif isinstance(player, Team):
                 experiment = _with_agents_of(stored, experiment)
             else:
@@ -237,6 +253,23 @@ def opened(
         if not trust_remote_code:
             require_own_inputs(experiment)
         yield player, experiment.task(env if callable(env) else None)
+
+
+def _on_logs(
+    run: Location | Callable[..., Any], overrides: Layer, trust_remote_code: bool
+) -> tuple[Policy | Rule, Task] | None:
+    """If the overrides name a dataset, and that is not one of a language model."""
+    if not named_logs(overrides):
+        return None
+    if callable(run) or _names_a_rule(os.fspath(run)):
+        rule = Rule(run if callable(run) else anchored_reference(os.fspath(run), Path.cwd()))
+        return rule, experiment_on_logs(overrides).task()
+    if any_model.is_plain_model(run, True):
+        return None
+    with stored_policy(run, trust_remote_code) as stored:
+        if stored.kind == "language":
+            return None
+        return stored.read(), experiment_on_logs(overrides, stored).task()
 
 
 def _has_no_part(key: str) -> InputError:
@@ -267,6 +300,10 @@ def _with_agents_of(stored: StoredPolicy, experiment: Experiment) -> Experiment:
         return experiment
     agents = stored.agents().model_dump(include={"fixed", "sides"})
     return changed(experiment, {"agents": agents}, "--env")
+
+
+def _for_a_rule(task: Task) -> Any:
+    return task if task.experiment.spec.task.subject == "dataset" else _in_an_env(task)
 
 
 def _in_an_env(task: Task) -> "EnvTask[Any]":

@@ -63,11 +63,11 @@ class TrainResult(_Stored):
         return self.score.agent_return_means
 
     @property
-    def eval_return_mean(self) -> float:
+    def eval_return_mean(self) -> float | None:
         return self.score.return_mean
 
     @property
-    def eval_return_ci95(self) -> tuple[float, float]:
+    def eval_return_ci95(self) -> tuple[float, float] | None:
         return self.score.return_ci95
 
 

@@ -7,6 +7,7 @@ from rollyard.core import scores
 from rollyard.storage.scores import read_part, read_score
 from rollyard.tasks.env.single.score_part import EpisodeScore
 from rollyard.tasks.language.score_part import LanguageScore
+from rollyard.tasks.logs.score_part import LogsScore
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Score(scores.Score):
     With several agents, `agent_return_means` has each one's. Where they compete, `opponent` says
     whom the policy played, and `wins`, `draws` and `losses` add up to `episodes`.
     With `meta` an episode is a whole task, and `adaptation` has the task's own episodes in order.
+    With no env, `logs` says how the return was estimated, or why it is None.
     """
 
     agent_return_means: dict[str, float] | None = field(default=None, hash=False)
@@ -27,6 +29,7 @@ class Score(scores.Score):
     language: LanguageScore | None = field(default=None, hash=False)
     adaptation: list[EpisodeScore] | None = field(default=None, hash=False)
     _details: InitVar[dict[str, Any] | None] = None
+    logs: LogsScore | None = field(default=None, hash=False, kw_only=True)
 
     def __post_init__(  # type: ignore[override]
         self, details: dict[str, Any] | None, _details: dict[str, Any] | None

@@ -1,11 +1,14 @@
 """`rollyard serve`: a policy behind HTTP."""
 
+import contextlib
+import functools
 import json
 import socket
 import sys
 import time
 from collections import OrderedDict
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 import uvicorn
@@ -16,9 +19,14 @@ from starlette.requests import ClientDisconnect
 
 from rollyard.api.serving_access import LOOPBACK, require_access
 from rollyard.core.errors import InputError, did_you_mean
+from rollyard.environment.spaces.layout import Column
 from rollyard.environment.spaces.masks import observes_mask
+from rollyard.policy.logs import LogsPolicy
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.team import Team
+
+if TYPE_CHECKING:
+    from rollyard.api.serving_log import LoggingPlayer
 
 MAX_SESSIONS, IDLE_SECONDS = 1000, 3600
 _MOST_DROPPED_NAMES = 100_000
@@ -26,7 +34,10 @@ _MOST_DROPPED_NAMES = 100_000
 _BYTES_PER_NUMBER, _SPARE_BYTES = 32, 2**20
 
 
-Served = SingleAgentPolicy | Team
+Served = SingleAgentPolicy | Team | LogsPolicy
+Body = TypeVar("Body", bound=BaseModel)
+# Has a policy act on an observation and a mask, and gives the reply.
+Answer = Callable[[Any, Any, Any], dict[str, Any]]
 
 
 class _ActRequest(BaseModel, extra="forbid", strict=True):
@@ -41,6 +52,16 @@ class _ActRequest(BaseModel, extra="forbid", strict=True):
     step: NonNegativeInt | None = Field(
         None, description="must be a whole number, from 0 at an episode's start."
     )
+
+
+class _RewardRequest(BaseModel, extra="forbid", strict=True):
+    id: str = Field(description='must be that of an answer, as in {"id": ..., "reward": 1}.')
+    reward: float = Field(allow_inf_nan=False, gt=-1e30, lt=1e30, description="must be a number.")
+    terminated: bool = Field(False, description="must be true or false.")
+
+
+def _plain_answer(policy: Served, observation: Any, mask: Any) -> dict[str, Any]:
+    return {"action": policy.act(observation, action_mask=mask)}
 
 
 class _Episode(NamedTuple):
@@ -60,12 +81,19 @@ class Sessions:
         self._dropped: OrderedDict[str, None] = OrderedDict()
 
     def act(
-        self, name: str | None, resets: bool, observation: Any, mask: Any, step: int | None = None
-    ) -> Any:
+        self,
+        name: str | None,
+        resets: bool,
+        observation: Any,
+        mask: Any,
+        step: int | None = None,
+        answer: Answer = _plain_answer,
+    ) -> dict[str, Any]:
         """`step` is the number of earlier steps in the episode, as the client counts them."""
         if not self.are_needed:
             self._policy.reset()
-            return self._policy.act(observation, action_mask=mask)
+            return answer(self._policy, observation, mask)
+        assert not isinstance(self._policy, LogsPolicy)
         if name is None:
             raise InputError(
                 "session is missing. This policy acts on what it has seen earlier in the episode, "
@@ -81,10 +109,10 @@ class Sessions:
             )
         if name not in self._open:
             self._make_room()
-        action = policy.act(observation, action_mask=mask)
+        reply = answer(policy, observation, mask)
         self.end(name)  # only now, so a bad request changes nothing
         self._open[name] = _Episode(policy, steps + 1, time.monotonic())
-        return action
+        return reply
 
     def end(self, name: str) -> None:
         self._open.pop(name, None)
@@ -119,6 +147,7 @@ def application(
     most_sessions: int = MAX_SESSIONS,
     idle_seconds: float = IDLE_SECONDS,
     token: str | None = None,
+    player: "LoggingPlayer | None" = None,
 ) -> FastAPI:
     """The handlers are coroutines, so they take turns and no two use the policy at once."""
 
@@ -139,31 +168,70 @@ def application(
         shared = {"needs_session": sessions.are_needed}
         if isinstance(policy, Team):
             return shared | {"agents": {k: _about(each) for k, each in _by_agent(policy).items()}}
+        if isinstance(policy, LogsPolicy):
+            return _about_columns(policy) | shared
         return _about(policy) | shared
 
     @app.post("/act")
     async def act(request: Request) -> dict[str, Any]:
-        body = await _parse(request, limit)
+        body, answer = await _parse(request, limit, _ActRequest), _plain_answer
         name, mask = None if body.session is None else str(body.session), body.action_mask
+        if player is not None:
+            starts = body.reset or body.step == 0
+            answer = functools.partial(player.answer, session=name, starts=starts)
         try:
             observation = _observation_for(policy, body.observation, mask)
-            with np.errstate(over="ignore"):  # a number too large for float32 is refused by name
-                action = sessions.act(name, body.reset, observation, mask, body.step)
+            # A number too large for float32 is refused by name.
+            with np.errstate(over="ignore"), _writing():
+                reply = sessions.act(name, body.reset, observation, mask, body.step, answer)
         except InputError as error:
             raise HTTPException(400, _printable(str(error))) from None
-        return {"action": _plain(action)}
+        return reply | {"action": _plain(reply["action"])}
+
+    @app.post("/reward")
+    async def reward(request: Request) -> dict[str, Any]:
+        if player is None:
+            raise HTTPException(404, "This server keeps no log. Start it with --log FOLDER.")
+        body = await _parse(request, _SPARE_BYTES, _RewardRequest)
+        with _writing():
+            if not player.log.has_decision(body.id):
+                raise HTTPException(404, f"id {body.id!a:.80} is that of no decision in this log.")
+            player.log.add_reward(body.id, body.reward, body.terminated)
+        return {"id": body.id}
 
     @app.delete("/sessions/{name:path}", status_code=204)
     async def end(name: str) -> None:
         sessions.end(name)
+        if player is not None:
+            with _writing():
+                player.log.end_session(name)
 
     return app
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HTTPException(503, f"The log cannot be written: {error.strerror}.") from None
 
 
 def _by_agent(policy: Served) -> dict[str, SingleAgentPolicy]:
     if isinstance(policy, Team):
         return {agent: policy.policies[name] for agent, name in policy.agents.items()}
-    return {"": policy}
+    return {"": policy._inner if isinstance(policy, LogsPolicy) else policy}
+
+
+def _about_columns(policy: LogsPolicy) -> dict[str, Any]:
+    def kinds(columns: tuple[Column, ...]) -> dict[str, Any]:
+        return {column.name: column.categories or "a number" for column in columns}
+
+    layout = policy.layout
+    return {"observation": kinds(layout.observations), "action": kinds(layout.actions)} | {
+        "mask": layout.mask,
+        "sampled": policy.sampled,
+    }
 
 
 def _about(policy: SingleAgentPolicy) -> dict[str, Any]:
@@ -181,6 +249,8 @@ def _needs_mask(policy: SingleAgentPolicy) -> bool:
 
 def _observation_for(policy: Served, given: Any, mask: Any) -> Any:
     """What `act` takes, from its JSON. A team's observation and mask are objects by agent."""
+    if isinstance(policy, LogsPolicy):
+        return given
     if isinstance(policy, Team):
         if not (isinstance(given, dict) and isinstance(mask, dict | None)):
             raise InputError('A team takes {"observation": {AGENT: ...}}, and any masks likewise.')
@@ -209,7 +279,7 @@ def serve(app: FastAPI, listening: socket.socket) -> None:
     uvicorn.Server(config).run([listening])
 
 
-async def _parse(request: Request, limit: int) -> _ActRequest:
+async def _parse(request: Request, limit: int, kind: type[Body]) -> Body:
     """As a parameter of the route, the body would have no limit and need a Content-Type."""
     body = bytearray()
     try:
@@ -217,13 +287,13 @@ async def _parse(request: Request, limit: int) -> _ActRequest:
             body += chunk
             if len(body) > limit:
                 raise HTTPException(413, f"The request is past the limit of {limit:,} bytes.")
-        return _ActRequest.model_validate(json.loads(body))
+        return kind.model_validate(json.loads(body))
     except ClientDisconnect:
         print("A client hung up before it had sent its whole request.", file=sys.stderr)
         raise HTTPException(400, "The request is incomplete.") from None
     except ValidationError as error:
-        fields, place = _ActRequest.model_fields, error.errors()[-1]["loc"]
-        if (name := str(place[0]) if place else "observation") in fields:
+        fields, place = kind.model_fields, error.errors()[-1]["loc"]
+        if (name := str(place[0]) if place else next(iter(fields))) in fields:
             raise HTTPException(400, f"{name} {fields[name].description}") from None
         fix = did_you_mean(name, fields) or f" The fields are {', '.join(fields)}."
         raise HTTPException(400, f"{name!a:.80} is not a field.{fix}") from None

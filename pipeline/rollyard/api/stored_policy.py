@@ -17,7 +17,7 @@ from rollyard.core.policy import Policy
 from rollyard.core.scratch import Scratch
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, variables_set
 from rollyard.launch.trust import require_own_policy, require_own_settings
-from rollyard.policy.loading import StartingPolicy, read_policy, stored_spaces
+from rollyard.policy.loading import StartingPolicy, kind_of, read_policy, stored_spaces
 from rollyard.storage import migrations
 from rollyard.storage.finding import fetched, newest_at, policy_folder_in
 from rollyard.storage.run_folder import EXPERIMENT_FILE, RunFolder
@@ -39,6 +39,10 @@ class StoredPolicy:
         if not self.is_trusted:
             require_own_policy(self.folder, self._is_fetched)
         return read_policy(self.folder)
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.folder)
 
     def to_start_from(self) -> StartingPolicy:
         return StartingPolicy(self.read(), stored_spaces(self.folder))

@@ -30,6 +30,9 @@ def evaluate(
         Path | None, typer.Option(help="Record one episode: .mp4, .webm, .gif.")
     ] = None,
     env: OtherEnv = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Estimate the score from these logs.")
+    ] = None,
     sample: Sample = None,
     opponent: Annotated[
         str | None, typer.Option(help="Who plays the other sides: random, a rule or a run.")
@@ -43,7 +46,7 @@ def evaluate(
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Score a policy, or with --env a rule, beside a random policy. It starts no Ray."""
+    """Score a policy, or with --env or --dataset a rule. It starts no Ray."""
     from rollyard.api import policies
     from rollyard.cli import summary, tables
     from rollyard.config.layers import command_line_layer
@@ -52,6 +55,8 @@ def evaluate(
     tables.require_csv(table, steps)
     given: dict[str, Any] = {"seed": seed, "env": env, "sample": sample, "opponent": opponent}
     given |= as_keywords(command_line_layer(overrides or [])) | {"trust_remote_code": trust}
+    if dataset is not None:
+        given["evaluation.dataset"] = dataset
     with stdout_to_stderr():
         score = policies.evaluate(run, episodes=episodes, video=video, **given)
         if table is not None:
@@ -135,17 +140,32 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     sample: Sample = None,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep each decision there, as a dataset.")
+    ] = None,
+    explore: Annotated[
+        float,
+        typer.Option(min=0, max=1, metavar="SHARE", help="With --log: act at random so often."),
+    ] = 0.0,
     trust: Trust = False,
 ) -> None:
     """Answer POST /act with a policy's actions, or OpenAI's API with a language model."""
     from rollyard.api import policies, serving, serving_access
+    from rollyard.core.errors import InputError
     from rollyard.policy.policy import require_single_agent
     from rollyard.policy.team import Team
 
     policy = policies.load_policy(run, trust_remote_code=trust).with_sampling(sample)
-    if not (isinstance(policy, Team) or policy.kind == "language"):
+    if not (isinstance(policy, Team) or policy.kind in ("language", "logs")):
         require_single_agent(policy, "serve")
+    if explore and log is None:
+        raise InputError("--explore is of no use unless its results are kept. Add --log FOLDER.")
     with serving_access.listen_on(host, port) as listening:
+        player = None
+        if log is not None:
+            from rollyard.api.serving_log import LoggingPlayer  # imports pyarrow
+
+            player = LoggingPlayer(policy, log.expanduser(), explore)
         address, bound_port = listening.getsockname()[:2]
         name = f"[{host}]" if ":" in host else host or address
         url, token = f"http://{name}:{bound_port}", serving_access.token_for(address)
@@ -154,7 +174,7 @@ def serve(
 
             language_serving.serve(policy, listening, host, token, f"{url}/v1")
             return
-        application = serving.application(policy, host, token=token)
+        application = serving.application(policy, host, token=token, player=player)
         print(f"{url}/act", flush=True)
         serving.serve(application, listening)
 

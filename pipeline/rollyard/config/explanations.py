@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollyard.config.agents import AgentSettings
+from rollyard.config.columns import Columns
 from rollyard.config.fields import ConflictError, MissingEnvError
 from rollyard.config.layers import Layer, algorithm_in, merge
 from rollyard.config.registry import algorithms_with_param, spec_for
@@ -90,6 +91,7 @@ def setting_keys(spec: AlgorithmSpec) -> Iterator[str]:
     """Every dotted key of the experiment file, sections included."""
     params = spec.params
     sections = {"params": params, "search": Search, "agents": AgentSettings, "meta": MetaSettings}
+    sections["columns"] = Columns
     for name, field in Experiment.model_fields.items():
         if name == "undecided":  # no user sets it
             continue

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.config import yaml_text
-from rollyard.config.registry import ALGORITHMS, spec_for
+from rollyard.config.registry import ALGORITHMS, chosen_task, spec_for
 from rollyard.config.rewards import names_another_kind
-from rollyard.config.spec import AlgorithmSpec
+from rollyard.config.spec import AlgorithmSpec, TaskKind
 from rollyard.config.yaml_text import KeyPath
 from rollyard.core.errors import InputError
 
@@ -68,7 +68,7 @@ def text_layer(text: str | bytes, source: str, is_typed: bool = False) -> Layer:
 def algorithm_in(asked: Mapping[str, Any]) -> str:
     """The algorithm that some unchecked settings name, or else the default one."""
     name = str(asked.get("algorithm")).lower()
-    return name if name in ALGORITHMS else "ppo"
+    return name if name in ALGORITHMS else (chosen_task(asked) or TaskKind).default_algorithm
 
 
 def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
@@ -76,6 +76,7 @@ def starting_layers(asked: Mapping[str, Any]) -> list[Layer]:
     name, tasks = algorithm_in(asked), ALGORITHMS.tasks
     layers = [Layer("defaults", task.implied_settings(asked, ALGORITHMS[name])) for task in tasks]
     spec = spec_for(name, merge([*layers, Layer("", dict(asked))]))
+    layers.append(Layer("defaults", {"algorithm": name}))
     layers += [Layer("defaults", spec.defaults), Layer("defaults", spec.task.defaults(asked, spec))]
     if str(asked.get("preset", "auto")).lower() == "auto":
         layers.append(_preset_layer(asked, spec.presets))

@@ -25,6 +25,7 @@ from rollyard.config.layers import (
     undecided_keys,
 )
 from rollyard.config.places import (
+    SERVED_SUFFIX,
     Moves,
     anchored_dataset,
     anchored_path,
@@ -47,7 +48,9 @@ _MAPPINGS = (
 )
 # The keys that hold one reference to code of the user's.
 REFERENCES = ("policy.custom", "evaluation.baseline", "objective.maximize", "objective.minimize")
-_DATASET_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl", ".npz", ".hdf5", ".h5")
+_SUBJECTS = "env", "model", "dataset"
+_TABLE_SUFFIXES = ".csv", ".tsv", ".parquet", ".pq"
+_DATASET_SUFFIXES = (*_TABLE_SUFFIXES, ".jsonl", ".npz", ".hdf5", ".h5")
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ def _stored(layer: Layer) -> dict[str, Any]:
 
 def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
     path = Path(argument).expanduser()
+    if _is_table(argument, path) and not overrides.keys() & {"model", "reward"}:
+        return _anchored(Layer("command line", {"dataset": argument}), Path.cwd())
     _refuse_what_is_no_experiment(argument, path)
     named_like_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
     if named_like_yaml or (os.path.isfile(path) and not split_file_reference(argument)):  # noqa: PTH113
@@ -125,14 +130,25 @@ def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
     return _anchored(Layer("command line", {key: argument}), Path.cwd())
 
 
+def _is_table(argument: str, path: Path) -> bool:
+    """Whether it names logs: a file, or a folder that has some and is no run and no model."""
+    if is_override(argument):
+        return False
+    if not os.path.isdir(path):  # noqa: PTH112  (`Path.is_dir` raises for a name that is too long)
+        return path.suffix.lower() in _TABLE_SUFFIXES or argument.startswith("minari:")
+    names = [file.name.lower() for file in path.iterdir()]
+    has_logs = any(name.endswith((*_TABLE_SUFFIXES, SERVED_SUFFIX)) for name in names)
+    return has_logs and not {"run.json", "config.json", "__init__.py"} & set(names)
+
+
 def _refuse_what_is_no_experiment(argument: str, path: Path) -> None:
     """Each of these would be taken for an env's name or for YAML, and fail as that."""
     key, _, value = argument.partition("=")
     if is_override(argument):
-        fix = f"{value} without `{key}=`" if key in ("env", "model") else f"CartPole-v1 {argument}"
+        fix = f"{value} without `{key}=`" if key in _SUBJECTS else f"CartPole-v1 {argument}"
         raise InputError(
             f"{scrub(argument)} is a setting, and the experiment is missing. Put an experiment "
-            f"file, an env or a language model first, such as {scrub(fix)}."
+            f"file, an env, logs or a language model first, such as {scrub(fix)}."
         )
     if path.suffix.lower() in _DATASET_SUFFIXES or argument.startswith("minari:"):
         raise InputError(
@@ -203,7 +219,7 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
         resources = resources.model_copy(update={"learners": 0})
     completed = {
         "resources": resources,
-        "name": experiment.name or _name_from(experiment.env or experiment.algorithm),
+        "name": experiment.name or _name_of(experiment),
     }
     experiment = with_fitted_params(experiment.model_copy(update=completed))
     # With room for the paths that are made absolute when the run is stored.
@@ -212,7 +228,10 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     return Resolved(experiment, notices, layers)
 
 
-def _name_from(env: str) -> str:
+def _name_of(experiment: Experiment) -> str:
+    if experiment.spec.task.subject == "dataset":
+        return Path(experiment.datasets[0]).stem[:200] or "logs"
+    env = experiment.env or experiment.algorithm
     if game := packaged_game(env):
         return game.partition(":")[0].rpartition(".")[2]
     file, name = split_file_reference(env) or (Path(), env.rpartition(":")[2])

@@ -58,9 +58,11 @@ ALGORITHMS = _Algorithms()
 
 def task_for(name: str, settings: Mapping[str, Any]) -> TaskKind:
     """The last task that the `settings` choose, or else the algorithm's own."""
-    tasks = reversed(ALGORITHMS.tasks)
-    chosen = (task for task in tasks if task.chosen_by and settings.get(task.chosen_by) is not None)
-    return next(chosen, ALGORITHMS[name].task)
+    return chosen_task(settings) or ALGORITHMS[name].task
+
+
+def chosen_task(settings: Mapping[str, Any]) -> TaskKind | None:
+    return next((task for task in reversed(ALGORITHMS.tasks) if task.is_chosen(settings)), None)
 
 
 def spec_for(name: str, settings: Mapping[str, Any]) -> AlgorithmSpec:

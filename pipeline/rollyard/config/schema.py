@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from rollyard.config.agents import AgentSettings, is_rule, is_run
+from rollyard.config.columns import Columns
 from rollyard.config.conflicts import require_use_for_each_setting
 from rollyard.config.fields import (
     AnyCase,
@@ -210,6 +211,7 @@ class Experiment(Section):
     algorithm: AlgorithmName = "ppo"
     agents: AgentSettings | None = None  # None until the env is known to have several
     dataset: Datasets | None = None
+    columns: Columns | None = None
     init_from: Text | None = None
     reward_from: Text | None = None
     meta: MetaSettings | None = None

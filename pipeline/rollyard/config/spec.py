@@ -22,7 +22,12 @@ class TaskKind:
     task_class: str  # its `Task`, as module:Name, since that module may be slow to import
     subject = "env"  # the setting that names what is trained on, as a command's first argument
     chosen_by: str | None = None  # the setting whose presence chooses this task
+    default_algorithm = "ppo"
     settings: tuple[str, ...] = ()  # those that an algorithm may have no use for
+
+    def is_chosen(self, asked: Mapping[str, Any]) -> bool:
+        """Whether these settings, which need not have been checked, are for this task."""
+        return self.chosen_by is not None and asked.get(self.chosen_by) is not None
 
     def implied_settings(self, asked: Mapping[str, Any], spec: "AlgorithmSpec") -> dict[str, Any]:
         """What chooses this task, where unchecked settings with that algorithm imply it."""

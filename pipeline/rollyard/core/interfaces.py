@@ -12,7 +12,7 @@ from typing import Any, Generic
 from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
 from rollyard.core.records import Checked, Evaluation, Event, Plan, Progress, Settings
-from rollyard.core.scores import Score
+from rollyard.core.scores import Score, return_of
 
 
 class Task(abc.ABC, Generic[Settings]):
@@ -72,7 +72,7 @@ class Task(abc.ABC, Generic[Settings]):
 
     def quick_score(self, policy: Policy) -> Evaluation:
         """A score that only ranks the trials of a search."""
-        return Evaluation(policy, self.score(policy).return_mean)
+        return Evaluation(policy, return_of(self.score(policy)))
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
         """`score` outside a run, where nothing has been checked or set up."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, asdict, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from rollyard.core.errors import InputError
 
@@ -48,6 +49,9 @@ class ScorePart:
     has a value for the first of them.
     """
 
+    # Whether every seed is scored on the same episodes, whose luck no number of seeds averages out.
+    has_fixed_episodes: ClassVar[bool] = False
+
     def metrics(self) -> dict[str, float | None]:
         return {}
 
@@ -79,6 +83,7 @@ class ScorePart:
 class Score:
     """`return_ci95` covers the variance between episodes, not between training seeds.
 
+    It and `return_mean` are None only where logs cannot tell them.
     `episodes_cut` counts the policy's episodes that had not ended at the step bound.
     `lead_over_baseline_ci95` is for the mean of the differences on each seed.
     `sampled` says whether the policy's actions were sampled, and not the most likely ones.
@@ -87,8 +92,8 @@ class Score:
     """
 
     episodes: int
-    return_mean: float
-    return_ci95: Interval
+    return_mean: float | None
+    return_ci95: Interval | None
     random_return_mean: float | None
     episode_length_mean: float
     episodes_cut: int
@@ -167,11 +172,16 @@ def as_json(score: Score) -> dict[str, Any]:
 
 
 def judged_by(score: Score) -> ObjectiveScore:
-    """The score's objective, or else its return in that form."""
+    """The score's objective, or else its return in that form, with NaN if that is unknown."""
     baseline = score.baseline_return_mean, score.lead_over_baseline_ci95
+    interval = score.return_ci95 or (math.nan, math.nan)
     return score.objective or ObjectiveScore(
-        "return", False, score.return_mean, score.return_ci95, {}, [], *baseline
+        "return", False, return_of(score), interval, {}, [], *baseline
     )
+
+
+def return_of(score: Score) -> float:
+    return math.nan if score.return_mean is None else score.return_mean
 
 
 def value_of(score: Score) -> float:
@@ -186,7 +196,7 @@ def baseline_value_of(score: Score) -> float | None:
 
 
 def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
-    low, high = score.return_ci95
+    low, high = score.return_ci95 or (None, None)
     values = {
         "return_mean": score.return_mean,
         "return_ci95_low": low,
@@ -241,7 +251,7 @@ def _short_of_random(score: Score) -> str | None:
     judged = judged_by(score)
     if score.random_return_mean is None or judged.name != "return" or judged.is_minimized:
         return None
-    low, high = score.return_ci95
+    low, high = judged.ci95
     return _shortfall((low - score.random_return_mean, high - score.random_return_mean))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollyard.environment.spaces.actions import ActionDecoder, ActionField
+from rollyard.environment.spaces.layout import LARGEST, Column, Layout
 from rollyard.environment.spaces.observations import Field, ObservationEncoder
 from rollyard.environment.spaces.structure import bounds_of, size_of
 
@@ -20,6 +21,7 @@ TRUNCATED = (
     *("truncated", "timeouts", "timeout", "truncateds", "truncations", "truncation"),
     *(f"{info}TimeLimit.truncated" for info in ("", "info.", "infos.")),
 )
+PROBABILITY = "probability", "propensity", "action_prob", "pscore"
 DONE = "done", "dones"
 MASK = (
     *(f"{place}action_mask" for place in ("", "info.", "infos.", "obs.")),
@@ -70,6 +72,25 @@ def observation_columns(encoder: ObservationEncoder, root: str = "obs") -> Space
 
 def action_columns(decoder: ActionDecoder, root: str = "action") -> SpaceColumns:
     return SpaceColumns(_names(root, decoder.fields), *decoder.scaling[2:])
+
+
+def layout_of_env(encoder: ObservationEncoder, decoder: ActionDecoder) -> Layout:
+    """The columns that `record` writes. Their features and decisions are the env's own."""
+
+    def columns_of(wanted: SpaceColumns, choices: np.ndarray) -> tuple[Column, ...]:
+        return tuple(
+            Column(name, tuple(range(int(low), int(high) + 1)))
+            if is_choice
+            else Column(
+                name, None, None, max(float(low), -LARGEST), min(float(high), LARGEST), bool(whole)
+            )
+            for name, low, high, whole, is_choice in zip(*wanted, choices, strict=True)
+        )
+
+    observed = observation_columns(encoder)
+    actions = columns_of(action_columns(decoder), np.arange(decoder.size) < len(decoder.choices))
+    both = encoder.space, decoder.space
+    return Layout(columns_of(observed, observed.whole), actions, None, both, decoder.huge_bound)
 
 
 def named(wanted: SpaceColumns, values: np.ndarray) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ class CsvRows:
     Args:
         file: the name for errors.
         normalize: turns a heading into the spelling that `names` have.
-        example: a header to show if there is none.
+        example: a header to show if there is none. With None, the widest line is then taken.
         is_prose: whether the cells are text to learn from. Their leading spaces are then kept,
             unless the header has them too, and a misplaced quote is an error.
     """
@@ -31,18 +31,23 @@ class CsvRows:
         lines: Iterator[str],
         names: Collection[str],
         normalize: Callable[[str], str],
-        example: str,
+        example: str | None,
         is_prose: bool = False,
     ) -> None:
         first_lines = list(itertools.islice(lines, _HEADER_WITHIN))
 
-        def matches(candidate: tuple[int, str]) -> int:
+        def matches(candidate: tuple[int, str]) -> tuple[int, int]:
             index, delimiter = candidate
             reader = csv.reader([first_lines[index]], delimiter=delimiter, skipinitialspace=True)
-            return len(set(names) & {normalize(cell.strip()) for cell in next(reader, [])})
+            cells = [normalize(cell.strip()) for cell in next(reader, [])]
+            count = len(set(names).intersection(cells))
+            return count, 0 if count else len(cells)
 
         candidates = itertools.product(range(len(first_lines)), _DELIMITERS)
-        if (best := max(candidates, key=matches, default=None)) is None or not matches(best):
+        best = max(candidates, key=matches, default=None)
+        if best is None and example is None:
+            raise InputError(f"{file} is empty.")
+        if best is None or not (matches(best)[0] or example is None):
             raise InputError(
                 f"{file} has no line that names its columns, such as {example}. Add one at the top."
             )

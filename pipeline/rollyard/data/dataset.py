@@ -66,6 +66,17 @@ class OfflineDataset:
         sums, discounts, lasts = np.array(backwards[::-1]).T
         return sums, discounts, lasts.astype(np.int64)
 
+    def moments_of_returns(self, gamma: float) -> tuple[float, float]:
+        """Their mean and deviation over the rows. What follows a cut is worth that mean."""
+        sums, discounts, _ = self.to_go(gamma)
+        mean = float(sums.mean() / max(1 - discounts.mean(), 1e-3))
+        # Where no episode terminates, returns may differ far less than their errors would.
+        deviation = max((sums + discounts * mean).std(), self.rewards.std())
+        return mean, float(deviation) or 1.0
+
+    def at(self, rows: np.ndarray) -> "OfflineDataset":
+        return OfflineDataset(*(column[rows] for column in vars(self).values()))
+
     def digest(self) -> int:
         checksum = 0
         for column in vars(self).values():

@@ -15,15 +15,20 @@ _NAMES_AN_EPISODE = re.compile(
 )
 
 
-def end_flags(sheet: Sheet) -> tuple[np.ndarray, np.ndarray]:
-    """The rows where the task ended, and those where the episode did, for whatever reason."""
+def end_flags(sheet: Sheet, ends: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows where the task ended, and those where the episode did, for whatever reason.
+
+    `ends` says whether a row that is only `done` is "terminated" or "truncated".
+    """
     terminated = _flag(sheet, TERMINATED)
     truncated, done = _flag(sheet, TRUNCATED, unless=terminated), _flag(sheet, DONE)
+    if terminated is None and truncated is None and done is not None and ends is not None:
+        terminated = done & (ends == "terminated")
     if terminated is None:
         if done is None or (truncated is None and done.any()):
             why = "" if done is None else " `done` does not tell the task's end from a time limit."
             raise InputError(
-                f"{sheet.file} lacks the columns terminated, which this env needs. It has "
+                f"{sheet.file} lacks the columns terminated, which is needed. It has "
                 f"{', '.join(sheet.names):.300}.{why} Add terminated, or done and truncated."
             )
         terminated = done if truncated is None else done & ~truncated
@@ -91,7 +96,9 @@ def _episodes_by_their_names(sheet: Sheet) -> tuple[np.ndarray, list[str]]:
     """Each row's episode, as an index into the names."""
     labels, names = sheet.labels("episode")
     first_of: dict[str, int] = {}
-    same = np.array([first_of.setdefault(_spelling(name), at) for at, name in enumerate(names)])
+    same = np.array(
+        [first_of.setdefault(episode_spelling(name), at) for at, name in enumerate(names)]
+    )
     if len(others := np.flatnonzero(same != np.arange(len(same)))):
         sheet.notices.append(
             f"dataset: {sheet.file} names an episode in more than one way, such as "
@@ -100,7 +107,7 @@ def _episodes_by_their_names(sheet: Sheet) -> tuple[np.ndarray, list[str]]:
     return same[labels], names
 
 
-def _spelling(name: str) -> str:
+def episode_spelling(name: str) -> str:
     """The same for `7`, `07` and `7.0`, and for `Run é 7` and `run_e07`. `1.1` is not `1.10`."""
     if whole := re.fullmatch(r"\+?(-?)0*(\d+)([.,]0*)?", name):
         return whole[1] + whole[2]

@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import charset_normalizer
@@ -32,12 +32,17 @@ MAX_CSV_BYTES = 2**28
 _CHUNK = 10_000  # rows
 
 
-def read_sheet(file: Path, most_rows: int) -> Sheet | None:
-    """Returns None if the file has more than `most_rows` rows."""
+def read_sheet(file: Path, most_rows: int, own_names: Sequence[str] | None = None) -> Sheet | None:
+    """Returns None if the file has more than `most_rows` rows.
+
+    With `own_names`, it may name its columns in any way, and some of them are expected to be those.
+    """
     try:
         with file.open("rb") as stream:
             is_parquet = stream.read(4) == b"PAR1" or file.suffix.lower() in SUFFIXES[:2]
-        return _read_parquet(file, most_rows) if is_parquet else _read_csv(file, most_rows)
+        return (
+            _read_parquet(file, most_rows) if is_parquet else _read_csv(file, most_rows, own_names)
+        )
     except (OSError, pa.ArrowException, csv.Error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{file} cannot be read ({reason}). Save or copy it again.") from None
@@ -81,7 +86,7 @@ def _flat(name: str, column: pa.ChunkedArray) -> Iterator[NamedColumn]:
         yield name, column.cast(pa.string()) if is_text else column
 
 
-def _read_csv(file: Path, most_rows: int) -> Sheet | None:
+def _read_csv(file: Path, most_rows: int, own_names: Sequence[str] | None) -> Sheet | None:
     if file.stat().st_size > MAX_CSV_BYTES:
         raise InputError(
             f"{file} is past the limit of {MAX_CSV_BYTES // 2**20} MiB for a CSV file. Split it "
@@ -89,14 +94,15 @@ def _read_csv(file: Path, most_rows: int) -> Sheet | None:
         )
     if (text := charset_normalizer.from_path(file).best()) is None:
         raise InputError(f"{file} is neither text nor Parquet. Save it as CSV or Parquet.")
-    names = {"episode", *REWARD, *TERMINATED, *DONE}
-    example = "episode,obs_0,obs_1,action,reward,terminated"
+    names = {"episode", *REWARD, *TERMINATED, *DONE, *map(loosely, own_names or ())}
+    example = "episode,obs_0,obs_1,action,reward,terminated" if own_names is None else None
     rows = CsvRows(str(file), io.StringIO(str(text), newline=None), names, loosely, example)
     header, places, chunks, remaining = rows.header, list[int](), [], iter(rows)
     for number, cells in enumerate(rows.above_header, 1):
         row = dict(zip(map(loosely, header), cells, strict=False))
-        reward = next((row[name] for name in REWARD if name in row), "")
-        if len(cells) == len(header) and re.match(NUMBER, reward.strip(" []").lower()):
+        wanted = (row.get(name, "") for name in (*REWARD, *map(loosely, own_names or ())))
+        has_number = any(re.match(NUMBER, cell.strip(" []").lower()) for cell in wanted)
+        if len(cells) == len(header) and has_number:
             raise InputError(
                 f"{file}, line {number}: this row stands above the names of the columns, which "
                 f"are on line {rows.header_line}. Move the names to the top."

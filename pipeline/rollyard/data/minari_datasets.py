@@ -33,12 +33,10 @@ def minari_folder(path: str) -> Path | None:
     return None
 
 
-def read_minari(
-    folder: Path, most_rows: int, observation_space: Space[Any], action_space: Space[Any]
-) -> Sheet | None:
-    """Returns None if it has more than `most_rows` steps. The spaces are the env's."""
+def read_minari(folder: Path, most_rows: int, *env_spaces: Space[Any]) -> Sheet | None:
+    """Returns None if it has more than `most_rows` steps."""
     try:
-        dataset = _opened(folder, observation_space, action_space)
+        dataset = _opened(folder, env_spaces)
         if dataset.total_steps > most_rows:
             return None
         tables, unread = [], dict[str, None]()
@@ -60,18 +58,21 @@ def read_minari(
     return Sheet(folder, named, range(1, table.num_rows + 1), "step")
 
 
-def _opened(folder: Path, observation_space: Space[Any], action_space: Space[Any]) -> Any:
+def _opened(folder: Path, env_spaces: tuple[Space[Any], ...]) -> Any:
     """Given a folder whose metadata lacks a space, Minari would run the entry point named there."""
     import minari
     from minari.dataset._storages import get_minari_storage  # type: ignore[import-untyped]
     from minari.serialization import deserialize_space  # type: ignore[import-untyped]
 
     metadata = json.loads((folder / _METADATA).read_bytes())
-    spaces = {"observation_space": observation_space, "action_space": action_space}
-    spaces |= {key: deserialize_space(metadata[key]) for key in spaces if key in metadata}
+    keys = "observation_space", "action_space"
+    spaces = dict(zip(keys, env_spaces, strict=False))
+    spaces |= {key: deserialize_space(metadata[key]) for key in keys if key in metadata}
     storage = get_minari_storage(metadata["data_format"])
     is_jpeg = bool(metadata.get("jpeg_encoding", True))
-    return minari.MinariDataset(storage(folder, *spaces.values(), jpeg_encoding=is_jpeg))
+    return minari.MinariDataset(
+        storage(folder, *(spaces[key] for key in keys), jpeg_encoding=is_jpeg)
+    )
 
 
 def _columns_of(episode: Any) -> Iterator[tuple[str, np.ndarray | None]]:

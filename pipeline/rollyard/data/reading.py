@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rollyard.config.places import is_address, local_path
+from rollyard.config.places import SERVED_SUFFIX, is_address, local_path
 from rollyard.core.errors import InputError, errors_about
 from rollyard.data.dataset import OfflineDataset
 from rollyard.data.formats import SUFFIXES, read_sheet
 from rollyard.data.minari_datasets import minari_folder, read_minari
+from rollyard.data.served import read_served
 from rollyard.data.steps import steps_in
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
@@ -35,9 +36,13 @@ def read_dataset_with_notices(
     room = most_steps(encoder)
     with errors_about("dataset"):
         minari, (files, other_files) = minari_folder(path), files_of(path)
-        for file in [minari] if minari else files:
-            spaces = encoder.space, decoder.space
-            sheet = read_minari(file, room, *spaces) if minari else read_sheet(file, room)
+        served = [file for file in files if file.name.endswith(SERVED_SUFFIX)]
+        others = [file for file in files if file not in served]
+        for file in [minari] if minari else [*others, *served[:1]]:
+            if minari:
+                sheet = read_minari(file, room, encoder.space, decoder.space)
+            else:
+                sheet = read_served(served, room) if file in served else read_sheet(file, room)
             if sheet is None:
                 raise InputError(
                     f"{path} is past the limit of {most_steps(encoder):,} steps for this env. "
@@ -54,12 +59,12 @@ def read_dataset_with_notices(
                 unused += left_over
                 room -= sheet.size
             notices += sheet.notices
-        if not parts:
+        if not any(len(part.rewards) for part in parts):
             raise InputError(f"{path} has no rows. Fill it, as with `rollyard record`.")
     if unused:
         notices.append(f"dataset: these columns are not used: {', '.join(dict.fromkeys(unused))}.")
-    if others := ", ".join(file.name for file in other_files):
-        notices.append(f"dataset: only Parquet and CSV are read, so not {others:.200}.")
+    if unread := ", ".join(file.name for file in other_files):
+        notices.append(f"dataset: only Parquet and CSV are read, so not {unread:.200}.")
     columns = zip(*(vars(part).values() for part in parts), strict=True)
     return OfflineDataset(*map(np.concatenate, columns)), notices
 
@@ -92,6 +97,10 @@ def files_of(path: str) -> tuple[list[Path], list[Path]]:
         if file.is_file()
         and not any(part.startswith((".", "_", "~$")) for part in file.relative_to(root).parts)
     ]
-    if not (read := [file for file in files if file.suffix.lower() in SUFFIXES]):
+    if not (read := [file for file in files if _is_read(file)]):
         raise InputError(f"{root} has no .parquet or .csv file. `rollyard record` writes one.")
-    return read, [file for file in files if file.suffix.lower() not in SUFFIXES]
+    return read, [file for file in files if not _is_read(file)]
+
+
+def _is_read(file: Path) -> bool:
+    return file.name.lower().endswith((*SUFFIXES, SERVED_SUFFIX))

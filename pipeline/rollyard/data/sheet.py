@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,18 +22,36 @@ _AROUND_THE_NUMBERS = re.compile(r"(dtype|device|shape)=(\(.*?\)|[^,)]*)|[\w.]+\
 NamedColumn = tuple[str, pa.ChunkedArray | None]
 
 
+class Cells(NamedTuple):
+    """A column that may hold numbers and text. A flag such as `yes` is both."""
+
+    numbers: np.ndarray  # NaN where a cell is none
+    labels: np.ndarray  # each cell's index in `texts`, or -1 for a plain number
+    texts: list[str]
+
+    @classmethod
+    def joined(cls, parts: "Sequence[Cells]") -> "Cells":
+        firsts = np.cumsum([0, *(len(part.texts) for part in parts)])
+        labels = [
+            np.where(p.labels < 0, -1, p.labels + n) for p, n in zip(parts, firsts, strict=False)
+        ]
+        texts = [text for part in parts for text in part.texts]
+        return cls(np.concatenate([part.numbers for part in parts]), np.concatenate(labels), texts)
+
+
 class Sheet:
     """`places` numbers its rows as the user sees them, by `unit`: "line" or "row".
 
-    A column is None if it holds no plain values, and `lists` names those.
+    A column is None if it holds no plain values, and `lists` names those. A served log has
+    `declared` its columns, under the keys of the setting `columns`.
     """
 
     def __init__(
-        self, file: Path, columns: Sequence[NamedColumn], places: Sequence[int], unit: str
+        self, file: Path, columns: Sequence[NamedColumn], places: Sequence[object], unit: str
     ) -> None:
         self.lists = [name for name, column in columns if column is None]
         self.file, self.size, self.notices = file, len(places), list[str]()
-        self._places, self._unit = places, unit
+        self._places, self._unit, self.declared = places, unit, dict[str, Any]()
         self._printed: set[str] = set()  # columns from printed arrays, which have decimal points
         self._cut_short: dict[str, int] = {}  # the first row of each column that holds "..."
         plain = (each for each in columns if each[1] is not None)
@@ -119,6 +138,22 @@ class Sheet:
             raise InputError(f"{self.file}: {name} holds {column.type}, not numbers.") from None
         return values
 
+    def cells(self, name: str) -> Cells:
+        index = self._index_of(name)
+        column = self._columns[index]
+        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+            numbers = self.numbers_at(index)
+            return Cells(numbers, np.where(np.isnan(numbers), 0, -1), [""])
+        try:
+            self._columns[index] = column = column.cast(pa.string())
+        except pa.ArrowException:
+            raise InputError(f"{self.file}: {name} holds {column.type}, and no text.") from None
+        is_number = pc.match_substring_regex(_plain(column), NUMBER)
+        texts = pc.if_else(is_number, None, pc.utf8_trim_whitespace(column.fill_null("")))
+        encoded = texts.combine_chunks().dictionary_encode()
+        labels = encoded.indices.fill_null(-1).to_numpy()
+        return Cells(self.numbers_at(index), labels, encoded.dictionary.to_pylist())
+
     def _index_of(self, name: str) -> int:
         index = self.find(name)
         assert index is not None
@@ -147,10 +182,10 @@ class Sheet:
             elements = [row[index] if index < len(row) else "" for row in rows]
             yield f"{name}_{index}", pa.chunked_array([elements], pa.string())
 
-    def require_one_decimal_mark(self) -> None:
-        """Raise if a comma in the columns found so far could be a separator of thousands."""
+    def require_one_decimal_mark(self, names: Sequence[str] | None = None) -> None:
+        """Raise if a comma could separate thousands, by default in any column found so far."""
         first: dict[str, tuple[int, str, str]] = {}  # the row, name and text of a cell of each form
-        for index in sorted(self.used):
+        for index in sorted(self.used if names is None else map(self._index_of, names)):
             column, name = self._columns[index], self.names[index]
             is_text = pa.types.is_string(column.type)
             if not is_text or name in self._printed or loosely(name) == "episode":

@@ -6,9 +6,19 @@ import numpy as np
 
 from rollyard.core.errors import InputError
 from rollyard.data import columns
-from rollyard.data.columns import ACTION, MASK, NEXT_OBS, REWARD, SpaceColumns, loosely, stem_of
+from rollyard.data.columns import (
+    ACTION,
+    MASK,
+    NEXT_OBS,
+    PROBABILITY,
+    REWARD,
+    SpaceColumns,
+    loosely,
+    stem_of,
+)
 from rollyard.data.dataset import OfflineDataset, jumps
 from rollyard.data.episodes import end_flags, in_order
+from rollyard.data.served import answered_rows
 from rollyard.data.sheet import Sheet
 from rollyard.data.unused import unused_columns
 from rollyard.environment.spaces.actions import ActionDecoder
@@ -34,11 +44,15 @@ def steps_in(
     reward = _reward_column(sheet) if has_rewards else None
     _require_columns(sheet, reward, seen.names + acted.names + (reached.names if reached else []))
     sheet.require_one_decimal_mark()
+    sheet.find(PROBABILITY[0])  # `record` writes it for estimates from logs, which an env replaces
     terminated, over = end_flags(sheet)
     rewards = np.zeros(sheet.size)
     if reward is not None:
         rewards = sheet.numbers(reward)
-        sheet.require(reward, np.abs(rewards) < _LARGEST, "a finite number")
+        is_waiting = np.zeros(sheet.size, bool)
+        if sheet.declared:
+            is_waiting = np.isnan(rewards) & answered_rows(~np.isnan(rewards))
+        sheet.require(reward, is_waiting | (np.abs(rewards) < _LARGEST), "a finite number")
     features, gaps = columns.to_features(encoder, _values(sheet, seen)), np.zeros(sheet.size, bool)
     if reached:
         next_features = columns.to_features(encoder, _values(sheet, reached, terminated))
@@ -51,7 +65,17 @@ def steps_in(
     next_features = next_features[order] if reached else features[following]
     steps = features, raw_actions[order], rewards[order], next_features
     dataset = OfflineDataset(*steps, ~ends | bool(reached), terminated[order], ends, masks[order])
-    return dataset, unused_columns(sheet, order, dataset)
+    return _without_waiting_episodes(sheet, dataset), unused_columns(sheet, order, dataset)
+
+
+def _without_waiting_episodes(sheet: Sheet, dataset: OfflineDataset) -> OfflineDataset:
+    """A served log may have decisions whose rewards have not come."""
+    if not (is_waiting := np.isnan(dataset.rewards)).any():
+        return dataset
+    episodes = np.cumsum(dataset.ends) - dataset.ends
+    waiting = np.unique(episodes[is_waiting])
+    sheet.notices.append(f"dataset: {len(waiting):,} episodes lack a reward, and are left out.")
+    return dataset.at(~np.isin(episodes, waiting))
 
 
 def _spelled(

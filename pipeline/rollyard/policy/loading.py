@@ -17,6 +17,7 @@ DESCRIPTION_FILE = "policy.json"
 _KINDS = {
     "single_agent": "rollyard.policy.policy:SingleAgentPolicy",
     "options": "rollyard.policy.options:OptionsPolicy",
+    "logs": "rollyard.policy.logs:LogsPolicy",
     "multi_agent": "rollyard.policy.team:Team",
     "language": "rollyard.policy.language:LanguagePolicy",
 }
@@ -41,9 +42,18 @@ def read_policy(folder: Path) -> Policy:
 
 
 def stored_spaces(folder: Path) -> list[dict[str, Any]]:
-    """The observation and the action space that policy.json describes, if its kind has them."""
+    """The observation and the action space that policy.json describes, if its kind has them.
+
+    A policy of a table has its layout in place of both.
+    """
     description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+    if "layout" in description:
+        return [description["layout"]]
     return [description[key] for key in ("observation_space", "action_space") if key in description]
+
+
+def kind_of(folder: Path) -> str:
+    return migrations.policy_kind(_description(folder))
 
 
 def is_compact(folder: Path) -> bool:

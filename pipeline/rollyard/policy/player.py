@@ -1,5 +1,6 @@
 """An exported network acting in a batch of episodes."""
 
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,7 +36,7 @@ class Player:
     def __init__(self, network: ExportedNetwork, decoder: ActionDecoder, latest: Inputs) -> None:
         self._network, self._decoder = network, decoder
         self._history = History(latest, network.frames, network.memory_width)
-        self._rows = len(latest.features)
+        self._rows, self._outputs = len(latest.features), np.zeros(0)
 
     @property
     def shown(self) -> Inputs:
@@ -46,9 +47,21 @@ class Player:
         self._history.advance(np.full(self._rows, is_first_step))
         return self._network(self._history.inputs)
 
+    def peek(self, is_first_step: bool) -> np.ndarray:
+        """The scores and means of the next decision, with the frames and the memory left alone."""
+        before = self.shown.map(np.copy)
+        outputs, _ = self.outputs(is_first_step)
+        self.shown.put(slice(None), before)
+        return outputs
+
+    def probabilities(self, is_sampled: bool) -> np.ndarray:
+        """[rows, options]: those with which the latest `decide` has made its choices."""
+        return option_probabilities(self._decoder, self._outputs, self.shown.masks, is_sampled)
+
     def decide(self, is_first_step: bool, rng: np.random.Generator | None = None) -> np.ndarray:
         """[rows, actions] values: the most likely ones, or with `rng` sampled ones."""
-        return self._values(*self.outputs(is_first_step), self._history.inputs, rng)
+        self._outputs, log_std = self.outputs(is_first_step)
+        return self._values(self._outputs, log_std, self._history.inputs, rng)
 
     def decide_for(
         self, rows: np.ndarray, starts: np.ndarray, rng: np.random.Generator | None = None
@@ -86,3 +99,25 @@ def decided(
         amounts = raw_actions[:, len(decoder.choices) :]
         np.tanh(amounts, out=amounts)
     return raw_actions
+
+
+def option_probabilities(
+    decoder: ActionDecoder, outputs: np.ndarray, masks: np.ndarray, is_sampled: bool
+) -> np.ndarray:
+    """[rows, options]. Those of each choice add up to one."""
+    if not is_sampled:
+        best = decoder.encoded(decoder.best_decisions(outputs, masks))
+        return best[:, : decoder.num_options].astype(float)
+    scores = np.where(masks, outputs[:, : decoder.num_options].astype(float), -np.inf)
+    for start, stop in pairwise(decoder.option_starts.tolist()):
+        powers = np.exp(scores[:, start:stop] - scores[:, start:stop].max(axis=1, keepdims=True))
+        scores[:, start:stop] = powers / powers.sum(axis=1, keepdims=True)
+    return scores
+
+
+def probability_of(
+    decoder: ActionDecoder, probabilities: np.ndarray, raw_actions: np.ndarray
+) -> np.ndarray:
+    """Of all the choices of each row together, from those of the options."""
+    options = decoder.option_starts[:-1] + raw_actions[:, : len(decoder.choices)].astype(np.int64)
+    return np.asarray(np.take_along_axis(probabilities, options, axis=1).prod(axis=1))

@@ -31,7 +31,7 @@ from rollyard.policy.batches import (
     write_columns,
 )
 from rollyard.policy.files import as_pair, lowest_version, read_network, read_pair
-from rollyard.policy.player import ExportedNetwork, Player
+from rollyard.policy.player import ExportedNetwork, Player, option_probabilities
 from rollyard.policy.reward import REWARD_FILE, LearnedReward
 from rollyard.policy.searching_networks import AlphaZeroNetwork
 from rollyard.policy.stored_code import SOURCE_DIR, remember_code_of
@@ -54,6 +54,8 @@ class SingleAgentPolicy(interfaces.Policy):
     # On the class, so that a pickled policy which lacks them has them too.
     sampled = False
     _reward: LearnedReward | None = None
+    # A sample of the fingerprints of the logged episodes that trained or chose it.
+    seen: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -135,6 +137,25 @@ class SingleAgentPolicy(interfaces.Policy):
         if isinstance(self.action_space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
             return decoder.to_actions(values)
         return decoder.to_batched_action(values)
+
+    def probabilities(
+        self, observation: Any, action_mask: Any = None, *, sample: bool | None = None
+    ) -> np.ndarray:
+        """For one discrete action, the probability with which `act` would now take each option.
+
+        Unless it samples, that is 1 for the most likely option. The episode does not move on.
+        """
+        self._read(observation, action_mask)
+        return self._probabilities(self._player, self._is_first_step, sample)
+
+    def _probabilities(
+        self, player: Player, is_first_step: bool, sample: bool | None
+    ) -> np.ndarray:
+        if self._decoder.size > 1 or self._decoder.num_continuous:
+            raise InputError("`probabilities` is for a policy with one discrete action.")
+        is_sampled = (self.sampled if sample is None else sample) and self._network.head != "values"
+        outputs = player.peek(is_first_step)
+        return option_probabilities(self._decoder, outputs, player.shown.masks, is_sampled)[0]
 
     @property
     def has_memory(self) -> bool:
@@ -227,7 +248,11 @@ class SingleAgentPolicy(interfaces.Policy):
         return self._decoder.to_values(searched.actions[:, None])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        for name, content in self._files().items():
+        self._save(folder, {})
+
+    def _save(self, folder: str | os.PathLike[str], more: dict[str, Any]) -> None:
+        """`more` is for a policy that wraps this one, to add to the description."""
+        for name, content in self._files(more).items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
         if self._network.describe()["kind"] == "torch":
@@ -238,7 +263,7 @@ class SingleAgentPolicy(interfaces.Policy):
         """Use `rollyard.load_policy`, which also takes runs and checks whose code it runs."""
         description, weights = read_pair(folder)
         both = rebuild(description["observation_space"]), rebuild(description["action_space"])
-        return cls(
+        policy = cls(
             *both,
             read_network(folder, description, weights, both),
             description.get("masked", False),
@@ -248,6 +273,8 @@ class SingleAgentPolicy(interfaces.Policy):
             LearnedReward.load(folder / REWARD_FILE) if "reward" in description else None,
             description.get("huge_bound"),
         )
+        policy.seen = tuple(int(each, 16) for each in description.get("seen", "").split())
+        return policy
 
     def with_sampling(self, sampled: bool | None) -> Self:
         if sampled is None or sampled == self.sampled:
@@ -263,9 +290,11 @@ class SingleAgentPolicy(interfaces.Policy):
         """The copy shares the weights, and has an episode's memory of its own."""
         parts = self.observation_space, self.action_space, self._network, self.masked
         huge_bound = self._decoder.huge_bound
-        return type(self)(*parts, self.algorithm, self.env_steps, sampled, self._reward, huge_bound)
+        copy = type(self)(*parts, self.algorithm, self.env_steps, sampled, self._reward, huge_bound)
+        copy.seen = self.seen
+        return copy
 
-    def _files(self) -> dict[str, bytes]:
+    def _files(self, more: dict[str, Any] | None = None) -> dict[str, bytes]:
         network, decoder = self._network, self._decoder
         has_huge_bound = not decoder.is_same_under(None)
         description: dict[str, Any] = {
@@ -287,6 +316,9 @@ class SingleAgentPolicy(interfaces.Policy):
         }
         if has_huge_bound:
             description["huge_bound"] = decoder.huge_bound
+        if self.seen:
+            description["seen"] = " ".join(f"{each:x}" for each in self.seen)
+        description |= more or {}
         files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
         if self._reward is not None:
             description["reward"], files[REWARD_FILE] = REWARD_FILE, self._reward.as_bytes()

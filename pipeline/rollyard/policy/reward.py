@@ -25,12 +25,7 @@ def steps_after_the_end(gamma: float) -> float:
 
 def action_features(decoder: ActionDecoder, raw_actions: np.ndarray) -> np.ndarray:
     """Each choice one-hot, and then the continuous decisions as the env got them, within bounds."""
-    applied, choices = decoder.to_raw_actions(decoder.to_values(raw_actions)), len(decoder.choices)
-    features = np.zeros((len(raw_actions), decoder.num_outputs), np.float32)
-    options = decoder.option_starts[:-1] + applied[:, :choices].astype(np.int64)
-    np.put_along_axis(features, options, 1, axis=1)
-    features[:, decoder.num_options :] = applied[:, choices:]
-    return features
+    return decoder.encoded(decoder.to_raw_actions(decoder.to_values(raw_actions)))
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,15 @@ Verdict = Literal["better", "worse", "unclear", "unchanged"]
 class Estimate:
     """The interquartile mean of the scores on `seeds` training seeds, and its 95% interval.
 
-    A seed that failed counts as the worst. If more than a quarter did, `iqm` is None.
+    A seed that failed counts as the worst. If more than a quarter did, `iqm` is None. It is None
+    too if it `is_unknown`, which is where logs cannot tell the scores.
     """
 
     iqm: float | None
     ci95: Interval | None
     seeds: int
     scores: dict[int, float | None]
+    is_unknown: bool = False
 
     @property
     def seeds_failed(self) -> int:
@@ -73,7 +75,7 @@ def compare_scores(best: Scores, baseline: Scores) -> Comparison:
     if fewest > 1:
         interval = statistics.lead_interval(first, second, paired=best.keys() == baseline.keys())
     if interval and fewest >= MIN_SEEDS:
-        verdict = _verdict(interval, float(np.abs([*first, *second]).max()))
+        verdict = verdict_of(interval, float(np.abs([*first, *second]).max()))
     return Comparison(
         *estimates,
         lead=statistics.iqm(first) - statistics.iqm(second),
@@ -83,7 +85,7 @@ def compare_scores(best: Scores, baseline: Scores) -> Comparison:
     )
 
 
-def _verdict(lead: Interval, scale: float) -> Verdict:
+def verdict_of(lead: Interval, scale: float) -> Verdict:
     rounding = 1e-9 * scale
     return "better" if lead[0] > rounding else "worse" if lead[1] < -rounding else "unclear"
 

@@ -21,13 +21,17 @@ _COLORS = ("#6b7280", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0
 
 
 def draw_learning_curve(
-    events: list[Event], title: str, file: Path, measure: str | None = None
+    events: list[Event], title: str, file: Path, subject: str = "env", measure: str = "return"
 ) -> None:
-    """`measure` is that of a language model's score, which has no episodes."""
-    if measure is None:
+    """`subject` is that of the run's task, and `measure` that of its score."""
+    if subject == "env":
         training, held_out = "training (exploring; last 100 episodes)", "fresh episodes"
         rival = "final/random_return_mean", "random policy"
         labels = {"xlabel": "environment steps", "ylabel": "episode return"}
+    elif subject == "dataset":
+        training, held_out = "the logs that train", "held-out episodes"
+        rival = "final/baseline_return_mean", "baseline"
+        labels = {"xlabel": "rows drawn", "ylabel": "estimated return of an episode"}
     else:
         training, held_out = "training", "held-out prompts"
         rival = "final/baseline_return_mean", "starting model"

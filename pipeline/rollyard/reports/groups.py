@@ -41,6 +41,7 @@ class SeedGroup:
     objective: Objective
     runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
     scores: dict[int, float | None] = field(default_factory=dict)
+    reported: dict[int, Score] = field(default_factory=dict)  # the whole scores, where needed
     files: dict[str, str] = field(default_factory=dict)  # digests of code and data, by path
     env_files: set[str] = field(default_factory=set)
 
@@ -87,7 +88,8 @@ def gather(
                 f"{run.path} has failed, so it cannot be scored again, and is left out."
             )
             continue
-        score = None if has_failed or experiment.objective.is_the_return else run.score()
+        is_plain = experiment.objective.is_the_return and experiment.env is not None
+        score = None if has_failed or is_plain else run.score()
         if rescore is not None:
             score, scored_on = rescore(run)
             value = None if score.objective and score.objective.broken else value_of(score)
@@ -122,6 +124,8 @@ def gather(
             continue
         group.runs[experiment.seed] = run
         group.scores[experiment.seed] = value
+        if score is not None:
+            group.reported[experiment.seed] = score
     if mixed := [f"{name} {' and '.join(sorted(v))}" for name, v in versions.items() if len(v) > 1]:
         warnings.append(f"These runs had different versions: {'; '.join(mixed)}.")
     return groups, warnings

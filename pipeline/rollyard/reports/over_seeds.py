@@ -21,8 +21,11 @@ BySeed = Mapping[int, Score]
 
 def over_seeds(scores: BySeed, objective: Objective, start: BySeed) -> ScoreOverSeeds:
     """`start` has the scores of a sweep's starting settings on the same seeds, if they differ."""
-    first = next(iter(scores.values()))
-    scenarios = {}
+    known = {seed: score for seed, score in scores.items() if score.return_mean is not None}
+    if len(scores) - len(known) > len(scores) // 4:
+        first = next(score for score in scores.values() if score.return_mean is None)
+        return ScoreOverSeeds(**vars(first))
+    scores, scenarios, first = known, {}, next(iter(known.values()))
     for name in dict.fromkeys(name for score in scores.values() for name in score.scenarios):
         scenarios[name] = over_seeds(_in(name, scores), objective, _in(name, start))
     failed = {
@@ -81,9 +84,13 @@ def _column(scores: BySeed, read: Callable[[Score], float | None]) -> np.ndarray
     return np.array([value for value in map(read, scores.values()) if value is not None])
 
 
-def _interval(values: np.ndarray, single_seed_interval: Interval) -> Interval:
-    return statistics.iqm_interval(values) if len(values) > 1 else single_seed_interval
+def _interval(values: np.ndarray, of_one_seed: Interval | None) -> Interval:
+    return statistics.iqm_interval(values) if len(values) > 1 or not of_one_seed else of_one_seed
 
 
 def _lead(first: np.ndarray, second: np.ndarray) -> Interval | None:
-    return statistics.lead_interval(first, second, paired=True) if len(second) > 1 else None
+    return (
+        statistics.lead_interval(first, second, paired=True)
+        if len(first) == len(second) > 1
+        else None
+    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rollyard.config.goals import Objective, label_of
-from rollyard.core.scores import Score, ScoreOverSeeds, judged_by
+from rollyard.core.scores import Score, ScoreOverSeeds, judged_by, return_of
 from rollyard.storage.journal import Event, series
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def interval_text(ends: tuple[float, float] | None) -> str:
 def score_lines(score: Score) -> list[tuple[str, str]]:
     """Lines of a label and a text."""
     aside = f"{interval_text(score.return_ci95)}, over {score.episodes} episodes"
-    lines = [("Score", f"{number(score.return_mean)}  ({aside})")]
+    lines = [("Score", f"{number(return_of(score))}  ({aside})")]
     if score.random_return_mean is not None:
         lines.append(("Random", f"{number(score.random_return_mean)}  (on the same seeds)"))
     if score.baseline_return_mean is not None and (lead := score.lead_over_baseline_ci95):
@@ -105,6 +105,8 @@ def _beside_rivals(score: Score) -> str:
 def estimate_text(estimate: "Estimate") -> str:
     seeds = count_of(estimate.seeds, "seed")
     failed = estimate.seeds_failed
+    if estimate.is_unknown:
+        return f"cannot be told from the logs, on {seeds}"
     if estimate.iqm is None:
         return f"none: it failed on {failed} of {seeds}"
     aside = f"; {failed} failed, counted as the worst" if failed else ""
@@ -157,6 +159,9 @@ def sweep_verdict(confirmation: "Comparison | None", has_constraints: bool = Fal
     if confirmation is None:
         return "No verdict: search.confirm_seeds is 0, so the best trial may only have been lucky."
     best, baseline = confirmation.best, confirmation.baseline
+    if best.is_unknown or baseline.is_unknown:
+        kept = ", so the starting settings are kept" if confirmation.favors_baseline else ""
+        return f"No verdict: the held-out episodes cannot tell how good the policies are{kept}."
     if confirmation.verdict == "unchanged":
         return "Tuning did not help: the starting settings were the best that it found."
     failed = "failed or broke a constraint" if has_constraints else "failed"
@@ -185,6 +190,8 @@ def pair_verdict(name: str, baseline: str, comparison: "Comparison") -> str:
     if comparison.verdict is None:
         fewest = min(comparison.best.seeds, comparison.baseline.seeds)
         why = "too many runs failed"
+        if comparison.best.is_unknown or comparison.baseline.is_unknown:
+            why = "the logs cannot tell how good they are"
         if comparison.lead is not None:
             why = f"that takes 5 seeds of each, and there {'is' if fewest == 1 else 'are'} {fewest}"
         return f"No verdict on {name} against {baseline}: {why}."

@@ -1,5 +1,6 @@
 """What a sweep leaves in its folder: the best settings and policy, the table and the report."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from rollyard.core.scores import (
 from rollyard.policy.loading import own_files
 from rollyard.reports import wording
 from rollyard.reports.comparison import Comparison, Estimate, compare_scores
+from rollyard.reports.fixed_episodes import margin_of_lead, with_lead_margin
 from rollyard.reports.over_seeds import over_seeds
 from rollyard.reports.trial_table import as_csv, importance, trial_rows
 from rollyard.search.executor import Executor
@@ -55,6 +57,14 @@ def export(sweep: RunFolder, name: str, experiment: Experiment) -> None:
     if sweep.kind == "tune":
         write_whole(sweep.best_file, to_yaml(experiment).encode())
         remember_settings(sweep.best_file)
+
+
+def exported_among(sweep: RunFolder, ranked: list[trials.TrialRecord]) -> trials.TrialRecord:
+    """The best run. Where all have the same held-out episodes, those may choose nothing."""
+    score = sweep.trial(ranked[0].name).score()
+    if score is None or not score.part.has_fixed_episodes:
+        return ranked[0]
+    return min((run for run in ranked if run.score is not None), key=lambda run: run.seed)
 
 
 def write_table(sweep: RunFolder) -> None:
@@ -125,7 +135,7 @@ def _begin_report(
 
     executor.run.append({"kind": "phase", "text": "reporting"})
     warnings = [*warnings, *warnings_about_files(executor.run)]
-    video = executor.record_video() if has_policy and not executor.experiment.model else None
+    video = executor.record_video() if has_policy and executor.experiment.env else None
     return Report(title, [verdict], warnings=warnings, video=video)
 
 
@@ -136,11 +146,11 @@ def _finish_report(
 
     `start` names the runs of the starting settings. Returns this part of the sweep's result.
     """
-    scores, scenarios, return_mean, part = _scores(sweep, names), {}, None, ScorePart()
+    scores, scenarios, return_mean, part = reported_scores(sweep, names), {}, None, ScorePart()
     report.facts = wording.objective_lines(experiment.objective) + report.facts
     over_baseline = _over_the_baseline(scores)
     if scores:
-        together = over_seeds(scores, experiment.objective, _scores(sweep, start))
+        together = over_seeds(scores, experiment.objective, reported_scores(sweep, start))
         if over_baseline is not None:
             _show_baseline(report, over_baseline, together)
             iqm, lead = over_baseline.baseline.iqm, over_baseline.lead
@@ -151,8 +161,10 @@ def _finish_report(
         report.show_parts(together)
         _log(sweep, experiment, scenario_metrics(scenarios))
         stage = trials.CONFIRM if sweep.kind == "tune" else trials.SEEDS
-        ranked = trials.ranked(sweep.trial_records(), stage)
-        exported = scores[next(each.seed for each in ranked if each.name in names)]
+        ranked = [
+            each for each in trials.ranked(sweep.trial_records(), stage) if each.name in names
+        ]
+        exported = scores[exported_among(sweep, ranked).seed]
         report.show_episodes(exported)
         report.facts += part.lines() or exported.part.lines()
     report.notices = journal.notices_in(sweep.events())
@@ -168,7 +180,7 @@ def _finish_report(
     }
 
 
-def _scores(sweep: RunFolder, names: list[str]) -> dict[int, Score]:
+def reported_scores(sweep: RunFolder, names: list[str]) -> dict[int, Score]:
     """By seed, for those of the runs that have a reported score."""
     seeds = {record.name: record.seed for record in sweep.trial_records()}
     scores = {
@@ -180,9 +192,10 @@ def _scores(sweep: RunFolder, names: list[str]) -> dict[int, Score]:
 def _over_the_baseline(scores: dict[int, Score]) -> Comparison | None:
     """The policies beside `evaluation.baseline`, which played the same episodes."""
     baseline = {seed: baseline_value_of(score) for seed, score in scores.items()}
-    if not baseline or None in baseline.values():
+    values = {seed: value_of(score) for seed, score in scores.items()}
+    if not baseline or None in baseline.values() or any(map(math.isnan, values.values())):
         return None
-    return compare_scores({seed: value_of(score) for seed, score in scores.items()}, baseline)
+    return with_lead_margin(compare_scores(values, baseline), margin_of_lead(scores.values()))
 
 
 def _show_baseline(report: "Report", over_baseline: Comparison, together: Score) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import RunError
-from rollyard.reports.comparison import estimate
+from rollyard.reports.fixed_episodes import estimate_of
 from rollyard.reports.wording import count_of
-from rollyard.search.conclusion import conclude_seeds, export
+from rollyard.search.conclusion import conclude_seeds, export, exported_among, reported_scores
 from rollyard.search.executor import Executor, role_in_sweep
 from rollyard.search.ledger import Ledger
 from rollyard.storage import trials
@@ -56,7 +56,8 @@ def train_seeds(executor: Executor, count: int) -> dict[str, Any]:
     export_best(executor, experiment, runs)
     warnings = failure_among(runs) + violations_among(runs) + runs[0].warnings
     names = [run.name for run in sorted(runs, key=lambda run: run.seed)]
-    return conclude_seeds(executor, estimate(scores_of(runs)), names, warnings)
+    result = estimate_of(scores_of(runs), reported_scores(executor.run, names))
+    return conclude_seeds(executor, result, names, warnings)
 
 
 def violations_among(runs: Sequence[TrialRecord]) -> list[str]:
@@ -76,7 +77,7 @@ def failure_among(runs: Sequence[TrialRecord]) -> list[str]:
 
 
 def export_best(executor: Executor, experiment: Experiment, runs: list[TrialRecord]) -> None:
-    best = runs[0]
+    best = exported_among(executor.run, runs)
     export(executor.run, best.name, experiment.model_copy(update={"seed": best.seed}))
 
 

@@ -12,8 +12,9 @@ from rollyard.config.search import search_of
 from rollyard.config.secrets import redact_dotted
 from rollyard.config.space import Point
 from rollyard.core.errors import InputError
-from rollyard.reports.comparison import MIN_SEEDS, compare_scores, estimate
-from rollyard.search.conclusion import Winner, export
+from rollyard.reports.comparison import MIN_SEEDS, estimate
+from rollyard.reports.fixed_episodes import comparison_of
+from rollyard.search.conclusion import Winner, export, reported_scores
 from rollyard.search.executor import Executor, role_in_sweep
 from rollyard.search.ledger import Ledger
 from rollyard.search.population import Population
@@ -224,7 +225,10 @@ class Sweep:
         candidates = [chosen] if is_start else [chosen, self._start]
         sides = rerun(self._executor, trials.CONFIRM, candidates, seeds)
         best, baseline = sides[0], sides[-1]
-        comparison = compare_scores(scores_of(best), scores_of(baseline))
+        reported = (
+            reported_scores(self._run, [run.name for run in each]) for each in (best, baseline)
+        )
+        comparison = comparison_of(scores_of(best), scores_of(baseline), *reported)
         if is_start and len(seeds) >= MIN_SEEDS:
             comparison = replace(comparison, verdict="unchanged")
         winner = self._start if comparison.favors_baseline else chosen

@@ -96,7 +96,8 @@ def _row(location: str, read: Read, is_live: Callable[[], bool]) -> dict[str, An
         if end is None:
             return row | {"status": trials.RUNNING if is_live() else trials.STOPPED}
         if "score" in (result := end.get("result", {})):
-            row["eval_return_mean"] = float(result["score"]["return_mean"])
+            mean = result["score"]["return_mean"]
+            row["eval_return_mean"] = None if mean is None else float(mean)
         else:
             row["eval_return_mean"] = migrations.mean_of_sweep(result)
         return row | {"status": _STATUSES[end["status"]]}

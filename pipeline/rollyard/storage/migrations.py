@@ -31,14 +31,20 @@ def require_known_version(version: int, newest: int, what: object) -> None:
 
 # Only 0.1.0 kept no provenance. Its users never chose this, so it is no difference between runs.
 SETTINGS_WITHOUT_PROVENANCE = {"keep_normalizers": False}
-_UNSHIFTED_REWARDS: State = {"level_critic": False}
+_PLAIN_BUFFER: State = {"level_critic": False, "logged_share": 0.0}
 _SCALAR_CRITICS = {"atoms": 1, "value_limit": 10.0, "critic_norm": False, "unit_weights": False}
-_SCALAR_CRITICS |= _UNSHIFTED_REWARDS
+_SCALAR_CRITICS |= _PLAIN_BUFFER
 _PLAIN_CRITICS: dict[str, State] = {
-    **dict.fromkeys(("dqn", "rainbow"), _UNSHIFTED_REWARDS),
+    **dict.fromkeys(("dqn", "rainbow"), _PLAIN_BUFFER),
     "ddpg": _SCALAR_CRITICS | {"policy_delay": 1, "saturation_cost": 0.0},
     "td3": _SCALAR_CRITICS | {"pessimism": "always", "saturation_cost": 0.0},
     "sac": _SCALAR_CRITICS | {"policy_delay": 1, "pessimism": "always"},
+}
+_NO_DECAY: State = {"weight_decay": 0.0}
+_RLLIBS_OFFLINE: dict[str, State] = {
+    **dict.fromkeys(("bc", "marwil"), _NO_DECAY),
+    "cql": _NO_DECAY | {"squash_actions": True},
+    "iql": _NO_DECAY | {"squash_actions": True, "normalize_advantages": False},
 }
 
 
@@ -86,15 +92,22 @@ def without_deleted_settings(values: State) -> tuple[State, list[str]]:
 def upgrade_step(algorithm: str, key: str, value: Any) -> str | None:
     """For the error about a setting that an earlier release took."""
     is_engine = key == "params.engine" and str(value).lower() == "rllib"
-    if algorithm not in ("dqn", "sac") or not (is_engine or key == "params.rllib"):
+    if algorithm not in ("dqn", "sac", *_RLLIBS_OFFLINE) or not (
+        is_engine or key == "params.rllib"
+    ):
         return None
     renamed = " Its target_entropy is params.target_entropy." if algorithm == "sac" else ""
     return f"RLlib's {algorithm} has been removed, so leave this out.{renamed}"
 
 
 def _with_own_engine(algorithm: Any, settings: Any) -> Any:
-    """Until 0.2.0, dqn and sac could be RLlib's, and every file of theirs had `params.rllib`."""
+    """Until 0.2.0, these could be RLlib's, and every file of theirs had `params.rllib`."""
     params = settings.get("params") if isinstance(settings, dict) else None
+    if algorithm in _RLLIBS_OFFLINE and isinstance(params, dict):
+        if not {"rllib", "num_envs", "lr_schedule"} <= params.keys():
+            return settings
+        own = {name: value for name, value in params.items() if name != "rllib"}
+        return settings | {"params": _RLLIBS_OFFLINE[algorithm] | own}
     is_written_whole = isinstance(params, dict) and {"rllib", "n_step", "gamma"} <= params.keys()
     if algorithm not in ("dqn", "sac") or params is None or not is_written_whole:
         return settings
@@ -251,6 +264,8 @@ def earlier_loop_state(folder: Path, learner: Any) -> State | None:
         return _team(folder)
     if (folder / "stock.pkl").is_file():
         return _from_rllibs_dqn_or_sac(_read(folder / "stock.pkl"), learner)
+    if (folder / "offline.pkl").is_file():
+        return _from_rllibs_offline(_read(folder / "offline.pkl"), learner)
     return (earlier_ppo_state(folder) or {}).get("loop")
 
 
@@ -364,6 +379,36 @@ def _from_rllibs_dqn_or_sac(state: State, learner: Any) -> State:
         "its replay buffer. Adam starts afresh, and so do SAC's critics."
     )
     return _loop(progress, {}, learner.get_state()) | {"notices": {"implementation": notice}}
+
+
+def _from_rllibs_offline(state: State, learner: Any) -> State:
+    """The actor and its normaliser carry over, into the new `OfflineLearner`."""
+    module, (mean, std, _) = state["learner"]["rl_module"]["default_policy"], state["scales"]
+    parts = "_encoder.", "encoder.actor_encoder.", "pi_encoder.", "_pi_head.", "pi."
+    names = [
+        name.removesuffix("weight")
+        for part in parts
+        for name in module
+        if name.startswith(part) and name.endswith("weight")
+    ]
+    tensors = {"observation_mean": mean, "observation_std": std}
+    for kind in ("weight", "bias"):
+        tensors |= {f"actor.{2 * i}.{kind}": module[name + kind] for i, name in enumerate(names)}
+    # The last layer gave the log deviations too, unless those were free.
+    last, outputs = f"actor.{2 * len(names) - 2}", learner.network.decoder.num_outputs
+    free = (array for name, array in module.items() if name.endswith(".log_std"))
+    tensors["log_std"] = next(free, tensors[f"{last}.bias"][outputs:])
+    tensors |= {
+        f"{last}.{kind}": tensors[f"{last}.{kind}"][:outputs] for kind in ("weight", "bias")
+    }
+    learner.start_from_tensors(tensors)
+    notice = (
+        "This run was RLlib's, and goes on in Rollyard's own implementation with its policy. Adam "
+        "and any critics start afresh."
+    )
+    progress = {"env_steps": state["steps"], "episodes": {}, "masked": False}
+    own = {"digest": state["digest"], "notices": {"implementation": notice}}
+    return _loop(progress, {}, learner.get_state()) | own
 
 
 def _rllibs_buffer(columns: list[Any], state: State) -> State:

@@ -42,7 +42,7 @@ _REQUIRED = (
 def save_model(policy_dir: Path, folder: Path) -> None:
     """Write the model. MLflow's `save_model` would spend a second on listing all packages."""
     description = json.loads((policy_dir / DESCRIPTION_FILE).read_bytes())
-    spaces = list(map(rebuild, stored_spaces(policy_dir)))
+    spaces = [] if "layout" in description else list(map(rebuild, stored_spaces(policy_dir)))
     (code := folder / _CODE_DIR).mkdir(parents=True)
     # Python imports a module once. Under one name for every version of the loader, a model would
     # get that of whichever model the process had opened first.

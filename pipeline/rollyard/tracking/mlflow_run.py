@@ -85,8 +85,8 @@ class MlflowRun:
             from rollyard.reports.report import report_of_run
 
             events = run.events()
-            measure = self._experiment.model and self._experiment.spec.measure
-            draw_learning_curve(events, str(self._experiment.name), run.curve_file, measure)
+            title, spec = str(self._experiment.name), self._experiment.spec
+            draw_learning_curve(events, title, run.curve_file, spec.task.subject, spec.measure)
             if (score := run.score()) is not None:
                 report = report_of_run(run, score, end["result"]["warnings"])
                 write_whole(run.report_file, report.as_html().encode())

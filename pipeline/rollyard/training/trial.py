@@ -237,7 +237,11 @@ class Trial:
             score = self._task.score(policy)
             constraints = score.objective.constraints if score.objective else {}
             violation = self._experiment.objective.violation(constraints)
-            evaluation = Evaluation(policy, score.return_mean, {}, 0, value_of(score), violation)
+            evaluation = state.best  # which ranks the trial, if its score cannot be told
+            if score.return_mean is not None:
+                evaluation = Evaluation(
+                    policy, score.return_mean, {}, 0, value_of(score), violation
+                )
             self._log(final_metrics(score))
         else:
             score, evaluation = None, self._task.quick_score(policy)

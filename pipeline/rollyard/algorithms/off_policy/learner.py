@@ -67,7 +67,8 @@ class OffPolicyLearner(NetworkLearner):
 
     def update(self, batch: list[Experience[Rollout]], env_steps: int) -> None:
         updater, settings, params = self.updater, self.settings, self.settings.params
-        if settings.dataset is not None and not updater.totals.stored:
+        lacks_logs = updater.logs is None if params.logged_share else not updater.totals.stored
+        if settings.dataset is not None and lacks_logs:
             self._store_dataset(settings.dataset, any(part.is_masked for part in batch))
         self._env_steps = env_steps
         for part in batch:
@@ -79,12 +80,7 @@ class OffPolicyLearner(NetworkLearner):
 
     def store_logged_steps(self, is_masked: bool = False, **columns: np.ndarray) -> None:
         """Fill the buffer from the columns of an `OfflineDataset`."""
-        from rollyard.algorithms.off_policy.logged_steps import rollouts_of
-        from rollyard.data.dataset import OfflineDataset
-
-        shape = self.network.decoder.num_options, self.network.settings.frames
-        parts = rollouts_of(OfflineDataset(**columns), self.settings.params, *shape, is_masked)
-        for env, rollout in enumerate(parts):
+        for env, rollout in enumerate(self._rollouts_of(is_masked, columns)):
             self.updater.store(rollout, env)
 
     def metrics(self) -> dict[str, float]:
@@ -115,7 +111,17 @@ class OffPolicyLearner(NetworkLearner):
         from rollyard.data.reading import read_dataset  # pyarrow is slow to import
 
         dataset = read_dataset(path, self.network.encoder, self.network.decoder)
-        self.store_logged_steps(is_masked, **vars(dataset))
+        if self.settings.params.logged_share:
+            self.updater.keep_logs(self._rollouts_of(is_masked, vars(dataset)))
+        else:
+            self.store_logged_steps(is_masked, **vars(dataset))
+
+    def _rollouts_of(self, is_masked: bool, columns: dict[str, np.ndarray]) -> list[Rollout]:
+        from rollyard.algorithms.off_policy.logged_steps import rollouts_of
+        from rollyard.data.dataset import OfflineDataset
+
+        shape = self.network.decoder.num_options, self.network.settings.frames
+        return list(rollouts_of(OfflineDataset(**columns), self.settings.params, *shape, is_masked))
 
 
 def network_kind(

@@ -65,6 +65,7 @@ class ReplayParams(BufferParams, SamplingParams):
     prioritized: Switch = False
     her: Switch = False
     level_critic: Switch = True
+    logged_share: Annotated[Share, Field(lt=1)] = 0.5
 
     @property
     def keeps_infos(self) -> bool:

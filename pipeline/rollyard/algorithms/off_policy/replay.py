@@ -54,6 +54,12 @@ class Minibatch(NamedTuple):
     rows: np.ndarray
     next_rows: np.ndarray
 
+    def at(self, rows: slice) -> "Minibatch":
+        """Views of those rows."""
+        return Minibatch._make(
+            part.at(rows) if isinstance(part, Inputs) else part[rows] for part in self
+        )
+
 
 class Returns(NamedTuple):
     """How the steps that follow a row add up."""

@@ -74,10 +74,14 @@ class ReplayUpdater(abc.ABC):
         return scale
 
     def store(self, rollout: Rollout, first_env: int = 0, infos: Any = None) -> None:
+        if rollout.is_transition.any():
+            self._measure(rollout)
+            self._add_to_buffer(rollout, first_env, infos)
+
+    def _measure(self, rollout: Rollout) -> None:
+        """Add its steps to the totals, and to the statistics of the inputs."""
         totals, is_transition = self.totals, rollout.is_transition
         returns = rollout.discounted_returns[is_transition]
-        if not len(returns):
-            return
         totals.stored += len(returns)
         totals.has_terminated = totals.has_terminated or bool(rollout.terminated.any())
         totals.sum_of_squares += float(returns @ returns)
@@ -87,7 +91,6 @@ class ReplayUpdater(abc.ABC):
                 lambda part: part[:-1].reshape(is_transition.size, part.shape[2])
             )
             self._normalize_by(rows, is_transition.ravel())
-        self._add_to_buffer(rollout, first_env, infos)
 
     def update(self, before: int, after: int, lr: float, progress: float) -> None:
         """Learn as much as is due for going from env step `before` to `after`."""

@@ -113,7 +113,9 @@ class ReplaySpec(SamplingSpec):
         row = observation_bytes(envs) + decoder.num_options + 4 * decoder.size + 29
         # Rows that stay empty take no memory, but no one array can be larger than all there is.
         rows = params.buffer_size
-        if experiment.dataset is None and rows * observation_bytes(envs) < memory_limit():
+        if (experiment.dataset is None or params.logged_share) and rows * observation_bytes(
+            envs
+        ) < memory_limit():
             rows = min(rows, experiment.steps)
         stacks = 2 * params.minibatch_size * experiment.policy.frames
         needs = network_memory(experiment, envs, 1 + params.variant(decoder).critics)
@@ -196,7 +198,7 @@ def _check_dataset(experiment: Experiment, envs: "EnvBatch") -> list[str]:
             "dataset: params.her needs the goal that each episode's last step achieved. Add the "
             "next_obs columns."
         )
-    if rows > size:
+    if rows > size and not _params_of(experiment).logged_share:
         raise InputError(
             f"dataset: it takes {rows:,} rows of a replay buffer that has {size:,}. Raise "
             "params.buffer_size, with room for the steps of training too."

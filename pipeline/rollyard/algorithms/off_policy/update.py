@@ -12,7 +12,7 @@ from rollyard.algorithms.off_policy.compiled.engine import CompiledReplayEngine
 from rollyard.algorithms.off_policy.compiled.repeated import RepeatedQLearning
 from rollyard.algorithms.off_policy.losses import Agent
 from rollyard.algorithms.off_policy.network import ReplayNetwork
-from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
+from rollyard.algorithms.off_policy.replay import Minibatch, ReplayBuffer, Returns
 from rollyard.algorithms.off_policy.replay_updater import CRITICS_HEAD_START, ReplayUpdater
 from rollyard.algorithms.off_policy.torch_engine import Optimizers, ReplayEngine, TorchReplayEngine
 from rollyard.algorithms.off_policy.variant import ACTION_VALUES, DETERMINISTIC
@@ -35,6 +35,7 @@ class OffPolicyUpdater(ReplayUpdater):
     """`params` are `ReplayParams`, and `target` starts as a copy of `network`."""
 
     hindsight: Hindsight | None = None
+    logs: ReplayBuffer | None = None
 
     def __init__(
         self, network: ReplayNetwork, target: ReplayNetwork, params: Any, seed: int
@@ -53,7 +54,8 @@ class OffPolicyUpdater(ReplayUpdater):
         )
         width = network.noise_width or params.minibatch_size * decoder.num_continuous
         self._noise = np.zeros((2, width), np.float32)
-        self._repeated = None
+        self._repeated: RepeatedQLearning | None = None
+        self._own_rows = self._logged_rows = self._batch  # those from each of the two buffers
         model = self.engine.model if isinstance(self.engine, CompiledReplayEngine) else None
         is_plain = not (params.prioritized or network.variant.noisy or params.her)
         if isinstance(model, QLearning) and is_plain:
@@ -79,10 +81,34 @@ class OffPolicyUpdater(ReplayUpdater):
             return 0.0
         return min(max(0.0, lowest - width), highest + width)
 
-    def store(self, rollout: Rollout, first_env: int = 0, infos: Any = None) -> None:
-        super().store(rollout, first_env, infos)
+    def keep_logs(self, rollouts: list[Rollout]) -> None:
+        """In a buffer of their own, where nothing overwrites them (Ball et al., 2023, RLPD).
+
+        No checkpoint holds that buffer, so a restored updater is given the logs again.
+        """
+        network, is_new = self.network, not self.totals.stored
+        longest = max(len(each.rewards) + int(each.has_final.sum()) for each in rollouts)
+        frame, frames = (
+            network.encoder.blank(1, network.decoder.num_options),
+            network.settings.frames,
+        )
+        sizes = (longest + 1) * len(rollouts), len(rollouts)
+        self.logs = ReplayBuffer(*sizes, frame, network.decoder.size, frames)
+        for ring, rollout in enumerate(rollouts):
+            self.logs.add(rollout, np.zeros(rollout.rewards.shape), ring, self.params.reward_limit)
+            if is_new:
+                self._measure(rollout)
+        own = math.ceil((1 - self.params.logged_share) * len(self._batch.rows))
+        self._own_rows, self._logged_rows = (
+            self._batch.at(slice(own)),
+            self._batch.at(slice(own, None)),
+        )
+        self._repeated = None
+
+    def _measure(self, rollout: Rollout) -> None:
+        super()._measure(rollout)
         totals, limit = self.totals, self.params.reward_limit
-        if not totals.has_terminated and rollout.is_transition.any():
+        if not totals.has_terminated:
             rewards = rollout.rewards[rollout.is_transition].clip(-limit, limit).tolist()
             totals.lowest_reward = min(totals.lowest_reward, *rewards)
             totals.highest_reward = max(totals.highest_reward, *rewards)
@@ -126,22 +152,29 @@ class OffPolicyUpdater(ReplayUpdater):
 
     def _draw(self, returns: Returns, progress: float) -> None:
         """Fill the minibatch, and the noise for learning from it."""
-        buffer, batch, rng = self.buffer, self._batch, self._rng
-        relabelled = self.hindsight.share_of(len(batch.rows)) if self.hindsight else 0
-        buffer.draw(rng.random(len(batch.rows)), returns, batch, relabelled)
-        if self.hindsight is not None:
-            self.hindsight.relabel(batch, buffer, returns, rng)
+        self._draw_from(self.buffer, self._own_rows, returns)
+        if self.logs is not None:
+            self._draw_from(self.logs, self._logged_rows, returns)
         if self.params.prioritized:
-            buffer.weigh(batch, _FIRST_CORRECTION + (1 - _FIRST_CORRECTION) * progress)
+            self.buffer.weigh(
+                self._own_rows, _FIRST_CORRECTION + (1 - _FIRST_CORRECTION) * progress
+            )
         if self._noise.size:
-            rng.standard_normal(dtype=np.float32, out=self._noise)
+            self._rng.standard_normal(dtype=np.float32, out=self._noise)
+
+    def _draw_from(self, buffer: ReplayBuffer, batch: Minibatch, returns: Returns) -> None:
+        relabelled = self.hindsight.share_of(len(batch.rows)) if self.hindsight else 0
+        buffer.draw(self._rng.random(len(batch.rows)), returns, batch, relabelled)
+        if self.hindsight is not None and relabelled:
+            self.hindsight.relabel(batch, buffer, returns, self._rng)
 
     def _step(self, lr: float, limit: float, env_steps: int) -> None:
         """Learn from the minibatch, and let the target network follow."""
         params, totals, (network, target, *_) = self.params, self.totals, self.agent
         self.engine.improve_values(self._batch, self._noise, lr, limit)
         if params.prioritized:
-            self.buffer.prioritize(self._batch.rows, self.engine.errors())
+            rows = self._own_rows.rows
+            self.buffer.prioritize(rows, self.engine.errors()[: len(rows)])
         totals.updates += 1
         if network.variant.kind == ACTION_VALUES:
             if self._starts_target_period(env_steps):

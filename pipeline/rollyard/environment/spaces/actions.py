@@ -93,6 +93,15 @@ class ActionDecoder:
         raw_actions: np.ndarray = (values - offset) / np.where(scale > 0, scale, 1)
         return raw_actions
 
+    def encoded(self, raw_actions: np.ndarray) -> np.ndarray:
+        """[..., actions] decisions as [..., outputs]: each choice one-hot, and then the amounts."""
+        choices = len(self.choices)
+        encoded = np.zeros((*raw_actions.shape[:-1], self.num_outputs), np.float32)
+        options = self.option_starts[:-1] + raw_actions[..., :choices].astype(np.int64)
+        np.put_along_axis(encoded, options, 1, axis=-1)
+        encoded[..., self.num_options :] = raw_actions[..., choices:]
+        return encoded
+
     def to_actions(self, values: np.ndarray) -> Sequence[Any]:
         """[rows, actions] values to one action per row."""
         columns = {}

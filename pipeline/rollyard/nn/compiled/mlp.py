@@ -75,8 +75,8 @@ def view_mlp(network: Any, part: DenseLayers, rows: int = BLOCK) -> Mlp:
     activations = _aligned_zeros(len(sizes), rows * max(sizes))
     sparse, is_relu = None, part.activation == "relu"
     has_wide = any(a % _SPARSE_WIDTH == b % _SPARSE_WIDTH == 0 for a, b in pairwise(sizes[1:]))
-    if is_relu and has_wide and rows <= BLOCK:
-        sparse = _aligned_zeros(PANEL_ROWS, PANEL_COLUMNS), np.zeros(max(sizes), np.int64)
+    if is_relu and has_wide:
+        sparse = _aligned_zeros(PANEL_ROWS, PANEL_COLUMNS), np.zeros(max(rows, *sizes), np.int64)
     norms = _aligned_zeros(len(sizes), rows * max(sizes)), _aligned_zeros(len(sizes), rows)
     return Mlp(
         network.weights.numpy(),
@@ -117,6 +117,8 @@ class MlpPasses:
     ) -> None:
         self._mlp, self._order = view_mlp(network, part, max(rows, BLOCK)), np.arange(rows)
         self._first_weights = part.linears[0].weight.detach().numpy()
+        first = self._mlp.offsets[0]
+        self._own = slice(first, first + sum(each.numel() for each in part.parameters()))
         zeros = np.zeros(self._mlp.sizes[0], np.float32)
         self._normalizer = normalizer or Normalizer(zeros, zeros + 1, np.float32(math.inf))
         self._transpose = specialize(transpose_weights, self._mlp)
@@ -131,8 +133,8 @@ class MlpPasses:
         return self._mlp.outputs[: len(inputs)]
 
     def backward(self, by_outputs: np.ndarray, gradient: np.ndarray) -> None:
-        """Fill the flat `gradient`, given that for the outputs of the last `forward`."""
-        self._mlp.outputs[: len(by_outputs)], gradient[:] = by_outputs, 0
+        """Fill its part of the flat `gradient`, given that for the last `forward`'s outputs."""
+        self._mlp.outputs[: len(by_outputs)], gradient[self._own] = by_outputs, 0
         self._backward(self._mlp, len(by_outputs), gradient)
 
     def by_inputs(self, rows: slice, columns: slice) -> np.ndarray:

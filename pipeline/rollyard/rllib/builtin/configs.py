@@ -5,12 +5,8 @@ from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.appo import APPOConfig
-from ray.rllib.algorithms.bc import BCConfig
-from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.dreamerv3 import DreamerV3Config
 from ray.rllib.algorithms.impala import IMPALAConfig
-from ray.rllib.algorithms.iql import IQLConfig
-from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 
 from rollyard.config.schema import Experiment
@@ -18,7 +14,7 @@ from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.rllib.builtin.dreamer_learner import DreamerFixes
 from rollyard.rllib.builtin.further_settings import apply_further_settings
 from rollyard.rllib.builtin.learners import VtraceFixes, mix_into_learner
-from rollyard.rllib.builtin.params import SQUASHING, IQLParams, RllibParams
+from rollyard.rllib.builtin.params import RllibParams
 
 Settings = dict[str, Any]
 
@@ -32,11 +28,10 @@ _RENAMED = {
     "clip": "clip_param",
     "epochs": "num_epochs",
     "gae_lambda": "lambda_",
-    "conservatism": "min_q_weight",
     "sequences": "batch_size_B",
     "sequence_steps": "batch_length_T",
     "horizon": "horizon_H",
-} | {name: name for name in ("tau", "beta", "expectile", "model_size", "training_ratio")}
+} | {name: name for name in ("model_size", "training_ratio")}
 
 
 def _rates(experiment: Experiment, *names: str, factor: float = 1) -> Settings:
@@ -76,35 +71,12 @@ def _dreamer(experiment: Experiment, params: Any) -> Settings:
     )
 
 
-def _cloning(experiment: Experiment, params: Any) -> Settings:
-    return _rates(experiment, "lr")
-
-
-def _cql(experiment: Experiment, params: Any) -> Settings:
-    rates = _rates(experiment, "actor_lr", "critic_lr", "alpha_lr")
-    unused_buffer = {"replay_buffer_config": {"type": "EpisodeReplayBuffer", "capacity": 1}}
-    # RLlib's count of cloning updates starts again with each call, so it would never end.
-    return rates | unused_buffer | {"lr": None, "bc_iters": 0}
-
-
-def _iql(experiment: Experiment, params: Any) -> Settings:
-    return _rates(experiment, "actor_lr", "critic_lr", "value_lr") | {"beta": 1.0}
-
-
 # RLlib's config, what follows from the params, and defaults that `params.rllib` may replace.
 _RECIPES: dict[str, tuple[type, Callable[[Experiment, Any], Settings], Settings]] = {
     "rllib_ppo": (PPOConfig, _ppo, {"use_kl_loss": False, "vf_clip_param": 1e9}),
     "appo": (APPOConfig, _appo, {}),
     "impala": (IMPALAConfig, _impala, {}),
     "dreamerv3": (DreamerV3Config, _dreamer, {}),
-    "bc": (BCConfig, _cloning, {}),
-    "marwil": (
-        MARWILConfig,
-        _cloning,
-        {"moving_average_sqd_adv_norm_start": 1.0, "moving_average_sqd_adv_norm_update_rate": 0.01},
-    ),
-    "cql": (CQLConfig, _cql, {"initial_alpha": 0.01, "num_actions": 4}),
-    "iql": (IQLConfig, _iql, {}),
 }
 
 
@@ -129,7 +101,6 @@ def build_config(experiment: Experiment, decoder: ActionDecoder) -> AlgorithmCon
         "restart_failed_env_runners": False,
         "sample_timeout_s": None,
         "min_time_s_per_iteration": None,
-        "dataset_num_iters_per_learner": 1,
         "log_sys_usage": False,
     }
     for key, value in (defaults | fixed).items():
@@ -141,19 +112,14 @@ def build_config(experiment: Experiment, decoder: ActionDecoder) -> AlgorithmCon
         mix_into_learner(config, VtraceFixes)
     if isinstance(config, DreamerV3Config):
         mix_into_learner(config, DreamerFixes)
-    if isinstance(params, IQLParams):  # RLlib checks it against MARWIL's range, which ends at 1
-        config.beta = params.beta
     return config
 
 
 def _model(experiment: Experiment, decoder: ActionDecoder) -> Settings:
     hidden, activation = experiment.policy.hidden, experiment.policy.activation
-    is_squashed = experiment.algorithm in SQUASHING
     return {
         "fcnet_hiddens": hidden,
         "fcnet_activation": activation,
-        "fusionnet_hiddens": [],
-        "fusionnet_activation": activation,
         "vf_share_layers": False,
-        "free_log_std": not (is_squashed or decoder.num_options),
+        "free_log_std": not decoder.num_options,
     }

@@ -23,7 +23,6 @@ def export_module(
     scales: Scales,
     env_steps: int,
     observation_clip: float | None = None,
-    masked: bool = False,
 ) -> SingleAgentPolicy:
     name, (encoder, decoder) = experiment.algorithm, coders
     tensors = {"observation_mean": scales.mean, "observation_std": scales.std}
@@ -33,26 +32,17 @@ def export_module(
         image = next((list(field.image) for field in encoder.fields if field.image), None)
         network = WorldModelNetwork(tensors, decoder.num_options, decoder.size, image)
     else:
-        tensors |= _actor_tensors(module, name, decoder)
+        tensors |= _actor_tensors(module, decoder)
         hidden, activation = experiment.policy.hidden, experiment.policy.activation
         sizes = [encoder.num_features, *hidden, len(tensors[f"layers.{len(hidden)}.bias"])]
-        head = _HEADS.get(name, "distribution")
-        network = MlpNetwork(tensors, sizes, activation, observation_clip, head=head)
+        network = MlpNetwork(tensors, sizes, activation, observation_clip)
     both = encoder.space, decoder.space
-    return SingleAgentPolicy(*both, network, masked, name, env_steps, huge_bound=decoder.huge_bound)
+    return SingleAgentPolicy(*both, network, False, name, env_steps, huge_bound=decoder.huge_bound)
 
 
-_HEADS = {"cql": "squashed", "iql": "squashed"}
-
-
-def _actor_tensors(module: Any, name: str, decoder: ActionDecoder) -> Tensors:
+def _actor_tensors(module: Any, decoder: ActionDecoder) -> Tensors:
     """RLlib's last layer gives the logits, the means and, unless they are free, log deviations."""
-    if name == "bc":
-        parts = module._encoder, module._pi_head
-    elif name in _HEADS:
-        parts = module.pi_encoder, module.pi
-    else:
-        parts = module.encoder.actor_encoder, module.pi
+    parts = module.encoder.actor_encoder, module.pi
     tensors, count = _linears(*parts), decoder.num_outputs
     last = f"layers.{len(tensors) // 2 - 1}"
     weight, bias = tensors[f"{last}.weight"], tensors[f"{last}.bias"]

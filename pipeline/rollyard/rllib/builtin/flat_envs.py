@@ -81,19 +81,6 @@ def flat_spaces(
     return spaces.Box(-np.inf, np.inf, shape), parts[0] if len(parts) == 1 else spaces.Tuple(parts)
 
 
-def flat_actions(decoder: ActionDecoder, raw_actions: np.ndarray) -> Any:
-    """[rows, actions] decisions as a batch of the flat action space."""
-    count = len(decoder.choices)
-    picked, amounts = (
-        raw_actions[:, :count].astype(np.int64),
-        raw_actions[:, count:].astype(np.float32),
-    )
-    picked = picked[:, 0] if count == 1 else picked
-    if not count:
-        return amounts
-    return (picked, amounts) if amounts.size else picked
-
-
 def can_wait(envs: EnvBatch) -> bool:
     """Whether one env can spend a step on its reset, while the others go on."""
     return not isinstance(envs, VectorBatch) or envs.mode is AutoresetMode.NEXT_STEP

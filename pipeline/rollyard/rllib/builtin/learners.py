@@ -1,4 +1,4 @@
-"""What Rollyard needs of RLlib's learners: their whole state, metrics, masks and two fixes."""
+"""What Rollyard needs of RLlib's learners: their whole state, metrics and two fixes."""
 
 import contextlib
 import math
@@ -12,26 +12,20 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rollyard.core.errors import RunError
 
-MASKS = "action_masks"  # the column of a batch
-
 _HUGE = 1e10
 # Tensors that these learners adapt, and leave out of their own state.
-_ADAPTED = ("curr_log_alpha", "curr_kl_coeffs_per_module", "moving_avg_sqd_adv_norms_per_module")
+_ADAPTED = ("curr_kl_coeffs_per_module",)
 _METRICS = {
     "policy_loss": "update/policy_loss",
     "mean_pi_loss": "update/policy_loss",
     "ACTOR_L_total": "update/policy_loss",
     "entropy": "update/entropy",
-    "alpha_value": "update/entropy_coef",
     "WORLD_MODEL_L_total": "update/model_loss",
     "default_optimizer_learning_rate": "update/lr",
-    "policy_learning_rate": "update/lr",
     "world_model_learning_rate": "update/lr",
     "vf_loss": "value/loss",
     "mean_vf_loss": "value/loss",  # IMPALA's other one is a sum
-    "qf_loss": "value/loss",
     "CRITIC_L_total": "value/loss",
-    "qf_mean": "value/q_mean",
 }
 
 # In a log-probability: enough for an importance weight of zero, and its inverse is still finite.
@@ -104,19 +98,6 @@ class VtraceFixes:
         log_probs = torch.where(batch[Columns.LOSS_MASK].bool(), log_probs, log_probs + _DOMINANT)
         fixed = dict(batch) | {Columns.ACTION_LOGP: log_probs}
         return super().compute_loss_for_module(batch=fixed, **arguments)  # type: ignore[misc]
-
-
-class Masks:
-    """For BC and MARWIL: that the logs lack a forbidden action says nothing against that action."""
-
-    def compute_loss_for_module(self, *, batch: Any, fwd_out: Any, **arguments: Any) -> Any:
-        outputs, masks = fwd_out[Columns.ACTION_DIST_INPUTS], batch[MASKS].bool()
-        # The logits of the choices come first, and any means and deviations after them.
-        forbidden = torch.nn.functional.pad(~masks, (0, outputs.shape[1] - masks.shape[1]))
-        masked = dict(fwd_out) | {
-            Columns.ACTION_DIST_INPUTS: outputs.masked_fill(forbidden, -_HUGE)
-        }
-        return super().compute_loss_for_module(batch=batch, fwd_out=masked, **arguments)  # type: ignore[misc]
 
 
 def mix_into_learner(config: Any, mixin: type) -> None:

@@ -7,10 +7,6 @@ from pydantic import Field
 from rollyard.config.fields import AnyCase, Count, Keywords, NotNegative, Positive, Share, Switch
 from rollyard.config.params import EnvCount, EnvParams, Epochs, RolloutParams
 
-# The algorithms that pass continuous actions through a tanh.
-SQUASHING = ("cql", "iql")
-
-MinibatchSize = Annotated[Count, Field(le=2**20)]
 BufferSize = Annotated[Count, Field(le=10**8)]
 RllibSchedule = Annotated[Literal["constant", "linear"], AnyCase]
 
@@ -67,22 +63,3 @@ class DreamerParams(RewardedParams):
     horizon: Annotated[Count, Field(le=1000)] = 15
     entropy_coef: NotNegative = 3e-4
     buffer_size: BufferSize = 100_000
-
-
-class BCParams(RllibParams):
-    minibatch_size: MinibatchSize = 256
-
-
-class MarwilParams(RewardedParams, BCParams):
-    beta: Share = 1.0
-
-
-class CQLParams(RewardedParams, BCParams):
-    tau: Annotated[Share, Field(gt=0)] = 0.02
-    conservatism: NotNegative = 0.1
-
-
-class IQLParams(RewardedParams, BCParams):
-    tau: Annotated[Share, Field(gt=0)] = 0.02
-    beta: Positive = 30.0
-    expectile: Annotated[Share, Field(gt=0, lt=1)] = 0.8

@@ -27,7 +27,6 @@ from rollyard.tasks.env.single.spec import (
     EnvAlgorithmSpec,
     network_memory,
     observation_bytes,
-    refusals_to_squash,
     rollout_memory,
 )
 
@@ -42,21 +41,15 @@ _PRESETS = Path(__file__).with_name("presets.yaml")
 
 @dataclass(frozen=True, kw_only=True)
 class RllibSpec(EnvAlgorithmSpec):
+    uses: frozenset[str] = _ONLINE | _MLP
     presets: Path | None = _PRESETS
     live_params: tuple[str, ...] = (
         *("lr", "clip", "entropy_coef", "value_coef", "gamma", "gae_lambda", "epochs"),
-        *("minibatch_size", "max_grad_norm", "tau"),
+        *("minibatch_size", "max_grad_norm"),
     )
-    networks: int = 2  # the fewest MLPs that it trains: an actor and a critic
 
     def needs_ray(self, experiment: Experiment) -> bool:
         return True
-
-    def check_settings(self, experiment: Experiment) -> None:
-        if not experiment.policy.hidden:
-            raise ConflictError(
-                ["algorithm", "policy.hidden"], f"{self.name} needs a hidden layer, as in [64]."
-            )
 
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
         assert isinstance(experiment.params, models.RllibParams)
@@ -68,18 +61,13 @@ class RllibSpec(EnvAlgorithmSpec):
                 config = build_config(experiment, envs.decoder)
                 if "env_to_module_connector" in experiment.params.rllib:
                     require_exportable(config, envs)
-        return refusals_to_squash(self.name, envs.decoder) if self.name in models.SQUASHING else []
+        return []
 
     def memory_needs(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, int]:
-        params, needs = experiment.params, network_memory(experiment, envs, self.networks)
+        params, needs = experiment.params, network_memory(experiment, envs, networks=2)
         if isinstance(params, RolloutParams):
             needs |= rollout_memory(experiment, envs, params.batch_size)
         return needs
-
-
-@dataclass(frozen=True, kw_only=True)
-class OnlineSpec(RllibSpec):
-    uses: frozenset[str] = _ONLINE | _MLP
 
     def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
         from rollyard.rllib.builtin.online import RllibOnlineTrainer
@@ -87,7 +75,10 @@ class OnlineSpec(RllibSpec):
         return RllibOnlineTrainer(experiment, tune_storage)
 
     def check_settings(self, experiment: Experiment) -> None:
-        super().check_settings(experiment)
+        if not experiment.policy.hidden:
+            raise ConflictError(
+                ["algorithm", "policy.hidden"], f"{self.name} needs a hidden layer, as in [64]."
+            )
         if experiment.num_envs % max(experiment.resources.env_runners, 1):
             raise ConflictError(
                 ["params.num_envs", "resources.env_runners"],
@@ -113,7 +104,7 @@ class OnlineSpec(RllibSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DreamerSpec(OnlineSpec):
+class DreamerSpec(RllibSpec):
     takes_images: bool = True
 
     def why_it_cannot_learn(self, experiment: Experiment, envs: "EnvBatch") -> str | None:
@@ -138,63 +129,20 @@ class DreamerSpec(OnlineSpec):
         return super().memory_needs(experiment, envs) | {"params.buffer_size": rows * row}
 
 
-@dataclass(frozen=True, kw_only=True)
-class OfflineSpec(RllibSpec):
-    uses: frozenset[str] = ENV_SETTINGS | _MLP | {"dataset", "resources.gpus"}
-    collects_experience: bool = False
-    has_q_network: bool = False
-
-    return_label = "the dataset's return"
-
-    def build_trainer(self, experiment: Experiment, tune_storage: Any) -> Trainer:
-        from rollyard.rllib.builtin.offline import OfflineTrainer
-
-        return OfflineTrainer(experiment, self.has_q_network)
-
-    def check_settings(self, experiment: Experiment) -> None:
-        if experiment.dataset is None:
-            raise ConflictError(
-                ["algorithm"],
-                f"{self.name} learns from logged episodes. Name their folder with dataset=DIR; "
-                "`rollyard record` writes one.",
-            )
-        super().check_settings(experiment)
-
-    def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
-        # pyarrow is slow to import
-        from rollyard.data.reading import check_masks, read_dataset_with_notices
-
-        notices, path = super().check_on(experiment, envs), str(experiment.dataset)
-        dataset, dataset_notices = read_dataset_with_notices(path, envs.encoder, envs.decoder)
-        if self.has_q_network and not len(dataset.with_next()):
-            raise InputError(
-                f"dataset: {self.name} needs to know where steps lead, and every episode here is "
-                "one step that is cut short. Add the next_obs columns."
-            )
-        mask_notices = check_masks(dataset, envs.mask_source is not None, experiment.action_masks)
-        return notices + dataset_notices + mask_notices
-
-
-def _with_relu(steps: int, *hidden: int) -> dict[str, Any]:
-    return {"steps": steps, "policy": {"hidden": list(hidden), "activation": "relu"}}
-
-
-_TAUS = {"tau": (0.005, 0.02, 0.05)}
-
 SPECS = [
-    OnlineSpec(
+    RllibSpec(
         name="rllib_ppo",
         params=models.RllibPPOParams,
         defaults={"steps": 200_000},
         search={**GAE_LAMBDAS, **ENTROPY_COEFS, **CLIPS, **EPOCH_COUNTS, **GAMMAS},
     ),
-    OnlineSpec(
+    RllibSpec(
         name="appo",
         params=models.AppoParams,
         defaults={"steps": 400_000},
         search={**ENTROPY_COEFS, **CLIPS, **GAMMAS},
     ),
-    OnlineSpec(
+    RllibSpec(
         name="impala",
         params=models.ImpalaParams,
         defaults={"steps": 400_000},
@@ -207,27 +155,5 @@ SPECS = [
         defaults={"steps": 10_000},
         search={"training_ratio": (16, 32, 128), "entropy_coef": (3e-4, 3e-3)},
         actions=(ONE_CHOICE, CONTINUOUS),
-    ),
-    OfflineSpec(
-        name="bc", params=models.BCParams, search={"minibatch_size": (64, 256, 1024)}, networks=1
-    ),
-    OfflineSpec(
-        name="marwil", params=models.MarwilParams, search={**GAMMAS, "beta": (0.25, 0.5, 1.0)}
-    ),
-    OfflineSpec(
-        name="cql",
-        params=models.CQLParams,
-        defaults=_with_relu(1_000_000, 64, 64),
-        search={**GAMMAS, **_TAUS, "conservatism": (0.01, 0.1, 1.0)},
-        actions=(CONTINUOUS,),
-        has_q_network=True,
-    ),
-    OfflineSpec(
-        name="iql",
-        params=models.IQLParams,
-        defaults=_with_relu(1_000_000, 64, 64),
-        search={**GAMMAS, "beta": (3.0, 30.0, 100.0), "expectile": (0.7, 0.8, 0.9)},
-        actions=(CONTINUOUS,),
-        has_q_network=True,
     ),
 ]

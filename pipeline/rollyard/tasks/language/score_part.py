@@ -6,7 +6,7 @@ and there is no random policy.
 
 from dataclasses import dataclass
 
-from rollyard.core.scores import Lines, Score, ScorePart
+from rollyard.core.scores import Lines, Score, ScorePart, return_of
 from rollyard.reports.wording import count_of, interval_text, number, range_text
 
 # The label and the meaning of each figure of a `LanguageScore`, apart from the rewards.
@@ -57,7 +57,7 @@ class LanguagePart(ScorePart):
         measure = language.measure + (", model-labelled" if language.is_model_labelled else "")
         held_out = count_of(language.prompts, "held-out prompt")
         aside = f"{measure}; {interval_text(score.return_ci95)}, over {held_out}"
-        lines = [("Score", f"{number(score.return_mean)}  ({aside})")]
+        lines = [("Score", f"{number(return_of(score))}  ({aside})")]
         if score.baseline_return_mean is not None and score.lead_over_baseline_ci95 is not None:
             whose = f"that of {language.baseline}" if language.baseline else "the starting model's"
             lead = f"{whose}; the lead is {range_text(score.lead_over_baseline_ci95)}"

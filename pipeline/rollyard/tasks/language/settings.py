@@ -45,6 +45,8 @@ class _LanguageModel(TaskKind):
         return _UNUSED
 
     def why_foreign(self, key: str) -> str:
+        if key == "evaluation.dataset":
+            return "this is for logs with no env, or for a language model. Leave it out."
         return "this is for a language model. Name one as `model`, or leave this out."
 
 

@@ -29,7 +29,7 @@ class TeamPart(ScorePart):
         return counts | agent_metrics(self.agent_return_means)
 
     def warnings(self, score: Score) -> list[str]:
-        if self.opponent in (None, "random") or score.return_ci95[0] != score.return_ci95[1]:
+        if self.opponent in (None, "random") or len(set(score.return_ci95 or ())) > 1:
             return []
         return [
             "Every round had the same result. If neither the env nor a player draws anything "

@@ -9,7 +9,7 @@ from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
 from rollyard.policy.options import OptionsPolicy
-from rollyard.policy.player import Player
+from rollyard.policy.player import Player, probability_of
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import RuleCaller
 from rollyard.seeds import Draws, generator
@@ -25,8 +25,26 @@ def acting(
     """Act greedily, or sample the actions if `rng` is given."""
     if isinstance(policy, OptionsPolicy):
         return _with_options(policy, envs, rng)
-    player = Player(policy._network, policy._decoder, envs.inputs)
-    return lambda is_first_step, running: player.decide(is_first_step, rng)
+    return Acting(policy, envs, rng)
+
+
+class Acting:
+    """A network as a `Decide`."""
+
+    def __init__(
+        self, policy: SingleAgentPolicy, envs: EnvBatch, rng: np.random.Generator | None
+    ) -> None:
+        self._player = Player(policy._network, policy._decoder, envs.inputs)
+        self._decoder, self._rng = policy._decoder, rng
+        self._is_sampled = rng is not None and policy._network.head != "values"
+
+    def __call__(self, is_first_step: bool, running: np.ndarray) -> np.ndarray:
+        return self._player.decide(is_first_step, self._rng)
+
+    def probability_of(self, values: np.ndarray) -> np.ndarray:
+        """Of the latest call's discrete actions."""
+        chances = self._player.probabilities(self._is_sampled)
+        return probability_of(self._decoder, chances, self._decoder.to_raw_actions(values))
 
 
 def _with_options(policy: OptionsPolicy, envs: EnvBatch, rng: np.random.Generator | None) -> Decide:

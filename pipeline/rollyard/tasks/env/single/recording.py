@@ -17,7 +17,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
 from rollyard.tasks.env.recording import FILE_NAME, Recording, writing_into
-from rollyard.tasks.env.single.episodes import Decide, acting
+from rollyard.tasks.env.single.episodes import Acting, Decide, acting
 from rollyard.tasks.env.single.score import require_same_spaces
 from rollyard.tasks.env.single.scoring_envs import AgentEnvs
 from rollyard.tasks.env.single.steps import StepLog
@@ -51,6 +51,8 @@ def record_episodes(
             for first in range(0, count, envs.size):
                 wave = list(itertools.islice(seeds, envs.size))
                 log = StepLog(envs, decide, with_observations=True, with_next_observations=True)
+                if isinstance(decide, Acting) and not envs.decoder.num_continuous:
+                    log.probability_of, log.with_masks = decide.probability_of, policy.masked
                 played, rows = log.play(wave, bound)
                 episodes = np.arange(first, first + len(wave)).repeat(played.lengths)
                 append(table := pa.table({"episode": episodes} | rows))

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollyard.core.scores import Interval, Lines, ReportTable, Score, ScorePart
+from rollyard.core.scores import Interval, Lines, ReportTable, Score, ScorePart, return_of
 from rollyard.reports.statistics import iqm, iqm_interval
 from rollyard.reports.wording import interval_text, number, range_text
 
@@ -35,7 +35,7 @@ class MetaPart(ScorePart):
         means = [number(episode.return_mean) for episode in self.adaptation]
         shown = means if len(means) <= 10 else [*means[:7], "...", *means[-2:]]
         return [
-            ("Score", f"{number(score.return_mean)}  ({aside})"),
+            ("Score", f"{number(return_of(score))}  ({aside})"),
             ("Adapting", f"{', '.join(shown)}  (the return of each episode of a task)"),
             *usual[1:],
         ]

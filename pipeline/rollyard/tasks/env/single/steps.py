@@ -1,7 +1,7 @@
 """Playing episodes and keeping what happened in each step."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from rollyard.config.goals import INFO
 from rollyard.data import columns
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.spaces.masks import observes_mask
 from rollyard.tasks.env.measures import Played
 from rollyard.tasks.env.single.episodes import Decide, play
 
@@ -53,6 +54,8 @@ class StepLog:
     info_keys: Sequence[str] | None = ()
     with_observations: bool = False
     with_next_observations: bool = False
+    with_masks: bool = False
+    probability_of: Callable[[np.ndarray], np.ndarray] | None = None  # the latest actions
     _infos: list[list[dict[str, Any]]] = field(default_factory=list)  # [steps, envs]
 
     def play(self, seeds: Sequence[int], max_steps: int | None) -> tuple[Played, dict[str, Any]]:
@@ -65,6 +68,10 @@ class StepLog:
             kept["action"].append(values[running])
             if self.with_observations and encoder.num_features:
                 kept["obs"].append(envs.inputs.features[running])
+            if self.probability_of is not None:
+                kept["probability"].append(self.probability_of(values)[running])
+            if self.with_masks and not observes_mask(encoder.space):
+                kept["mask"].append(envs.inputs.masks[running])
             return values
 
         def after_step(running: np.ndarray) -> None:
@@ -83,6 +90,10 @@ class StepLog:
         steps = np.concatenate([np.arange(length) for length in played.lengths])
         table = {"step": steps} | columns.observed(encoder, rows.get("obs"), "obs")
         table |= columns.named(columns.action_columns(envs.decoder), rows["action"])
+        if "probability" in rows:
+            table["probability"] = rows["probability"]
+        for option, flags in enumerate(rows["mask"].T if "mask" in rows else ()):
+            table[f"{columns.MASK[0]}_{option}"] = flags
         table["reward"], table["terminated"] = rows["reward"], rows["terminated"]
         table["truncated"] = (steps == played.lengths[rows["env"]] - 1) & ~rows["terminated"]
         return played, table | columns.observed(encoder, rows.get("next_obs"), "next_obs")

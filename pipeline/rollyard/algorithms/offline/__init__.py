@@ -1,0 +1,1 @@
+"""Learning from logs alone: behaviour cloning, MARWIL, IQL and CQL."""
