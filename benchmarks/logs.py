@@ -106,7 +106,7 @@ def coverage(goals: Goals) -> None:
     for kind, count in _LOGS_FOR_COVERAGE.items():
         world, plain = kind(), []
         scores: dict[bool, list[tuple[Score, float]]] = {True: [], False: []}
-        for seed in range(FIRST_SEED + 100, FIRST_SEED + 100 + count):
+        for seed in range(FIRST_SEED + 500, FIRST_SEED + 500 + count):
             with logged(world, seed) as file:
                 policy = last_policy(experiment := experiment_on(file, world, True))
                 value = world.value(policy.act_batch)

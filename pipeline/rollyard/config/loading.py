@@ -229,7 +229,7 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
 
 
 def _name_of(experiment: Experiment) -> str:
-    if experiment.spec.task.subject == "dataset":
+    if experiment.spec.task.subject == "dataset" and experiment.datasets:
         return Path(experiment.datasets[0]).stem[:200] or "logs"
     env = experiment.env or experiment.algorithm
     if game := packaged_game(env):

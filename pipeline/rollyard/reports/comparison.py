@@ -20,15 +20,18 @@ Verdict = Literal["better", "worse", "unclear", "unchanged"]
 class Estimate:
     """The interquartile mean of the scores on `seeds` training seeds, and its 95% interval.
 
-    A seed that failed counts as the worst. If more than a quarter did, `iqm` is None. It is None
-    too if it `is_unknown`, which is where logs cannot tell the scores.
+    A seed that failed counts as the worst. If more than a quarter did, `iqm` is None.
     """
 
     iqm: float | None
     ci95: Interval | None
     seeds: int
     scores: dict[int, float | None]
-    is_unknown: bool = False
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether logs cannot tell the scores. It then has none, and no `iqm`."""
+        return not self.scores
 
     @property
     def seeds_failed(self) -> int:

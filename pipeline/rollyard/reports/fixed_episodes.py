@@ -59,7 +59,7 @@ def _known(values: Scores, scores: Reported) -> Scores:
 
 def _widened(result: Estimate, scores: Reported) -> Estimate:
     if result.iqm is None and any(score.return_mean is None for score in scores.values()):
-        return replace(result, scores={}, is_unknown=True)
+        return replace(result, scores={})
     if result.iqm is None or not (margin := _margin(scores.values())):
         return result
     return replace(result, ci95=_wider(result.iqm, result.ci95, margin))

@@ -135,7 +135,8 @@ def _begin_report(
 
     executor.run.append({"kind": "phase", "text": "reporting"})
     warnings = [*warnings, *warnings_about_files(executor.run)]
-    video = executor.record_video() if has_policy and executor.experiment.env else None
+    can_render = has_policy and executor.experiment.spec.task.subject == "env"
+    video = executor.record_video() if can_render else None
     return Report(title, [verdict], warnings=warnings, video=video)
 
 

@@ -64,7 +64,6 @@ def read_logs(paths: Sequence[str], settings: Columns, layout: Layout | None = N
     observed, acted = (_cells(table, part, layout) for part in ("observation", "action"))
     rewards = np.concatenate([_rewards_in(table, sheet) for sheet in table.sheets])
     for sheet in table.sheets:
-        table.name_in(sheet, "probability")
         sheet.require_one_decimal_mark([*observed, *acted, *_numeric_names(table, sheet)])
     layout = layout or _layout_for(table, observed, acted)
     if table.size * layout.num_features > MAX_FEATURES:
@@ -72,29 +71,23 @@ def read_logs(paths: Sequence[str], settings: Columns, layout: Layout | None = N
             f"{table.size:,} rows of {layout.num_features:,} features, with one for each category, "
             f"are past the limit of {MAX_FEATURES:,} numbers. Leave some rows or columns out."
         )
-    values, actions, notices = *_values(table, layout, observed, acted), list(table.notices)
-    for column, own in zip(
-        layout.observations + layout.actions, [*values.T, *actions.T], strict=True
-    ):
+    values, actions = _values(table, layout, observed, acted)
+    notices, known = list(table.notices), layout.observations + layout.actions
+    for column, own in zip(known, [*values.T, *actions.T], strict=True):
         notices += kinds.misspellings(table, column, own)
     raw_actions = layout.raw_actions(actions)
     layout, flags = _masks(table, layout, raw_actions)
-    probabilities = [_probabilities_in(table, sheet, layout) for sheet in table.sheets]
+    chances = np.concatenate([_probabilities_in(table, sheet, layout) for sheet in table.sheets])
+
     contents = row_hashes(values, actions, rewards[:, None])
     rows, ends, terminated, keys, of_order = order_of(table, contents)
     features = layout.features(values[rows])
-    next_features, has_next = features[np.arange(len(rows)) + ~ends], ~ends
-    if (reached := _next_values(table, layout)) is not None:
-        is_given = ends & np.isfinite(reached[rows]).all(axis=1)
-        next_features[is_given] = layout.features(reached[rows[is_given]])
-        has_next |= is_given
-    outcomes = rewards[rows], next_features, has_next, terminated, ends, flags[rows]
-    steps = OfflineDataset(features, raw_actions[rows], *outcomes)
-    fingerprints = _fingerprints(contents, rows, ends)
-    logs = Logs(
-        layout, steps, values[rows], np.concatenate(probabilities)[rows], keys, fingerprints
-    )
+    outcomes = rewards[rows], *_next_features(table, layout, features, rows, ends), terminated
+    steps = OfflineDataset(features, raw_actions[rows], *outcomes, ends, flags[rows])
+    hashes = keys, _fingerprints(contents, rows, ends)
+    logs = Logs(layout, steps, values[rows], chances[rows], *hashes)
     logs, of_rewards = _with_rewards(table, logs, rows)
+
     notices += [*of_order, *of_rewards, *(text for sheet in table.sheets for text in sheet.notices)]
     if unused := ", ".join(table.unused_columns()):
         notices.append(f"dataset: these columns are not used: {unused:.500}.")
@@ -195,6 +188,18 @@ def _masks(table: Table, layout: Layout, raw_actions: np.ndarray) -> tuple[Layou
             "with true for what is allowed.",
         )
     return replace(layout, mask=layout.mask or next(filter(None, named))), flags
+
+
+def _next_features(
+    table: Table, layout: Layout, features: np.ndarray, rows: np.ndarray, ends: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Also returns which are known. After an episode's end they are only if columns hold them."""
+    next_features, has_next = features[np.arange(len(rows)) + ~ends], ~ends
+    if (reached := _next_values(table, layout)) is not None:
+        is_given = ends & np.isfinite(reached[rows]).all(axis=1)
+        next_features[is_given] = layout.features(reached[rows[is_given]])
+        has_next |= is_given
+    return next_features, has_next
 
 
 def _next_values(table: Table, layout: Layout) -> np.ndarray | None:

@@ -69,6 +69,8 @@ class Estimator:
         slack = (logs.sums(~overlap.is_supported) > 0).mean() * np.ptp(logs.returns)
         if window < logs.lengths.max():  # it corrects only a part of the model's error
             slack += 0.5 * abs(robust.mean() - direct.mean()) + 2 * values.error
+        else:  # each fold's model depends on the other folds, which their spread does not show
+            slack += 0.5 * values.error * min(overlap.ratios.std(), 1)
         # The kernel blurs an amount, and the model may miss some of what that changes.
         slack += 0.25 * abs(logs.sums(overlap.ratios * (values.own - values.logged)).mean())
         parts = (

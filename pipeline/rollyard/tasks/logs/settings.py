@@ -5,9 +5,10 @@ from typing import Any
 
 from rollyard.config.conflicts import given_among
 from rollyard.config.fields import ConflictError
-from rollyard.config.registry import names_for
+from rollyard.config.registry import ALGORITHMS, names_for
 from rollyard.config.schema import Experiment
 from rollyard.config.spec import TaskKind
+from rollyard.tasks.env.settings import OneAgent
 
 LOGS_SETTINGS = frozenset({"dataset", "columns", "evaluation.dataset", "evaluation.baseline"})
 # Every algorithm for an env reads these, so they are not among that task's `settings`.
@@ -27,15 +28,15 @@ class _Logs(TaskKind):
     settings = ("columns",)
 
     def is_chosen(self, asked: Mapping[str, Any]) -> bool:
-        has_other_subject = asked.get("env") is not None or asked.get("model") is not None
-        return not has_other_subject and (asked.get("dataset"), asked.get("columns")) != (
-            None,
-            None,
-        )
+        """By a dataset in the place of an env, unless the algorithm has a task of another kind."""
+        spec = ALGORITHMS.get(str(asked.get("algorithm")).lower())
+        given = {
+            key for key in ("env", "model", "dataset", "columns") if asked.get(key) is not None
+        }
+        is_for_an_env = spec is None or isinstance(spec.task, OneAgent)
+        return is_for_an_env and bool(given) and not given & {"env", "model"}
 
     def check_choice(self, experiment: Experiment) -> None:
-        if experiment.spec.task.subject == "model":
-            experiment.spec.task.check_choice(experiment)
         if experiment.spec.task is not self:
             raise ConflictError(
                 ["algorithm"],
