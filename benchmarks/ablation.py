@@ -63,6 +63,8 @@ def measure(study: Study, change: Change, seed: int) -> tuple[float, float]:
     """The score, and the CPU seconds."""
     settings = {"algorithm": study.algorithm, "steps": round(study.steps * change.steps_factor)}
     settings |= {"preset": "none", "seed": seed, "wrappers": list(study.wrappers)}
+    if study.changes is _OF_SAC:  # the parts are studied as they are where a body can fall
+        settings |= {"params.action_noise": "white", "params.n_step": 2}
     settings |= {"evaluation.episodes": _EPISODES} | change.settings
     before = cpu_seconds_of_commands()
     result = rollyard_train(study.env, settings, one_core=True)
