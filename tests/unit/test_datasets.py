@@ -127,7 +127,7 @@ def test_nested_spaces_have_a_column_for_each_number(tmp_path):
         ("0.25", "0,25", "line 3: there are 9 cells under 8 names"),
         ("0.25", '"n/\na"', "line 3: obs_0 is"),
         ("obs_1", "speed", "lacks the columns obs_1, which this env needs. It has episode"),
-        ("terminated,truncated", "done,note", "lacks the columns terminated.*time limit"),
+        ("terminated,truncated", "done,note", "lacks the column terminated.*time limit"),
         ("truncated", "obs_2", "has the column obs_2, which this env's spaces have no place for"),
         ("truncated", "next_obs_0", "lacks the columns next_obs_1"),
         ("truncated", "reward", "has 2 columns named reward"),

@@ -26,6 +26,7 @@ from rollyard.config.layers import (
 )
 from rollyard.config.places import (
     SERVED_SUFFIX,
+    TABLE_SUFFIXES,
     Moves,
     anchored_dataset,
     anchored_path,
@@ -49,8 +50,7 @@ _MAPPINGS = (
 # The keys that hold one reference to code of the user's.
 REFERENCES = ("policy.custom", "evaluation.baseline", "objective.maximize", "objective.minimize")
 _SUBJECTS = "env", "model", "dataset"
-_TABLE_SUFFIXES = ".csv", ".tsv", ".parquet", ".pq"
-_DATASET_SUFFIXES = (*_TABLE_SUFFIXES, ".jsonl", ".npz", ".hdf5", ".h5")
+_DATASET_SUFFIXES = (*TABLE_SUFFIXES, ".jsonl", ".npz", ".hdf5", ".h5")
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,9 @@ def _is_table(argument: str, path: Path) -> bool:
     if is_override(argument):
         return False
     if not os.path.isdir(path):  # noqa: PTH112  (`Path.is_dir` raises for a name that is too long)
-        return path.suffix.lower() in _TABLE_SUFFIXES or argument.startswith("minari:")
+        return path.suffix.lower() in TABLE_SUFFIXES or argument.startswith("minari:")
     names = [file.name.lower() for file in path.iterdir()]
-    has_logs = any(name.endswith((*_TABLE_SUFFIXES, SERVED_SUFFIX)) for name in names)
+    has_logs = any(name.endswith((*TABLE_SUFFIXES, SERVED_SUFFIX)) for name in names)
     return has_logs and not {"run.json", "config.json", "__init__.py"} & set(names)
 
 

@@ -13,6 +13,8 @@ from rollyard.core.variables import variables_set
 # Ray sets this for the command that a job runs. It holds the job's runtime environment.
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 LOCAL_STORAGE = "runs"
+PARQUET_SUFFIXES = ".parquet", ".pq"
+TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".csv", ".tsv")
 SERVED_SUFFIX = ".decisions.jsonl"  # of the files that `rollyard serve --log` writes
 # Set wherever an env is made, since the env may change the current folder.
 START_FOLDER_VARIABLE = "ROLLYARD_START_FOLDER"

@@ -28,7 +28,7 @@ def end_flags(sheet: Sheet, ends: str | None = None) -> tuple[np.ndarray, np.nda
         if done is None or (truncated is None and done.any()):
             why = "" if done is None else " `done` does not tell the task's end from a time limit."
             raise InputError(
-                f"{sheet.file} lacks the columns terminated, which is needed. It has "
+                f"{sheet.file} lacks the column terminated. It has "
                 f"{', '.join(sheet.names):.300}.{why} Add terminated, or done and truncated."
             )
         terminated = done if truncated is None else done & ~truncated

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
+from rollyard.config.places import PARQUET_SUFFIXES
 from rollyard.core.errors import InputError
 from rollyard.data.columns import (
     DONE,
@@ -26,7 +27,6 @@ from rollyard.data.csv_rows import CsvRows
 from rollyard.data.sheet import NUMBER, NamedColumn, Sheet
 from rollyard.storage import migrations
 
-SUFFIXES = ".parquet", ".pq", ".csv", ".tsv"
 MAX_CSV_BYTES = 2**28
 
 _CHUNK = 10_000  # rows
@@ -39,7 +39,7 @@ def read_sheet(file: Path, most_rows: int, own_names: Sequence[str] | None = Non
     """
     try:
         with file.open("rb") as stream:
-            is_parquet = stream.read(4) == b"PAR1" or file.suffix.lower() in SUFFIXES[:2]
+            is_parquet = stream.read(4) == b"PAR1" or file.suffix.lower() in PARQUET_SUFFIXES
         return (
             _read_parquet(file, most_rows) if is_parquet else _read_csv(file, most_rows, own_names)
         )

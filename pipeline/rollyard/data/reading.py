@@ -1,15 +1,19 @@
 """A folder of logs as one dataset of arrays, checked against the env's spaces."""
 
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
-from rollyard.config.places import SERVED_SUFFIX, is_address, local_path
+from rollyard.config.places import SERVED_SUFFIX, TABLE_SUFFIXES, is_address, local_path
 from rollyard.core.errors import InputError, errors_about
 from rollyard.data.dataset import OfflineDataset
-from rollyard.data.formats import SUFFIXES, read_sheet
+from rollyard.data.formats import read_sheet
 from rollyard.data.minari_datasets import minari_folder, read_minari
 from rollyard.data.served import read_served
+from rollyard.data.sheet import Sheet
 from rollyard.data.steps import steps_in
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
@@ -33,16 +37,13 @@ def read_dataset_with_notices(
 ) -> tuple[OfflineDataset, list[str]]:
     """Without `has_rewards` they are all zero, and their column is not read."""
     parts, unused, notices = list[OfflineDataset](), list[str](), list[str]()
-    room = most_steps(encoder)
+    spaces = encoder.space, decoder.space
+
+    def room() -> int:
+        return most_steps(encoder) - sum(len(part.rewards) for part in parts)
+
     with errors_about("dataset"):
-        minari, (files, other_files) = minari_folder(path), files_of(path)
-        served = [file for file in files if file.name.endswith(SERVED_SUFFIX)]
-        others = [file for file in files if file not in served]
-        for file in [minari] if minari else [*others, *served[:1]]:
-            if minari:
-                sheet = read_minari(file, room, encoder.space, decoder.space)
-            else:
-                sheet = read_served(served, room) if file in served else read_sheet(file, room)
+        for file, sheet in sheets_in(path, room, notices, spaces=spaces):
             if sheet is None:
                 raise InputError(
                     f"{path} is past the limit of {most_steps(encoder):,} steps for this env. "
@@ -57,16 +58,38 @@ def read_dataset_with_notices(
                     )
                 parts.append(part)
                 unused += left_over
-                room -= sheet.size
             notices += sheet.notices
         if not any(len(part.rewards) for part in parts):
             raise InputError(f"{path} has no rows. Fill it, as with `rollyard record`.")
     if unused:
         notices.append(f"dataset: these columns are not used: {', '.join(dict.fromkeys(unused))}.")
-    if unread := ", ".join(file.name for file in other_files):
-        notices.append(f"dataset: only Parquet and CSV are read, so not {unread:.200}.")
     columns = zip(*(vars(part).values() for part in parts), strict=True)
     return OfflineDataset(*map(np.concatenate, columns)), notices
+
+
+def sheets_in(
+    path: str,
+    room: Callable[[], int],
+    notices: list[str],
+    names: Sequence[str] | None = None,
+    spaces: Sequence[Space[Any]] = (),
+) -> Iterator[tuple[Path, Sheet | None]]:
+    """Each with its file, or None for one with more rows than there is `room` for by then.
+
+    It adds to `notices` what it has not read.
+    """
+    if minari := minari_folder(path):
+        yield minari, read_minari(minari, room(), *spaces)
+        return
+    files, other_files = files_of(path)
+    served = [file for file in files if file.name.endswith(SERVED_SUFFIX)]
+    for file in files:
+        if file not in served:
+            yield file, read_sheet(file, room(), names)
+    if served:
+        yield served[0].parent, read_served(served, room())
+    if unread := ", ".join(file.name for file in other_files):
+        notices.append(f"dataset: only Parquet and CSV are read, so not {unread:.200}.")
 
 
 def check_masks(dataset: OfflineDataset, env_has_masks: bool, action_masks: bool) -> list[str]:
@@ -103,4 +126,4 @@ def files_of(path: str) -> tuple[list[Path], list[Path]]:
 
 
 def _is_read(file: Path) -> bool:
-    return file.name.lower().endswith((*SUFFIXES, SERVED_SUFFIX))
+    return file.name.lower().endswith((*TABLE_SUFFIXES, SERVED_SUFFIX))

@@ -162,7 +162,7 @@ def _masks(sheet: Sheet, decoder: ActionDecoder, raw_actions: np.ndarray) -> np.
         *names, one_more = (f"{root}_{option}" for option in range(decoder.num_options + 1))
         if keys.issuperset(map(loosely, names)) and loosely(one_more) not in keys:
             masks = np.column_stack([sheet.flags(name) for name in names])
-            taken = decoder.option_starts[:-1] + raw_actions[:, : len(decoder.choices)].astype(int)
+            taken = decoder.options_taken(raw_actions)
             if not (is_allowed := np.take_along_axis(masks, taken, axis=1).all(axis=1)).all():
                 raise sheet.error(
                     int(is_allowed.argmin()),

@@ -119,5 +119,5 @@ def probability_of(
     decoder: ActionDecoder, probabilities: np.ndarray, raw_actions: np.ndarray
 ) -> np.ndarray:
     """Of all the choices of each row together, from those of the options."""
-    options = decoder.option_starts[:-1] + raw_actions[:, : len(decoder.choices)].astype(np.int64)
+    options = decoder.options_taken(raw_actions)
     return np.asarray(np.take_along_axis(probabilities, options, axis=1).prod(axis=1))

@@ -179,8 +179,7 @@ def _masks(table: Table, layout: Layout, raw_actions: np.ndarray) -> tuple[Layou
     flags = np.concatenate(
         [masks.flags_in(*each, layout) for each in zip(table.sheets, named, strict=True)]
     )
-    decoder = layout.decoder
-    taken = decoder.option_starts[:-1] + raw_actions[:, : len(decoder.choices)].astype(np.int64)
+    taken = layout.decoder.options_taken(raw_actions)
     if not (is_allowed := np.take_along_axis(flags, taken, axis=1).all(axis=1)).all():
         raise table.error(
             int(is_allowed.argmin()),

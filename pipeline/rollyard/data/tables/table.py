@@ -7,13 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from rollyard.config.columns import Columns
-from rollyard.config.places import SERVED_SUFFIX
 from rollyard.core.errors import InputError, did_you_mean
 from rollyard.data.columns import ACTION, NEXT_OBS, PROBABILITY, REWARD, loosely
-from rollyard.data.formats import read_sheet
-from rollyard.data.minari_datasets import minari_folder, read_minari
-from rollyard.data.reading import MAX_STEPS, files_of
-from rollyard.data.served import read_served
+from rollyard.data.reading import MAX_STEPS, sheets_in
 from rollyard.data.sheet import Cells, Sheet
 
 _USUAL_NAMES = {
@@ -31,7 +27,8 @@ class Table:
     def __init__(self, paths: Sequence[str], settings: Columns) -> None:
         self.sheets, self.notices = list[Sheet](), list[str]()
         for path in paths:
-            self._add_sheets(path, settings)
+            for file, sheet in sheets_in(path, self._room, self.notices, settings.names):
+                self._add(sheet, file)
         if not self.sheets:
             raise InputError(f"{', '.join(paths)} has no rows.")
         self.starts = np.cumsum([0, *(sheet.size for sheet in self.sheets)])
@@ -105,19 +102,6 @@ class Table:
             if index not in sheet.used and (name.strip() or not sheet.is_blank(index))
         ]
         return list(dict.fromkeys(names + [name for each in self.sheets for name in each.lists]))
-
-    def _add_sheets(self, path: str, settings: Columns) -> None:
-        minari, (files, other_files) = minari_folder(path), files_of(path)
-        served = [file for file in files if file.name.endswith(SERVED_SUFFIX)]
-        for file in [minari] if minari else [file for file in files if file not in served]:
-            if minari:
-                self._add(read_minari(file, self._room()), file)
-            else:
-                self._add(read_sheet(file, self._room(), settings.names), file)
-        if served:
-            self._add(read_served(served, self._room()), served[0].parent)
-        if others := ", ".join(file.name for file in other_files):
-            self.notices.append(f"dataset: only Parquet and CSV are read, so not {others:.200}.")
 
     def _room(self) -> int:
         return MAX_STEPS - sum(sheet.size for sheet in self.sheets)

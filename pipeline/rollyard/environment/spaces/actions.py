@@ -93,12 +93,16 @@ class ActionDecoder:
         raw_actions: np.ndarray = (values - offset) / np.where(scale > 0, scale, 1)
         return raw_actions
 
+    def options_taken(self, raw_actions: np.ndarray) -> np.ndarray:
+        """[..., choices]: the place of each chosen option among the logits, or in a mask."""
+        chosen = raw_actions[..., : len(self.choices)].astype(np.int64)
+        return np.asarray(self.option_starts[:-1] + chosen)
+
     def encoded(self, raw_actions: np.ndarray) -> np.ndarray:
         """[..., actions] decisions as [..., outputs]: each choice one-hot, and then the amounts."""
         choices = len(self.choices)
         encoded = np.zeros((*raw_actions.shape[:-1], self.num_outputs), np.float32)
-        options = self.option_starts[:-1] + raw_actions[..., :choices].astype(np.int64)
-        np.put_along_axis(encoded, options, 1, axis=-1)
+        np.put_along_axis(encoded, self.options_taken(raw_actions), 1, axis=-1)
         encoded[..., self.num_options :] = raw_actions[..., choices:]
         return encoded
 

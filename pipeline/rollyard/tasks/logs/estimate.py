@@ -1,7 +1,7 @@
 """A policy's estimated return on some logs, or the reason why those logs cannot tell."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -73,7 +73,7 @@ class Estimator:
             slack += 0.5 * values.error * min(overlap.ratios.std(), 1)
         # The kernel blurs an amount, and the model may miss some of what that changes.
         slack += 0.25 * abs(logs.sums(overlap.ratios * (values.own - values.logged)).mean())
-        parts = (
+        estimate = Estimate(
             robust,
             direct,
             estimators.self_normalized(logs, whole) if whole.any() else None,
@@ -84,7 +84,7 @@ class Estimator:
             reach,
             float(slack),
         )
-        return Estimate(*parts, doubt=self._doubt(Estimate(*parts)))
+        return replace(estimate, doubt=self._doubt(estimate))
 
     def _doubt(self, estimate: Estimate) -> str | None:
         overlap = estimate.overlap

@@ -1,7 +1,7 @@
 """The episodes that train a policy, those that choose it, and those that its score comes from.
 
 An episode's key alone decides which it is. So no seed, no order of the rows and no later round of
-logs can move a held-out episode into training.
+logs can move a held-out episode into training, unless `evaluation.dataset` names others instead.
 """
 
 import functools
