@@ -21,6 +21,9 @@ import psutil
 
 from rollyard.core.variables import MLFLOW_NO_TELEMETRY, RAY_NO_TELEMETRY
 
+RELEASE_COMMIT = "5761752"
+_ROOT = Path(__file__).parents[1]
+
 
 def chosen_names(names: Collection[str], description: str | None) -> list[str]:
     """The names on a benchmark's command line, or all of them if it has none."""
@@ -42,7 +45,19 @@ def refuse_unknown(
 @functools.cache
 def compile_package() -> None:
     """As pip does for the peers. Where Python may write no bytecode, each process would again."""
-    compileall.compile_dir(Path(__file__).parents[1] / "pipeline", quiet=2)
+    compileall.compile_dir(_ROOT / "pipeline", quiet=2)
+
+
+@functools.cache
+def release_folder() -> Path:
+    """The folder that the release's package is imported from."""
+    folder = _ROOT / "build" / RELEASE_COMMIT
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE_COMMIT, "pipeline"], cwd=_ROOT)
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-qq", folder], check=True)
+    return folder / "pipeline"
 
 
 @contextlib.contextmanager
@@ -66,7 +81,7 @@ def started(
         variables |= {
             "HOME": scratch,
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(package or Path(__file__).parents[1]),
+            "PYTHONPATH": str(package or _ROOT),
         }
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
             command = [*pin, python, *arguments]

@@ -4,7 +4,7 @@ python -m benchmarks.defaults [--seeds N] [--first-seed 600] [--no-peer] [WORD .
 
 Each WORD is part of an algorithm's or an env's name, and a row must have them all. A run is the
 whole command on one core, with no setting but the algorithm and the budget. `--no-peer` leaves out
-the timing of Stable-Baselines3's default SAC.
+the timing of Stable-Baselines3's default SAC, and that of the last release with its presets.
 """
 
 import argparse
@@ -12,7 +12,14 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.commands import cpu_seconds_of_commands, rollyard_train
+from benchmarks.commands import (
+    cpu_seconds_of_commands,
+    last_line,
+    release_folder,
+    rollyard,
+    rollyard_train,
+    started,
+)
 from benchmarks.goals import Goals, checked_goals, iqm
 from benchmarks.scores import GOALS as GOALS_OF_PRESETS
 from benchmarks.speed import peer_speed
@@ -20,6 +27,7 @@ from benchmarks.workloads import DEFAULT_SAC, SB3
 
 FIRST_SEED = 600
 BIT_FLIPS = f"{Path(__file__).with_name('bit_flips.py')}:BitFlips"
+BREAKOUT = "MinAtar/Breakout-v1"  # the one row that keeps its preset
 
 
 class Row(NamedTuple):
@@ -27,6 +35,7 @@ class Row(NamedTuple):
     env: str
     steps: int
     goal: float
+    slowdown: float | None = None  # the most CPU time, over that of the release with its preset
 
     @property
     def name(self) -> str:
@@ -34,7 +43,8 @@ class Row(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        settings = {"algorithm": self.algorithm, "steps": self.steps, "preset": "none"}
+        preset = "auto" if self.env == BREAKOUT else "none"
+        settings = {"algorithm": self.algorithm, "steps": self.steps, "preset": preset}
         hindsight = {"params.her": True, "objective.maximize": "info.is_success"}
         return settings | (hindsight if self.env == BIT_FLIPS else {})
 
@@ -44,17 +54,21 @@ _PPO_STEPS = {"CartPole-v1": 10**5, "Pendulum-v1": 10**5}
 _PPO_STEPS |= {"MountainCarContinuous-v0": 200_000, "MiniGrid-DoorKey-5x5-v0": 200_000}
 _PPO_GOALS = GOALS_OF_PRESETS | {"Walker2d-v5": 4000, "Ant-v5": 2500}
 # Of the goals that the presets were made for, PPO may miss this many, but none of these.
-_MOST_PPO_MISSES, _NEEDED_OF_PPO = 2, ("HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
+_MOST_PPO_MISSES, _NEEDED_OF_PPO = 2, ("HalfCheetah-v5", "Walker2d-v5", "Ant-v5", BREAKOUT)
 _LEAST_SPEEDUPS = dict.fromkeys(DEFAULT_SAC, 5) | {"Humanoid-v4": 3}
 
 ROWS = [
-    *(Row("ppo", env, _PPO_STEPS.get(env, 10**6), goal) for env, goal in _PPO_GOALS.items()),
+    *(
+        Row("ppo", env, _PPO_STEPS.get(env, 10**6), goal, None if env == "Ant-v5" else 1.5)
+        for env, goal in _PPO_GOALS.items()
+    ),
+    Row("ppo", BREAKOUT, 10**7, 28),
     Row("dqn", "CartPole-v1", 50_000, 500),
     Row("dqn", "MountainCar-v0", 120_000, -110),
     Row("dqn", "LunarLander-v3", 300_000, 200),
     Row("dqn", BIT_FLIPS, 300_000, 0.95),
-    *(Row(name, "Pendulum-v1", 20_000, -170) for name in ("sac", "td3")),
-    *(Row(name, "MountainCarContinuous-v0", 50_000, 90) for name in ("sac", "td3")),
+    *(Row(name, "Pendulum-v1", 20_000, -170, 2) for name in ("sac", "td3")),
+    *(Row(name, "MountainCarContinuous-v0", 50_000, 90, 2) for name in ("sac", "td3")),
     *(
         Row(name, env, 300_000, share * goal)
         for name, share in (("sac", 1), ("td3", 0.8))
@@ -65,10 +79,20 @@ ROWS = [
 
 def measure(row: Row, seed: int) -> tuple[float, float, float]:
     """The score, the CPU seconds of the whole command, and the steps a second of its training."""
-    started = cpu_seconds_of_commands()
+    before = cpu_seconds_of_commands()
     result = rollyard_train(row.env, row.settings | {"seed": seed}, one_core=True)
     score = result["objective"]["mean"] if row.env == BIT_FLIPS else result["eval_return_mean"]
-    return score, cpu_seconds_of_commands() - started, result["steps_per_second"]
+    return score, cpu_seconds_of_commands() - before, result["steps_per_second"]
+
+
+def release_seconds(row: Row, seed: int) -> float:
+    """The CPU seconds of the release's command, after a short run has compiled its kernels."""
+    for steps in (2000, row.steps):
+        before, settings = cpu_seconds_of_commands(), {"steps": steps, "seed": seed}
+        command = rollyard("train", row.env, {"algorithm": row.algorithm} | settings)
+        with started(command, core=0, package=release_folder()) as running:
+            last_line(*running)
+    return cpu_seconds_of_commands() - before
 
 
 def report(row: Row, seeds: range, with_peer: bool, goals: Goals) -> None:
@@ -81,6 +105,10 @@ def report(row: Row, seeds: range, with_peer: bool, goals: Goals) -> None:
         speedup = speed / peer_speed(SB3, row.env)
         goals.at_least(f"{row.name}: the speed over {SB3}'s", speedup, _LEAST_SPEEDUPS[row.env])
         ratio = f", {speedup:.1f}x {SB3}"
+    if with_peer and row.slowdown:
+        slowdown = statistics.median(seconds) / release_seconds(row, seeds[0])
+        goals.at_most(f"{row.name}: the time over the release's", slowdown, row.slowdown)
+        ratio = f", {slowdown:.2f} of the release's time"
     each = ", ".join(f"{score:.4g}" for score in scores)
     cells = [row.name, f"{row.steps:,}", f"{row.goal:g}", f"{iqm(scores):.4g}", each]
     cells += [f"{statistics.median(seconds):.0f}", f"{speed:,.0f}{ratio}"]

@@ -11,7 +11,6 @@ import argparse
 import functools
 import json
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -24,6 +23,7 @@ from benchmarks.commands import (
     last_line,
     last_line_of,
     refuse_unknown,
+    release_folder,
     rollyard,
     started,
 )
@@ -34,7 +34,7 @@ from benchmarks.workloads import SB3, SBX
 from rollyard.storage.journal import JournalReader
 
 FIRST_SEED = 800
-OURS, RELEASE, RELEASE_COMMIT = "Rollyard", "Rollyard 0.2.0", "5761752"
+OURS, RELEASE = "Rollyard", "Rollyard 0.2.0"
 CONTENDERS = OURS, RELEASE, SB3, SBX
 _ROOT = Path(__file__).parents[1]
 
@@ -49,18 +49,6 @@ CASES = {
     "BipedalWalker-v3": Case("sac", 100_000),
     "MinAtar/SpaceInvaders-v1": Case("dqn", 300_000),
 }
-
-
-@functools.cache
-def release_folder() -> Path:
-    """The folder that the release's package is imported from."""
-    folder = _ROOT / "build" / RELEASE_COMMIT
-    if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE_COMMIT, "pipeline"], cwd=_ROOT)
-        folder.mkdir(parents=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        subprocess.run([sys.executable, "-m", "compileall", "-qq", folder], check=True)
-    return folder / "pipeline"
 
 
 def our_curve(env: str, steps: int, seed: int, package: Path | None) -> Curve:

@@ -15,15 +15,12 @@ _FROM_PIXELS = Path(__file__).parents[1] / "tuning/dreamer_from_pixels.yaml"
 # Where `steps` is given, it is less than the preset's, so that a run takes minutes on one core.
 SUITES: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "dm_control": [("dm_control/cartpole-swingup-v0", {"algorithm": "sac", "steps": 200_000})],
-    "minatar": [("MinAtar/Breakout-v1", {})],
     "minigrid": [("MiniGrid-KeyCorridorS3R1-v0", {}), ("MiniGrid-MultiRoom-N4-S5-v0", {})],
     "nethack": [("NetHackScore-v0", {})],
     "crafter": [("CrafterReward-v1", {"steps": 100_000})],
     "procgen": [("envpool:StarpilotEasy-v0", {"steps": 2_000_000})],
     "dreamerv3": [(str(_FROM_PIXELS), {"algorithm": "dreamerv3"})],
 }
-# The score of gymnax's PPO, which may be reached in up to 10 million steps.
-SCORE_GOALS = {"MinAtar/Breakout-v1": 28}
 
 
 def measure(env: str, settings: dict[str, Any], goals: Goals) -> None:
@@ -37,8 +34,6 @@ def measure(env: str, settings: dict[str, Any], goals: Goals) -> None:
         flush=True,
     )
     goals.above(f"{env}: the lower bound of the score", low, random)
-    if env in SCORE_GOALS:
-        goals.at_least(f"{env}: the score", score, SCORE_GOALS[env])
 
 
 def main() -> None:
