@@ -31,11 +31,14 @@ from benchmarks.commands import (
 from benchmarks.goals import Goals, checked_goals, iqm
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
+from rollyard.environment.source import EnvSource
+from rollyard.tasks.env.single.defaults import with_defaults_from
 
 BUILD = Path(__file__).parents[1] / "build"
 ENVS = "Hopper-v5", "HalfCheetah-v5"
 _TEACHERS, _ROWS_OF_EACH = (50_000, 300_000), 40_000
-_BATCH, _UPDATES, _SEEDS, _EPISODES = 256, 4000, range(1000, 1003), 10
+_BATCH, _SEEDS, _EPISODES = 256, range(1000, 1003), 10
+_UPDATES = 4000, 20_000  # the second is about the default budget for these logs
 _SPEED_GOALS, _TIMED = {256: 2.5, 64: 10}, {256: 200, 64: 600}  # by width
 
 Act = Callable[[np.ndarray], np.ndarray]
@@ -70,6 +73,7 @@ def ours(env: str, name: str, width: int, updates: int, seed: int) -> tuple[Act,
     settings = {"algorithm": name, "dataset": logs_of(env), "steps": updates * _BATCH, "seed": seed}
     settings |= {"policy.hidden": [width, width], "policy.activation": "relu"}
     experiment = resolve(env, keyword_layer(settings)).experiment
+    experiment = with_defaults_from(experiment, EnvSource.of(experiment).plain_batch(1))
     trainer = experiment.spec.build_trainer(experiment, None)
     started = time.process_time()
     trainer.train_until(experiment.steps)
@@ -131,24 +135,28 @@ def speed(goals: Goals) -> None:
             print(f"| {' | '.join(cells)} | {ratio_with_spread(*both)} |", flush=True)
 
 
-def quality(env: str, goals: Goals) -> None:
+def quality(env: str, updates: int, goals: Goals) -> None:
     scores = [
-        [return_of(env, side(env, "iql", 64, _UPDATES, seed)[0]) for seed in _SEEDS]
+        [return_of(env, side(env, "iql", 64, updates, seed)[0]) for seed in _SEEDS]
         for side in (ours, theirs)
     ]
     parts = map(pd.read_parquet, sorted(logs_of(env).glob("*/*.parquet")))
     logged = " and ".join(f"{part.reward.sum() / part.episode.nunique():,.0f}" for part in parts)
     cells = ["; ".join(f"{score:,.0f}" for score in each) for each in scores]
     ratio = iqm(scores[0]) / iqm(scores[1])
-    print(f"| {env} | {logged} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
-    goals.at_least(f"{env}: the score over d3rlpy's", ratio, 0.95)
+    print(f"| {env} | {logged} | {updates:,} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+    goals.at_least(f"{env} after {updates:,} updates: the score over d3rlpy's", ratio, 0.95)
 
 
 def main() -> None:
     torch.set_num_threads(1)
     with checked_goals() as goals:
         for name in chosen_names(("speed", *ENVS), __doc__):
-            speed(goals) if name == "speed" else quality(name, goals)
+            if name == "speed":
+                speed(goals)
+                continue
+            for updates in _UPDATES:
+                quality(name, updates, goals)
 
 
 if __name__ == "__main__":

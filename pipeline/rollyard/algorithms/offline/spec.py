@@ -14,12 +14,14 @@ from rollyard.core.interfaces import Trainer
 from rollyard.core.policy import Policy
 from rollyard.tasks.env.settings import ENV_SETTINGS
 from rollyard.tasks.env.single.spec import EnvAlgorithmSpec, network_memory, refusals_to_squash
+from rollyard.tasks.logs.defaults import defaults_from
 from rollyard.tasks.logs.settings import LOGS, LOGS_SETTINGS
 from rollyard.training.spec import check_engine
 
 if TYPE_CHECKING:
     from rollyard.environment.batch.base import EnvBatch
 
+_FOLLOW_THE_LOGS = "steps", "params.weight_decay"
 _USES = frozenset(
     {"dataset", "init_from", "resources.gpus"}
     | {"policy.hidden", "policy.activation", "policy.log_std_init"}
@@ -32,6 +34,7 @@ class OfflineSpec(AlgorithmSpec):
         *("lr", "gamma", "minibatch_size", "max_grad_norm", "weight_decay"),
         *("tau", "beta", "expectile", "conservatism"),
     )
+    follow_the_env: tuple[str, ...] = (*_FOLLOW_THE_LOGS, "params.beta")
 
     return_label = "the dataset's return"
 
@@ -84,6 +87,12 @@ class WithEnvSpec(OfflineSpec, EnvAlgorithmSpec):
             )
         super().check_settings(experiment)
 
+    def defaults_on(self, experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
+        from rollyard.data.reading import read_dataset  # pyarrow is slow to import
+
+        steps = read_dataset(str(experiment.dataset), envs.encoder, envs.decoder)
+        return defaults_from(steps, envs.decoder.num_continuous > 0, experiment)
+
     def check_on(self, experiment: Experiment, envs: "EnvBatch") -> list[str]:
         # pyarrow is slow to import
         from rollyard.data.reading import check_masks, read_dataset_with_notices
@@ -108,7 +117,6 @@ class WithEnvSpec(OfflineSpec, EnvAlgorithmSpec):
 @dataclass(frozen=True, kw_only=True)
 class OnLogsSpec(OfflineSpec):
     uses: frozenset[str] = LOGS_SETTINGS | _USES
-    follow_the_env: tuple[str, ...] = ("steps",)
     measure: str = "an estimate from logs"
 
     task = LOGS
@@ -127,6 +135,7 @@ _ALGORITHMS: list[dict[str, Any]] = [
     {
         "name": "bc",
         "params": models.BCParams,
+        "follow_the_env": _FOLLOW_THE_LOGS,
         "search": {**_DECAYS, "minibatch_size": (64, 256, 1024)},
     },
     {"name": "marwil", "params": models.MarwilParams, "search": _OF_CRITICS},

@@ -6,7 +6,6 @@ from rollyard.config.changes import changed
 from rollyard.config.schema import Experiment
 from rollyard.core.records import Checked, Plan
 from rollyard.data.columns import layout_of_env
-from rollyard.data.tables.logs import Logs
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.layout import Layout
 from rollyard.environment.spaces.observations import ObservationEncoder
@@ -14,13 +13,9 @@ from rollyard.environment.spaces.structure import rebuild
 from rollyard.policy.rules import Rule
 from rollyard.tasks.logs.coverage import leak_notices
 from rollyard.tasks.logs.decisions import decisions_of
+from rollyard.tasks.logs.defaults import defaults_from
 from rollyard.tasks.logs.parts import parts_of, scored_part
 from rollyard.tasks.preflight import checking
-
-# By default each row is drawn this often, within the other two limits.
-_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 60, 400_000, 20_000_000
-# Values spread back through an episode at about one step for this many rows.
-_ROWS_A_STEP, _LONGEST_HORIZON = 40_000, 100
 
 
 def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = False) -> Checked:
@@ -33,8 +28,9 @@ def check_here(experiment: Experiment, plan: Plan, is_alone_in_process: bool = F
         files.end_of_env()
         if (rule := experiment.evaluation.baseline) is not None:
             decisions_of(Rule(rule), scored, experiment.seed, "evaluation.baseline")
-        if "steps" in experiment.undecided and not experiment.schedule:
-            experiment = changed(experiment, {"steps": _budget(training)}, "the logs")
+        has_controls = ActionDecoder(layout.spaces[1]).num_continuous > 0
+        chosen = defaults_from(training.steps, has_controls, experiment)
+        experiment = changed(experiment, chosen, "the logs")
         checked.experiment = experiment.model_copy(update={"undecided": []})
         used, checked.sources = files.result()
     checked.provenance = replace(used, spaces=[layout.describe()], env_files=list(used.data))
@@ -48,9 +44,3 @@ def planned_layout(experiment: Experiment, plan: Plan) -> Layout | None:
     observations, actions = map(rebuild, plan.spaces)
     decoder = ActionDecoder(actions, experiment.policy.huge_bound)
     return layout_of_env(ObservationEncoder(observations), decoder)
-
-
-def _budget(training: Logs) -> int:
-    horizon = min(float(training.lengths.mean()), _LONGEST_HORIZON)
-    steps = max(_EPOCHS * len(training.values), _LEAST_STEPS + _ROWS_A_STEP * (horizon - 1))
-    return int(min(float(f"{steps:.2g}"), _MOST_STEPS))
