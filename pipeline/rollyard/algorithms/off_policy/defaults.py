@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 # The keys that follow the env, for each spec.
 _KEYS = "steps", "policy.hidden", "params.buffer_size", "params.exploration", "params.gamma"
 DQN_KEYS = (*_KEYS, "params.lr")
-TD3_KEYS = (*_KEYS, "params.action_noise", "params.atoms")
-SAC_KEYS = (*TD3_KEYS, "params.target_entropy", "params.n_step")
+_CONTROL_KEYS = (*_KEYS, "params.action_noise", "params.atoms")
+TD3_KEYS = (*_CONTROL_KEYS, "params.saturation_cost")
+SAC_KEYS = (*_CONTROL_KEYS, "params.target_entropy", "params.n_step")
 
 _SMALL_ENV = 10  # observed numbers and outputs together
 _LARGE_BUDGET, _LARGE_WIDTH = 300_000, 128
 _MOST_ROWS, _MOST_BYTES = 10**6, 2**29  # of the buffer, which each checkpoint holds
 _SHORT_EPISODE, _LONG_EPISODE = 100, 500
+_MANY_CONTROLS = 7
 _TRIED_EPISODES = 5
 _GOAL_STEPS = 20  # for an env with no time limit
 
@@ -41,6 +43,8 @@ def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
             chosen["params.n_step"] = 1  # more steps would count long pushes against the policy
         else:  # long pushes on many joints only throw a body over
             chosen["params.action_noise"] = "white"
+    if controls >= _MANY_CONTROLS:
+        chosen["params.saturation_cost"] = 0.01
     if controls and isinstance(params, SACParams):
         chosen["params.target_entropy"] = -controls / 2
     limit = experiment.max_episode_steps or envs.time_limit or own_time_limit(envs, _LONG_EPISODE)
