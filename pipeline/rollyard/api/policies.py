@@ -336,7 +336,11 @@ def _say_what_has_changed(run: RunFolder, project: Path) -> None:
 
 
 def _require_secrets(experiment: Experiment) -> None:
-    configs = experiment.env_config, experiment.scored_env_config, experiment.evaluation.scenarios
+    configs = (
+        experiment.env_config,
+        experiment.scored_env_config,
+        experiment.evaluation.all_scenarios,
+    )
     if HIDDEN in repr((configs, experiment.wrappers, experiment.runtime_env)):
         raise InputError(
             "The env's settings hold a secret, which does not travel with a policy. Evaluate the "

@@ -140,6 +140,9 @@ class RunProgress(Display):
         minutes, seconds = divmod(round(max(budget - steps, 0) / speed), 60)
         label = self._experiment.spec.return_label
         returned = "no episode finished" if mean is None else f"{label} {number(mean)}"
+        for bound in self._experiment.taught_bounds:
+            if (cost := values.get(f"train/constraint/{bound.label}")) is not None:
+                returned += f"  {bound.label} {number(cost)} ({bound.comparison} {bound.limit:g})"
         text = f"{returned}  {rate(speed)}  {minutes}:{seconds:02} left"
         self._bar.update(self._task, completed=steps, description=text)
         due = steps * _PLAIN_LINES // budget

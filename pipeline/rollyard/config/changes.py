@@ -33,7 +33,11 @@ def live_keys_text(experiment: Experiment) -> str:
 
 def setting_of(experiment: Experiment, key: str) -> Any:
     """`UNSET` for a key of the env's that is left to its constructor."""
-    value: Any = experiment.model_dump(include={key.partition(".")[0]})
+    return value_in(experiment.model_dump(include={key.partition(".")[0]}), key)
+
+
+def value_in(value: Any, key: str) -> Any:
+    """What nested values hold under a dotted key, or `UNSET`."""
     for name in key.split("."):
         value = value.get(name, UNSET) if isinstance(value, dict) else UNSET
     return value

@@ -22,6 +22,8 @@ _CLEARED_BY_NULL = (
     ("objective",),
     ("stop",),
     ("evaluation", "scenarios"),
+    ("evaluation", "grid"),
+    ("randomize",),
 )
 
 

@@ -213,6 +213,7 @@ def _complete(experiment: Experiment, layers: list[Layer]) -> Resolved:
     if experiment.evaluation.env_config not in (None, experiment.env_config):
         notices.append("Scores are on evaluation.env_config, which differs from env_config.")
     notices += _unused_settings(experiment, layers) + experiment.spec.notices(experiment)
+    notices += _untaught_bounds(experiment)
     resources = experiment.resources
     if resources.learners == 1:
         notices.append("resources.learners: a single learner runs in the trial's own process.")
@@ -256,3 +257,15 @@ def _unused_settings(experiment: Experiment, layers: list[Layer]) -> list[str]:
                 f"schedule.{step} does nothing: training ends at step {experiment.steps:,}."
             )
     return notices
+
+
+def _untaught_bounds(experiment: Experiment) -> list[str]:
+    taught, objective = experiment.taught_bounds, experiment.objective
+    if not (objective.teach and (labels := [b.label for b in objective.bounds if b not in taught])):
+        return []
+    reason = experiment.spec.why_bounds_only_choose(experiment)
+    return [
+        f"objective.subject_to: training does not learn to keep {', '.join(labels)} within bounds, "
+        f"since {reason or 'a function is known only after an episode'}. Such a bound only chooses "
+        "among policies."
+    ]

@@ -121,6 +121,7 @@ class CollectorParams(RolloutParams):
     gamma: Share = 0.99
     action_noise: ActionNoise = "white"
     pink_steps: Count | None = None
+    action_smoothness: NotNegative = 0.0
 
     def is_pink_at(self, env_steps: int) -> bool:
         return self.action_noise == "pink" and env_steps < (self.pink_steps or math.inf)

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,6 +20,7 @@ from pydantic_core import PydanticKnownError
 from rollyard.config.agents import AgentSettings, is_rule, is_run
 from rollyard.config.columns import Columns
 from rollyard.config.conflicts import require_use_for_each_setting
+from rollyard.config.distributions import read_distribution
 from rollyard.config.fields import (
     AnyCase,
     ConflictError,
@@ -39,7 +40,8 @@ from rollyard.config.fields import (
     Whole,
     Width,
 )
-from rollyard.config.goals import Objective, Stage, StopSettings
+from rollyard.config.goals import Bound, Objective, Stage, StopSettings
+from rollyard.config.grid import MAX_CELLS, cells_of
 from rollyard.config.layers import overlay
 from rollyard.config.params import EnvParams, Params
 from rollyard.config.registry import ALGORITHMS, spec_for, task_for
@@ -117,6 +119,33 @@ def _datasets(value: Any) -> Any:
     return value
 
 
+def _by_dotted_key(value: Any, is_entry: Callable[[dict[Any, Any]], bool]) -> Any:
+    """The command line gives `randomize.motor.gain` nested, and a file may give it dotted."""
+    if not isinstance(value, dict):
+        return {} if value is None else value
+    flat: dict[Any, Any] = {}
+    for key, item in value.items():
+        if isinstance(item, dict) and item and not is_entry(item):
+            inner = _by_dotted_key(item, is_entry)
+            flat |= {f"{key}.{name}": each for name, each in inner.items()}
+        elif item is not None:
+            flat[key] = item
+    return flat
+
+
+def _draws(value: Any) -> Any:
+    return _by_dotted_key(value, lambda item: not any(isinstance(v, dict) for v in item.values()))
+
+
+def _grid(value: Any) -> Any:
+    return _by_dotted_key(value, lambda item: False)
+
+
+Distribution = Annotated[
+    dict[str, list[Any]], BeforeValidator(lambda entry: dict([read_distribution(entry)]))
+]
+Draws = Annotated[dict[Text, Distribution], Field(max_length=100), BeforeValidator(_draws)]
+Grid = Annotated[dict[Text, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(_grid)]
 Name = Annotated[str, BeforeValidator(_name)]
 Scenarios = dict[Name, Keywords]
 Datasets = Annotated[str | list[str], BeforeValidator(_datasets)]
@@ -135,6 +164,7 @@ class PolicySettings(Section):
     convolutions: Annotated[list[Convolution], Field(max_length=16)] | None = None
     custom: Text | None = None
     custom_config: dict[str, Any] = {}
+    critic_only: Annotated[Texts, Field(max_length=100)] = []
 
     @property
     def needs_torch(self) -> bool:
@@ -152,6 +182,19 @@ class EvaluationSettings(Section):
     env_config: dict[str, Any] | None = None
     actions: Annotated[Literal["auto", "greedy", "sampled"], AnyCase] = "auto"
     scenarios: Annotated[Scenarios, Field(max_length=50), OrNoKeys] = {}
+    grid: Grid = {}
+
+    @property
+    def all_scenarios(self) -> dict[str, dict[str, Any]]:
+        """The named ones, and then one for each cell of the grid."""
+        return self.scenarios | {cell.name: cell.changes for cell in cells_of(self.grid)}
+
+    @field_validator("grid")
+    @classmethod
+    def _is_small(cls, grid: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        if (cells := math.prod(map(len, grid.values()))) > MAX_CELLS:
+            raise ValueError(f"that makes {cells:,} scenarios, past the limit of {MAX_CELLS}")
+        return grid
 
 
 class MetaSettings(Section):
@@ -196,6 +239,7 @@ class Experiment(Section):
     name: Annotated[Text, Field(max_length=200)] | None = None
     env: Text | None = None
     env_config: dict[str, Any] = {}
+    randomize: Draws = {}
     max_episode_steps: Count | None = None
     wrappers: Annotated[list[Annotated[Wrapper, BeforeValidator(_wrapper)]], OrEmpty] = []
     keep_normalizers: Switch = False
@@ -254,6 +298,13 @@ class Experiment(Section):
     def with_env_changes(self, changes: dict[str, Any]) -> dict[str, Any]:
         config: dict[str, Any] = overlay(self.env_config, changes)
         return config
+
+    @property
+    def taught_bounds(self) -> list[Bound]:
+        """Those that get a price in training. The others only choose among policies."""
+        if not self.objective.teach or self.spec.why_bounds_only_choose(self):
+            return []
+        return [bound for bound in self.objective.bounds if bound.is_known_at_each_step]
 
     @property
     def own_code(self) -> list[str]:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollyard.config.changes import UNSET, Settings, setting_of
+from rollyard.config.distributions import is_number
 from rollyard.config.schema import Experiment
 
 Point = dict[str, float]
 
-RANGES = ("uniform", "log_uniform", "int_uniform")
 # How finely a range is divided, at least. It keeps values short enough to read.
 _RESOLUTION = 200
 _JUST_OUTSIDE = 1e-9
@@ -116,10 +116,6 @@ class Space:
     def settings_at(self, point: Mapping[str, float]) -> Settings:
         values = {each.key: each.value_at(point[axis]) for axis, each in self.axes.items()}
         return {key: value for key, value in values.items() if value is not UNSET}
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -1,6 +1,5 @@
 """Reading `search.space`: each key with one distribution, checked against the setting's type."""
 
-import difflib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,21 +7,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollyard.config.changes import UNSET, has_key, setting_of, with_values
+from rollyard.config.distributions import read_distribution
 from rollyard.config.explanations import explain, place_of, setting_keys, suggestion
-from rollyard.config.fields import ConflictError, unquoted
+from rollyard.config.fields import ConflictError
 from rollyard.config.layers import Layer, algorithm_in, merge, section_in
 from rollyard.config.places import anchored_reference
 from rollyard.config.registry import ALGORITHMS, spec_for
 from rollyard.config.schema import Experiment
-from rollyard.config.space import RANGES, Dimension, is_number
+from rollyard.config.space import Dimension
 from rollyard.core.errors import InputError
 
-_KINDS = (*RANGES, "choice")
-# What Tune and Optuna call them.
-_OTHER_NAMES = {"grid_search": "choice", "categorical": "choice", "randint": "int_uniform"}
 _SECTIONS = ("params", "policy", "env_config")
 _FREE = ("env_config.", "policy.custom_config.", "params.rllib.")
-_MAX_KEYS, _MAX_OPTIONS = 50, 1000
+_MAX_KEYS = 50
 
 
 def read_entries(
@@ -46,7 +43,12 @@ def read_entries(
             if entry is None:
                 entries.pop(key, None)
                 continue
-            kind, values = _distribution(entry, where)
+            try:
+                kind, values = read_distribution(entry)
+            except ValueError as error:
+                raise InputError(
+                    f"{where}: {error}{'' if str(error)[-1] == '?' else '.'}"
+                ) from None
             if key == "policy.custom":
                 values = [anchored_reference(value, layer.folder) for value in values]
             dimension = Dimension(key, kind, values, UNSET)
@@ -90,33 +92,6 @@ def _check_key(key: str, where: str, experiment: Experiment, algorithm: str) -> 
             "others decide how trials are run and scored, and must be the same for all."
         )
     raise InputError(f"{where}: unknown key. {suggestion(tuple(names), spec)}")
-
-
-def _distribution(entry: Any, where: str) -> tuple[str, list[Any]]:
-    if not (isinstance(entry, dict) and len(entry) == 1):
-        raise InputError(
-            f"{where}: expected one of {{choice: [A, B, ...]}}, {{uniform: [LOW, HIGH]}}, "
-            "{log_uniform: [LOW, HIGH]} or {int_uniform: [LOW, HIGH]}."
-        )
-    ((name, values),) = entry.items()
-    if (kind := str(name).lower()) not in _KINDS:
-        near = _OTHER_NAMES.get(kind) or next(iter(difflib.get_close_matches(kind, _KINDS)), None)
-        fix = f"Did you mean {near}?" if near else f"There are {', '.join(_KINDS)}."
-        raise InputError(f"{where}: unknown distribution {name}. {fix}")
-    if kind == "choice":
-        if not (isinstance(values, list) and 1 <= len(values) <= _MAX_OPTIONS):
-            raise InputError(f"{where}: choice takes a list of 1 to {_MAX_OPTIONS:,} values.")
-        return kind, values
-    ends = [unquoted(end) for end in values] if isinstance(values, list) else []
-    if len(ends) != 2 or not all(is_number(end) and abs(end) < 1e100 for end in ends):
-        raise InputError(f"{where}: {kind} takes two finite numbers, as [LOW, HIGH].")
-    if ends[0] >= ends[1]:
-        raise InputError(f"{where}: LOW must be below HIGH. For one value, use a choice.")
-    if kind == "log_uniform" and ends[0] < 1e-100:
-        raise InputError(f"{where}: log_uniform needs a LOW above 0. To reach 0, use a choice.")
-    if kind == "int_uniform" and any(end % 1 for end in ends):
-        raise InputError(f"{where}: int_uniform takes whole numbers. For others, use uniform.")
-    return kind, [int(end) if kind == "int_uniform" else end for end in ends]
 
 
 def _as_read(dimension: Dimension, experiment: Experiment, algorithm: str, where: str) -> list[Any]:

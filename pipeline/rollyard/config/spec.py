@@ -104,6 +104,10 @@ class AlgorithmSpec(abc.ABC):
         """Remarks on settings that are valid but will not do what the user expects."""
         return []
 
+    def why_bounds_only_choose(self, experiment: Any) -> str | None:
+        """Why `objective.subject_to` cannot shape what it learns, or None if it can."""
+        return f"{self.name} cannot learn from a cost"
+
     def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:
         """`search`, with any values that depend on the starting `params`."""
         return self.search

@@ -117,6 +117,9 @@ class Trainer(abc.ABC):
     def load(self, folder: Path) -> None:
         """Restore what `save` wrote, perhaps under other params. This trainer keeps its own."""
 
+    def hear(self, evaluation: Evaluation) -> None:
+        """How its latest policy has done as it would be deployed."""
+
     def start_from(self, policy: Policy) -> None:
         """Take over the weights of `policy`. Needed if the spec uses `init_from`."""
         raise NotImplementedError

@@ -65,6 +65,11 @@ class Progress:
     samples: list[dict[str, Any]] = field(default_factory=list)  # what the policy wrote, if text
 
 
+class MeanAndError(NamedTuple):
+    mean: float
+    standard_error: float
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """`policy` is the one that was evaluated, set to act as it did then."""
@@ -76,6 +81,7 @@ class Evaluation:
     objective: float | None = None  # the experiment's own, with the sign that makes higher better
     violation: float = 0.0  # of the objective's constraints
     margin: float = 0.0  # it is kept unless it scores less than the highest by more than this
+    constraints: dict[str, MeanAndError] = field(default_factory=dict)  # by label
 
     @property
     def score(self) -> float:

@@ -33,6 +33,10 @@ class ObjectiveScore:
     baseline_mean: float | None = None
     lead_over_baseline_ci95: Interval | None = None
     baseline_broken: list[str] = field(default_factory=list)
+    # These three have the keys of `constraints`.
+    bounds: dict[str, str] = field(default_factory=dict)
+    constraints_ci95: dict[str, Interval] = field(default_factory=dict)
+    baseline_constraints: dict[str, float] = field(default_factory=dict)
 
 
 class ReportTable(NamedTuple):
@@ -207,6 +211,10 @@ def final_metrics(score: Score, prefix: str = "final") -> dict[str, float]:
     if (objective := score.objective) is not None:
         values |= {"objective": objective.mean, "baseline_objective": objective.baseline_mean}
         values |= {f"constraint/{name}": mean for name, mean in objective.constraints.items()}
+        for name, ends in objective.constraints_ci95.items():
+            values[f"constraint_ci95_low/{name}"], values[f"constraint_ci95_high/{name}"] = ends
+        for name, mean in objective.baseline_constraints.items():
+            values[f"baseline_constraint/{name}"] = mean
     if (lead := judged_by(score).lead_over_baseline_ci95) is not None:
         values |= {"lead_ci95_low": lead[0], "lead_ci95_high": lead[1]}
     metrics = {f"{prefix}/{name}": value for name, value in values.items() if value is not None}

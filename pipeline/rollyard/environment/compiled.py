@@ -1,7 +1,7 @@
 """The public interface for environments that run as machine code."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -12,7 +12,7 @@ from numba import types
 
 from rollyard.core.errors import InputError
 from rollyard.environment.loading.compiled_code import jitted
-from rollyard.environment.spaces.structure import Leaf
+from rollyard.environment.spaces.structure import Leaf, all_fields
 
 _DOUBLES, _FLOATS = types.float64[::1], types.float32[::1]
 _RNG = numba.typeof(np.random.default_rng(0))
@@ -42,49 +42,64 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
     place. `action` is flat float64 in the action space's own units, `parameters` is the float64
     array given here, and `rng` is a numpy Generator. In training, Rollyard calls the same two
     functions for a whole batch of envs without returning to Python.
+
+    The observation space is a Box, or a Dict of them, whose fields lie in `observation` in the
+    order of its keys. `info` gives each key of a step's info its place in `state`.
     """
 
     def __init__(
         self,
         *,
-        observation_space: spaces.Box,
+        observation_space: spaces.Box | spaces.Dict,
         action_space: Space[Any],
         state_size: int,
         reset: Callable[..., None],
         step: Callable[..., tuple[float, bool]],
         parameters: Sequence[float] | np.ndarray = (),
         max_episode_steps: int | None = None,
+        info: Mapping[str, int] | None = None,
     ) -> None:
-        _require_flat(observation_space, action_space)
+        for _, field in all_fields(observation_space):
+            _require_flat(field, action_space)
+        self._info_places = dict(info or {})
+        for key, place in self._info_places.items():
+            if place not in range(state_size):
+                raise InputError(
+                    f"A CompiledEnv's info gives {key} the place {place!r}, which is not in its "
+                    f"state of {state_size} numbers."
+                )
         self.observation_space = observation_space
         self.action_space = action_space
         self.parameters = np.array(parameters, np.float64).ravel()
         self._own_time_limit = max_episode_steps
         self.state = np.zeros(state_size)
         self._reset, self._step = _compiled(reset, step, RESET, STEP)
-        self._observation = np.zeros(observation_space.low.size, np.float32)
+        self._observation = np.zeros(spaces.flatdim(observation_space), np.float32)
         self._elapsed = 0
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._elapsed = 0
         self.state[:] = self._observation[:] = 0
         self._reset(self.state, self.parameters, self.np_random, self._observation)
         return self._observe(), {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         values = np.array(action, np.float64).ravel()
         reward, terminated = self._step(
             self.state, values, self.parameters, self.np_random, self._observation
         )
         self._elapsed += 1
         truncated = self._own_time_limit is not None and self._elapsed >= self._own_time_limit
-        return self._observe(), reward, terminated, truncated, {}
+        info = {key: float(self.state[place]) for key, place in self._info_places.items()}
+        return self._observe(), reward, terminated, truncated, info
 
-    def _observe(self) -> np.ndarray:
+    def _observe(self) -> Any:
         space = self.observation_space
+        if not isinstance(space, spaces.Box):
+            return spaces.unflatten(space, self._observation.copy())
         return self._observation.astype(space.dtype).reshape(space.shape or ())
 
 

@@ -57,7 +57,7 @@ class _Reseeder:
         reseed(self._generators or (), seed)
         if isinstance(own := self._np_random(), np.random.Generator):  # as Gymnasium would seed it
             own.bit_generator.state = type(own.bit_generator)(seed).state
-        with _entropy_from(seed):
+        with entropy_from(seed):
             return self._env.reset(seed=seed)
 
     def _np_random(self) -> Any:
@@ -166,7 +166,7 @@ def _state_of(generator: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _entropy_from(seed: int) -> Iterator[None]:
+def entropy_from(seed: int) -> Iterator[None]:
     """Inside the block, `np.random.default_rng()` without a seed takes one from this seed."""
     module: Any = np.random.bit_generator
     usual, module.randbits = module.randbits, random.Random(seed).getrandbits

@@ -13,13 +13,15 @@ from typing import Any, Self
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from rollyard.config.conflicts import given_among
+from rollyard.config.goals import info_keys_of
 from rollyard.config.places import start_folder
 from rollyard.config.schema import Copies, Experiment, Wrapper, wrapper_parts
 from rollyard.config.scrubbed_output import prints_scrubbed
 from rollyard.config.secrets import known_secrets, scrub
 from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
 from rollyard.core.variables import FIRST_WORKER_VARIABLE, expanded, variables_set
-from rollyard.environment.batch.base import Batch, Reading
+from rollyard.environment.batch.base import Batch, Reading, close_env
 from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS, difference_in, order_of
 from rollyard.environment.episode_order import EpisodeOrder
 from rollyard.environment.generators import torch_generator_kept
@@ -28,6 +30,7 @@ from rollyard.environment.loading.normalizing_wrappers import without_normalizer
 from rollyard.environment.loading.references import find_callable
 from rollyard.environment.loading.switches import with_switches
 from rollyard.environment.loading.watchdog import makes_the_env
+from rollyard.environment.randomized import Distributions, Randomized, ShowDraws
 from rollyard.seeds import Episodes, global_generators_seeded
 
 _SAME_TASK = "rollyard.environment.meta:SameTask"
@@ -60,6 +63,8 @@ class EnvRecipe(abc.ABC):
     # Added to `worker_index`, so that the trials on a machine have different ones.
     first_worker: int = 0
     has_cycle: bool = False  # whether it is known to walk through its data
+    randomize: Distributions = field(default_factory=dict)
+    shows_draws: bool = False  # whether the observation has those, for a critic
 
     @classmethod
     def of(cls, experiment: Experiment, env: Factory | EnvSpec | None = None) -> Self:
@@ -81,12 +86,16 @@ class EnvRecipe(abc.ABC):
             keeps_normalizers=experiment.keep_normalizers,
             has_cycle=experiment.resources.env_has_cycle,
             first_worker=int(os.environ.get(FIRST_WORKER_VARIABLE, 0)),
+            randomize=experiment.randomize,
         )
 
     @classmethod
     def for_training(cls, experiment: Experiment) -> Self:
         """As the algorithm sees the env: where there are options, they are its actions."""
         source = cls.of(experiment)
+        cost_keys = info_keys_of(bound.measure for bound in experiment.taught_bounds)
+        reading = replace(source.reading, cost_keys=cost_keys)
+        source = replace(source, reading=reading, shows_draws=_can_hide_draws(experiment))
         if not experiment.options:
             return source
         settings = experiment.model_dump(include={"options", "option_steps"})
@@ -113,17 +122,11 @@ class EnvRecipe(abc.ABC):
 
         `fast` prefers an id's vector version to its single one.
         """
-        config = EnvConfig(copy.deepcopy(self.config))  # envs keep and change what they get
-        config.worker_index = self.first_worker + self.worker_index
-        config.num_workers, config.vector_index = self.num_workers, index
         with contextlib.suppress(FileNotFoundError):
             os.chdir(start_folder())  # an earlier copy may have left it
         key, name = "env", getattr(self.env, "id", self.env)
         try:
-            env = self._unwrapped(config, size, fast)
-            core = getattr(env, "unwrapped", env)
-            if self.max_episode_steps and hasattr(core, "_own_time_limit"):
-                core._own_time_limit = None  # a CompiledEnv's, which the setting replaces
+            env = core = self._core(index, size, fast)
             key = "wrappers"
             for name, settings in map(wrapper_parts, self.wrappers):
                 wrapper = find_callable(name, key)
@@ -132,6 +135,8 @@ class EnvRecipe(abc.ABC):
                     raise InputError(f"wrappers: {name} must give an env, not {env!r:.80}.")
             if not self.keeps_normalizers:
                 env, _ = without_normalizers(env)
+            if self.randomize and self.shows_draws:
+                env = ShowDraws(env, core)
         except InputError:
             raise
         except gymnasium.error.DependencyNotInstalled as error:
@@ -142,6 +147,32 @@ class EnvRecipe(abc.ABC):
             if not is_users_failure(error):
                 raise
             raise InputError(f"{key}: cannot make {name}:\n{user_traceback(error)}") from error
+        return env
+
+    def _core(self, index: int, size: int, fast: bool) -> Any:
+        """What the wrappers go around."""
+        if not self.randomize:
+            return self._made_from(self.config, index, size, fast)
+
+        def make(values: dict[str, Any]) -> Any:
+            if not isinstance(env := self._made_from(values, index, 1, False), gymnasium.Env):
+                close_env(env)
+                raise InputError(
+                    "randomize: a batched env resets its own copies, so no draw can be given to "
+                    "one of them. Name a single env, or let this one draw for itself."
+                )
+            return env
+
+        return Randomized(make, self.config, self.randomize)
+
+    def _made_from(self, values: dict[str, Any], index: int, size: int, fast: bool) -> Any:
+        config = EnvConfig(copy.deepcopy(values))  # envs keep and change what they get
+        config.worker_index = self.first_worker + self.worker_index
+        config.num_workers, config.vector_index = self.num_workers, index
+        env = self._unwrapped(config, size, fast)
+        core = getattr(env, "unwrapped", env)
+        if self.max_episode_steps and hasattr(core, "_own_time_limit"):
+            core._own_time_limit = None  # a CompiledEnv's, which the setting replaces
         return env
 
     def episode_order(self, first_steps: int = DEFAULT_MAX_STEPS) -> EpisodeOrder:
@@ -181,6 +212,13 @@ class EnvRecipe(abc.ABC):
 
     @abc.abstractmethod
     def _is_env(self, made: Any) -> bool: ...
+
+
+def _can_hide_draws(experiment: Experiment) -> bool:
+    """Whether all that reads a training observation knows to keep some of it from the policy."""
+    readers = "policy.custom", "options", "dataset", "reward_from"
+    has_other_reader = given_among(experiment, readers) or dict(experiment.params).get("her")
+    return "policy.critic_only" in experiment.spec.uses and not has_other_reader
 
 
 def missing_dependency(error: Exception, key: str = "env") -> InputError:

@@ -46,6 +46,13 @@ class EnvReport:
                 if ends_episode:
                     self._count(f"{key}/at_end", float(value), 1)
 
+    def count_column(self, key: str, values: np.ndarray, ends_episode: np.ndarray) -> None:
+        """`count_info`, for one key's numbers in many steps."""
+        is_finite = np.isfinite(values)
+        for name, counted in (("mean", is_finite), ("at_end", is_finite & ends_episode)):
+            if count := int(np.count_nonzero(counted)):
+                self._count(f"{key}/{name}", float(values[counted].sum()), count)
+
     def count_rewards(self, lowest: float, highest: float) -> None:
         self.reward_range = min(self.reward_range[0], lowest), max(self.reward_range[1], highest)
 
@@ -83,6 +90,12 @@ def flat_info(info: Any, keys: Sequence[str] | None) -> dict[str, Any]:
         elif isinstance(value, bool | int | float | str):
             flat[key] = value
     return flat
+
+
+def costs_in(info: Any, keys: Sequence[str]) -> list[float]:
+    """The numbers under those keys of one step's `info`, and zero where there is none."""
+    values = flat_info(info, keys)
+    return [value if isinstance(value := values.get(key), int | float) else 0.0 for key in keys]
 
 
 def plain_copy(info: Any) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from rollyard.config.changes import with_values
 from rollyard.config.schema import wrapper_parts
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import EnvBatch, close_env
@@ -29,8 +31,11 @@ from rollyard.environment.loading.references import find_factory
 from rollyard.environment.loading.switches import with_switches
 from rollyard.environment.loading.vector_adapters import Sb3Env, is_sb3_env
 from rollyard.environment.multi_agent.games import game_class
+from rollyard.environment.randomized import Randomized, ShowDraws
 from rollyard.environment.recipe import EnvRecipe
+from rollyard.environment.spaces.masks import observes_mask
 from rollyard.environment.spaces.observations import image_layout
+from rollyard.environment.spaces.structure import all_fields
 
 _COMPILED_TWINS = {
     "Acrobot-v1": ("acrobot", "Acrobot"),
@@ -40,6 +45,8 @@ _COMPILED_TWINS = {
     "MountainCarContinuous-v0": ("mountain_car", "MountainCarContinuous"),
     "Pendulum-v1": ("pendulum", "Pendulum"),
 }
+
+_VARIANTS = 1024  # of a compiled env under `randomize`
 
 
 class SeveralAgentsError(InputError):
@@ -77,20 +84,18 @@ class EnvSource(EnvRecipe):
 
     def fastest_batch(self, size: int, most_in_python: int | None = None) -> EnvBatch:
         # Imported here so that loading a policy or checking a file does not import numba.
-        from rollyard.environment.batch.compiled import CompiledBatch
-        from rollyard.environment.compiled import CompiledEnv
+        from rollyard.environment.batch.compiled import CompiledBatch, Variants
 
         python_size = min(size, most_in_python or size)
         if self.is_isolated:
             return self.array_batch(python_size)
         is_classic = isinstance(self.env, str) and self.env in _COMPILED_TWINS
         env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
-        core = self._twin() or _bare(env)
-        # A subclass with Python methods of its own must have them called.
-        is_compiled = (type(core).step, type(core).reset) == (CompiledEnv.step, CompiledEnv.reset)
-        if is_compiled and not has_mask_method(core) and not image_layout(env.observation_space):
-            assert isinstance(core, CompiledEnv)
-            return CompiledBatch(env, core, size, self.reading.huge_bound)
+        if compiled := self._compiled_versions(env):
+            cores, points = compiled
+            draws = np.array(points, np.float32)[:, : len(self.randomize) * self.shows_draws]
+            variants = Variants(np.stack([core.parameters for core in cores]), draws.copy())
+            return CompiledBatch(env, cores[0], size, self.reading, variants)
         return self.parallel_batch_of(env, python_size)
 
     def spread_batch(self, size: int) -> EnvBatch:
@@ -201,6 +206,26 @@ class EnvSource(EnvRecipe):
         env = with_current_api(env)
         return TimeLimit(env, limit) if limit else env
 
+    def _compiled_versions(self, env: Any) -> tuple[list[Any], list[np.ndarray]] | None:
+        """The compiled envs that can stand in for `env`, and the point of each one's draw."""
+        if not self.randomize:
+            only = self._twin() or _bare(env)
+            return ([only], [np.zeros(0)]) if _runs_compiled(only, only) else None
+        if not isinstance(randomized := _bare(env), Randomized):
+            return None
+        # A Latin hypercube, so that each key's range is covered evenly.
+        ranks = np.tile(np.arange(_VARIANTS), (len(self.randomize), 1))
+        cores, points = list[Any](), []
+        for point in (np.random.default_rng(0).permuted(ranks, axis=1).T + 0.5) / _VARIANTS:
+            config = with_values(self.config, randomized.move_to(point))
+            core: Any = replace(self, config=config)._twin() or _bare(randomized.env)
+            if not _runs_compiled(core, cores[0] if cores else core):
+                return None
+            cores.append(core := copy.copy(core))  # `configure` changes one env again and again
+            core.parameters = core.parameters.copy()
+            points.append(randomized.point)
+        return cores, points
+
     def _twin(self) -> gymnasium.Env[Any, Any] | None:
         """Our compiled version of one of Gymnasium's envs, if it takes the same settings."""
         if not self.has_twin:
@@ -211,8 +236,26 @@ class EnvSource(EnvRecipe):
         return twin(**with_switches(twin, self.config)) if takes_config else None
 
 
+def _runs_compiled(core: Any, first: Any) -> bool:
+    """Whether a batch can step `core` in machine code, beside copies of `first`."""
+    from rollyard.environment.compiled import CompiledEnv  # imports numba
+
+    # A subclass with Python methods of its own must have them called.
+    if (type(core).step, type(core).reset) != (CompiledEnv.step, CompiledEnv.reset):
+        return False
+    space = core.observation_space
+    has_images = any(image_layout(field) for _, field in all_fields(space))
+    if has_images or has_mask_method(core) or observes_mask(space):
+        return False
+    shapes = [
+        (each._step, each._reset, each.state.shape, each.parameters.shape, each._own_time_limit)
+        for each in (core, first)
+    ]
+    return shapes[0] == shapes[1]
+
+
 def _bare(env: Any) -> Any:
     """`env` without the outer wrappers whose work a batch does itself."""
-    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker, CurrentApi):
+    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker, CurrentApi, ShowDraws):
         env = env.env
     return env

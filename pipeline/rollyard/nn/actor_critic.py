@@ -41,6 +41,7 @@ class ActorCritic(EncoderNetwork):
         sizes, activation = [self.width, *settings.hidden], settings.activation
         # The actor's small last layer starts the policy out close to uniform.
         self.actor = DenseLayers([*sizes, decoder.num_outputs], activation).orthogonal(0.01, rng)
+        self.actor.hide_inputs(self.privileged)
         self.value_head = value_head
         self.critic = DenseLayers([*sizes, value_head.width], activation).orthogonal(1.0, rng)
         self.flatten()

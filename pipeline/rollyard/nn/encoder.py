@@ -69,6 +69,6 @@ class EncoderNetwork(Network):
                 embedding = torch.cat([embedding, *seen], dim=1)
         if self.memory is None:
             return embedding, inputs.memory
-        recalled, state = self.memory(embedding, inputs.memory, starts)
+        recalled, state = self.memory(self.actor.as_seen(embedding), inputs.memory, starts)
         # A skip connection around the memory, so that what an MLP could learn is learned as fast.
         return torch.cat([embedding, recalled], dim=1), state

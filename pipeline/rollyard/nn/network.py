@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 
 CRITIC = "critic."
+_READ_FEATURES = (
+    *("observation_mean", "observation_std", "actor.0.weight"),
+    *("memory.rnn.weight_ih_l0", "memory.project.weight"),
+)
 
 
 class InputTensors(NamedTuple):
@@ -80,6 +85,7 @@ class Network(nn.Module, abc.ABC):
     head = "distribution"  # as in `ExportedNetwork`
     value_head: ValueHead = SCALAR  # of its critics
     memory_width = 0
+    privileged: Sequence[int] = ()  # the features that only a critic sees
     seed = 0  # the seed that the network was built with
     sources: Sources | None = None  # of a custom network
 
@@ -93,6 +99,8 @@ class Network(nn.Module, abc.ABC):
         super().__init__()
         self.encoder, self.decoder, self.settings = encoder, decoder, settings
         self.num_features = settings.frames * encoder.num_features
+        is_seen = np.tile(encoder.seen_by_policy(settings.critic_only), settings.frames)
+        self.privileged = np.flatnonzero(~is_seen).tolist()
         self.register_buffer("observation_mean", torch.zeros(self.num_features))
         self.register_buffer("observation_std", torch.ones(self.num_features))
         # One number for each image.
@@ -175,6 +183,26 @@ class Network(nn.Module, abc.ABC):
         """Tensors that `arrays` does not name keep their values."""
         self.rejoin_recurrent_weights()
         self.load_state_dict({name: torch.tensor(each) for name, each in arrays.items()}, False)
+
+    def without_privileged(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Exported arrays, for a network that observes only what the policy sees."""
+        return arrays | {
+            name: np.ascontiguousarray(np.delete(arrays[name], self.privileged, axis=-1))
+            for name in self._readers_of_features(arrays)
+        }
+
+    def with_privileged(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The inverse of `without_privileged`."""
+        places = np.array(self.privileged, int) - np.arange(len(self.privileged))
+        return arrays | {
+            name: np.insert(arrays[name], places, name == "observation_std", axis=-1)
+            for name in self._readers_of_features(arrays)
+        }
+
+    def _readers_of_features(self, arrays: dict[str, np.ndarray]) -> list[str]:
+        """The arrays whose last axis starts with the features, if any of those are privileged."""
+        names = [*_READ_FEATURES, *([] if self.settings.hidden else ["log_std_weight"])]
+        return [name for name in names if name in arrays and self.privileged]
 
     def train(self, mode: bool = True) -> Self:
         """Dropout stays off, since it would add noise to PPO's probability ratio."""

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,9 @@ class RunningMoments:
             squares = learners.total(part.count * (part.variance + (part.mean - mean) ** 2))
             zeros = learners.total(part.count * (part.zero_share + np.zeros_like(mean)))
             part = RunningMoments(mean, squares / max(count, 1), count, zeros / max(count, 1))
+        self.merge(part)
+
+    def merge(self, part: "RunningMoments") -> None:
         self.count += part.count
         share = part.count / max(self.count, 1)
         shift = part.mean - self.mean
@@ -96,6 +100,7 @@ class InputStatistics:
     def __init__(self, network: Network) -> None:
         self._network, encoder = network, network.encoder
         self._measured = np.tile(encoder.measured(), network.settings.frames)
+        self._unknown: Sequence[int] = ()  # the features that a starting policy has never seen
         # Of each feature, and then of all the pixels of each image.
         widths = [network.num_features] + [1] * len(encoder.images)
         self.moments = [RunningMoments.empty(width) for width in widths]
@@ -109,6 +114,7 @@ class InputStatistics:
     def trust_network(self) -> None:
         """Treat the network's present statistics as if they came from many rows."""
         network = self._network
+        self._unknown = network.privileged
         pairs = [(network.observation_mean, network.observation_std)]
         pairs += zip(network.pixel_mean[:, None], network.pixel_std[:, None], strict=True)
         counts = [_TRUSTED_ROWS] + [_TRUSTED_ROWS * _PIXELS_SAMPLED // 2**11] * len(pairs[1:])
@@ -120,7 +126,12 @@ class InputStatistics:
     def add(self, inputs: Inputs, is_transition: np.ndarray, learners: Learners) -> None:
         network, (features, *images) = self._network, self.moments
         own = inputs.features[:, : network.num_features]  # a central critic has more
-        features.add(own if is_transition.all() else own[is_transition], learners)
+        rows = own if is_transition.all() else own[is_transition]
+        if unknown := list(self._unknown):
+            (first := RunningMoments.empty(len(unknown))).add(rows[:, unknown], learners)
+            features.mean[unknown], features.variance[unknown] = first.mean, first.variance
+            self._unknown = ()
+        features.add(rows, learners)
         mean, scale = features.normalizer(self._measured)
         network.observation_mean.copy_(torch.from_numpy(mean))
         network.observation_std.copy_(torch.from_numpy(scale))

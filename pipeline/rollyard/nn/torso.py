@@ -22,6 +22,8 @@ class DenseLayers(nn.Sequential):
     """
 
     norms: Sequence[nn.LayerNorm] = ()  # on the class, for pickled layers that lack it
+    unseen_inputs: Sequence[int] = ()
+    _is_seen: Tensor
 
     def __init__(self, sizes: list[int], activation: str, is_normalized: bool = False) -> None:
         linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
@@ -48,11 +50,23 @@ class DenseLayers(nn.Sequential):
             nn.init.zeros_(layer.bias)
         return self
 
+    def hide_inputs(self, columns: Sequence[int]) -> None:
+        """Those inputs count as zero from now on, so their weights neither act nor learn."""
+        if columns:
+            self.unseen_inputs, is_seen = columns, torch.ones(self.linears[0].in_features)
+            is_seen[list(columns)] = 0
+            self.register_buffer("_is_seen", is_seen, persistent=False)
+
+    def as_seen(self, x: Tensor) -> Tensor:
+        """`x` has its inputs, or the first of them."""
+        return x * self._is_seen[: x.shape[-1]] if self.unseen_inputs else x
+
     def forward(self, x: Tensor, terms: list[tuple[Tensor, Tensor]] | None = None) -> Tensor:
         """Apply the layers as functions: for a few rows, module calls cost more than the maths.
 
         `terms` stands in for each layer's weight and bias.
         """
+        x = self.as_seen(x)
         if self.norms or not self.is_plain:
             outputs: Tensor = super().forward(x)
             return outputs

@@ -1,8 +1,10 @@
 """Turning a network that is being trained into a policy."""
 
+import numpy as np
 import torch
 
 from rollyard.core.errors import InputError
+from rollyard.environment.spaces.privileged import seen_by_policy
 from rollyard.nn.custom import example_inputs
 from rollyard.nn.network import Network
 from rollyard.policy.numpy_networks import MlpNetwork
@@ -15,19 +17,22 @@ def export_actor(
     network: Network, env_steps: int, masked: bool, algorithm: str = "ppo"
 ) -> SingleAgentPolicy:
     """A frozen copy of the actor and its normaliser."""
-    spaces = network.encoder.space, network.decoder.space
+    critic_only = network.settings.critic_only
+    spaces = seen_by_policy(network.encoder.space, critic_only), network.decoder.space
+    tensors = network.without_privileged(network.exported_arrays())
 
     def policy_of(exported: ExportedNetwork) -> SingleAgentPolicy:
         huge_bound = network.decoder.huge_bound
-        return SingleAgentPolicy(
+        policy = SingleAgentPolicy(
             *spaces, exported, masked, algorithm, env_steps, huge_bound=huge_bound
         )
+        policy.critic_only = tuple(critic_only)
+        return policy
 
     if network.is_plain_mlp:
-        return policy_of(_in_numpy(network))
-    tensors = network.exported_arrays()
+        return policy_of(_in_numpy(network, tensors))
     custom, files = network.sources or (None, {})
-    settings = network.settings.model_dump() | {"custom": custom}
+    settings = network.settings.model_copy(update={"custom": custom, "critic_only": []}).model_dump()
     try:
         exported = TorchNetwork(
             spaces, tensors, files, settings, network.normalized, network.seed, network.head
@@ -57,15 +62,15 @@ def _require_same(network: Network, exported: TorchNetwork) -> None:
         )
 
 
-def _in_numpy(network: Network) -> MlpNetwork:
+def _in_numpy(network: Network, arrays: dict[str, np.ndarray]) -> MlpNetwork:
     tensors, settings = {}, network.settings
-    for name, array in network.exported_arrays().items():
+    for name, array in arrays.items():
         if name.startswith("actor."):
             _, layer, part = name.split(".")
             tensors[f"layers.{int(layer) // 2}.{part}"] = array
         elif not name.startswith("pixel_"):
             tensors[name] = array
     outputs = len(tensors[f"layers.{len(settings.hidden)}.bias"])
-    sizes = [network.num_features, *settings.hidden, outputs]
+    sizes = [len(tensors["observation_mean"]), *settings.hidden, outputs]
     clip = network.observation_clip if network.normalized else None
     return MlpNetwork(tensors, sizes, settings.activation, clip, settings.frames, network.head)

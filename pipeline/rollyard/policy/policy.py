@@ -56,6 +56,7 @@ class SingleAgentPolicy(interfaces.Policy):
     _reward: LearnedReward | None = None
     # A sample of the fingerprints of the logged episodes that trained or chose it.
     seen: tuple[int, ...] = ()
+    critic_only: tuple[str, ...] = ()  # the fields of its env that are not in `observation_space`
 
     def __init__(
         self,
@@ -274,6 +275,7 @@ class SingleAgentPolicy(interfaces.Policy):
             description.get("huge_bound"),
         )
         policy.seen = tuple(int(each, 16) for each in description.get("seen", "").split())
+        policy.critic_only = tuple(description.get("critic_only", ()))
         return policy
 
     def with_sampling(self, sampled: bool | None) -> Self:
@@ -291,7 +293,7 @@ class SingleAgentPolicy(interfaces.Policy):
         parts = self.observation_space, self.action_space, self._network, self.masked
         huge_bound = self._decoder.huge_bound
         copy = type(self)(*parts, self.algorithm, self.env_steps, sampled, self._reward, huge_bound)
-        copy.seen = self.seen
+        copy.seen, copy.critic_only = self.seen, self.critic_only
         return copy
 
     def _files(self, more: dict[str, Any] | None = None) -> dict[str, bytes]:
@@ -318,6 +320,8 @@ class SingleAgentPolicy(interfaces.Policy):
             description["huge_bound"] = decoder.huge_bound
         if self.seen:
             description["seen"] = " ".join(f"{each:x}" for each in self.seen)
+        if self.critic_only:
+            description["critic_only"] = list(self.critic_only)
         description |= more or {}
         files = {f"{SOURCE_DIR}/{name}": text for name, text in network.files.items()}
         if self._reward is not None:

@@ -37,6 +37,7 @@ def _settings_to_fit(policy: SingleAgentPolicy, asked: PolicySettings) -> Policy
     is_same = decoder.is_same_under(asked.huge_bound)
     kept: dict[str, Any] = {
         "log_std_init": asked.log_std_init,
+        "critic_only": asked.critic_only,
         "huge_bound": asked.huge_bound if is_same else decoder.huge_bound,
     }
     if isinstance(network, MlpNetwork):

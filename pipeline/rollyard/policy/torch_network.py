@@ -93,7 +93,7 @@ class TorchNetwork:
         return network
 
     def describe(self) -> dict[str, Any]:
-        settings = self._settings.model_dump(exclude={"huge_bound"})  # which the policy stores
+        settings = self._settings.model_dump(exclude={"huge_bound", "critic_only"})  # the policy's
         if settings["memory"] != "transformer":
             settings.pop("memory_steps", None)
         description = {

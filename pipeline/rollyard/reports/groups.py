@@ -135,6 +135,7 @@ def _empty_group(run: RunFolder, experiment: Experiment, kept: Provenance | None
     values = without_folders(experiment.model_dump(exclude=_INCIDENTAL))
     settings = dotted(values, values.keys() - {"schedule"})
     del settings["evaluation.env_config"], settings["evaluation.scenarios"]
+    del settings["evaluation.grid"]
     if settings["resources.env_copies"] == "any":  # as it is where the probe finds no limit
         settings["resources.env_copies"] = None
     if kept is None:

@@ -59,16 +59,24 @@ def _objective(scores: BySeed, objective: Objective) -> ObjectiveScore:
     each = [score.objective for score in scores.values() if score.objective is not None]
     first, values = each[0], _column(scores, value_of)
     baseline = _column(scores, baseline_value_of)
-    constraints = {
-        name: statistics.iqm(np.array([one.constraints[name] for one in each]))
-        for name in first.constraints
+    by_seed = {
+        name: np.array([one.constraints[name] for one in each]) for name in first.constraints
     }
+    constraints = {name: statistics.iqm(column) for name, column in by_seed.items()}
     is_baseline_feasible = sum(bool(one.baseline_broken) for one in each) <= len(each) // 4
     return replace(
         first,
         mean=objective.sign * statistics.iqm(values),
         ci95=_interval(objective.sign * values, first.ci95),
         constraints=constraints,
+        constraints_ci95={
+            name: _interval(by_seed[name], ends) for name, ends in first.constraints_ci95.items()
+        },
+        baseline_constraints={
+            name: statistics.iqm(np.array([one.baseline_constraints[name] for one in each]))
+            for name in first.baseline_constraints
+            if all(one.baseline_constraints for one in each)
+        },
         broken=objective.broken(constraints),
         baseline_mean=objective.sign * statistics.iqm(baseline) if len(baseline) else None,
         lead_over_baseline_ci95=_lead(values, baseline) or first.lead_over_baseline_ci95,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.config.space import is_number
+from rollyard.config.distributions import is_number
 from rollyard.core.records import merit
 from rollyard.storage.trials import TrialRecord, ranked, value_text
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rollyard.config.goals import Objective, label_of
-from rollyard.core.scores import Score, ScoreOverSeeds, judged_by, return_of
+from rollyard.core.scores import ObjectiveScore, Score, ScoreOverSeeds, judged_by, return_of
 from rollyard.storage.journal import Event, series
 
 if TYPE_CHECKING:
@@ -57,9 +57,21 @@ def score_lines(score: Score) -> list[tuple[str, str]]:
         lines.append(("Baseline", f"{number(score.baseline_return_mean)}  ({aside})"))
     if score.objective is not None:
         lines.append(("Goal", _beside_rivals(score)))
+        lines += bound_lines(score.objective)
     if score.sampled:
         lines.append(("Actions", SAMPLED))
     return score.part.reworded(score, lines) + score.part.lines()
+
+
+def bound_lines(objective: ObjectiveScore) -> list[tuple[str, str]]:
+    lines = []
+    for name, bound in objective.bounds.items():
+        aside = interval_text(objective.constraints_ci95[name])
+        if (of_baseline := objective.baseline_constraints.get(name)) is not None:
+            aside += f"; baseline {number(of_baseline)}"
+        text = f"{name} {number(objective.constraints[name])}, and must be {bound}  ({aside})"
+        lines.append(("Bound", text))
+    return lines
 
 
 def training_lines(events: list[Event]) -> list[tuple[str, str]]:

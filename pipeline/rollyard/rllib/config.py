@@ -58,6 +58,7 @@ class PPOConfig(AlgorithmConfig):
     # On the class, so that a pickled config which lacks them has them too.
     overlap_sampling = mixed_precision = False
     exploration_bonus, exploration_coef, action_noise = "none", 1.0, "white"
+    action_smoothness = 0.0
     _conjugate_gradient: tuple[int, float] | None = None
 
     def __init__(self, algo_class: type | None = None) -> None:
@@ -213,6 +214,11 @@ def config_from_yaml(text: str) -> PPOConfig:
 
 def config_for(experiment: Experiment) -> PPOConfig:
     assert isinstance(experiment.params, GradientParams)
+    if experiment.taught_bounds or experiment.policy.critic_only or experiment.randomize:
+        raise InputError(
+            "RLlib's PPOConfig has no constraints, `policy.critic_only` or `randomize`, so it "
+            "would train another policy than this run did. Go on with `rollyard resume`."
+        )
     resources, params = experiment.resources, experiment.params.as_ppo()
     model = {key: getattr(experiment.policy, name) for name, key in MODEL_KEYS.items()}
     config: PPOConfig = (

@@ -93,12 +93,13 @@ class Collector:
         history, pink = [part.copy() for part in self.inputs], copy.copy(self._pink)
         return {"envs": envs, "sums": self._sums.copy(), "history": history, "pink": pink}
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        """Continue the episodes in flight where the envs can; else start new ones."""
+    def set_state(self, state: dict[str, Any]) -> bool:
+        """Continue the episodes in flight where the envs can. False if new ones start."""
         self._started = state["envs"] is not None and self.envs.set_state(state["envs"])
         if self._started:
             self._sums[:], self._pink = state["sums"], copy.copy(state["pink"])
             self.inputs.put(slice(None), state["history"])
+        return self._started
 
     def _noise(self, rng: np.random.Generator, steps: int, is_pink: bool) -> np.ndarray:
         decoder = self.envs.decoder
@@ -110,7 +111,9 @@ class Collector:
         return noise
 
     def _blank(self, steps: int) -> Rollout:
-        return Rollout.blank(self.inputs, self.envs.decoder.size, steps)
+        return Rollout.blank(
+            self.inputs, self.envs.decoder.size, steps, self.envs.info_values.shape[1]
+        )
 
     def _play_step_by_step(self, rollout: Rollout, noise: np.ndarray) -> int:
         envs, history, finals = self.envs, self._history, 0
@@ -125,6 +128,7 @@ class Collector:
             rollout.terminated[t] = envs.terminated
             rollout.truncated[t] = envs.truncated
             rollout.is_transition[t] = envs.is_transition
+            rollout.info_values[t] = envs.info_values
             if self.infos is not None:
                 self.infos.append(envs.whole_infos())
             kept = envs.truncated | envs.terminated if self._for_hindsight else envs.truncated

@@ -42,6 +42,7 @@ class CompiledPlay:
                 envs.watch.require_finite(finals[times == t], rewards, step)
                 envs.watch.examine(features[t + 1, :, newest], rewards, step, envs.report)
         envs.steps_taken += len(noise)
+        envs.count_infos(rollout.info_values, rollout.terminated | rollout.truncated)
         return truncations
 
 
@@ -60,6 +61,8 @@ def record_step(world: World, rollout: Rollout, t: int, truncations: int) -> int
         for i in range(width):
             stacks[t + 1, env, older + i] = world.observations[env, i]
         rollout.rewards[t, env] = world.rewards[env]
+        for i in range(world.info_values.shape[1]):
+            rollout.info_values[t, env, i] = world.info_values[env, i]
         rollout.terminated[t, env] = world.terminated[env]
         rollout.truncated[t, env] = world.truncated[env]
         if world.truncated[env]:

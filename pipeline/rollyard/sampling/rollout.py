@@ -26,11 +26,12 @@ class Rollout(NamedTuple):
     returns: np.ndarray
     discounted_returns: np.ndarray  # of the rewards after any clipping
     lengths: np.ndarray
+    info_values: np.ndarray  # [time, env, keys], as in an `EnvBatch`
     # [truncations, ...], in the order of `truncated`. A `Collector` can add those of terminations.
     final_inputs: Inputs
 
     @classmethod
-    def blank(cls, inputs: Inputs, actions: int, steps: int) -> "Rollout":
+    def blank(cls, inputs: Inputs, actions: int, steps: int, info_keys: int = 0) -> "Rollout":
         """An empty rollout with room for a truncation at every step. Unused room costs nothing."""
         envs = len(inputs.features)
         shape = (steps, envs)
@@ -49,6 +50,7 @@ class Rollout(NamedTuple):
             np.empty(shape),
             np.empty(shape),
             np.empty(shape, np.int64),
+            np.empty((*shape, info_keys)),
             room(steps * envs),
         )
 

@@ -1,13 +1,18 @@
 """What the training loop asks of a sampler, and the sampler for one agent's envs."""
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from rollyard.config.goals import Bound
 from rollyard.config.params import CollectorParams
 from rollyard.environment.report import EnvReport, Episode
 from rollyard.nn.network import InputTensors, Snapshot
 from rollyard.sampling.collector import Collector, rollout_length
+from rollyard.sampling.costs import Charges, Costs
 from rollyard.sampling.rollout import Infos, Rollout
 
 Steps = TypeVar("Steps")
@@ -27,10 +32,12 @@ class Experience(Generic[Steps]):
     is_masked: bool = False  # whether the envs have given action masks
     infos: Infos | None = None  # for hindsight
     inputs_on_gpu: InputTensors | None = None  # where acting has left them there
+    costs: Costs | None = None  # whose charges the steps' rewards are without
 
 
 class Sampler(abc.ABC):
     needs_weights = True  # false where it acts with the learner's own network
+    prices: np.ndarray | None = None  # of each bound's cost, in the next round
 
     @abc.abstractmethod
     def describe(self) -> Any:
@@ -69,10 +76,18 @@ class EnvSampler(Sampler):
     """Rollouts of one agent's envs. The last rollout ends where the `budget` of steps does."""
 
     def __init__(
-        self, collector: Collector, params: CollectorParams, budget: int | None, worker: int = 0
+        self,
+        collector: Collector,
+        params: CollectorParams,
+        budget: int | None,
+        worker: int = 0,
+        bounds: Sequence[Bound] = (),
     ) -> None:
         self.collector, self.envs, self.network = collector, collector.envs, collector.actor.network
         self._params, self._budget, self._worker = params, budget, worker
+        self._charges: Charges | None = None
+        if bounds or params.action_smoothness:
+            self._charges = Charges(bounds, self.envs.decoder, self.envs.size)
 
     def describe(self) -> tuple[Any, Any]:
         return self.envs.encoder.space, self.envs.decoder.space
@@ -82,7 +97,10 @@ class EnvSampler(Sampler):
         if weights is not None:
             self.network.load_snapshot(weights)
         length = rollout_length(self._params, env_steps, self._budget)
-        rollout = collector.collect(length, self._params, env_steps)
+        rollout, costs = collector.collect(length, self._params, env_steps), None
+        if self._charges is not None:
+            smoothness, gamma = self._params.action_smoothness, self._params.gamma
+            rollout, costs = self._charges.apply(rollout, self.prices, smoothness, gamma)
         return [
             Experience(
                 rollout,
@@ -92,6 +110,7 @@ class EnvSampler(Sampler):
                 self.envs.mask_source is not None,
                 collector.infos,
                 collector.actor.take_inputs_on_gpu(collector.inputs),
+                costs,
             )
         ]
 
@@ -102,10 +121,14 @@ class EnvSampler(Sampler):
         return {"env_processes": str(self.envs.processes)} if self.envs.processes > 1 else {}
 
     def get_state(self) -> SamplerState:
-        return {self._worker: self.collector.get_state()}
+        charges = self._charges and self._charges.get_state()
+        return {self._worker: self.collector.get_state() | {"charges": charges}}
 
     def set_state(self, state: SamplerState) -> None:
-        self.collector.set_state(state.get(self._worker, {"envs": None}))
+        own = state.get(self._worker, {"envs": None})
+        goes_on = self.collector.set_state(own)
+        if self._charges is not None:
+            self._charges.set_state(own["charges"] if goes_on else None)
 
     def close(self) -> None:
         self.envs.close()

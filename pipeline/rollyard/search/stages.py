@@ -218,7 +218,7 @@ class Sweep:
         if not seeds:
             warnings = [
                 f"evaluation.{key} was not played: search.confirm_seeds is 0."
-                for key in ("baseline", "scenarios")
+                for key in ("baseline", "scenarios", "grid")
                 if getattr(experiment.evaluation, key)
             ]
             return Winner(*settings, [chosen.run], [], None, warnings)

@@ -54,6 +54,8 @@ def stored_settings(values: State) -> State:
     params, earlier = values.get("params"), dict[str, Any]()
     if isinstance(agents := values.get("agents"), dict):  # this and the rest are 0.2.0's
         values["agents"] = {"identity": False} | agents
+    if isinstance(objective := values.get("objective"), dict) and objective.get("subject_to"):
+        values["objective"] = {"teach": False} | objective
     if values.get("algorithm") == "alphazero":
         earlier["play_with_env"] = True
     if values.get("algorithm") in _PLAIN_CRITICS:

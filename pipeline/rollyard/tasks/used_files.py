@@ -50,7 +50,8 @@ class UsedFiles:
         settings: list[Any] = [
             experiment.model_dump(include=_HOLDING_PATHS),
             experiment.evaluation.env_config,
-            experiment.evaluation.scenarios,
+            experiment.evaluation.all_scenarios,
+            experiment.randomize,
         ]
         settings.append(experiment.policy.custom_config)
         folders = {self._project, *(file.parent for file in code)}

@@ -16,6 +16,7 @@ from rollyard.sampling.sampler import EnvSampler, Sampler
 from rollyard.seeds import Episodes, seed_global_generators
 from rollyard.training.learner import LearnerSettings, NetworkLearner
 from rollyard.training.loop import Loop
+from rollyard.training.multipliers import Multipliers
 
 CPU = torch.device("cpu")
 Closable = TypeVar("Closable", bound=Any)
@@ -50,7 +51,7 @@ class SamplerRecipe:
             actor = kind.new_actor(network, envs.size, settings)
             params = settings.params
             collector = Collector(envs, actor, settings.seed, share.start, params.keeps_infos)
-            return EnvSampler(collector, params, settings.budget, worker)
+            return EnvSampler(collector, params, settings.budget, worker, settings.bounds)
 
 
 def open_sampler(
@@ -85,4 +86,5 @@ def build_loop(
     settings = LearnerSettings.of(experiment)
     recipe = SamplerRecipe(learner_class, settings, source or EnvSource.for_training(experiment))
     with closed_on_failure(open_sampler(recipe, experiment, device)) as sampler:
-        return Loop(sampler, learner_class(network_to_train(recipe, sampler, device), settings))
+        learner = learner_class(network_to_train(recipe, sampler, device), settings)
+        return Loop(sampler, learner, multipliers=Multipliers.of(experiment))

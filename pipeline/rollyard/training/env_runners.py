@@ -41,9 +41,12 @@ class EnvRunner:
     def process(self) -> str:
         return str(ray.get_runtime_context().get_worker_id())
 
-    def collect(self, weights: Any, env_steps: int) -> tuple[str, list[Experience[Any]], EnvReport]:
+    def collect(
+        self, weights: Any, env_steps: int, prices: Any
+    ) -> tuple[str, list[Experience[Any]], EnvReport]:
         if self._settings.overlaps_until:  # a checkpoint may be saved before this rollout is used
             self._state_before_rollout = self.sampler.get_state()
+        self.sampler.prices = prices
         batch = self.sampler.collect(weights, env_steps)
         if self._settings.learners:
             batch = [replace(part, steps=ray.put(part.steps)) for part in batch]
@@ -61,7 +64,7 @@ class RemoteSampler(Sampler):
 
     def __init__(self, pool: Pool, settings: RunnerSettings) -> None:
         self.pool, self._settings, self._report = pool, settings, EnvReport()
-        self._request: tuple[Any, int] | None = None  # the weights and the env steps
+        self._request: tuple[Any, int, Any] | None = None  # the weights, env steps and prices
         self._calls: dict[int, ray.ObjectRef] = {}  # of that request, by the runner's index
         self._returning: dict[int, ray.ObjectRef] = {}  # answered once a lost runner is back
         self._losses = [0] * len(pool)
@@ -97,11 +100,12 @@ class RemoteSampler(Sampler):
 
     def collect(self, weights: Any, env_steps: int) -> list[Experience[Any]]:
         if self._request is None:
-            self._begin(weights, env_steps)
+            self._begin(weights, env_steps, self.prices)
         batch = self._finish()
         later = env_steps + sum(part.env_steps for part in batch)
         if later < self._settings.overlaps_until:
-            self._begin(weights, later)  # always the weights from before the update, so it repeats
+            # Always the weights from before the update, so that it repeats.
+            self._begin(weights, later, self.prices)
         return batch
 
     def take_report(self) -> EnvReport:
@@ -123,8 +127,9 @@ class RemoteSampler(Sampler):
     def close(self) -> None:
         self.pool.close()
 
-    def _begin(self, weights: Any, env_steps: int) -> None:
-        self._request, self._calls = (weights, env_steps), self._ask("collect", weights, env_steps)
+    def _begin(self, weights: Any, env_steps: int, prices: Any = None) -> None:
+        self._request = weights, env_steps, prices
+        self._calls = self._ask("collect", *self._request)
 
     def _finish(self) -> list[Experience[Any]]:
         """Wait for the rollouts however long they take, and ask again if too few have come."""

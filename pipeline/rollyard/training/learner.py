@@ -3,11 +3,13 @@
 import abc
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from gymnasium import Space
 
+from rollyard.config.goals import Bound
 from rollyard.config.schema import Experiment, PolicySettings
 from rollyard.core.policy import Policy
 from rollyard.core.variables import SPARE_CORE_VARIABLE
@@ -37,6 +39,7 @@ class LearnerSettings(Generic[AnyParams]):
     dataset: str | None = None
     has_initial_policy: bool = False
     has_second_core: bool = False
+    bounds: Sequence[Bound] = ()  # those that teach
 
     @classmethod
     def of(cls, experiment: Experiment) -> "LearnerSettings[Any]":
@@ -49,6 +52,7 @@ class LearnerSettings(Generic[AnyParams]):
             None if experiment.dataset is None else str(experiment.dataset),
             experiment.init_from is not None,
             experiment.resources.cpus > 1 or SPARE_CORE_VARIABLE in os.environ,
+            experiment.taught_bounds,
         )
 
     def progress(self, env_steps: int) -> float:

@@ -10,12 +10,13 @@ from typing import Any
 
 from rollyard.core.interfaces import Trainer
 from rollyard.core.policy import Policy
-from rollyard.core.records import Progress
+from rollyard.core.records import Evaluation, Progress
 from rollyard.environment.report import EnvReport, Episode, RecentEpisodes
 from rollyard.sampling.sampler import Experience, Sampler
 from rollyard.storage import migrations
 from rollyard.training.checkpoint import read_state, write_state
 from rollyard.training.learner import BatchLostError, Learner
+from rollyard.training.multipliers import Multipliers
 
 
 class RewardStep(abc.ABC):
@@ -36,9 +37,14 @@ class RewardStep(abc.ABC):
 
 class Loop(Trainer):
     def __init__(
-        self, sampler: Sampler, learner: Learner, reward_steps: Sequence[RewardStep] = ()
+        self,
+        sampler: Sampler,
+        learner: Learner,
+        reward_steps: Sequence[RewardStep] = (),
+        multipliers: Multipliers | None = None,
     ) -> None:
         self.sampler, self.learner, self.reward_steps = sampler, learner, reward_steps
+        self.multipliers = multipliers
         self.env_steps, self.episodes, self.env_report = 0, RecentEpisodes(), EnvReport()
         self.sampling_seconds = 0.0  # since the last point of the curve
 
@@ -50,6 +56,8 @@ class Loop(Trainer):
         self.env_report.absorb(self.sampler.take_report())
         share = self.sampling_seconds / (time.perf_counter() - started)
         metrics = self.episodes.metrics() | {"speed/sampling_share": share}
+        if self.multipliers is not None:
+            metrics |= self.multipliers.metrics()
         progress = self.env_report.progress(self.env_steps, metrics | self.learner.metrics())
         for reward_step in self.reward_steps:
             progress = replace(progress, metrics=progress.metrics | reward_step.metrics())
@@ -58,6 +66,8 @@ class Loop(Trainer):
     def sample(self) -> list[Experience[Any]]:
         started = time.perf_counter()
         weights = self.learner.weights(self.env_steps) if self.sampler.needs_weights else None
+        if self.multipliers is not None:
+            self.sampler.prices = self.multipliers.prices
         batch = self.sampler.collect(weights, self.env_steps)
         self.sampling_seconds += time.perf_counter() - started
         return batch
@@ -73,6 +83,12 @@ class Loop(Trainer):
             return
         self.env_steps += env_steps
         self.episodes.extend(_episodes_in_order(batch))
+        if self.multipliers is not None:
+            self.multipliers.update([part.costs for part in batch if part.costs], env_steps)
+
+    def hear(self, evaluation: Evaluation) -> None:
+        if self.multipliers is not None:
+            self.multipliers.correct(evaluation.constraints)
 
     def export_policy(self) -> Policy:
         return self.learner.export_policy(self.env_steps, self.env_report.masked)
@@ -92,6 +108,7 @@ class Loop(Trainer):
             "sampler": self.sampler.get_state(),
             "learner": self.learner.get_state(),
             "reward_steps": [reward_step.get_state() for reward_step in self.reward_steps],
+            "multipliers": self.multipliers and self.multipliers.get_state(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -101,6 +118,8 @@ class Loop(Trainer):
         self.sampler.set_state(state["sampler"])
         for reward_step, saved in zip(self.reward_steps, state["reward_steps"], strict=False):
             reward_step.set_state(saved)
+        if self.multipliers is not None:
+            self.multipliers.set_state(state["multipliers"])
 
     def save(self, folder: Path) -> None:
         write_state(folder, {"loop": self.get_state()})

@@ -7,6 +7,7 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from rollyard.config.conflicts import given_among
 from rollyard.config.fields import ConflictError
 from rollyard.config.spec import AlgorithmSpec
 from rollyard.core.errors import InputError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Up to this many continuous actions, an env is explored best by holding each for a while.
 FEW_CONTROLS = 2
+_WITHOUT_COSTS = "dataset", "reward_from", "options"
 _GPU_IS_SLOWER = (
     "resources.gpus: with an MLP and minibatches this small, a GPU is probably several times "
     "slower than the compiled engine on one CPU core. Set resources.gpus to 0."
@@ -71,6 +73,11 @@ class LearnerSpec(LoopSpec, EnvAlgorithmSpec):
 
     def check_on(self, experiment: Experiment, envs: EnvBatch) -> list[str]:
         params: Any = experiment.params
+        if params.action_smoothness and not envs.decoder.num_continuous:
+            raise InputError(
+                "params.action_smoothness: this is for continuous actions, and the env has none. "
+                "Leave it out."
+            )
         usual_noise = type(params).model_fields["action_noise"].default
         if params.action_noise not in ("white", usual_noise) and not envs.decoder.num_continuous:
             raise InputError(
@@ -84,8 +91,17 @@ class LearnerSpec(LoopSpec, EnvAlgorithmSpec):
 class SamplingSpec(LearnerSpec):
     """For `SamplingParams`, which add two engines and exploration bonuses."""
 
+    def why_bounds_only_choose(self, experiment: Experiment) -> str | None:
+        if given := given_among(experiment, _WITHOUT_COSTS):
+            return f"it also learns from `{given[0]}`, which has no costs"
+        return "hindsight replaces its rewards" if dict(experiment.params).get("her") else None
+
     def check_settings(self, experiment: Experiment) -> None:
         params: Any = experiment.params
+        if params.action_smoothness and (reason := self.why_bounds_only_choose(experiment)):
+            raise ConflictError(
+                ["params.action_smoothness"], f"this run cannot pay that cost, since {reason}."
+            )
         if params.exploration != "none" and experiment.resources.learners > 1:
             raise ConflictError(
                 ["params.exploration", "resources.learners"],

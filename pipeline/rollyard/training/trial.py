@@ -200,6 +200,7 @@ class Trial:
     def _evaluate(self, policy: Policy) -> Evaluation:
         with self._room_to_evaluate():
             evaluation = self._task.evaluate(policy, self._state.training_return)
+        self.trainer.hear(evaluation)
         # An optimal policy has the best return, which need not be the best objective.
         is_optimal = self._state.stopped_by == "optimum" and evaluation.objective is None
         self._state.consider(evaluation, is_optimal)
@@ -253,13 +254,15 @@ class Trial:
             evaluation.return_mean,
             score,
             state.stopped_by,
-            self._warnings(),
+            self._warnings(evaluation),
         )
         return TrialReport(summary=summary, score=evaluation.score, violation=evaluation.violation)
 
-    def _warnings(self) -> tuple[str, ...]:
+    def _warnings(self, scored: Evaluation) -> tuple[str, ...]:
         state, stages, warnings = self._state, self._experiment.curriculum, []
-        if state.best is not None and state.best.violation:
+        # A checkpoint meets a taught bound only by a clear margin, so the score has the last word.
+        is_cleared = bool(self._experiment.taught_bounds) and not scored.violation
+        if state.best is not None and state.best.violation and not is_cleared:
             warnings.append(
                 "No checkpoint met the constraints, so there is no winner. The exported policy is "
                 "the one that came closest."

@@ -44,6 +44,7 @@ class Record(NamedTuple):
     ended: np.ndarray  # [time, envs]
     states: np.ndarray  # [time + 1, envs, state]
     final_states: np.ndarray  # [time, envs, state], where an agent was truncated
+    info_values: np.ndarray  # [time, envs, cost keys]: the mean over the agents
     pays_late: bool  # whether the env has given an agent a reward after its end
 
 
@@ -110,6 +111,8 @@ class GameCollector:
                 player.decide(envs.everyone, rng)
             envs.step()
             record.rewards[t], record.ended[t] = envs.rewards[:trained], envs.ended
+            if record.info_values.size:
+                record.info_values[t] = envs.info_values[:trained].mean(axis=0)
             record.terminated[t] = envs.terminated[:trained]
             if np.count_nonzero(envs.truncated):
                 self._record_truncations(record, t)
@@ -263,5 +266,6 @@ class GameCollector:
             np.zeros((steps, envs.size), bool),
             np.zeros((steps + 1, *envs.states.shape), np.float32),
             np.zeros((steps, *envs.states.shape), np.float32),
+            np.zeros((steps, *envs.info_values.shape[1:])),
             pays_late=False,
         )

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from rollyard.algorithms.multi_agent.collector import GameCollector, TeamWeights
@@ -21,6 +22,7 @@ from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.report import EnvReport
 from rollyard.policy.rules import Rule
 from rollyard.sampling.collector import Actor, rollout_length
+from rollyard.sampling.costs import CostMeter
 from rollyard.sampling.sampler import Experience, Sampler, SamplerState
 from rollyard.seeds import Episodes, seed_global_generators
 from rollyard.tasks.env.multi.players import contestant_named, player_for
@@ -28,6 +30,7 @@ from rollyard.tasks.env.multi.roster import Roster
 from rollyard.training.building import closed_on_failure
 from rollyard.training.learner import LearnerSettings
 from rollyard.training.loop import Loop
+from rollyard.training.multipliers import Multipliers
 
 
 class GameSampler(Sampler):
@@ -84,6 +87,7 @@ class GameSampler(Sampler):
             )
             self._rollouts = learner.new_rollouts(layout, settings.params)
             self._points_to_states = learner.points_to_states
+            self._meter = CostMeter(settings.bounds, len(share))
 
     def describe(self) -> TeamLayout:
         return self._layout
@@ -92,24 +96,36 @@ class GameSampler(Sampler):
         length = rollout_length(self._settings.params, env_steps, self._settings.budget)
         record, episodes = self._collector.collect(weights, length, env_steps)
         self._envs.report.count_rewards(float(record.rewards.min()), float(record.rewards.max()))
+        costs = None
+        if self._settings.bounds:  # a bound is the team's, so every agent pays for any one's cost
+            rewards, ended = record.rewards.mean(axis=1), record.ended
+            costs = self._meter.measure(
+                rewards, record.info_values, np.ones_like(ended), ended, self.prices
+            )
+            record = record._replace(rewards=record.rewards - costs.charges[:, None])
         states = StateTable(record, self._layout.state_size if self._points_to_states else 0)
         rollouts = [each.of(record, states) for each in self._rollouts]
         steps = TeamSteps(rollouts, states.whole(), episodes, set(self._envs.mask_sources))
-        ended = [(each.score, each.length) for each in episodes], [each.time for each in episodes]
-        return [Experience(steps, self._share, length * len(self._share), *ended)]
+        finished = (
+            [(each.score, each.length) for each in episodes],
+            [each.time for each in episodes],
+        )
+        return [Experience(steps, self._share, length * len(self._share), *finished, costs=costs)]
 
     def take_report(self) -> EnvReport:
         return self._envs.take_report()
 
     def get_state(self) -> SamplerState:
         rollouts = [each.get_state() for each in self._rollouts]
-        return {self._worker: {"collector": self._collector.get_state(), "rollouts": rollouts}}
+        own = {"collector": self._collector.get_state(), "rollouts": rollouts}
+        return {self._worker: own | {"costs": self._meter.so_far.copy()}}
 
     def set_state(self, state: SamplerState) -> None:
         own = state.get(self._worker, {"collector": None})
         if self._collector.set_state(own["collector"]):
             for each, saved in zip(self._rollouts, own["rollouts"], strict=True):
                 each.set_state(saved)
+            self._meter.so_far[:] = own.get("costs", 0)
         elif own["collector"] is not None:
             self._envs.report.note(
                 "episodes restarted",
@@ -125,7 +141,9 @@ def build_team_loop(
     experiment: Experiment, learner: type[TeamLearner], needs_state: bool, device: torch.device
 ) -> Loop:
     settings, agents = LearnerSettings.of(experiment), experiment.agents or AgentSettings()
-    source = replace(GameSource.of(experiment), num_workers=experiment.resources.env_runners)
+    source = replace(
+        GameSource.for_training(experiment), num_workers=experiment.resources.env_runners
+    )
     make_sampler = functools.partial(GameSampler, learner, settings, agents, source, needs_state)
     sampler: Sampler
     if experiment.resources.env_runners:
@@ -140,4 +158,6 @@ def build_team_loop(
         layout, *others = sampler.describe_each()
         for other in others:
             layout.require_agents(other.roster.groups)
-        return Loop(sampler, learner(layout, settings, agents, device))
+        return Loop(
+            sampler, learner(layout, settings, agents, device), (), Multipliers.of(experiment)
+        )

@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _PPO, _DQN = PPO_SPECS[0], OFF_POLICY_SPECS[0]
-_USES = frozenset(OPTIONAL_SETTINGS) - {"dataset", "resources.learners", *ONE_AGENT_SETTINGS}
+_UNUSED = {"dataset", "resources.learners", "policy.critic_only", *ONE_AGENT_SETTINGS}
+_USES = frozenset(OPTIONAL_SETTINGS) - _UNUSED
 _OFF_POLICY_USES = _USES & _DQN.uses
 
 
@@ -116,6 +117,9 @@ class TeamSpec(LoopSpec, GameAlgorithmSpec):
     def notices(self, experiment: Experiment) -> list[str]:
         return (self.one_agent or _DQN).notices(experiment)
 
+    def why_bounds_only_choose(self, experiment: Experiment) -> None:
+        return None
+
     def default_search(self, params: Params) -> Mapping[str, Sequence[float]]:
         return self.one_agent.default_search(params) if self.one_agent else self.search
 
@@ -163,7 +167,7 @@ SPECS = [
         name="mappo",
         params=MAPPOParams,
         needs_state=True,
-        unused_params=("overlap_sampling", "action_noise", "exploration"),
+        unused_params=("overlap_sampling", "action_noise", "action_smoothness", "exploration"),
         **_ON_POLICY,
     ),
     TeamSpec(name="vdn", params=VDNParams, **_JOINT, **_COOPERATIVE),
@@ -178,7 +182,7 @@ SPECS = [
     TeamSpec(
         name="ppo",
         params=_PPO.params,
-        unused_params=("overlap_sampling", "action_noise"),
+        unused_params=("overlap_sampling", "action_noise", "action_smoothness"),
         **_ON_POLICY,
     ),
     TeamSpec(
@@ -186,7 +190,7 @@ SPECS = [
         params=_DQN.params,
         learner=f"{__package__}.replay_learners:IndependentDQN",
         one_agent=_DQN,
-        unused_params=("her", "action_noise"),
+        unused_params=("her", "action_noise", "action_smoothness"),
         uses=_OFF_POLICY_USES,
         defaults=_DQN.defaults,
         search=_DQN.search,

@@ -39,7 +39,9 @@ class OffPolicyLearner(NetworkLearner):
     def __init__(self, network: Any, settings: Settings) -> None:
         super().__init__(network, settings)
         target: Any = self.fresh_network().move_to(network.weights.device)
-        self.updater = OffPolicyUpdater(network, target, settings.params, settings.seed)
+        self.updater = OffPolicyUpdater(
+            network, target, settings.params, settings.seed, len(settings.bounds)
+        )
         self._lr, self._env_steps, self._closing = settings.params.lr, 0, contextlib.ExitStack()
 
     @classmethod
@@ -72,7 +74,7 @@ class OffPolicyLearner(NetworkLearner):
             self._store_dataset(settings.dataset, any(part.is_masked for part in batch))
         self._env_steps = env_steps
         for part in batch:
-            updater.store(part.steps, part.envs.start, part.infos)
+            updater.store(part.steps, part.envs.start, part.infos, part.costs)
             self._env_steps += part.env_steps
         progress = settings.progress(env_steps)
         self._lr = scheduled(params.lr, params.lr_schedule, progress)

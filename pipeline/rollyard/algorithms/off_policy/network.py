@@ -50,6 +50,7 @@ class ReplayNetwork(EncoderNetwork):
             GAUSSIAN: 2 * actions,
         }.get(variant.kind, options + actions)
         self.actor = DenseLayers([self.width, *hidden, outputs], activation)
+        self.actor.hide_inputs(self.privileged)
         if variant.kind == GAUSSIAN:
             self.actor.terms[-1][1].data[actions:] = self.settings.log_std_init
         self.sigmas = nn.ParameterList(
@@ -148,7 +149,7 @@ class ReplayNetwork(EncoderNetwork):
 
     def load_exported(self, tensors: dict[str, np.ndarray]) -> None:
         """The inverse of `exported_arrays`, also for the policy of another algorithm."""
-        variant, own, tensors = self.variant, self.arrays(), dict(tensors)
+        variant, own, tensors = self.variant, self.arrays(), self.with_privileged(tensors)
         for name, log_std_name in zip(self._last_layer, ("log_std_weight", "log_std"), strict=True):
             given = tensors[name]
             if variant.kind == GAUSSIAN:

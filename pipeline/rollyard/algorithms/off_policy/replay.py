@@ -5,13 +5,16 @@ env's next row, and the older frames of a stack are its earlier rows, so each is
 episode's last observation takes a row of its own, unless it terminated and nothing needs it.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.kernels import kernel, kernel_inlined, specialize
 from rollyard.sampling.rollout import Rollout
+
+if TYPE_CHECKING:
+    from rollyard.sampling.costs import Costs
 
 # What came of a row's observation.
 NO_STEP, WENT_ON, TERMINATED = range(3)
@@ -30,6 +33,7 @@ class Columns(NamedTuple):
     bonuses: np.ndarray
     outcomes: np.ndarray
     ages: np.ndarray  # how many rows of its episode come before it
+    costs: np.ndarray  # [rows, bounds]
 
 
 class Rings(NamedTuple):
@@ -69,20 +73,25 @@ class Returns(NamedTuple):
     reward_weight: float = 1.0
     bonus_weight: float = 0.0
     reward_level: float = 0.0  # is subtracted from each reward
+    prices: np.ndarray = np.zeros(0)  # of the costs
 
 
 class ReplayBuffer:
     """`frame` gives the widths of one observation. Rows that are still empty take no memory."""
 
-    def __init__(self, size: int, envs: int, frame: Inputs, actions: int, frames: int) -> None:
+    def __init__(
+        self, size: int, envs: int, frame: Inputs, actions: int, frames: int, bounds: int = 0
+    ) -> None:
         # Beside its steps, a ring holds the newest observation and the oldest step's frames.
         rows = envs * (-(-size // envs) + frames)
         self._frame, self._actions = frame, actions
         features, pixels, masks, _ = frame.map(
             lambda part: np.zeros((rows, part.shape[1]), part.dtype)
         )
-        numbers = (np.zeros(rows, kind) for kind in (np.float32, np.float32, np.int8, np.int32))
-        columns = Columns(features, pixels, masks, np.zeros((rows, actions), np.float32), *numbers)
+        rewards, bonuses = np.zeros(rows, np.float32), np.zeros(rows, np.float32)
+        outcomes, ages = np.zeros(rows, np.int8), np.zeros(rows, np.int32)
+        raw, costs = (np.zeros((rows, width), np.float32) for width in (actions, bounds))
+        columns = Columns(features, pixels, masks, raw, rewards, bonuses, outcomes, ages, costs)
         tree = np.zeros(2 << (rows - 1).bit_length())
         tree[0] = 1
         written, lengths = np.zeros((2, envs), np.int64)
@@ -128,6 +137,12 @@ class ReplayBuffer:
         self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit, rows)
         return rows
 
+    def keep_costs(self, rows: np.ndarray, costs: "Costs") -> None:
+        """Refund what those rows were charged, since each draw charges the prices of its time."""
+        columns, is_stored = self.rings.columns, rows >= 0
+        columns.costs[rows[is_stored]] = costs.steps[is_stored]
+        columns.rewards[rows[is_stored]] += costs.charges[is_stored]
+
     def draw(
         self, uniforms: np.ndarray, returns: Returns, batch: Minibatch, single_steps: int = 0
     ) -> None:
@@ -165,7 +180,8 @@ class ReplayBuffer:
         """For a buffer of the same shape, which has held no other steps."""
         columns, _, written, lengths, tree = self.rings
         for name, column in columns._asdict().items():
-            column[: len(state[name])] = state[name]
+            if column.size:
+                column[: len(state[name])] = state[name]
         written[:], lengths[:], priorities, tree[0] = state["rings"]
         first, nodes = len(tree) // 2, priorities
         while first:
@@ -271,6 +287,9 @@ def fill_minibatch(
             total += discount * returns.reward_weight * columns.rewards[row]
             if returns.reward_level:
                 total -= discount * returns.reward_weight * returns.reward_level
+            for bound in range(len(returns.prices)):
+                charge = returns.prices[bound] * columns.costs[row, bound]
+                total -= discount * returns.reward_weight * charge
             if returns.bonus_weight:
                 total += discount * returns.bonus_weight * columns.bonuses[row]
             has_terminated = columns.outcomes[row] == TERMINATED

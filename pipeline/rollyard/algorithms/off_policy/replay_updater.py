@@ -3,7 +3,7 @@
 import abc
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from rollyard.algorithms.off_policy.replay import ReplayBuffer, Returns
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.sampling.rollout import Rollout
 from rollyard.seeds import Draws, generator
+
+if TYPE_CHECKING:
+    from rollyard.sampling.costs import Costs
 
 # After `init_from`, the actor waits for this many updates of the critics, which start afresh.
 CRITICS_HEAD_START = 1000
@@ -41,13 +44,15 @@ class ReplayUpdater(abc.ABC):
         self.params, self.buffer, self._value_limit = params, buffer, value_limit
         self.totals, self._rng = Totals(), generator(seed, Draws.MINIBATCHES)
         self._batch = buffer.blank(params.minibatch_size)
+        self._prices = np.zeros(0)  # those of the latest rollout
 
     @abc.abstractmethod
     def _normalize_by(self, inputs: Inputs, is_transition: np.ndarray) -> None:
         """Add these rows to the statistics of the inputs."""
 
     @abc.abstractmethod
-    def _add_to_buffer(self, rollout: Rollout, first_env: int, infos: Any) -> None: ...
+    def _add_to_buffer(self, rollout: Rollout, first_env: int, infos: Any) -> np.ndarray:
+        """Returns the rows, as `ReplayBuffer.add` does."""
 
     @abc.abstractmethod
     def _learn(self, times: list[int], lr: float, max_grad_norm: float, progress: float) -> None:
@@ -73,10 +78,15 @@ class ReplayUpdater(abc.ABC):
             scale *= 1 - abs(level) / max(-totals.lowest_reward, totals.highest_reward)
         return scale
 
-    def store(self, rollout: Rollout, first_env: int = 0, infos: Any = None) -> None:
+    def store(
+        self, rollout: Rollout, first_env: int = 0, infos: Any = None, costs: "Costs | None" = None
+    ) -> None:
         if rollout.is_transition.any():
             self._measure(rollout)
-            self._add_to_buffer(rollout, first_env, infos)
+            rows = self._add_to_buffer(rollout, first_env, infos)
+            if costs is not None:
+                self.buffer.keep_costs(rows, costs)
+                self._prices = costs.prices
 
     def _measure(self, rollout: Rollout) -> None:
         """Add its steps to the totals, and to the statistics of the inputs."""
@@ -110,4 +120,5 @@ class ReplayUpdater(abc.ABC):
 
     def _returns(self, bonus_weight: float = 0.0) -> Returns:
         n_step, gamma = self.params.n_step, self.params.gamma
-        return Returns(n_step, gamma, 1 / self.reward_scale, bonus_weight, self.reward_level)
+        weights = 1 / self.reward_scale, bonus_weight
+        return Returns(n_step, gamma, *weights, self.reward_level, self._prices)

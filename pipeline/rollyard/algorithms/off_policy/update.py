@@ -38,11 +38,11 @@ class OffPolicyUpdater(ReplayUpdater):
     logs: ReplayBuffer | None = None
 
     def __init__(
-        self, network: ReplayNetwork, target: ReplayNetwork, params: Any, seed: int
+        self, network: ReplayNetwork, target: ReplayNetwork, params: Any, seed: int, bounds: int = 0
     ) -> None:
         frame, decoder = network.encoder.blank(1, network.decoder.num_options), network.decoder
         shape = params.buffer_size, params.num_envs, frame, decoder.size, network.settings.frames
-        super().__init__(params, seed, ReplayBuffer(*shape), network.variant.value_limit)
+        super().__init__(params, seed, ReplayBuffer(*shape, bounds), network.variant.value_limit)
         log_alpha = network.weights.new_full((1,), math.log(network.variant.initial_alpha))
         self.network, self.agent = network, Agent(network, target, log_alpha, np.ones(1, bool))
         self.optimizers = Optimizers.fresh(self.agent)
@@ -124,13 +124,14 @@ class OffPolicyUpdater(ReplayUpdater):
             self._input_statistics.add(inputs, is_transition, ONE_LEARNER)
             self.agent.target.copy_constants(self.network)
 
-    def _add_to_buffer(self, rollout: Rollout, first_env: int, infos: Infos | None) -> None:
+    def _add_to_buffer(self, rollout: Rollout, first_env: int, infos: Infos | None) -> np.ndarray:
         bonuses = np.zeros(rollout.is_transition.shape)
         if self._bonus is not None:
             bonuses = self._bonus.rewards(rollout, self.params.gamma)
         rows = self.buffer.add(rollout, bonuses, first_env, self.params.reward_limit)
         if self.hindsight is not None:
             self.hindsight.keep_infos(rows, infos)
+        return rows
 
     def _learn(self, times: list[int], lr: float, max_grad_norm: float, progress: float) -> None:
         # Pessimism keeps a policy from steps that may end its episode. Where none do, it only

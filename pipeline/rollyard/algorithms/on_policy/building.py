@@ -27,6 +27,7 @@ from rollyard.training.building import (
 )
 from rollyard.training.learner import Learner, LearnerSettings
 from rollyard.training.loop import Loop, RewardStep
+from rollyard.training.multipliers import Multipliers
 from rollyard.training.state import FORMAT_VERSION
 
 METADATA_FILE, VERSION_KEY = "rllib_checkpoint.json", "rollyard_format_version"
@@ -53,7 +54,7 @@ class OnPolicyLoop(Loop):
                 learner = _learner_group(experiment, learner_class, sampler)
             else:
                 learner = learner_class(network_to_train(recipe, sampler, device), settings)
-        super().__init__(sampler, learner, reward_steps)
+        super().__init__(sampler, learner, reward_steps, Multipliers.of(experiment))
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -152,7 +152,7 @@ class Updater:
 
     def start_from(self, tensors: dict[str, np.ndarray]) -> None:
         """Load another policy's weights and normaliser. The normaliser then adapts only slowly."""
-        self.network.load_arrays(tensors)
+        self.network.load_arrays(self.network.with_privileged(tensors))
         self.input_statistics.trust_network()
 
     def get_state(self) -> dict[str, Any]:

@@ -104,6 +104,7 @@ class Reading:
     restarts: bool = True  # whether a single env is reset when its episode ends
     is_users: bool = False  # the env may then ignore its seed, and count across episodes
     huge_bound: float | None = None  # as for an `ActionDecoder`
+    cost_keys: Sequence[str] = ()  # of `info`, whose values training needs at each step
 
 
 class Raw(NamedTuple):
@@ -194,7 +195,9 @@ class EnvBatch(Batch):
         self.truncated = np.zeros(size, bool)
         self.is_transition = np.ones(size, bool)
         self.watch = BoundsWatch(self.encoder)
-        self._info_keys = reading.info_keys
+        self._info_keys, self.cost_keys = reading.info_keys, reading.cost_keys
+        # [envs, keys], and zero where a step's info lacks a key. The `cost_keys` come first.
+        self.info_values = np.zeros((size, len(reading.cost_keys)))
         self.reads_masks = reading.masks and self.decoder.num_options > 0
         self._reads_final_masks = reading.final_masks
         # Where the masks come from, once that is known.
@@ -252,6 +255,10 @@ class EnvBatch(Batch):
 
     def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
         """Each env's `flat_info` of the latest step, also where that step ended an episode."""
+        return [{} for _ in range(self.size)]
+
+    def reset_infos(self) -> list[dict[str, Any]]:
+        """Right after `reset`, each env's `flat_info` of that."""
         return [{} for _ in range(self.size)]
 
     def whole_infos(self) -> list[dict[str, Any]]:

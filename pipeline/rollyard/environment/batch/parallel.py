@@ -65,6 +65,9 @@ class ParallelBatch(EnvBatch):
     def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
         return [info for share in self._ask("step_infos", lambda envs: (keys,)) for info in share]
 
+    def reset_infos(self) -> list[dict[str, Any]]:
+        return [info for share in self._ask("reset_infos") for info in share]
+
     def whole_infos(self) -> list[dict[str, Any]]:
         return [info for share in self._ask("whole_infos") for info in share]
 

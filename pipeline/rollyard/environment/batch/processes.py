@@ -54,7 +54,7 @@ def stay_awake_for(readable: "select.poll") -> None:
 def step_buffers(batch: EnvBatch, envs: range) -> list[memoryview]:
     """The memory of all that a step of `envs` writes. Bytes travel far faster than arrays."""
     flags = batch.terminated, batch.truncated
-    arrays = *batch.inputs, *batch.final_inputs, batch.rewards, *flags
+    arrays = *batch.inputs, *batch.final_inputs, batch.rewards, batch.info_values, *flags
     return [array[envs.start : envs.stop].data.cast("B") for array in arrays if array.size]
 
 

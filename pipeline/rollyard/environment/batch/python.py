@@ -14,7 +14,7 @@ from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.generators import seeded_reset
 from rollyard.environment.loading.old_api import NOTICE, is_adapted
 from rollyard.environment.meta import SameTask
-from rollyard.environment.report import EnvReport, flat_info, plain_copy
+from rollyard.environment.report import EnvReport, costs_in, flat_info, plain_copy
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
 
@@ -50,6 +50,9 @@ class PythonBatch(EnvBatch):
 
     def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
         return [flat_info(info, keys) for info in self._step_infos()]
+
+    def reset_infos(self) -> list[dict[str, Any]]:
+        return [flat_info(info, None) for _, info in self._latest]
 
     def whole_infos(self) -> list[dict[str, Any]]:
         return list(map(plain_copy, self._step_infos()))
@@ -89,6 +92,8 @@ class PythonBatch(EnvBatch):
                 raise ObservationError(f"the reward is {reward!r:.200}, not one number") from None
             if self._info_keys:
                 self.report.count_info(self._info_keys, info, terminated or truncated)
+            if self.cost_keys:
+                self.info_values[index] = costs_in(info, self.cost_keys)
             if terminated or truncated:
                 (self.terminated if terminated else self.truncated)[index] = True
                 self._keep_final(index, observation)

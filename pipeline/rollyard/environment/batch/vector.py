@@ -16,7 +16,7 @@ from gymnasium.vector.utils import iterate
 from rollyard.core.errors import RunError
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.generators import seeded_reset
-from rollyard.environment.report import flat_info
+from rollyard.environment.report import costs_in, flat_info
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
 
@@ -58,6 +58,9 @@ class VectorBatch(EnvBatch):
 
     def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
         return [flat_info(self._step_info_of(env), keys) for env in range(self.size)]
+
+    def reset_infos(self) -> list[dict[str, Any]]:
+        return [flat_info(_row(infos, env), None) for env, infos in enumerate(self._infos)]
 
     def close(self) -> None:
         close_env(self.env)
@@ -123,9 +126,30 @@ class VectorBatch(EnvBatch):
                 self._keep_final(env, _row(last, env))
                 if self._reads_final_masks and self.mask_source and self.truncated[env]:
                     self._keep_final_mask(env, partial(self._final_mask, env, last))
-        if self._info_keys:
-            for env in self.is_transition.nonzero()[0].tolist():
-                self.report.count_info(self._info_keys, self._step_info_of(env), ended[env])
+        self._read_infos(ended)
+
+    def _read_infos(self, ended: np.ndarray) -> None:
+        """A key whose numbers come as one array is read at once, which many copies need."""
+        moved = self.is_transition
+        for key in self._info_keys:
+            if (column := self._column(key)) is not None:
+                self.report.count_column(key, column[moved], ended[moved])
+                continue
+            for env in moved.nonzero()[0].tolist():
+                self.report.count_info([key], self._step_info_of(env), ended[env])
+        for index, key in enumerate(self.cost_keys):
+            if (column := self._column(key)) is None:
+                infos = map(self._step_info_of, range(self.size))
+                column = np.array([costs_in(info, [key])[0] for info in infos])
+            self.info_values[:, index] = column
+
+    def _column(self, key: str) -> np.ndarray | None:
+        infos = self._step_infos
+        if "final_info" in infos or f"_{key}" in infos:
+            return None
+        column = infos.get(key)
+        is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "fiub"
+        return np.ravel(infos[key]) if is_numeric and np.size(infos[key]) == self.size else None
 
     def _final_mask(self, env: int, observations: Any) -> Any:
         if self.mask_source == IN_OBSERVATION:

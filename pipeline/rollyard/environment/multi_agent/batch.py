@@ -92,6 +92,8 @@ class GameBatch(Batch):
         self.finished: list[Finished] = []  # the episodes that the latest step ended
         # [envs, state], and no wider than zero unless the batch was asked for them.
         self.states = self.final_states = np.zeros((size, 0), np.float32)
+        # [agents, envs, cost keys]: what each was told with its turn or its end.
+        self.info_values = np.zeros((*shape, 0))
         self.mask_sources: dict[str, str] = {}  # by agent
 
     def reset(self, seeds: Sequence[int]) -> None:

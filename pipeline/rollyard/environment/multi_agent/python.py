@@ -13,7 +13,7 @@ from rollyard.environment.batch.saving import SavedAttributes
 from rollyard.environment.generators import seeded_reset
 from rollyard.environment.multi_agent.batch import Finished, GameBatch
 from rollyard.environment.multi_agent.games import AgentId, Game, GameStep, TurnBasedGame
-from rollyard.environment.report import EnvReport
+from rollyard.environment.report import EnvReport, costs_in
 from rollyard.environment.spaces.masks import (
     IN_INFO,
     IN_OBSERVATION,
@@ -52,6 +52,7 @@ class PythonGames(GameBatch):
         self._resets = [
             seeded_reset(each, reading.is_users, not reading.restarts) for each in games
         ]
+        self.info_values = np.zeros((*self.rewards.shape, len(reading.cost_keys)))
         self._attributes: SavedAttributes | None = None
         self._place_of = {first.ids[agent]: place for agent, place in self.places.items()}
         # These three have an entry for each agent, and in that one for each env.
@@ -195,6 +196,10 @@ class PythonGames(GameBatch):
         if self._reading.info_keys:
             for agent, info in turn.infos.items():
                 self.report.count_info(self._reading.info_keys, info, agent in turn.ended)
+        if keys := self._reading.cost_keys:
+            self.info_values[:, env] = 0
+            for agent in {*turn.acting, *turn.ended} & self._place_of.keys():
+                self.info_values[self._place_of[agent], env] = costs_in(turn.infos.get(agent), keys)
         if turn.ended:
             self._end_agents(env, turn)
         if turn.is_over:

@@ -1,7 +1,7 @@
 """Any observation as flat rows: images as bytes, other Boxes as floats, discrete fields one-hot."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ MIN_SIDE = 16
 MAX_FEATURES = 2**20
 MAX_PIXELS = 2**22
 MASK_KEY = "action_mask"
+DRAWS = "(draws)"  # the field in which training observes the draws of `randomize`
 _WHOLE_TYPES = (int, np.int64)
 _NUMERIC_DTYPES = f"{np.typecodes['Float']}{np.typecodes['AllInteger']}?"
 
@@ -259,6 +260,13 @@ class ObservationEncoder:
             is_mask = MASK_KEY in field.path
             measured[field.columns] = isinstance(field.space, spaces.Box) and not is_mask
         return measured
+
+    def seen_by_policy(self, critic_only: Collection[str]) -> np.ndarray:
+        """Which features are not for a critic alone."""
+        is_seen = np.ones(self.num_features, bool)
+        for field in self.others:
+            is_seen[field.columns] = not field.path or field.path[0] not in (DRAWS, *critic_only)
+        return is_seen
 
     def field_of(self, column: int) -> Field:
         return next(field for field in self.others if column < field.columns.stop)

@@ -57,6 +57,7 @@ class Mlp(NamedTuple):
     sparse: tuple[np.ndarray, np.ndarray] | None
     # Scratch for `normalize`, by layer as `activations` is, or None for the same reason.
     norms: Norms
+    unseen_inputs: np.ndarray
 
 
 class Normalizer(NamedTuple):
@@ -91,6 +92,7 @@ def view_mlp(network: Any, part: DenseLayers, rows: int = BLOCK) -> Mlp:
         np.ones(rows, np.float32),
         sparse,
         norms if part.norms else None,
+        np.array(part.unseen_inputs, np.int64),
     )
 
 
@@ -259,6 +261,8 @@ def forward(mlp: Mlp, normalizer: Normalizer, observations: np.ndarray, rows: np
         source = rows[row]
         for i in range(len(mean)):
             inputs[row, i] = min(max((observations[source, i] - mean[i]) / std[i], -clip), clip)
+        for i in range(len(mlp.unseen_inputs)):
+            inputs[row, mlp.unseen_inputs[i]] = 0
     for layer in range(last + 1):
         fan_in, width, flat = mlp.sizes[layer], mlp.sizes[layer + 1], mlp.activations[layer + 1]
         bias = matrix(mlp.weights, mlp.offsets[layer] + width * fan_in, 1, width)

@@ -11,6 +11,7 @@ from rollyard.config.search import search_of
 from rollyard.core.errors import InputError
 from rollyard.core.variables import RAY_NO_TELEMETRY, variables_set
 from rollyard.environment.batch.base import close_env
+from rollyard.environment.randomized import extremes_of
 from rollyard.environment.recipe import EnvRecipe
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
@@ -28,10 +29,14 @@ def other_configs(experiment: Experiment, source: Source) -> dict[str, Source]:
         later = changed(experiment, scheduled_settings(experiment, step), "schedule")
         others[f"schedule.{step}"] = replace(source, config=later.env_config)
     scored = others["evaluation.env_config"] = source.beside_training(experiment)
-    for name, changes in experiment.evaluation.scenarios.items():
-        others[f"evaluation.scenarios.{name}"] = replace(
-            scored, config=overlay(scored.config, changes)
-        )
+    for name, changes in experiment.evaluation.all_scenarios.items():
+        is_named = name in experiment.evaluation.scenarios
+        key = f"evaluation.scenarios.{name}" if is_named else f"evaluation.grid, at {name}"
+        others[key] = replace(scored, config=overlay(scored.config, changes))
+    for key, distribution in source.randomize.items():
+        for value in extremes_of(distribution):
+            config = with_values(source.config, {key: value})
+            others[f"randomize.{key}, at {value!r:.40}"] = replace(source, config=config)
     distinct: dict[str, Source] = {}
     for key, other in others.items():
         if all(other.config != each.config for each in (source, *distinct.values())):

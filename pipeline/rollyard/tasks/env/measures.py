@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.config.goals import LENGTH, RETURN, Objective, label_of
+from rollyard.config.goals import LENGTH, RETURN, Objective, label_of, summed_for
 from rollyard.core.errors import InputError, RunError, did_you_mean, user_traceback
+from rollyard.core.records import MeanAndError
 from rollyard.reports.statistics import mean_interval
 
-CUT = "cut"
+CUT, RESET = "cut", "reset."
 WHOLE_EPISODES = 3  # that are played at random to try an objective
 
 
@@ -61,6 +62,11 @@ class Measured:
         labels = map(label_of, self.objective.measures)
         return {label: float(self.columns[label].mean()) for label in labels}
 
+    def mean_and_error(self, label: str) -> MeanAndError:
+        column = self.columns[label]
+        error = column.std(ddof=1) / math.sqrt(len(column)) if len(column) > 1 else 0.0
+        return MeanAndError(float(column.mean()), float(error))
+
     @property
     def violation(self) -> float:
         return self.objective.violation(self.means)
@@ -88,7 +94,7 @@ def missing_key(missing: str, seen: Collection[str]) -> InputError:
 
 
 def require_finite(row: Mapping[str, Any], objective: Objective, seed: int) -> None:
-    for label in map(label_of, objective.measures):
+    for label in map(label_of, map(summed_for, objective.measures)):
         if not math.isfinite(row[label]):
             raise RunError(
                 f"objective: {label} is {row[label]} in the episode with seed {seed}. "

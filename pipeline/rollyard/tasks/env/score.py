@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.config.goals import label_of
+from rollyard.config.goals import Bound, chance_in, label_of
 from rollyard.core.policy import Policy
 from rollyard.core.records import Evaluation
 from rollyard.core.scores import Interval, ObjectiveScore, Score
-from rollyard.tasks.env.measures import CUT, Measured
+from rollyard.reports.statistics import share_interval
+from rollyard.tasks.env.measures import CUT, RESET, Measured
 from rollyard.tasks.env.scoring_envs import ScoringEnvs
+
+_CAUTION = 1.5  # standard errors
 
 
 def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
@@ -26,12 +29,29 @@ def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
 
 
 def as_periodic_evaluation(
-    policy: Policy, played: Measured, cost: int, margin: float, metrics: dict[str, float]
+    policy: Policy,
+    played: Measured,
+    cost: int,
+    margin: float,
+    metrics: dict[str, float],
+    taught: Sequence[Bound],
 ) -> Evaluation:
+    """A `taught` bound counts as met only by a margin, since training keeps the policy near it."""
     metrics["eval/return_std"] = float(played.returns_by_seat.std())
     metrics["eval/episode_length_mean"] = float(played.lengths.mean())
     evaluation = as_evaluation(policy, played, "eval")
-    return replace(evaluation, metrics=metrics | evaluation.metrics, cost=cost, margin=margin)
+    constraints, cautious = {}, played.means
+    for bound in taught:
+        constraints[bound.label] = mean, error = played.mean_and_error(bound.label)
+        cautious[bound.label] = mean + bound.sign * _CAUTION * error
+    return replace(
+        evaluation,
+        metrics=metrics | evaluation.metrics,
+        cost=cost,
+        violation=played.objective.violation(cautious),
+        margin=margin,
+        constraints=constraints,
+    )
 
 
 def as_score(
@@ -47,7 +67,8 @@ def as_score(
     table = {"episode": np.arange(len(seeds)), "seed": np.array(seeds)} | played.columns
     table["random_return"] = random.returns
     if rival is not None:
-        table |= {f"baseline_{name}": column for name, column in rival.columns.items()}
+        own = (name for name in rival.columns if not name.startswith(RESET))
+        table |= {f"baseline_{name}": rival.columns[name] for name in own}
         fields["baseline_return_mean"] = float(rival.returns_by_seat.mean())
         fields["lead_over_baseline_ci95"] = scoring.interval(rounds - rival.returns_by_round)
     if not played.objective.is_the_return:
@@ -70,13 +91,22 @@ def _objective_score(
 ) -> ObjectiveScore:
     objective, means = played.objective, played.means
     label = label_of(objective.measure)
+
+    def interval_of(measure: str) -> Interval:
+        column = played.columns[label_of(measure)]
+        return (
+            share_interval(column.mean(), len(column)) if chance_in(measure) else interval(column)
+        )
+
     score = ObjectiveScore(
         name=label,
         is_minimized=objective.sign < 0,
         mean=means[label],
-        ci95=interval(played.columns[label]),
+        ci95=interval_of(objective.measure),
         constraints={name: means[name] for name in map(label_of, objective.subject_to)},
         broken=objective.broken(means),
+        bounds={label_of(name): bound for name, bound in objective.subject_to.items()},
+        constraints_ci95={label_of(name): interval_of(name) for name in objective.subject_to},
     )
     if rival is None:
         return score
@@ -85,4 +115,5 @@ def _objective_score(
         baseline_mean=rival.means[label],
         lead_over_baseline_ci95=interval(played.values - rival.values),
         baseline_broken=objective.broken(rival.means),
+        baseline_constraints={name: rival.means[name] for name in score.constraints},
     )

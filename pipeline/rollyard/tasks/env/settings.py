@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollyard.config.agents import packaged_game
+from rollyard.config.changes import UNSET, setting_of
 from rollyard.config.conflicts import given_among
 from rollyard.config.fields import ConflictError, MissingEnvError
+from rollyard.config.layers import section_in
 from rollyard.config.registry import names_for
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import secrets_in
@@ -14,13 +16,13 @@ from rollyard.config.spec import AlgorithmSpec, TaskKind
 # An algorithm reads only those of these that its spec `uses`.
 ENV_SETTINGS = frozenset(
     {"env", "env_config", "max_episode_steps", "wrappers", "action_masks", "objective"}
-    | {"evaluation.baseline", "evaluation.scenarios"}
+    | {"evaluation.baseline", "evaluation.scenarios", "evaluation.grid", "randomize"}
 )
 POLICY_SETTINGS = frozenset(
     f"policy.{key}"
     for key in (
         *("hidden", "activation", "log_std_init", "frames", "memory", "memory_size"),
-        *("memory_steps", "convolutions", "custom", "custom_config"),
+        *("memory_steps", "convolutions", "custom", "custom_config", "critic_only"),
     )
 )
 ONE_AGENT_SETTINGS = "reward_from", "meta", "options", "option_steps"
@@ -33,13 +35,19 @@ OPTIONAL_SETTINGS = (
 # Gradients must reach back from one episode to the ones before.
 _META_DEFAULTS = {"policy": {"memory": "gru"}, "params": {"sequence_steps": 128}}
 
+# A cost often comes from a few bad episodes, which ten would miss.
+_BOUNDS_DEFAULTS = {"evaluation": {"periodic_episodes": 30}}
+
 
 class OneAgent(TaskKind):
     task_class = "rollyard.tasks.env.single.task:SingleAgentTask"
     settings = OPTIONAL_SETTINGS
 
     def defaults(self, asked: Mapping[str, Any], spec: AlgorithmSpec) -> dict[str, Any]:
-        return _META_DEFAULTS if asked.get("meta") is not None and "meta" in spec.uses else {}
+        is_meta = asked.get("meta") is not None and "meta" in spec.uses
+        objective = section_in(asked, ["objective"])
+        has_bounds = objective.get("subject_to") and objective.get("teach") is not False
+        return (_META_DEFAULTS if is_meta else {}) | (_BOUNDS_DEFAULTS if has_bounds else {})
 
     def check_choice(self, experiment: Experiment) -> None:
         if isinstance(experiment.dataset, list):
@@ -48,6 +56,8 @@ class OneAgent(TaskKind):
             )
         if experiment.env is None:
             raise MissingEnvError
+        if experiment.randomize and self is not ONE_AGENT:
+            raise ConflictError(["randomize"], "this is for an env with one agent. Leave it out.")
         if experiment.evaluation.opponent is not None and self is ONE_AGENT:
             raise ConflictError(
                 ["evaluation.opponent"], "this is for an env with several agents. Leave it out."
@@ -55,6 +65,7 @@ class OneAgent(TaskKind):
 
     def check_settings(self, experiment: Experiment) -> None:
         _require_parts_to_agree(experiment)
+        _require_draws_to_count(experiment)
         _require_meta_and_options_to_fit(experiment)
 
 
@@ -109,6 +120,14 @@ def _require_parts_to_agree(experiment: Experiment) -> None:
             ["policy.memory_steps", "policy.memory"],
             "only a transformer attends to a number of steps. Leave the first out.",
         )
+    if experiment.policy.critic_only and (
+        given := given_among(experiment, ["policy.custom", "options", "meta", "reward_from"])
+    ):
+        raise ConflictError(
+            ["policy.critic_only", given[0]],
+            "the second reads the whole observation, so no field can be kept from the policy. "
+            "Leave one of them out.",
+        )
     if experiment.policy.custom_config and not experiment.policy.custom:
         raise ConflictError(["policy.custom_config"], "this is for a policy.custom; name one.")
     if secrets_in(experiment.policy.custom_config):
@@ -117,6 +136,16 @@ def _require_parts_to_agree(experiment: Experiment) -> None:
             "this is saved with the policy, so it must hold no secret. Pass that through "
             "runtime_env.env_vars.",
         )
+
+
+def _require_draws_to_count(experiment: Experiment) -> None:
+    for key in experiment.randomize:
+        if setting_of(experiment, f"env_config.{key}") is not UNSET:
+            raise ConflictError(
+                [f"randomize.{key}", f"env_config.{key}"],
+                "a key is either drawn or fixed. To fix it for the score alone, move that value "
+                "to evaluation.env_config or to a scenario.",
+            )
 
 
 def _require_meta_and_options_to_fit(experiment: Experiment) -> None:

@@ -115,7 +115,7 @@ class EnvTask(Task, Generic[Source]):
     ) -> Score:
         """The score on `source` and in each scenario, all on the same seeds."""
         main, scenarios, failed = self._score_on(player, source, is_in_a_run), {}, {}
-        for name, changes in self._settings.scenarios.items():
+        for name, changes in self._settings.all_scenarios.items():
             scenario = replace(source, config=overlay(source.config, changes))
             try:
                 scenarios[name] = self._score_on(player, scenario, is_in_a_run)

@@ -128,8 +128,8 @@ class JointUpdater(ReplayUpdater):
                 self._input_statistics[index].add(own, acting[:, places].ravel(), ONE_LEARNER)
                 self.target.policies[index].copy_constants(self.online.policies[index])
 
-    def _add_to_buffer(self, rollout: Rollout, first_env: int, infos: None) -> None:
-        self.buffer.add(rollout, np.zeros(rollout.rewards.shape), first_env, math.inf)
+    def _add_to_buffer(self, rollout: Rollout, first_env: int, infos: None) -> np.ndarray:
+        return self.buffer.add(rollout, np.zeros(rollout.rewards.shape), first_env, math.inf)
 
     def _learn(self, times: list[int], lr: float, max_grad_norm: float, progress: float) -> None:
         for _ in times:

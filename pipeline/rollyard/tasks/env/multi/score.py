@@ -113,6 +113,7 @@ class TeamScorer:
         for name in dict.fromkeys(name for own in measures for name in own):
             columns[name] = np.stack([own.get(name, np.zeros(len(returns[0]))) for own in measures])
         in_turn = {name: column.T.ravel() for name, column in columns.items()}
+        in_turn |= self._objective.chances_from(in_turn)
         return SeatResults(Measured(in_turn, self._objective, len(seats)), played.returns, means)
 
     def check_objective(self, envs: GameBatch, roster: Roster) -> None:
@@ -139,8 +140,8 @@ class TeamScorer:
         zeros = np.zeros(len(seat.seeds))
         measures = {INFO + key: zeros for key in self._objective.info_keys} | measures
         for index, seed in enumerate(seat.seeds):
-            row = {name: column[index] for name, column in measures.items()}
-            require_finite({RETURN: 0, LENGTH: 0} | row, self._objective, seed)
+            row = {RETURN: 0, LENGTH: 0} | {name: each[index] for name, each in measures.items()}
+            require_finite(row, self._objective, seed)
         return played, measures
 
     def score(self, games: GameEnvs, contestant: Policy | Rule) -> Score:

@@ -143,7 +143,9 @@ class MultiAgentTask(EnvTask[GameSource]):
             low, high = mean_interval(played.values.reshape(-1, played.seats).mean(axis=1))
             margin = high - low
         cost, metrics = int(played.lengths.sum()), agent_metrics(agent_means, "eval/")
-        return as_periodic_evaluation(policy, played, cost, margin, metrics)
+        return as_periodic_evaluation(
+            policy, played, cost, margin, metrics, self.experiment.taught_bounds
+        )
 
     def _is_better_sampled(self, best: Evaluation, training_return: float | None) -> bool:
         episodes = max(self._settings.periodic_episodes, _LEAST_EPISODES_TO_CHOOSE_SAMPLING)

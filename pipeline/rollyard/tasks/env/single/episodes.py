@@ -34,11 +34,17 @@ class Acting:
     def __init__(
         self, policy: SingleAgentPolicy, envs: EnvBatch, rng: np.random.Generator | None
     ) -> None:
-        self._player = Player(policy._network, policy._decoder, envs.inputs)
+        self._features, self._latest = envs.inputs.features, envs.inputs
+        self._is_seen = envs.encoder.seen_by_policy(policy.critic_only)
+        if not self._is_seen.all():
+            self._latest = envs.inputs._replace(features=self._features.compress(self._is_seen, 1))
+        self._player = Player(policy._network, policy._decoder, self._latest)
         self._decoder, self._rng = policy._decoder, rng
         self._is_sampled = rng is not None and policy._network.head != "values"
 
     def __call__(self, is_first_step: bool, running: np.ndarray) -> np.ndarray:
+        if self._latest.features is not self._features:
+            self._latest.features[:] = self._features[:, self._is_seen]
         return self._player.decide(is_first_step, self._rng)
 
     def probability_of(self, values: np.ndarray) -> np.ndarray:

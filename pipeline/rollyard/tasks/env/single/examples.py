@@ -1,4 +1,4 @@
-"""The best, the median and the worst episode of a score, thinned so that a report can plot them."""
+"""The episodes of a score that say most about it, thinned so that a report can plot them."""
 
 import math
 import numbers
@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.config.goals import INFO
+from rollyard.config.goals import INFO, chance_in, label_of, summed_for
+from rollyard.reports.wording import number
+from rollyard.tasks.env.measures import Measured
 from rollyard.tasks.env.single.steps import LoggedEpisode
 
 _MOST_EPISODES, _MOST_POINTS, _MOST_ACTIONS, _MOST_INFO_KEYS = 1000, 500, 4, 6
+_MOST_OBSERVED = 6
 
 
 class Examples:
@@ -30,7 +33,8 @@ class Examples:
             return
         steps = episode.steps
         actions = [name for name in steps if name.startswith("action")][:_MOST_ACTIONS]
-        kept = {name: steps[name] for name in ("step", *actions, "reward")}
+        observed = [name for name in steps if name.startswith("obs")][:_MOST_OBSERVED]
+        kept = {name: steps[name] for name in ("step", *observed, *actions, "reward")}
         kept["return so far"] = steps["reward"].cumsum()
         kept |= {
             name: np.array(list(map(_number, steps[name]))) for name in self._info if name in steps
@@ -39,12 +43,18 @@ class Examples:
         self.episodes.append({name: column[at] for name, column in kept.items()})
 
 
-def best_median_worst(
-    values: np.ndarray, seeds: Sequence[int], players: dict[str, Examples]
+def chosen_examples(
+    played: Measured, seeds: Sequence[int], players: dict[str, Examples]
 ) -> list[dict[str, Any]]:
-    """`values` rank the episodes. Each example has every player's steps on that seed."""
-    order = np.argsort(values[:_MOST_EPISODES], kind="stable").tolist()
+    """Each example has every player's steps on that seed."""
+    order = np.argsort(played.values[:_MOST_EPISODES], kind="stable").tolist()
     places = {"best": order[-1], "median": order[len(order) // 2], "worst": order[0]}
+    for bound in played.objective.bounds:
+        measure = label_of(summed_for(bound.measure))
+        chance = chance_in(bound.measure)
+        sign = -bound.sign if chance and "<" in chance.comparison else bound.sign
+        place = int(np.argmax(sign * played.columns[measure][:_MOST_EPISODES]))
+        places[f"worst for {measure}, with {number(played.columns[measure][place])}"] = place
     return [
         {
             "label": label,

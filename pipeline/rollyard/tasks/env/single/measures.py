@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.loading.references import find_callable
 from rollyard.tasks.env.measures import (
     CUT,
+    RESET,
     WHOLE_EPISODES,
     Measured,
     call_measure,
@@ -21,6 +23,8 @@ from rollyard.tasks.env.single.episodes import Decide, at_random, play
 from rollyard.tasks.env.single.steps import LoggedEpisode, play_with_steps
 
 _FIRST_STEPS = 3
+# A report plots a few observed numbers, which say little of an env that has more than these.
+_MOST_KEPT_FEATURES = 64
 
 
 def measure(
@@ -37,21 +41,31 @@ def measure(
     keys = None if functions or info_keys is None else [*objective.info_keys, *info_keys]
     if keys == [] and on_episode is None:
         returns, lengths, cut = play(envs, decide, seeds, max_steps)
-        return Measured({RETURN: returns, LENGTH: lengths, CUT: cut}, objective)
+        columns = {RETURN: returns, LENGTH: lengths, CUT: cut}
+        return Measured(columns | objective.chances_from(columns), objective)
     rows = []
-    for episode in play_with_steps(envs, decide, seeds, max_steps, keys, bool(functions)):
+    is_plotted = on_episode is not None and envs.encoder.num_features <= _MOST_KEPT_FEATURES
+    with_observations = bool(functions) or is_plotted
+    for episode in play_with_steps(envs, decide, seeds, max_steps, keys, with_observations):
         row = {RETURN: episode.total, LENGTH: episode.length, CUT: episode.is_cut}
         row |= dict.fromkeys((INFO + key for key in objective.info_keys), 0.0) | _sums(episode)
         row |= {
             label_of(name): call_measure(name, each, episode.steps)
             for name, each in functions.items()
         }
+        row |= objective.chances_from(row)
         require_finite(row, objective, episode.seed)
-        rows.append(row)
+        rows.append(row | episode.reset_info)
         if on_episode is not None:
             on_episode(episode)
     names = dict.fromkeys(name for row in rows for name in row)
-    return Measured({name: np.array([r.get(name, 0) for r in rows]) for name in names}, objective)
+    return Measured({name: _column(name, rows) for name in names}, objective)
+
+
+def _column(name: str, rows: list[dict[str, Any]]) -> np.ndarray:
+    if not name.startswith(RESET):
+        return np.array([row.get(name, 0) for row in rows])
+    return np.fromiter((row.get(name) for row in rows), object, len(rows))
 
 
 def check_objective(envs: EnvBatch, objective: Objective, max_steps: int | None) -> None:

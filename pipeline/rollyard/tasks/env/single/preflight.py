@@ -34,6 +34,7 @@ from rollyard.environment.loading.references import make_callback
 from rollyard.environment.loading.separate_process import CrashError, call_in_new_process
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE
+from rollyard.environment.spaces.privileged import check_critic_only
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.env.checks import check_network, check_searched_arguments, other_configs
 from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
@@ -185,10 +186,14 @@ def _notices_on(envs: EnvBatch, experiment: Experiment) -> dict[str, str]:
 def _check_learning(plan: Plan, checked: Checked, envs: EnvBatch) -> None:
     """Try the algorithm, any others that a search tries, and the rest of the user's code."""
     experiment = checked.experiment
+    if experiment.policy.critic_only:
+        check_critic_only(envs.encoder, experiment.policy.critic_only)
     if plan.spaces:
+        # A run that has trained has stored the env's spaces, and a policy only what it sees.
+        unseen = () if plan.has_trained else experiment.policy.critic_only
         spaces = rebuild(plan.spaces[0]), rebuild(plan.spaces[1])
         try:
-            require_same_spaces(spaces, envs, EnvSource.of(experiment))
+            require_same_spaces(spaces, envs, EnvSource.of(experiment), unseen)
         except InputError as error:
             raise InputError(f"{plan.if_spaces_differ} {error}") from None
     if experiment.reward_from is not None:

@@ -1,6 +1,7 @@
 """The reported score: a policy on the plain env, beside a random one on the same seeds."""
 
 import contextlib
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.meta import return_key
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.observations import form_of
+from rollyard.environment.spaces.privileged import seen_by_policy
 from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import Rule
@@ -22,7 +24,7 @@ from rollyard.tasks.env.measures import Measured
 from rollyard.tasks.env.score import as_score
 from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
 from rollyard.tasks.env.single.episodes import Baseline, acting_as_deployed, at_random
-from rollyard.tasks.env.single.examples import Examples, best_median_worst
+from rollyard.tasks.env.single.examples import Examples, chosen_examples
 from rollyard.tasks.env.single.measures import check_objective
 from rollyard.tasks.env.single.score_part import EpisodeScore, MetaPart
 from rollyard.tasks.env.single.scoring_envs import THE_RETURN, AgentEnvs, PlayerFactory
@@ -61,7 +63,7 @@ def score(policy: SingleAgentPolicy | Rule, source: EnvSource, settings: ScoreSe
                 check_objective(envs, objective, settings.max_steps)
     adaptation = [_episode_score(played, rival, n + 1) for n in range(settings.task_episodes)]
     part = MetaPart(adaptation) if adaptation else ScorePart()
-    details = {"examples": best_median_worst(played.values, seeds, examples)}
+    details = {"examples": chosen_examples(played, seeds, examples)}
     return as_score(
         scoring, seeds, played, random, rival, sampled=policy.sampled, part=part, details=details
     )
@@ -93,10 +95,17 @@ def player_of(
 
 
 def require_same_spaces(
-    trained_on: SingleAgentPolicy | EnvBatch | Spaces, envs: EnvBatch, source: EnvSource
+    trained_on: SingleAgentPolicy | EnvBatch | Spaces,
+    envs: EnvBatch,
+    source: EnvSource,
+    critic_only: Sequence[str] = (),
 ) -> None:
+    """The env may have fields beside the policy's that are `critic_only`."""
+    if isinstance(trained_on, SingleAgentPolicy):
+        critic_only = trained_on.critic_only
+    of_env = seen_by_policy(envs.encoder.space, critic_only), envs.decoder.space
     for kind, trained, given in zip(
-        ("observation", "action"), spaces_of(trained_on), spaces_of(envs), strict=True
+        ("observation", "action"), spaces_of(trained_on), of_env, strict=True
     ):
         if form_of(trained, kind) != form_of(given, kind):
             raise InputError(

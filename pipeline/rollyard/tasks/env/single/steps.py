@@ -11,7 +11,7 @@ from rollyard.config.goals import INFO
 from rollyard.data import columns
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.spaces.masks import observes_mask
-from rollyard.tasks.env.measures import Played
+from rollyard.tasks.env.measures import RESET, Played
 from rollyard.tasks.env.single.episodes import Decide, play
 
 
@@ -23,6 +23,7 @@ class LoggedEpisode(NamedTuple):
     length: int
     is_cut: bool
     steps: dict[str, Any]
+    reset_info: dict[str, Any]  # the single numbers and texts that `reset` gave, as reset.KEY
 
 
 def play_with_steps(
@@ -42,7 +43,9 @@ def play_with_steps(
         for env, (seed, total, length, is_cut) in enumerate(zip(wave, *played, strict=True)):
             steps = {name: column[ends[env] - length : ends[env]] for name, column in table.items()}
             steps |= log.info_columns(env, length)
-            yield LoggedEpisode(seed, float(total), int(length), bool(is_cut), steps)
+            told = log.reset_infos[env].items()
+            at_reset = {RESET + key: value for key, value in told if not isinstance(value, list)}
+            yield LoggedEpisode(seed, float(total), int(length), bool(is_cut), steps, at_reset)
 
 
 @dataclass
@@ -56,6 +59,7 @@ class StepLog:
     with_next_observations: bool = False
     with_masks: bool = False
     probability_of: Callable[[np.ndarray], np.ndarray] | None = None  # the latest actions
+    reset_infos: list[dict[str, Any]] = field(default_factory=list)  # of each env
     _infos: list[list[dict[str, Any]]] = field(default_factory=list)  # [steps, envs]
 
     def play(self, seeds: Sequence[int], max_steps: int | None) -> tuple[Played, dict[str, Any]]:
@@ -63,6 +67,8 @@ class StepLog:
         envs, encoder, kept = self.envs, self.envs.encoder, defaultdict(list)
 
         def decide(is_first_step: bool, running: np.ndarray) -> np.ndarray:
+            if is_first_step:
+                self.reset_infos = envs.reset_infos()
             values = self.decide(is_first_step, running)
             kept["env"].append(np.flatnonzero(running))
             kept["action"].append(values[running])

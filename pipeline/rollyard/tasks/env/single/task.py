@@ -160,7 +160,9 @@ class SingleAgentTask(EnvTask[EnvSource]):
                 if is_clearly_better(with_sampling, played):
                     policy, played = sampling, with_sampling
         margin = math.inf if self._keeps_latest else 0.0
-        return as_periodic_evaluation(policy, played, cost, margin, {})
+        return as_periodic_evaluation(
+            policy, played, cost, margin, {}, self.experiment.taught_bounds
+        )
 
     def _is_better_sampled(self, best: Evaluation, training_return: float | None) -> bool:
         policy, experiment = best.policy, self.experiment
@@ -213,7 +215,11 @@ class SingleAgentTask(EnvTask[EnvSource]):
             with scoring.for_a_player() as envs:
                 played = play_with_steps(envs, acting(envs), seeds, bound, None, True)
                 tables = [
-                    pd.DataFrame({"episode": number, "seed": episode.seed} | episode.steps)
+                    pd.DataFrame(
+                        {"episode": number, "seed": episode.seed}
+                        | episode.steps
+                        | episode.reset_info
+                    )
                     for number, episode in enumerate(played)
                 ]
         return pd.concat(tables, ignore_index=True)
