@@ -60,6 +60,15 @@ def release_folder() -> Path:
     return folder / "pipeline"
 
 
+def import_peers_from(name: str) -> None:
+    """Those of benchmarks/NAME.txt, which are installed apart since they pin other versions."""
+    folder, requirements = _ROOT / "build" / name, Path(__file__).with_name(f"{name}.txt")
+    if not folder.is_dir():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run([*install, "--target", folder, "-r", requirements], check=True)
+    sys.path.append(str(folder))
+
+
 @contextlib.contextmanager
 def started(
     arguments: list[str],

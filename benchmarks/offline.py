@@ -9,8 +9,6 @@ kept in build/offline-logs. Both sides train in this process, and only their upd
 import contextlib
 import functools
 import io
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +21,7 @@ import torch
 
 from benchmarks.commands import (
     chosen_names,
+    import_peers_from,
     in_turns,
     median_ratio,
     ratio_with_spread,
@@ -46,11 +45,7 @@ Act = Callable[[np.ndarray], np.ndarray]
 
 @functools.cache
 def d3rlpy() -> Any:
-    folder, requirements = BUILD / "offline-peers", Path(__file__).with_name("offline-peers.txt")
-    if not folder.is_dir():
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-        subprocess.run([*install, "--target", folder, "-r", requirements], check=True)
-    sys.path.append(str(folder))
+    import_peers_from("offline-peers")
     import d3rlpy
 
     return d3rlpy

@@ -23,6 +23,7 @@ from benchmarks.workloads import (
     INVENTORY,
     REJAX,
     RLLIB,
+    RSL,
     SB3,
     SBX,
     SPREAD,
@@ -227,6 +228,48 @@ def rejax(workload: Workload) -> float:
     return steady_speed(one_round, updates * workload.batch_size)
 
 
+def rsl_rl(workload: Workload) -> float:
+    from benchmarks.commands import import_peers_from
+    from benchmarks.torch_heaters import Heaters
+
+    import_peers_from("rsl-peers")
+    from rsl_rl.runners import OnPolicyRunner
+    from tensordict import TensorDict
+
+    class Adapted(Heaters):
+        num_actions, cfg = 1, None
+
+        def get_observations(self) -> Any:
+            return TensorDict(self._measured(), [self.num_envs])
+
+        def step(self, action: Any) -> Any:
+            groups, rewards, _, truncated, _ = super().step(action)
+            return TensorDict(groups, [self.num_envs]), rewards, truncated, {"time_outs": truncated}
+
+    model = {"class_name": "MLPModel", "hidden_dims": [64, 64], "activation": "tanh"}
+    model["obs_normalization"] = True
+    settings = {
+        "num_steps_per_env": workload.rollout_steps,
+        "obs_groups": {"actor": ["policy"], "critic": ["policy", "critic"]},
+        "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
+        "critic": model,
+        "algorithm": {
+            "class_name": "PPO",
+            "num_learning_epochs": workload.epochs,
+            "num_mini_batches": workload.batch_size // workload.minibatch_size,
+            "learning_rate": workloads.LR,
+            "schedule": "fixed",
+            "use_clipped_value_loss": False,
+            "entropy_coef": 0.0,
+            "value_loss_coef": workloads.VALUE_COEF,
+            "max_grad_norm": workloads.MAX_GRAD_NORM,
+        },
+    }
+    (env := Adapted(workload.num_envs)).reset(seed=0)
+    runner = OnPolicyRunner(env, settings)
+    return steady_speed(lambda: runner.learn(1), workload.batch_size)
+
+
 def bare_loop(workload: Workload) -> float:
     """Only stepping and resetting the same envs, with actions that were sampled beforehand."""
     envs = [make_env(workload.env) for _ in range(workload.num_envs)]
@@ -266,7 +309,8 @@ def bare_games(envs: list[Any], workload: Workload) -> float:
     return steady_speed(one_round, workload.batch_size)
 
 
-PEERS = {RLLIB: stock_rllib, SB3: stable_baselines3, SBX: sbx, REJAX: rejax, BARE: bare_loop}
+PEERS = {RLLIB: stock_rllib, SB3: stable_baselines3, SBX: sbx, REJAX: rejax}
+PEERS |= {RSL: rsl_rl, BARE: bare_loop}
 
 if __name__ == "__main__":
     print(PEERS[sys.argv[1]]((WORKLOADS | DEFAULT_SAC)[sys.argv[2]]))

@@ -28,7 +28,17 @@ from benchmarks.commands import (
 )
 from benchmarks.goals import Goals, checked_goals
 from benchmarks.peers import PEERS
-from benchmarks.workloads import BARE, ON_TWO_CORES, REJAX, RLLIB, SB3, SBX, WORKLOADS, Workload
+from benchmarks.workloads import (
+    BARE,
+    ON_TWO_CORES,
+    REJAX,
+    RLLIB,
+    RSL,
+    SB3,
+    SBX,
+    WORKLOADS,
+    Workload,
+)
 
 TWO_CORES = "two-cores"
 # The least ratio to a peer. Rollyard must be at least as fast as every other peer that trains.
@@ -40,6 +50,7 @@ GOALS: dict[str, dict[str, float]] = {
     "dict": {RLLIB: 10, SB3: 5},
     **{name: {SB3: 2} for name in ("torch-mlp", "torch-lstm")},
     **{name: {SB3: 20} for name in ("dqn", "dqn-wide", "dqn-one-env")},
+    **{name: {RSL: 2} for name in ("simulator", "simulator-wide")},
 }
 TWO_CORE_GOALS = {"Humanoid-v5": 1.6, "wide": 1}  # the least ratio to one core
 

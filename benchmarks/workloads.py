@@ -11,8 +11,9 @@ BUFFER_SIZE, LEARNING_STARTS = 100_000, 1
 _OF_PPO = "epochs", "gae_lambda", "clip", "value_coef", "max_grad_norm"
 
 RLLIB, SB3, SBX, REJAX = "stock RLlib", "Stable-Baselines3", "SBX", "rejax"
-BARE = "the envs alone"
+RSL, BARE = "rsl_rl", "the envs alone"
 INVENTORY = f"{Path(__file__).parents[1]}/envs/inventory.py:Inventory"
+_HEATERS = f"{Path(__file__).with_name('torch_heaters.py')}:Heaters"
 _SENSORS = Path(__file__).with_name("sensors.py")
 
 
@@ -147,6 +148,8 @@ WORKLOADS = {
     "torch-atari": Workload("ALE/Pong-v5", 8, 128, 256, 4, 10_240, (SB3,), _ATARI),
     # Its background scrolls, so far fewer of its patches are alike.
     "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),
+    "simulator": Workload(_HEATERS, 64, 24, 384, 5, 614_400, (RSL,)),
+    "simulator-wide": Workload(_HEATERS, 4096, 24, 24_576, 5, 2_949_120, (RSL,)),
     "spread": _SPREAD,
     # With a setting that the twin does not take, and that changes nothing, it steps mpe2's own.
     "spread-plain": replace(

@@ -13,17 +13,19 @@ if TYPE_CHECKING:
 
 def require_fitting_options(
     kind: str,
-    onnx: Path | None,
+    files: list[Path],
     agent: str | None,
     adapter: Path | None,
     model: Path | None,
     dtype: str | None,
 ) -> None:
-    """`kind` is the policy's."""
+    """`kind` is the policy's, and `files` are those of --onnx and --c."""
     if kind != "language":
-        if adapter or model or dtype or onnx is None:
-            raise InputError("This is no language model. Export it with --onnx FILE alone.")
-    elif onnx or agent or not (adapter or model):
+        if adapter or model or dtype or not files:
+            raise InputError(
+                "This is no language model. Export it with --onnx FILE or --c FILE alone."
+            )
+    elif files or agent or not (adapter or model):
         raise InputError("This is a language model. Export it with --adapter DIR or --model DIR.")
     elif dtype and not model:
         raise InputError("--dtype is for --model. An adapter is written in float32.")

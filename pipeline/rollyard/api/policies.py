@@ -22,6 +22,7 @@ from rollyard.config.secrets import HIDDEN, known_secrets, scrub
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Task
 from rollyard.core.policy import Policy
+from rollyard.core.scores import judged_by
 from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
@@ -75,6 +76,14 @@ def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
             trusting = {"trust_remote_code": trust_remote_code}
             policy = own.experiment().model_copy(update=trusting).task().adopt(policy)
             return policy.opened()
+
+
+def broken_bounds(run: Location) -> list[str]:
+    """A sentence, if the run's own score says that its policy breaks a constraint."""
+    with stored_policy(run, False) as stored:
+        score = stored.run.score() if stored.run.manifest_file.is_file() else None
+    broken = "; ".join(judged_by(score).broken) if score else ""
+    return [f"This policy breaks a constraint: {broken}."] if broken else []
 
 
 def evaluate(

@@ -95,6 +95,9 @@ def export(
     onnx: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The ONNX file to write.")
     ] = None,
+    c: Annotated[
+        Path | None, typer.Option("--c", metavar="FILE", help="The C header to write.")
+    ] = None,
     adapter: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write a language model's PEFT adapter.")
     ] = None,
@@ -111,26 +114,39 @@ def export(
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a policy for use without Rollyard: as ONNX, or as a language model or its adapter."""
+    """Write a policy for use without Rollyard: as ONNX, C, or a language model or its adapter."""
     from rollyard.api.language_export import export_language_model, require_fitting_options
-    from rollyard.api.policies import load_policy
+    from rollyard.api.policies import broken_bounds, load_policy
     from rollyard.cli import summary
 
     with stdout_to_stderr():
         policy = load_policy(run, trust_remote_code=trust).with_sampling(sample)
-    require_fitting_options(policy.kind, onnx, agent, adapter, model, dtype)
-    if onnx is None:
+    require_fitting_options(
+        policy.kind, list(filter(None, (onnx, c))), agent, adapter, model, dtype
+    )
+    if policy.kind == "language":
         with stdout_to_stderr():
             written = export_language_model(policy, adapter, model, dtype or "float32")
         answer(summary.language_export_text(written), written if as_json else None)
         return
-    with stdout_to_stderr():
-        from rollyard.policy.onnx_export import export_onnx
-        from rollyard.policy.team import one_policy_of
+    from rollyard.policy.team import one_policy_of
 
-        inputs, outputs = export_onnx(one_policy_of(policy, agent), onnx)
-    fields = {"file": str(onnx.resolve()), "inputs": inputs, "outputs": outputs}
-    answer(summary.export_text(onnx, inputs, outputs), fields if as_json else None)
+    policy, warnings = one_policy_of(policy, agent), broken_bounds(run)
+    texts, fields = list[str](), dict[str, Any](warnings=warnings)
+    with stdout_to_stderr():
+        if c is not None:
+            from rollyard.policy.c_export import export_c
+
+            fields["c"] = (header := export_c(policy, c, warnings))._asdict()
+            texts.append(summary.header_text(c, header))
+        if onnx is not None:
+            from rollyard.policy.onnx_export import export_onnx
+
+            inputs, outputs = export_onnx(policy, onnx)
+            fields |= {"file": str(onnx.resolve()), "inputs": inputs, "outputs": outputs}
+            texts.append(summary.export_text(onnx, inputs, outputs))
+    texts += [f"Warning  {text}" for text in warnings]
+    answer("\n".join(texts), fields if as_json else None)
 
 
 def serve(

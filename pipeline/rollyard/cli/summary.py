@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from rollyard.api.progress import ranked_table
+from rollyard.config.grid import axes_of
 from rollyard.config.places import default_storage
 from rollyard.config.secrets import redact, scrub
 from rollyard.core.scores import Score, as_json
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from rollyard.api.comparing import CompareResult
     from rollyard.api.importing import Imported
     from rollyard.api.results import SeedsResult, TrainResult, TuneResult
+    from rollyard.policy.c_export import WrittenHeader
     from rollyard.policy.onnx_export import Signature
     from rollyard.tasks.env.recording import Recording
 
@@ -55,7 +57,7 @@ def scored_on(run: RunFolder) -> list[tuple[str, str]]:
 
 
 def score_text(score: Score, warnings: list[str], more: Iterable[tuple[str, str]] = ()) -> str:
-    scores = wording.score_lines(score) + wording.scenario_lines(score.scenarios)
+    scores = wording.score_lines(score) + wording.scenario_lines(score.scenarios, score.grid)
     return _lines([*scores, *more, *(("Warning", text) for text in warnings)])
 
 
@@ -105,6 +107,15 @@ def export_text(file: Path, inputs: "Signature", outputs: "Signature") -> str:
         for name, (dtype, shape) in signature.items():
             lines.append(f"{heading:9}{name}: {dtype} [{', '.join(map(str, ('batch', *shape)))}]")
     return "\n".join(lines)
+
+
+def header_text(file: Path, header: "WrittenHeader") -> str:
+    checked = "which acts as the policy does"
+    if not header.is_checked:
+        checked = "which was not tried, since there is no cc, gcc or clang"
+    flash = f"{header.flash_bytes:,} bytes of weights, and about 1,000 of code"
+    ram = f"{header.ram_bytes:,} bytes for each {file.stem}_state"
+    return _lines([("Wrote", f"{file}, {checked}"), ("Flash", flash), ("RAM", ram)])
 
 
 def run_text(result: "TrainResult") -> str:
@@ -219,7 +230,7 @@ def _about_the_score(result: "TuneResult | SeedsResult") -> list[tuple[str, str]
     run, facts = result._folder, []
     if result.over_baseline is not None:
         facts.append(wording.baseline_line(result.over_baseline))
-    facts += wording.scenario_lines(result.scenarios)
+    facts += wording.scenario_lines(result.scenarios, axes_of(run.experiment().evaluation.grid))
     description = run.policy_dir / "policy.json"
     has_actions = description.is_file() and run.experiment().model is None
     if has_actions and json.loads(description.read_bytes()).get("sampled"):

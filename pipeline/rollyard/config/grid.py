@@ -11,12 +11,8 @@ MAX_CELLS = 200
 
 
 class Cell(NamedTuple):
-    parts: tuple[str, ...]  # of its name, one for each key, such as "delay 3"
+    name: str  # such as "friction 0.3 delay 3"
     changes: dict[str, Any]  # of `env_config`
-
-    @property
-    def name(self) -> str:
-        return " ".join(self.parts)
 
 
 def cells_of(grid: Mapping[str, list[Any]]) -> list[Cell]:
@@ -32,8 +28,12 @@ def cells_of(grid: Mapping[str, list[Any]]) -> list[Cell]:
             for name in reversed(key.split(".")):
                 value = {name: value}
             changes = overlay(changes, value)
-        cells.append(Cell(parts, changes))
+        cells.append(Cell(" ".join(parts), changes))
     return cells
+
+
+def axes_of(grid: Mapping[str, list[Any]]) -> list[list[str]]:
+    return [_parts_for(key, values) for key, values in grid.items()]
 
 
 def _parts_for(key: str, values: list[Any]) -> list[str]:

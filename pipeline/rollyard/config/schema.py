@@ -306,6 +306,11 @@ class Experiment(Section):
             return []
         return [bound for bound in self.objective.bounds if bound.is_known_at_each_step]
 
+    def episodes_to_judge_bounds(self, length: float) -> int:
+        """As many of that length as take half the steps between two evaluations, within limits."""
+        usual = self.evaluation.periodic_episodes
+        return min(max(int(self.milestone_spacing / 2 / length), usual), 20 * usual)
+
     @property
     def own_code(self) -> list[str]:
         """The references to code of the user's, apart from the env and its wrappers."""

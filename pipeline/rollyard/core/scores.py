@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import InitVar, asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -11,6 +12,8 @@ from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_LISTED_CELLS = 4
 
 Interval = tuple[float, float]
 Lines = list[tuple[str, str]]  # of a summary or a report: a label and a text
@@ -92,6 +95,7 @@ class Score:
     `lead_over_baseline_ci95` is for the mean of the differences on each seed.
     `sampled` says whether the policy's actions were sampled, and not the most likely ones.
     `scenarios` has a score for each of `evaluation.scenarios`, apart from any `failed_scenarios`.
+    `grid` has the axes of `evaluation.grid`. One entry of each, joined, names a further scenario.
     `part` has what only some tasks measure.
     """
 
@@ -107,6 +111,7 @@ class Score:
     objective: ObjectiveScore | None = field(default=None, hash=False)
     scenarios: dict[str, Self] = field(default_factory=dict, hash=False)
     failed_scenarios: dict[str, str] = field(default_factory=dict, hash=False)
+    grid: list[list[str]] = field(default_factory=list, hash=False, kw_only=True)
     # What `warnings` says about the episodes.
     remarks: list[str] = field(default_factory=list, hash=False, kw_only=True)
     part: ScorePart = field(default=ScorePart(), hash=False, repr=False, kw_only=True)
@@ -125,6 +130,16 @@ class Score:
         if "table" not in details_of(self):
             raise InputError("This score has no episodes with it. `rollyard.evaluate` gives them.")
         return pd.DataFrame(details_of(self)["table"])
+
+    @property
+    def cells(self) -> dict[str, Self]:
+        """The scenarios of the grid."""
+        return {name: self.scenarios[name] for name in cells_among(self.scenarios, self.grid)}
+
+    @property
+    def named_scenarios(self) -> dict[str, Self]:
+        cells = self.cells
+        return {name: each for name, each in self.scenarios.items() if name not in cells}
 
     @property
     def warnings(self) -> list[str]:
@@ -155,6 +170,10 @@ class ScoreOverSeeds(Score):
     lead_over_start_ci95: Interval | None = None
 
 
+def cells_among(scenarios: Collection[str], grid: Sequence[Sequence[str]]) -> list[str]:
+    return [name for name in map(" ".join, itertools.product(*grid)) if name in scenarios]
+
+
 def details_of(score: Score) -> dict[str, Any]:
     return vars(score).get("details") or {}
 
@@ -170,7 +189,8 @@ def as_stored(score: Score) -> dict[str, Any]:
 
 def as_json(score: Score) -> dict[str, Any]:
     """The score as a command prints it."""
-    shown = {name: value for name, value in as_stored(score).items() if name != "remarks"}
+    shown = as_stored(score)
+    del shown["remarks"], shown["grid"]
     scenarios = {name: as_json(each) for name, each in score.scenarios.items()}
     return shown | {"scenarios": scenarios, "warnings": score.warnings}
 
@@ -237,7 +257,7 @@ def scenario_warnings(score: Score, subject: str) -> list[str]:
     if score.baseline_return_mean is None:
         rival, short_of = "acting at random", _short_of_random
     warnings = []
-    for name, there in score.scenarios.items():
+    for name, there in score.named_scenarios.items():
         shortfall = short_of(there)
         if shortfall and short_of(score) is None and not judged_by(score).baseline_broken:
             warnings.append(
@@ -250,6 +270,16 @@ def scenario_warnings(score: Score, subject: str) -> list[str]:
             warnings.append(f"{subject} breaks a constraint in the scenario {name}: {broken}.")
         if there.episodes_cut:
             warnings.append(f"{there.episodes_cut} episodes of the scenario {name} were cut short.")
+    cells = score.cells
+    for what, is_so in (
+        (f"is not clearly better than {rival}", short_of),
+        ("breaks a constraint", lambda there: judged_by(there).broken),
+        ("has episodes that were cut short", lambda there: there.episodes_cut),
+    ):
+        if names := [name for name, there in cells.items() if is_so(there)]:
+            listed = "; ".join(names[:_LISTED_CELLS]) + "; ..." * (len(names) > _LISTED_CELLS)
+            count = f"{len(names)} of the grid's {len(cells)} cells"
+            warnings.append(f"{subject} {what} in {count}: {listed}.")
     for name, error in score.failed_scenarios.items():
         warnings.append(f"The scenario {name} has no score: {error}")
     return warnings

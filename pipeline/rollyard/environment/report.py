@@ -34,7 +34,7 @@ class EnvReport:
 
     def count_info(self, keys: Sequence[str], info: Any, ends_episode: bool) -> None:
         for key in keys:
-            if (value := _look_up(info, key)) is None:
+            if (value := look_up(info, key)) is None:
                 continue
             if isinstance(value, np.ndarray | np.generic) and value.size == 1:
                 value = value.item()
@@ -82,7 +82,7 @@ def flat_info(info: Any, keys: Sequence[str] | None) -> dict[str, Any]:
 
     A nested key has dots in its name, and a short array is a list.
     """
-    values = _all_in(info) if keys is None else {key: _look_up(info, key) for key in keys}
+    values = _all_in(info) if keys is None else {key: look_up(info, key) for key in keys}
     flat = {}
     for key, value in values.items():
         if isinstance(value, np.ndarray | np.generic) and 0 < value.size <= _LONGEST_ARRAY:
@@ -125,12 +125,12 @@ def never_counted(key: str) -> str:
     return f"info_metrics: no step's info had a number under {key}."
 
 
-def _look_up(info: Any, key: str) -> Any:
+def look_up(info: Any, key: str) -> Any:
     """A dot in `key` may be part of a name, or lead into a nested dict."""
     if not isinstance(info, Mapping):
         return None
     first, dot, rest = key.partition(".")
-    return _look_up(info.get(first), rest) if dot and key not in info else info.get(key)
+    return look_up(info.get(first), rest) if dot and key not in info else info.get(key)
 
 
 class EpisodeSums:

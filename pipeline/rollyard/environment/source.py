@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,12 +25,19 @@ from rollyard.environment.batch.saving import BatchSaver
 from rollyard.environment.batch.tracing import spread_over_cycle
 from rollyard.environment.batch.vector import VectorBatch
 from rollyard.environment.episode_order import EpisodeOrder
-from rollyard.environment.loading import registry, vector_adapters
+from rollyard.environment.loading import registry
 from rollyard.environment.loading.constructors import EnvConfig, construct
+from rollyard.environment.loading.jax_suites import Brax, Gymnax
 from rollyard.environment.loading.old_api import CurrentApi, looks_like_an_env, with_current_api
 from rollyard.environment.loading.references import find_factory
 from rollyard.environment.loading.switches import with_switches
-from rollyard.environment.loading.vector_adapters import Sb3Env, is_sb3_env
+from rollyard.environment.loading.vector_adapters import (
+    BatchedEnv,
+    EnvPool,
+    Sb3Env,
+    is_batched_env,
+    is_sb3_env,
+)
 from rollyard.environment.multi_agent.games import game_class
 from rollyard.environment.randomized import Randomized, ShowDraws
 from rollyard.environment.recipe import EnvRecipe
@@ -46,7 +54,17 @@ _COMPILED_TWINS = {
     "Pendulum-v1": ("pendulum", "Pendulum"),
 }
 
+# By the prefix of a name such as envpool:Pong-v5.
+_BATCHED_SUITES: dict[str, Callable[..., Any]] = {
+    "envpool": EnvPool,
+    "gymnax": Gymnax,
+    "brax": Brax,
+}
 _VARIANTS = 1024  # of a compiled env under `randomize`
+_KEEPS_ITS_TIME = (
+    "max_episode_steps: a vector env keeps its own time. Give its constructor arguments named "
+    "num_envs and max_episode_steps, or leave this out."
+)
 
 
 class SeveralAgentsError(InputError):
@@ -62,7 +80,7 @@ class EnvSource(EnvRecipe):
         names = [wrapper_parts(wrapper)[0] for wrapper in self.wrappers]
         if not isinstance(self.env, str) or not all(n.startswith("gymnasium.") for n in names):
             return False
-        return self.env.startswith(vector_adapters.ENVPOOL_PREFIX) or registry.is_standard(self.env)
+        return _batched_suite(self.env) is not None or registry.is_standard(self.env)
 
     @property
     def is_isolated(self) -> bool:
@@ -163,11 +181,9 @@ class EnvSource(EnvRecipe):
 
     def _unwrapped(self, config: EnvConfig, size: int, fast: bool) -> Any:
         limit, named = self.max_episode_steps, self.env
-        if isinstance(named, str) and named.startswith(vector_adapters.ENVPOOL_PREFIX):
+        if isinstance(named, str) and (suite := _batched_suite(named)):
             settings = {"num_envs": size} | config | ({"max_episode_steps": limit} if limit else {})
-            return vector_adapters.EnvPool(
-                named.removeprefix(vector_adapters.ENVPOOL_PREFIX), **settings
-            )
+            return suite(**settings)
         if isinstance(named, str):
             named = find_factory(named) or registry.find_spec(named)
         if isinstance(named, EnvSpec):
@@ -176,7 +192,13 @@ class EnvSource(EnvRecipe):
             if fast and has_twin and named.entry_point:
                 with contextlib.suppress(Exception):  # it may not take the single env's settings
                     return registry.make_registered(named, copy.deepcopy(config), limit, size)
-            return registry.make_registered(named, config, limit, 0 if named.entry_point else size)
+            env = registry.make_registered(named, config, limit, 0 if named.entry_point else size)
+            if not is_batched_env(env):
+                return env
+            if limit:
+                close_env(env)
+                raise InputError(_KEEPS_ITS_TIME)
+            return BatchedEnv(env)
         takes = inspect.signature(named).parameters
         if "num_envs" in takes:
             config.setdefault("num_envs", size)
@@ -188,12 +210,11 @@ class EnvSource(EnvRecipe):
             raise SeveralAgentsError(f"env: {self.env} has several agents, and one is needed here.")
         if is_sb3_env(env):
             env = Sb3Env(env)
+        elif is_batched_env(env):
+            env = BatchedEnv(env)
         if isinstance(env, VectorEnv):
             if limit and config.get("max_episode_steps") != limit:
-                raise InputError(
-                    "max_episode_steps: a vector env keeps its own time. Give its constructor "
-                    "arguments named num_envs and max_episode_steps, or leave this out."
-                )
+                raise InputError(_KEEPS_ITS_TIME)
             return env
         if not (isinstance(env, gymnasium.Env) or looks_like_an_env(env)):
             raise InputError(
@@ -234,6 +255,11 @@ class EnvSource(EnvRecipe):
         twin = getattr(importlib.import_module(f"rollyard.environment.classic.{module}"), name)
         takes_config = self.config.keys() <= inspect.signature(twin).parameters.keys()
         return twin(**with_switches(twin, self.config)) if takes_config else None
+
+
+def _batched_suite(reference: str) -> Callable[..., Any] | None:
+    prefix, _, name = reference.partition(":")
+    return partial(_BATCHED_SUITES[prefix], name) if name and prefix in _BATCHED_SUITES else None
 
 
 def _runs_compiled(core: Any, first: Any) -> bool:

@@ -1,10 +1,11 @@
 """The policy's distribution: independent categorical choices, then a diagonal Gaussian.
 
-This gives its probabilities for a loss, and `compiled/sampling.py` samples from it.
+This gives its probabilities for a loss. On a CPU, `compiled/sampling.py` samples from it.
 """
 
 import math
 
+import torch
 from torch import Tensor
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -28,6 +29,16 @@ class ActionDistribution:
         if len(choices) > 1:
             parts = list(parts[0].split(choices, dim=-1))
         self.log_probabilities = [part.log_softmax(-1) for part in parts]
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """`noise` is uniform for each choice, and normal for the rest."""
+        parts = [
+            (log_p.exp().cumsum(-1)[:, :-1] <= noise[:, index : index + 1]).sum(-1, keepdim=True)
+            for index, log_p in enumerate(self.log_probabilities)
+        ]
+        if self._is_continuous:
+            parts.append(self.mean + self.log_std.exp() * noise[:, len(parts) :])
+        return torch.cat([part.float() for part in parts], dim=1)
 
     def log_prob(self, raw_actions: Tensor) -> Tensor:
         terms = [

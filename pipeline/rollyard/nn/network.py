@@ -45,7 +45,9 @@ class InputTensors(NamedTuple):
         return InputTensors._make([part.index_select(0, rows) for part in self])
 
 
-def as_tensor(array: np.ndarray, device: torch.device | str) -> Tensor:
+def as_tensor(array: np.ndarray | Tensor, device: torch.device | str) -> Tensor:
+    if isinstance(array, Tensor):  # of a rollout that has stayed on the device
+        return array
     # Arrays from Ray's object store are read-only, which torch does not take.
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
 

@@ -32,9 +32,13 @@ class RunningMoments:
         return cls(np.zeros(columns), np.zeros(columns))
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "RunningMoments":
+    def of(cls, rows: np.ndarray | torch.Tensor) -> "RunningMoments":
         if not len(rows):
             return cls.empty(rows.shape[1])
+        if isinstance(rows, torch.Tensor):  # only the moments leave the device
+            moments = *torch.var_mean(rows.double(), 0, correction=0), (rows == 0).double().mean(0)
+            variance, mean, zero_share = torch.stack(moments).numpy(force=True)
+            return cls(mean, variance, len(rows), zero_share)
         if (width := rows.shape[1]) > _COLUMNS_AT_ONCE:
             blocks = np.array_split(rows, math.ceil(width / _COLUMNS_AT_ONCE), axis=1)
             parts = [cls.of(block) for block in blocks]
@@ -138,6 +142,7 @@ class InputStatistics:
         for index, (field, moments) in enumerate(zip(network.encoder.images, images, strict=True)):
             rows, pixels = np.flatnonzero(is_transition), inputs.pixels[:, field.columns]
             spacing = 1 + len(rows) * pixels.shape[1] // _PIXELS_SAMPLED
-            moments.add(pixels[rows[::spacing]].reshape(-1, 1), learners)
+            sampled = pixels[::spacing] if is_transition.all() else pixels[rows[::spacing]]
+            moments.add(sampled.reshape(-1, 1), learners)
             network.pixel_mean[index] = moments.mean[0]
             network.pixel_std[index] = moments.std()[0]

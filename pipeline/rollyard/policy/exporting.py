@@ -32,7 +32,9 @@ def export_actor(
     if network.is_plain_mlp:
         return policy_of(_in_numpy(network, tensors))
     custom, files = network.sources or (None, {})
-    settings = network.settings.model_copy(update={"custom": custom, "critic_only": []}).model_dump()
+    settings = network.settings.model_copy(
+        update={"custom": custom, "critic_only": []}
+    ).model_dump()
     try:
         exported = TorchNetwork(
             spaces, tensors, files, settings, network.normalized, network.seed, network.head

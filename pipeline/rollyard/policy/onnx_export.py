@@ -11,18 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from rollyard.core.errors import InputError, RunError
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.environment.spaces.masks import write_mask
-from rollyard.environment.spaces.observations import MASK_KEY, Field
-from rollyard.environment.spaces.structure import bounds_of, describe, nest
+from rollyard.environment.spaces.structure import describe
 from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.onnx_graph import PolicyGraph
 from rollyard.policy.player import Player, decided
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.torch_network import TorchNetwork
+from rollyard.policy.typical_inputs import typical_inputs
 
 FORMAT_VERSION = 1
 _OPSET = 18
@@ -50,7 +48,7 @@ def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signa
         )
     graph = PolicyGraph(network.module, policy).eval()
     rng = np.random.default_rng(0)
-    example, _ = _sample(graph, rng, 3)
+    example, _ = _sample(graph, policy, rng, 3)
     with network.running():
         content = _convert(graph, example, policy)
 
@@ -114,7 +112,7 @@ def _compare(
     player = Player(policy._network, decoder, latest)
     state: dict[str, np.ndarray] = {}
     for step in range(_STEPS):
-        feed, inputs = _sample(graph, rng, rows)
+        feed, inputs = _sample(graph, policy, rng, rows)
         latest.put(slice(None), inputs)
         expected, _ = player.outputs(is_first_step=step == 0)
         got = dict(zip(graph.output_names, session.run(None, feed | state), strict=True))
@@ -138,39 +136,16 @@ def _compare(
 
 
 def _sample(
-    graph: PolicyGraph, rng: np.random.Generator, rows: int
+    graph: PolicyGraph, policy: SingleAgentPolicy, rng: np.random.Generator, rows: int
 ) -> tuple[dict[str, np.ndarray], Inputs]:
     """Observations like those of training, for the graph and as the policy encodes them."""
-    network = graph.network
-    encoder, decoder = network.encoder, network.decoder
-    inputs = encoder.blank(rows, decoder.num_options)
-    mean, std = network.observation_mean.numpy(), network.observation_std.numpy()
-    arrays = {field.path: _values(field, mean, std, rng, rows) for field in encoder.fields}
-    for row in range(rows):
-        observation = nest(encoder.space, {path: array[row] for path, array in arrays.items()})
-        encoder.write(observation, inputs.at(row))
-        if graph.mask_is_observed:
-            write_mask(decoder, observation[MASK_KEY], inputs.masks[row], MASK_KEY)
+    arrays, inputs = typical_inputs(policy, rng, rows)
     feed = dict(zip(graph.input_names, arrays.values(), strict=False))
     if graph.takes_mask:
-        feed["action_mask"] = inputs.masks[:] = rng.random(inputs.masks.shape) < 0.5
+        feed["action_mask"] = inputs.masks
     if graph.state_width:
         feed["state"] = np.zeros((rows, graph.state_width), np.float32)
     return feed, inputs
-
-
-def _values(
-    field: Field, mean: np.ndarray, std: np.ndarray, rng: np.random.Generator, rows: int
-) -> np.ndarray:
-    low, high = bounds_of(field.space)
-    shape = (rows, len(low))
-    if MASK_KEY in field.path:
-        values = np.clip(rng.integers(2, size=shape), low, high)
-    elif field.image or not isinstance(field.space, spaces.Box):
-        values = rng.integers(low, high, shape, endpoint=True)
-    else:
-        values = rng.normal(mean[field.columns], std[field.columns], shape).clip(low, high)
-    return values.astype(field.space.dtype).reshape(rows, *field.shape)
 
 
 def _signature(arrays: dict[str, np.ndarray]) -> Signature:

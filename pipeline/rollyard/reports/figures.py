@@ -16,6 +16,7 @@ from rollyard.storage.run_folder import RunFolder
 
 _PANELS = {"eval/return_mean": "Periodic evaluation", "train/return_mean": "Training (exploring)"}
 _GRID_POINTS = 101
+_BOUND, _MOST_BOUNDS = "train/bound/", 4
 # The first is for what the others are compared with.
 _COLORS = ("#6b7280", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207")
 
@@ -36,8 +37,14 @@ def draw_learning_curve(
         training, held_out = "training", "held-out prompts"
         rival = "final/baseline_return_mean", "starting model"
         labels = {"xlabel": "completions or examples", "ylabel": measure}
-    figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
-    axes = figure.subplots()
+    keys = (key for event in events for key in event.get("values", ()))
+    bounded = list(dict.fromkeys(key for key in keys if key.startswith(_BOUND)))[:_MOST_BOUNDS]
+    figure = Figure(figsize=(8, 4.5 + 2.5 * len(bounded)), dpi=120, layout="constrained")
+    heights = [4.5] + [2.5] * len(bounded)
+    axes, *others = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    for key, below in zip(bounded, others, strict=True):
+        below.sharex(axes)
+        _draw_cost(below, events, key.removeprefix(_BOUND))
     for name, label, style in (
         ("train/return_mean", training, "-"),
         ("eval/return_mean", "periodic evaluation", "o-"),
@@ -57,6 +64,25 @@ def draw_learning_curve(
     if axes.lines:
         axes.legend()
     figure.savefig(file)
+
+
+def _draw_cost(axes: Axes, events: list[Event], name: str) -> None:
+    for part, style in (("train", "-"), ("eval", "o-")):
+        if points := series(events, f"{part}/constraint/{name}"):
+            axes.plot(*zip(*points, strict=True), style, markersize=4)
+    _, bound = series(events, _BOUND + name)[-1]
+    axes.axhline(bound, color="tab:red", label=f"bound: {bound:g}")
+    for _, value in series(events, f"final/constraint/{name}")[-1:]:
+        axes.axhline(
+            value, color="tab:green", linestyle="--", label=f"exported policy: {value:.4g}"
+        )
+    if bound > 0 and axes.get_ylim()[1] > 4 * bound:  # so that a first policy's cost fits too
+        axes.set_yscale("symlog", linthresh=2 * bound, linscale=2)
+        axes.set_ylim(bottom=min(0, axes.dataLim.y0))
+        axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_ylabel(name, parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.legend()
 
 
 def curves_with_bands(groups: Mapping[str, Sequence[RunFolder]]) -> bytes:

@@ -49,6 +49,7 @@ def over_seeds(scores: BySeed, objective: Objective, start: BySeed) -> ScoreOver
         objective=None if first.objective is None else _objective(scores, objective),
         scenarios=scenarios,
         failed_scenarios={name: why for name, why in failed.items() if name not in scenarios},
+        grid=first.grid,
         part=first.part.over_seeds([score.part for score in scores.values()]),
         scores={seed: value_of(score) for seed, score in scores.items()},
         lead_over_start_ci95=_lead(chosen, starting),

@@ -13,6 +13,7 @@ from rollyard.core.scores import ReportTable, Score, ScoreOverSeeds, details_of,
 from rollyard.reports import figures, wording
 from rollyard.reports.comparison import Estimate
 from rollyard.reports.episode_plots import Plotted, plotted
+from rollyard.reports.heat_maps import HeatMap, heat_maps
 from rollyard.reports.ratings import ratings_with_intervals
 from rollyard.reports.trial_table import Importance
 from rollyard.storage.journal import notices_in
@@ -36,6 +37,7 @@ class Report:
     changes: list[dict[str, Any]] = field(default_factory=list)
     seeds: list[dict[str, Any]] = field(default_factory=list)
     scenarios: list[dict[str, Any]] = field(default_factory=list)
+    heat_maps: list[HeatMap] = field(default_factory=list)
     task_tables: list[ReportTable] = field(default_factory=list)
     episodes: dict[str, list[Plotted]] = field(default_factory=dict)  # by scenario
     matches: list[dict[str, Any]] = field(default_factory=list)  # between versions, or runs
@@ -60,13 +62,13 @@ class Report:
 
     def show_parts(self, score: Score) -> None:
         """Show the score's scenarios, and the tables of its task."""
-        self.task_tables = score.part.tables()
-        if score.scenarios:
-            named = {"(not held out)": score} | score.scenarios
+        self.task_tables, self.heat_maps = score.part.tables(), heat_maps(score)
+        if score.named_scenarios:
+            named = {"(not held out)": score} | score.named_scenarios
             self.scenarios = [{"scenario": name} | _row_of(each) for name, each in named.items()]
 
     def show_episodes(self, score: Score) -> None:
-        for name, each in ({"": score} | score.scenarios).items():
+        for name, each in ({"": score} | score.named_scenarios).items():
             if examples := details_of(each).get("examples"):
                 self.episodes[name] = plotted(examples)
         self.completions = details_of(score).get("completions", [])
@@ -127,6 +129,7 @@ def _row_of(score: Score) -> dict[str, str]:
         row |= {"baseline": wording.number(baseline), "lead over it": wording.range_text(lead)}
     if isinstance(score, ScoreOverSeeds) and score.lead_over_start_ci95:
         row["lead over the start"] = wording.range_text(score.lead_over_start_ci95)
+    others = others | {f"baseline's {key}": at for key, at in judged.baseline_constraints.items()}
     return row | {key: wording.number(value) for key, value in others.items()}
 
 

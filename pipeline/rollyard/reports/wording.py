@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rollyard.config.goals import Objective, label_of
-from rollyard.core.scores import ObjectiveScore, Score, ScoreOverSeeds, judged_by, return_of
+from rollyard.core.scores import (
+    ObjectiveScore,
+    Score,
+    ScoreOverSeeds,
+    cells_among,
+    judged_by,
+    return_of,
+    value_of,
+)
 from rollyard.storage.journal import Event, series
 
 if TYPE_CHECKING:
@@ -80,8 +88,14 @@ def training_lines(events: list[Event]) -> list[tuple[str, str]]:
     return [("Groups", f"{sum(shares) / len(shares):.0%} had equal rewards, and taught nothing")]
 
 
-def scenario_lines(scenarios: Mapping[str, Score]) -> list[tuple[str, str]]:
-    return [("Scenario", f"{name}: {_beside_rivals(each)}") for name, each in scenarios.items()]
+def scenario_lines(scenarios: Mapping[str, Score], grid: list[list[str]]) -> list[tuple[str, str]]:
+    cells = sorted(cells_among(scenarios, grid), key=lambda name: value_of(scenarios[name]))
+    named = (name for name in scenarios if name not in cells)
+    lines = [("Scenario", f"{name}: {_beside_rivals(scenarios[name])}") for name in named]
+    for end, name in {"best": cells[-1], "worst": cells[0]}.items() if cells else ():
+        text = f"the {end} of {count_of(len(cells), 'cell')} is {name}"
+        lines.append(("Grid", f"{text}: {_beside_rivals(scenarios[name])}"))
+    return lines
 
 
 def objective_lines(objective: Objective) -> list[tuple[str, str]]:

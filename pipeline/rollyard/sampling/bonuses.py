@@ -58,6 +58,7 @@ class Bonus(abc.ABC):
         bonuses = np.zeros((steps, envs))
         if not counted.any():
             return bonuses
+        rollout = rollout.on_host()
         rows = rollout.inputs.map(lambda part: part.reshape((steps + 1) * envs, part.shape[2]))
         seen = _vectors(self._encoder, rows).reshape(steps + 1, envs, -1)
         reached = seen[1:].copy()

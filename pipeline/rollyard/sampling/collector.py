@@ -9,10 +9,12 @@ import numpy as np
 from rollyard.config.params import CollectorParams, RolloutParams
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.compiled import CompiledBatch
+from rollyard.environment.batch.vector import VectorBatch
 from rollyard.environment.spaces.inputs import History, Inputs
 from rollyard.kernels import kernel, specialize
 from rollyard.nn.network import InputTensors, Network
 from rollyard.sampling.compiled_play import CompiledPlay
+from rollyard.sampling.device_play import DevicePlay
 from rollyard.sampling.noise import draw_noise, pink_noise, start_pink_noise
 from rollyard.sampling.rollout import Infos, Rollout
 from rollyard.seeds import Draws, Episodes, episode_seeds, generator
@@ -45,7 +47,7 @@ class Collector:
     """Collects rollouts. `first_env` is this batch's offset among all envs, used for seeding.
 
     With `for_hindsight`, a rollout's `final_inputs` are those of every episode that ends, and
-    `infos` has those of the latest rollout.
+    `infos` has those of the latest rollout. `stays_on_device` is for an env on the network's GPU.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Collector:
         seed: int,
         first_env: int = 0,
         for_hindsight: bool = False,
+        stays_on_device: bool = False,
     ) -> None:
         self.envs, self.actor, self.seed, self.first_env = envs, actor, seed, first_env
         network, self._for_hindsight = actor.network, for_hindsight
@@ -63,6 +66,9 @@ class Collector:
         self._play = self._play_step_by_step
         if actor.compiled_play and isinstance(envs, CompiledBatch) and not for_hindsight:
             self._play = CompiledPlay(*actor.compiled_play, envs, self.inputs).play
+        self._device_play: DevicePlay | None = None
+        if stays_on_device and isinstance(envs, VectorBatch):
+            self._device_play = DevicePlay(network, envs, self.inputs)
         self._sums = np.zeros((envs.size, 3))  # return, discounted return and length so far
         self._tally = specialize(tally, self._blank(1), self._sums, 1.0, 1.0)
         self._pink: np.ndarray | None = None
@@ -81,11 +87,15 @@ class Collector:
         rng = generator(self.seed, Draws.ACTIONS, self.first_env, env_steps)
         self.actor.start_rollout(rng, env_steps)
         rollout = self._blank(steps)
-        rollout.inputs.put(0, self.inputs)
-        finals = self._play(rollout, self._noise(rng, steps, params.is_pink_at(env_steps)))
+        noise = self._noise(rng, steps, params.is_pink_at(env_steps))
+        if self._device_play is not None and self._device_play.can_play():
+            parts = self._device_play.play(rollout, noise)
+        else:
+            rollout.inputs.put(0, self.inputs)
+            parts = {"final_inputs": rollout.final_inputs.at(slice(self._play(rollout, noise)))}
         extremes = self._tally(rollout, self._sums, params.gamma, params.reward_limit)
         envs.report.count_rewards(*extremes)
-        return rollout._replace(final_inputs=rollout.final_inputs.at(slice(finals)))
+        return rollout._replace(**parts)
 
     def get_state(self) -> dict[str, Any]:
         if not self._started or (envs := self.envs.get_state()) is None:

@@ -13,6 +13,7 @@ import numpy as np
 from rollyard.config.goals import INFO, LENGTH, RETURN, Bound, chance_in, info_keys_of, summed_for
 from rollyard.core.errors import RunError
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.tensors import on_host
 from rollyard.kernels import kernel_that_allocates
 from rollyard.nn.normalizers import RunningMoments
 from rollyard.sampling.rollout import Rollout
@@ -112,7 +113,7 @@ class Charges:
     def _squared_changes(self, rollout: Rollout) -> np.ndarray:
         """Of the actions as the env gets them, on a scale where -1 to 1 spans their bounds."""
         decoder = self._decoder
-        applied = decoder.to_raw_actions(decoder.to_values(rollout.raw_actions))
+        applied = decoder.to_raw_actions(decoder.to_values(on_host(rollout.raw_actions)))
         amounts = applied[..., len(decoder.choices) :]
         changes = np.diff(amounts, axis=0, prepend=self._last_amounts[None])
         self._last_amounts[:] = amounts[-1]

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.tensors import on_host
 
 Infos = list[list[dict[str, Any]]]  # of a rollout's steps: [time][env]
 
 
 class Rollout(NamedTuple):
-    """[time, env, ...] arrays."""
+    """[time, env, ...] arrays. After a `DevicePlay`, the inputs and actions are tensors."""
 
     inputs: Inputs  # [time + 1, env, ...]: the last row is for bootstrapping
     raw_actions: np.ndarray  # [time, env, actions]
@@ -68,6 +69,11 @@ class Rollout(NamedTuple):
                 _joined(finals, axis=0).at(np.argsort(times, kind="stable")),
             ]
         )
+
+    def on_host(self) -> "Rollout":
+        inputs, finals = self.inputs.map(on_host), self.final_inputs.map(on_host)
+        raw_actions = on_host(self.raw_actions)
+        return self._replace(inputs=inputs, raw_actions=raw_actions, final_inputs=finals)
 
     def contiguous(self) -> "Rollout":
         """With every array in C order, which the kernels that read a rollout count on."""

@@ -134,7 +134,8 @@ class MlflowRun:
         )
 
     def _describe(self, is_new: bool) -> None:
-        view = view_of_run(self.id) if self._kind == "train" else self._trials.view()
+        bounded = [bound.label for bound in self._experiment.taught_bounds]
+        view = view_of_run(self.id, bounded) if self._kind == "train" else self._trials.view()
         self._client.set_experiment_tag(self._experiment_id, view_tag(self.id), view)
         settings = shareable(self._experiment, with_search=self._kind == "tune")
         log_params(self._client, self.id, settings, is_new)

@@ -15,9 +15,12 @@ def view_tag(run_id: str) -> str:
     return f"mlflow.sharedViewState.{run_id}"
 
 
-def view_of_run(run_id: str) -> str:
+def view_of_run(run_id: str, bounded: Sequence[str] = ()) -> str:
+    """Each of the `bounded` measures gets a chart beside its bound."""
+    parts = "eval/constraint", "train/constraint", "train/bound"
+    costs = [[clean_key(f"{part}/{label}") for part in parts] for label in bounded]
     view = {"searchFilter": f"attributes.run_id = '{run_id}'", "runListHidden": True}
-    return json.dumps(view | _leading_chart(["eval/return_mean", "train/return_mean"]))
+    return json.dumps(view | _leading_charts(["eval/return_mean", "train/return_mean"], *costs))
 
 
 def view_of_trials(search_filter: str, metrics: Sequence[str], keys: Sequence[str]) -> str:
@@ -31,18 +34,15 @@ def view_of_trials(search_filter: str, metrics: Sequence[str], keys: Sequence[st
             *(f"params.`{clean_key(key)}`" for key in keys[:_MOST_COLUMNS]),
         ],
     }
-    return json.dumps(view | _leading_chart(["eval/return_mean"]))
+    return json.dumps(view | _leading_charts(["eval/return_mean"]))
 
 
-def _leading_chart(metrics: list[str]) -> dict[str, Any]:
-    """One chart as wide as the page. The dashboard adds its own for the other metrics below."""
+def _leading_charts(*charts: list[str]) -> dict[str, Any]:
+    """Charts as wide as the page. The dashboard adds its own for the other metrics below."""
     section = {"uuid": _SECTION, "name": "Return", "columns": 1, "cardHeight": 440}
     chart = {
-        "uuid": "leading",
         "type": "LINE",
         "metricSectionId": _SECTION,
-        "metricKey": metrics[0],
-        "selectedMetricKeys": metrics,
         "runsCountToCompare": 100,
         "xAxisKey": "step",
         "yAxisKey": "metric",
@@ -55,6 +55,11 @@ def _leading_chart(metrics: list[str]) -> dict[str, Any]:
     kept = {"deleted": False, "isGenerated": False}
     return {
         "compareRunSections": [section | kept | {"display": True, "isReordered": True}],
-        "compareRunCharts": [chart | kept],
+        "compareRunCharts": [
+            chart
+            | kept
+            | {"uuid": f"leading{at}", "metricKey": keys[0], "selectedMetricKeys": keys}
+            for at, keys in enumerate(charts)
+        ],
         "isAccordionReordered": True,  # or the sections are sorted by name
     }

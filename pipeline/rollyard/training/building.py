@@ -12,6 +12,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.nn.network import Network
 from rollyard.nn.placement import should_act_on_gpu
 from rollyard.sampling.collector import Collector
+from rollyard.sampling.device_play import lives_on
 from rollyard.sampling.sampler import EnvSampler, Sampler
 from rollyard.seeds import Episodes, seed_global_generators
 from rollyard.training.learner import LearnerSettings, NetworkLearner
@@ -38,6 +39,7 @@ class SamplerRecipe:
     learner_class: type[NetworkLearner]
     settings: LearnerSettings[Any]
     source: EnvSource
+    takes_tensors: bool = False  # whether all that reads a rollout can read one on a GPU
 
     def open(self, share: range, worker: int = 0, device: torch.device = CPU) -> EnvSampler:
         """`device` is the learner's. Only a network that is faster there acts there."""
@@ -46,11 +48,14 @@ class SamplerRecipe:
         source = replace(self.source, worker_index=worker)
         with closed_on_failure(source.training_batch(len(share))) as envs:
             network = kind.new_network((envs.encoder.space, envs.decoder.space), settings)
-            if should_act_on_gpu(settings.policy, envs.encoder):
+            stays = self.takes_tensors and lives_on(envs, device)
+            if stays or should_act_on_gpu(settings.policy, envs.encoder):
                 network.move_to(device)
             actor = kind.new_actor(network, envs.size, settings)
             params = settings.params
-            collector = Collector(envs, actor, settings.seed, share.start, params.keeps_infos)
+            collector = Collector(
+                envs, actor, settings.seed, share.start, params.keeps_infos, stays
+            )
             return EnvSampler(collector, params, settings.budget, worker, settings.bounds)
 
 

@@ -7,7 +7,7 @@ cost, and time is the share of the budget. So one set of gains serves any scale 
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,11 +22,11 @@ from rollyard.sampling.costs import Costs
 # The controller's output is log(1 + price / unit). So a slack bound costs nothing, and a price of
 # any size is reached soon. The unit is this share of the reward's spread over the cost's.
 _UNIT, _HIGHEST_OUTPUT = 0.1, 9.0
-_PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 1.0, 40.0
+_PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 2.0, 20.0
 # The shares of the budget over which the episodes' mean and their spread are remembered.
-_MEAN_WINDOW, _SPREAD_WINDOW = 0.01, 0.05
+_MEAN_WINDOW, _SPREAD_WINDOW = 0.02, 0.05
 # It aims this many standard errors of an evaluation inside a bound, within these shares of it.
-_MARGIN_ERRORS, _LEAST_MARGIN, _MOST_MARGIN = 2.0, 0.01, 0.5
+_MARGIN_ERRORS, _LEAST_MARGIN, _MOST_MARGIN = 2.5, 0.01, 0.5
 _MOST_CORRECTION = 0.9  # of the limit, or a cost that is never negative could not reach the aim
 
 
@@ -37,8 +37,10 @@ class _Recent:
     weight: float
     total: np.ndarray
     squares: np.ndarray
+    steps: float = 0.0
 
-    def add(self, episodes: np.ndarray, decay: float) -> None:
+    def add(self, episodes: np.ndarray, steps: int, decay: float) -> None:
+        self.steps = decay * self.steps + steps
         self.weight = decay * self.weight + len(episodes)
         self.total = decay * self.total + episodes.sum(axis=0)
         self.squares = decay * self.squares + np.square(episodes).sum(axis=0)
@@ -55,13 +57,16 @@ class _Recent:
 class Multipliers:
     """Its arrays have an entry for each bound, with the sign under which less is safer."""
 
-    def __init__(self, bounds: Sequence[Bound], budget: int, evaluation_episodes: int) -> None:
-        self._bounds, self._budget, self._episodes = bounds, budget, evaluation_episodes
+    def __init__(
+        self, bounds: Sequence[Bound], budget: int, judged_episodes: Callable[[float], int]
+    ) -> None:
+        """`judged_episodes` says how many episodes of a given length an evaluation may play."""
+        self._bounds, self._budget, self._judged_episodes = bounds, budget, judged_episodes
         self._signs = np.array([bound.sign for bound in bounds])
         self._limits = self._signs * np.array([bound.limit for bound in bounds])
         zeros = np.zeros(len(bounds))
         self.prices = self._integral = zeros
-        # What the deployed policy costs more than the exploring one, as far as that is clear.
+        # The share by which the deployed policy costs more than the exploring one.
         self._gap = zeros
         self._latest, self._lately = _Recent(0, zeros, zeros), _Recent(0, zeros, zeros)
         self._moments, self._steps_unheard = RunningMoments.empty(1 + len(bounds)), 0
@@ -70,16 +75,22 @@ class Multipliers:
     def of(cls, experiment: Experiment) -> Self | None:
         if not (bounds := experiment.taught_bounds):
             return None
-        settings = experiment.evaluation
-        return cls(bounds, experiment.steps, min(settings.periodic_episodes, settings.episodes))
+        return cls(bounds, experiment.steps, experiment.episodes_to_judge_bounds)
 
     @property
     def aims(self) -> np.ndarray:
         """The mean cost of a training episode that it steers for."""
         size = np.abs(self._limits)
-        margin = _MARGIN_ERRORS * self._lately.spread / math.sqrt(self._episodes)
-        margin = margin.clip(_LEAST_MARGIN * size, _MOST_MARGIN * size)
-        return np.asarray(self._limits - np.minimum(margin + self._gap, _MOST_CORRECTION * size))
+        margin = (_MARGIN_ERRORS * self._error).clip(_LEAST_MARGIN * size, _MOST_MARGIN * size)
+        return np.asarray(
+            self._limits - np.minimum(margin + self._gap * size, _MOST_CORRECTION * size)
+        )
+
+    @property
+    def _error(self) -> np.ndarray:
+        """The standard error that an evaluation would have."""
+        length = self._lately.steps / (self._lately.weight or 1)
+        return np.asarray(self._lately.spread / math.sqrt(self._judged_episodes(length or 1)))
 
     def update(self, parts: Sequence[Costs], env_steps: int) -> None:
         """Take in one round of that many steps."""
@@ -88,13 +99,14 @@ class Multipliers:
         self._steps_unheard += env_steps
         if not len(episodes := np.concatenate([part.episodes for part in parts])):
             return
-        elapsed, self._steps_unheard = self._steps_unheard / self._budget, 0
-        self._latest.add(episodes, math.exp(-elapsed / _MEAN_WINDOW))
-        self._lately.add(episodes, math.exp(-elapsed / _SPREAD_WINDOW))
+        steps, self._steps_unheard = self._steps_unheard, 0
+        elapsed = steps / self._budget
+        self._latest.add(episodes, steps, math.exp(-elapsed / _MEAN_WINDOW))
+        self._lately.add(episodes, steps, math.exp(-elapsed / _SPREAD_WINDOW))
         excess = self._latest.mean - self.aims
         # From -1 to 1, so that a first policy which is far off does not wind the integral up.
         scale = np.abs(excess) + np.maximum(np.abs(self._limits), self._lately.spread) / 2
-        error = excess / np.where(scale > 0, scale, 1)
+        error = _ratio(excess, scale)
         step = _INTEGRAL_GAIN * min(elapsed, _SPREAD_WINDOW) * error
         self._integral = (self._integral + step).clip(0, _HIGHEST_OUTPUT)
         output = np.maximum(self._integral + _PROPORTIONAL_GAIN * error, 0)
@@ -107,8 +119,10 @@ class Multipliers:
             return
         means, errors = np.transpose([evaluated[bound.label] for bound in self._bounds])
         gap = self._signs * means - self._latest.mean
-        luck = _MARGIN_ERRORS * np.maximum(errors, self._lately.spread / math.sqrt(self._episodes))
-        self._gap = (self._gap + gap - gap.clip(-luck, luck)) / 2
+        # Most of a gap that luck could explain is ignored.
+        squares = gap**2 + errors**2 + self._latest.spread**2 / self._latest.weight
+        size = np.abs([means, self._latest.mean, self._limits]).max(axis=0)
+        self._gap = (self._gap + _ratio(gap**3, squares * size)) / 2
 
     def metrics(self) -> dict[str, float]:
         columns = {"bound": self._signs * self._limits, "price": self.prices}
@@ -133,3 +147,7 @@ class Multipliers:
         self._latest, self._lately = _Recent(**latest), _Recent(**lately)
         self._moments = RunningMoments(**moments)
         self.prices, self._integral, self._gap, self._steps_unheard = state["control"]
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.asarray(part / np.where(whole > 0, whole, 1))

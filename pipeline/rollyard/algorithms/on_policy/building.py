@@ -14,6 +14,7 @@ import torch
 
 from rollyard.algorithms.on_policy.learned_reward import RecoveredReward
 from rollyard.algorithms.on_policy.learner import OnPolicyLearner
+from rollyard.config.conflicts import given_among
 from rollyard.config.loading import to_yaml
 from rollyard.config.schema import Experiment, RuntimeEnv
 from rollyard.environment.source import EnvSource
@@ -40,7 +41,10 @@ class OnPolicyLoop(Loop):
         self, experiment: Experiment, learner_class: type[OnPolicyLearner], device: torch.device
     ) -> None:
         settings = LearnerSettings.of(experiment)
-        recipe = SamplerRecipe(learner_class, settings, EnvSource.for_training(experiment))
+        # Other learners and a learned reward read a rollout as numpy arrays.
+        readers = given_among(experiment, ["resources.learners", "reward_from", "dataset"])
+        source = EnvSource.for_training(experiment)
+        recipe = SamplerRecipe(learner_class, settings, source, takes_tensors=not readers)
         # These two may hold secrets, and RLlib's config has no use for them.
         public = {"runtime_env": RuntimeEnv(), "tracking_uri": None}
         self._experiment = experiment.model_copy(update=public)

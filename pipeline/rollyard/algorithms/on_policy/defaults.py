@@ -25,7 +25,9 @@ def ppo_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
         chosen["policy.log_std_init"] = round(math.log(1 / controls) / 2, 2)
     if envs.encoder.images or experiment.policy.needs_torch:
         return chosen
-    if controls <= FEW_CONTROLS:  # a ReLU learns sooner, but with many controls it is unsteady
+    # A ReLU learns sooner, but it is unsteady with many controls or with rare, large costs.
+    has_costs = bool(experiment.taught_bounds)
+    if controls <= FEW_CONTROLS and not has_costs:
         chosen["policy.activation"] = "relu"
     if experiment.steps >= _LONG_RUN:
         chosen["params.epochs"] = 5
@@ -34,7 +36,11 @@ def ppo_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
     if experiment.resources.learners < 2:
         chosen["params.exploration"] = "auto"
     # Pink noise finds what only a long push reaches. It also biases the gradient, so it ends soon.
-    if 0 < controls <= FEW_CONTROLS and "params.action_noise" in experiment.undecided:
+    if (
+        0 < controls <= FEW_CONTROLS
+        and not has_costs
+        and "params.action_noise" in experiment.undecided
+    ):
         steps = min(math.ceil(_PINK_SHARE * experiment.steps), _MOST_PINK_STEPS)
         chosen |= {"params.action_noise": "pink", "params.pink_steps": steps}
     return chosen

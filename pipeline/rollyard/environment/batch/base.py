@@ -195,7 +195,7 @@ class EnvBatch(Batch):
         self.truncated = np.zeros(size, bool)
         self.is_transition = np.ones(size, bool)
         self.watch = BoundsWatch(self.encoder)
-        self._info_keys, self.cost_keys = reading.info_keys, reading.cost_keys
+        self.info_keys, self.cost_keys = reading.info_keys, reading.cost_keys
         # [envs, keys], and zero where a step's info lacks a key. The `cost_keys` come first.
         self.info_values = np.zeros((size, len(reading.cost_keys)))
         self.reads_masks = reading.masks and self.decoder.num_options > 0

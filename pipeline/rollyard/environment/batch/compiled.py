@@ -156,7 +156,7 @@ class CompiledBatch(EnvBatch):
     def count_infos(self, info_values: np.ndarray, ended: np.ndarray) -> None:
         """Report the `info_metrics` of a rollout."""
         for index, key in enumerate(self._value_keys):
-            if key in self._info_keys:
+            if key in self.info_keys:
                 self.report.count_column(key, info_values[..., index], ended)
 
     def get_state(self) -> dict[str, Any]:
@@ -186,7 +186,7 @@ class CompiledBatch(EnvBatch):
     def _step(self, values: np.ndarray, active: np.ndarray) -> None:
         values = np.ascontiguousarray(values, np.float64)
         self._advance(self.held, self.world, self.rng, values, active)
-        if self._info_keys:
+        if self.info_keys:
             self.count_infos(self.info_values[active], (self.terminated | self.truncated)[active])
 
 

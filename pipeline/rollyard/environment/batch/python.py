@@ -90,8 +90,8 @@ class PythonBatch(EnvBatch):
                 rewards[index] = reward.item() if type(reward) is np.ndarray else reward
             except (TypeError, ValueError):
                 raise ObservationError(f"the reward is {reward!r:.200}, not one number") from None
-            if self._info_keys:
-                self.report.count_info(self._info_keys, info, terminated or truncated)
+            if self.info_keys:
+                self.report.count_info(self.info_keys, info, terminated or truncated)
             if self.cost_keys:
                 self.info_values[index] = costs_in(info, self.cost_keys)
             if terminated or truncated:

@@ -1,4 +1,4 @@
-"""A Gymnasium vector env as a batch, in any of the three autoreset modes."""
+"""A Gymnasium vector env as a batch, in any of the three autoreset modes, in numpy or tensors."""
 
 import copy
 import itertools
@@ -16,18 +16,30 @@ from gymnasium.vector.utils import iterate
 from rollyard.core.errors import RunError
 from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.generators import seeded_reset
+from rollyard.environment.loading.vector_adapters import BatchedEnv
 from rollyard.environment.report import costs_in, flat_info
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
 from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
+from rollyard.environment.tensors import Tensors, on_host
 
 _UNDECLARED = "The vector env declares no metadata['autoreset_mode']"
+NEVER_RESETS = (
+    "a copy was truncated in two steps in a row, so the env does not reset its copies. A batched "
+    "env must do that in an episode's last step. For ManiSkill, return a ManiSkillVectorEnv"
+)
+
+
+def final_observations_in(infos: dict[str, Any]) -> Any:
+    """As a simulator names them, or None."""
+    return infos.get("final_obs", infos.get("final_observation"))
 
 
 class VectorBatch(EnvBatch):
     """All the envs are always reset and stepped together, from the first seed."""
 
     kind = "vector"
-    _lasting = "_observations", "_infos"
+    _lasting = "_observations", "_infos", "tensors", "mode", "_is_guess"
+    tensors: Tensors | None = None  # known from the first reset on
 
     def __init__(self, env: VectorEnv[Any, Any, Any], reading: Reading | None = None) -> None:
         if isinstance(env, gymnasium.wrappers.vector.DictInfoToList):
@@ -40,8 +52,6 @@ class VectorBatch(EnvBatch):
         # SyncVectorEnv writes its mode into `metadata` that all envs of a class share.
         declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         self.mode, self._is_guess = AutoresetMode(declared or AutoresetMode.NEXT_STEP), not declared
-        if self._is_guess:
-            self.report.note("autoreset", f"{_UNDECLARED}, so it is taken to be NEXT_STEP.")
         core = env.unwrapped
         if self.mode is AutoresetMode.SAME_STEP and isinstance(core, SyncVectorEnv):
             core.envs = [_CopyLastStep(each) for each in core.envs]
@@ -51,6 +61,17 @@ class VectorBatch(EnvBatch):
         self._observations: Any = None
         self._infos: list[dict[str, Any]] = [{}] * self.size  # the batch that has each env's own
         self._step_infos: dict[str, Any] = {}
+        self._was_truncated = np.zeros(self.size, bool)
+
+    @property
+    def is_simulator(self) -> bool:
+        """Whether it follows the conventions of Isaac Lab and ManiSkill."""
+        return self.tensors is not None or isinstance(self.env.unwrapped, BatchedEnv)
+
+    @property
+    def device(self) -> str:
+        """Where the env says that its tensors are."""
+        return str(getattr(self.env.unwrapped, "device", None) or "cpu")
 
     def raw(self, env: int) -> Raw:
         each = iterate(self.env.observation_space, self._observations)
@@ -81,6 +102,13 @@ class VectorBatch(EnvBatch):
     def _reset(self, seeds: Sequence[int]) -> None:
         self.terminated[:] = self.truncated[:] = False
         observations, infos = self._seeded_reset(seeds[0])
+        self.tensors, self._was_truncated[:] = Tensors.of(observations), False
+        if self.tensors:
+            observations, infos = on_host((observations, infos))
+        if self._is_guess and self.tensors:
+            self.mode, self._is_guess = AutoresetMode.SAME_STEP, False
+        elif self._is_guess:
+            self.report.note("autoreset", f"{_UNDECLARED}, so it is taken to be NEXT_STEP.")
         self._infos = [infos] * self.size
         self._observe(observations, self.everyone)
 
@@ -88,9 +116,12 @@ class VectorBatch(EnvBatch):
         next_step = self.mode is AutoresetMode.NEXT_STEP
         if next_step:
             self.is_transition[:] = ~(self.terminated | self.truncated)
-        observations, rewards, terminated, truncated, infos = self.env.step(
-            self.decoder.to_batched_action(values)
-        )
+        actions = self.decoder.to_batched_action(values)
+        if self.tensors:
+            results = on_host(tuple(self.env.step(self.tensors.from_host(actions))))
+        else:
+            results = self.env.step(actions)
+        observations, rewards, terminated, truncated, infos = results
         self._observations, self._infos = observations, [infos] * self.size
         if not isinstance(infos, dict):
             raise ObservationError(f"info is a {type(infos).__name__}; a vector env's is one dict")
@@ -107,31 +138,61 @@ class VectorBatch(EnvBatch):
         ended = self.terminated | self.truncated
         self._record_step(infos, ended)
         if self.mode is AutoresetMode.DISABLED and ended.any():
-            observations, infos = self.env.reset(options={"reset_mask": ended.copy()})
+            observations, infos = on_host(self.env.reset(options={"reset_mask": ended.copy()}))
             for env in ended.nonzero()[0].tolist():
                 self._infos[env] = infos
         self._observe(observations, ~ended if next_step else self.everyone)
 
     def _record_step(self, infos: dict[str, Any], ended: np.ndarray) -> None:
-        same_step, self._step_infos = self.mode is AutoresetMode.SAME_STEP, infos
+        self._step_infos = infos
         if ended.any():
-            if same_step != ("final_obs" in infos) or "final_observation" in infos:
-                raise RunError(
-                    f"The vector env's autoreset mode is taken to be {self.mode.name}, but its "
-                    f"info has the keys {sorted(infos)}. Declare metadata['autoreset_mode'], and "
-                    "give info['final_obs'] if and only if that is SAME_STEP."
-                )
-            last = infos["final_obs"] if same_step else self._observations
-            for env in ended.nonzero()[0].tolist():
-                self._keep_final(env, _row(last, env))
-                if self._reads_final_masks and self.mask_source and self.truncated[env]:
-                    self._keep_final_mask(env, partial(self._final_mask, env, last))
+            self._keep_finals(self._last_observations(infos), ended.nonzero()[0])
+        self._was_truncated[:] = self.truncated
         self._read_infos(ended)
+
+    def _last_observations(self, infos: dict[str, Any]) -> Any:
+        """A batch that has those of the episodes that have ended, or None if the env gives none."""
+        same_step = self.mode is AutoresetMode.SAME_STEP
+        if same_step and self.is_simulator:
+            return final_observations_in(infos)
+        if same_step != ("final_obs" in infos) or "final_observation" in infos:
+            raise RunError(
+                f"The vector env's autoreset mode is taken to be {self.mode.name}, but its "
+                f"info has the keys {sorted(infos)}. Declare metadata['autoreset_mode'], and "
+                "give info['final_obs'] if and only if that is SAME_STEP."
+            )
+        return infos["final_obs"] if same_step else self._observations
+
+    def _keep_finals(self, last: Any, envs: np.ndarray) -> None:
+        if last is None:
+            if (self._was_truncated & self.truncated).any():
+                raise ObservationError(NEVER_RESETS)
+            # A time limit is no termination, so the value of the step before stands in.
+            self.final_inputs.put(envs, self.inputs.at(envs))
+            return
+        if not self._keep_all_finals(last, envs):
+            for env in envs.tolist():
+                self._keep_final(env, _row(last, env))
+        if self._reads_final_masks and self.mask_source:
+            for env in self.truncated.nonzero()[0].tolist():
+                self._keep_final_mask(env, partial(self._final_mask, env, last))
+
+    def _keep_all_finals(self, last: Any, envs: np.ndarray) -> bool:
+        """At once, which many copies need. False unless `last` is a batch like any other."""
+        if len(envs) == 1 or isinstance(last, list):
+            return False
+        try:
+            self.encoder.write_batch(last, self.final_inputs, envs)
+        except ObservationError:
+            return False
+        features, rewards = self.final_inputs.features[envs], self.rewards[envs]
+        self.watch.require_finite(features, rewards, self.steps_taken)
+        return True
 
     def _read_infos(self, ended: np.ndarray) -> None:
         """A key whose numbers come as one array is read at once, which many copies need."""
         moved = self.is_transition
-        for key in self._info_keys:
+        for key in self.info_keys:
             if (column := self._column(key)) is not None:
                 self.report.count_column(key, column[moved], ended[moved])
                 continue
@@ -145,7 +206,14 @@ class VectorBatch(EnvBatch):
 
     def _column(self, key: str) -> np.ndarray | None:
         infos = self._step_infos
-        if "final_info" in infos or f"_{key}" in infos:
+        column = self._numbers_in(infos, key)
+        if column is None or "final_info" not in infos:
+            return column
+        last = self._numbers_in(infos["final_info"], key)
+        return None if last is None else np.where(self.terminated | self.truncated, last, column)
+
+    def _numbers_in(self, infos: Any, key: str) -> np.ndarray | None:
+        if not isinstance(infos, dict) or f"_{key}" in infos:
             return None
         column = infos.get(key)
         is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "fiub"

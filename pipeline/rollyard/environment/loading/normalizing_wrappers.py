@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv
 from gymnasium.wrappers import vector
 
 from rollyard.core.errors import InputError
-from rollyard.environment.loading.vector_adapters import Sb3Env
+from rollyard.environment.loading.vector_adapters import BatchedEnv, Sb3Env
 
 OBSERVATIONS, REWARDS = "observations", "rewards"
 
@@ -62,7 +62,7 @@ def has_normalizer(env: Any) -> bool:
 def layers_of(env: Any) -> list[Any]:
     """The wrappers from the outermost inwards, and then the env itself."""
     layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+    while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper | BatchedEnv):
         layers.append(layers[-1].env)
     return layers
 

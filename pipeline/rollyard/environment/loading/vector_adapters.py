@@ -1,15 +1,15 @@
-"""EnvPool's envs and Stable-Baselines3's `VecEnv` as Gymnasium vector envs."""
+"""EnvPool's envs, Stable-Baselines3's `VecEnv` and Isaac Lab's kind as Gymnasium vector envs."""
 
 import os
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rollyard.core.errors import InputError
 
-ENVPOOL_PREFIX = "envpool:"
 # Left to itself a pool takes every core, and it reads no variable of its own.
 THREADS_VARIABLE = "ROLLYARD_ENVPOOL_THREADS"
 
@@ -49,6 +49,37 @@ class EnvPool(VectorEnv[Any, Any, Any]):
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.close()
+
+
+def is_batched_env(thing: Any) -> bool:
+    names = "num_envs", "single_observation_space", "single_action_space"
+    return isinstance(thing, gymnasium.Env) and all(hasattr(thing.unwrapped, n) for n in names)
+
+
+class BatchedEnv(VectorEnv[Any, Any, Any]):
+    """A `gymnasium.Env` that holds `num_envs` copies, and resets each as its episode ends."""
+
+    def __init__(self, env: Any) -> None:
+        core = env.unwrapped
+        self.env, self.num_envs, self.device = env, core.num_envs, getattr(core, "device", None)
+        self.render_mode = env.render_mode
+        self.metadata = env.metadata | {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = core.single_observation_space
+        self.single_action_space = core.single_action_space
+        self.observation_space = batch_space(core.single_observation_space, self.num_envs)
+        self.action_space = batch_space(core.single_action_space, self.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.env.reset(seed=seed)
+
+    def step(self, actions: Any) -> Any:
+        return self.env.step(actions)
+
+    def render(self) -> Any:
+        return [self.env.render()]
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()
 
 
 def is_sb3_env(thing: Any) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.config.goals import Bound, chance_in, label_of
+from rollyard.config.goals import chance_in, label_of
+from rollyard.config.schema import Experiment
 from rollyard.core.policy import Policy
 from rollyard.core.records import Evaluation
 from rollyard.core.scores import Interval, ObjectiveScore, Score
@@ -14,7 +15,7 @@ from rollyard.reports.statistics import share_interval
 from rollyard.tasks.env.measures import CUT, RESET, Measured
 from rollyard.tasks.env.scoring_envs import ScoringEnvs
 
-_CAUTION = 1.5  # standard errors
+_CAUTION, _CLEAR = 1.5, 3.0  # standard errors
 
 
 def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
@@ -29,27 +30,47 @@ def as_evaluation(policy: Policy, played: Measured, prefix: str) -> Evaluation:
 
 
 def as_periodic_evaluation(
-    policy: Policy,
-    played: Measured,
-    cost: int,
-    margin: float,
-    metrics: dict[str, float],
-    taught: Sequence[Bound],
+    policy: Policy, played: Measured, cost: int, margin: float, metrics: dict[str, float]
 ) -> Evaluation:
-    """A `taught` bound counts as met only by a margin, since training keeps the policy near it."""
     metrics["eval/return_std"] = float(played.returns_by_seat.std())
     metrics["eval/episode_length_mean"] = float(played.lengths.mean())
     evaluation = as_evaluation(policy, played, "eval")
-    constraints, cautious = {}, played.means
-    for bound in taught:
-        constraints[bound.label] = mean, error = played.mean_and_error(bound.label)
-        cautious[bound.label] = mean + bound.sign * _CAUTION * error
+    return replace(evaluation, metrics=metrics | evaluation.metrics, cost=cost, margin=margin)
+
+
+def judged_with_caution(
+    evaluation: Evaluation,
+    played: Measured,
+    experiment: Experiment,
+    play: Callable[[int], Measured],
+) -> Evaluation:
+    """Training keeps a policy near a taught bound, so that counts as met only by a margin.
+
+    A few episodes can show that a bound is broken, but not that it holds, since a cost often comes
+    from rare ones. So `play` may be asked for more.
+    """
+    if not (bounds := experiment.taught_bounds):
+        return evaluation
+    cost, constraints = evaluation.cost, {b.label: played.mean_and_error(b.label) for b in bounds}
+    episodes = experiment.episodes_to_judge_bounds(float(played.lengths.mean()))
+    is_clearly_broken = any(
+        not bound.holds_for(mean - bound.sign * _CLEAR * error)
+        for bound, (mean, error) in zip(bounds, constraints.values(), strict=True)
+    )
+    if episodes > experiment.evaluation.periodic_episodes and not is_clearly_broken:
+        played = play(episodes)
+        cost += int(played.lengths.sum())
+        constraints = {label: played.mean_and_error(label) for label in constraints}
+    cautious = {
+        bound.label: mean + bound.sign * _CAUTION * error
+        for bound, (mean, error) in zip(bounds, constraints.values(), strict=True)
+    }
+    means = {f"eval/constraint/{label}": mean for label, (mean, _) in constraints.items()}
     return replace(
         evaluation,
-        metrics=metrics | evaluation.metrics,
+        metrics=evaluation.metrics | means,
         cost=cost,
-        violation=played.objective.violation(cautious),
-        margin=margin,
+        violation=played.objective.violation(played.means | cautious),
         constraints=constraints,
     )
 

@@ -35,8 +35,8 @@ OPTIONAL_SETTINGS = (
 # Gradients must reach back from one episode to the ones before.
 _META_DEFAULTS = {"policy": {"memory": "gru"}, "params": {"sequence_steps": 128}}
 
-# A cost often comes from a few bad episodes, which ten would miss.
-_BOUNDS_DEFAULTS = {"evaluation": {"periodic_episodes": 30}}
+# A cost often comes from a few bad episodes, which the usual numbers would miss.
+_BOUNDS_DEFAULTS = {"evaluation": {"periodic_episodes": 30, "episodes": 300}}
 
 
 class OneAgent(TaskKind):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from rollyard.config.changes import changed
+from rollyard.config.grid import axes_of
 from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
 from rollyard.config.secrets import known_secrets, scrub
@@ -15,7 +16,7 @@ from rollyard.core.errors import ProcessLostError, RollyardError
 from rollyard.core.interfaces import Task
 from rollyard.core.policy import Policy
 from rollyard.core.records import Checked, Evaluation, Plan
-from rollyard.core.scores import Score
+from rollyard.core.scores import Score, cells_among, details_of
 from rollyard.environment.checks.survey import Survey
 from rollyard.environment.loading.worker_indices import take_worker_indices
 from rollyard.environment.recipe import EnvRecipe, users_code
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
     from rollyard.tasks.env.recording import Recording
 
 # Unless `evaluation.every` is set, evaluating may take this many env steps for each training step.
-_BUDGET, _COMPILED_BUDGET = 0.1, 0.5
+# The larger share is for a compiled env, and for a run that steers by what evaluations cost.
+_BUDGET, _LARGER_BUDGET = 0.1, 0.5
 _FREE_STEPS = 10_000
 
 Source = TypeVar("Source", bound=EnvRecipe)
@@ -67,7 +69,8 @@ class EnvTask(Task, Generic[Source]):
         return list(files_of(str(self.experiment.dataset))[0])
 
     def evaluation_budget(self, env_steps: int) -> float:
-        share = _COMPILED_BUDGET if self._env_kind == "compiled" else _BUDGET
+        is_larger = self._env_kind == "compiled" or self.experiment.taught_bounds
+        share = _LARGER_BUDGET if is_larger else _BUDGET
         return max(_FREE_STEPS, share * env_steps)
 
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
@@ -124,7 +127,10 @@ class EnvTask(Task, Generic[Source]):
             except RollyardError as error:  # a failed run would rank last, and so change a choice
                 secrets = known_secrets(self.experiment.model_dump())
                 failed[name] = scrub(str(error), secrets)[-1000:]
-        return replace(main, scenarios=scenarios, failed_scenarios=failed)
+        grid = axes_of(self._settings.grid)
+        for name in cells_among(scenarios, grid):  # the report plots no episode of a cell
+            details_of(scenarios[name]).pop("examples", None)
+        return replace(main, scenarios=scenarios, failed_scenarios=failed, grid=grid)
 
     def _for_its_agents(self, call: Callable[["EnvTask[Any]"], Result]) -> Result:
         """Only making the env shows that it has several agents, unless the experiment says so."""

@@ -31,7 +31,7 @@ from rollyard.tasks.env.multi.roster import Roster
 from rollyard.tasks.env.multi.score import SeatResults, TeamScorer
 from rollyard.tasks.env.multi.score_part import agent_metrics
 from rollyard.tasks.env.multi.scoring_envs import GameEnvs, duel
-from rollyard.tasks.env.score import as_evaluation, as_periodic_evaluation
+from rollyard.tasks.env.score import as_evaluation, as_periodic_evaluation, judged_with_caution
 from rollyard.tasks.env.scoring_envs import MAX_COMPILED_ENVS
 from rollyard.tasks.env.task import EnvTask
 from rollyard.tasks.env.video import MAX_FRAMES, frames_into, making_a_rendering_env
@@ -143,8 +143,12 @@ class MultiAgentTask(EnvTask[GameSource]):
             low, high = mean_interval(played.values.reshape(-1, played.seats).mean(axis=1))
             margin = high - low
         cost, metrics = int(played.lengths.sum()), agent_metrics(agent_means, "eval/")
-        return as_periodic_evaluation(
-            policy, played, cost, margin, metrics, self.experiment.taught_bounds
+        evaluation = as_periodic_evaluation(policy, played, cost, margin, metrics)
+        return judged_with_caution(
+            evaluation,
+            played,
+            self.experiment,
+            lambda count: self._play_to_choose(policy, count)[0],
         )
 
     def _is_better_sampled(self, best: Evaluation, training_return: float | None) -> bool:

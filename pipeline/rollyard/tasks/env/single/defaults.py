@@ -3,6 +3,7 @@
 from rollyard.config.changes import changed, searched
 from rollyard.config.schema import Experiment
 from rollyard.environment.batch.base import EnvBatch
+from rollyard.environment.batch.vector import VectorBatch
 from rollyard.tasks.env.single.fit import env_spec_of
 
 
@@ -18,6 +19,15 @@ def with_defaults_from(experiment: Experiment, envs: EnvBatch) -> Experiment:
             chosen = _chosen(start.model_copy(update={"undecided": own}), envs)
             experiment = changed(experiment, {prefix + key: chosen[key] for key in chosen}, "env")
     return experiment.model_copy(update={"undecided": []})
+
+
+def with_critic_group(experiment: Experiment, envs: EnvBatch) -> Experiment:
+    """In Isaac Lab's convention, the group `critic` has what no real sensor would measure."""
+    groups = {field.path[0] for field in envs.encoder.fields if field.path}
+    is_simulator = isinstance(envs, VectorBatch) and envs.is_simulator
+    if experiment.policy.critic_only or not (is_simulator and groups >= {"policy", "critic"}):
+        return experiment
+    return changed(experiment, {"policy.critic_only": ["critic"]}, "the env's group named critic")
 
 
 def _chosen(experiment: Experiment, envs: EnvBatch) -> dict[str, object]:

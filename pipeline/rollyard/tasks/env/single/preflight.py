@@ -38,7 +38,7 @@ from rollyard.environment.spaces.privileged import check_critic_only
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.env.checks import check_network, check_searched_arguments, other_configs
 from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
-from rollyard.tasks.env.single.defaults import with_defaults_from
+from rollyard.tasks.env.single.defaults import with_critic_group, with_defaults_from
 from rollyard.tasks.env.single.episodes import Baseline, play
 from rollyard.tasks.env.single.fit import env_spec_of, require_fit
 from rollyard.tasks.env.single.measures import check_objective
@@ -185,7 +185,7 @@ def _notices_on(envs: EnvBatch, experiment: Experiment) -> dict[str, str]:
 
 def _check_learning(plan: Plan, checked: Checked, envs: EnvBatch) -> None:
     """Try the algorithm, any others that a search tries, and the rest of the user's code."""
-    experiment = checked.experiment
+    checked.experiment = experiment = with_critic_group(checked.experiment, envs)
     if experiment.policy.critic_only:
         check_critic_only(envs.encoder, experiment.policy.critic_only)
     if plan.spaces:

@@ -27,7 +27,7 @@ from rollyard.seeds import Episodes, episode_seeds, global_generators_seeded
 from rollyard.storage.journal import Event, Frontier, series
 from rollyard.storage.trials import value_text
 from rollyard.tasks.env.measures import Measured, is_clear, is_clearly_better
-from rollyard.tasks.env.score import as_evaluation, as_periodic_evaluation
+from rollyard.tasks.env.score import as_evaluation, as_periodic_evaluation, judged_with_caution
 from rollyard.tasks.env.scoring_envs import MAX_COMPILED_ENVS, MAX_PARALLEL_ENVS
 from rollyard.tasks.env.single import preflight
 from rollyard.tasks.env.single.episodes import acting_as_deployed, play
@@ -159,10 +159,10 @@ class SingleAgentTask(EnvTask[EnvSource]):
                 with_sampling = self._play(sampling, scoring)
                 if is_clearly_better(with_sampling, played):
                     policy, played = sampling, with_sampling
-        margin = math.inf if self._keeps_latest else 0.0
-        return as_periodic_evaluation(
-            policy, played, cost, margin, {}, self.experiment.taught_bounds
-        )
+            margin = math.inf if self._keeps_latest else 0.0
+            evaluation = as_periodic_evaluation(policy, played, cost, margin, {})
+            play_more = partial(self._play, policy, scoring)
+            return judged_with_caution(evaluation, played, self.experiment, play_more)
 
     def _is_better_sampled(self, best: Evaluation, training_return: float | None) -> bool:
         policy, experiment = best.policy, self.experiment
@@ -174,8 +174,9 @@ class SingleAgentTask(EnvTask[EnvSource]):
             return False
         with self._opened() as scoring:
             for times in (1, _MORE_EPISODES):
-                sampled = self._play(policy.with_sampling(True), scoring, times)
-                greedy = self._play(policy.with_sampling(False), scoring, times)
+                episodes = times * self._settings.periodic_episodes
+                sampled = self._play(policy.with_sampling(True), scoring, episodes)
+                greedy = self._play(policy.with_sampling(False), scoring, episodes)
                 is_better = is_clearly_better(sampled, greedy)
                 if is_better or sampled.values.mean() <= greedy.values.mean():
                     break
@@ -260,8 +261,8 @@ class SingleAgentTask(EnvTask[EnvSource]):
         if self._source.copies == "one_at_a_time":
             self.close()
 
-    def _play(self, policy: SingleAgentPolicy, scoring: AgentEnvs, times: int = 1) -> Measured:
-        seeds = scoring.seeds(times * self._settings.periodic_episodes)
+    def _play(self, policy: SingleAgentPolicy, scoring: AgentEnvs, episodes: int = 0) -> Measured:
+        seeds = scoring.seeds(episodes or self._settings.periodic_episodes)
         player = partial(acting_as_deployed, policy, seed=seeds[0])
         return scoring.measure(player, seeds, self.experiment.objective)
 
