@@ -28,7 +28,7 @@ def mean_return(env, make_rule, episodes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["inventory", "bin_packing", "gantry_crane", "drone_hover", "battery"]
+    "name", ["inventory", "bin_packing", "gantry_crane", "drone_hover", "battery", "heater"]
 )
 def test_each_example_keeps_the_contract(name):
     found = check(resolve(TUNING / f"{name}.yaml"))

@@ -277,7 +277,7 @@ def scenario_warnings(score: Score, subject: str) -> list[str]:
         ("has episodes that were cut short", lambda there: there.episodes_cut),
     ):
         if names := [name for name, there in cells.items() if is_so(there)]:
-            listed = "; ".join(names[:_LISTED_CELLS]) + "; ..." * (len(names) > _LISTED_CELLS)
+            listed = "; ".join(names[:_LISTED_CELLS]) + "; and more" * (len(names) > _LISTED_CELLS)
             count = f"{len(names)} of the grid's {len(cells)} cells"
             warnings.append(f"{subject} {what} in {count}: {listed}.")
     for name, error in score.failed_scenarios.items():
