@@ -76,8 +76,12 @@ def critic(goals: Goals) -> None:
 
 
 def hopper(goals: Goals) -> None:
-    settings = {"steps": 2_000_000, "objective": {"subject_to": {"info.cost": "<= 25"}}}
-    bounded_runs("Hopper", f"{_PLANTS}:LimitedHopper", settings, _SEEDS[:3], _HOPPER_GOAL, goals)
+    """One algorithm must reach the goal within two million steps. Both must keep the bound."""
+    env, objective = f"{_PLANTS}:LimitedHopper", {"subject_to": {"info.cost": "<= 25"}}
+    settings = {"objective": objective, "evaluation.episodes": 100}
+    sac, ppo = {"algorithm": "sac", "steps": 400_000}, {"steps": 2_000_000}
+    bounded_runs("Hopper, sac", env, settings | sac, _SEEDS[:3], _HOPPER_GOAL, goals)
+    bounded_runs("Hopper, ppo", env, settings | ppo, _SEEDS[:1], None, goals)
 
 
 def cost(goals: Goals) -> None:
