@@ -73,20 +73,24 @@ def parts_of(
     """The arguments of a `EncoderNetwork`. It seeds torch, from which the weights are drawn."""
     features, frames = (0, 4) if has_images else (16, 1)
     encoder: Any = SimpleNamespace(num_features=features, images=[ImageField()] * has_images)
+    encoder.sets = encoder.tables = ()
+    encoder.seen_by_policy = lambda critic_only: np.ones(features, bool)
     encoder.measured = lambda: np.ones(features, bool)
     encoder.blank = lambda rows, options: Inputs(
         np.zeros((rows, features), np.float32),
         np.zeros((rows, frames * _SIDE**2 * has_images), np.uint8),
         np.ones((rows, options), bool),
-        np.zeros((rows, 0), np.float32),
+        *np.zeros((2, rows, 0), np.float32),
     )
     decoder: Any = SimpleNamespace(choices=np.array([_OPTIONS]), size=1, num_continuous=0)
+    decoder.pick = None
     decoder.num_options = decoder.num_outputs = _OPTIONS
     decoder.scaling = Scaling(*np.array([[0.0], [1], [0], [_OPTIONS - 1]]), np.ones(1, bool))
     if is_continuous:
         vars(decoder).update(size=_OPTIONS, num_continuous=_OPTIONS, num_options=0)
     settings: Any = SimpleNamespace(hidden=hidden, memory=memory, memory_size=128, frames=frames)
     vars(settings).update(activation="tanh", log_std_init=0.0, convolutions=None, memory_steps=16)
+    settings.critic_only = ()
     settings.needs_torch = memory != "none"
     torch.manual_seed(0)
     return encoder, decoder, settings, True, None
@@ -164,7 +168,7 @@ def off_policy(device: torch.device, variant: Variant, has_images: bool = False)
     )
     network, decoder = updater.network, updater.network.decoder
     rollout = Rollout.blank(network.encoder.blank(8, decoder.num_options), decoder.size, _STEPS)
-    features, pixels, masks, _ = rollout.inputs
+    features, pixels, masks, *_ = rollout.inputs
     features[:], masks[:] = rng.standard_normal(features.shape), True
     pixels[:] = rng.integers(256, size=pixels.shape, dtype=np.uint8)
     rollout.raw_actions[:] = rng.integers(2, size=rollout.raw_actions.shape)

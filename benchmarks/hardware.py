@@ -25,6 +25,7 @@ from rollyard.reports.statistics import lead_interval
 
 _EXAMPLE = Path(__file__).parents[1] / "tuning" / "heater.yaml"
 _PLANTS = Path(__file__).with_name("plants.py")
+_UNKNOWN = f"{_PLANTS}:UnknownHeater"
 _SEEDS = range(900, 905)
 _HEATER_GOAL, _HOPPER_GOAL, _MOST_SLOWDOWN = -53, 1500, 1.6
 _SOLVED = {"gymnax:CartPole-v1": 475, "brax:inverted_pendulum": 950}
@@ -58,21 +59,19 @@ def bounded_runs(
 def heater(goals: Goals) -> None:
     no_grid = {"evaluation.grid": "null"}
     bounded_runs("the example", str(_EXAMPLE), no_grid, _SEEDS, _HEATER_GOAL, goals)
-    unknown_heater(goals)
-
-
-@functools.cache
-def unknown_heater(goals: Goals) -> np.ndarray:
-    env = f"{_PLANTS}:UnknownHeater"
-    return bounded_runs("unknown physics", env, heater_settings(), _SEEDS, _HEATER_GOAL, goals)
+    bounded_runs("unknown physics", _UNKNOWN, heater_settings(), _SEEDS, _HEATER_GOAL, goals)
 
 
 def critic(goals: Goals) -> None:
+    """The lead must be clear on five seeds, and on ten."""
     env, settings = f"{_PLANTS}:RevealingHeater", {"policy.critic_only": "[truth]"}
-    told = bounded_runs("critic_only", env, heater_settings() | settings, _SEEDS, None, goals)
-    low, high = lead_interval(told, unknown_heater(goals), paired=True)
-    print(f"The lead of critic_only is {low:.1f} to {high:.1f}.", flush=True)
-    goals.above("the lower end of the lead of critic_only", low, 0)
+    seeds = range(_SEEDS.start, _SEEDS.start + 10)
+    told = bounded_runs("critic_only", env, heater_settings() | settings, seeds, None, goals)
+    blind = bounded_runs("without it", _UNKNOWN, heater_settings(), seeds, None, goals)
+    for count in (5, 10):
+        low, high = lead_interval(told[:count], blind[:count], paired=True)
+        print(f"On {count} seeds, the lead of critic_only is {low:.1f} to {high:.1f}.", flush=True)
+        goals.above(f"the lower end of the lead of critic_only on {count} seeds", low, 0)
 
 
 def hopper(goals: Goals) -> None:
@@ -88,7 +87,7 @@ def cost(goals: Goals) -> None:
     """The time of a step includes that of the evaluations, of which a bound needs more."""
 
     def steps_a_second(settings: dict[str, Any]) -> float:
-        return rollyard_train(f"{_PLANTS}:UnknownHeater", settings, True)["steps_per_second"]
+        return rollyard_train(_UNKNOWN, settings, True)["steps_per_second"]
 
     for algorithm, steps in {"ppo": 300_000, "sac": 20_000}.items():
         free = {"algorithm": algorithm, "steps": steps, "policy.activation": "tanh"}

@@ -129,6 +129,18 @@ class Spring(gymnasium.Env):
         return self.observation_space.low, self.stiffness, True, False, {"load": self.coils}
 
 
+class Motor(Spring):
+    """It pays its gain times its lag."""
+
+    def __init__(self, motor=None):
+        super().__init__()
+        self.configure(motor=motor or {})
+
+    def configure(self, **values):
+        motor = {"gain": 1, "lag": 1} | values.get("motor", {})
+        self.stiffness = motor["gain"] * motor["lag"]
+
+
 class Flicker(gymnasium.Env):
     """It pays a little for following a target that jumps between 0 and 1 at each step."""
 

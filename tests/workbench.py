@@ -1,9 +1,7 @@
 """PPO without Ray, for tests of the maths."""
 
-from rollyard.algorithms.on_policy.compiled.actor import CompiledActor
-from rollyard.algorithms.on_policy.learner import coefficients_at
+from rollyard.algorithms.on_policy.learner import actor_for, coefficients_at
 from rollyard.algorithms.on_policy.params import PPOParams
-from rollyard.algorithms.on_policy.torch_engine import TorchActor
 from rollyard.algorithms.on_policy.update import Updater
 from rollyard.config.schema import PolicySettings
 from rollyard.environment.batch.base import EnvBatch
@@ -29,7 +27,7 @@ class Workbench:
         )
         engine = choose_engine(self.params.engine, self.network)
         self.updater = Updater(self.network, self.params, engine, seed)
-        actor = (CompiledActor if engine == "compiled" else TorchActor)(self.network, envs.size)
+        actor = actor_for(self.network, envs.size, engine)
         self.collector = Collector(envs, actor, seed)
         self.env_steps = 0
 

@@ -36,8 +36,8 @@ def test_the_steps_costs_add_up_to_each_measure_across_rollouts():
     second = measured(meter, [2, 5, 1], [0, 1, 0], np.array([1.0, 10, 100]))
     assert first.episodes.tolist() == [[3, -2, 0]]
     assert second.episodes.tolist() == [[10, -3, 1]]
-    assert second.steps[:, 0].tolist() == [[2, -1, 1], [5, -1, 0], [1, -1, 0]]
-    assert second.charges[:, 0].tolist() == [92, -5, -9]
+    assert second.steps[:, 0].tolist() == [[2, -1, 1.25], [5, -1, 1.25], [1, -1, 0]]
+    assert second.charges[:, 0].tolist() == [117, 120, -9]
     with pytest.raises(RunError, match=r"gave nan for info\.cost"):
         measured(meter, [np.nan], [0])
 
@@ -104,6 +104,13 @@ def test_a_chance_is_taught_too():
     score = train(OFFERS, objective=objective, steps=30_000, params=QUICK, **SMALL)[0].score
     assert score.objective.constraints["chance of info.cost above 5"] <= 0.2
     assert score.return_mean > 2
+
+
+def test_a_policy_that_always_passes_a_threshold_learns_to_stop_and_not_to_wait():
+    objective = bounded(0.1, "chance(info.cost > 0.4)")
+    result, _ = train(THROTTLE, objective=objective, steps=40_000, params=QUICK, **SMALL)
+    assert (result.score.objective.broken, result.score.return_mean > 1) == ([], True)
+    assert "'env_kind': 'compiled'" in str(result._folder.events())
 
 
 def test_a_bound_that_does_not_teach_leaves_training_as_it_is():

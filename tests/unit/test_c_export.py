@@ -65,10 +65,10 @@ def flat(space, value):
 
 
 class InC:
-    def __init__(self, policy):
+    def __init__(self, policy, *options):
         self.policy = policy
         with tempfile.TemporaryDirectory() as folder:
-            command = "cc", "-std=c99", "-shared", "-fPIC", "user.c", "-lm"
+            command = "cc", "-std=c99", "-shared", "-fPIC", *options, "user.c", "-lm"
             self.library = ctypes.CDLL(compiled(policy, Path(folder), *command))
 
     def act(self, observation, mask=()):
@@ -139,10 +139,11 @@ def test_it_compiles_without_a_warning_and_needs_only_the_maths_library(compiler
     assert needed <= {"tanhf", "floorf", "rintf", "fmaxf", "memmove", "memset", "memcpy"}
 
 
-def test_bad_input_changes_neither_the_state_nor_the_action():
+@pytest.mark.parametrize("option", ["-O0", "-O2 -ffinite-math-only"])
+def test_bad_input_changes_neither_the_state_nor_the_action(option):
     observations = spaces.Tuple([BOX, spaces.Discrete(2, start=1)])
     policy = untrained(observations, spaces.Discrete(2, start=5), True, frames=2)
-    in_c, good = InC(policy), [0.1, 0.2, 0.3, 2]
+    in_c, good = InC(policy, *option.split()), [0.1, 0.2, 0.3, 2]
     for bad in ([np.nan, 0, 0, 1], [0, np.inf, 0, 1], [0, 0, 0, 3], [0, 0, 0, 0], [0, 0, 0, 1.5]):
         assert in_c.act(bad, [1, 1]) == (1, 0)
     assert (in_c.act(good, [0, 0]), in_c.act(good, [0, 1])) == ((2, 0), (0, 6))

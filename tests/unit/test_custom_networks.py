@@ -11,8 +11,8 @@ from gymnasium import spaces
 import rollyard
 from rollyard import InputError
 from rollyard.config.schema import PolicySettings
+from rollyard.environment.spaces.fields import image_layout
 from rollyard.environment.spaces.inputs import History
-from rollyard.environment.spaces.observations import image_layout
 from rollyard.nn.building import build_network
 from rollyard.nn.custom import structured
 from rollyard.nn.network import InputTensors

@@ -11,9 +11,11 @@ from rollyard import InputError
 from rollyard.cli.summary import run_text
 from rollyard.core.scores import as_json
 from rollyard.environment.source import EnvSource
+from rollyard.environment.spaces.structure import describe
 from rollyard.reports.report import Report
 from rollyard.storage.journal import series
 from rollyard.training.trial import Trial
+from tests.plants import Crib
 from tests.trials import checked, experiment_of, finish, scratch_run, train, trained
 
 SPRING, THROTTLE = "tests.plants:Spring", "tests.plants:Throttle"
@@ -32,6 +34,21 @@ def test_each_episode_has_a_draw_that_its_seed_decides_and_the_table_shows():
     )
     assert rollyard.evaluate(result.run_dir).return_mean == result.score.return_mean
     assert rollyard.load_policy(result.run_dir).observation_space.shape == (1,)
+    assert rollyard.evaluate(result.run_dir, env_config={"stiffness": 3}).return_mean == 3
+
+
+def test_configure_gets_a_drawn_key_with_its_fixed_siblings():
+    settings = {"randomize.motor.gain.choice": [2, 3], "env_config.motor.lag": 10}
+    env = EnvSource.of(experiment_of("tests.plants:Motor", **settings)).make()
+    assert {(env.reset(seed=seed), env.step(0))[1][1] for seed in range(20)} == {20, 30}
+
+
+def test_a_run_with_fields_for_the_critic_fits_its_own_policy_and_its_own_env():
+    result, _ = train("tests.plants:Crib", **{"policy.critic_only": ["prize"]}, **BRIEF)
+    policy, env = rollyard.load_policy(result.run_dir), Crib()
+    for holder in (policy, env):
+        spaces = [describe(holder.observation_space), describe(holder.action_space)]
+        assert checked(result._folder.experiment(), spaces=spaces, has_trained=True).notices == {}
 
 
 def test_a_compiled_env_stays_compiled_and_shows_each_copys_draw_to_the_critic():
@@ -80,6 +97,7 @@ def test_a_resume_with_multipliers_and_draws_is_exact_on_a_compiled_env(algorith
         (SPRING, {"randomize.coils.choice": []}, "randomize.coils"),
         (SPRING, {"randomize.stifness.uniform": [1, 2]}, "randomize.stifness.*stiffness"),
         (SPRING, {"randomize.stiffness.uniform": [0, 2]}, "randomize.stiffness, at 0.*stiff"),
+        ("tests.plants:Motor", {"randomize.moter.choice": [1]}, "randomize.moter.*motor"),
         (SPRING, {"randomize.size.choice": [1, 2]}, "randomize"),
         (SPRING, {"randomize": DRAWN, "env_config.coils": 1}, "either drawn or fixed"),
         (SPRING, {"evaluation.grid": {"coil": [1]}}, "evaluation.grid, at coil 1"),

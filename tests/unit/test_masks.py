@@ -8,8 +8,8 @@ from rollyard.environment.batch.base import Reading
 from rollyard.environment.checks.quick import quick_check
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import ObservationError
 from rollyard.environment.spaces.masks import require_an_option, write_mask
-from rollyard.environment.spaces.observations import ObservationError
 from tests.tasks import Shelves
 from tests.workbench import Workbench
 

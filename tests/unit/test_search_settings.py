@@ -101,7 +101,7 @@ def test_a_searched_env_is_scored_as_it_started(load):
         (space_text("params.lr: [1, 2]"), "expected one of"),
         (space_text("params.lr: {loguniform: [1, 2]}"), "Did you mean log_uniform"),
         (space_text("params.lr: {log_uniform: [0, 1]}"), "LOW above 0"),
-        (space_text("params.lr: {uniform: [2, 1]}"), "LOW must be below HIGH"),
+        (space_text("params.lr: {uniform: [2, 1]}"), "first number must be below the second"),
         (space_text("params.lr: {uniform: [1, .inf]}"), "two finite numbers"),
         (space_text("params.lr: {choice: []}"), "a list of 1 to"),
         (space_text("params.gamma: {uniform: [0.9, 1.1]}"), "sweep.yaml:4: .*gamma: must be less"),

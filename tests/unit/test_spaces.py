@@ -8,7 +8,8 @@ from hypothesis import given
 
 from rollyard import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
-from rollyard.environment.spaces.observations import ObservationEncoder, ObservationError
+from rollyard.environment.spaces.fields import ObservationError
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import describe, rebuild
 from tests.random_spaces import nested_spaces
 

@@ -9,7 +9,7 @@ import pytest
 import rollyard
 from rollyard import InputError
 from rollyard.environment.source import EnvSource
-from rollyard.environment.spaces.observations import ImageLayout
+from rollyard.environment.spaces.fields import ImageLayout
 from rollyard.environment.spaces.pictures import square_pictures
 from tests.trials import experiment_of, train
 

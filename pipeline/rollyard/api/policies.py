@@ -5,6 +5,7 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +27,11 @@ from rollyard.core.scores import judged_by
 from rollyard.core.variables import expanded, variables_set
 from rollyard.environment.multi_agent.source import GameSource
 from rollyard.environment.source import EnvSource
+from rollyard.environment.spaces.marking import Marks
 from rollyard.launch.trust import is_trusting, require_own_inputs
 from rollyard.policy.loading import is_compact
 from rollyard.policy.logs import LogsPolicy
+from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import Rule
 from rollyard.policy.team import Team
 from rollyard.storage.provenance import changed_on_disk, listed, provenance_of
@@ -81,9 +84,13 @@ def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
 def broken_bounds(run: Location) -> list[str]:
     """A sentence, if the run's own score says that its policy breaks a constraint."""
     with stored_policy(run, False) as stored:
-        score = stored.run.score() if stored.run.manifest_file.is_file() else None
-    broken = "; ".join(judged_by(score).broken) if score else ""
-    return [f"This policy breaks a constraint: {broken}."] if broken else []
+        if not (folder := stored.run).manifest_file.is_file():
+            return []
+        names = (folder.end() or {}).get("result", {}).get("runs")
+        scores = [each.score() for each in (map(folder.trial, names) if names else [folder])]
+    # Of several runs, one that keeps the bounds would have been exported.
+    broken = ["; ".join(judged_by(score).broken) for score in scores if score]
+    return [f"This policy breaks a constraint: {min(broken)}."] if broken and all(broken) else []
 
 
 def evaluate(
@@ -238,7 +245,12 @@ def opened(
         with stored_policy(run, trust_remote_code) as stored:
             player = stored.read()
             if env is None:
-                experiment, project = stored.settings(overrides)
+                # An override of a drawn key fixes it for the score alone.
+                is_drawn = stored.values.get("randomize")
+                own = {
+                    k: v for k, v in overrides.values.items() if k != "env_config" or not is_drawn
+                }
+                experiment, project = stored.settings(replace(overrides, values=own))
                 _say_what_has_changed(stored.run, project)
             elif experiment.model is not None:
                 experiment = any_model.against_its_model(experiment)
@@ -250,6 +262,8 @@ def opened(
                 experiment = _with_agents_of(stored, experiment)
             else:
                 experiment = _observed_as_in_training(stored.values, experiment)
+            if env is not None:
+                experiment = _with_sets_of(player, experiment)
     for name in overrides.values.get("params", ()):
         if experiment.model is None or name not in _SCORED_PARAMS:
             raise _has_no_part("params" if experiment.model is None else f"params.{name}")
@@ -301,6 +315,17 @@ def _observed_as_in_training(stored: dict[str, Any], experiment: Experiment) -> 
     if huge_bound := stored.get("policy", {}).get("huge_bound"):
         kept["policy"] = experiment.policy.model_copy(update={"huge_bound": huge_bound})
     return experiment.model_copy(update=kept)
+
+
+def _with_sets_of(player: Policy | Rule, experiment: Experiment) -> Experiment:
+    """On another env a policy reads the same fields as padded rows, and picks from the same."""
+    for policy in player.policies.values() if isinstance(player, Team) else [player]:
+        if isinstance(policy, SingleAgentPolicy) and policy._encoder.sets:
+            marks = vars(Marks.found_in(policy.observation_space, policy.action_space))
+            return experiment.model_copy(
+                update={"policy": experiment.policy.model_copy(update=marks)}
+            )
+    return experiment
 
 
 def _with_agents_of(stored: StoredPolicy, experiment: Experiment) -> Experiment:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 MAX_SESSIONS, IDLE_SECONDS = 1000, 3600
 _MOST_DROPPED_NAMES = 100_000
 # A request may have this much room for each number of an observation and a mask, and this beside.
-_BYTES_PER_NUMBER, _SPARE_BYTES = 32, 2**20
+_BYTES_PER_NUMBER, _SPARE_BYTES, _BYTES_FOR_SETS = 32, 2**20, 2**25
 
 
 Served = SingleAgentPolicy | Team | LogsPolicy
@@ -161,7 +161,8 @@ def application(
         each._encoder.num_features + each._encoder.num_pixels + each._decoder.num_options
         for each in _by_agent(policy).values()
     )
-    limit = _SPARE_BYTES + _BYTES_PER_NUMBER * numbers
+    has_sets = any(each._encoder.sets for each in _by_agent(policy).values())
+    limit = (_BYTES_FOR_SETS if has_sets else _SPARE_BYTES) + _BYTES_PER_NUMBER * numbers
 
     @app.get("/")
     async def about() -> dict[str, Any]:

@@ -34,7 +34,7 @@ def read_distribution(entry: Any) -> tuple[str, list[Any]]:
     if len(ends) != 2 or not all(is_number(end) and abs(end) < 1e100 for end in ends):
         raise ValueError(f"{kind} takes two finite numbers, as [LOW, HIGH]")
     if ends[0] >= ends[1]:
-        raise ValueError("LOW must be below HIGH. For one value, use a choice")
+        raise ValueError("the first number must be below the second. For one value, use a choice")
     if kind == "log_uniform" and ends[0] < 1e-100:
         raise ValueError("log_uniform needs a LOW above 0. To reach 0, use a choice")
     if kind == "int_uniform" and any(end % 1 for end in ends):

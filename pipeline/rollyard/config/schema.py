@@ -165,10 +165,14 @@ class PolicySettings(Section):
     custom: Text | None = None
     custom_config: dict[str, Any] = {}
     critic_only: Annotated[Texts, Field(max_length=100)] = []
+    picks: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)] | None = None
+    sets: Annotated[dict[Text, Text | None], Field(max_length=100), OrNoKeys] = {}
+    set_encoder: Annotated[Literal["pool", "attention"], AnyCase] = "pool"
+    set_layers: Annotated[Count, Field(le=16)] = 2
 
     @property
     def needs_torch(self) -> bool:
-        return self.memory != "none" or self.custom is not None
+        return self.memory != "none" or self.custom is not None or self.set_encoder != "pool"
 
 
 class EvaluationSettings(Section):

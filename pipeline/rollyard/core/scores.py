@@ -145,7 +145,8 @@ class Score:
     def warnings(self) -> list[str]:
         (subject, baseline), warnings = self.part.subject_and_baseline(), []
         if shortfall := _short_of_random(self):
-            warnings.append(f"{subject} is {shortfall} acting at random.")
+            caveat = ", which need not keep the bounds" if judged_by(self).bounds else ""
+            warnings.append(f"{subject} is {shortfall} acting at random{caveat}.")
         if shortfall := _short_of_baseline(self):
             warnings.append(f"{subject} is {shortfall} {baseline}.")
         if broken := "; ".join(judged_by(self).broken):

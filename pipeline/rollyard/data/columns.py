@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rollyard.environment.spaces.actions import ActionDecoder, ActionField
+from rollyard.environment.spaces.fields import Field
 from rollyard.environment.spaces.layout import LARGEST, Column, Layout
-from rollyard.environment.spaces.observations import Field, ObservationEncoder
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import bounds_of, size_of
 
 FORMAT_VERSION, VERSION_KEY = 1, b"rollyard_dataset_version"
@@ -127,3 +128,27 @@ def _names(root: str, fields: Iterable[Field | ActionField]) -> list[str]:
         name, size = ".".join(map(str, (root, *field.path))), size_of(field.space)
         names += [name] if size == 1 else [f"{name}_{index}" for index in range(size)]
     return names
+
+
+def observed_sets(
+    encoder: ObservationEncoder, items: np.ndarray | None, root: str
+) -> dict[str, np.ndarray]:
+    """Rows of `Inputs.items` as columns, whose cells are arrays with an entry for each item."""
+    lists = {}
+    for index, table in enumerate(() if items is None else encoder.tables):
+        assert items is not None
+        (values, starts), stem = (
+            table.packed(items[:, index]),
+            ".".join(map(str, (root, *table.path))),
+        )
+        flat: dict[str, np.ndarray] = {}
+        for path, field in zip(table.paths, table.fields, strict=True):
+            names = _names(".".join(map(str, (stem, *path))), [field])
+            numbers = field.values_in(values).astype(np.int64 if field.one_hot else np.float32)
+            flat |= dict(zip(names, numbers.T, strict=True))
+        indices = values[:, table.width :].astype(np.int64).T
+        ends = ["source", "target"] if table.is_edges else ["index"]
+        flat |= {f"{stem}.{end}": column for end, column in zip(ends, indices, strict=True)}
+        for name, column in flat.items():
+            lists[name] = np.fromiter(np.split(column, starts[1:-1]), object, len(items))
+    return lists

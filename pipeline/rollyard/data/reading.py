@@ -23,7 +23,7 @@ MAX_STEPS, MAX_FEATURES = 10**7, 2**28
 
 
 def most_steps(encoder: ObservationEncoder) -> int:
-    return min(MAX_STEPS, MAX_FEATURES // encoder.num_features)
+    return min(MAX_STEPS, MAX_FEATURES // (encoder.num_features or 1))
 
 
 def read_dataset(

@@ -13,8 +13,8 @@ from gymnasium import spaces
 
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.masks import observes_mask
-from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.seeds import (
     Episodes,
     generators_of,

@@ -1,5 +1,6 @@
 """Domain randomisation: some keys of `env_config` are drawn anew for each episode."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from gymnasium import spaces
 
 from rollyard.config.changes import UNSET, value_in, with_values
 from rollyard.config.space import Dimension
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, did_you_mean
 from rollyard.environment.batch.base import close_env
 from rollyard.environment.generators import entropy_from
 from rollyard.environment.spaces.observations import DRAWS, form_of
@@ -61,7 +62,15 @@ class Randomized(gymnasium.Wrapper[Any, Any, Any, Any]):
         values = self.values_at(point)
         self.point = np.array(list(map(_coordinate, self._dimensions, point)))
         if (configure := _configure_of(self.env)) is not None:
-            configure(**with_values({}, values))
+            whole = with_values(self._config, values)  # a nested key comes with its siblings
+            given = {name: whole[name] for name in with_values({}, values)}
+            try:
+                inspect.signature(configure).bind(**given)
+            except TypeError as error:
+                raise InputError(
+                    f"randomize: the env's `configure` does not take these keys: {error}."
+                ) from None
+            configure(**given)
             return values
         before = _forms(self.env)
         close_env(self.env)
@@ -89,7 +98,7 @@ class Randomized(gymnasium.Wrapper[Any, Any, Any, Any]):
                 raise
             given = {key: value for key, value in self._config.items() if key not in names}
             env = self._make(given)
-            if _configure_of(env) is not None:
+            if _configure_of(env) is not None and not _are_misspelt(refused, env):
                 return env
             close_env(env)
             reason = str(error).replace("env_config.", "randomize.", 1)
@@ -118,6 +127,14 @@ def _coordinate(dimension: Dimension, drawn: float) -> float:
     if dimension.start is not UNSET:
         return min(max(dimension.start_coordinate, 0.0), 1.0)
     return (int(drawn * size) + 0.5) / size if (size := dimension.size) else drawn
+
+
+def _are_misspelt(names: list[str], env: Env) -> bool:
+    """`configure(**values)` takes any name, so one that is nearly the env's own is refused."""
+    core = env.unwrapped
+    declared = inspect.signature(core.configure).parameters  # type: ignore[attr-defined]
+    known = [*inspect.signature(type(core)).parameters, *declared]
+    return any(name not in known and did_you_mean(name, known) for name in names)
 
 
 def _configure_of(env: Env) -> Callable[..., Any] | None:

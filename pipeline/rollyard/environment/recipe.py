@@ -31,6 +31,7 @@ from rollyard.environment.loading.references import find_callable
 from rollyard.environment.loading.switches import with_switches
 from rollyard.environment.loading.watchdog import makes_the_env
 from rollyard.environment.randomized import Distributions, Randomized, ShowDraws
+from rollyard.environment.spaces.marking import Marks
 from rollyard.seeds import Episodes, global_generators_seeded
 
 _SAME_TASK = "rollyard.environment.meta:SameTask"
@@ -75,12 +76,13 @@ class EnvRecipe(abc.ABC):
         if experiment.meta is not None:
             settings = experiment.meta.model_dump() | {"huge_bound": huge_bound}
             wrappers = [*wrappers, {_SAME_TASK: settings}]
+        reading = Reading(experiment.action_masks, experiment.info_metrics, huge_bound=huge_bound)
         return cls(
             named,
             experiment.env_config,
             experiment.max_episode_steps,
             wrappers,
-            Reading(experiment.action_masks, experiment.info_metrics, huge_bound=huge_bound),
+            replace(reading, marks=Marks(experiment.policy.sets, experiment.policy.picks)),
             processes=experiment.resources.env_processes or 1,
             copies=experiment.resources.env_copies,
             keeps_normalizers=experiment.keep_normalizers,

@@ -41,8 +41,9 @@ from rollyard.environment.loading.vector_adapters import (
 from rollyard.environment.multi_agent.games import game_class
 from rollyard.environment.randomized import Randomized, ShowDraws
 from rollyard.environment.recipe import EnvRecipe
+from rollyard.environment.spaces.fields import image_layout
+from rollyard.environment.spaces.marking import Marks
 from rollyard.environment.spaces.masks import observes_mask
-from rollyard.environment.spaces.observations import image_layout
 from rollyard.environment.spaces.structure import all_fields
 
 _COMPILED_TWINS = {
@@ -100,7 +101,10 @@ class EnvSource(EnvRecipe):
         """A batch of the env as its author wrote it. A vector env may insist on its own size."""
         return self.batch_of(self.make(size=size), size)
 
-    def fastest_batch(self, size: int, most_in_python: int | None = None) -> EnvBatch:
+    def fastest_batch(
+        self, size: int, most_in_python: int | None = None, or_vector: bool = True
+    ) -> EnvBatch:
+        """Without `or_vector`, an id is never its vector version, whose `info` may differ."""
         # Imported here so that loading a policy or checking a file does not import numba.
         from rollyard.environment.batch.compiled import CompiledBatch, Variants
 
@@ -108,8 +112,8 @@ class EnvSource(EnvRecipe):
         if self.is_isolated:
             return self.array_batch(python_size)
         is_classic = isinstance(self.env, str) and self.env in _COMPILED_TWINS
-        env = self.make(size=python_size, fast=not (is_classic or self.wrappers))
-        if compiled := self._compiled_versions(env):
+        env = self.make(size=python_size, fast=or_vector and not (is_classic or self.wrappers))
+        if self.reading.marks == Marks() and (compiled := self._compiled_versions(env)):
             cores, points = compiled
             draws = np.array(points, np.float32)[:, : len(self.randomize) * self.shows_draws]
             variants = Variants(np.stack([core.parameters for core in cores]), draws.copy())

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.nn.custom import RLModuleNetwork
 from rollyard.nn.encoder import EncoderNetwork
+from rollyard.nn.sets import Embedding, context_of
 from rollyard.nn.torso import DenseLayers
 from rollyard.nn.value_heads import SCALAR, ValueHead
 
@@ -40,21 +41,26 @@ class ActorCritic(EncoderNetwork):
         self.log_std = nn.Parameter(torch.full((decoder.num_continuous,), settings.log_std_init))
         sizes, activation = [self.width, *settings.hidden], settings.activation
         # The actor's small last layer starts the policy out close to uniform.
-        self.actor = DenseLayers([*sizes, decoder.num_outputs], activation).orthogonal(0.01, rng)
+        outputs = self.num_actor_outputs(decoder.num_outputs)
+        self.actor = DenseLayers([*sizes, outputs], activation).orthogonal(0.01, rng)
         self.actor.hide_inputs(self.privileged)
         self.value_head = value_head
         self.critic = DenseLayers([*sizes, value_head.width], activation).orthogonal(1.0, rng)
         self.flatten()
 
-    def outputs(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
-        return self.actor(embedding), self.log_std
+    @property
+    def has_compiled_engine(self) -> bool:
+        return self.has_only_mlps
 
-    def value_outputs(self, embedding: Tensor) -> Tensor:
-        outputs: Tensor = self.critic(embedding)
+    def outputs(self, embedding: Embedding) -> tuple[Tensor, Tensor]:
+        return self.actor_outputs(embedding), self.log_std
+
+    def value_outputs(self, embedding: Embedding) -> Tensor:
+        outputs: Tensor = self.critic(context_of(embedding))
         return outputs
 
-    def value(self, embedding: Tensor) -> Tensor:
-        return self.value_head.values(self.critic(embedding))
+    def value(self, embedding: Embedding) -> Tensor:
+        return self.value_head.values(self.value_outputs(embedding))
 
     def action_std(self, inputs: Inputs) -> float:
         """The mean standard deviation of the continuous actions."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -36,13 +37,24 @@ class InputTensors(NamedTuple):
     pixels: Tensor
     masks: Tensor
     memory: Tensor
+    # Sets stay on the host, as in `Inputs`, and are padded a minibatch at a time. ONNX gives a
+    # `Padded` for each table.
+    items: Any
 
     @classmethod
     def of(cls, inputs: Inputs, device: torch.device | str = "cpu") -> InputTensors:
-        return cls._make([as_tensor(part, device) for part in inputs])
+        features, pixels, masks, memory = (as_tensor(part, device) for part in inputs[:4])
+        items = inputs.items if inputs.items.shape[-1] else features[:, :0]
+        return cls(features, pixels, masks, memory, items)
 
     def at(self, rows: Tensor) -> InputTensors:
-        return InputTensors._make([part.index_select(0, rows) for part in self])
+        features, pixels, masks, memory = (part.index_select(0, rows) for part in self[:4])
+        has_sets = isinstance(self.items, np.ndarray)
+        items = self.items[rows.numpy(force=True)] if has_sets else features[:, :0]
+        return InputTensors(features, pixels, masks, memory, items)
+
+    def part(self, rows: slice) -> InputTensors:
+        return InputTensors._make([each[rows] for each in self])
 
 
 def as_tensor(array: np.ndarray | Tensor, device: torch.device | str) -> Tensor:
@@ -84,6 +96,8 @@ class Network(nn.Module, abc.ABC):
     observation_std: Tensor
     pixel_mean: Tensor
     pixel_std: Tensor
+    item_mean: Tensor
+    item_std: Tensor
     head = "distribution"  # as in `ExportedNetwork`
     value_head: ValueHead = SCALAR  # of its critics
     memory_width = 0
@@ -108,6 +122,12 @@ class Network(nn.Module, abc.ABC):
         # One number for each image.
         self.register_buffer("pixel_mean", torch.zeros(len(encoder.images)))
         self.register_buffer("pixel_std", torch.full((len(encoder.images),), 255.0))
+        # The features of each table's items, among `item_mean` and `item_std`.
+        edges = list(accumulate((table.width for table in encoder.tables), initial=0))
+        self.item_columns = [slice(*each) for each in pairwise(edges)]
+        if encoder.tables:
+            self.register_buffer("item_mean", torch.zeros(edges[-1]))
+            self.register_buffer("item_std", torch.ones(edges[-1]))
         # Without a normaliser nothing is known about the scale, so nothing is clipped.
         self.normalized = normalized
         self.observation_clip = OBSERVATION_CLIP if normalized else math.inf
@@ -127,9 +147,18 @@ class Network(nn.Module, abc.ABC):
 
     @property
     def is_plain_mlp(self) -> bool:
-        """Whether the compiled engine can train it."""
-        needs_torch = self.settings.needs_torch or self.encoder.images
+        return self.has_only_mlps and not self.encoder.sets
+
+    @property
+    def has_only_mlps(self) -> bool:
+        """It may also pool sets. Its policy then needs no torch."""
+        has_graph = any(table.is_edges for table in self.encoder.tables)
+        needs_torch = self.settings.needs_torch or self.encoder.images or has_graph
         return self.value_head.has_compiled_twin and not needs_torch
+
+    @property
+    def has_compiled_engine(self) -> bool:
+        return self.is_plain_mlp
 
     def distribution(self, embedding: Any, masks: Tensor) -> ActionDistribution:
         return ActionDistribution(*self.outputs(embedding), self._choices, masks)

@@ -105,8 +105,9 @@ class InputStatistics:
         self._network, encoder = network, network.encoder
         self._measured = np.tile(encoder.measured(), network.settings.frames)
         self._unknown: Sequence[int] = ()  # the features that a starting policy has never seen
-        # Of each feature, and then of all the pixels of each image.
+        # Of each feature, of all the pixels of each image, and of all the items of each table.
         widths = [network.num_features] + [1] * len(encoder.images)
+        widths += [table.width for table in encoder.tables]
         self.moments = [RunningMoments.empty(width) for width in widths]
 
     def get_state(self) -> list[dict[str, Any]]:
@@ -122,13 +123,16 @@ class InputStatistics:
         pairs = [(network.observation_mean, network.observation_std)]
         pairs += zip(network.pixel_mean[:, None], network.pixel_std[:, None], strict=True)
         counts = [_TRUSTED_ROWS] + [_TRUSTED_ROWS * _PIXELS_SAMPLED // 2**11] * len(pairs[1:])
+        pairs += [(network.item_mean[own], network.item_std[own]) for own in network.item_columns]
+        counts += [_TRUSTED_ROWS] * len(network.item_columns)
         self.moments = [
             RunningMoments(np.array(mean.tolist()), np.square(std.tolist()), count)
             for (mean, std), count in zip(pairs, counts, strict=True)
         ]
 
     def add(self, inputs: Inputs, is_transition: np.ndarray, learners: Learners) -> None:
-        network, (features, *images) = self._network, self.moments
+        network, (features, *others) = self._network, self.moments
+        images, tables = others[: (count := len(network.encoder.images))], others[count:]
         own = inputs.features[:, : network.num_features]  # a central critic has more
         rows = own if is_transition.all() else own[is_transition]
         if unknown := list(self._unknown):
@@ -146,3 +150,9 @@ class InputStatistics:
             moments.add(sampled.reshape(-1, 1), learners)
             network.pixel_mean[index] = moments.mean[0]
             network.pixel_std[index] = moments.std()[0]
+        for index, (table, moments) in enumerate(zip(network.encoder.tables, tables, strict=True)):
+            items = table.packed(inputs.items[is_transition, index]).values
+            moments.add(items[:, : table.width], learners)
+            mean, scale = moments.normalizer(table.measured())
+            network.item_mean[network.item_columns[index]].copy_(torch.from_numpy(mean))
+            network.item_std[network.item_columns[index]].copy_(torch.from_numpy(scale))

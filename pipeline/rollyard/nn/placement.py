@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 # A wider layer does not fit in a core's cache, and torch's BLAS is then the faster.
 _WIDEST_COMPILED = 512
 COMPILED_ENGINE_LIMIT = (
-    "the compiled engine trains plain MLPs on a CPU: no images, memory, custom network, custom "
-    "value head or second learner. Set the engine to auto."
+    "the compiled engine trains plain MLPs on a CPU: no images, memory, graphs, attention, custom "
+    "network, custom value head or second learner, and sets only on-policy. Set the engine to auto."
 )
 # These two follow from a core's 65 GFLOPS and the cost of calling a GPU from Python, as
 # `make gpu-check` measures them: some 3 ms for a minibatch's step, and 0.2 ms to act once.
@@ -22,7 +22,7 @@ _FLOPS_IN_A_GPU_STEP, _WEIGHTS_TO_ACT_ON_A_GPU = 2 * 10**8, 500_000
 
 
 def choose_engine(asked: str, network: "Network", learners: int = 1) -> str:
-    can_compile = network.is_plain_mlp and network.weights.is_cpu and learners == 1
+    can_compile = network.has_compiled_engine and network.weights.is_cpu and learners == 1
     if asked == "compiled" and not can_compile:
         raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
     if asked != "auto":
@@ -35,7 +35,7 @@ def is_faster_on_a_cpu(
     policy: "PolicySettings", encoder: "ObservationEncoder", minibatch_size: int
 ) -> bool:
     """Whether the compiled engine would finish a minibatch before a GPU had been handed it."""
-    if policy.needs_torch or encoder.images:
+    if policy.needs_torch or encoder.images or encoder.sets:
         return False
     # Two MLPs, three products for each weight in the two passes, and two FLOPs in a product.
     return 12 * _weights_of_mlp(policy, encoder) * minibatch_size < _FLOPS_IN_A_GPU_STEP

@@ -14,7 +14,7 @@ from rollyard.nn.network import Image
 
 if TYPE_CHECKING:
     from rollyard.config.schema import PolicySettings
-    from rollyard.environment.spaces.observations import Field, ImageLayout
+    from rollyard.environment.spaces.fields import Field, ImageLayout
 
 # Saved policies are rebuilt by the rules in this file, so they are part of that format.
 _LARGE_SIDE = 64

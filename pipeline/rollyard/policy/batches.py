@@ -12,9 +12,10 @@ from gymnasium import Space, spaces
 
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.masks import require_an_option
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import FieldPath
 
 OBSERVATION_KEY = "observation"

@@ -123,6 +123,7 @@ def _network_of(policy: SingleAgentPolicy) -> _Network:
 def _unsupported_part(policy: SingleAgentPolicy, settings: dict[str, Any]) -> str | None:
     kind = policy._network.describe()["kind"]
     parts = {
+        "sets or graphs": policy._encoder.sets,
         f"a network of the kind {kind}": kind not in ("mlp", "torch"),
         "images": policy._encoder.images,
         "a custom network": settings.get("custom"),

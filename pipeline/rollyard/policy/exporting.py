@@ -7,10 +7,11 @@ from rollyard.core.errors import InputError
 from rollyard.environment.spaces.privileged import seen_by_policy
 from rollyard.nn.custom import example_inputs
 from rollyard.nn.network import Network
-from rollyard.policy.numpy_networks import MlpNetwork
+from rollyard.policy.numpy_networks import MlpNetwork, mlp_named
 from rollyard.policy.player import ExportedNetwork
 from rollyard.policy.policy import SingleAgentPolicy
-from rollyard.policy.torch_network import TorchNetwork
+from rollyard.policy.pooling_network import PoolingNetwork
+from rollyard.policy.torch_network import ABOUT_THE_ENV, TorchNetwork
 
 
 def export_actor(
@@ -31,6 +32,9 @@ def export_actor(
 
     if network.is_plain_mlp:
         return policy_of(_in_numpy(network, tensors))
+    if network.has_only_mlps:
+        shape = network.settings.model_dump(exclude=ABOUT_THE_ENV)
+        return policy_of(PoolingNetwork(spaces, tensors, shape, network.normalized, network.head))
     custom, files = network.sources or (None, {})
     settings = network.settings.model_copy(
         update={"custom": custom, "critic_only": []}
@@ -65,14 +69,8 @@ def _require_same(network: Network, exported: TorchNetwork) -> None:
 
 
 def _in_numpy(network: Network, arrays: dict[str, np.ndarray]) -> MlpNetwork:
-    tensors, settings = {}, network.settings
-    for name, array in arrays.items():
-        if name.startswith("actor."):
-            _, layer, part = name.split(".")
-            tensors[f"layers.{int(layer) // 2}.{part}"] = array
-        elif not name.startswith("pixel_"):
-            tensors[name] = array
-    outputs = len(tensors[f"layers.{len(settings.hidden)}.bias"])
-    sizes = [len(tensors["observation_mean"]), *settings.hidden, outputs]
-    clip = network.observation_clip if network.normalized else None
-    return MlpNetwork(tensors, sizes, settings.activation, clip, settings.frames, network.head)
+    tensors = {name: array for name, array in arrays.items() if not name.startswith("pixel_")}
+    settings, clip = network.settings, network.observation_clip if network.normalized else None
+    return mlp_named(
+        "actor.", tensors, settings.activation, clip, frames=settings.frames, head=network.head
+    )

@@ -14,13 +14,14 @@ from rollyard.environment.spaces.states import states_of
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.numpy_networks import MlpNetwork, TableNetwork, WorldModelNetwork
 from rollyard.policy.player import ExportedNetwork
+from rollyard.policy.pooling_network import PoolingNetwork
 from rollyard.policy.searching_networks import SEARCHING_NETWORKS
 from rollyard.policy.stored_code import SOURCE_DIR
 from rollyard.storage import migrations
 
 # Version 2 added `sampled`, 3 a torch network's `head` and the transformer, 4 DreamerV3's image
-# and the networks that search, and 5 `huge_bound` and an MLP's `unclipped`. A policy is written as
-# the lowest version that has all it needs.
+# and the networks that search, and 5 `huge_bound`, an MLP's `unclipped` and sets. A policy is
+# written as the lowest version that has all it needs.
 FORMAT_VERSION = 5
 WEIGHTS_FILE = "weights.safetensors"
 _PAIR_KEY = "pair"
@@ -28,7 +29,7 @@ _READ_ATTEMPTS = 5
 
 
 def lowest_version(network: dict[str, Any], sampled: bool, has_huge_bound: bool) -> int:
-    if has_huge_bound or "unclipped" in network:
+    if has_huge_bound or "unclipped" in network or "set_encoder" in network.get("settings", ()):
         return 5
     if "image" in network or network["kind"] in SEARCHING_NETWORKS:
         return 4
@@ -71,6 +72,8 @@ def read_network(
     fields = dict(description["network"])
     if (kind := fields.pop("kind")) == "mlp":
         return MlpNetwork(tensors, **fields)
+    if kind == "pooling":
+        return PoolingNetwork(both, tensors, **fields)
     if kind == "table":
         return TableNetwork(tensors, states_of(ObservationEncoder(both[0])))
     if kind == "world_model":

@@ -10,9 +10,9 @@ import numpy as np
 
 from rollyard.core import policy as interfaces
 from rollyard.core.errors import InputError
+from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.layout import LARGEST, Cell, CellError, Column, Layout, key_of
-from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.policy.batches import count_rows
 from rollyard.policy.loading import DESCRIPTION_FILE
 from rollyard.policy.player import Player
@@ -91,7 +91,7 @@ class LogsPolicy(interfaces.Policy):
 
     def player_at(self, values: np.ndarray, masks: np.ndarray) -> Player:
         nothing = np.zeros((len(values), 0), np.float32)
-        inputs = Inputs(self.layout.features(values), nothing, masks, nothing)
+        inputs = Inputs(self.layout.features(values), nothing, masks, nothing, nothing)
         return Player(self._inner._network, self.layout.decoder, inputs)
 
     def actions_of(self, raw_actions: np.ndarray) -> list[Any]:
@@ -200,7 +200,8 @@ def _cell(row: Mapping[Any, Any], name: str) -> Any:
         if key_of(given) == key_of(name):
             return row[given]
     raise CellError(
-        f"{name} is missing among {', '.join(map(str, row)):.200}. For an empty cell, give None"
+        f"{name} is missing. The observation has only {', '.join(map(str, row)):.200}, and needs "
+        "each column that the policy was trained on"
     )
 
 

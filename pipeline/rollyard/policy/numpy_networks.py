@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rollyard.environment.spaces.fields import ImageLayout
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.environment.spaces.observations import ImageLayout
 from rollyard.environment.spaces.pictures import square_pictures
 from rollyard.environment.spaces.scaling import LOG_STD_RANGE
 from rollyard.environment.spaces.states import States
@@ -71,8 +71,11 @@ class MlpNetwork:
         return clips
 
     def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        return self.outputs(inputs.features)
+
+    def outputs(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         tensors = self.tensors
-        x = (inputs.features - tensors["observation_mean"]) / tensors["observation_std"]
+        x = (features - tensors["observation_mean"]) / tensors["observation_std"]
         if (clip := self.clips() if self.unclipped else self.observation_clip) is not None:
             x = np.minimum(np.maximum(x, -clip), clip)
         for index in range(len(self.sizes) - 1):
@@ -87,6 +90,21 @@ class MlpNetwork:
         if (weight := tensors.get("log_std_weight")) is not None:
             return x, (hidden @ weight.T + tensors["log_std"]).clip(*LOG_STD_RANGE)
         return x, tensors["log_std"]
+
+
+def mlp_named(
+    prefix: str, arrays: dict[str, np.ndarray], activation: str, clip: float | None, **more: Any
+) -> MlpNetwork:
+    """From tensors whose layers have torch's names, in which the activations are counted too."""
+    tensors = {name: array for name, array in arrays.items() if not name.startswith(prefix)}
+    sizes = [len(tensors["observation_mean"])]
+    for index in range((len(arrays) - len(tensors)) // 2):
+        layer = f"{prefix}{2 * index}"
+        tensors |= {
+            f"layers.{index}.{part}": arrays[f"{layer}.{part}"] for part in ("weight", "bias")
+        }
+        sizes.append(len(arrays[f"{layer}.bias"]))
+    return MlpNetwork(tensors, sizes, activation, clip, **more)
 
 
 @dataclass

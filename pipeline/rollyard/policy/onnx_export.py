@@ -14,21 +14,24 @@ import torch
 
 from rollyard.core.errors import InputError, RunError
 from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.picking import allow_only_items
 from rollyard.environment.spaces.structure import describe
 from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.onnx_graph import PolicyGraph
 from rollyard.policy.player import Player, decided
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.pooling_network import PoolingNetwork
 from rollyard.policy.torch_network import TorchNetwork
-from rollyard.policy.typical_inputs import typical_inputs
+from rollyard.policy.typical_inputs import typical_inputs, typical_sets
 
 FORMAT_VERSION = 1
 _OPSET = 18
 _BATCH_SIZES, _STEPS = (1, 7), 8
 _TOLERANCE = 1e-4
+_BY_OPTION = "action_mask", "scores", "sampled_scores"
 
 # Each input or output's name, with its dtype and its shape after the batch axis.
-Signature = dict[str, tuple[str, tuple[int, ...]]]
+Signature = dict[str, tuple[str, tuple[int | str, ...]]]
 
 
 def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signature]:
@@ -41,6 +44,8 @@ def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signa
     if isinstance(network, MlpNetwork):
         clips, network = network.clips(), TorchNetwork.like(both, network)
         network.module.observation_clip = torch.from_numpy(clips)  # type: ignore[assignment]
+    if isinstance(network, PoolingNetwork):
+        network = TorchNetwork.pooling_as(network)
     if not isinstance(network, TorchNetwork):
         raise InputError(
             "export: a table, DreamerV3, a search and options cannot be written as ONNX. Use "
@@ -63,13 +68,27 @@ def export_onnx(policy: SingleAgentPolicy, file: Path) -> tuple[Signature, Signa
     except OSError as error:
         raise InputError(f"export: cannot write {file}: {error.strerror}.") from None
     outputs = zip(graph.output_names, session.run(None, example), strict=True)
-    return _signature(example), _signature(dict(outputs))
+    inputs, results = _signature(example), _signature(dict(outputs))
+    varying = [
+        name for name, table in zip(inputs, graph.item_axes, strict=False) if table is not None
+    ]
+    for signature, names in ((inputs, varying), (results, [])):
+        for name in signature.keys() & {*names, *(_BY_OPTION if graph.decoder.pick else ())}:
+            dtype, (_, *shape) = signature[name]
+            signature[name] = dtype, ("items" if name in names else "options", *shape)
+    return inputs, results
 
 
 def _convert(
     graph: PolicyGraph, example: dict[str, np.ndarray], policy: SingleAgentPolicy
 ) -> bytes:
-    batch = torch.export.Dim("batch")
+    batch, tables = torch.export.Dim("batch"), graph.network.encoder.tables
+    items = [torch.export.Dim(f"items_{index}") for index in range(len(tables))]
+    axes: list[dict[int, Any]] = [{0: batch} for _ in example]
+    for own, table in zip(axes, graph.item_axes, strict=False):
+        own |= {} if table is None else {1: items[table]}
+    if graph.takes_mask and graph.decoder.pick:
+        axes[len(graph.item_axes)][1] = torch.export.Dim.DYNAMIC
     try:
         with _quietly():
             program = torch.onnx.export(
@@ -77,7 +96,7 @@ def _convert(
                 tuple(map(torch.from_numpy, example.values())),
                 input_names=graph.input_names,
                 output_names=graph.output_names,
-                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                dynamic_shapes=(tuple(axes),),
                 opset_version=_OPSET,
                 verbose=False,
             )
@@ -107,7 +126,7 @@ def _compare(
     session: Any, graph: PolicyGraph, policy: SingleAgentPolicy, rng: np.random.Generator, rows: int
 ) -> None:
     """Scores within rounding, and actions as the scores imply: a near tie then cannot mislead."""
-    decoder = graph.decoder
+    decoder = graph.decoder.with_room(_most_items(rows))
     latest = graph.network.encoder.blank(rows, decoder.num_options)
     player = Player(policy._network, decoder, latest)
     state: dict[str, np.ndarray] = {}
@@ -140,12 +159,33 @@ def _sample(
 ) -> tuple[dict[str, np.ndarray], Inputs]:
     """Observations like those of training, for the graph and as the policy encodes them."""
     arrays, inputs = typical_inputs(policy, rng, rows)
-    feed = dict(zip(graph.input_names, arrays.values(), strict=False))
+    sets = typical_sets(policy, rng, inputs, _most_items(rows))
+    if graph.decoder.pick is not None:
+        inputs = _with_masks_of_items(graph, inputs, rng)
+    feed = dict(zip(graph.input_names, [*arrays.values(), *sets], strict=False))
     if graph.takes_mask:
         feed["action_mask"] = inputs.masks
     if graph.state_width:
         feed["state"] = np.zeros((rows, graph.state_width), np.float32)
     return feed, inputs
+
+
+def _most_items(rows: int) -> int:
+    """It differs between the batches, so that a size which is fixed in the graph shows."""
+    return 2 * rows + 3
+
+
+def _with_masks_of_items(graph: PolicyGraph, inputs: Inputs, rng: np.random.Generator) -> Inputs:
+    encoder, decoder = (
+        graph.network.encoder,
+        graph.decoder.with_room(_most_items(len(inputs.masks))),
+    )
+    inputs = inputs._replace(masks=np.ones((len(inputs.masks), decoder.num_options), bool))
+    for row in range(len(inputs.masks)):
+        allow_only_items(encoder, decoder, inputs.at(row))
+    if graph.takes_mask:
+        inputs.masks[:] &= rng.random(inputs.masks.shape) < 0.7
+    return inputs
 
 
 def _signature(arrays: dict[str, np.ndarray]) -> Signature:

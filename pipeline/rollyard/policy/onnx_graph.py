@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from rollyard.environment.spaces.actions import ActionDecoder, ActionField
+from rollyard.environment.spaces.fields import MASK_KEY, Field
+from rollyard.environment.spaces.marks import Pick
 from rollyard.environment.spaces.masks import mask_parts, observes_mask
-from rollyard.environment.spaces.observations import MASK_KEY, Field
 from rollyard.environment.spaces.structure import FieldPath
+from rollyard.nn.distribution import MASKED_LOGIT
 from rollyard.nn.network import InputTensors, Network
+from rollyard.nn.sets import Candidates, Padded
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.torch_network import varying_log_std
+from rollyard.policy.typical_inputs import has_flags
 
 
 class PolicyGraph(nn.Module):
@@ -30,19 +34,31 @@ class PolicyGraph(nn.Module):
         weight = exported.tensors.get("log_std_weight")
         self._log_std_weight = None if weight is None else torch.tensor(weight)
         self.network, encoder = network, network.encoder
-        self.decoder: ActionDecoder = policy._decoder  # only that one knows the policy's scale
+        # Only that one knows the policy's scale.
+        self.decoder: ActionDecoder = policy._decoder.with_room(network.decoder.room)
         older = network.settings.frames - 1
         widths = [older * encoder.num_features, older * encoder.num_pixels, network.memory_width]
         self._state_parts = [1, *widths]
         self.state_width = sum(self._state_parts) if any(widths) else 0
-        self.mask_is_observed = masked and observes_mask(encoder.space)
+        self.mask_is_observed = masked and observes_mask(encoder.space) and not self.decoder.pick
         space: Any = encoder.space
         example = space[MASK_KEY].sample() if self.mask_is_observed else None
         self._mask_parts = [
             (path, options) for path, _, options in mask_parts(network.decoder, example)
         ]
         self.takes_mask = masked and not self.mask_is_observed
-        self.input_names = _names("observation", [field.path for field in encoder.fields])
+        paths = [field.path for field in encoder.fields]
+        # Of each input, the table whose items lie along its second axis.
+        self.item_axes: list[int | None] = [None] * len(paths)
+        for each in encoder.sets:
+            for index, table in enumerate(each.tables, each.own.start):
+                own = [table.path + path for path in table.paths]
+                own += [(*each.path, "edge_links")] * table.is_edges
+                own += [(*table.path, "present")] * has_flags(each)
+                paths += own
+                self.item_axes += [index] * len(own)
+        self._observed = len(paths)
+        self.input_names = _names("observation", paths)
         if self.takes_mask:
             self.input_names.append("action_mask")
         if self.state_width:
@@ -71,11 +87,14 @@ class PolicyGraph(nn.Module):
             )
             kept = [torch.ones_like(under_way)]
             kept += [features[:, encoder.num_features :], pixels[:, encoder.num_pixels :]]
-        embedding, memory = network.embed(InputTensors(features, pixels, nothing, memory))
+        tables = self._tables(list(given[len(fields) : self._observed]))
+        embedding, memory = network.embed(InputTensors(features, pixels, nothing, memory, tables))
+        if isinstance(embedding, Candidates):
+            embedding = embedding._replace(room=embedding.vectors.shape[1])
         scores, log_std = network.outputs(embedding)
         deciding = self._with_noise(scores, log_std, embedding) if self.is_sampled else scores
         outputs = [
-            self._action(field, deciding, self._mask(field, fields, given))
+            self._action(field, deciding, self._mask(field, fields, given), embedding)
             for field in network.decoder.fields
         ]
         outputs.append(scores)
@@ -85,10 +104,35 @@ class PolicyGraph(nn.Module):
             outputs.append(deciding)
         return tuple(outputs)
 
+    def _tables(self, given: list[Tensor]) -> list[Padded]:
+        tables = []
+        for each in self.network.encoder.sets:
+            for table in each.tables:
+                columns = [given.pop(0) for _ in table.fields]
+                links = given.pop(0) if table.is_edges else None
+                present = (given.pop(0) if has_flags(each) else (columns[0] != 0).any(dim=2))[
+                    ..., None
+                ]
+                parts = [
+                    _encoded(field, column.flatten(0, 1)).reshape(*present.shape[:2], -1)
+                    for field, column in zip(table.fields, columns, strict=True)
+                ]
+                features = torch.cat(parts, dim=2) if parts else present.float()[..., :0]
+                places = torch.arange(present.shape[1])[None, :, None]
+                indices = (places if links is None else links) * present
+                tables.append(Padded(features.where(present, 0.0), indices, present))
+        return tables
+
+    def _columns(self, own: slice, width: int) -> slice:
+        """Where those of `width` columns lie, however many items there are to pick from."""
+        if (pick := self.decoder.pick_options).stop == 0 or own.stop <= pick.start:
+            return own
+        return slice(own.start if own == pick else own.start - width, own.stop - width or None)
+
     def _with_noise(self, scores: Tensor, log_std: Tensor, embedding: Tensor) -> Tensor:
         """Add Gumbel noise to the logits and normal noise to the means, as `Player.decide` does."""
-        options, parts = self.network.decoder.num_options, []
-        if options:
+        options, parts = scores.shape[1] - self.decoder.num_continuous, []
+        if self.decoder.num_options:
             uniform = torch.rand_like(logits := scores[:, :options]).clamp(1e-20, 1 - 1e-7)
             parts.append(logits - (-uniform.log()).log())
         if self.network.decoder.num_continuous:
@@ -106,7 +150,7 @@ class PolicyGraph(nn.Module):
             return None
         own = self.network.decoder.options_of(field.columns)
         if self.takes_mask:
-            return given[len(fields)][:, own]
+            return given[self._observed][:, self._columns(own, self.decoder.num_options)]
         for inner, options in self._mask_parts:
             if options.start <= own.start < options.stop:
                 prefix = (MASK_KEY, *inner)
@@ -117,20 +161,34 @@ class PolicyGraph(nn.Module):
                 return flags[:, own.start - options.start : own.stop - options.start] != 0
         return None
 
-    def _action(self, field: ActionField, scores: Tensor, mask: Tensor | None) -> Tensor:
+    def _action(
+        self, field: ActionField, scores: Tensor, mask: Tensor | None, embedding: Any
+    ) -> Tensor:
         decoder, dtype = self.decoder, np.dtype(field.space.dtype)
         offset, scale, low, high, whole = (part[field.columns] for part in decoder.scaling)
         if field.is_choice:
-            logits = scores[:, decoder.options_of(field.columns)]
+            logits = scores[
+                :, self._columns(decoder.options_of(field.columns), decoder.num_outputs)
+            ]
+            if is_pick := isinstance(
+                field.space, Pick
+            ):  # any allowed index is better than a forbidden one
+                logits = logits.where(embedding.items.present[..., 0], MASKED_LOGIT)
             if mask is not None:
                 logits = logits.where(mask, torch.finfo(torch.float32).min)
-            parts = logits.split(decoder.choices[field.columns].tolist(), dim=1)
+            parts = (
+                [logits]
+                if is_pick
+                else logits.split(decoder.choices[field.columns].tolist(), dim=1)
+            )
             values = torch.stack([part.argmax(dim=1) for part in parts], dim=1)
             values = values + torch.tensor(offset.astype(np.int64))
         else:
             first = decoder.num_options + field.columns.start - len(decoder.choices)
             exact = torch.float32 if dtype == np.float32 else torch.float64
-            means = scores[:, first : first + len(offset)].to(exact)
+            means = scores[
+                :, self._columns(slice(first, first + len(offset)), decoder.num_outputs)
+            ].to(exact)
             means = means.tanh() if self._is_squashed else means
             offsets, scales, lows, highs = (
                 torch.tensor(part, dtype=exact) for part in (offset, scale, low, high)

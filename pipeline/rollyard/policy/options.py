@@ -19,8 +19,8 @@ from gymnasium import Space, spaces
 from rollyard import __version__
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.nn.sources import SourceImports, Sources, are_imported
 from rollyard.policy.files import read_description, read_source_files

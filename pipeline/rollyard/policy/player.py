@@ -34,7 +34,7 @@ class Player:
     """`latest` is where each step's observations and masks are written."""
 
     def __init__(self, network: ExportedNetwork, decoder: ActionDecoder, latest: Inputs) -> None:
-        self._network, self._decoder = network, decoder
+        self._network, self._decoder = network, decoder.fitting(latest.masks)
         self._history = History(latest, network.frames, network.memory_width)
         self._rows, self._outputs = len(latest.features), np.zeros(0)
 
@@ -42,6 +42,13 @@ class Player:
     def shown(self) -> Inputs:
         """The stacked frames and the memory of each row."""
         return self._history.inputs
+
+    def use_masks(self, masks: np.ndarray) -> None:
+        """From now on these are the latest, which have room for another number of items."""
+        self._decoder, self._history.inputs = (
+            self._decoder.fitting(masks),
+            self.shown._replace(masks=masks),
+        )
 
     def outputs(self, is_first_step: bool) -> tuple[np.ndarray, np.ndarray]:
         self._history.advance(np.full(self._rows, is_first_step))

@@ -13,6 +13,7 @@ from rollyard import __version__
 from rollyard.core import interfaces
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import MASK_KEY, ObservationError
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.masks import (
     IN_OBSERVATION,
@@ -20,7 +21,8 @@ from rollyard.environment.spaces.masks import (
     require_an_option,
     write_mask,
 )
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder, ObservationError
+from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.environment.spaces.picking import allow_only_items, room_for
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.policy.batches import (
     OBSERVATION_KEY,
@@ -38,6 +40,7 @@ from rollyard.policy.stored_code import SOURCE_DIR, remember_code_of
 
 # `act_batch` goes through a batch in parts that stay in the processor's cache.
 _MOST_ROWS_AT_ONCE, _MOST_INPUTS_AT_ONCE = 1024, 2**21
+_MOST_SETS_AT_ONCE = 64
 
 
 class SingleAgentPolicy(interfaces.Policy):
@@ -130,10 +133,12 @@ class SingleAgentPolicy(interfaces.Policy):
         rng = self._rng if (self.sampled if sample is None else sample) else None
         width = encoder.num_features + encoder.num_pixels + decoder.num_outputs
         at_once = min(_MOST_INPUTS_AT_ONCE // width + 1, _MOST_ROWS_AT_ONCE)
+        at_once = min(at_once, _MOST_SETS_AT_ONCE) if encoder.sets else at_once
         values = np.empty((count, decoder.size))
         for start in range(0, count, at_once):
             part = slice(start, start + at_once)
-            inputs = self._read_rows(rows_of(batch, part), rows_of(masks, part), start)
+            read = self._read_sets if encoder.sets else self._read_rows
+            inputs = read(rows_of(batch, part), rows_of(masks, part), start)
             values[part] = Player(self._network, decoder, inputs).decide(True, rng)
         if isinstance(self.action_space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
             return decoder.to_actions(values)
@@ -201,12 +206,28 @@ class SingleAgentPolicy(interfaces.Policy):
         is_by_row = masks is None and (self.masked or _has_mask_in_a_row(batch))
         if is_by_row or not write_columns(self._encoder, self._decoder, batch, masks, inputs):
             for row in range(len(inputs.features)):
-                try:
-                    self._read(rows_of(batch, row), rows_of(masks, row))
-                except InputError as error:
-                    raise InputError(f"In row {first_row + row:,} of the batch: {error}") from None
-                inputs.put(row, self._latest.at(0))
+                inputs.put(row, self._read_row(batch, masks, row, first_row))
         return inputs
+
+    def _read_sets(self, batch: Any, masks: Any, first_row: int) -> Inputs:
+        """Each row's mask is widened to the most items among the rows."""
+        places = range(count_rows(batch))
+        rows = [self._read_row(batch, masks, row, first_row).map(np.copy) for row in places]
+        inputs = self._encoder.blank(len(rows), max(len(row.masks) for row in rows))
+        for place, row in enumerate(rows):
+            if missing := inputs.masks.shape[1] - len(row.masks):
+                stop = self._decoder.fitting(row.masks).pick_options.stop
+                parts = row.masks[:stop], np.zeros(missing, bool), row.masks[stop:]
+                row = row._replace(masks=np.concatenate(parts))
+            inputs.put(place, row)
+        return inputs
+
+    def _read_row(self, batch: Any, masks: Any, row: int, first_row: int) -> Inputs:
+        try:
+            self._read(rows_of(batch, row), rows_of(masks, row))
+        except InputError as error:
+            raise InputError(f"In row {first_row + row:,} of the batch: {error}") from None
+        return self._latest.at(0)
 
     def _split_off_mask(self, given: Mapping[Any, Any]) -> tuple[Any, Any]:
         """A row of an MLflow model's input has the mask beside the observation or its fields."""
@@ -329,23 +350,37 @@ class SingleAgentPolicy(interfaces.Policy):
         return files | as_pair(description, network.tensors)
 
     def _read_mask(self, observation: Any, mask: Any) -> None:
-        source, masks = "action_mask", self._latest.masks
+        source = "action_mask"
         if mask is None and self.masked and observes_mask(self.observation_space):
             source, mask = IN_OBSERVATION, observation[MASK_KEY]
-        if mask is not None:
-            try:
-                write_mask(self._decoder, mask, masks[0], source)
-                require_an_option(self._decoder, masks, source)
-            except ObservationError as error:
-                raise InputError(f"{error}.") from None
-            return
-        if self.masked and masks.size:
+        if mask is None and self.masked and self._decoder.num_options:
             raise InputError(
                 "action_mask is missing. This policy was trained with masks, and without one it "
                 "would choose illegal actions. Call act(observation, action_mask=...), or give "
                 '{"observation": ..., "action_mask": ...}. Where all is allowed, give all ones.'
             )
-        masks[:] = True
+        if self._decoder.pick is not None:
+            self._make_room(room_for(self._encoder, self._decoder, self._latest.at(0), mask))
+        masks = self._latest.masks
+        try:
+            if mask is None:
+                masks[:] = True
+            else:
+                write_mask(self._decoder, mask, masks[0], source)
+            if self._decoder.pick is not None:
+                allow_only_items(self._encoder, self._decoder, self._latest.at(0))
+            if mask is not None:
+                require_an_option(self._decoder, masks, source)
+        except ObservationError as error:
+            raise InputError(f"{error}.") from None
+
+    def _make_room(self, room: int) -> None:
+        if room != self._decoder.room:
+            self._decoder = self._decoder.with_room(room)
+            self._latest = self._latest._replace(
+                masks=np.ones((1, self._decoder.num_options), bool)
+            )
+            self._player.use_masks(self._latest.masks)
 
 
 Policy = SingleAgentPolicy  # its public name, `rollyard.Policy`

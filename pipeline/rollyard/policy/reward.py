@@ -48,7 +48,7 @@ class LearnedReward:
         if self.sees_actions:
             features = np.hstack([features, action_features(decoder, raw_actions)])
         none = features[:, :0]
-        outputs, _ = self.network(Inputs(features, none, none, none))
+        outputs, _ = self.network(Inputs(features, none, none, none, none))
         later = self.after_the_end * steps_after_the_end(gamma)
         earned = outputs[:, 0].astype(float).clip(-LARGEST_REWARD, LARGEST_REWARD)
         rewards: np.ndarray = earned + later * terminated

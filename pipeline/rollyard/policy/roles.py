@@ -8,6 +8,7 @@ import numpy as np
 from rollyard.policy.numpy_networks import MlpNetwork
 from rollyard.policy.player import ExportedNetwork
 from rollyard.policy.policy import SingleAgentPolicy
+from rollyard.policy.pooling_network import PoolingNetwork
 
 # By the name of a tensor: an [agents, width] table, with a row for each of the policy's agents.
 Biases = dict[str, np.ndarray]
@@ -17,7 +18,7 @@ def in_role(policy: SingleAgentPolicy, biases: Biases, row: int) -> SingleAgentP
     """The policy with that row of the biases."""
     network: ExportedNetwork = policy._network
     tensors = network.tensors | _row_of(biases, row, network)
-    if isinstance(network, MlpNetwork):
+    if isinstance(network, MlpNetwork | PoolingNetwork):
         network = replace(network, tensors=tensors)
     else:
         from rollyard.policy.torch_network import TorchNetwork  # an MLP loads without torch

@@ -7,7 +7,8 @@ from gymnasium import Space, spaces
 
 from rollyard.core.errors import InputError
 from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE
-from rollyard.environment.spaces.observations import Field, ObservationEncoder
+from rollyard.environment.spaces.fields import Field
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import Leaf, bounds_of
 from rollyard.policy.sb3_files import SavedModel
 

@@ -38,6 +38,8 @@ def _settings_to_fit(policy: SingleAgentPolicy, asked: PolicySettings) -> Policy
     kept: dict[str, Any] = {
         "log_std_init": asked.log_std_init,
         "critic_only": asked.critic_only,
+        "picks": asked.picks,
+        "sets": asked.sets,
         "huge_bound": asked.huge_bound if is_same else decoder.huge_bound,
     }
     if isinstance(network, MlpNetwork):

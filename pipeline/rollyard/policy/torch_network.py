@@ -19,6 +19,10 @@ from rollyard.nn.network import CRITIC, InputTensors, Network
 from rollyard.nn.sources import SourceImports
 from rollyard.nn.torso import DenseLayers
 from rollyard.policy.numpy_networks import MlpNetwork
+from rollyard.policy.pooling_network import PoolingNetwork
+
+# The policy and its spaces hold what these settings say.
+ABOUT_THE_ENV = {"huge_bound", "critic_only", "picks", "sets"}
 
 
 class _Distributional(EncoderNetwork):
@@ -92,8 +96,14 @@ class TorchNetwork:
         network.module.observation_clip = mlp.observation_clip or math.inf
         return network
 
+    @classmethod
+    def pooling_as(cls, network: PoolingNetwork) -> "TorchNetwork":
+        settings, normalized = network.settings, network.normalized
+        return cls(network.spaces, network.tensors, {}, settings, normalized, head=network.head)
+
     def describe(self) -> dict[str, Any]:
-        settings = self._settings.model_dump(exclude={"huge_bound", "critic_only"})  # the policy's
+        unused = set() if self.module.encoder.sets else {"set_encoder", "set_layers"}
+        settings = self._settings.model_dump(exclude=ABOUT_THE_ENV | unused)
         if settings["memory"] != "transformer":
             settings.pop("memory_steps", None)
         description = {

@@ -77,7 +77,7 @@ def bound_lines(objective: ObjectiveScore) -> list[tuple[str, str]]:
         aside = interval_text(objective.constraints_ci95[name])
         if (of_baseline := objective.baseline_constraints.get(name)) is not None:
             aside += f"; baseline {number(of_baseline)}"
-        text = f"{name} {number(objective.constraints[name])}, and must be {bound}  ({aside})"
+        text = f"{name} is {number(objective.constraints[name])}, and must be {bound}  ({aside})"
         lines.append(("Bound", text))
     return lines
 
@@ -113,7 +113,11 @@ def _beside_rivals(score: Score) -> str:
     judged = judged_by(score)
     head = f"{judged.name} {number(judged.mean)}" if score.objective else number(judged.mean)
     others = {name: mean for name, mean in judged.constraints.items() if name != judged.name}
-    bounded = "".join(f", with {name} {number(mean)}" for name, mean in others.items())
+    # A chance's name ends in a number of its own.
+    named = {
+        f"{name} at" if name.startswith("chance ") else name: at for name, at in others.items()
+    }
+    bounded = "".join(f", with {name} {number(mean)}" for name, mean in named.items())
     parts = [interval_text(judged.ci95)]
     baseline, lead = judged.baseline_mean, judged.lead_over_baseline_ci95
     if isinstance(score, ScoreOverSeeds):

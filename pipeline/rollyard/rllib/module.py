@@ -61,7 +61,12 @@ class PPOModule(TorchRLModule, ValueFunctionAPI):
 
     def _embed(self, batch: dict[str, Any]) -> Any:
         network = self.network
-        if network.memory_width or network.settings.frames > 1 or network.encoder.images:
+        if (
+            network.memory_width
+            or network.settings.frames > 1
+            or network.encoder.images
+            or network.encoder.sets
+        ):
             raise InputError(
                 "With images, frames or memory, the module does not take RLlib's batches. Act "
                 "through `algorithm.to_policy()`."
@@ -69,4 +74,4 @@ class PPOModule(TorchRLModule, ValueFunctionAPI):
         features = torch.as_tensor(batch[Columns.OBS], dtype=torch.float32)
         features = features.reshape(len(features), -1)
         unused = features[:, :0]
-        return network.embed(InputTensors(features, unused, unused, unused))[0]
+        return network.embed(InputTensors(features, unused, unused, unused, unused))[0]

@@ -70,7 +70,7 @@ class Collector:
         if stays_on_device and isinstance(envs, VectorBatch):
             self._device_play = DevicePlay(network, envs, self.inputs)
         self._sums = np.zeros((envs.size, 3))  # return, discounted return and length so far
-        self._tally = specialize(tally, self._blank(1), self._sums, 1.0, 1.0)
+        self._tally = specialize(tally, self._blank(1).without_items(), self._sums, 1.0, 1.0)
         self._pink: np.ndarray | None = None
         self._started = False
         self.infos: Infos | None = None
@@ -93,7 +93,9 @@ class Collector:
         else:
             rollout.inputs.put(0, self.inputs)
             parts = {"final_inputs": rollout.final_inputs.at(slice(self._play(rollout, noise)))}
-        extremes = self._tally(rollout, self._sums, params.gamma, params.reward_limit)
+        extremes = self._tally(
+            rollout.without_items(), self._sums, params.gamma, params.reward_limit
+        )
         envs.report.count_rewards(*extremes)
         return rollout._replace(**parts)
 

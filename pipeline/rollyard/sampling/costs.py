@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.config.goals import INFO, LENGTH, RETURN, Bound, chance_in, info_keys_of, summed_for
+from rollyard.config.goals import (
+    INFO,
+    LENGTH,
+    RETURN,
+    Bound,
+    Chance,
+    chance_in,
+    info_keys_of,
+    summed_for,
+)
 from rollyard.core.errors import RunError
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.tensors import on_host
@@ -34,7 +43,7 @@ class Costs(NamedTuple):
 
 
 class CostMeter:
-    """The costs of an episode's steps add up to the measure that is bounded."""
+    """The costs of an episode's steps add up to the bounded measure, unless that is a chance."""
 
     def __init__(self, bounds: Sequence[Bound], envs: int) -> None:
         self._bounds, self._signs = bounds, np.array([bound.sign for bound in bounds])
@@ -62,16 +71,29 @@ class CostMeter:
         values = np.stack([columns[summed_for(bound.measure)] for bound in self._bounds], axis=2)
         sums, latest = self.so_far
         totals = running_sums(np.where(is_transition[..., None], values, 0), ended, sums, 1.0)
+        episodes = totals[ended]
         for index, bound in enumerate(self._bounds):
-            if (chance := chance_in(bound.measure)) is not None:  # the step that tips it pays
-                totals[..., index] = chance.has_happened(totals[..., index]) & is_transition
+            if (chance := chance_in(bound.measure)) is not None:
+                episodes[:, index] = chance.has_happened(episodes[:, index])
+                totals[..., index] = _breach(bound, chance, totals[..., index]) - _breach(
+                    bound, chance, 0.0
+                )
         totals *= self._signs
         carried = totals * ~ended[..., None]
         steps = totals - np.concatenate([latest[None], carried[:-1]])
         latest[:] = carried[-1]
         moments = RunningMoments.of(np.dstack([rewards, steps])[is_transition])
         prices = np.zeros(len(self._bounds)) if prices is None else prices
-        return Costs(steps, prices, totals[ended], moments)
+        return Costs(steps, prices, self._signs * episodes, moments)
+
+
+def _breach(bound: Bound, chance: Chance, sums: Any) -> Any:
+    """What a chance charges for an episode's sum so far: 1 on the wrong side, and more further out.
+
+    With the 1 alone, a policy that is always on that side would learn only to get there later.
+    """
+    is_wrong = chance.has_happened(sums) == (bound.sign > 0)
+    return bound.sign * is_wrong * (1 + abs(sums - chance.threshold) / (abs(chance.threshold) or 1))
 
 
 class Charges:

@@ -39,11 +39,11 @@ class DevicePlay:
         self._info_keys = list(dict.fromkeys([*envs.cost_keys, *envs.info_keys]))
 
     def can_play(self) -> bool:
-        """For an env that has been reset. Masks and discrete observations are read on the host."""
+        """Once the env is reset. Masks, sets and discrete observations are read on the host."""
         envs = self._envs
         is_torch = envs.tensors is not None and envs.tensors.library == "torch"
         is_plain = not envs.mask_source and not any(each.one_hot for each in envs.encoder.fields)
-        return is_torch and is_plain and envs.mode.name == "SAME_STEP"
+        return is_torch and is_plain and not envs.encoder.sets and envs.mode.name == "SAME_STEP"
 
     @torch.no_grad()
     def play(self, rollout: Rollout, noise: np.ndarray) -> dict[str, Any]:
@@ -138,7 +138,7 @@ class DevicePlay:
             torch.where(starts, frame.repeat(1, self._network.settings.frames), stack)
             for stack, frame in zip(self._pushed(inputs, frames)[:2], frames, strict=True)
         )
-        return InputTensors(features, pixels, inputs.masks, inputs.memory * ~starts)
+        return InputTensors(features, pixels, inputs.masks, inputs.memory * ~starts, inputs.items)
 
     def _bring_back(self, rollout: Rollout, numbers: Tensor, inputs: InputTensors) -> None:
         envs, (log_probs, rewards, *others) = self._envs, numbers.numpy(force=True)

@@ -75,6 +75,13 @@ class Rollout(NamedTuple):
         raw_actions = on_host(self.raw_actions)
         return self._replace(inputs=inputs, raw_actions=raw_actions, final_inputs=finals)
 
+    def without_items(self) -> "Rollout":
+        """For a kernel, since numba takes no objects."""
+        if not self.inputs.items.shape[-1]:
+            return self
+        inputs, finals = self.inputs.without_items(), self.final_inputs.without_items()
+        return self._replace(inputs=inputs, final_inputs=finals)
+
     def contiguous(self) -> "Rollout":
         """With every array in C order, which the kernels that read a rollout count on."""
         inputs, *dense, finals = self

@@ -220,6 +220,7 @@ _MOVED_MODULES = _RLLIB_MODULES | {
     "policy.world_model": "policy.numpy_networks",
 }
 _MOVED_NAMES = {
+    "environment.observations:ImageLayout": "environment.spaces.fields:ImageLayout",
     "nn.actor_critic:DenseLayers": "nn.torso:DenseLayers",
 }
 

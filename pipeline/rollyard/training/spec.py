@@ -136,7 +136,9 @@ def check_engine(experiment: Experiment) -> None:
             "the compiled engine runs on CPUs only. Set the engine to auto, or gpus to 0.",
         )
     if experiment.policy.needs_torch:
-        other = "policy.custom" if experiment.policy.custom else "policy.memory"
+        other, *_ = given_among(
+            experiment, ["policy.custom", "policy.memory", "policy.set_encoder"]
+        )
         raise ConflictError(["params.engine", other], COMPILED_ENGINE_LIMIT)
 
 

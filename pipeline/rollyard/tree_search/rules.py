@@ -16,9 +16,10 @@ from rollyard.environment.classic.in_a_row import InARow
 from rollyard.environment.compiled import MOVE, RESET_GAME, CompiledGame
 from rollyard.environment.multi_agent.games import TurnBasedGame, game_class
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.masks import observes_mask, require_an_option, write_mask
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.kernels import kernel_that_allocates, specialize
 
 _TWINS = {
@@ -116,7 +117,7 @@ def inputs_of(encoder: ObservationEncoder, boards: np.ndarray, masks: np.ndarray
     """A compiled game's observations, which have the mask among their features."""
     parts = [masks if MASK_KEY in field.path else boards for field in encoder.fields]
     features = np.concatenate(parts, axis=1, dtype=np.float32)
-    return Inputs(features, np.empty((len(masks), 0), np.uint8), masks, features[:, :0])
+    return Inputs(features, np.empty((len(masks), 0), np.uint8), masks, *[features[:, :0]] * 2)
 
 
 @functools.cache

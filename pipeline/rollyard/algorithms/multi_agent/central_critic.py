@@ -14,6 +14,7 @@ from rollyard.environment.spaces.inputs import OBSERVATION_CLIP, Inputs
 from rollyard.nn.actor_critic import ActorCritic
 from rollyard.nn.network import InputTensors
 from rollyard.nn.normalizers import RunningMoments
+from rollyard.nn.sets import Embedding, context_of, with_context
 from rollyard.nn.torso import DenseLayers
 
 # The most features, with the states, that are laid out for an engine at one time.
@@ -29,15 +30,13 @@ class CentralCritic(ActorCritic):
         self.critic = DenseLayers(sizes, self.settings.activation).orthogonal(1.0, rng)
         self.flatten()
 
-    def embed(
-        self, inputs: InputTensors, starts: np.ndarray | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def embed(self, inputs: InputTensors, starts: np.ndarray | None = None) -> tuple[Any, Tensor]:
         own, state = inputs.features.tensor_split([self.num_features], dim=1)
         embedding, memory = super().embed(inputs._replace(features=own), starts)
-        return torch.cat([embedding, state], dim=1), memory
+        return with_context(embedding, torch.cat([context_of(embedding), state], dim=1)), memory
 
-    def outputs(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
-        return super().outputs(embedding[:, : self.width])
+    def outputs(self, embedding: Embedding) -> tuple[Tensor, Tensor]:
+        return super().outputs(with_context(embedding, context_of(embedding)[:, : self.width]))
 
 
 class _TooLarge(NamedTuple):

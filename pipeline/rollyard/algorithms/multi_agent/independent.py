@@ -58,7 +58,8 @@ class IndependentPPO(TeamLearner):
         network = policy_network(kind, layout, settings, index)
         identities, agents = layout.identities[index], list(layout.roster.policies.values())[index]
         if identities.width and layout.roster.has_teammates(agents):
-            network.actor.linears[-1].weight.data[: network.decoder.num_options] *= _FIRST_LEANING
+            options = network.decoder.num_options - network.decoder.room
+            network.actor.linears[-1].weight.data[:options] *= _FIRST_LEANING
         elif identities.width:
             identities.start_alike(network)
         return network

@@ -95,7 +95,7 @@ class AgentRollouts:
 
         rollout = Rollout.blank(inputs.at(0), raw_actions.shape[2], steps)
         times, end_times = np.zeros((2, steps + 1, columns), np.int64)
-        _find_transitions(turns, is_open, rewards, rollout, times, end_times)
+        _find_transitions(turns, is_open, rewards, rollout.without_items(), times, end_times)
         chosen, cut = (times[:-1], everyone), rollout.truncated.nonzero()[1]
         ends = end_times[:-1][rollout.truncated]
         shown = self._identities.added_to(inputs.at((times, everyone)), agents)
@@ -114,7 +114,7 @@ class AgentRollouts:
         open_actions = inputs.at(last), raw_actions[last], log_probs[last]
         open_states = states.at(rows[-1, is_open])
         self._waiting = _Waiting(is_open, rewards, *open_actions, open_states, has_left)
-        tally(rollout, self._sums, self._gamma, self._reward_limit)
+        tally(rollout.without_items(), self._sums, self._gamma, self._reward_limit)
         return rollout
 
     def get_state(self) -> Any:
@@ -130,7 +130,10 @@ class AgentRollouts:
             self._sums = np.zeros((columns := log_probs.shape[1], 3))
             blank = inputs.at(0), raw_actions[0], log_probs[0], record.states[0, :0], None
             return _Waiting(np.zeros(columns, bool), np.zeros(columns), *blank)
-        return waiting
+        if inputs.items.size:
+            return waiting
+        # A checkpoint from before there were sets has no such part.
+        return waiting._replace(inputs=waiting.inputs._replace(items=inputs.items[0]))
 
 
 def _postpone_ends(turns: _Turns, is_over: np.ndarray, has_left: np.ndarray) -> None:

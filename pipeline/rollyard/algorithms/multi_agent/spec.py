@@ -24,7 +24,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.policy import Policy
 from rollyard.nn.placement import COMPILED_ENGINE_LIMIT
 from rollyard.tasks.env.multi.spec import GameAlgorithmSpec
-from rollyard.tasks.env.settings import ONE_AGENT_SETTINGS, OPTIONAL_SETTINGS
+from rollyard.tasks.env.settings import ONE_AGENT_SETTINGS, OPTIONAL_SETTINGS, SET_SETTINGS
 from rollyard.tasks.env.single.spec import (
     CONTINUOUS,
     ONE_CHOICE,
@@ -150,7 +150,7 @@ _ON_POLICY: dict[str, Any] = {
 }
 _JOINT: dict[str, Any] = {
     "learner": f"{__package__}.replay_learners:JointLearner",
-    "uses": _OFF_POLICY_USES,
+    "uses": _OFF_POLICY_USES - SET_SETTINGS,
     "defaults": {"steps": 300_000, "policy": {"activation": "relu"}},
     "live_params": (
         *("lr", "gamma", "minibatch_size", "max_grad_norm", "updates_per_step", "n_step"),

@@ -76,7 +76,7 @@ class TorchExplorer:
     ) -> np.ndarray:
         with torch.set_grad_enabled(False):
             embedding, _ = self.network.embed(InputTensors.of(inputs, self._device))
-            outputs = self.network.actor(embedding, self._terms).numpy(force=True)
+            outputs = self.network.actor_outputs(embedding, self._terms).numpy(force=True)
         _explore(self._explorer, 0, outputs, inputs.masks, noise, raw_actions)
         return self._explorer.sampler.values
 

@@ -35,7 +35,9 @@ def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
     params, controls = experiment.params, envs.decoder.num_continuous
     assert isinstance(params, ReplayParams)
     chosen = {} if envs.encoder.images else _sizes(experiment, params, envs)
-    if starts_from_nothing(experiment) and not (params.her or envs.encoder.images):
+    if starts_from_nothing(experiment) and not (
+        params.her or envs.encoder.images or envs.encoder.sets
+    ):
         chosen["params.exploration"] = "auto"
     if controls > FEW_CONTROLS:
         is_sac = isinstance(params, SACParams)
@@ -61,7 +63,8 @@ def replay_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
 
 def _sizes(experiment: Experiment, params: ReplayParams, envs: "EnvBatch") -> dict[str, Any]:
     chosen: dict[str, Any] = {}
-    if experiment.policy.frames * envs.encoder.num_features + envs.decoder.num_outputs > _SMALL_ENV:
+    numbers = experiment.policy.frames * envs.encoder.num_features + envs.decoder.num_outputs
+    if numbers > _SMALL_ENV and not envs.encoder.sets:  # which pay for the width once for each item
         chosen["policy.hidden"] = [_LARGE_WIDTH, _LARGE_WIDTH]
         if "policy.hidden" in experiment.undecided and isinstance(params, DQNParams):
             chosen["params.lr"] = params.lr / 2  # for layers that are twice as wide

@@ -36,7 +36,8 @@ def rollouts_of(
             later = masks[np.minimum(at + 1, size - 1)] | ends[at, None]
             allowed = np.where(dataset.has_next[at, None], later, allowed)
         features = features.reshape(len(at), frames * dataset.features.shape[1])
-        return Inputs(features, np.zeros((len(at), 0), np.uint8), allowed, features[:, :0].copy())
+        none = features[:, :0].copy()
+        return Inputs(features, none.astype(np.uint8), allowed, none, none)
 
     # A ring that starts inside an episode first gets the rows that hold its older frames, and
     # draws none of those. It would draw an episode's first row, so it then takes all that episode.

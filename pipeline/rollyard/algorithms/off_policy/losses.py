@@ -15,6 +15,7 @@ from torch.nn.functional import softplus
 from rollyard.algorithms.off_policy.network import ReplayNetwork
 from rollyard.nn.distribution import HALF_LOG_TAU, MASKED_LOGIT
 from rollyard.nn.network import InputTensors
+from rollyard.nn.sets import Embedding
 from rollyard.nn.value_heads import ValueHead
 
 
@@ -50,10 +51,12 @@ class PolicyLoss(NamedTuple):
     excess_entropy: Tensor  # above SAC's target. It is the gradient for `log_alpha`.
 
 
-def dqn_loss(agent: Agent, batch: MinibatchTensors, embedding: Tensor, noise: Tensor) -> ValueLoss:
+def dqn_loss(
+    agent: Agent, batch: MinibatchTensors, embedding: Embedding, noise: Tensor
+) -> ValueLoss:
     """Mnih et al. (2015), with the parts of Rainbow (Hessel et al., 2018, arXiv:1710.02298)."""
     network, target, *_ = agent
-    head, rows = network.action_value_head, torch.arange(len(embedding), device=embedding.device)
+    head, rows = network.action_value_head, torch.arange(len(batch.rewards), device=noise.device)
     with torch.no_grad():
         next_outputs = target.action_values(target.embed(batch.next_inputs)[0], noise[0])
         selector = next_outputs

@@ -15,6 +15,7 @@ from rollyard.algorithms.off_policy.variant import (
 )
 from rollyard.environment.spaces.scaling import LOG_STD_RANGE
 from rollyard.nn.encoder import EncoderNetwork
+from rollyard.nn.sets import Embedding
 from rollyard.nn.torso import DenseLayers
 from rollyard.nn.value_heads import SCALAR, CategoricalHead, ValueHead
 
@@ -34,6 +35,8 @@ class ReplayNetwork(EncoderNetwork):
     def __init__(self, *parts: Any, variant: Variant, value_head: ValueHead = SCALAR) -> None:
         super().__init__(*parts)
         self.value_head = value_head
+        if self.decoder.pick is not None:  # the mean advantage would depend on the padding
+            variant = variant._replace(dueling=False)
         self.variant, self.head = variant, _HEADS.get(variant.kind, "squashed")
         limit = variant.value_limit
         self.register_buffer("atoms", torch.linspace(-limit, limit, variant.atoms))
@@ -49,7 +52,7 @@ class ReplayNetwork(EncoderNetwork):
             ACTION_VALUES: (options + variant.dueling) * variant.atoms,
             GAUSSIAN: 2 * actions,
         }.get(variant.kind, options + actions)
-        self.actor = DenseLayers([self.width, *hidden, outputs], activation)
+        self.actor = DenseLayers([self.width, *hidden, self.num_actor_outputs(outputs)], activation)
         self.actor.hide_inputs(self.privileged)
         if variant.kind == GAUSSIAN:
             self.actor.terms[-1][1].data[actions:] = self.settings.log_std_init
@@ -84,9 +87,9 @@ class ReplayNetwork(EncoderNetwork):
         for critic in self.critic_layers if self.variant.unit_weights else ():
             critic.project_weights()
 
-    def action_values(self, embedding: Tensor, noise: Tensor | None = None) -> Tensor:
+    def action_values(self, embedding: Embedding, noise: Tensor | None = None) -> Tensor:
         """[rows, actions, atoms]: the outputs for the `action_value_head`."""
-        outputs = self.actor(embedding, self.noisy_terms(noise))
+        outputs = self.actor_outputs(embedding, self.noisy_terms(noise))
         return self._joined(outputs.unflatten(1, (-1, self.variant.atoms)))
 
     def critic_outputs(self, embedding: Tensor, actions: Tensor | None = None) -> Tensor:
@@ -111,9 +114,9 @@ class ReplayNetwork(EncoderNetwork):
         lower = self.critic_head.values(outputs.detach()).argmin(dim=0)
         return outputs[lower if is_pessimistic else rows % len(outputs), rows]
 
-    def outputs(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+    def outputs(self, embedding: Any) -> tuple[Tensor, Tensor]:
         if self.variant.kind == ACTION_VALUES:
-            return self.action_value_head.values(self.action_values(embedding)), embedding[:, :0]
+            return self.action_value_head.values(self.action_values(embedding)), self.atoms[:0]
         if self.variant.kind != GAUSSIAN:
             return self.actor(embedding), embedding[:, :0]
         means, log_std = self.actor(embedding).chunk(2, dim=1)

@@ -34,6 +34,7 @@ class Columns(NamedTuple):
     outcomes: np.ndarray
     ages: np.ndarray  # how many rows of its episode come before it
     costs: np.ndarray  # [rows, bounds]
+    serials: np.ndarray  # [rows, 1] if there are sets: which of its rollout's observations it is
 
 
 class Rings(NamedTuple):
@@ -64,6 +65,10 @@ class Minibatch(NamedTuple):
             part.at(rows) if isinstance(part, Inputs) else part[rows] for part in self
         )
 
+    def without_items(self) -> "Minibatch":
+        inputs, next_inputs = self.inputs.without_items(), self.next_inputs.without_items()
+        return self._replace(inputs=inputs, next_inputs=next_inputs)
+
 
 class Returns(NamedTuple):
     """How the steps that follow a row add up."""
@@ -85,18 +90,21 @@ class ReplayBuffer:
         # Beside its steps, a ring holds the newest observation and the oldest step's frames.
         rows = envs * (-(-size // envs) + frames)
         self._frame, self._actions = frame, actions
-        features, pixels, masks, _ = frame.map(
+        features, pixels, masks, _, self._items = frame.map(
             lambda part: np.zeros((rows, part.shape[1]), part.dtype)
         )
         rewards, bonuses = np.zeros(rows, np.float32), np.zeros(rows, np.float32)
         outcomes, ages = np.zeros(rows, np.int8), np.zeros(rows, np.int32)
-        raw, costs = (np.zeros((rows, width), np.float32) for width in (actions, bounds))
-        columns = Columns(features, pixels, masks, raw, rewards, bonuses, outcomes, ages, costs)
+        widths = actions, bounds, min(frame.items.shape[1], 1)
+        raw, costs, serials = (np.zeros((rows, width), np.float32) for width in widths)
+        columns = Columns(
+            features, pixels, masks, raw, rewards, bonuses, outcomes, ages, costs, serials
+        )
         tree = np.zeros(2 << (rows - 1).bit_length())
         tree[0] = 1
         written, lengths = np.zeros((2, envs), np.int64)
         self.rings = Rings(columns, frames, written, lengths, tree)
-        batch, doubles = self.blank(1), np.zeros(1)
+        batch, doubles = self.blank(1).without_items(), np.zeros(1)
         rollout = Rollout.blank(batch.inputs, actions, 1)
         outputs = rollout.lengths
         self._add = specialize(
@@ -109,13 +117,14 @@ class ReplayBuffer:
         return bool(self.rings.tree[1] == 0)
 
     def blank(self, size: int) -> Minibatch:
-        frames, (features, pixels, masks, _) = self.rings.frames, self._frame
+        frames, (features, pixels, masks, _, items) = self.rings.frames, self._frame
         inputs, next_inputs = (
             Inputs(
                 np.zeros((size, frames * features.shape[1]), np.float32),
                 np.zeros((size, frames * pixels.shape[1]), np.uint8),
                 np.ones((size, masks.shape[1]), bool),
                 np.zeros((size, 0), np.float32),
+                np.zeros((size, items.shape[1]), items.dtype),
             )
             for _ in range(2)
         )
@@ -134,7 +143,23 @@ class ReplayBuffer:
         Returns the row of each step, as [time, env], with -1 for a step that is no transition.
         """
         rows = np.full(rollout.is_transition.shape, -1)
-        self._add(self.rings, rollout, rollout.has_final, bonuses, first_env, reward_limit, rows)
+        rest = rollout.has_final, bonuses, first_env, reward_limit, rows
+        if not self._items.size:
+            self._add(self.rings, rollout, *rest)
+            return rows
+        # The kernel stores a number in place of each observation's sets.
+        shown, finals, written = rollout.inputs, rollout.final_inputs, self.rings.written
+        items = np.concatenate([shown.items.reshape(-1, self._items.shape[1]), finals.items])
+        serials, before = np.arange(len(items), dtype=np.float32)[:, None], written.copy()
+        first_final = len(items) - len(finals.items)
+        numbered = rollout._replace(
+            inputs=shown._replace(items=serials[:first_final].reshape(*shown.items.shape[:2], 1)),
+            final_inputs=finals._replace(items=serials[first_final:]),
+        )
+        self._add(self.rings, numbered, *rest)
+        for env, slots in enumerate(map(np.arange, before, written)):
+            new = (slots * len(written) + env) % len(self._items)
+            self._items[new] = items[self.rings.columns.serials[new, 0].astype(np.int64)]
         return rows
 
     def keep_costs(self, rows: np.ndarray, costs: "Costs") -> None:
@@ -150,7 +175,12 @@ class ReplayBuffer:
 
         The first `single_steps` of them look only one step ahead. It overwrites `uniforms`.
         """
-        self._draw(self.rings, uniforms, returns, single_steps, batch)
+        if not self._items.size:
+            self._draw(self.rings, uniforms, returns, single_steps, batch)
+            return
+        self._draw(self.rings, uniforms, returns, single_steps, batch.without_items())
+        batch.inputs.items[:] = self._items[batch.rows]
+        batch.next_inputs.items[:] = self._items[batch.next_rows]
 
     def weigh(self, batch: Minibatch, power: float) -> None:
         """Set its weights to undo the priorities: wholly at a `power` of 1. The largest is 1."""
@@ -173,12 +203,17 @@ class ReplayBuffer:
         used = min(int(written.max()) * len(written), len(columns.rewards))
         rings = [written, lengths, tree[len(tree) // 2 :][:used], tree[0]]
         return {name: column[:used] for name, column in columns._asdict().items()} | {
-            "rings": rings
+            "rings": rings,
+            "items": self._items[:used],
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         """For a buffer of the same shape, which has held no other steps."""
         columns, _, written, lengths, tree = self.rings
+        if self._items.size:
+            if state["masks"].shape[1] != columns.masks.shape[1]:
+                return  # a later stage has room for another number of items, and starts empty
+            self._items[: len(state["items"])] = state["items"]
         for name, column in columns._asdict().items():
             if column.size:
                 column[: len(state[name])] = state[name]
@@ -200,7 +235,7 @@ def _add(
     rows: np.ndarray,
 ) -> None:
     columns, finals = rings.columns, 0
-    features, pixels, masks, _ = rollout.inputs
+    features, pixels, masks, _, serials = rollout.inputs
     last = rollout.final_inputs
     for t in range(len(has_final)):
         for i in range(has_final.shape[1]):
@@ -209,7 +244,7 @@ def _add(
             env, length = first_env + i, rollout.lengths[t, i]
             # Otherwise the step follows on from this env's newest row.
             if length == 1 or length != rings.lengths[env] + 1:
-                _append(rings, env, features[t, i], pixels[t, i], masks[t, i], 0)
+                _append(rings, env, features[t, i], pixels[t, i], masks[t, i], serials[t, i], 0)
             rows[t, i] = row = _newest_row(rings, env)
             _copy(columns.raw_actions[row], rollout.raw_actions[t, i])
             columns.rewards[row] = min(max(rollout.rewards[t, i], -reward_limit), reward_limit)
@@ -220,16 +255,31 @@ def _add(
             if age >= min(length, rings.frames):
                 _set_priority(rings.tree, row, rings.tree[0])
             if has_final[t, i]:
-                _append(rings, env, last[0][finals], last[1][finals], last[2][finals], age)
+                _append(
+                    rings,
+                    env,
+                    last[0][finals],
+                    last[1][finals],
+                    last[2][finals],
+                    last[4][finals],
+                    age,
+                )
                 finals += 1
             elif not rollout.terminated[t, i]:
-                _append(rings, env, features[t + 1, i], pixels[t + 1, i], masks[t + 1, i], age)
+                then = t + 1, i
+                _append(rings, env, features[then], pixels[then], masks[then], serials[then], age)
                 rings.lengths[env] = length
 
 
 @kernel
 def _append(
-    rings: Rings, env: int, features: np.ndarray, pixels: np.ndarray, mask: np.ndarray, age: int
+    rings: Rings,
+    env: int,
+    features: np.ndarray,
+    pixels: np.ndarray,
+    mask: np.ndarray,
+    serial: np.ndarray,
+    age: int,
 ) -> None:
     """Write the newest frame of these stacks over the env's oldest row."""
     columns, envs = rings.columns, len(rings.written)
@@ -238,6 +288,7 @@ def _append(
     _copy(columns.features[row], features[len(features) - columns.features.shape[1] :])
     _copy(columns.pixels[row], pixels[len(pixels) - columns.pixels.shape[1] :])
     _copy(columns.masks[row], mask)
+    _copy(columns.serials[row], serial)
     columns.outcomes[row], columns.ages[row] = NO_STEP, age
     # The last of the rows whose stacks may have held the old frame. The others went before it.
     _set_priority(rings.tree, (row + (rings.frames - 1) * envs) % len(columns.ages), 0.0)

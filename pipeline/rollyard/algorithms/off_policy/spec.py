@@ -21,6 +21,7 @@ from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError, RunError
 from rollyard.core.policy import Policy
 from rollyard.core.records import Refusal
+from rollyard.nn.placement import COMPILED_ENGINE_LIMIT
 from rollyard.tasks.env.settings import OPTIONAL_SETTINGS
 from rollyard.tasks.env.single.spec import (
     CONTINUOUS,
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _UNUSED = {"policy.memory", "policy.memory_size", "policy.memory_steps", "resources.learners"}
-_USES = frozenset(OPTIONAL_SETTINGS) - _UNUSED - {"meta", "reward_from"}
+_USES = frozenset(OPTIONAL_SETTINGS) - _UNUSED - {"meta", "reward_from", "policy.picks"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +100,8 @@ class ReplaySpec(SamplingSpec):
                 "params.atoms: sac has categorical critics only for continuous actions. Leave this "
                 "out, or use rainbow."
             )
+        if envs.encoder.sets and params.engine == "compiled":
+            raise InputError(f"params.engine: {COMPILED_ENGINE_LIMIT}")
         if params.her:
             notices += _check_goals(envs, experiment.dataset is not None)
         if experiment.dataset is not None:
@@ -220,6 +223,7 @@ SPECS = [
     ReplaySpec(
         name="dqn",
         params=DQNParams,
+        uses=ReplaySpec.uses | {"policy.picks"},
         follow_the_env=DQN_KEYS,
         defaults=_VALUE_DEFAULTS,
         search={**_VALUE_SEARCH, "exploration_share": (0.05, 0.2, 0.5)},

@@ -23,6 +23,7 @@ from rollyard.algorithms.off_policy.variant import (
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.compiled.patches import use_distinct_patches
 from rollyard.nn.network import InputTensors
+from rollyard.nn.sets import context_of
 
 _VALUE_LOSSES = {
     ACTION_VALUES: losses.dqn_loss,
@@ -99,7 +100,7 @@ class TorchReplayEngine:
         self._diagnostics[VALUE_LOSS] = loss.detach()
         self._diagnostics[Q_MEAN] = result.values.detach().mean()
         # Only the values train the encoder (Yarats et al., 2021, arXiv:1910.01741).
-        self._errors, self._embedding = result.errors.detach(), embedding.detach()
+        self._errors, self._embedding = result.errors.detach(), context_of(embedding).detach()
 
     def improve_policy(self, batch: Minibatch, noise: np.ndarray, lr: float, limit: float) -> None:
         agent, (_, adam, alpha_adam) = self._agent, self._optimizers
@@ -123,7 +124,8 @@ class TorchReplayEngine:
 
     def _held(self, batch: Minibatch) -> MinibatchTensors:
         inputs, next_inputs = (
-            InputTensors._make(map(self._sent, each)) for each in (batch.inputs, batch.next_inputs)
+            InputTensors._make([*map(self._sent, each[:4]), each.items])
+            for each in (batch.inputs, batch.next_inputs)
         )
         raw_actions, rewards, discounts = map(self._sent, batch[1:4])
         weights = self._sent(batch.weights)

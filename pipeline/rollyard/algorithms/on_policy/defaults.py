@@ -33,7 +33,7 @@ def ppo_defaults(experiment: Experiment, envs: "EnvBatch") -> dict[str, Any]:
         chosen["params.epochs"] = 5
     if not starts_from_nothing(experiment):
         return chosen
-    if experiment.resources.learners < 2:
+    if experiment.resources.learners < 2 and not envs.encoder.sets:
         chosen["params.exploration"] = "auto"
     # Pink noise finds what only a long push reaches. It also biases the gradient, so it ends soon.
     if (

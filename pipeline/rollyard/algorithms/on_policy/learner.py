@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rollyard.algorithms.on_policy.compiled.actor import CompiledActor
+from rollyard.algorithms.on_policy.compiled.with_sets import PoolingActor
 from rollyard.algorithms.on_policy.engine import Coefficients
 from rollyard.algorithms.on_policy.params import GradientParams, PPOParams
 from rollyard.algorithms.on_policy.torch_engine import TorchActor
@@ -22,6 +23,7 @@ from rollyard.nn.placement import choose_engine
 from rollyard.nn.value_heads import SCALAR, ValueHead
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.starting import starting_tensors
+from rollyard.sampling.collector import Actor
 from rollyard.sampling.rollout import Rollout
 from rollyard.sampling.sampler import Experience
 from rollyard.training.learner import LearnerSettings, NetworkLearner, Spaces
@@ -64,11 +66,8 @@ class OnPolicyLearner(NetworkLearner):
         return build_network(*spaces, settings.policy, settings.seed, normalized, cls.value_head)
 
     @classmethod
-    def new_actor(
-        cls, network: Network, num_envs: int, settings: Settings
-    ) -> CompiledActor | TorchActor:
-        is_compiled = choose_engine(settings.params.engine, network) == "compiled"
-        return (CompiledActor if is_compiled else TorchActor)(network, num_envs)
+    def new_actor(cls, network: Network, num_envs: int, settings: Settings) -> Actor:
+        return actor_for(network, num_envs, choose_engine(settings.params.engine, network))
 
     def update(self, batch: list[Experience[Rollout]], env_steps: int) -> None:
         rollout = Rollout.side_by_side([part.steps for part in batch])
@@ -97,6 +96,12 @@ class OnPolicyLearner(NetworkLearner):
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.updater.set_state(state)
+
+
+def actor_for(network: Network, num_envs: int, engine: str) -> Actor:
+    if engine == "torch":
+        return TorchActor(network, num_envs)
+    return (PoolingActor if network.encoder.sets else CompiledActor)(network, num_envs)
 
 
 def tensors_to_start_from(

@@ -26,7 +26,9 @@ _NUMBERS_AT_ONCE = 2**22
 
 def rows_at_once(inputs: InputTensors) -> int:
     """A bound on the memory that a pass over a whole rollout takes."""
-    return max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256))
+    tables = inputs.items.flat if isinstance(inputs.items, np.ndarray) else ()
+    most_items = max((len(each) for each in tables if type(each) is np.ndarray), default=1)
+    return max(1, _NUMBERS_AT_ONCE // max(sum(part.shape[1] for part in inputs), 256 * most_items))
 
 
 def ppo_loss(
@@ -98,7 +100,7 @@ class TorchActor:
 
     def take_inputs_on_gpu(self, last: Inputs) -> InputTensors | None:
         """The rows of a rollout that ends in `last`, so that they are not sent again."""
-        if not self._shown:
+        if not self._shown or self.network.encoder.sets:
             return None
         steps, self._shown = [*self._shown, InputTensors.of(last, self._device)], []
         return InputTensors._make(map(torch.cat, zip(*steps, strict=True)))
@@ -121,7 +123,7 @@ class TorchEngine:
     @torch.no_grad()
     def values(self, inputs: InputTensors) -> np.ndarray:
         rows = rows_at_once(inputs)
-        blocks = map(InputTensors._make, zip(*(part.split(rows) for part in inputs), strict=True))
+        blocks = (inputs.part(slice(at, at + rows)) for at in range(0, len(inputs.features), rows))
         values = [self.network.value(self.network.embed(block)[0]) for block in blocks]
         return torch.cat(values).numpy(force=True)
 

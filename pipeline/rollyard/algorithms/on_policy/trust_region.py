@@ -19,6 +19,7 @@ from rollyard.nn.actor_critic import AnyActorCritic
 from rollyard.nn.adam import AdamState, adam_step
 from rollyard.nn.distribution import ActionDistribution
 from rollyard.nn.network import InputTensors, as_tensor
+from rollyard.nn.sets import Embedding, context_of
 
 # The line search tries this many steps, each this share of the one before.
 _TRIES, _SHRINK = 10, 0.8
@@ -67,7 +68,7 @@ class TrustRegionEngine(TorchEngine):
         parts = self._parts(batch, order[0])
         gain, kl, entropy = self._improve_policy(parts, coefficients)
         with torch.no_grad():
-            embedded = torch.cat([self._embed(part) for part in parts])
+            embedded = torch.cat([context_of(self._embed(part)) for part in parts])
         embeddings = embedded.new_zeros(len(batch.advantages), embedded.shape[1])
         embeddings[as_tensor(order[0], self.device)] = embedded
         targets, steps = as_tensor(batch.value_targets, self.device), []
@@ -134,8 +135,8 @@ class TrustRegionEngine(TorchEngine):
             total += self.adam.gradient
         return total
 
-    def _embed(self, part: _Part) -> Tensor:
-        embedding: Tensor = self.network.embed(part.inputs, part.sequence_starts)[0]
+    def _embed(self, part: _Part) -> Embedding:
+        embedding: Embedding = self.network.embed(part.inputs, part.sequence_starts)[0]
         return embedding
 
     @torch.no_grad()

@@ -19,6 +19,7 @@ from rollyard.algorithms.on_policy.advantages import (
     rewards_to_go,
 )
 from rollyard.algorithms.on_policy.compiled.engine import CompiledEngine
+from rollyard.algorithms.on_policy.compiled.with_sets import PoolingEngine
 from rollyard.algorithms.on_policy.engine import Batch, Coefficients, Engine
 from rollyard.algorithms.on_policy.minibatches import (
     minibatch_bounds,
@@ -68,6 +69,8 @@ class Updater:
         if conjugate_gradient is not None:
             self.engine = TrustRegionEngine(network, self.adam, *conjugate_gradient)
             self.engine_name = "torch"
+        elif engine == "compiled" and network.encoder.sets:
+            self.engine = PoolingEngine(network, self.adam)
         elif engine == "compiled":
             self.engine = CompiledEngine(network, self.adam, has_second_core)
         else:

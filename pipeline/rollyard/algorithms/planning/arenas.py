@@ -212,7 +212,7 @@ class CompiledDuels(Arena):
     def set_state(self, state: dict[str, Any]) -> bool:
         if "games" not in state or state["games"].shape[1] != len(self._game.state):
             return False
-        self._states, self._inputs = state["games"], Inputs._make(state["inputs"])
+        self._states, self._inputs = state["games"], Inputs(*state["inputs"])
         self._rng = state["rng"]
         return True
 

@@ -89,6 +89,17 @@ def misspellings(table: Table, column: Column, values: np.ndarray) -> list[str]:
     return notices
 
 
+def merged_with_empty(column: Column, cells: Cells) -> list[str]:
+    """A notice of `NA` among categories, where it may be North America as well as no answer."""
+    names = [text for text in cells.texts if text.strip().upper() == "NA"]
+    if not (column.categories and names):
+        return []
+    return [
+        f"dataset: in {column.name}, {names[0]!r} is read as an empty cell, and so as one category "
+        "with any others that are empty. If it is a name, spell it out."
+    ]
+
+
 def _holds_words(table: Table, name: str, cells: Cells, is_action: bool) -> bool:
     """Raises if a column has numbers in most cells, and something else in some."""
     counts = np.bincount(cells.labels + 1, minlength=len(cells.texts) + 1)

@@ -75,6 +75,12 @@ def read_logs(paths: Sequence[str], settings: Columns, layout: Layout | None = N
     notices, known = list(table.notices), layout.observations + layout.actions
     for column, own in zip(known, [*values.T, *actions.T], strict=True):
         notices += kinds.misspellings(table, column, own)
+    for column in layout.observations:
+        notices += (
+            kinds.merged_with_empty(column, observed[column.name])
+            if column.name in observed
+            else []
+        )
     raw_actions = layout.raw_actions(actions)
     layout, flags = _masks(table, layout, raw_actions)
     chances = np.concatenate([_probabilities_in(table, sheet, layout) for sheet in table.sheets])

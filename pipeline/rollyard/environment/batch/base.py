@@ -1,6 +1,7 @@
 """Many copies of an env stepped together over arrays, and the checks on what they return."""
 
 import abc
+import dataclasses
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
@@ -21,13 +22,17 @@ from rollyard.environment.episode_order import Trace
 from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import Field, ObservationError
+from rollyard.environment.spaces.inputs import Inputs
+from rollyard.environment.spaces.marking import Marks
 from rollyard.environment.spaces.masks import (
     IN_OBSERVATION,
     observes_mask,
     require_an_option,
     write_mask,
 )
-from rollyard.environment.spaces.observations import Field, ObservationEncoder, ObservationError
+from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.environment.spaces.picking import allow_only_items
 from rollyard.environment.spaces.structure import bounds_of
 
 _LARGEST = np.finfo(np.float32).max
@@ -105,6 +110,7 @@ class Reading:
     is_users: bool = False  # the env may then ignore its seed, and count across episodes
     huge_bound: float | None = None  # as for an `ActionDecoder`
     cost_keys: Sequence[str] = ()  # of `info`, whose values training needs at each step
+    marks: Marks = dataclasses.field(default_factory=Marks)
 
 
 class Raw(NamedTuple):
@@ -174,6 +180,7 @@ class EnvBatch(Batch):
 
     processes = 1  # how many processes step the copies
     saver: Saver | None = None
+    _forbids_items = False  # whether a mask has said more than which items are there
     # Beside the arrays, the attributes that the next step depends on.
     _lasting: tuple[str, ...] = ()
 
@@ -186,6 +193,7 @@ class EnvBatch(Batch):
         reading: Reading,
     ) -> None:
         super().__init__(size, time_limit)
+        observation_space, action_space = reading.marks.on(observation_space, action_space)
         self.encoder = ObservationEncoder(observation_space)
         self.decoder = ActionDecoder(action_space, reading.huge_bound)
         self.inputs = self.encoder.blank(size, self.decoder.num_options)
@@ -244,10 +252,12 @@ class EnvBatch(Batch):
         return seen
 
     def step_as_bytes(self) -> list[bytes]:
-        return [part.tobytes() for part in (*self.inputs, self.rewards)]
+        return [*self.inputs.as_bytes(), self.rewards.tobytes()]
 
     def take_report(self) -> EnvReport:
         self.report.masked = self.mask_source is not None
+        if self.decoder.pick is not None and self.mask_source != IN_OBSERVATION:
+            self.report.masked = self._forbids_items
         return super().take_report()
 
     def raw(self, env: int) -> Raw:
@@ -290,8 +300,8 @@ class EnvBatch(Batch):
         return [*self.inputs, self.rewards, self.terminated, self.truncated, self.is_transition]
 
     def _numbers_of(self, row: int) -> np.ndarray:
-        features, pixels, masks, _ = self.inputs
-        others = zlib.crc32(masks[row], zlib.crc32(pixels[row]))
+        features = self.inputs.features
+        others = zlib.crc32(b"".join(self.inputs.at(row).as_bytes()[1:]))
         # As a small number, so that it does not drown the features in a sum of their changes.
         return np.append(features[row], [self.rewards[row], others / 2**60])
 
@@ -301,7 +311,10 @@ class EnvBatch(Batch):
     def _keep_final(self, env: int, observation: Any) -> None:
         """The last observation of an episode. After a termination nothing is learned from it."""
         try:
-            self.encoder.write(observation, self.final_inputs.at(env))
+            self.encoder.write(observation, row := self.final_inputs.at(env))
+            if self.decoder.pick is not None:
+                row.masks[:] = True
+                self._allow_only_items(row)
         except ObservationError as error:
             if not self.terminated[env]:
                 raise
@@ -313,13 +326,19 @@ class EnvBatch(Batch):
 
     def _keep_final_mask(self, env: int, read_mask: Callable[[], Any]) -> None:
         """At its time limit an env may allow nothing, or have no mask. Then all is allowed."""
-        row = self.final_inputs.masks[env]
+        row = self.final_inputs.at(env)
+        everything = row.masks.copy() if self.decoder.pick else True
         try:
-            write_mask(self.decoder, read_mask(), row, str(self.mask_source))
+            write_mask(self.decoder, read_mask(), row.masks, str(self.mask_source))
+            if self.decoder.pick is not None:
+                allow_only_items(self.encoder, self.decoder, row)
         except Exception:  # as from a table of masks that ends with the episode
-            row[:] = True
-        if not row.any():
-            row[:] = True
+            row.masks[:] = everything
+        if not row.masks.any():
+            row.masks[:] = everything
+
+    def _allow_only_items(self, row: Inputs) -> None:
+        self._forbids_items |= allow_only_items(self.encoder, self.decoder, row)
 
     @calls_the_env
     def _guarded(self, call: Any, *arguments: Any) -> None:

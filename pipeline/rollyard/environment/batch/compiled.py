@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from numba import typed
 
-from rollyard.core.errors import RunError, user_traceback
+from rollyard.core.errors import InputError, RunError, user_traceback
 from rollyard.environment.batch.base import EnvBatch, Reading, close_env
 from rollyard.environment.batch.python import time_limit_of
 from rollyard.environment.compiled import RESET, STEP, CompiledEnv
@@ -118,6 +118,8 @@ class CompiledBatch(EnvBatch):
     ) -> None:
         both = env.observation_space, env.action_space
         super().__init__(*both, size, time_limit_of(env), replace(reading, masks=False))
+        if missing := [key for key in reading.cost_keys if key not in core._info_places]:
+            raise InputError(f"objective: this CompiledEnv's `info` has no key {missing[0]}.")
         counted = [key for key in reading.info_keys if key in core._info_places]
         self._value_keys = list(dict.fromkeys([*reading.cost_keys, *counted]))
         self.info_values = np.zeros((size, len(self._value_keys)))
@@ -144,6 +146,10 @@ class CompiledBatch(EnvBatch):
             _advance_held, self.held, self.world, self.rng, values, self.everyone
         )
         close_env(env)
+
+    def step_infos(self, keys: Sequence[str] | None) -> list[dict[str, Any]]:
+        """Only the keys that it was asked to read."""
+        return [dict(zip(self._value_keys, row, strict=True)) for row in self.info_values.tolist()]
 
     @calls_the_env
     def run_steps(self, compiled: Callable[..., Any], *arguments: Any) -> Any:

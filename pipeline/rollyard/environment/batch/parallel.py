@@ -10,7 +10,7 @@ import numpy as np
 
 from rollyard.core.errors import RollyardError
 from rollyard.environment.batch.base import EnvBatch, Reading
-from rollyard.environment.batch.processes import BatchShare, EnvProcess, step_buffers
+from rollyard.environment.batch.processes import BatchShare, EnvProcess, StepBuffers
 from rollyard.environment.batch.python import PythonBatch, time_limit_of
 from rollyard.environment.batch.saving import STARTS_ANEW
 from rollyard.environment.loading.watchdog import calls_the_env
@@ -54,7 +54,7 @@ class ParallelBatch(EnvBatch):
             self.close()
             raise
         self.processes += sum(isinstance(share, EnvProcess) for share in self._shares)
-        self._buffers = [step_buffers(self, share.envs) for share in self._shares]
+        self._buffers = [StepBuffers(self, share.envs) for share in self._shares]
 
     def take_report(self) -> EnvReport:
         report, self.report = self.report, EnvReport()
@@ -132,8 +132,7 @@ class ParallelBatch(EnvBatch):
 
     def _gather(self, replies: list[list[bytes]]) -> None:
         for buffers, reply in zip(self._buffers, replies, strict=True):
-            for buffer, content in zip(buffers, reply, strict=True):
-                buffer[:] = content
+            buffers.write(reply)
 
 
 class IsolatedBatch(ParallelBatch):
@@ -156,7 +155,7 @@ class IsolatedBatch(ParallelBatch):
         spaces = rebuild(observation_space), rebuild(action_space)
         EnvBatch.__init__(self, *spaces, size, time_limit, reading)
         self._shares, self.processes = [*processes], size
-        self._buffers = [step_buffers(self, share.envs) for share in processes]
+        self._buffers = [StepBuffers(self, share.envs) for share in processes]
 
 
 class _LocalShare:

@@ -51,25 +51,39 @@ def stay_awake_for(readable: "select.poll") -> None:
         os.sched_yield()
 
 
-def step_buffers(batch: EnvBatch, envs: range) -> list[memoryview]:
+class StepBuffers:
     """The memory of all that a step of `envs` writes. Bytes travel far faster than arrays."""
-    flags = batch.terminated, batch.truncated
-    arrays = *batch.inputs, *batch.final_inputs, batch.rewards, batch.info_values, *flags
-    return [array[envs.start : envs.stop].data.cast("B") for array in arrays if array.size]
+
+    def __init__(self, batch: EnvBatch, envs: range) -> None:
+        rows, flags = slice(envs.start, envs.stop), (batch.terminated, batch.truncated)
+        both = batch.inputs.at(rows), batch.final_inputs.at(rows)
+        arrays = [part for inputs in both for part in inputs.without_items()]
+        arrays += [array[rows] for array in (batch.rewards, batch.info_values, *flags)]
+        self._buffers = [array.data.cast("B") for array in arrays if array.size]
+        self._items = [inputs.items for inputs in both if inputs.items.size]
+
+    def read(self) -> list[bytes]:
+        return [*map(bytes, self._buffers), *map(pickle.dumps, self._items)]
+
+    def write(self, contents: list[bytes]) -> None:
+        for buffer, content in zip(self._buffers, contents, strict=False):
+            buffer[:] = content
+        for items, content in zip(self._items, contents[len(self._buffers) :], strict=True):
+            items[:] = pickle.loads(content)
 
 
 class BatchShare:
     def __init__(self, batch: PythonBatch) -> None:
-        self.batch, self._buffers = batch, step_buffers(batch, range(batch.size))
+        self.batch, self._buffers = batch, StepBuffers(batch, range(batch.size))
 
     def reset(self, seeds: list[int], mark: int) -> list[bytes]:
         self.batch.reset(seeds)
-        return list(map(bytes, self._buffers))
+        return self._buffers.read()
 
     def step(self, values: bytes, active: bytes) -> list[bytes]:
         rows = np.frombuffer(values).reshape(self.batch.size, -1)
         self.batch.step(rows, np.frombuffer(active, bool))
-        return list(map(bytes, self._buffers))
+        return self._buffers.read()
 
     def __getattr__(self, name: str) -> Any:
         """Any other request is for the batch itself."""
@@ -79,7 +93,7 @@ class BatchShare:
         self.batch.saver = BatchSaver(self.batch, pickle.loads(pickled_new_batch), settings)
 
     def set_state(self, state: dict[str, Any]) -> list[bytes] | None:
-        return list(map(bytes, self._buffers)) if self.batch.set_state(state) else None
+        return self._buffers.read() if self.batch.set_state(state) else None
 
     def mask_source(self) -> str | None:
         return self.batch.mask_source
@@ -120,7 +134,7 @@ class _RemoteShare(BatchShare):
             decision = batch.decoder.random_decisions(rng, batch.inputs.masks[:1])
             batch.step(batch.decoder.to_values(decision).repeat(batch.size, axis=0))
             for env, digest in enumerate(digests):
-                digest.update(b"".join(step_buffers(batch, range(env, env + 1))))
+                digest.update(b"".join(StepBuffers(batch, range(env, env + 1)).read()))
         return [digest.digest() for digest in digests]
 
     def take_report(self) -> EnvReport:

@@ -15,8 +15,8 @@ from rollyard.environment.generators import seeded_reset
 from rollyard.environment.loading.old_api import NOTICE, is_adapted
 from rollyard.environment.meta import SameTask
 from rollyard.environment.report import EnvReport, costs_in, flat_info, plain_copy
+from rollyard.environment.spaces.fields import MASK_KEY, ObservationError
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
 
 
 class PythonBatch(EnvBatch):
@@ -113,6 +113,10 @@ class PythonBatch(EnvBatch):
         # Most envs have no mask, and this is called for every step of each.
         if self.mask_source or (self.reads_masks and isinstance(info, dict) and MASK_KEY in info):
             self._read_mask(index, observation, info)
+        if self.decoder.pick is not None:
+            if self.mask_source is None:
+                self._rows[index].masks[:] = True
+            self._allow_only_items(self._rows[index])
 
     def _read_mask(self, index: int, observation: Any, info: Any) -> None:
         mask = mask_from(self.mask_source, self.envs[index], observation, info)

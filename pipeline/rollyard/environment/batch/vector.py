@@ -18,8 +18,8 @@ from rollyard.environment.batch.base import EnvBatch, Raw, Reading, close_env
 from rollyard.environment.generators import seeded_reset
 from rollyard.environment.loading.vector_adapters import BatchedEnv
 from rollyard.environment.report import costs_in, flat_info
+from rollyard.environment.spaces.fields import MASK_KEY, ObservationError
 from rollyard.environment.spaces.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, write_mask
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
 from rollyard.environment.tensors import Tensors, on_host
 
 _UNDECLARED = "The vector env declares no metadata['autoreset_mode']"
@@ -179,7 +179,7 @@ class VectorBatch(EnvBatch):
 
     def _keep_all_finals(self, last: Any, envs: np.ndarray) -> bool:
         """At once, which many copies need. False unless `last` is a batch like any other."""
-        if len(envs) == 1 or isinstance(last, list):
+        if len(envs) == 1 or isinstance(last, list) or self.encoder.sets:
             return False
         try:
             self.encoder.write_batch(last, self.final_inputs, envs)
@@ -237,8 +237,14 @@ class VectorBatch(EnvBatch):
         self.encoder.write_batch(observations, self.inputs, envs)
         if self.reads_masks and self.mask_source is None and _has_mask(self._infos):
             self.mask_source = IN_INFO
-        if (source := self.mask_source) is None:
-            return
+        if self.mask_source is not None:
+            self._read_masks(self.mask_source, observations, envs)
+        elif self.decoder.pick is not None:
+            self.inputs.masks[:] = True
+        for env in envs.tolist() if self.decoder.pick else ():
+            self._allow_only_items(self.inputs.at(env))
+
+    def _read_masks(self, source: str, observations: Any, envs: np.ndarray) -> None:
         if source == IN_INFO:
             masks = [_row(infos, env).get(MASK_KEY) for env, infos in enumerate(self._infos)]
         else:

@@ -15,10 +15,13 @@ from rollyard.core.errors import failures_as_bad_input
 from rollyard.core.records import Refusal
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.tracing import failures_left_for_later
+from rollyard.environment.spaces.fields import picture_layout
+from rollyard.environment.spaces.marking import suggestion_for
+from rollyard.environment.spaces.marks import Flags, SetSpace
 from rollyard.environment.spaces.masks import observes_mask
-from rollyard.environment.spaces.observations import picture_layout
 from rollyard.environment.spaces.structure import Leaf, all_fields, field_name, pick
 
+_READ = Leaf | SetSpace | Flags
 _STEPS = 3
 _LONGER_LOOK_EPISODES, _LONGER_LOOK_STEPS, _LONGER_LOOK_SECONDS = 30, 10, 1.0
 _LARGE = 1e4  # below this, float32 keeps three decimals
@@ -39,7 +42,9 @@ def quick_check(envs: EnvBatch) -> dict[str, str]:
     first_steps(envs)
     notices = design_notices(envs) | envs.take_report().notices
     # Most envs can lose nothing, and are spared the longer look.
-    has_other_fields = not all(isinstance(each, Leaf) for _, each in all_fields(envs.encoder.space))
+    has_other_fields = not all(
+        isinstance(each, _READ) for _, each in all_fields(envs.encoder.space)
+    )
     if has_other_fields or np.abs(envs.inputs.features).max(initial=0) > _LARGE:
         episodes = _first_observations(envs)
         notices |= _left_out(envs, episodes) | _lost_in_rounding(envs, episodes)
@@ -97,6 +102,8 @@ def design_notices(envs: EnvBatch) -> dict[str, str]:
                 f"{name} is shaped like an image but is {space.dtype}, so it is read as plain "
                 "numbers. For a CNN, give it as uint8 or set policy.custom."
             )
+    if suggestion := suggestion_for(envs.encoder.space, envs.decoder.space):
+        notices["padded rows"] = suggestion
     attribute = "single_observation_space" if envs.kind == "vector" else "observation_space"
     had_mask = observes_mask(getattr(envs.env.unwrapped, attribute, None))
     is_lost = had_mask and envs.reads_masks and envs.mask_source is None
@@ -129,7 +136,7 @@ def _left_out(envs: EnvBatch, episodes: list[list[Any]]) -> dict[str, str]:
     """A field that has no array form loses the policy nothing only if it never changes."""
     notices, fields = {}, list(all_fields(envs.encoder.space))
     for path, space in fields:
-        if isinstance(space, Leaf):
+        if isinstance(space, _READ):
             continue
         name, observations = field_name("observation", path), itertools.chain(*episodes)
         values = dict.fromkeys(f"{_part_of(each, path)!r:.200}" for each in observations)
@@ -138,7 +145,7 @@ def _left_out(envs: EnvBatch, episodes: list[list[Any]]) -> dict[str, str]:
             notices[name] = f"{text}. It was not seen to change, and is left out."
             continue
         first, second, *_ = values
-        kept = list(dict.fromkeys(other[0] for other, each in fields if isinstance(each, Leaf)))
+        kept = list(dict.fromkeys(other[0] for other, each in fields if isinstance(each, _READ)))
         notices[name] = Refusal(
             f"{text}, and it changes: from {first:.60} to {second:.60}. Give it as a Discrete or "
             "as numbers. If the policy does not need it, leave it out with the wrapper "

@@ -19,7 +19,9 @@ from rollyard.environment.batch.vector import VectorBatch
 from rollyard.environment.checks.quick import design_notices
 from rollyard.environment.report import never_counted
 from rollyard.environment.source import EnvSource
-from rollyard.environment.spaces.observations import Field, ObservationEncoder, ObservationError
+from rollyard.environment.spaces.fields import Field, ObservationError
+from rollyard.environment.spaces.marking import Marks
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.seeds import Episodes, global_generators_seeded
 
 SECONDS, MOST_STEPS, _MOST_FAILURES, _REPLAY_STEPS = 3.0, 5000, 20, 200
@@ -112,9 +114,9 @@ class Findings:
 
 
 class Inspector(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], marks: Marks) -> None:
         super().__init__(env)
-        self.findings = Findings(env.observation_space)
+        self.findings = Findings(marks.on(env.observation_space, env.action_space)[0])
         self.seconds = 0.0  # in the env's own `step`
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -183,7 +185,7 @@ class Survey:
 
 def survey(source: EnvSource) -> Survey:
     env = source.make()
-    inspector = None if isinstance(env, VectorEnv) else Inspector(env)
+    inspector = None if isinstance(env, VectorEnv) else Inspector(env, source.reading.marks)
     plain = PythonBatch([env], source.reading) if inspector else VectorBatch(env, source.reading)
     envs = PythonBatch([inspector], source.reading) if inspector else plain
     result = Survey(str(envs.encoder.space), str(envs.decoder.space))

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
-from rollyard.environment.spaces.observations import ObservationError
+from rollyard.environment.spaces.fields import ObservationError
 
 NOTICE = (
     "The env uses the old gym API, and is adapted. Its `done` counts as a true end unless "

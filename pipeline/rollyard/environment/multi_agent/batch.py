@@ -151,8 +151,8 @@ class GameBatch(Batch):
         return seen
 
     def step_as_bytes(self) -> list[bytes]:
-        inputs = (part for group in self.groups for part in group.inputs)
-        return [part.tobytes() for part in (*inputs, self.rewards)]
+        inputs = (part for group in self.groups for part in group.inputs.as_bytes())
+        return [*inputs, self.rewards.tobytes()]
 
     def raw(self, place: int, env: int) -> Raw:
         raise TypeError(f"a {type(self).__name__} keeps no observations in their own form")
@@ -176,9 +176,9 @@ class GameBatch(Batch):
     def _numbers_of(self, row: int) -> np.ndarray:
         numbers, others = [self.rewards[:, row], self.acting[:, row]], 0
         for group in self.groups:
-            features, pixels, masks, _ = group.inputs.at(slice(row, None, self.size))
-            numbers.append(features.ravel())
-            others = zlib.crc32(pixels.tobytes() + masks.tobytes(), others)
+            inputs = group.inputs.at(slice(row, None, self.size))
+            numbers.append(inputs.features.ravel())
+            others = zlib.crc32(b"".join(inputs.as_bytes()[1:]), others)
         return np.concatenate([*numbers, [others / 2**60]])
 
     def _new_groups(self, places: list[slice]) -> list[Group]:

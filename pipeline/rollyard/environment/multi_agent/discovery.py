@@ -14,8 +14,8 @@ from rollyard.environment.multi_agent.games import MAX_AGENTS, ParallelGame, in_
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.multi_agent.seating import Stay, seats_for
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.masks import write_mask
-from rollyard.environment.spaces.observations import MASK_KEY
 from rollyard.seeds import Episodes, global_generators_seeded
 
 _EPISODES, _STEPS, _STEPS_TO_AN_END, _SECONDS = 8, 300, 3000, 3

@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 from rollyard.config.agents import AgentSettings
 from rollyard.core.errors import InputError
 from rollyard.environment.multi_agent.seating import Seating
-from rollyard.environment.spaces.observations import ObservationError
+from rollyard.environment.spaces.fields import ObservationError
 
 MAX_AGENTS = 1000
 

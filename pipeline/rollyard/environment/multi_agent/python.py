@@ -14,6 +14,7 @@ from rollyard.environment.generators import seeded_reset
 from rollyard.environment.multi_agent.batch import Finished, GameBatch
 from rollyard.environment.multi_agent.games import AgentId, Game, GameStep, TurnBasedGame
 from rollyard.environment.report import EnvReport, costs_in
+from rollyard.environment.spaces.fields import MASK_KEY, ObservationError
 from rollyard.environment.spaces.masks import (
     IN_INFO,
     IN_OBSERVATION,
@@ -21,7 +22,7 @@ from rollyard.environment.spaces.masks import (
     require_an_option,
     write_mask,
 )
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
+from rollyard.environment.spaces.picking import allow_only_items
 from rollyard.seeds import next_episode_seed
 
 # A larger `state()` is usually a picture, which a critic's MLP could not learn from.
@@ -165,8 +166,8 @@ class PythonGames(GameBatch):
                 self._advance(env, each)
 
     def _shown(self) -> list[bytes]:
-        inputs = (part for group in self.groups for part in group.inputs)
-        return [array.tobytes() for array in (self.acting, self.states, *inputs)]
+        inputs = (part for group in self.groups for part in group.inputs.as_bytes())
+        return [self.acting.tobytes(), self.states.tobytes(), *inputs]
 
     def _start(self, env: int, seed: int, reset: Callable[[int], GameStep] | None = None) -> None:
         self._seeds[env], self._actions[env] = seed, []
@@ -250,6 +251,8 @@ class PythonGames(GameBatch):
                 self._write(place, env, turn.observations[agent], turn.infos.get(agent, {}))
             if not row.masks.any():  # as out of turn in a board game
                 row.masks[:] = True
+                if (seat := self.seats[place]).decoder.pick is not None:
+                    allow_only_items(seat.encoder, seat.decoder, row)
             self.seats[place].final_inputs.put(env, row)
         if self.states.size and any(turn.ended.values()):
             self.final_states[env] = self.states[env]
@@ -261,10 +264,15 @@ class PythonGames(GameBatch):
 
     def _write(self, place: int, env: int, observation: Any, info: Any) -> None:
         self._latest[place][env] = observation, info
+        seat, row = self.seats[place], self._rows[place][env]
         try:
             self._writers[place][env](observation)
+            if seat.decoder.pick is not None:
+                row.masks[:] = True
             if self._reads_masks[place]:
                 self._read_mask(place, env, observation, info)
+            if seat.decoder.pick is not None:
+                allow_only_items(seat.encoder, seat.decoder, row)
         except ObservationError as error:
             raise ObservationError(f"for {self.agents[place]}, {error}") from None
 
@@ -285,7 +293,8 @@ class PythonGames(GameBatch):
             require_an_option(seat.decoder, seat.inputs.masks, f"for {agent}, {source}")
 
     def _clear(self, place: int, env: int) -> None:
-        features, pixels, masks, _ = self._rows[place][env]
+        features, pixels, masks, _, items = self._rows[place][env]
+        items.fill(0)
         features.fill(0)
         pixels.fill(0)
         masks.fill(True)

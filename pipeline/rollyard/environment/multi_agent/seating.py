@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from rollyard.environment.spaces.observations import ObservationError
+from rollyard.environment.spaces.fields import ObservationError
 
 # A trained policy may keep more agents in the game than random play does.
 _SPARE_SEATS = 2

@@ -23,7 +23,8 @@ from rollyard.environment.multi_agent.discovery import find_seats
 from rollyard.environment.multi_agent.games import Game, RLlibGame, Spaces, game_class
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.recipe import EnvRecipe
-from rollyard.environment.spaces.observations import image_layout
+from rollyard.environment.spaces.fields import image_layout
+from rollyard.environment.spaces.marks import PaddedRows
 from rollyard.environment.spaces.structure import describe
 
 Groups = Sequence[Sequence[str]]
@@ -63,7 +64,9 @@ class GameSource(EnvRecipe):
             if kind is RLlibGame and settings.seats is None and not RLlibGame.listed_agents(env):
                 seats = find_seats(env, self.max_episode_steps)
                 settings = settings.model_copy(update={"seats": seats})
-            return kind(env, self.max_episode_steps, settings)
+            game = kind(env, self.max_episode_steps, settings)
+            game.spaces = self.reading.marks.on_each(game.spaces)
+            return game
         except InputError:
             close_env(env)
             raise
@@ -102,7 +105,8 @@ class GameSource(EnvRecipe):
             getattr(type(core), name, None) is getattr(CompiledParallelEnv, name)
             for name in ("reset", "step", "state")
         )
-        if not is_compiled or image_layout(next(iter(first.spaces.values()))[0]):
+        observations = next(iter(first.spaces.values()))[0]
+        if not is_compiled or isinstance(observations, PaddedRows) or image_layout(observations):
             return self.plain_batch(first, min(size, most_in_python or size), groups, with_states)
         close_env(first)
         groups = groups or _alike(first.spaces)

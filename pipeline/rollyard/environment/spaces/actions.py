@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollyard.core.errors import InputError
+from rollyard.environment.spaces.marks import Pick
 from rollyard.environment.spaces.scaling import Scaling
 from rollyard.environment.spaces.structure import (
     FieldPath,
@@ -22,6 +23,7 @@ from rollyard.environment.spaces.structure import (
     leaves,
     nest,
     pick,
+    replaced,
 )
 
 # An integer Box with at most this many values per element is a choice; a wider one is rounded.
@@ -46,6 +48,8 @@ class ActionDecoder:
     """A bound of `huge_bound` or more stands for none: it clips, but does not set the scale."""
 
     huge_bound: float | None = None
+    pick: ActionField | None = None  # the choice that is the index of an item
+    pick_options = slice(0, 0)
 
     def __init__(self, space: Space[Any], huge_bound: float | None = None) -> None:
         self.space, self.huge_bound = space, huge_bound
@@ -68,6 +72,10 @@ class ActionDecoder:
         # Where each choice starts among the options of all, and after the last, where they end.
         self.option_starts = np.concatenate([[0], self.choices.cumsum()])
         self.num_outputs = self.num_options + self.num_continuous
+        self._with_room: dict[int, ActionDecoder] = {}
+        for field in self.fields:
+            if isinstance(field.space, Pick):
+                self.pick, self.pick_options = field, self.options_of(field.columns)
         span = self.scaling.high - self.scaling.low
         self._bounded = np.isclose(span, 2 * self.scaling.scale)
         self._bounded[:num_choices] = True
@@ -76,6 +84,32 @@ class ActionDecoder:
                 f"The action space needs {self.num_outputs:,} network outputs, past the limit of "
                 f"{MAX_OUTPUTS:,}. Split a large Discrete into a MultiDiscrete."
             )
+
+    @property
+    def room(self) -> int:
+        """The options of the `pick`, or zero."""
+        return int(self.pick_options.stop - self.pick_options.start)
+
+    @property
+    def picked_set(self) -> int:
+        """The place of the `pick`'s set among those of the observation."""
+        assert self.pick is not None
+        assert isinstance(self.pick.space, Pick)
+        return self.pick.space.set_index
+
+    def with_room(self, room: int) -> "ActionDecoder":
+        """The same actions, with any `pick` among that many items."""
+        if self.pick is None or room == self.room:
+            return self
+        if room not in self._with_room:
+            pick = Pick(room, self.picked_set, self.pick.space.dtype)
+            other = ActionDecoder(replaced(self.space, self.pick.path, pick), self.huge_bound)
+            self._with_room[room], other._with_room = other, self._with_room
+        return self._with_room[room]
+
+    def fitting(self, masks: np.ndarray) -> "ActionDecoder":
+        """`with_room`, for masks of that width."""
+        return self.with_room(self.room + masks.shape[-1] - self.num_options)
 
     def options_of(self, choices: slice) -> slice:
         """Where the options of these columns of a decision lie among the logits, or in a mask."""

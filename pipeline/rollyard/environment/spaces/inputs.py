@@ -17,6 +17,9 @@ class Inputs(NamedTuple):
     pixels: np.ndarray  # uint8
     masks: np.ndarray  # bool: whether each option of each choice is allowed
     memory: np.ndarray  # float32: a recurrent network's state before this step
+    # An object array with a `Table`'s rows for each set. Those are never changed, so copies share
+    # them. Any entry that is no array is an empty set. The default is for a pickle without it.
+    items: np.ndarray = np.zeros((1, 0), np.float32)
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Inputs":
         return Inputs._make(map(function, self))
@@ -25,13 +28,48 @@ class Inputs(NamedTuple):
         return Inputs._make([part[index] for part in self])
 
     def put(self, index: Any, other: "Inputs") -> None:
-        self.features[index], self.pixels[index], self.masks[index], self.memory[index] = other
+        self.features[index], self.pixels[index], self.masks[index], self.memory[index] = other[:4]
+        if self.items.size:
+            self.items[index] = other[4]
+
+    def without_items(self) -> "Inputs":
+        """For a kernel, since numba takes no objects."""
+        if not self.items.shape[-1]:
+            return self
+        return self._replace(items=np.zeros((*self.items.shape[:-1], 0), np.float32))
+
+    def as_bytes(self) -> list[bytes]:
+        """Equal for equal inputs."""
+        tables = [each.tobytes() if type(each) is np.ndarray else b"" for each in self.items.flat]
+        return [*(part.tobytes() for part in self[:4]), *tables]
+
+
+class Packed(NamedTuple):
+    """The tables of many rows, one after another."""
+
+    values: np.ndarray  # [items, columns]
+    starts: np.ndarray  # [rows + 1]
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.starts[1:] - self.starts[:-1]
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The row of each item."""
+        return np.arange(len(self.starts) - 1).repeat(self.counts)
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """Each item's position in its own table."""
+        return np.asarray(np.arange(len(self.values)) - self.starts[:-1].repeat(self.counts))
 
 
 class History:
     """The last `frames` of `latest`, oldest first, and the memory of each env.
 
-    Training and the exported policy both go through this class, so they see the same.
+    Training and the exported policy both go through this class, so they see the same. Sets are not
+    stacked.
     """
 
     def __init__(self, latest: Inputs, frames: int, memory_width: int) -> None:
@@ -39,7 +77,7 @@ class History:
         # With one frame there is nothing to copy: these are the arrays that the envs write to.
         features, pixels = (np.tile(part, frames) if frames > 1 else part for part in latest[:2])
         memory = np.zeros((len(features), memory_width), np.float32)
-        self.inputs = Inputs(features, pixels, latest.masks, memory)
+        self.inputs = Inputs(features, pixels, latest.masks, memory, latest.items)
         self.keeps_anything = frames > 1 or memory_width > 0
 
     def advance(self, starts: np.ndarray, rows: np.ndarray | slice = _ALL) -> None:
@@ -59,6 +97,7 @@ class History:
             _pushed(now.pixels, last.pixels),
             last.masks,
             now.memory,
+            last.items,
         )
 
 

@@ -90,7 +90,9 @@ class Column:
                 f"{self.name} is {cell!r:.80}, which the policy's logs never had."
                 f"{did_you_mean(str(cell), known)} They had {', '.join(known):.300}"
             )
-        if not (isinstance(key, float) and abs(key) < LARGEST):
+        if not isinstance(key, float):
+            raise CellError(f"{self.name} is {cell!r:.80}, and must be one number, such as 0.5")
+        if not abs(key) < LARGEST:
             raise CellError(f"{self.name} is {cell!r:.80}, and must be a finite number below 1e30")
         return key
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollyard.environment.spaces.actions import ActionDecoder
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationError
+from rollyard.environment.spaces.fields import MASK_KEY, ObservationError
 from rollyard.environment.spaces.structure import FieldPath, children, field_name
 
 IN_OBSERVATION = f"observation[{MASK_KEY!r}]"
@@ -75,7 +75,7 @@ def _is_nested(mask: Any, space: Space[Any]) -> bool:
 def _write_flags(mask: Any, row: np.ndarray, source: str) -> None:
     if isinstance(mask, Mapping):
         raise ObservationError(f"{source} has the keys {list(mask)}, and the action space others")
-    flags = _flat(mask)
+    flags = flat_flags(mask)
     if flags.dtype.kind not in "fiub" or flags.size != row.size:
         is_an_argument = source == MASK_KEY  # and not something found in the env
         fix = "" if is_an_argument else ". If it is no mask, set action_masks: false"
@@ -91,7 +91,7 @@ def _write_flags(mask: Any, row: np.ndarray, source: str) -> None:
         )
 
 
-def _flat(mask: Any) -> np.ndarray:
+def flat_flags(mask: Any) -> np.ndarray:
     if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([_flat(part) for part in mask])  # one part for each element
+        return np.concatenate([flat_flags(part) for part in mask])  # one part for each element
     return np.ravel(mask)

@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from rollyard.environment.spaces.observations import ImageLayout, ObservationEncoder
+from rollyard.environment.spaces.fields import ImageLayout
+from rollyard.environment.spaces.observations import ObservationEncoder
 
 # Saved policies resize by the rules in this file, so they are part of that format.
 SIDE, CHANNELS = 64, 3

@@ -6,7 +6,8 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from rollyard.core.errors import InputError, did_you_mean
-from rollyard.environment.spaces.observations import DRAWS, MASK_KEY, ObservationEncoder
+from rollyard.environment.spaces.fields import MASK_KEY
+from rollyard.environment.spaces.observations import DRAWS, ObservationEncoder
 
 WHOLE = "(observation)"  # the field beside the draws, where the env's own observation is no Dict
 
@@ -27,6 +28,8 @@ def seen_by_policy(space: Space[Any], critic_only: Collection[str]) -> Space[Any
 def check_critic_only(encoder: ObservationEncoder, critic_only: Collection[str]) -> None:
     space = encoder.space
     keys = list(map(str, space.keys())) if isinstance(space, spaces.Dict) else []
+    paths = [each.path for each in encoder.images] + [each.path for each in encoder.sets]
+    not_numbers = {path[0] for path in paths if path}
     for key in critic_only:
         if not keys:
             reason = (
@@ -37,10 +40,10 @@ def check_critic_only(encoder: ObservationEncoder, critic_only: Collection[str])
                 f"the observation has no field {key}.{did_you_mean(key, keys)} It has "
                 f"{', '.join(keys):.300}."
             )
-        elif key == MASK_KEY or any(field.path[0] == key for field in encoder.images):
-            reason = f"{key} is an image or the action mask, and this takes other numbers."
+        elif key == MASK_KEY or key in not_numbers:
+            reason = f"{key} is an image, a set or the action mask, and this takes other numbers."
         else:
             continue
         raise InputError(f"policy.critic_only: {reason}")
-    if not (encoder.images or encoder.seen_by_policy(critic_only).any()):
+    if not (encoder.images or encoder.sets or encoder.seen_by_policy(critic_only).any()):
         raise InputError("policy.critic_only: that leaves the policy nothing to observe.")

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.environment.spaces.observations import MASK_KEY, ObservationEncoder
+from rollyard.environment.spaces.fields import MASK_KEY
+from rollyard.environment.spaces.observations import ObservationEncoder
 from rollyard.environment.spaces.structure import bounds_of
 
 

@@ -8,13 +8,10 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollyard.core.errors import InputError
+from rollyard.environment.spaces.marks import Flags, PaddedRows, Pick, SetSpace
 
 FieldPath = tuple[str | int, ...]
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-
-
-# These hold numbers that a policy is likely to need, so leaving them out would blind it.
-_VARIABLE_LENGTH = spaces.Sequence | spaces.Graph | spaces.OneOf
 _BOUNDED = ("bounded_below", "bounded_above")
 
 
@@ -61,10 +58,11 @@ def all_fields(space: Space[Any], path: FieldPath = ()) -> Iterator[tuple[FieldP
 def leaves(space: Space[Any], root: str) -> list[tuple[FieldPath, Leaf]]:
     """The array-like fields of an "observation" or an "action".
 
-    Text and custom spaces are left out of an observation that has other fields.
+    An observation may also have sets. Text and custom spaces are left out of one with other fields.
     """
     fields = list(all_fields(space))
     arrays = [(path, part) for path, part in fields if isinstance(part, Leaf)]
+    has_content = arrays or any(isinstance(part, SetSpace) for _, part in fields)
     for path, part in fields:
         if not all(isinstance(_plain(key), str | int) for key in path):
             raise InputError(
@@ -72,15 +70,15 @@ def leaves(space: Space[Any], root: str) -> list[tuple[FieldPath, Leaf]]:
             )
         may_be_left_out = (
             root == "observation"
-            and arrays
+            and has_content
             and isinstance(part, Space)
-            and not isinstance(part, _VARIABLE_LENGTH)
+            and not isinstance(part, spaces.OneOf)  # the policy is likely to need its numbers
         )
         if not (isinstance(part, Leaf) or may_be_left_out):
             raise InputError(
                 f"{field_name(root, path)} is a {type(part).__name__} space, which has no fixed "
                 "array form. Describe it with Box, Discrete, MultiDiscrete or MultiBinary spaces, "
-                "in a Dict or Tuple if needed, padding what varies in length."
+                "in a Dict or Tuple if needed. An observation may also have a Sequence or a Graph."
             )
     return arrays
 
@@ -91,6 +89,17 @@ def nest(space: Space[Any], values: Mapping[FieldPath, Any], path: FieldPath = (
         return values.get(path)
     nested = {key: nest(part, values, (*path, key)) for key, part in parts}
     return nested if isinstance(space, spaces.Dict) else tuple(nested.values())
+
+
+def replaced(space: Space[Any], path: FieldPath, part: Space[Any]) -> Space[Any]:
+    """A copy of `space` with that `part` at the path."""
+    if not path:
+        return part
+    parts = dict(children(space) or [])
+    parts[path[0]] = replaced(parts[path[0]], path[1:], part)
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(list(parts.items()))  # type: ignore[arg-type]
+    return spaces.Tuple(parts.values())
 
 
 def pick(value: Any, path: FieldPath) -> Any:
@@ -127,6 +136,8 @@ def describe(space: Space[Any]) -> dict[str, Any]:
         }
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [describe(part) for part in space.spaces]}
+    if isinstance(space, SetSpace | Flags | Pick):
+        return _described_for_sets(space)
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     fields: dict[str, Any]
@@ -146,6 +157,21 @@ def describe(space: Space[Any]) -> dict[str, Any]:
     return {"type": "MultiDiscrete", "dtype": str(space.dtype), **fields}
 
 
+def _described_for_sets(space: Space[Any]) -> dict[str, Any]:
+    if isinstance(space, spaces.Sequence):
+        return {"type": "Sequence", "space": describe(space.feature_space), "stack": space.stack}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else describe(space.edge_space)
+        return {"type": "Graph", "nodes": describe(space.node_space), "edges": edges}
+    if isinstance(space, Pick):
+        fields = {"n": int(space.n), "set_index": space.set_index, "dtype": str(space.dtype)}
+        return {"type": "Pick", **fields}
+    if isinstance(space, PaddedRows):
+        return {"type": "PaddedRows", "inner": describe(space.inner), "present": space.present}
+    assert isinstance(space, Flags)
+    return {"type": "Flags", "inner": describe(space.inner)}
+
+
 def rebuild(description: dict[str, Any]) -> Space[Any]:
     fields = dict(description)
     match fields.pop("type"):
@@ -153,6 +179,17 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
             return spaces.Dict([(key, rebuild(part)) for key, part in fields["spaces"]])
         case "Tuple":
             return spaces.Tuple(rebuild(part) for part in fields["spaces"])
+        case "Sequence":
+            return spaces.Sequence(rebuild(fields["space"]), stack=fields["stack"])
+        case "Graph":
+            parts: Any = (fields[part] and rebuild(fields[part]) for part in ("nodes", "edges"))
+            return spaces.Graph(*parts)
+        case "Pick":
+            return Pick(**fields)
+        case "PaddedRows":
+            return PaddedRows(rebuild(fields["inner"]), fields["present"])
+        case "Flags":
+            return Flags(rebuild(fields["inner"]))
         case "LeftOut":
             return LeftOut(**fields)
         case "MultiBinary" | "Discrete" | "MultiDiscrete" as kind:

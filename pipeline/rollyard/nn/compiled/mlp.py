@@ -130,14 +130,26 @@ class MlpPasses:
     def forward(self, inputs: np.ndarray) -> np.ndarray:
         """The outputs, which the next call of either pass overwrites."""
         inputs = np.ascontiguousarray(inputs, np.float32)
+        self.refresh()
+        return self.forward_rows(inputs, self._order[: len(inputs)])
+
+    def refresh(self) -> None:
+        """Call this before `forward_rows` whenever the weights have changed."""
         self._transpose(self._mlp)
-        self._forward(self._mlp, self._normalizer, inputs, self._order[: len(inputs)])
-        return self._mlp.outputs[: len(inputs)]
+
+    def forward_rows(self, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """`forward` for those rows of a contiguous float32 array, which may be wider."""
+        self._forward(self._mlp, self._normalizer, inputs, rows)
+        return self._mlp.outputs[: len(rows)]
 
     def backward(self, by_outputs: np.ndarray, gradient: np.ndarray) -> None:
         """Fill its part of the flat `gradient`, given that for the last `forward`'s outputs."""
         self._mlp.outputs[: len(by_outputs)], gradient[self._own] = by_outputs, 0
-        self._backward(self._mlp, len(by_outputs), gradient)
+        self.add_gradient(len(by_outputs), gradient)
+
+    def add_gradient(self, rows: int, gradient: np.ndarray) -> None:
+        """`backward`, where the caller has overwritten the outputs with their gradient."""
+        self._backward(self._mlp, rows, gradient)
 
     def by_inputs(self, rows: slice, columns: slice) -> np.ndarray:
         """After `backward`, the gradient for that part of the normalised inputs."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rollyard.config.changes import UNSET, changed, scheduled_settings, with_values
+from rollyard.config.conflicts import given_among
 from rollyard.config.layers import overlay
 from rollyard.config.schema import Experiment
 from rollyard.config.search import search_of
@@ -15,6 +16,7 @@ from rollyard.environment.randomized import extremes_of
 from rollyard.environment.recipe import EnvRecipe
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.observations import ObservationEncoder
+from rollyard.tasks.env.settings import SET_SETTINGS
 
 Source = TypeVar("Source", bound=EnvRecipe)
 
@@ -75,6 +77,13 @@ def check_network(
     experiment: Experiment, encoder: ObservationEncoder, decoder: ActionDecoder
 ) -> None:
     policy = experiment.policy
+    if encoder.sets:
+        _require_readers_of_sets(experiment, encoder, decoder)
+    elif experiment.agents is None and (given := given_among(experiment, sorted(SET_SETTINGS))):
+        raise InputError(
+            f"{given[0]}: this is for sets, and the observation has none. Give it a Sequence or a "
+            "Graph, name its padded rows in policy.sets, or leave this out."
+        )
     if policy.convolutions is not None and (policy.custom or not encoder.images):
         raise InputError(
             "policy.convolutions: these are for uint8 images of at least 16 x 16, without a "
@@ -87,3 +96,15 @@ def check_network(
 
             network = build_network(encoder.space, decoder.space, policy, experiment.seed)
             export_actor(network, 0, masked=False)
+
+
+def _require_readers_of_sets(
+    experiment: Experiment, encoder: ObservationEncoder, decoder: ActionDecoder
+) -> None:
+    params, name = dict(experiment.params), encoder.sets[0].name
+    unfit = given_among(experiment, ["policy.custom", "dataset", "reward_from", "options", "meta"])
+    unfit += ["params.her"] * bool(params.get("her"))
+    unfit += ["params.exploration"] * (params.get("exploration", "none") != "none")
+    unfit += ["params.atoms"] * (decoder.pick is not None and params.get("atoms", 1) > 1)
+    if unfit:
+        raise InputError(f"{unfit[0]}: this does not work with a set such as {name}. Leave it out.")

@@ -18,7 +18,8 @@ ENV_SETTINGS = frozenset(
     {"env", "env_config", "max_episode_steps", "wrappers", "action_masks", "objective"}
     | {"evaluation.baseline", "evaluation.scenarios", "evaluation.grid", "randomize"}
 )
-POLICY_SETTINGS = frozenset(
+SET_SETTINGS = frozenset(f"policy.{key}" for key in ("picks", "sets", "set_encoder", "set_layers"))
+POLICY_SETTINGS = SET_SETTINGS | frozenset(
     f"policy.{key}"
     for key in (
         *("hidden", "activation", "log_std_init", "frames", "memory", "memory_size"),
@@ -144,7 +145,7 @@ def _require_draws_to_count(experiment: Experiment) -> None:
             raise ConflictError(
                 [f"randomize.{key}", f"env_config.{key}"],
                 "a key is either drawn or fixed. To fix it for the score alone, move that value "
-                "to evaluation.env_config or to a scenario.",
+                "to a scenario.",
             )
 
 

@@ -39,9 +39,9 @@ class Parts(NamedTuple):
 def layout_of(policy: Policy) -> Layout:
     if isinstance(policy, LogsPolicy):
         return policy.layout
-    if type(policy) is not SingleAgentPolicy or policy._encoder.images:
+    if type(policy) is not SingleAgentPolicy or policy._encoder.images or policy._encoder.sets:
         raise InputError(
-            "Logs are for the policy of one agent, with no images and no options. This one is not."
+            "Logs are for the policy of one agent, with no images, sets or options. This is not."
         )
     return layout_of_env(policy._encoder, policy._decoder)
 

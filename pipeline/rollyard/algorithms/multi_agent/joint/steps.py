@@ -69,11 +69,11 @@ class JointRollouts:
 
     def _joined(self, inputs: list[Inputs], acting: np.ndarray, states: np.ndarray) -> Inputs:
         envs = acting.shape[2]
-        features, pixels, masks, memory = (
+        features, *others = (
             [_by_env(part, envs) for part in parts] for parts in zip(*inputs, strict=True)
         )
         features += [acting.swapaxes(1, 2).astype(np.float32), states]
-        each = features, pixels, masks, memory
+        each = features, *others
         return Inputs._make(np.concatenate(parts, axis=2) for parts in each)
 
 
@@ -107,8 +107,8 @@ class JointRows:
         features, pixels, masks, raw_actions = (part[-1] for part in edges)
         self._flags = slice(features, features + self.num_agents)
         self.num_raw_actions = raw_actions + self.num_agents
-        widths_of_row = self._flags.stop + state_size, pixels, masks, 0
-        kinds = np.float32, np.uint8, bool, np.float32
+        widths_of_row = self._flags.stop + state_size, pixels, masks, 0, 0
+        kinds = np.float32, np.uint8, bool, np.float32, np.float32
         self.blank = Inputs._make(
             np.zeros((1, n), kind) for n, kind in zip(widths_of_row, kinds, strict=True)
         )
@@ -116,7 +116,8 @@ class JointRows:
     def inputs_of(self, joint: Inputs, index: int) -> Inputs:
         """One policy's inputs, with a row for each of its agents in each of the `joint` rows."""
         features, pixels, masks = (self._part(joint[part], part, index) for part in range(3))
-        inputs = Inputs(features, pixels, masks, np.zeros((len(features), 0), np.float32))
+        none = np.zeros((len(features), 0), np.float32)
+        inputs = Inputs(features, pixels, masks, none, none)
         agents = np.arange(len(features)) % self._agents[index]
         return self._identities[index].added_to(inputs, agents)
 

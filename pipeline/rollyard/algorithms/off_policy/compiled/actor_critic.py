@@ -145,7 +145,7 @@ def policy_gradient(
 def _find_targets(
     model: ActorCritics, batch: Minibatch, noise: np.ndarray, order: np.ndarray
 ) -> None:
-    variant, (features, _, masks, _) = model.variant, batch.next_inputs
+    variant, (features, _, masks, _, _) = model.variant, batch.next_inputs
     draws = matrix(noise, 0, len(order), model.actions.shape[1])
     transpose_weights(model.next_actor)
     for index in range(variant.critics):

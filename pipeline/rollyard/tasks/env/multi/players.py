@@ -16,6 +16,7 @@ from rollyard.core.pickles import require_nested
 from rollyard.core.policy import Policy
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.games import Spaces
+from rollyard.environment.spaces.picking import require_an_item
 from rollyard.policy.loading import read_policy
 from rollyard.policy.player import Player
 from rollyard.policy.policy import SingleAgentPolicy
@@ -69,7 +70,7 @@ class PolicyPlayer(SeatPlayer):
         return self._player.shown.map(np.copy)
 
     def set_state(self, state: Any) -> None:
-        if [part.shape for part in state] == [part.shape for part in self._player.shown]:
+        if [part.shape for part in state[:4]] == [part.shape for part in self._player.shown[:4]]:
             self._player.shown.put(slice(None), state)
 
     def _values(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -123,9 +124,11 @@ class RulePlayer(SeatPlayer):
             agent=self.envs.ids[self.agent],
         )
         try:
-            return self.seat.decoder.values_of(action)
+            values = self.seat.decoder.values_of(action)
+            require_an_item(self.seat.encoder, self.seat.decoder, self.seat.inputs.at(env), values)
         except ValueError as error:
             raise InputError(f"{self._rule.name} must return an action: {error}.") from None
+        return values
 
 
 def contestant_named(name: str, key: str) -> Contestant:

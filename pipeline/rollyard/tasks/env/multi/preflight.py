@@ -131,6 +131,8 @@ def _require_fit(
             kind = kind_of_actions(envs.seats[envs.places[agent]].decoder)
             if kind not in spec.actions:
                 return f"takes {' or '.join(spec.actions)}, and {agent} has {kind}"
+            if envs.seats[envs.places[agent]].encoder.sets and "policy.sets" not in spec.uses:
+                return f"takes no sets or graphs, and {agent} observes one"
         if spec.needs_common_reward and len(sides := roster.trained_sides) > 1:
             return (
                 f"needs a reward that is common to the trained agents, and {sides[0][0]} competes "
@@ -153,7 +155,8 @@ def _require_fit(
     if game_spec_of(experiment).needs_state and not envs.states.size:
         raise InputError(
             f"algorithm: {experiment.algorithm} learns from the state of the whole game, and this "
-            "env has only images. Give it a state() of up to 4,096 numbers, or use ppo or vdn."
+            "env has only images or sets. Give it a state() of up to 4,096 numbers, or use ppo or "
+            "vdn."
         )
 
 

@@ -12,10 +12,13 @@ from rollyard.environment.loading.references import find_callable
 from rollyard.environment.multi_agent.batch import GameBatch
 from rollyard.environment.multi_agent.python import PythonGames
 from rollyard.environment.report import flat_info
+from rollyard.environment.spaces.inputs import Inputs
 from rollyard.tasks.env.measures import Played, call_measure
 from rollyard.tasks.env.multi.matches import Seat, mean_return, play
 from rollyard.tasks.env.multi.players import Contestant
 from rollyard.tasks.env.multi.scoring_envs import GameEnvs
+
+_Observed = tuple[np.ndarray, np.ndarray]  # the features and the sets
 
 
 @dataclass
@@ -24,14 +27,18 @@ class _Decision:
 
     round: int
     step: int  # of the env
-    features: np.ndarray
+    seen: _Observed
     values: np.ndarray
-    next_features: np.ndarray
+    reached: _Observed
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = True  # as it is if the step bound cuts the episode
     has_ended: bool = False  # after which only its reward can change
     info: dict[str, Any] = field(default_factory=dict)
+
+
+def _observed(inputs: Inputs, env: int) -> _Observed:
+    return inputs.features[env].copy(), inputs.items[env].copy()
 
 
 class _DecisionLog:
@@ -44,8 +51,8 @@ class _DecisionLog:
         envs = self._envs
         for place, env in np.argwhere(envs.acting & (rounds >= 0)).tolist():
             seat, step = envs.seats[place], envs.so_far(env).length
-            features, values = seat.inputs.features[env].copy(), seat.values[env].copy()
-            decision = _Decision(int(rounds[env]), step, features, values, features)
+            seen, values = _observed(seat.inputs, env), seat.values[env].copy()
+            decision = _Decision(int(rounds[env]), step, seen, values, seen)
             before = self._open.get((place, decision.round))
             if before is not None and not before.has_ended:
                 before.truncated = False
@@ -66,9 +73,9 @@ class _DecisionLog:
                 decision.has_ended, decision.truncated = True, not decision.terminated
                 decision.info = flat_info(envs.final_info(place, env), None)
                 if decision.truncated:
-                    decision.next_features = seat.final_inputs.features[env].copy()
+                    decision.reached = _observed(seat.final_inputs, env)
             elif envs.acting[place, env]:
-                decision.next_features = seat.inputs.features[env].copy()
+                decision.reached = _observed(seat.inputs, env)
                 decision.info = flat_info(envs.raw(place, env).info, None)
 
     def table(self, place: int, for_a_dataset: bool) -> pd.DataFrame:
@@ -77,17 +84,23 @@ class _DecisionLog:
         def column(name: str) -> np.ndarray:
             return np.array([getattr(each, name) for each in decisions])
 
+        def observations(name: str, root: str) -> dict[str, np.ndarray]:
+            features, items = map(
+                np.stack, zip(*(getattr(each, name) for each in decisions), strict=True)
+            )
+            sets = columns.observed_sets(seat.encoder, items, root)
+            return columns.observed(seat.encoder, features, root) | sets
+
         table = {
             "episode": column("round"),
             "step": column("step"),
             "agent": self._envs.agents[place],
         }
-        table |= columns.observed(seat.encoder, column("features"), "obs")
+        table |= observations("seen", "obs")
         table |= columns.named(columns.action_columns(seat.decoder), column("values"))
         table |= {name: column(name) for name in ("reward", "terminated", "truncated")}
         if for_a_dataset:
-            reached = columns.observed(seat.encoder, column("next_features"), "next_obs")
-            return pd.DataFrame(table | reached)
+            return pd.DataFrame(table | observations("reached", "next_obs"))
         infos = pd.DataFrame([each.info for each in decisions]).add_prefix(INFO)
         return pd.DataFrame(table).join(infos)
 

@@ -8,6 +8,7 @@ import numpy as np
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.base import EnvBatch
 from rollyard.environment.batch.tracing import DEFAULT_MAX_STEPS
+from rollyard.environment.spaces.picking import require_an_item
 from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.player import Player, probability_of
 from rollyard.policy.policy import SingleAgentPolicy
@@ -39,7 +40,7 @@ class Acting:
         if not self._is_seen.all():
             self._latest = envs.inputs._replace(features=self._features.compress(self._is_seen, 1))
         self._player = Player(policy._network, policy._decoder, self._latest)
-        self._decoder, self._rng = policy._decoder, rng
+        self._decoder, self._rng = policy._decoder.fitting(envs.inputs.masks), rng
         self._is_sampled = rng is not None and policy._network.head != "values"
 
     def __call__(self, is_first_step: bool, running: np.ndarray) -> np.ndarray:
@@ -137,6 +138,7 @@ class Baseline:
             )
             try:
                 values[env] = envs.decoder.values_of(action)
+                require_an_item(envs.encoder, envs.decoder, envs.inputs.at(env), values[env])
             except ValueError as error:
                 raise InputError(f"{rule.name} must return an action: {error}.") from None
         return values

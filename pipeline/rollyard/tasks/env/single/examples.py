@@ -33,7 +33,8 @@ class Examples:
             return
         steps = episode.steps
         actions = [name for name in steps if name.startswith("action")][:_MOST_ACTIONS]
-        observed = [name for name in steps if name.startswith("obs")][:_MOST_OBSERVED]
+        observed = [name for name in steps if name.startswith("obs")]
+        observed = [name for name in observed if steps[name].dtype != object][:_MOST_OBSERVED]
         kept = {name: steps[name] for name in ("step", *observed, *actions, "reward")}
         kept["return so far"] = steps["reward"].cumsum()
         kept |= {

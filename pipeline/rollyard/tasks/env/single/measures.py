@@ -45,7 +45,7 @@ def measure(
         return Measured(columns | objective.chances_from(columns), objective)
     rows = []
     is_plotted = on_episode is not None and envs.encoder.num_features <= _MOST_KEPT_FEATURES
-    with_observations = bool(functions) or is_plotted
+    with_observations = bool(functions) or (is_plotted and not envs.encoder.sets)
     for episode in play_with_steps(envs, decide, seeds, max_steps, keys, with_observations):
         row = {RETURN: episode.total, LENGTH: episode.length, CUT: episode.is_cut}
         row |= dict.fromkeys((INFO + key for key in objective.info_keys), 0.0) | _sums(episode)

@@ -11,6 +11,7 @@ from rollyard.config.agents import RANDOM, is_rule
 from rollyard.core.errors import InputError
 from rollyard.environment.batch.python import has_mask_method, mask_from
 from rollyard.environment.spaces.actions import ActionDecoder
+from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.masks import (
     BY_METHOD,
     IN_INFO,
@@ -18,7 +19,7 @@ from rollyard.environment.spaces.masks import (
     observes_mask,
     write_mask,
 )
-from rollyard.environment.spaces.observations import MASK_KEY, form_of
+from rollyard.environment.spaces.observations import form_of
 from rollyard.nn.sources import read_sources
 from rollyard.policy.options import Execution, Options, RuleOption, chooser_space
 from rollyard.policy.policy import SingleAgentPolicy

@@ -34,7 +34,7 @@ from rollyard.environment.loading.references import make_callback
 from rollyard.environment.loading.separate_process import CrashError, call_in_new_process
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.actions import AS_GOOD_AS_INFINITE
-from rollyard.environment.spaces.privileged import check_critic_only
+from rollyard.environment.spaces.privileged import check_critic_only, seen_by_policy
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.tasks.env.checks import check_network, check_searched_arguments, other_configs
 from rollyard.tasks.env.scoring_envs import MAX_PARALLEL_ENVS
@@ -189,9 +189,8 @@ def _check_learning(plan: Plan, checked: Checked, envs: EnvBatch) -> None:
     if experiment.policy.critic_only:
         check_critic_only(envs.encoder, experiment.policy.critic_only)
     if plan.spaces:
-        # A run that has trained has stored the env's spaces, and a policy only what it sees.
-        unseen = () if plan.has_trained else experiment.policy.critic_only
-        spaces = rebuild(plan.spaces[0]), rebuild(plan.spaces[1])
+        unseen = experiment.policy.critic_only
+        spaces = seen_by_policy(rebuild(plan.spaces[0]), unseen), rebuild(plan.spaces[1])
         try:
             require_same_spaces(spaces, envs, EnvSource.of(experiment), unseen)
         except InputError as error:

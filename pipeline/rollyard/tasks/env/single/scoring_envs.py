@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from rollyard.config.goals import Objective
 from rollyard.config.schema import Experiment
@@ -48,9 +49,12 @@ class AgentEnvs(ScoringEnvs[EnvBatch]):
             in_python = min(size, experiment.num_envs, MAX_PARALLEL_ENVS)
             if experiment.options:
                 return source.plain_batch(in_python)
-            if objective.info_keys or objective.functions:
+            if objective.functions:
                 return source.array_batch(in_python)
-            return source.fastest_batch(size, in_python)
+            reading = replace(source.reading, cost_keys=objective.info_keys)
+            return replace(source, reading=reading).fastest_batch(
+                size, in_python, not objective.info_keys
+            )
 
         max_steps = experiment.evaluation.max_steps
         return cls(open_batch, size, experiment.seed, purpose, max_steps, is_trusted)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 ONE_CHOICE, CHOICES = "one discrete action", "several discrete actions"
 CONTINUOUS, MIXED = "continuous actions", "discrete and continuous actions together"
 ANY_ACTIONS = ONE_CHOICE, CHOICES, CONTINUOUS, MIXED
-_FLOAT = 4  # bytes
+_FLOAT, _ARRAY = 4, 128  # bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,8 @@ class EnvAlgorithmSpec(AlgorithmSpec):
             return f"takes {' or '.join(self.actions)}, and this env has {actions}"
         if envs.encoder.images and not self.takes_images:
             return "takes no images"
+        if envs.encoder.sets and "policy.sets" not in self.uses:
+            return f"takes no sets or graphs, such as {envs.encoder.sets[0].name}"
         return None
 
     def defaults_on(self, experiment: Experiment, envs: EnvBatch) -> dict[str, Any]:
@@ -84,7 +86,9 @@ def refusals_to_squash(algorithm: str, decoder: ActionDecoder) -> list[str]:
 
 
 def observation_bytes(envs: EnvBatch | Group) -> int:
-    return _FLOAT * envs.encoder.num_features + envs.encoder.num_pixels
+    """A set counts as one item, since only playing shows how many it has."""
+    sets = sum(_ARRAY + _FLOAT * table.num_columns for table in envs.encoder.tables)
+    return _FLOAT * envs.encoder.num_features + envs.encoder.num_pixels + sets
 
 
 def rollout_memory(experiment: Experiment, envs: EnvBatch, batch_size: int) -> dict[str, int]:

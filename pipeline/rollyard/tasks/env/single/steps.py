@@ -74,9 +74,11 @@ class StepLog:
             kept["action"].append(values[running])
             if self.with_observations and encoder.num_features:
                 kept["obs"].append(envs.inputs.features[running])
+            if self.with_observations and encoder.sets:
+                kept["items"].append(envs.inputs.items[running])
             if self.probability_of is not None:
                 kept["probability"].append(self.probability_of(values)[running])
-            if self.with_masks and not observes_mask(encoder.space):
+            if self.with_masks and (envs.decoder.pick or not observes_mask(encoder.space)):
                 kept["mask"].append(envs.inputs.masks[running])
             return values
 
@@ -87,6 +89,9 @@ class StepLog:
                 ended = (envs.terminated | envs.truncated)[:, None]
                 reached = np.where(ended, envs.final_inputs.features, envs.inputs.features)
                 kept["next_obs"].append(reached[running])
+                if encoder.sets:
+                    reached = np.where(ended, envs.final_inputs.items, envs.inputs.items)
+                    kept["next_items"].append(reached[running])
             if self.info_keys is None or self.info_keys:
                 self._infos.append(envs.step_infos(self.info_keys))
 
@@ -95,6 +100,7 @@ class StepLog:
         rows = {name: np.concatenate(arrays)[order] for name, arrays in kept.items()}
         steps = np.concatenate([np.arange(length) for length in played.lengths])
         table = {"step": steps} | columns.observed(encoder, rows.get("obs"), "obs")
+        table |= columns.observed_sets(encoder, rows.get("items"), "obs")
         table |= columns.named(columns.action_columns(envs.decoder), rows["action"])
         if "probability" in rows:
             table["probability"] = rows["probability"]
@@ -102,7 +108,8 @@ class StepLog:
             table[f"{columns.MASK[0]}_{option}"] = flags
         table["reward"], table["terminated"] = rows["reward"], rows["terminated"]
         table["truncated"] = (steps == played.lengths[rows["env"]] - 1) & ~rows["terminated"]
-        return played, table | columns.observed(encoder, rows.get("next_obs"), "next_obs")
+        table |= columns.observed(encoder, rows.get("next_obs"), "next_obs")
+        return played, table | columns.observed_sets(encoder, rows.get("next_items"), "next_obs")
 
     def info_columns(self, env: int, length: int) -> dict[str, list[Any]]:
         infos = [each[env] for each in self._infos[:length]]
