@@ -14,6 +14,7 @@ from benchmarks.goals import checked_goals
 from benchmarks.scores import FIRST_SEED
 
 NAMES = ["inventory", "bin_packing", "gantry_crane", "drone_hover", "warehouse", "ad_auction"]
+NAMES += ["dispatch", "transmitters"]
 TUNING = Path(__file__).parents[1] / "tuning"
 
 

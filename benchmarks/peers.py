@@ -167,13 +167,17 @@ def replay_speed(library: str, workload: ReplayWorkload) -> float:
 
 
 def stable_baselines3(workload: Workload) -> float:
-    from sb3_contrib import TRPO, RecurrentPPO
+    from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
     from stable_baselines3 import PPO
 
     if isinstance(workload, ReplayWorkload):
         return replay_speed("stable_baselines3", workload)
     if isinstance(workload, TrustRegionWorkload):
         model = baselines_model(TRPO, "MlpPolicy", workload)
+    elif "policy.picks" in workload.extra:
+        from benchmarks.pooling_peer import PoolingPolicy
+
+        model = baselines_model(MaskablePPO, PoolingPolicy, workload)
     elif "policy.memory" in workload.extra:  # the peer's LSTM also stands in for a transformer
         one_lstm = {"shared_lstm": True, "enable_critic_lstm": False}
         network = one_lstm | {"lstm_hidden_size": workloads.MEMORY_SIZE}

@@ -51,6 +51,7 @@ GOALS: dict[str, dict[str, float]] = {
     **{name: {SB3: 2} for name in ("torch-mlp", "torch-lstm")},
     **{name: {SB3: 20} for name in ("dqn", "dqn-wide", "dqn-one-env")},
     **{name: {RSL: 2} for name in ("simulator", "simulator-wide")},
+    "sets": {SB3: 3},
 }
 TWO_CORE_GOALS = {"Humanoid-v5": 1.6, "wide": 1}  # the least ratio to one core
 

@@ -14,6 +14,7 @@ RLLIB, SB3, SBX, REJAX = "stock RLlib", "Stable-Baselines3", "SBX", "rejax"
 RSL, BARE = "rsl_rl", "the envs alone"
 INVENTORY = f"{Path(__file__).parents[1]}/envs/inventory.py:Inventory"
 _HEATERS = f"{Path(__file__).with_name('torch_heaters.py')}:Heaters"
+JOBS = Path(__file__).with_name("jobs.py")
 _SENSORS = Path(__file__).with_name("sensors.py")
 
 
@@ -150,6 +151,9 @@ WORKLOADS = {
     "torch-atari-busy": Workload("ALE/Zaxxon-v5", 8, 128, 256, 4, 5120, (SB3,), _ATARI),
     "simulator": Workload(_HEATERS, 64, 24, 384, 5, 614_400, (RSL,)),
     "simulator-wide": Workload(_HEATERS, 4096, 24, 24_576, 5, 2_949_120, (RSL,)),
+    "sets": Workload(
+        f"{JOBS}:PaddedJobs", 16, 128, 256, 4, 204_800, (SB3,), {"policy.picks": "observation"}
+    ),
     "spread": _SPREAD,
     # With a setting that the twin does not take, and that changes nothing, it steps mpe2's own.
     "spread-plain": replace(

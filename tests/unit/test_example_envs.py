@@ -8,8 +8,10 @@ import pytest
 
 from envs.ad_auction import AdAuction
 from envs.bin_packing import BinPacking, best_fit, sum_of_squares
+from envs.dispatch import Dispatch, most_loss_an_hour
 from envs.gantry_crane import ANGLE, CABLE, LOAD_MASS, AntiSway, GantryCrane
 from envs.inventory import Inventory, base_stock
+from envs.transmitters import Transmitters, most_traffic_for_its_conflicts
 from rollyard.api.checking import check
 from rollyard.config.loading import resolve
 
@@ -28,7 +30,17 @@ def mean_return(env, make_rule, episodes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["inventory", "bin_packing", "gantry_crane", "drone_hover", "battery", "heater"]
+    "name",
+    [
+        "inventory",
+        "bin_packing",
+        "gantry_crane",
+        "drone_hover",
+        "battery",
+        "heater",
+        "dispatch",
+        "transmitters",
+    ],
 )
 def test_each_example_keeps_the_contract(name):
     found = check(resolve(TUNING / f"{name}.yaml"))
@@ -97,3 +109,23 @@ def test_the_cranes_physics_are_drawn_anew_and_its_controller_is_tuned():
     for factor in (0.5, 2):
         other = type("Other", (AntiSway,), {"GAINS": factor * np.array(AntiSway.GAINS)})
         assert mean_return(env, other, 100) < tuned
+
+
+def test_a_van_pays_for_every_open_call_and_its_rule_beats_simpler_ones():
+    env = Dispatch(calls=3)
+    calls, _ = env.reset(seed=0)
+    assert env.step(1)[1] == pytest.approx(-(calls[1, 2] + 0.05) * calls[:, 3].sum() / 3)
+    rules = most_loss_an_hour, lambda c: c[:, 2].argmin(), lambda c: c[:, 3].argmax()
+    strong, *simple = (mean_return(Dispatch(), lambda rule=rule: rule, 100) for rule in rules)
+    assert strong > max(simple)
+
+
+def test_a_transmitter_silences_its_neighbours_and_its_rule_beats_the_greediest():
+    env = Transmitters()
+    graph, _ = env.reset(seed=0)
+    neighbours = np.count_nonzero(graph.edge_links == 3)
+    later, reward, *_ = env.step(3)
+    assert (len(later.nodes), reward) == (19 - neighbours, graph.nodes[3, 0])
+    rules = most_traffic_for_its_conflicts, lambda graph: graph.nodes.argmax()
+    strong, simple = (mean_return(env, lambda rule=rule: rule, 100) for rule in rules)
+    assert strong > simple + 0.2

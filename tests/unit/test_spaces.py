@@ -89,8 +89,8 @@ def test_a_malformed_observation_names_its_field(observation, message):
 
 @pytest.mark.parametrize("adapter", [ObservationEncoder, ActionDecoder])
 def test_a_space_with_no_array_form_or_past_the_limit_is_refused(adapter):
-    with pytest.raises(InputError, match=r"\['queue'\] is a Sequence space"):
-        adapter(spaces.Dict(queue=spaces.Sequence(spaces.Discrete(2))))
+    with pytest.raises(InputError, match=r"\['queue'\] is a OneOf space"):
+        adapter(spaces.Dict(queue=spaces.OneOf([spaces.Discrete(2)])))
     with pytest.raises(InputError, match="limit"):
         adapter(spaces.Discrete(10**12))
 
