@@ -77,6 +77,7 @@ def test_the_aim_moves_if_the_deployed_policy_clearly_costs_more_than_the_explor
     assert multipliers.aims[0] < before - 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings", "limit", "least"),
     [

@@ -102,7 +102,8 @@ def test_the_examples_are_the_best_the_median_and_the_worst_beside_the_baseline(
     for player, column in (("policy", "return"), ("baseline", "baseline_return")):
         totals = [each["steps"][player]["return so far"][-1] for each in examples]
         assert totals == pytest.approx(list(table[column]))
-    action, *others = plotted(examples)[0].charts
+    observed, action, *others = plotted(examples)[0].charts
+    assert observed.name.startswith("obs")
     assert [chart.name for chart in others] == ["reward", "return so far", "info.wear"]
     assert action.lines["baseline"].startswith("0,0 100,0 100,100 200,100 200,0")
     assert replace(score, sampled=True).table.equals(score.table)

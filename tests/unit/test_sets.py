@@ -81,6 +81,7 @@ def test_it_starts_another_run(result):
     assert again.score.return_mean > 2.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings", "least"),
     [

@@ -242,7 +242,7 @@ def test_the_policy_speaks_the_tables_language(policy):
             "region is 'eastt', which the policy's logs never had. Did you mean east",
         ),
         ({"region": None}, "region is empty, which it never was"),
-        ({"age": "old"}, "age is 'old', and must be a finite number"),
+        ({"age": "old"}, "age is 'old', and must be one number"),
         ({"age": float("inf")}, "age is inf, and must be a finite number"),
         ({"may_call": "maybe"}, "must have true or false for each of the 3 options"),
     ],

@@ -128,6 +128,7 @@ def test_an_undeclared_mode_gets_a_notice_and_is_refused_where_it_is_not_next_st
             return np.ones((1, 1)), [1.0], [True], [False], {}
 
     bench = Workbench(Hasty, num_envs=1)
+    bench.envs.reset([0])
     assert "taken to be NEXT_STEP" in bench.envs.take_report().notices["autoreset"]
     with pytest.raises(RunError, match=r"step 2, .*declare SAME_STEP"):
         bench.collect()

@@ -64,7 +64,7 @@ class EnvRecipe(abc.ABC):
     # Added to `worker_index`, so that the trials on a machine have different ones.
     first_worker: int = 0
     has_cycle: bool = False  # whether it is known to walk through its data
-    randomize: Distributions = field(default_factory=dict)
+    randomize: Distributions | None = None
     shows_draws: bool = False  # whether the observation has those, for a critic
 
     @classmethod

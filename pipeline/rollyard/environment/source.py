@@ -42,7 +42,7 @@ from rollyard.environment.multi_agent.games import game_class
 from rollyard.environment.randomized import Randomized, ShowDraws
 from rollyard.environment.recipe import EnvRecipe
 from rollyard.environment.spaces.fields import image_layout
-from rollyard.environment.spaces.marking import Marks
+from rollyard.environment.spaces.marking import NO_MARKS
 from rollyard.environment.spaces.masks import observes_mask
 from rollyard.environment.spaces.structure import all_fields
 
@@ -113,9 +113,9 @@ class EnvSource(EnvRecipe):
             return self.array_batch(python_size)
         is_classic = isinstance(self.env, str) and self.env in _COMPILED_TWINS
         env = self.make(size=python_size, fast=or_vector and not (is_classic or self.wrappers))
-        if self.reading.marks == Marks() and (compiled := self._compiled_versions(env)):
+        if self.reading.marks == NO_MARKS and (compiled := self._compiled_versions(env)):
             cores, points = compiled
-            draws = np.array(points, np.float32)[:, : len(self.randomize) * self.shows_draws]
+            draws = np.array(points, np.float32)[:, : len(self.randomize or ()) * self.shows_draws]
             variants = Variants(np.stack([core.parameters for core in cores]), draws.copy())
             return CompiledBatch(env, cores[0], size, self.reading, variants)
         return self.parallel_batch_of(env, python_size)

@@ -1,7 +1,6 @@
 """Many copies of an env stepped together over arrays, and the checks on what they return."""
 
 import abc
-import dataclasses
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
@@ -24,7 +23,7 @@ from rollyard.environment.report import EnvReport
 from rollyard.environment.spaces.actions import ActionDecoder
 from rollyard.environment.spaces.fields import Field, ObservationError
 from rollyard.environment.spaces.inputs import Inputs
-from rollyard.environment.spaces.marking import Marks
+from rollyard.environment.spaces.marking import NO_MARKS, Marks
 from rollyard.environment.spaces.masks import (
     IN_OBSERVATION,
     observes_mask,
@@ -110,7 +109,7 @@ class Reading:
     is_users: bool = False  # the env may then ignore its seed, and count across episodes
     huge_bound: float | None = None  # as for an `ActionDecoder`
     cost_keys: Sequence[str] = ()  # of `info`, whose values training needs at each step
-    marks: Marks = dataclasses.field(default_factory=Marks)
+    marks: Marks = NO_MARKS
 
 
 class Raw(NamedTuple):

@@ -38,7 +38,7 @@ class Marks:
         return cls(padded, picks or None)
 
     def on(self, observations: Space[Any], actions: Space[Any]) -> Spaces:
-        if not (self.sets or self.picks) or Marks.found_in(observations, actions) != Marks():
+        if not (self.sets or self.picks) or Marks.found_in(observations, actions) != NO_MARKS:
             return observations, actions
         for name, present in self.sets.items():
             observations = _with_padded_rows(observations, name, present, "policy.sets")
@@ -63,6 +63,9 @@ class Marks:
         names = {*self.sets, *picked}
         having = [a for a, both in agents.items() if names <= _named(both[0], "observation").keys()]
         return dict(agents) | {agent: self.on(*agents[agent]) for agent in having or agents}
+
+
+NO_MARKS = Marks()
 
 
 def suggestion_for(observations: Space[Any], actions: Space[Any]) -> str | None:

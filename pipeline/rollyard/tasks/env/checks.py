@@ -35,7 +35,7 @@ def other_configs(experiment: Experiment, source: Source) -> dict[str, Source]:
         is_named = name in experiment.evaluation.scenarios
         key = f"evaluation.scenarios.{name}" if is_named else f"evaluation.grid, at {name}"
         others[key] = replace(scored, config=overlay(scored.config, changes))
-    for key, distribution in source.randomize.items():
+    for key, distribution in experiment.randomize.items():
         for value in extremes_of(distribution):
             config = with_values(source.config, {key: value})
             others[f"randomize.{key}, at {value!r:.40}"] = replace(source, config=config)
