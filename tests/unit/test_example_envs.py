@@ -8,7 +8,7 @@ import pytest
 
 from envs.ad_auction import AdAuction
 from envs.bin_packing import BinPacking, best_fit, sum_of_squares
-from envs.dispatch import Dispatch, most_loss_an_hour
+from envs.dispatch import Dispatch, best_fee_an_hour
 from envs.gantry_crane import ANGLE, CABLE, LOAD_MASS, AntiSway, GantryCrane
 from envs.inventory import Inventory, base_stock
 from envs.transmitters import Transmitters, most_traffic_for_its_conflicts
@@ -111,11 +111,13 @@ def test_the_cranes_physics_are_drawn_anew_and_its_controller_is_tuned():
         assert mean_return(env, other, 100) < tuned
 
 
-def test_a_van_pays_for_every_open_call_and_its_rule_beats_simpler_ones():
-    env = Dispatch(calls=3)
+def test_a_van_earns_the_fee_and_loses_time_and_its_rule_beats_simpler_ones():
+    env = Dispatch(calls=30)
     calls, _ = env.reset(seed=0)
-    assert env.step(1)[1] == pytest.approx(-(calls[1, 2] + 0.05) * calls[:, 3].sum() / 3)
-    rules = most_loss_an_hour, lambda c: c[:, 2].argmin(), lambda c: c[:, 3].argmax()
+    later, reward, *_ = env.step(1)
+    assert (reward, env.now) == pytest.approx((calls[1, 3], calls[1, 2] + 0.05))
+    assert (len(later) < 30, later[:, 4].min() >= 0) == (True, True)
+    rules = best_fee_an_hour, lambda c: c[:, 2].argmin(), lambda c: c[:, 4].argmin()
     strong, *simple = (mean_return(Dispatch(), lambda rule=rule: rule, 100) for rule in rules)
     assert strong > max(simple)
 
