@@ -12,7 +12,7 @@ from gymnasium import spaces
 REPAIR_HOURS, NEW_CALL_CHANCE, LONGEST_WAIT = 0.05, 0.5, 2.5
 
 
-class Dispatch(gymnasium.Env[np.ndarray, int]):
+class Dispatch(gymnasium.Env[Any, int]):
     """A call pays its fee if the van arrives in time. The town is an hour across.
 
     The observation has a row for each call that can still be reached: how far it lies east and

@@ -46,7 +46,7 @@ class Transmitters(gymnasium.Env[spaces.GraphInstance, int]):
 
 def most_traffic_for_its_conflicts(graph: spaces.GraphInstance) -> int:
     """GWMIN2 of Sakai, Togasaki and Yamazaki (2003): a node's share of the traffic around it."""
-    traffic = graph.nodes[:, 0]
+    traffic, links = graph.nodes[:, 0], np.asarray(graph.edge_links)
     around = traffic.copy()
-    np.add.at(around, graph.edge_links, traffic[graph.edge_links[:, ::-1]])
+    np.add.at(around, links, traffic[links[:, ::-1]])
     return int(np.argmax(traffic / around))

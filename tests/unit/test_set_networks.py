@@ -166,6 +166,12 @@ def test_onnx_takes_any_number_of_items(encoder, tmp_path):
     item, dial = session.run(["action.item", "action.dial"], feed)
     expected = policy.act(seen, action_mask=np.ones(1007))
     assert (item[0], dial[0]) == (expected["item"], pytest.approx(expected["dial"], abs=1e-4))
+    for empty in ("cars", "jobs"):  # the mask stays as long as it was
+        feed |= {name: part[:, :0] for name, part in feed.items() if empty in name}
+        seen |= {name: seen[name][:0] for name in {"cars": ["cars", "here"]}.get(empty, [empty])}
+        item, dial = session.run(["action.item", "action.dial"], feed)
+        expected = policy.act(seen, action_mask=np.ones(1007))
+        assert (item[0], dial[0]) == (expected["item"], pytest.approx(expected["dial"], abs=1e-4))
 
 
 @pytest.mark.slow

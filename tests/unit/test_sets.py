@@ -20,7 +20,7 @@ from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.marking import Marks
 from rollyard.storage.journal import series
 from rollyard.training.trial import Trial
-from tests.sets import ITEMS, Largest
+from tests.sets import ITEM, ITEMS, Largest
 from tests.trials import checked, experiment_of, finish, scratch_run, train
 from tests.unit.test_set_networks import GRAPH, LARGER, picking
 
@@ -168,6 +168,9 @@ def test_check_suggests_the_setting_for_padded_rows():
     notices = checked(experiment_of(LARGEST, env_config={"form": "zeros"})).notices
     assert "set policy.picks=observation" in notices["padded rows"]
     assert checked(experiment_of(LARGEST, env_config={"form": "zeros"}, policy=PICKS)).notices == {}
+    notices = checked(experiment_of(LARGEST, env_config={"form": "flagged", "fewest": 6})).notices
+    assert "set policy.picks=rows policy.sets.rows=here" in notices["padded rows"]
+    assert "set policy.picks=observation" in checked(experiment_of(LARGEST)).notices["padded rows"]
 
 
 def past_the_end(observation):
@@ -189,6 +192,8 @@ def past_the_end(observation):
         ),
         (LARGEST, {"env_config.form": "flagged", "policy": {"picks": "row"}}, "no field row.*rows"),
         (LARGEST, {"env_config.form": "flagged", "policy": {"picks": "here"}}, "not a 2-D Box"),
+        (LARGEST, {"env_config.form": "flagged", "policy": {"picks": "rows"}}, "sets.rows=here"),
+        (LARGEST, {"policy": {"picks": {1: "observation"}}}, "the action has no field 1"),
         (LARGEST, {"algorithm": "muzero", "policy": {}}, "takes no sets or graphs"),
         (LARGEST, {"algorithm": "sac"}, "policy.picks"),
         (LARGEST, {"params.exploration": "rnd"}, "params.exploration: this does not work"),
@@ -214,6 +219,9 @@ def test_what_cannot_work_is_named_before_training(env, settings, cause):
         (ITEMS, np.ones((50_001, 2)), None, r"\['x'\] has 50,001 items, past the limit of 50,000"),
         (ITEMS, [[1, 2], [3, np.nan]], None, r"item 1 of observation\['x'\] holds nan"),
         (ITEMS, np.ones((3, 5)), None, r"\['x'\] has shape \(3, 5\)"),
+        (GRAPH, {"nodes": [[1, 1]], "edge_index": [[0], [0]]}, None, "has the key edge_index"),
+        (GRAPH, {"nodes": [[1, 1]], "edges": [0]}, None, "has edges, and no edge_links"),
+        (spaces.Sequence(spaces.Dict(k=ITEM)), [{"v": 1}], None, "an item of it lacks 'k'"),
         (ITEMS, 7, None, r"\['x'\] is missing, or is not in Sequence"),
         (
             GRAPH,
@@ -237,6 +245,9 @@ def test_a_pick_among_several_choices_is_named_and_its_mask_may_be_nested():
     flags = np.arange(20) == 15
     action = policy.act(items, action_mask={"a": [0, 0, 1], "item": flags})
     assert (action["a"], action["item"]) == (2, 15)
+    assert policy.act([], action_mask={"item": []})["item"] == 0
+    assert policy.act([], action_mask=[0, 1, 0, 1, 1, 1, 1])["a"] == 1
+    assert picking(ITEMS).act([], action_mask=[]) == 0
     masks = [[1, 0, 0, *flags, 1, 0, 0, 1], [0, 1, 0, 0, 1, 0, 1, 1, 0]]
     actions = policy.act_batch([items, items[:2]], masks)
     assert [(each["a"], each["item"], list(each["z"])) for each in actions] == [

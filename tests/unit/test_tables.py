@@ -272,3 +272,12 @@ def test_a_rare_category_that_is_like_a_common_one_gets_a_notice(read):
     assert "line 35: ward is '<b>East</b>', which is read as a" in "".join(
         read(VISITS + rows).notices
     )
+
+
+def test_na_among_categories_gets_a_notice(tmp_path):
+    (file := tmp_path / "regions.csv").write_text("region,offer,paid\n" + "NA,a,1\nEU,b,0\n" * 30)
+    columns = {"observation": ["region"], "action": ["offer"], "reward": "paid"}
+    (notice,) = [
+        text for text in read_logs([str(file)], Columns(**columns)).notices if "NA" in text
+    ]
+    assert "in region, 'NA' is read as an empty cell" in notice

@@ -69,6 +69,10 @@ def recording_text(made: "Recording") -> str:
     )
     if made.agents:
         return f"{text}\nAgents   {', '.join(made.agents):.300}"
+    import pyarrow.parquet
+
+    if any(map(pyarrow.types.is_list, pyarrow.parquet.read_schema(made.file).types)):
+        return text  # no algorithm learns from recorded sets
     folder = shlex.quote(str(made.file.parent))
     return f"{text}\n\nNext\n  rollyard train ENV algorithm=bc dataset={folder}"
 

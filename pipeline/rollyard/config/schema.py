@@ -133,6 +133,15 @@ def _by_dotted_key(value: Any, is_entry: Callable[[dict[Any, Any]], bool]) -> An
     return flat
 
 
+def _pick(value: Any) -> Any:
+    """A Tuple's part is named by its position."""
+    if isinstance(value, dict) and len(value) == 1:
+        return {str(part): str(name) for part, name in value.items()}
+    if isinstance(value, dict | list):
+        raise ValueError("expected one field's name, or one part of the action as in {job: jobs}")
+    return value if value is None else str(value)
+
+
 def _draws(value: Any) -> Any:
     return _by_dotted_key(value, lambda item: not any(isinstance(v, dict) for v in item.values()))
 
@@ -165,7 +174,7 @@ class PolicySettings(Section):
     custom: Text | None = None
     custom_config: dict[str, Any] = {}
     critic_only: Annotated[Texts, Field(max_length=100)] = []
-    picks: Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)] | None = None
+    picks: Annotated[str | dict[str, str] | None, BeforeValidator(_pick)] = None
     sets: Annotated[dict[Text, Text | None], Field(max_length=100), OrNoKeys] = {}
     set_encoder: Annotated[Literal["pool", "attention"], AnyCase] = "pool"
     set_layers: Annotated[Count, Field(le=16)] = 2

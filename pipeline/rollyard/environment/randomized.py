@@ -78,7 +78,7 @@ class Randomized(gymnasium.Wrapper[Any, Any, Any, Any]):
         if _forms(self.env) != before:
             raise InputError(
                 f"randomize: with {values!r:.200} the env has other spaces, and a policy needs "
-                "them to stay the same. Draw a factor that the env applies to the action instead."
+                "them to stay the same. Declare the widest ones, whatever is drawn."
             )
         return values
 

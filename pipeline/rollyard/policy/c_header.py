@@ -94,9 +94,14 @@ def action_places(policy: SingleAgentPolicy) -> np.ndarray:
 def _network_of(policy: SingleAgentPolicy) -> _Network:
     network, settings = policy._network, policy._network.describe().get("settings", {})
     if part := _unsupported_part(policy, settings):
+        clone = (
+            ""
+            if policy._encoder.sets
+            else ", or `rollyard record` it and clone it with algorithm=bc"
+        )
         raise InputError(
             f"export: C holds MLPs, with frames, an LSTM or a GRU, and this policy has {part}. "
-            "Use --onnx or `load_policy`, or `rollyard record` it and clone it with algorithm=bc."
+            f"Use --onnx or `load_policy`{clone}."
         )
     tensors = network.tensors
     tables = {"mean": tensors["observation_mean"], "std": tensors["observation_std"]}

@@ -97,22 +97,30 @@ class PolicyGraph(nn.Module):
             self._action(field, deciding, self._mask(field, fields, given), embedding)
             for field in network.decoder.fields
         ]
-        outputs.append(scores)
+        outputs.append(self._without_the_spare(scores))
         if kept:
             outputs.append(_joined([*kept, memory], nothing))
         if self.is_sampled:
-            outputs.append(deciding)
+            outputs.append(self._without_the_spare(deciding))
         return tuple(outputs)
 
+    def _without_the_spare(self, scores: Tensor) -> Tensor:
+        if self.decoder.pick is None:
+            return scores
+        spare = scores.shape[1] - (self.decoder.num_outputs - self.decoder.pick_options.stop) - 1
+        return torch.cat([scores[:, :spare], scores[:, spare + 1 :]], dim=1)
+
     def _tables(self, given: list[Tensor]) -> list[Padded]:
+        """Each gets a spare item that is absent, since ONNX cannot pool over an empty axis."""
         tables = []
         for each in self.network.encoder.sets:
             for table in each.tables:
-                columns = [given.pop(0) for _ in table.fields]
-                links = given.pop(0) if table.is_edges else None
-                present = (given.pop(0) if has_flags(each) else (columns[0] != 0).any(dim=2))[
-                    ..., None
-                ]
+                columns = [_with_one_more(given.pop(0)) for _ in table.fields]
+                links = _with_one_more(given.pop(0)) if table.is_edges else None
+                flags = (
+                    _with_one_more(given.pop(0)) if has_flags(each) else (columns[0] != 0).any(2)
+                )
+                present = flags[..., None]
                 parts = [
                     _encoded(field, column.flatten(0, 1)).reshape(*present.shape[:2], -1)
                     for field, column in zip(table.fields, columns, strict=True)
@@ -167,20 +175,15 @@ class PolicyGraph(nn.Module):
         decoder, dtype = self.decoder, np.dtype(field.space.dtype)
         offset, scale, low, high, whole = (part[field.columns] for part in decoder.scaling)
         if field.is_choice:
-            logits = scores[
-                :, self._columns(decoder.options_of(field.columns), decoder.num_outputs)
-            ]
-            if is_pick := isinstance(
-                field.space, Pick
-            ):  # any allowed index is better than a forbidden one
+            options = self._columns(decoder.options_of(field.columns), decoder.num_outputs)
+            logits, sizes = scores[:, options], decoder.choices[field.columns].tolist()
+            if is_pick := isinstance(field.space, Pick):
+                # An allowed index with no item is still better than a forbidden one.
                 logits = logits.where(embedding.items.present[..., 0], MASKED_LOGIT)
+                mask = mask if mask is None else _with_one_more(mask[:, : logits.shape[1] - 1])
             if mask is not None:
                 logits = logits.where(mask, torch.finfo(torch.float32).min)
-            parts = (
-                [logits]
-                if is_pick
-                else logits.split(decoder.choices[field.columns].tolist(), dim=1)
-            )
+            parts = [logits] if is_pick else logits.split(sizes, dim=1)
             values = torch.stack([part.argmax(dim=1) for part in parts], dim=1)
             values = values + torch.tensor(offset.astype(np.int64))
         else:
@@ -210,6 +213,10 @@ def _names(root: str, paths: list[FieldPath]) -> list[str]:
             name += "_"
         names.append(name)
     return names
+
+
+def _with_one_more(items: Tensor) -> Tensor:
+    return torch.cat([items, items.new_zeros(items.shape[0], 1, *items.shape[2:])], dim=1)
 
 
 def _flat(tensor: Tensor) -> Tensor:

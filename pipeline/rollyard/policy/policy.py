@@ -22,7 +22,7 @@ from rollyard.environment.spaces.masks import (
     write_mask,
 )
 from rollyard.environment.spaces.observations import ObservationEncoder
-from rollyard.environment.spaces.picking import allow_only_items, room_for
+from rollyard.environment.spaces.picking import allow_only_items, room_for, with_an_index
 from rollyard.environment.spaces.structure import describe, rebuild
 from rollyard.policy.batches import (
     OBSERVATION_KEY,
@@ -360,6 +360,7 @@ class SingleAgentPolicy(interfaces.Policy):
                 '{"observation": ..., "action_mask": ...}. Where all is allowed, give all ones.'
             )
         if self._decoder.pick is not None:
+            mask = with_an_index(self._decoder, mask)
             self._make_room(room_for(self._encoder, self._decoder, self._latest.at(0), mask))
         masks = self._latest.masks
         try:

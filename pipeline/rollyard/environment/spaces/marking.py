@@ -11,7 +11,14 @@ from rollyard.environment.spaces.fields import MASK_KEY
 from rollyard.environment.spaces.marks import Flags, PaddedRows, Pick, SetSpace
 from rollyard.environment.spaces.masks import observes_mask
 from rollyard.environment.spaces.privileged import WHOLE
-from rollyard.environment.spaces.structure import FieldPath, Leaf, all_fields, replaced, size_of
+from rollyard.environment.spaces.structure import (
+    FieldPath,
+    Leaf,
+    all_fields,
+    bounds_of,
+    replaced,
+    size_of,
+)
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 _Named = dict[str, tuple[FieldPath, Space[Any]]]
@@ -48,7 +55,13 @@ class Marks:
             [(None, self.picks)] if isinstance(self.picks, str) else self.picks.items()
         )
         if name not in _sets_in(observations):
-            observations = _with_padded_rows(observations, name, None, "policy.picks")
+            marked = _with_padded_rows(observations, name, None, "policy.picks")
+            if flags := _likely_flags(observations, name):
+                raise InputError(
+                    f"policy.picks: if {flags} says which rows of {name} are items, also set "
+                    f"policy.sets.{name}={flags}. If padding is rows of zeros, set it to null."
+                )
+            observations = marked
         if observes_mask(observations):
             mask = observations[MASK_KEY]  # type: ignore[index]
             observations = replaced(observations, (MASK_KEY,), Flags(mask))
@@ -69,17 +82,42 @@ NO_MARKS = Marks()
 
 
 def suggestion_for(observations: Space[Any], actions: Space[Any]) -> str | None:
-    """Where a 2-D Box looks like padded rows, with an action for each."""
-    if _sets_in(observations):
+    """Where a 2-D Box looks like padded rows with an action for each, or a set has no pick."""
+    choices = [part for _, part in all_fields(actions) if isinstance(part, spaces.Discrete)]
+    if not choices or any(isinstance(part, Pick) for part in choices):
         return None
-    counts = {int(part.n) for _, part in all_fields(actions) if isinstance(part, spaces.Discrete)}
     for name, (_, part) in _named(observations, "observation").items():
-        if _has_rows(part) and (rows := (part.shape or ())[0]) > 2 and rows in counts:
+        if (
+            _has_rows(part)
+            and (rows := (part.shape or ())[0]) > 2
+            and rows in [c.n for c in choices]
+        ):
+            flags = _likely_flags(observations, name)
+            setting = f"policy.picks={name}" + (f" policy.sets.{name}={flags}" if flags else "")
             return (
                 f"{name} has {rows} rows, and an action has as many options. If each row is an "
-                f"item that the action picks, set policy.picks={name}. The policy then learns from "
-                "each row alike, and takes any number of them."
+                f"item that the action picks, set {setting}. The policy then learns from each row "
+                "alike, and takes any number of them."
             )
+    for name in _sets_in(observations):
+        return f"If the action is the index of an item of {name}, set policy.picks={name}."
+    return None
+
+
+def _likely_flags(observations: Space[Any], name: str) -> str | None:
+    """A field beside those rows that has a 0 or a 1 for each."""
+    fields = _named(observations, "observation")
+    path, box = fields[name]
+    for at, part in fields.values():
+        if isinstance(part, Leaf) and at and at[:-1] == path[:-1] and at[-1] != MASK_KEY:
+            low, high = bounds_of(part)
+            if (
+                len(low) == (box.shape or ())[0]
+                and not low.any()
+                and (high == 1).all()
+                and at != path
+            ):
+                return str(at[-1])
     return None
 
 

@@ -1,5 +1,6 @@
 """The mask of an action that picks an item: only an index that has an item is allowed."""
 
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ def allow_only_items(encoder: ObservationEncoder, decoder: ActionDecoder, row: I
     if places[-1] >= len(options):
         raise ObservationError(
             f"{name} has {places[-1] + 1} items, and the action or its mask has room for only "
-            f"{len(options)}. Declare the most items that there can be"
+            f"{len(options)}. The Discrete needs an option for each item, and a mask a flag for "
+            "each option of each choice"
         )
     if allowed == len(options):
         options[:], options[places] = False, True
@@ -44,6 +46,18 @@ def allow_only_items(encoder: ObservationEncoder, decoder: ActionDecoder, row: I
             f"{name} has no item there. For an action such as waiting, add an item for it"
         )
     return forbids_others or bool(allowed < len(places))
+
+
+def with_an_index(decoder: ActionDecoder, mask: Any) -> Any:
+    """A caller's mask may have no flag for an empty set, which still has its index 0."""
+    if isinstance(mask, Mapping):
+        return {
+            key: None if isinstance(part, Sized) and not len(part) else part
+            for key, part in mask.items()
+        }
+    if mask is None or flat_flags(mask).size != decoder.num_options - decoder.room:
+        return mask
+    return np.insert(flat_flags(mask), decoder.pick_options.start, 1)
 
 
 def room_for(encoder: ObservationEncoder, decoder: ActionDecoder, row: Inputs, mask: Any) -> int:

@@ -88,7 +88,9 @@ class SetField(abc.ABC):
             tables = self._read(observation, () if env is None else (env,))
         except ObservationError:
             raise
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError) as error:
+            if isinstance(error, KeyError) and error.args[0] not in self.path:
+                raise ObservationError(f"{self.name} or an item of it lacks {error}") from None
             raise ObservationError(
                 f"{self.name} is missing, or is not in {self.space}, in {observation!r:.200}"
             ) from None
@@ -155,9 +157,16 @@ class GraphField(SetField):
     def _read(self, observation: Any, env: FieldPath) -> list[np.ndarray]:
         graph, (of_nodes, of_edges) = pick(observation, self.path + env), self.tables
         if isinstance(graph, Mapping):
+            if unknown := [str(key) for key in graph if key not in spaces.GraphInstance._fields]:
+                raise ObservationError(
+                    f"{self.name} has the key {unknown[0]}. A graph has nodes, edges (their "
+                    "features) and edge_links (their ends, as [edges, 2])"
+                )
             graph = graph["nodes"], graph.get("edges"), graph.get("edge_links")
         nodes, edges, links = graph
         links = np.asarray(() if links is None else links)
+        if not links.size and edges is not None and np.size(edges):
+            raise ObservationError(f"{self.name} has edges, and no edge_links to say their ends")
         if not links.size:
             return [of_nodes.of([nodes], np.arange(len(nodes))), of_edges.empty]
         if links.shape[1:] != (2,):
