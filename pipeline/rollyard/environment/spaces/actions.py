@@ -5,6 +5,7 @@ where -1 to 1 spans its bounds. `to_values` maps it to the env's own numbers, an
 gives those the structure and dtypes of the space.
 """
 
+import functools
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -90,7 +91,7 @@ class ActionDecoder:
         """The options of the `pick`, or zero."""
         return int(self.pick_options.stop - self.pick_options.start)
 
-    @property
+    @functools.cached_property
     def picked_set(self) -> int:
         """The place of the `pick`'s set among those of the observation."""
         assert self.pick is not None

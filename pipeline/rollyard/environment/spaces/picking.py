@@ -25,8 +25,14 @@ def allow_only_items(encoder: ObservationEncoder, decoder: ActionDecoder, row: I
     An empty set leaves one index: the first that the env's mask allows, or else 0.
     """
     places, options = places_in(encoder, decoder, row), row.masks[decoder.pick_options]
-    name, allowed = encoder.sets[decoder.picked_set].name, np.count_nonzero(options)
-    forbids_others = bool(np.count_nonzero(row.masks) - allowed < len(row.masks) - len(options))
+    allowed = options.nonzero()[0]
+    # Most masks say only which items are there, and this is called for every step of each env.
+    if len(places) and len(options) == len(row.masks) and allowed.tobytes() == places.tobytes():
+        return False
+    name, allowed_count = encoder.sets[decoder.picked_set].name, len(allowed)
+    forbids_others = bool(
+        np.count_nonzero(row.masks) - allowed_count < len(row.masks) - len(options)
+    )
     if not len(places):
         first = int(options.argmax())
         options[:], options[first] = False, True
@@ -37,15 +43,15 @@ def allow_only_items(encoder: ObservationEncoder, decoder: ActionDecoder, row: I
             f"{len(options)}. The Discrete needs an option for each item, and a mask a flag for "
             "each option of each choice"
         )
-    if allowed == len(options):
+    if allowed_count == len(options):
         options[:], options[places] = False, True
         return forbids_others
-    if allowed > np.count_nonzero(options[places]):
+    if allowed_count > np.count_nonzero(options[places]):
         raise ObservationError(
-            f"the action mask allows index {np.setdiff1d(options.nonzero(), places)[0]}, and "
+            f"the action mask allows index {np.setdiff1d(allowed, places)[0]}, and "
             f"{name} has no item there. For an action such as waiting, add an item for it"
         )
-    return forbids_others or bool(allowed < len(places))
+    return forbids_others or allowed_count < len(places)
 
 
 def with_an_index(decoder: ActionDecoder, mask: Any) -> Any:

@@ -48,7 +48,9 @@ class Table:
             raise ObservationError(f"{self.name} has {count:,} items, past the limit of {limit:,}")
         table = np.empty((count, self.num_columns), np.float32)
         for field, column in zip(self.fields, columns, strict=True):
-            values = field.read(column, (count,)).reshape(count, -1)
+            is_ready = type(column) is np.ndarray and column.dtype.kind == "f" and column.ndim == 2
+            is_ready = is_ready and column.shape == (count, *field.shape)  # as most envs give it
+            values = column if is_ready else field.read(column, (count,)).reshape(count, -1)
             if field.one_hot:
                 field.write_one_hot(values, table, np.arange(count))
             else:
@@ -134,7 +136,7 @@ class PaddedField(SetField):
                 f"{self.name} has shape {rows.shape}, and each row needs {table.width} numbers"
             )
         if self.space.present is None:
-            flags = np.ravel(rows.reshape(-1, table.width).any(axis=1))
+            flags = np.logical_or.reduce(rows.reshape(-1, table.width), axis=1)
         else:
             path = (*self.path[:-1], self.space.present)
             flags = np.ravel(pick(observation, path + env))
@@ -144,7 +146,7 @@ class PaddedField(SetField):
                     f"{len(rows)} rows of {self.name}, but is {flags!r:.200}"
                 )
         (places,) = flags.nonzero()
-        return [table.of([rows[places]], places)]
+        return [table.of([rows.take(places, axis=0)], places)]
 
 
 class GraphField(SetField):
