@@ -73,7 +73,7 @@ def parts_of(
     """The arguments of a `EncoderNetwork`. It seeds torch, from which the weights are drawn."""
     features, frames = (0, 4) if has_images else (16, 1)
     encoder: Any = SimpleNamespace(num_features=features, images=[ImageField()] * has_images)
-    encoder.sets = encoder.tables = ()
+    encoder.sets = encoder.tables = encoder.item_columns = ()
     encoder.seen_by_policy = lambda critic_only: np.ones(features, bool)
     encoder.measured = lambda: np.ones(features, bool)
     encoder.blank = lambda rows, options: Inputs(

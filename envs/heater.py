@@ -58,7 +58,7 @@ class Heater(gymnasium.Env[np.ndarray, np.ndarray]):
 class CappedPI:
     """PI control with a feed-forward term, and no more power than the strongest element bears.
 
-    The gains are the best of a grid, among those that keep the bound of tuning/heater.yaml.
+    With these gains it keeps the bound of tuning/heater.yaml.
     """
 
     PROPORTIONAL, INTEGRAL, STRONGEST_GAIN = 0.05, 0.002, 120.0

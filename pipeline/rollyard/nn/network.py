@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -62,6 +62,11 @@ def as_tensor(array: np.ndarray | Tensor, device: torch.device | str) -> Tensor:
         return array
     # Arrays from Ray's object store are read-only, which torch does not take.
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+
+
+@functools.cache
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
 def flattened(parameters: list[nn.Parameter]) -> Tensor:
@@ -122,12 +127,10 @@ class Network(nn.Module, abc.ABC):
         # One number for each image.
         self.register_buffer("pixel_mean", torch.zeros(len(encoder.images)))
         self.register_buffer("pixel_std", torch.full((len(encoder.images),), 255.0))
-        # The features of each table's items, among `item_mean` and `item_std`.
-        edges = list(accumulate((table.width for table in encoder.tables), initial=0))
-        self.item_columns = [slice(*each) for each in pairwise(edges)]
+        self.item_columns = encoder.item_columns
         if encoder.tables:
-            self.register_buffer("item_mean", torch.zeros(edges[-1]))
-            self.register_buffer("item_std", torch.ones(edges[-1]))
+            self.register_buffer("item_mean", torch.zeros(self.item_columns[-1].stop))
+            self.register_buffer("item_std", torch.ones(self.item_columns[-1].stop))
         # Without a normaliser nothing is known about the scale, so nothing is clipped.
         self.normalized = normalized
         self.observation_clip = OBSERVATION_CLIP if normalized else math.inf

@@ -13,7 +13,7 @@ from rollyard.environment.spaces.marks import Pick
 from rollyard.environment.spaces.masks import mask_parts, observes_mask
 from rollyard.environment.spaces.structure import FieldPath
 from rollyard.nn.distribution import MASKED_LOGIT
-from rollyard.nn.network import InputTensors, Network
+from rollyard.nn.network import InputTensors, Network, torch_dtype
 from rollyard.nn.sets import Candidates, Padded
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.torch_network import varying_log_std
@@ -198,11 +198,7 @@ class PolicyGraph(nn.Module):
             )
             values = torch.minimum(torch.maximum(offsets + scales * means, lows), highs)
             values = values.round() if whole.any() else values
-        return values.to(_torch_dtype(dtype)).reshape(-1, *field.space.shape or ())
-
-
-def _torch_dtype(dtype: Any) -> torch.dtype:
-    return torch.from_numpy(np.zeros(0, dtype)).dtype
+        return values.to(torch_dtype(dtype)).reshape(-1, *field.space.shape or ())
 
 
 def _names(root: str, paths: list[FieldPath]) -> list[str]:

@@ -26,12 +26,12 @@ class PoolingNetwork:
 
     def __post_init__(self) -> None:
         tensors, self.frames = self.tensors, self.settings["frames"]
-        self._tables = ObservationEncoder(self.spaces[0]).tables
+        encoder = ObservationEncoder(self.spaces[0])
+        self._tables = encoder.tables
         self._decoder = ActionDecoder(self.spaces[1])
         self._clip = OBSERVATION_CLIP if self.normalized else None
-        self._each, first = list[MlpNetwork](), 0
-        for index, table in enumerate(self._tables):
-            own = slice(first, first := first + table.width)
+        self._each: list[MlpNetwork] = []
+        for index, own in enumerate(encoder.item_columns):
             scale = tensors["item_mean"][own], tensors["item_std"][own]
             self._each.append(self._mlp(f"sets.{index}.each.", *scale, self._clip, {}))
         zeros = np.zeros(tensors["actor.0.weight"].shape[1], np.float32)

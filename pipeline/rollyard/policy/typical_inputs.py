@@ -36,12 +36,12 @@ def typical_sets(
     policy: SingleAgentPolicy, rng: np.random.Generator, inputs: Inputs, most: int
 ) -> list[np.ndarray]:
     """Give each row up to `most` items in each table. Returns what ONNX takes for all of them."""
-    tensors, rows, arrays, first = policy._network.tensors, len(inputs.items), [], 0
+    tensors, rows, arrays = policy._network.tensors, len(inputs.items), []
     for each in policy._encoder.sets:
         is_flagged = has_flags(each)
         counts = rng.integers(most + 1, size=rows)
         for index, table in enumerate(each.tables, each.own.start):
-            own = slice(first, first := first + table.width)
+            own = policy._encoder.item_columns[index]
             scale = tensors["item_mean"][own], tensors["item_std"][own]
             columns = [
                 _values(f, *scale, rng, rows * most).reshape(rows, most, *f.shape)

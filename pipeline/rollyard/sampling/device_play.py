@@ -4,7 +4,6 @@ No step waits for the card. The observations and the actions stay there for the 
 the rewards, the flags and the last observation come back, once for each rollout.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from rollyard.environment.loading.watchdog import calls_the_env
 from rollyard.environment.report import look_up
 from rollyard.environment.spaces.inputs import Inputs
 from rollyard.environment.spaces.structure import nest, pick
-from rollyard.nn.network import InputTensors, Network, as_tensor
+from rollyard.nn.network import InputTensors, Network, as_tensor, torch_dtype
 from rollyard.sampling.rollout import Rollout
 
 
@@ -99,7 +98,9 @@ class DevicePlay:
         values = (self._offset + self._scale * decisions).clamp(self._low, self._high)
         values, decoder = torch.where(self._whole, values.round(), values), self._envs.decoder
         fields = {
-            path: values[:, place].to(_dtype(leaf.dtype)).reshape(len(values), *leaf.shape or ())
+            path: values[:, place]
+            .to(torch_dtype(leaf.dtype))
+            .reshape(len(values), *leaf.shape or ())
             for path, leaf, place, _ in decoder.fields
         }
         return nest(decoder.space, fields)
@@ -155,8 +156,3 @@ class DevicePlay:
             for t, features in enumerate(newest):
                 step = envs.steps_taken - len(newest) + t + 1
                 envs.watch.require_finite(features, rewards[t], step)
-
-
-@functools.cache
-def _dtype(dtype: Any) -> torch.dtype:
-    return torch.from_numpy(np.zeros(0, dtype)).dtype

@@ -14,12 +14,12 @@ from rollyard.config.agents import AgentSettings
 from rollyard.core.errors import InputError
 from rollyard.environment.multi_agent.seating import Seating
 from rollyard.environment.spaces.fields import ObservationError
+from rollyard.environment.spaces.structure import Spaces
 
 MAX_AGENTS = 1000
 
 # The env's own key for an agent. Everywhere else an agent goes by its name, which is `str` of that.
 AgentId = Hashable
-Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 
 
 class GameStep(NamedTuple):

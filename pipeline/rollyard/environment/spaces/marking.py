@@ -14,13 +14,13 @@ from rollyard.environment.spaces.privileged import WHOLE
 from rollyard.environment.spaces.structure import (
     FieldPath,
     Leaf,
+    Spaces,
     all_fields,
     bounds_of,
     replaced,
     size_of,
 )
 
-Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 _Named = dict[str, tuple[FieldPath, Space[Any]]]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,12 @@ class ObservationEncoder:
                 raise InputError(
                     f"The observation space makes {count:,} {what}, past the limit of {limit:,}."
                 )
+
+    @property
+    def item_columns(self) -> list[slice]:
+        """Where each table's features lie in a network's `item_mean` and `item_std`."""
+        edges = accumulate((table.width for table in self.tables), initial=0)
+        return [slice(*each) for each in pairwise(edges)]
 
     def blank(self, rows: int, num_options: int) -> Inputs:
         return Inputs(

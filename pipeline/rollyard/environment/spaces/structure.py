@@ -11,6 +11,7 @@ from rollyard.core.errors import InputError
 from rollyard.environment.spaces.marks import Flags, PaddedRows, Pick, SetSpace
 
 FieldPath = tuple[str | int, ...]
+Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 _BOUNDED = ("bounded_below", "bounded_above")
 

@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from gymnasium import Space
 
 from rollyard.config.goals import INFO, Objective
 from rollyard.core.errors import InputError
@@ -16,6 +15,7 @@ from rollyard.environment.meta import return_key
 from rollyard.environment.source import EnvSource
 from rollyard.environment.spaces.observations import form_of
 from rollyard.environment.spaces.privileged import seen_by_policy
+from rollyard.environment.spaces.structure import Spaces
 from rollyard.policy.options import OptionsPolicy
 from rollyard.policy.policy import SingleAgentPolicy
 from rollyard.policy.rules import Rule
@@ -28,8 +28,6 @@ from rollyard.tasks.env.single.examples import Examples, chosen_examples
 from rollyard.tasks.env.single.measures import check_objective
 from rollyard.tasks.env.single.score_part import EpisodeScore, MetaPart
 from rollyard.tasks.env.single.scoring_envs import THE_RETURN, AgentEnvs, PlayerFactory
-
-Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 
 
 class ScoreSettings(NamedTuple):
