@@ -23,6 +23,13 @@ from rollyard.nn.devices import facts_of, training_device
 
 _IMAGES = "tests.known_envs:Sprites"
 _WIDE = {"policy.hidden": [1024, 1024], "params": {"num_envs": 256, "minibatch_size": 2048}}
+_HEATERS = "benchmarks.torch_heaters:Heaters"
+_MANY_HEATERS = {
+    "params": {"num_envs": 4096, "rollout_steps": 24, "minibatch_size": 24_576, "epochs": 4},
+    "policy": {"hidden": [256, 256], "critic_only": ["critic"]},
+    "objective": {"subject_to": {"info.cost": "<= 10"}},
+}
+_CALLS, _PICKS = "envs.dispatch:Dispatch", {"policy.picks": "observation"}
 # The env, the steps in each half of the run, and the settings.
 CASES: dict[str, tuple[str, int, dict[str, Any]]] = {
     "ppo, small MLP": ("CartPole-v1", 8192, {}),
@@ -32,9 +39,14 @@ CASES: dict[str, tuple[str, int, dict[str, Any]]] = {
     "ppo, CNN": (_IMAGES, 4096, {}),
     "ppo, CNN and GRU": (_IMAGES, 4096, {"policy.memory": "gru"}),
     "ppo, RND": ("CartPole-v1", 4096, {"params.exploration": "rnd"}),
+    "ppo, 4,096 heaters in torch": (_HEATERS, 491_520, _MANY_HEATERS),
+    "ppo, pooled sets": (_CALLS, 4096, _PICKS),
+    "ppo, attention over sets": (_CALLS, 2048, _PICKS | {"policy.set_encoder": "attention"}),
+    "ppo, graphs": ("envs.transmitters:Transmitters", 4096, _PICKS),
     "a2c": ("CartPole-v1", 4096, {"algorithm": "a2c"}),
     "trpo": ("CartPole-v1", 8192, {"algorithm": "trpo"}),
     "dqn": ("CartPole-v1", 2048, {"algorithm": "dqn", "params.learning_starts": 256}),
+    "dqn, sets": (_CALLS, 768, _PICKS | {"algorithm": "dqn", "params.learning_starts": 256}),
     "rainbow, CNN": (_IMAGES, 768, {"algorithm": "rainbow", "params.learning_starts": 256}),
     "td3": ("Pendulum-v1", 768, {"algorithm": "td3", "params.learning_starts": 256}),
     "sac": ("Pendulum-v1", 768, {"algorithm": "sac", "params.learning_starts": 256}),
@@ -44,6 +56,8 @@ CASES: dict[str, tuple[str, int, dict[str, Any]]] = {
 def measure(name: str, device: torch.device) -> tuple[float, bool]:
     """The env steps a second in the second half, and whether a resumed run ends the same."""
     env, steps, settings = CASES[name]
+    if env == _HEATERS:
+        settings = settings | {"env_config": {"device": str(device)}}
     experiment = resolve(env, settings_layer(settings | {"steps": 10 * steps})).experiment
 
     def new_loop() -> Any:
