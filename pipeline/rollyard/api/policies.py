@@ -190,7 +190,8 @@ def record(
             raise InputError(
                 "record takes a run. For a rule's steps, use `rollyard evaluate --steps`."
             )
-        return _in_an_env(task).record(player, int(episodes), folder, sample)
+        recorder: Any = task if task.experiment.model else _in_an_env(task)
+        return recorder.record(player, int(episodes), folder, sample)
 
 
 def make_env(run: Location, *, trust_remote_code: bool = False, **env_config: Any) -> Any:
@@ -199,6 +200,10 @@ def make_env(run: Location, *, trust_remote_code: bool = False, **env_config: An
         experiment, project = stored.settings(keyword_layer({}))
     _require_secrets(experiment)
     with starting_from(project), variables_set(expanded(experiment.runtime_env.env_vars)):
+        if experiment.model is not None and experiment.env is not None:
+            from rollyard.tasks.language.agents.envs import TextEnv, factory_of
+
+            return TextEnv(factory_of(experiment.env), experiment.env_config | env_config).inner
         source = (EnvSource if experiment.agents is None else GameSource).of(experiment)
         return source.with_settings(**env_config).make()
 

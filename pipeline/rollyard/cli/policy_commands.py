@@ -78,7 +78,7 @@ def record(
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a policy's episodes as Parquet, for bc, marwil, cql and iql to learn from."""
+    """Write a policy's episodes, for bc, marwil, cql and iql, or a language model's for sft."""
     from rollyard.api import policies
     from rollyard.cli import summary
     from rollyard.config.layers import command_line_layer

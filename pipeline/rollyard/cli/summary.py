@@ -69,6 +69,9 @@ def recording_text(made: "Recording") -> str:
     )
     if made.agents:
         return f"{text}\nAgents   {', '.join(made.agents):.300}"
+    if made.file.suffix == ".jsonl":
+        file = shlex.quote(str(made.file))
+        return f"{text}\n\nNext\n  rollyard train MODEL algorithm=sft dataset={file}"
     import pyarrow.parquet
 
     if any(map(pyarrow.types.is_list, pyarrow.parquet.read_schema(made.file).types)):

@@ -1,5 +1,6 @@
 """A trained language model or reward model on its own."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -19,9 +20,11 @@ from rollyard.core.messages import read_text, read_tools
 from rollyard.core.policy import Policy
 from rollyard.nn.language import saving
 from rollyard.nn.language.adapter import Adapter
+from rollyard.nn.language.calls import BadCallError, CallReader
 from rollyard.nn.language.loading import CPU, Purpose, Source, fingerprint
 from rollyard.nn.language.model import MICRO_BATCH_TOKENS, LanguageModel, open_model, uses_bfloat16
-from rollyard.nn.language.sampling import Request, Sampling, sample, text_of
+from rollyard.nn.language.packing import Ids
+from rollyard.nn.language.sampling import Completion, Request, Sampling, sample, text_of
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.nn.language.tuning import STEERING, TunedModel, Tuning, sharing_weights
 from rollyard.policy.language_origin import Origin, Seen
@@ -45,6 +48,7 @@ class LanguagePolicy(Policy):
     Attributes:
         is_scored_by_reward: whether its score is of what it generates. Its folder then has the
             settings of that generation, and otherwise those of the starting model.
+        calls_tools: whether it was trained with any. Its folder then says how to read a call.
     """
 
     algorithm: str
@@ -60,6 +64,7 @@ class LanguagePolicy(Policy):
     stop_strings: Sequence[str] = ()
     tools: list[dict[str, Any]] | None = field(default=None, repr=False)
     is_scored_by_reward: bool = True
+    calls_tools: bool = False
 
     kind = "language"
 
@@ -74,7 +79,8 @@ class LanguagePolicy(Policy):
         A single prompt gives a single text. `max_new_tokens` and `sample` are by default as in the
         run's evaluation.
         """
-        texts = self._completions(self._as_batch(prompts, "prompt"), max_new_tokens, sample)
+        sampled = self._completions(self._as_batch(prompts, "prompt"), max_new_tokens, sample)
+        texts = [self._text_of(*each) for each in sampled]
         return texts[0] if _is_single(prompts) else texts
 
     def chat(
@@ -84,12 +90,19 @@ class LanguagePolicy(Policy):
         max_new_tokens: int | None = None,
         sample: bool | None = None,
     ) -> Message:
-        """The assistant's next message. `tools` are JSON schemas, by default the run's."""
+        """The assistant's next message. `tools` are JSON schemas, by default the run's.
+
+        The message has any `tool_calls`. A call that cannot be read stays in its content.
+        """
         if not isinstance(asked := read_text(messages, "messages"), Conversation):
             raise InputError('messages must be a list of {"role": ..., "content": ...}.')
         asked = replace(asked, tools=self.tools if tools is None else read_tools(tools, "tools"))
-        (text,) = self._completions([asked], max_new_tokens, sample)
-        return {"role": "assistant", "content": text}
+        ((prompt, completion),) = self._completions([asked], max_new_tokens, sample)
+        if asked.tools:
+            calls = sum(len(message.get("tool_calls", ())) for message in asked.messages)
+            with contextlib.suppress(BadCallError):
+                return self._reader.message(prompt, completion.ids, asked.tools, calls)
+        return {"role": "assistant", "content": self._text_of(prompt, completion)}
 
     def score(self, prompts: Sequence[Given] | Given, completions: Sequence[Given] | Given) -> Any:
         """A reward model's number for each completion. Only differences have a meaning."""
@@ -161,6 +174,9 @@ class LanguagePolicy(Policy):
         if not self.is_reward_model:
             module.generation_config = self._generation_config(module.generation_config)
             module = saving.with_all_modalities(module, tokenizer)
+        if self.calls_tools:
+            with contextlib.suppress(InputError):  # sft needs no reader for the model's format
+                tokenizer.inner.response_template = self._reader.response_template
         pads_left = not (self.is_reward_model or tokenizer.is_encoder_decoder)
         saving.save_model(module, tokenizer, folder, dtype, "left" if pads_left else "right")
         for name, content in self._processor_files.items():
@@ -209,6 +225,10 @@ class LanguagePolicy(Policy):
     @property
     def _purpose(self) -> Purpose:
         return "scorer" if self.is_reward_model else "generator"
+
+    @functools.cached_property
+    def _reader(self) -> CallReader:
+        return CallReader(self.tokenizer)
 
     @functools.cached_property
     def _on_cpu(self) -> LanguageModel:
@@ -265,7 +285,12 @@ class LanguagePolicy(Policy):
         read = [read_text(text, f"{name} {index}") for index, text in enumerate(each)]
         return [replace(t, tools=self.tools) if isinstance(t, Conversation) else t for t in read]
 
-    def _completions(self, prompts: list[Text], most: Any, is_sampled: bool | None) -> list[str]:
+    def _text_of(self, prompt: Ids, completion: Completion) -> str:
+        return text_of(self.tokenizer, prompt, completion, Sampling(stop_strings=self.stop_strings))
+
+    def _completions(
+        self, prompts: list[Text], most: Any, is_sampled: bool | None
+    ) -> list[tuple[Ids, Completion]]:
         if self.is_reward_model:
             raise InputError("A reward model generates nothing. Use score(prompts, completions).")
         most = (self.max_new_tokens or _MOST_NEW_TOKENS) if most is None else most
@@ -279,7 +304,7 @@ class LanguagePolicy(Policy):
         is_greedy = not (self.sampled if is_sampled is None else is_sampled)
         sampling = Sampling(self.temperature, is_greedy, self.stop_strings)
         both = zip(requests, sample(self._to_use, requests, sampling), strict=True)
-        return [text_of(tokenizer, request.prompt, each, sampling) for request, each in both]
+        return [(request.prompt, each) for request, each in both]
 
     def _require_room(self, name: str, room: int) -> None:
         if room < 1:
@@ -315,7 +340,7 @@ class LanguagePolicy(Policy):
 
 _STORED = (
     *("algorithm", "env_steps", "is_reward_model", "max_new_tokens", "temperature", "sampled"),
-    *("stop_strings", "tools", "is_scored_by_reward"),
+    *("stop_strings", "tools", "is_scored_by_reward", "calls_tools"),
 )
 
 

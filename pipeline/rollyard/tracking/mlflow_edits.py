@@ -14,6 +14,7 @@ from rollyard.storage.run_folder import RunFolder
 from rollyard.tracking.addresses import sqlite_file, store_of
 from rollyard.tracking.mlflow_events import log_events
 from rollyard.tracking.mlflow_store import open_client, runs_tagged, unless_it_is
+from rollyard.tracking.mlflow_traces import delete_traces
 from rollyard.tracking.mlflow_trials import ROOT_TAG
 from rollyard.tracking.saved_views import view_tag
 
@@ -43,8 +44,15 @@ class LoggedRun:
             with unless_it_is("ENDPOINT_NOT_FOUND"):
                 client.delete_experiment_tag(info.experiment_id, view_tag(info.run_id))
         for trial in list(runs_tagged(client, info.experiment_id, ROOT_TAG, info.run_id)):
+            self._delete_traces(trial)
             client.delete_run(trial.info.run_id)
+        self._delete_traces(self.run)
         client.delete_run(info.run_id)
+
+    def _delete_traces(self, run: Run) -> None:
+        """They hold conversations, and `mlflow gc` would leave them."""
+        if "train/turns" in run.data.metrics:
+            delete_traces(self.client, run.info.experiment_id, run.info.run_id)
 
     def _versions(self) -> list[tuple[str, str]]:
         """The run's registered model versions, whether a sweep or a user registered them."""

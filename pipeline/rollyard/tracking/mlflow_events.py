@@ -11,6 +11,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from rollyard.config.goals import EXTENDABLE
 from rollyard.storage.journal import Event, end_among
+from rollyard.tracking.mlflow_traces import log_traces
 
 # One request's worth, so that a long backlog is not taken for one call that hangs.
 _METRICS_AT_ONCE = 900
@@ -47,9 +48,10 @@ def log_events(
         for row in event["rows"]
     ]
     if samples:  # MLflow adds them to the rows that the table has
-        names = dict.fromkeys(name for row in samples for name in row)
+        names = dict.fromkeys(name for row in samples for name in row if name != "messages")
         columns = {name: [row.get(name) for row in samples] for name in names}
         client.log_table(run_id, columns, SAMPLES_FILE)
+        log_traces(client, run_id, samples)
 
 
 def latest_steps(run: Run) -> dict[str, int]:

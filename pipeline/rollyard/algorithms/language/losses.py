@@ -49,17 +49,10 @@ def token_weights(lengths: np.ndarray, form: str, max_new_tokens: int) -> np.nda
     return np.full(len(lengths), 1 / total)
 
 
-def token_rewards(reward: float, log_ratios: np.ndarray, kl_coef: float) -> np.ndarray:
-    """For PPO, of one completion: a KL penalty on each token, and the reward on the last one."""
-    rewards = -kl_coef * log_ratios.astype(np.float64)
-    rewards[-1] += reward
-    return rewards
-
-
 def generalized_advantages(
     rewards: np.ndarray, values: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
-    """GAE over one completion. Its reward is final, so nothing follows its last token."""
+    """GAE over the model's tokens of one completion or episode. Nothing follows the last one."""
     errors = rewards + gamma * np.append(values[1:], 0.0) - values
     advantages, following = np.zeros(len(rewards)), 0.0
     for t in reversed(range(len(rewards))):

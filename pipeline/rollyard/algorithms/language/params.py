@@ -12,6 +12,7 @@ from rollyard.config.fields import (
     Positive,
     Share,
     Switch,
+    Whole,
 )
 from rollyard.config.params import Dependencies, Epochs, ModelParams
 
@@ -85,6 +86,7 @@ class ModelPPOParams(OnlineParams):
 
 class RLOOParams(OnlineParams):
     group_size: GroupSize = 8
+    resamples: Annotated[Whole, Field(ge=0, le=100)] = 0
 
     @model_validator(mode="after")
     def _batch_has_whole_groups(self) -> Self:
@@ -98,7 +100,7 @@ class RLOOParams(OnlineParams):
 
 
 class GRPOParams(RLOOParams):
-    loss: Annotated[Literal["grpo", "dapo", "dr_grpo"], AnyCase] = "grpo"
+    loss: Annotated[Literal["grpo", "dapo", "dr_grpo"], AnyCase] = "dapo"
     clip_high: Positive | None = None
 
     @property

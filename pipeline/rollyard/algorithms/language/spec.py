@@ -10,6 +10,7 @@ from rollyard.config.fields import ConflictError
 from rollyard.config.params import FULL_WEIGHT_LR
 from rollyard.config.schema import Experiment, dotted
 from rollyard.core.interfaces import Trainer
+from rollyard.tasks.language.settings import EPISODE_SETTINGS
 from rollyard.tasks.language.spec import (
     ACCURACY,
     MINUS_LOSS,
@@ -46,9 +47,10 @@ class ModelSpec(LanguageAlgorithmSpec):
 
     def check_settings(self, experiment: Experiment) -> None:
         resources, is_sharded = experiment.resources, params_of(experiment).shard
-        if experiment.dataset is None:
-            raise ConflictError(["dataset"], f"{self.name} needs one. Add `dataset: FILE`.")
-        if self.measure == REWARD and not experiment.reward:
+        if experiment.dataset is None and experiment.env is None:
+            other = ", or a text `env`" if "env" in self.uses else ""
+            raise ConflictError(["dataset"], f"{self.name} needs one. Add `dataset: FILE`{other}.")
+        if self.measure == REWARD and not (experiment.reward or experiment.env):
             why = " to score its completions by" if self.form != "prompts" else ""
             raise ConflictError(
                 ["reward"],
@@ -58,7 +60,8 @@ class ModelSpec(LanguageAlgorithmSpec):
             raise ConflictError(["reward"], "every weight is 0. Give one of them a weight.")
         if (resources.env_processes or 1) > 1:
             raise ConflictError(
-                ["resources.env_processes"], "this is for an env. Set resources.cpus instead."
+                ["resources.env_processes"],
+                "a language model has no use for this. Set resources.cpus.",
             )
         space = (experiment.search or {}).get("space") or {}
         if self.form != "prompts" and "params.epochs" in dotted(space, ["params"]):
@@ -83,8 +86,6 @@ class ModelSpec(LanguageAlgorithmSpec):
                 f"params.lr {own.lr:g} is high for training the weights themselves, where "
                 f"{FULL_WEIGHT_LR:g} is usual."
             )
-        if experiment.tools and self.measure == REWARD:
-            notices.append("tools: the model is told of them, and its calls are not carried out.")
         if experiment.resources.gpus and experiment.resources.env_runners:
             notices.append(
                 "Env runners generate on CPUs. Without them the GPUs do, which is usually faster."
@@ -95,7 +96,7 @@ class ModelSpec(LanguageAlgorithmSpec):
 _ONLINE: dict[str, Any] = {
     "form": "prompts",
     "measure": REWARD,
-    "uses": ModelSpec.uses | {"resources.env_runners"},
+    "uses": ModelSpec.uses | EPISODE_SETTINGS | {"resources.env_runners"},
     "live_params": (*_LIVE, "kl_coef", "clip", "epochs"),
     "search": {"kl_coef": (0.01, 0.04, 0.1)},
 }

@@ -19,6 +19,7 @@ from rollyard.core.policy import Policy
 from rollyard.core.records import Progress
 from rollyard.policy.language import LanguagePolicy
 from rollyard.policy.language_origin import Origin, Seen
+from rollyard.tasks.language.agents.seeded import cases_of
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import CompletionSampler
 from rollyard.tasks.language.dataset import LanguageDataset
@@ -33,7 +34,7 @@ Metrics = dict[str, float]
 
 
 class LanguageTrainer(Trainer):
-    """A step is a completion that is sampled, or an example that is learned from."""
+    """A step is a completion or an episode that is sampled, or an example that is learned from."""
 
     saved_attributes: tuple[str, ...] = ()  # those that a subclass adds to a checkpoint, as JSON
     _cases: Iterator[tuple[int, Case]]
@@ -41,10 +42,12 @@ class LanguageTrainer(Trainer):
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.params: Any = experiment.params
-        self._use(LanguageDataset(experiment), rows_taken=0)
+        self._use(cases_of(experiment), rows_taken=0)
         self.steps, self.notices = 0, dict[str, str]()
+        self.batch_steps: int = self.params.batch_size  # those that the latest batch took
         self.samples: list[dict[str, Any]] = []  # of the latest batch
         self._seen, self._new_keys = self.dataset.seen_at_start, set[int]()
+        self.tools = tools_of(experiment)  # an env's own are added once it has been played
         self.learners = _learners_of(experiment)
         self._facts: dict[str, str] = self.learners.tell("facts")
         self._origin = Origin(
@@ -64,9 +67,10 @@ class LanguageTrainer(Trainer):
         batches = []
         while self.steps < step:
             batches.append(self.learn())
-            self.steps += self.params.batch_size
-        epochs = self._rows_taken / len(self.dataset.training_rows)
-        metrics, notices = mean_of(batches) | {"train/epochs": epochs}, self.sampler.notices
+            self.steps += self.batch_steps
+        metrics, notices = mean_of(batches), self.sampler.notices
+        if self.dataset.has_rows:
+            metrics["train/epochs"] = self._rows_taken / len(self.dataset.training_rows)
         return Progress(self.steps, metrics, self.notices | notices, samples=self.samples)
 
     def next_cases(self, count: int) -> list[Case]:
@@ -74,7 +78,8 @@ class LanguageTrainer(Trainer):
         for _ in range(count):
             self._rows_taken, case = next(self._cases)
             cases.append(case)
-        self._new_keys.update(keys_to_remember(case.example for case in cases).tolist())
+        if self.dataset.has_rows:
+            self._new_keys.update(keys_to_remember(case.example for case in cases).tolist())
         return cases
 
     def update(
@@ -94,19 +99,24 @@ class LanguageTrainer(Trainer):
         # A length that only the report's examples have had must not cut what the model writes.
         is_default = params.max_new_tokens == type(params).model_fields["max_new_tokens"].default
         is_scored_by_reward = spec.measure == REWARD
+        has_tools = bool(self.tools) or any(each.has_tools for each in self.dataset.tables.values())
+        origin = self._origin
+        if has_tools and (template := self.dataset.tokenizer.template.with_tools):
+            origin = replace(origin, chat_template=template)
         return LanguagePolicy(
             experiment.algorithm,
             self.steps,
-            self._origin,
+            origin,
             spec.is_reward_model,
             None if is_default and not is_scored_by_reward else params.max_new_tokens,
             params.temperature,
-            starting_model(experiment),
+            replace(starting_model(experiment), chat_template=origin.chat_template),
             self.learners.tell("weights"),
             sampled=not spec.is_reward_model and experiment.evaluation.actions != "greedy",
             seen=self._seen_so_far(),
             stop_strings=params.stop_strings,
-            tools=tools_of(experiment),
+            tools=self.tools,
+            calls_tools=has_tools,
             is_scored_by_reward=is_scored_by_reward,
         )
 
@@ -119,6 +129,7 @@ class LanguageTrainer(Trainer):
             "split": self._origin.split,
             "steps": self.steps,
             "cases_taken": self._rows_taken,
+            "tools": self.tools if self.experiment.env else None,
         }
         state |= {name: getattr(self, name) for name in self.saved_attributes}
         (folder / _STATE_FILE).write_text(json.dumps(state))
@@ -130,10 +141,11 @@ class LanguageTrainer(Trainer):
         self._origin.require_start(state["fingerprint"], str(self.experiment.model))
         # The data may have changed since. What was held out then stays held out.
         split, tokenizer = Split.from_json(state["split"]), self.dataset.tokenizer
-        dataset = LanguageDataset(self.experiment, split, Seen.load(folder), tokenizer)
+        dataset = cases_of(self.experiment, split, Seen.load(folder), tokenizer)
         self._use(dataset, state["cases_taken"])
         self._origin = replace(self._origin, split=asdict(dataset.split))
         self.steps, self._seen, self._new_keys = state["steps"], dataset.seen_at_start, set()
+        self.tools = state.get("tools") or self.tools
         vars(self).update({name: state[name] for name in self.saved_attributes})
         self.learners.tell("restore", safetensors.torch.load_file(folder / _TENSORS_FILE))
 

@@ -6,7 +6,14 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from rollyard.core.conversation import Conversation, Text, as_one_kind, as_plain_text, shared_length
+from rollyard.core.conversation import (
+    Conversation,
+    Text,
+    as_one_kind,
+    as_plain_text,
+    joined,
+    shared_length,
+)
 from rollyard.core.errors import InputError, errors_about
 from rollyard.core.messages import is_printed_chat, parsed, read_text, read_tools
 
@@ -63,12 +70,14 @@ class RowOptions:
         has_template: whether the model can read a conversation. A question then becomes one.
         wraps_plain_text: whether a plain `prompt` becomes a conversation too.
         columns: the only ones to look at, or None for all.
+        is_for_an_env: whether an env reads the whole row, which then needs no prompt.
     """
 
     form: Form
     has_template: bool = False
     wraps_plain_text: bool = False
     columns: frozenset[str] | None = None
+    is_for_an_env: bool = False
 
 
 class Row:
@@ -112,7 +121,7 @@ class Row:
             if media := self._first(*_MEDIA):
                 raise InputError(f"it has {media}, and only text can be learned from.")
             read = {"prompts": self._prompt_alone, "pairs": self._pair}.get(form, self._completed)
-            example = read(form)
+            example = self._for_an_env() if self._options.is_for_an_env else read(form)
         columns = {name: value for name, value in self.columns.items() if name != "prompt"}
         return example and replace(example, columns=columns)
 
@@ -124,6 +133,15 @@ class Row:
         if not prompt:
             raise self._missing("prompt", form)
         return Example(self.place, self._with_context(prompt))
+
+    def _for_an_env(self) -> Example:
+        """Rows with the same prompt may differ for the env, so a last message holds the row."""
+        prompt: Text = Conversation([], [])
+        if self._first("prompt", *_QUESTION, *_CHAT):
+            prompt = self._prompt_alone("prompts").prompt
+        self._used.update(self.columns)
+        row = json.dumps(self.columns, sort_keys=True, ensure_ascii=False, default=str)
+        return Example(self.place, joined(prompt, Conversation.of_turn("user", row)))
 
     def _completed(self, form: Form) -> Example:
         reward = self._reward() if form == "rewarded" else None
@@ -333,6 +351,12 @@ class Row:
             f"there is no {name}. A row needs {_NEEDED[form]}, and this one has: "
             f"{has or 'nothing':.200}."
         )
+
+
+def prompt_of_row(example: Example) -> Text:
+    """Of a row that was read for an env. It is empty if the row has none."""
+    assert isinstance(example.prompt, Conversation)
+    return example.prompt[:-1]
 
 
 def _as_trl_has_it(column: str) -> str:

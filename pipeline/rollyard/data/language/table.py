@@ -30,6 +30,7 @@ class Table:
         columns: the names that any row has. `unused` has those that some example leaves out.
         template_keys: the keys of messages, and the variables, that only a chat template could use.
         roles: those of all messages.
+        has_tools: whether any conversation has some.
         left_out: how many rows hold nothing to learn, by the reason.
     """
 
@@ -37,6 +38,7 @@ class Table:
         self.form: Form = options.form
         self.columns: dict[str, None] = {}
         self.unused, self.template_keys, self.roles = set[str](), set[str](), set[str]()
+        self.has_tools = False
         self.left_out: collections.Counter[str] = collections.Counter()
         self.first_left_out: dict[str, str] = {}
         self._decimal_marks: set[str] = set()
@@ -95,6 +97,7 @@ class Table:
                 self.template_keys.update(*(message.keys() - OWN_KEYS for message in text.messages))
                 self.template_keys.update(text.template_kwargs)
                 self.roles.update(text.roles)
+                self.has_tools |= bool(text.tools)
                 if text is not example.prompt and not any(text.learned):
                     self._leave_out("no turn of the assistant has weight", place)
                     return None

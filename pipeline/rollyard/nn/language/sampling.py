@@ -4,6 +4,7 @@
 model's own settings, and computes a prompt again for each completion.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from transformers.modeling_outputs import BaseModelOutput
 from rollyard.core.errors import InputError, RunError
 from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Ids, as_padded
+from rollyard.nn.language.prefix_cache import PrefixCache
 from rollyard.nn.language.tokenizer import Tokenizer
 
 # The cache of a pass holds up to this many times the tokens of a micro-batch with gradients.
 CACHED_PER_MICRO_BATCH = 16
+KEPT_PER_MICRO_BATCH = 32  # and one that is kept between turns is emptied past this many
 
 
 class Request(NamedTuple):
@@ -34,6 +37,7 @@ class Sampling(NamedTuple):
     temperature: float = 1.0
     is_greedy: bool = False
     stop_strings: Sequence[str] = ()  # a completion is finished once it holds one of these
+    draws_by_race: bool = False  # for batches whose make-up may differ from run to run
 
 
 class Completion(NamedTuple):
@@ -49,29 +53,53 @@ def text_of(tokenizer: Tokenizer, prompt: Ids, completion: Completion, sampling:
     return text[: min(ends, default=None)]
 
 
-@torch.no_grad()
 def sample(
     model: LanguageModel, requests: Sequence[Request], sampling: Sampling
 ) -> list[Completion]:
+    completions = sample_turn(model, requests, sampling)
+    keep_up_with_shards(model)
+    return completions
+
+
+@torch.no_grad()
+def sample_turn(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    sampling: Sampling,
+    cache: PrefixCache | None = None,
+) -> list[Completion]:
+    """After the last turn, a shard of a model has to `keep_up_with_shards`."""
     prompts = [request.prompt for request in requests]
     order = sorted(range(len(requests)), key=lambda index: (-len(prompts[index]), prompts[index]))
     most_new = max((len(request.noise) for request in requests), default=0)
+    most_cached = CACHED_PER_MICRO_BATCH * model.micro_batch_tokens
     completions: dict[int, Completion] = {}
     while order:
         longest = len(prompts[order[0]]) + most_new
-        count = max(CACHED_PER_MICRO_BATCH * model.micro_batch_tokens // longest, 1)
+        count = max(most_cached // longest, 1)
         if len(prompts[order[0]]) >= (threshold := model.tokenizer.rescaled_above):
             count = sum(len(prompts[index]) >= threshold for index in order[:count])
-        chosen, order = order[:count], order[count:]
-        sampled = _sample_together(model, [requests[index] for index in chosen], sampling)
+        chosen, order = sorted(order[:count], key=prompts.__getitem__), order[count:]
+        together = [requests[index] for index in chosen]
+        if cache is not None and longest <= min(cache.longest, threshold):
+            if len(cache) > KEPT_PER_MICRO_BATCH * model.micro_batch_tokens:
+                cache.clear()
+            with cache.attending():
+                sampled = _sample_together(model, together, sampling, cache)
+        else:
+            sampled = _sample_together(model, together, sampling, None)
         completions |= dict(zip(chosen, sampled, strict=True))
-    while model.most_among_shards(0):
-        model.forward(model.filler())
     return [completions[index] for index in range(len(requests))]
 
 
+@torch.no_grad()
+def keep_up_with_shards(model: LanguageModel) -> None:
+    while model.most_among_shards(0):
+        model.forward(model.filler())
+
+
 def _sample_together(
-    model: LanguageModel, requests: list[Request], sampling: Sampling
+    model: LanguageModel, requests: list[Request], sampling: Sampling, cache: PrefixCache | None
 ) -> list[Completion]:
     """Requests that agree so far share one line of the batch, and a finished one leaves it."""
     ends, finished = model.tokenizer.ends, set[int]()
@@ -83,7 +111,7 @@ def _sample_together(
     line_of = {index: prompts[request.prompt] for index, request in enumerate(requests)}
     ids: list[list[int]] = [[] for _ in requests]
     log_probs: list[list[float]] = [[] for _ in requests]
-    decoder = _Decoder(model, list(prompts))
+    decoder = _Decoder(model, [*prompts]) if cache is None else _TreeDecoder(cache, [*prompts])
     while True:
         active = list(line_of)
         noise = [requests[index].noise[len(ids[index])] for index in active]
@@ -115,6 +143,8 @@ def _draw(
     at = torch.tensor(lines, device=logits.device)
     if sampling.is_greedy:
         tokens = probabilities.argmax(-1)[at]
+    elif sampling.draws_by_race:
+        tokens = _winners(probabilities, at, noise)
     else:
         cumulative = probabilities.cumsum(-1)[at]
         # Below the total also after rounding, so that it falls on a token that can be drawn.
@@ -124,6 +154,33 @@ def _draw(
     if log_probs.isnan().any():
         raise RunError("The model's probabilities are not numbers. If it is training, lower lr.")
     return tokens.tolist(), log_probs.tolist()
+
+
+def _winners(probabilities: torch.Tensor, lines: torch.Tensor, noise: list[float]) -> torch.Tensor:
+    """Of tokens that wait exponential times at their probabilities' rates, the first is a sample.
+
+    Rounding changes the winner only in a near tie, whereas it shifts a cumulative sum past many
+    rare tokens. Blocks of tokens race first, and then the winner's own, which needs few numbers.
+    """
+    side = math.isqrt(probabilities.shape[1] - 1) + 1
+    padded = torch.nn.functional.pad(probabilities, (0, side**2 - probabilities.shape[1]))
+    blocks = padded.unflatten(1, (side, side))
+    rngs = (np.random.default_rng(int(number * 2**53)) for number in noise)
+    times = blocks.new_tensor(np.array([rng.standard_exponential((2, side)) for rng in rngs]))
+    block = (blocks.sum(2)[lines] / times[:, 0]).argmax(1)
+    return block * side + (blocks[lines, block] / times[:, 1]).argmax(1)
+
+
+class _TreeDecoder:
+    """As `_Decoder`, over a cache that outlasts it."""
+
+    def __init__(self, cache: PrefixCache, prompts: list[Ids]) -> None:
+        self._cache = cache
+        self._paths, self.logits = cache.read([np.zeros(0)] * len(prompts), prompts)
+
+    def advance(self, lines: list[int], tokens: list[int]) -> None:
+        paths = [self._paths[line] for line in lines]
+        self._paths, self.logits = self._cache.read(paths, [(token,) for token in tokens])
 
 
 class _Decoder:

@@ -5,10 +5,12 @@ each learned turn is rendered on its own: its context as the model will get it w
 and its reply as the template writes a last turn.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jinja2
@@ -27,6 +29,32 @@ _TOOL_RESPONSE = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOT
 _WORD = re.compile(r"\w+")
 _FIX = "Set chat_template to one that keeps it, or change the data."
 
+_TOOLS_AS_TEXT = Path(__file__).with_name("tools_as_text.jinja").read_text()
+_PARAMETERS = {
+    "port": {"type": "string", "description": "Its name."},
+    "day": {"type": "integer", "description": "From today."},
+}
+_TOOL = {
+    "name": "next_tide",
+    "description": "Looks it up.",
+    "parameters": {"type": "object", "properties": _PARAMETERS, "required": ["port", "day"]},
+}
+_CALL = {"name": "next_tide", "arguments": {"port": "Old Hull", "day": 3}}
+# A question, a call and its result, by which a template shows what it does with tools.
+TOOL_PROBE = Conversation(
+    [
+        {"role": "user", "content": "When is high water?"},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "call00000", "type": "function", "function": _CALL}],
+        },
+        {"role": "tool", "content": "At noon.", "name": "next_tide", "tool_call_id": "call00000"},
+    ],
+    [False, True, False],
+    [{"type": "function", "function": _TOOL}],
+)
+
 Rendered = TypeVar("Rendered")
 
 
@@ -34,11 +62,29 @@ class ChatTemplate:
     """`ends` are the texts of the tokens at which the model stops."""
 
     def __init__(self, tokenizer: Any, ends: Sequence[str], name: str) -> None:
-        self._tokenizer, self._ends, self._name = tokenizer, ends, name
+        self._tokenizer, self.ends, self._name = tokenizer, ends, name
 
     def context(self, conversation: Conversation) -> str:
         """A text that ends with the assistant about to speak, or still speaking."""
         return self._in_any_form(self._context, conversation)
+
+    def context_of_turn(self, conversation: Conversation) -> str:
+        """Without the check, since a template may rightly drop any part of a generated text."""
+        render = functools.partial(self._render, add_generation_prompt=True)
+        return self._in_any_form(render, conversation)
+
+    @functools.cached_property
+    def with_tools(self) -> str | None:
+        """The text of a template that loses tools or calls, with our own format put before it."""
+        if not self._tokenizer.chat_template:
+            return None
+        vars(self)["with_tools"] = None  # so that the probe meets the template as it is
+        try:
+            self.turn(TOOL_PROBE[:2])
+            self.context(TOOL_PROBE)
+        except InputError:
+            return _TOOLS_AS_TEXT + str(self._tokenizer.get_chat_template())
+        return None
 
     def whole(self, conversation: Conversation) -> str:
         """What a reward model reads, or a model that learns every token."""
@@ -69,7 +115,8 @@ class ChatTemplate:
     ) -> Rendered:
         """Templates differ in how they want a message. The usual form's error is reported."""
         errors, messages = [], chat.messages
-        if _READS_REASONING.search(source := str(self._tokenizer.chat_template)):
+        source = str(self._tokenizer.chat_template).replace(_TOOLS_AS_TEXT, "")
+        if _READS_REASONING.search(source):
             messages = list(map(_with_reasoning_apart, messages))
         if "<tool_response>" in source:
             messages = list(map(_without_response_tags, messages))
@@ -135,7 +182,7 @@ class ChatTemplate:
         return "".join(asked[shared:]), "".join(said[shared:])
 
     def _until_its_end(self, reply: str, answer: str) -> str:
-        ends = [(reply.index(end), end) for end in self._ends if end in reply]
+        ends = [(reply.index(end), end) for end in self.ends if end in reply]
         if not ends:
             return reply.rstrip()
         at, end = min(ends)
@@ -153,6 +200,7 @@ class ChatTemplate:
             text: str = self._tokenizer.apply_chat_template(
                 conversation.messages,
                 conversation.tools,
+                chat_template=self.with_tools if conversation.tools else None,
                 tokenize=False,
                 **conversation.template_kwargs | settings,
             )

@@ -1,6 +1,7 @@
 """From prompts and completions to the tokens that a model learns from, and back."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 from rollyard.core.conversation import Conversation, Text, joined, shared_length
@@ -131,6 +132,19 @@ class Tokenizer:
         )
         start, text = (self._decode(each) for each in (before, both))
         return text[len(start) :] if text.startswith(start) else self._decode(alone)
+
+    def as_mere_text(self, text: str) -> str:
+        """A tool's or an env's text must not open or end a turn, so such tokens are broken up."""
+        return self._frame_texts.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+
+    def without_frame(self, text: str) -> str:
+        return self._frame_texts.sub("", text)
+
+    @functools.cached_property
+    def _frame_texts(self) -> re.Pattern[str]:
+        texts = {self._decode([token]) for token in self._frame}
+        tags = sorted((text for text in texts if len(text.strip()) > 1), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, tags)) or "(?!)")
 
     @functools.cached_property
     def _frame(self) -> set[int]:

@@ -31,12 +31,15 @@ class Encoder:
         self._spec, self._params = spec_of(experiment), params_of(experiment)
         self._loss_on = dict(self._params).get("loss_on", "assistant")
         self._tokenizer, self._tools = tokenizer, tools_of(experiment)
+        self._is_for_an_env = experiment.env is not None
         self.limit = self._params.max_length or tokenizer.limit
         self.if_too_long: str = self._params.too_long
         self.too_long: dict[str, int] = {}
 
     def __call__(self, example: Example) -> Case | None:
         """None for an example that is too long, and left out."""
+        if self._is_for_an_env:  # which decides what the model reads
+            return Case(example, (), ())
         if self._tools and isinstance(prompt := example.prompt, Conversation) and not prompt.tools:
             example = replace(example, prompt=replace(prompt, tools=self._tools))
         with errors_about(example.place):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,12 +16,15 @@ from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.sampling import Completion, Request, Sampling, sample, text_of
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.seeds import Draws, Episodes, generator
+from rollyard.tasks.language.agents import batches
+from rollyard.tasks.language.agents.episode import Episode
+from rollyard.tasks.language.agents.play import play
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.models import device_of_trial, placement_in_trial, run_here
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewarded, Rewards
-from rollyard.tasks.language.spec import ModelCall, params_of, spec_of
+from rollyard.tasks.language.spec import ModelCall, has_episodes, params_of, spec_of
 
 _MOST_SHOWN_CHARACTERS = 2000
 
@@ -44,11 +48,18 @@ class CompletionSampler:
         steps: int = 0,
         is_greedy: bool = False,
         tokenizer: Tokenizer | None = None,
+        group_size: int = 1,
     ) -> tuple[list[Completion], list[Answer]]:
-        """One completion for each case. The random numbers follow from `purpose` and `steps`.
+        """A completion or an episode for each case. Random numbers follow `purpose` and `steps`.
 
         `tokenizer` is that of the model and of the cases, if it is not the dataset's.
         """
+        if has_episodes(self._experiment):
+            examples = [case.example for case in cases]
+            starts = batches.starts_of(self._experiment, examples, purpose, steps, group_size)
+            episodes = run(play, starts, batches.rules_of(self._experiment, purpose, is_greedy))
+            answers = list(map(batches.answer_of, examples, episodes))
+            return [episode.completion for episode in episodes], answers
         tokenizer, params = tokenizer or self._dataset.tokenizer, self._params
         rng = generator(self._experiment.seed, Draws.TOKENS, purpose, steps)
         requests = []
@@ -59,9 +70,9 @@ class CompletionSampler:
         sampling = Sampling(params.temperature, is_greedy, params.stop_strings)
         completions = run(sample, requests, sampling)
         answers = []
-        for case, each in zip(cases, completions, strict=True):
-            text = text_of(tokenizer, case.prompt, each, sampling)
-            answers.append(Answer(case.example, text, each.ids, each.is_finished))
+        for case, (prompt, _), each in zip(cases, requests, completions, strict=True):
+            text, rows = text_of(tokenizer, prompt, each, sampling), (Tokens(prompt, each.ids),)
+            answers.append(Answer(case.example, text, each.ids, each.is_finished, rows))
         return completions, answers
 
     def pairs(self, cases: Sequence[Case], purpose: Episodes, steps: int = 0) -> list[Case | None]:
@@ -103,29 +114,49 @@ class CompletionSampler:
         return run_here(open_model(self._dataset.tokenizer, "generator", *place))
 
 
-def figures_of(completions: Sequence[Completion]) -> dict[str, float]:
+def figures_of(completions: Sequence[Answer]) -> dict[str, float]:
     pairs = [list(itertools.pairwise(completion.ids)) for completion in completions]
     distinct, count = {pair for own in pairs for pair in own}, sum(map(len, pairs))
+    episodes = episodes_in(completions)
     return {
         "length": float(np.mean([len(completion.ids) for completion in completions])),
         "unfinished": float(np.mean([not completion.is_finished for completion in completions])),
         "diversity": len(distinct) / count if count else 0.0,
         "repetition": float(np.mean([1 - len(set(own)) / len(own) if own else 0 for own in pairs])),
-    }
+    } | (batches.figures_of_episodes(episodes) if episodes else {})
+
+
+def episodes_in(answers: Sequence[Answer]) -> list[Episode]:
+    return [answer.episode for answer in answers if answer.episode is not None]
+
+
+def texts_of(answer: Answer) -> tuple[str, str]:
+    """The prompt and the completion, for people to read."""
+    if (episode := answer.episode) is None:
+        return as_plain_text(answer.example.prompt), answer.text
+    conversation, opening = episode.conversation, episode.opening
+    return batches.as_text(conversation[:opening]), batches.as_text(conversation[opening:])
 
 
 def samples_of(answers: Sequence[Answer], rewarded: Rewarded, count: int) -> list[dict[str, Any]]:
     """Some that are evenly spread over a batch, with each of their rewards."""
     rewards = {"reward": rewarded.total} | {f"reward/{k}": v for k, v in rewarded.parts.items()}
     return [
-        {
-            "prompt": shown(as_plain_text(answers[at].example.prompt)),
-            "completion": shown(answers[at].text),
-            "finished": answers[at].is_finished,
-        }
-        | {name: numbers_of(values)[at] for name, values in rewards.items()}
+        _sample_of(answers[at]) | {name: numbers_of(values)[at] for name, values in rewards.items()}
         for at in range(0, len(answers), max(len(answers) // count, 1))[:count]
     ]
+
+
+def _sample_of(answer: Answer) -> dict[str, Any]:
+    """An episode's `messages` are JSON text, from which the journal removes secrets."""
+    prompt, completion = map(shown, texts_of(answer))
+    sample = {"prompt": prompt, "completion": completion, "finished": answer.is_finished}
+    if (episode := answer.episode) is None:
+        return sample
+    messages = [
+        each | {"content": shown(each["content"])} for each in episode.conversation.messages
+    ]
+    return sample | {"messages": json.dumps(messages, ensure_ascii=False, default=str)}
 
 
 def shown(text: str) -> str:

@@ -35,6 +35,8 @@ class LanguageDataset:
         tokenizer: by default the starting model's.
     """
 
+    has_rows = True
+
     def __init__(
         self,
         experiment: Experiment,
@@ -187,6 +189,7 @@ class LanguageDataset:
                 experiment.chat_template or experiment.chat_template_kwargs or experiment.tools
             ),
             columns=TRL_COLUMNS | {"label"} if params_of(experiment).layouts == "trl" else None,
+            is_for_an_env=experiment.env is not None,
         )
         with errors_about(key):
             return read_table(given, splits, reading, can_label=bool(experiment.reward))

@@ -14,12 +14,15 @@ from rollyard.nn.language.packing import Tokens
 from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
 from rollyard.storage import migrations
+from rollyard.tasks.language.agents.batches import notices_about
+from rollyard.tasks.language.agents.trying import tried_episodes
 from rollyard.tasks.language.cases import Case
+from rollyard.tasks.language.completions import episodes_in
 from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.files import parts_by_setting
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
-from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of
+from rollyard.tasks.language.spec import REWARD, budget_in_epochs, has_episodes, params_of
 
 # So many rows are tokenized even if the budget reaches fewer: by `train`, and by `check`.
 _AT_LEAST, _AT_LEAST_IF_THOROUGH = 2000, 5000
@@ -61,11 +64,19 @@ class Inspection:
             self.experiment = experiment.model_copy(update={"steps": steps})
 
     def try_rewards(self) -> None:
-        if not self.experiment.reward:
+        """And any env, on the same."""
+        if not (self.experiment.reward or self.experiment.env):
             return
         dataset, text = self.dataset, " A completion to try the reward on."
-        ids = dataset.tokenizer.prompt(text)
-        answers = [Answer(case.example, text, ids) for case in (self.first, dataset.report[0])]
+        ids, examples = (
+            dataset.tokenizer.prompt(text),
+            (self.first.example, dataset.report[0].example),
+        )
+        answers = [Answer(example, text, ids) for example in examples]
+        if has_episodes(self.experiment):
+            with failures_as_bad_input():
+                answers = tried_episodes(self.experiment, dataset.tokenizer, examples, text.strip())
+            self.notices |= notices_about(episodes_in(answers))
         self.rewards = Rewards(self.experiment, dataset.columns, CPU, {})
         self.rewards.require_answers(itertools.chain(*dataset.tables.values()))
         with failures_as_bad_input():
@@ -80,6 +91,8 @@ class Inspection:
         return [name for name in dict.fromkeys(names) if name not in read]
 
     def _note(self, case: Case) -> None:
+        if self.experiment.env is not None:  # which decides what the model reads
+            return
         self.rows_tokenized += 1
         for row in case.rows or [Tokens(case.prompt)]:
             self.lengths["prompt"].append(len(row.prompt) + len(row.completion) - len(row.targets))

@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from rollyard.config.changes import changed
 from rollyard.config.places import anchored_path, is_address, local_path, start_folder
 from rollyard.config.rewards import Reward, is_folder, is_template_text
 from rollyard.config.schema import Experiment
 from rollyard.core.errors import InputError
-from rollyard.environment.loading.references import find_callable
 from rollyard.nn.devices import training_device
 from rollyard.nn.language.loading import Purpose, Source, load_tokenizer
 from rollyard.nn.language.model import LanguageModel, open_model, uses_bfloat16
@@ -23,6 +21,7 @@ from rollyard.nn.language.tuning import Tuning
 from rollyard.policy.loading import is_compact
 from rollyard.storage.finding import policy_folder_in
 from rollyard.storage.run_folder import RunFolder, runs_under
+from rollyard.tasks.language.agents.tools import Toolbox, functions_named
 from rollyard.tasks.language.spec import REWARD, ModelCall, params_of, spec_of
 
 
@@ -56,17 +55,7 @@ def with_template(source: Source, experiment: Experiment) -> Source:
 
 def tools_of(experiment: Experiment) -> list[dict[str, Any]] | None:
     """The JSON schemas of the experiment's `tools`."""
-    schemas = []
-    for reference in experiment.tools:
-        function = find_callable(reference, "tools")
-        try:
-            schemas.append(transformers.utils.get_json_schema(function))
-        except Exception as error:  # its own errors have no common base
-            raise InputError(
-                f"tools: {reference} needs type hints, and a docstring that describes each "
-                f"argument under `Args:`. {error}"
-            ) from None
-    return schemas or None
+    return Toolbox(functions_named(experiment.tools)).schemas
 
 
 def baseline_of(experiment: Experiment) -> Tokenizer | None:

@@ -11,7 +11,7 @@ from rollyard.core.records import Checked, Plan
 from rollyard.environment.loading.references import make_callback
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
 from rollyard.tasks.language import models
-from rollyard.tasks.language.dataset import LanguageDataset
+from rollyard.tasks.language.agents.seeded import cases_of
 from rollyard.tasks.language.inspection import Inspection, notices_about_data
 from rollyard.tasks.language.memory import ACTIVATIONS, memory_needs
 from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of, spec_of
@@ -75,7 +75,7 @@ def with_models_pinned(experiment: Experiment) -> Experiment:
 
 def inspected(experiment: Experiment, plan: Plan, counts_long_rows: bool = False) -> Inspection:
     """With `counts_long_rows`, a row that is too long is noted where it would be refused."""
-    spec, params, dataset = spec_of(experiment), params_of(experiment), LanguageDataset(experiment)
+    spec, params, dataset = spec_of(experiment), params_of(experiment), cases_of(experiment)
     tokenizer, limit = dataset.tokenizer, dataset.encoder.limit
     model_class(tokenizer.source, tokenizer.config, models.purpose_of(experiment))
     if tokenizer.is_encoder_decoder and not spec.takes_encoder_decoder:

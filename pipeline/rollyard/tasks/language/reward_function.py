@@ -1,13 +1,10 @@
 """Calling a reward function of the user's, as TRL or verl calls it."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
 import numbers
-import threading
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,9 +13,14 @@ from rollyard.core.conversation import as_given, as_one_kind
 from rollyard.core.errors import InputError, RunError, is_users_failure, user_traceback
 from rollyard.data.language.layouts import Example
 from rollyard.environment.loading.references import find_callable
-from rollyard.nn.language.packing import Ids
+from rollyard.nn.language.packing import Ids, Tokens
+from rollyard.tasks.language.agents.calling import on_event_loop
+from rollyard.tasks.language.agents.episode import Episode
 
-_GIVEN = "prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"
+_GIVEN = (
+    *("prompts", "completions", "completion_ids", "environments"),
+    *("trainer_state", "log_metric", "log_extra"),
+)
 # What verl gives a function for one completion, and the column that each comes from.
 _OF_VERL = {
     "data_source": "data_source",
@@ -28,12 +30,22 @@ _OF_VERL = {
 
 
 class Answer(NamedTuple):
-    """A completion to be rewarded."""
+    """A completion to be rewarded, or an episode with its last reply. `rows` are as sampled."""
 
     example: Example
     text: str
     ids: Ids
     is_finished: bool = True
+    rows: tuple[Tokens, ...] = ()
+    episode: Episode | None = None
+
+    def as_given(self) -> tuple[Any, Any]:
+        """The prompt and the completion for a function. An episode's is all that followed."""
+        if self.episode is None:
+            prompt = self.example.prompt
+            return as_given(prompt), as_given(as_one_kind(prompt, self.text)[1])
+        messages, opening = self.episode.conversation.messages, self.episode.opening
+        return messages[:opening], messages[opening:]
 
     def __str__(self) -> str:
         return f"the completion {self.text!r:.300} of the prompt in {self.example.place}"
@@ -96,9 +108,11 @@ class RewardFunction:
         examples = [answer.example for answer in answers]
         names = {*self._columns, *(name for example in examples for name in example.columns)}
         given: dict[str, Any] = {name: [e.columns.get(name) for e in examples] for name in names}
+        prompts, completions = zip(*map(Answer.as_given, answers), strict=True)
         given |= {
-            "prompts": [as_given(example.prompt) for example in examples],
-            "completions": [as_given(as_one_kind(a.example.prompt, a.text)[1]) for a in answers],
+            "prompts": list(prompts),
+            "completions": list(completions),
+            "environments": [answer.episode and answer.episode.env for answer in answers],
             "completion_ids": [list(answer.ids) for answer in answers],
         }
         given = copy.deepcopy(given) | {  # it may change them
@@ -118,9 +132,7 @@ class RewardFunction:
 
     def _returned_for(self, given: dict[str, Any]) -> Any:
         returned = self._function(**{k: v for k, v in given.items() if k in (self._taken or given)})
-        if not inspect.isawaitable(returned):
-            return returned
-        return asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop()).result()
+        return on_event_loop(returned).result() if inspect.isawaitable(returned) else returned
 
     def _fails_on(self, answer: Answer) -> bool:
         try:
@@ -147,15 +159,3 @@ def value_at(columns: dict[str, Any], name: str) -> Any:
     for key in [name] if name in columns else name.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     return value
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a client or a semaphore stays bound to the first that it meets."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-async def _awaited(pending: Awaitable[Any]) -> Any:
-    return await pending

@@ -27,6 +27,7 @@ _MODELS: dict[str, type[ModelReward]] = {
 }
 # Where the right answer is if a row has no `answer`: verl's column, a usual one, and OpenRLHF's.
 _OTHER_ANSWERS = "reward_model", "ground_truth", "label"
+_OF_THE_ENV = "env"
 _MARGIN = 0.1  # of the range of the rewards, by which a cut completion lies below the worst
 
 
@@ -71,6 +72,12 @@ class Rewarded:
         means = {name: float(part.mean()) for name, part in parts.items() if len(part)}
         return {f"reward/{name}": mean for name, mean in (self.remarks.metrics | means).items()}
 
+    @staticmethod
+    def together(parts: Sequence["Rewarded"]) -> "Rewarded":
+        """Several batches as one. The remarks are the first one's."""
+        given = {name: np.concatenate([p.given[name] for p in parts]) for name in parts[0].given}
+        return replace(parts[0], given=given, is_cut=np.concatenate([p.is_cut for p in parts]))
+
     def beside(self, other: "Rewarded") -> "Rewarded":
         """So that a cut completion counts the same for both models."""
         return replace(self, others=other.given)
@@ -106,7 +113,7 @@ class Rewards:
         is_mixed = uses_bfloat16(params_of(experiment).mixed_precision, device)
         for index, reward in enumerate(experiment.reward, 1):
             name = reward.title
-            while name in self._parts:
+            while name in self._parts or (experiment.env and name == _OF_THE_ENV):
                 name += f"_{index}"
             self._settings[name] = reward
             if reward.function is not None:
@@ -146,7 +153,15 @@ class Rewards:
             if is_model and not (is_finite := np.isfinite(values)).all():
                 raise RunError(f"reward: {name} gave no number for {answers[is_finite.argmin()]}.")
         is_cut = np.array([not answer.is_finished for answer in answers])
-        return Rewarded(self._settings, given, is_cut, remarks)
+        returns = [answer.episode and answer.episode.env_return for answer in answers]
+        if all(each is None for each in returns):
+            if not given:
+                raise InputError(
+                    "reward: the env gives none. Add a method get_reward() to it, or a `reward`."
+                )
+            return Rewarded(self._settings, given, is_cut, remarks)
+        settings = {_OF_THE_ENV: Reward(function=_OF_THE_ENV)} | self._settings
+        return Rewarded(settings, {_OF_THE_ENV: np.array(returns, float)} | given, is_cut, remarks)
 
 
 class _Check:

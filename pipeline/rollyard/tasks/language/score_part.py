@@ -16,8 +16,19 @@ _FIGURES = {
     "unfinished": ("Cut", "share that reached params.max_new_tokens"),
     "diversity": ("Variety", "share of distinct token pairs"),
     "repetition": ("Repeats", "share of token pairs that a completion repeats"),
+    "success": ("Success", "share of episodes whose last info has is_success"),
+    "turns": ("Turns", "in an episode"),
+    "calls": ("Calls", "of tools, in an episode"),
+    "bad_calls": ("  bad", "unreadable, or with a wrong name or arguments"),
+    "tool_errors": ("  failed", "in which the tool raised an error"),
+    "tool_timeouts": ("  late", "which passed resources.step_timeout"),
+    "turn_limit": ("Limit", "share of episodes that reached max_episode_steps"),
+    "length_limit": ("Limit", "share of episodes that filled the context"),
+    "env_timeouts": ("Limit", "share of episodes whose env passed resources.step_timeout"),
+    "template_errors": ("Limit", "share of episodes with a message that the template refused"),
     "chosen_is_likelier": ("Likelier", "share of pairs whose chosen text is likelier per token"),
 }
+_SHOWN_IF_ANY = "Limit", "  failed", "  late"
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,7 @@ class LanguageScore:
     start: dict[str, float]
     warnings: list[str]
     baseline: str | None = None
+    has_rows: bool = True  # otherwise `prompts` counts the held-out seeds of an env
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,9 @@ class LanguagePart(ScorePart):
     def reworded(self, score: Score, usual: Lines) -> Lines:
         language = self.language
         measure = language.measure + (", model-labelled" if language.is_model_labelled else "")
-        held_out = count_of(language.prompts, "held-out prompt")
+        held_out = count_of(
+            language.prompts, f"held-out {'prompt' if language.has_rows else 'seed'}"
+        )
         aside = f"{measure}; {interval_text(score.return_ci95)}, over {held_out}"
         lines = [("Score", f"{number(return_of(score))}  ({aside})")]
         if score.baseline_return_mean is not None and score.lead_over_baseline_ci95 is not None:
@@ -68,6 +82,8 @@ class LanguagePart(ScorePart):
         start, lines = self.language.start, []
         for name, value in self.language.policy.items():
             label, meaning = _FIGURES.get(name, ("Reward", f"from {name.removeprefix('reward/')}"))
+            if label in _SHOWN_IF_ANY and not (value or start.get(name)):
+                continue
             before = f"; it was {number(start[name])}" if name in start else ""
             lines.append((label, f"{number(value)}  ({meaning}{before})"))
         return lines

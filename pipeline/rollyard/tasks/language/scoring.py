@@ -18,18 +18,29 @@ from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.reports.statistics import mean_interval, share_interval
 from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
+from rollyard.tasks.language.agents import batches
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import (
     CompletionSampler,
+    episodes_in,
     figures_of,
     hacking_warning,
     numbers_of,
     shown,
+    texts_of,
 )
 from rollyard.tasks.language.dataset import LanguageDataset
+from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewarded
 from rollyard.tasks.language.score_part import LanguagePart, LanguageScore
-from rollyard.tasks.language.spec import ACCURACY, REWARD, ModelCall, params_of, spec_of
+from rollyard.tasks.language.spec import (
+    ACCURACY,
+    REWARD,
+    ModelCall,
+    has_episodes,
+    params_of,
+    spec_of,
+)
 
 _SHOWN = 20
 # Where the score needs no completions, this many are sampled to show what they are like.
@@ -47,6 +58,7 @@ class CaseOutcomes:
     figures: dict[str, float] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
     rewarded: Rewarded | None = None
+    answers: Sequence[Answer] = ()
 
     def with_rewards(self, rewarded: Rewarded) -> "CaseOutcomes":
         columns = {f"reward/{name}": numbers_of(part) for name, part in rewarded.parts.items()}
@@ -54,7 +66,7 @@ class CaseOutcomes:
             if len(column) == len(self.cases) and name not in self.columns:
                 columns.setdefault(name, list(map(str, column)))  # type: ignore[arg-type]
         figures, columns = self.figures | rewarded.means, self.columns | columns
-        return CaseOutcomes(self.cases, rewarded.total, figures, columns, rewarded)
+        return CaseOutcomes(self.cases, rewarded.total, figures, columns, rewarded, self.answers)
 
     def beside(self, other: "CaseOutcomes") -> "CaseOutcomes":
         """So that a cut completion counts the same for both models."""
@@ -72,6 +84,12 @@ class CaseOutcomes:
         if not groups:
             raise RunError("reward: it gave None for every held-out completion. Make it apply.")
         return {key: float(np.mean(values)) for key, values in groups.items()}
+
+    @property
+    def prompts(self) -> list[str]:
+        if self.answers:
+            return [texts_of(answer)[0] for answer in self.answers]
+        return [as_plain_text(case.example.prompt) for case in self.cases]
 
     @property
     def means(self) -> np.ndarray:
@@ -111,9 +129,9 @@ class LanguageScorer:
             scores = np.array(policy(LanguageModel.scores, rows))[:, 0]
             return _preference_outcome(cases, scores)
         if self._spec.measure != ACCURACY:
-            owners = np.repeat(np.arange(len(cases)), [len(case.rows) for case in cases])
-            totals = np.bincount(owners, _log_probs(policy, rows))
-            return CaseOutcomes(cases, totals / np.bincount(owners, lengths))
+            totals = total_log_probs(policy, [case.rows for case in cases])
+            counts = [sum(len(row.targets) for row in case.rows) for case in cases]
+            return CaseOutcomes(cases, totals / counts)
         if purpose not in self._references:
             self._references[purpose] = _log_probs(start, rows)
         reference = self._references[purpose]
@@ -152,6 +170,10 @@ class LanguageScorer:
                 "and lost their reward for that. Raise it."
             )
         warnings += self.dataset.warnings
+        episodes = episodes_in(after.answers)
+        if episodes:
+            rules = batches.rules_of(self.experiment, Episodes.REPORT)
+            warnings += batches.warnings_about(episodes, rules)
         has_baseline = policy is not start
         language = LanguageScore(
             self._spec.measure,
@@ -161,14 +183,15 @@ class LanguageScorer:
             start_figures if has_baseline else {},
             warnings,
             self.experiment.evaluation.baseline,
+            self.dataset.has_rows,
         )
         return Score(
             episodes=len(after.cases),
             return_mean=float(own.mean()),
             return_ci95=interval_of(own),
             random_return_mean=None,
-            episode_length_mean=figures.get("length", 0.0),
-            episodes_cut=0,
+            episode_length_mean=figures.get("turns", figures.get("length", 0.0)),
+            episodes_cut=sum(episode.limit is not None for episode in episodes),
             baseline_return_mean=float(rival.mean()) if has_baseline else None,
             lead_over_baseline_ci95=_lead_interval(own, rival) if has_baseline else None,
             sampled=bool(texts) and not is_greedy,
@@ -220,26 +243,25 @@ class LanguageScorer:
         is_greedy: bool,
     ) -> CaseOutcomes:
         tokenizer = self._other_tokenizer if policy is start else None
-        if tokenizer is not None:
+        if tokenizer is not None and not has_episodes(self.experiment):
             cases = [_for_the_baseline(case, tokenizer) for case in cases]
         completions, answers = self._sampler.complete(
             policy, cases, purpose, 0, is_greedy, tokenizer
         )
-        outcome = CaseOutcomes(cases, np.full(len(cases), np.nan))
-        outcome.columns["completion"] = [answer.text for answer in answers]
+        outcome = CaseOutcomes(cases, np.full(len(cases), np.nan), answers=answers)
+        outcome.columns["completion"] = [texts_of(answer)[1] for answer in answers]
         outcome.columns["length"] = [len(answer.ids) for answer in answers]
+        if episodes := episodes_in(answers):
+            outcome.columns |= {"seed": [each.seed for each in episodes]}
+            outcome.columns |= batches.columns_of(episodes)
         # The mean log-ratio is the KL only for completions that were sampled.
         if policy is not start and not (is_greedy or self._other_tokenizer):
-            limit = self.dataset.tokenizer.limit - 1
-            rows = [
-                Tokens(self.dataset.tokenizer.shortened(case.prompt, limit), each.ids)
-                for case, each in zip(cases, completions, strict=True)
-            ]
-            reference = _log_probs(start, rows, params_of(self.experiment).temperature)
+            groups = [answer.rows for answer in answers]
+            reference = total_log_probs(start, groups, params_of(self.experiment).temperature)
             kl = np.array([each.log_probs.sum() for each in completions]) - reference
             outcome.figures["kl"], outcome.columns["kl"] = float(kl.mean()), kl.tolist()
-        outcome.figures |= figures_of(completions)
-        if not self.experiment.reward:
+        outcome.figures |= figures_of(answers)
+        if not (self.experiment.reward or self.experiment.env):
             return outcome
         return outcome.with_rewards(self._sampler.rewards(answers, purpose))
 
@@ -270,6 +292,15 @@ def _lead_interval(own: np.ndarray, rival: np.ndarray) -> Interval:
     return float(leads[0] - below), float(leads[0] + above)
 
 
+def total_log_probs(
+    run: ModelCall, groups: Sequence[Sequence[Tokens]], temperature: float = 1.0
+) -> np.ndarray:
+    """For each group, the sum over all targets of its rows."""
+    owners = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+    rows = [row for group in groups for row in group]
+    return np.bincount(owners, _log_probs(run, rows, temperature), len(groups))
+
+
 def _log_probs(run: ModelCall, rows: list[Tokens], temperature: float = 1.0) -> np.ndarray:
     by_token = run(LanguageModel.log_probs, rows, temperature)
     return np.array([each.sum(dtype=float) for each in by_token])
@@ -297,7 +328,7 @@ def _table(after: CaseOutcomes, before: CaseOutcomes) -> dict[str, list[Any]]:
     examples = [case.example for case in after.cases]
     table: dict[str, list[Any]] = {
         "episode": list(range(len(examples))),
-        "prompt": [as_plain_text(example.prompt) for example in examples],
+        "prompt": after.prompts,
     }
     if "completion" not in after.columns:
         names = ["chosen", "rejected"] if len(examples[0].completions) == 2 else ["completion"]
@@ -309,7 +340,7 @@ def _table(after: CaseOutcomes, before: CaseOutcomes) -> dict[str, list[Any]]:
 
 
 def _side_by_side(after: CaseOutcomes, before: CaseOutcomes) -> list[dict[str, Any]]:
-    rows = [{"prompt": shown(as_plain_text(case.example.prompt))} for case in after.cases[:_SHOWN]]
+    rows = [{"prompt": shown(prompt)} for prompt in after.prompts[:_SHOWN]]
     for side, outcome in (("before", before), ("after", after)):
         each = zip(rows, outcome.columns["completion"], numbers_of(outcome.values), strict=False)
         for row, text, reward in each:

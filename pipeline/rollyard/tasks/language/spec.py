@@ -57,6 +57,11 @@ def params_of(experiment: Experiment) -> ModelParams:
     return experiment.params
 
 
+def has_episodes(experiment: Experiment) -> bool:
+    """Whether what it samples is episodes with an env or with tools, and not single completions."""
+    return bool(experiment.env or (experiment.tools and spec_of(experiment).measure == REWARD))
+
+
 def budget_in_epochs(experiment: Experiment) -> float | None:
     """An algorithm that samples has `epochs` too, which are passes over one batch."""
     return None if spec_of(experiment).form == "prompts" else dict(experiment.params)["epochs"]

@@ -17,7 +17,9 @@ from rollyard.nn.language.packing import Ids, Tokens
 from rollyard.reports.wording import count_of, interval_text, number
 from rollyard.seeds import Episodes
 from rollyard.tasks.language import models
+from rollyard.tasks.language.agents import batches
 from rollyard.tasks.language.cases import Case
+from rollyard.tasks.language.completions import episodes_in
 from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.inspection import Inspection, about_long_rows
 from rollyard.tasks.language.memory import memory_needs
@@ -27,7 +29,7 @@ from rollyard.tasks.language.preflight import (
     require_ready_to_train,
     with_models_pinned,
 )
-from rollyard.tasks.language.scoring import LanguageScorer, interval_of
+from rollyard.tasks.language.scoring import CaseOutcomes, LanguageScorer, interval_of
 from rollyard.tasks.language.spec import params_of
 from rollyard.tasks.preflight import memory_limit
 
@@ -36,6 +38,7 @@ LOSS_BEGINS, LOSS_ENDS = (
     "\N{RIGHT-POINTING DOUBLE ANGLE QUOTATION MARK}",
 )
 _MOST_SHOWN, _MOST_LISTED = 3000, 1000  # characters of an example; rows that are too long
+_COUNTED = "turns", "calls", "bad_calls", "tool_errors"
 
 
 def survey(experiment: Experiment) -> Survey:
@@ -62,31 +65,47 @@ def _details(experiment: Experiment, inspection: Inspection) -> dict[str, Any]:
     dataset, (needs, sizes) = inspection.dataset, memory_needs(inspection)
     fits_here = 4 * sizes["weights"] < memory_limit()
     held_out = {part: len(getattr(dataset, part)) for part in ("selection", "report")}
+    outcome = _outcome_of_start(experiment, dataset) if fits_here else None
+    start: Any = outcome and _score_of_start(experiment, outcome)
+    if outcome and (episodes := episodes_in(outcome.answers)):
+        example = {"with_loss": "\n\n".join(_marked(dataset, row) for row in episodes[0].rows)}
+        start["episode"], start["completion"] = episodes[0].conversation.messages, None
+        warnings = batches.warnings_about(
+            episodes, batches.rules_of(experiment, Episodes.SELECTION)
+        )
+        inspection.notices |= {text: text for text in warnings} | batches.notices_about(episodes)
+    else:
+        example = _formatted(dataset, inspection.first)
     return {
         "model": experiment.model,
         **sizes,
-        "rows": {"training": inspection.training_rows} | held_out,
+        "rows": {"training": inspection.training_rows} | held_out if dataset.has_rows else None,
         "rows_tokenized": inspection.rows_tokenized,
-        "example": _formatted(dataset, inspection.first),
+        "example": example,
         "tokens": _lengths(inspection),
         "max_length": dataset.encoder.limit,
         "too_long": dict(itertools.islice(dataset.encoder.too_long.items(), _MOST_LISTED)),
         "rows_too_long": len(dataset.encoder.too_long),
         "unused_columns": inspection.unused_columns,
-        "overlap": len(np.unique(dataset.table.groups.keys[dataset.overlap])),
+        "overlap": len(np.unique(dataset.table.groups.keys[dataset.overlap]))
+        if dataset.has_rows
+        else 0,
         "memory_bytes": sum(needs.values()),
-        "start": _score_of_start(experiment, dataset) if fits_here else None,
+        "start": start,
     }
 
 
-def _score_of_start(experiment: Experiment, dataset: LanguageDataset) -> dict[str, Any]:
+def _outcome_of_start(experiment: Experiment, dataset: LanguageDataset) -> CaseOutcomes:
     """On the prompts that choose, so that looking at it reveals nothing of the held-out ones."""
     start = models.run_here(open_model(dataset.tokenizer, models.purpose_of(experiment)))
     here = {"resources.gpus": 0, "resources.learners": 0, "params.shard": False}
     scorer = LanguageScorer(changed(experiment, here, "check"), dataset)
     is_greedy = experiment.evaluation.actions == "greedy"
     with failures_as_bad_input():
-        outcome = scorer.outcome(start, start, Episodes.SELECTION, is_greedy)
+        return scorer.outcome(start, start, Episodes.SELECTION, is_greedy)
+
+
+def _score_of_start(experiment: Experiment, outcome: CaseOutcomes) -> dict[str, Any]:
     return {
         "measure": experiment.spec.measure,
         "mean": float(outcome.means.mean()),
@@ -101,14 +120,6 @@ def _formatted(dataset: LanguageDataset, case: Case) -> dict[str, str]:
     def text_of(ids: Sequence[int], after: Ids = ()) -> str:
         return dataset.tokenizer.text_of(ids, after, with_frame=True)
 
-    def marked(row: Tokens) -> str:
-        ids, parts, start = row.prompt + row.completion, [], 0
-        for has_loss, run in itertools.groupby(row.flags):
-            end = start + len(list(run))
-            text, start = text_of(ids[start:end], ids[:start]), end
-            parts.append(f"{LOSS_BEGINS}{text}{LOSS_ENDS}" if has_loss else text)
-        return "".join(parts)
-
     if not case.rows:
         return {"prompt": text_of(case.prompt)}
     is_pair = len(case.example.completions) == 2
@@ -118,7 +129,18 @@ def _formatted(dataset: LanguageDataset, case: Case) -> dict[str, str]:
         return {name: text_of(row.prompt) for name, row in rows.items()}
     parts = {"prompt": text_of(case.rows[-1].prompt)}
     parts |= {name: text_of(row.completion, row.prompt) for name, row in rows.items()}
-    return parts | {"with_loss": "\n".join(map(marked, case.rows[:1] if is_pair else case.rows))}
+    return parts | {
+        "with_loss": "\n".join(_marked(dataset, row) for row in case.rows[: 1 if is_pair else None])
+    }
+
+
+def _marked(dataset: LanguageDataset, row: Tokens) -> str:
+    ids, parts, start = row.prompt + row.completion, [], 0
+    for has_loss, run in itertools.groupby(row.flags):
+        end = start + len(list(run))
+        text, start = dataset.tokenizer.text_of(ids[start:end], ids[:start], with_frame=True), end
+        parts.append(f"{LOSS_BEGINS}{text}{LOSS_ENDS}" if has_loss else text)
+    return "".join(parts)
 
 
 def _lengths(inspection: Inspection) -> dict[str, dict[str, int]]:
@@ -129,14 +151,16 @@ def _lengths(inspection: Inspection) -> dict[str, dict[str, int]]:
     }
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, keeps_lines: bool = False) -> str:
     """The end of a conversation is what is learned, so the middle goes."""
     half = _MOST_SHOWN // 2
-    return repr(text if len(text) <= _MOST_SHOWN else f"{text[:half]} [...] {text[-half:]}")
+    text = text if len(text) <= _MOST_SHOWN else f"{text[:half]} [...] {text[-half:]}"
+    return "\n".join(repr(line)[1:-1] for line in text.split("\n")) if keeps_lines else repr(text)
 
 
 def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
-    rows, start = details["rows"], details["start"]
+    start = details["start"]
+    is_episode = "episode" in (start or {})
     example, marks = dict(details["example"]), ""
     if "with_loss" in example:
         marks = f"; the tokens in {LOSS_BEGINS}these marks{LOSS_ENDS} carry loss"
@@ -145,22 +169,10 @@ def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
     facts = [
         ("Model", f"{details['model']}, with {details['weights']:,} weights"),
         ("  trained", f"{details['trained_weights']:,}"),
-        (
-            "Rows",
-            f"{rows['training']:,} to train on, {rows['selection']:,} to choose by and "
-            f"{rows['report']:,} held out for the score",
-        ),
-        ("Overlap", f"{count_of(details['overlap'], 'prompt')} in both training and held-out data"),
-        ("Example", f"as the model sees it{marks}"),
-        *((f"  {name}", _shortened(text)) for name, text in example.items()),
-        (
-            "Tokens",
-            "{rows_too_long:,} of {rows_tokenized:,} rows are over the limit".format_map(details),
-        ),
-        *(
-            (f"  {part}", "median {median:,}, from {min:,} to {max:,}".format_map(each))
-            for part, each in details["tokens"].items()
-        ),
+        *(_facts_of_rows(details) if details["rows"] else ()),
+        ("Episode" if is_episode else "Example", f"as the model sees it{marks}"),
+        *((f"  {name}", _shortened(text, is_episode)) for name, text in example.items()),
+        *(_facts_of_tokens(details) if details["tokens"] else ()),
         ("Memory", f"about {details['memory_bytes'] / 2**30:,.1f} GiB for a learner"),
     ]
     if start is None:
@@ -173,6 +185,24 @@ def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
             if "/" in k
         ),
     ]
+    if is_episode:
+        counts = (f"{number(start[name])} {name}" for name in _COUNTED if name in start)
+        facts.append(("  in each", ", ".join(counts).replace("_", " ")))
     if start["completion"] is not None:
         facts.append(("  it wrote", f"{start['completion']!r:.500}"))
     return facts
+
+
+def _facts_of_rows(details: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = "{training:,} to train on, {selection:,} to choose by and {report:,} held out"
+    return [
+        ("Rows", f"{rows.format_map(details['rows'])} for the score"),
+        ("Overlap", f"{count_of(details['overlap'], 'prompt')} in both training and held-out data"),
+    ]
+
+
+def _facts_of_tokens(details: dict[str, Any]) -> list[tuple[str, str]]:
+    spread = "median {median:,}, from {min:,} to {max:,}"
+    too_long = "{rows_too_long:,} of {rows_tokenized:,} rows are over the limit"
+    parts = ((f"  {part}", spread.format_map(each)) for part, each in details["tokens"].items())
+    return [("Tokens", too_long.format_map(details)), *parts]

@@ -1,14 +1,19 @@
 """The task of a language model. Importing Transformers takes seconds, so it waits until needed."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
+
 from rollyard.config.changes import changed
+from rollyard.config.objects import reference_for
 from rollyard.config.schema import Experiment
+from rollyard.config.secrets import known_secrets
 from rollyard.core.errors import InputError
 from rollyard.core.interfaces import Task
 from rollyard.core.policy import Policy
@@ -25,6 +30,7 @@ from rollyard.tasks.language.spec import REWARD, ModelCall, spec_of
 if TYPE_CHECKING:
     from rollyard.policy.language import LanguagePolicy
     from rollyard.policy.language_origin import Seen
+    from rollyard.tasks.env.recording import Recording
     from rollyard.tasks.language.dataset import LanguageDataset
     from rollyard.tasks.language.scoring import CaseOutcomes, LanguageScorer
 
@@ -32,24 +38,25 @@ _MOSTLY_EQUAL = 0.9
 
 
 class LanguageTask(Task):
-    def __init__(self, experiment: Experiment, factory: None = None) -> None:
-        super().__init__(experiment)
+    def __init__(self, experiment: Experiment, factory: Any = None) -> None:
+        super().__init__(experiment, factory)
         self._scorer: LanguageScorer | None = None
         self._start_outcome: CaseOutcomes | None = None  # on the prompts of the periodic evaluation
         self._notices: dict[str, str] = {}
 
     def check(self, plan: Plan) -> Checked:
         require_few_enough_rows(self.experiment)
+        arguments = self.experiment, plan, self.factory
         if plan.is_debugged:
-            return _check(self.experiment, plan)
-        return call_in_new_process(str(self.experiment.model), _check, self.experiment, plan)
+            return _check(*arguments)
+        return call_in_new_process(self._name, _check, *arguments)
 
     def data_files(self) -> list[Path]:
         return files_of_data(self.experiment)
 
     def survey(self) -> Survey:
         require_few_enough_rows(self.experiment)
-        return call_in_new_process(str(self.experiment.model), _survey, self.experiment)
+        return call_in_new_process(self._name, _survey, self.experiment)
 
     def evaluate(self, policy: Policy, training_return: float | None = None) -> Evaluation:
         from rollyard.tasks.language.completions import hacking_warning
@@ -116,18 +123,34 @@ class LanguageTask(Task):
             return scorer.score(run, rival, not policy.sampled)
 
     def score_stored(self, policy: Policy, video: Path | None = None) -> Score:
-        import torch
-
-        from rollyard.tasks.language.models import with_runs_as_folders
-
         if video is not None:
             self.record_video(policy, video)
-        gpus = self.experiment.resources.gpus if torch.cuda.is_available() else 0
-        here: dict[str, Any] = {"resources.learners": 0, "resources.gpus": gpus}
-        here["params.shard"] = False
-        experiment = with_runs_as_folders(changed(self.experiment, here, "the score"))
-        with users_code(experiment):
-            return LanguageTask(experiment).score(policy)
+        task = self._in_this_process()
+        with users_code(task.experiment):
+            return task.score(policy)
+
+    def record(
+        self, policy: Policy, episodes: int, folder: Path, sample: bool | None
+    ) -> "Recording":
+        """On the rows of training, and on seeds that serve nothing else."""
+        from rollyard.tasks.language import recording
+        from rollyard.tasks.language.completions import CompletionSampler
+
+        if self.experiment.spec.measure != REWARD:
+            raise InputError(
+                f"A run of {self.experiment.algorithm} has no env and no reward to record with. "
+                "Name an experiment that has, with --env."
+            )
+        file, task = recording.new_file_in(folder), self._in_this_process()
+        experiment, policy = task.experiment, task.adopt(policy).with_sampling(sample)
+        scorer, purpose = task._opened(policy), Episodes.RECORDING
+        sampler = CompletionSampler(experiment, scorer.dataset)
+        cases = [case for _, case in itertools.islice(scorer.dataset.training_cases(), episodes)]
+        with users_code(experiment), task._running(policy, scorer, needs_start=False) as (run, _):
+            _, answers = sampler.complete(run, cases, purpose, is_greedy=not policy.sampled)
+            rewards = sampler.rewards(answers, purpose).total
+        secrets = known_secrets(experiment.model_dump())
+        return recording.write_transcripts(file, answers, rewards, secrets)
 
     def notices(self, progress: Progress) -> dict[str, str]:
         return self._notices
@@ -140,6 +163,22 @@ class LanguageTask(Task):
             "In nearly every group all the completions had the same reward, so there was little to "
             "learn from. Raise params.group_size, give partial credit, or begin with sft."
         ]
+
+    def _in_this_process(self) -> "LanguageTask":
+        import torch
+
+        from rollyard.tasks.language.models import with_runs_as_folders
+
+        gpus = self.experiment.resources.gpus if torch.cuda.is_available() else 0
+        here: dict[str, Any] = {"resources.learners": 0, "resources.gpus": gpus}
+        here["params.shard"] = False
+        if self.factory is not None:
+            here["env"] = reference_for(cloudpickle.dumps(self.factory), "env")
+        return LanguageTask(with_runs_as_folders(changed(self.experiment, here, "the score")))
+
+    @property
+    def _name(self) -> str:
+        return str(self.experiment.env or self.experiment.model)
 
     def _opened(self, policy: "LanguagePolicy") -> "LanguageScorer":
         from rollyard.tasks.language.scoring import LanguageScorer
@@ -181,18 +220,24 @@ class LanguageTask(Task):
 def _dataset_for(
     experiment: Experiment, policy: "LanguagePolicy", seen_by_another: "Seen | None" = None
 ) -> "LanguageDataset":
-    from rollyard.tasks.language.dataset import LanguageDataset
+    from rollyard.tasks.language.agents.seeded import cases_of
     from rollyard.tasks.language.split import Split
 
     split = Split.from_json(policy.origin.split) if policy.origin.split else None
     seen = policy.seen | seen_by_another if seen_by_another else policy.seen
-    return LanguageDataset(experiment, split, seen, policy.tokenizer)
+    return cases_of(experiment, split, seen, policy.tokenizer)
 
 
-def _check(experiment: Experiment, plan: Plan) -> Checked:
+def _check(experiment: Experiment, plan: Plan, factory: Any) -> Checked:
+    """An env that no file defines is named by a pickle, as it will be in the run's folder."""
     from rollyard.tasks.language.preflight import check_here
 
-    return check_here(experiment, plan)
+    if factory is None:
+        return check_here(experiment, plan)
+    reference = reference_for(cloudpickle.dumps(factory), "env")
+    checked = check_here(experiment.model_copy(update={"env": reference}), plan)
+    checked.experiment = checked.experiment.model_copy(update={"env": experiment.env})
+    return checked
 
 
 def _survey(experiment: Experiment) -> Survey:
