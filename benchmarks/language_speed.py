@@ -103,12 +103,9 @@ def our_speed(name: str, model: str) -> float:
         return rollyard_train(model, settings, one_core=True)["steps_per_second"]
 
 
-def trl_speed_here(name: str, model: str, is_padding_free: bool) -> float:
-    import datasets
-    import peft
-    import torch
+def trl_clock() -> Any:
+    """A callback whose `seconds` run from the first update's start to the last one's end."""
     import transformers
-    import trl
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *arguments: Any, **settings: Any) -> None:
@@ -117,7 +114,17 @@ def trl_speed_here(name: str, model: str, is_padding_free: bool) -> float:
         def on_step_end(self, *arguments: Any, **settings: Any) -> None:
             self.seconds = time.perf_counter() - self.started
 
-    workload, clock = WORKLOADS[name], Clock()
+    return Clock()
+
+
+def trl_speed_here(name: str, model: str, is_padding_free: bool) -> float:
+    import datasets
+    import peft
+    import torch
+    import transformers
+    import trl
+
+    workload, clock = WORKLOADS[name], trl_clock()
     settings = {
         "per_device_train_batch_size": workload.batch_size,
         "max_steps": workload.updates,

@@ -21,6 +21,7 @@ from tests import trials
 from tests.language import byte_tokenizer, of_bytes, scripted
 
 END = "<end>"
+BARE_CHAT = "{% for m in messages %}{{ m.content }}{{ '<end>' * (m.role != 'user') }}{% endfor %}"
 RELEASED = threading.Event()
 
 
@@ -90,6 +91,12 @@ class Echo:
     def shown(self):
         self.letter = "AB"[self.rng.integers(2)]
         return self.letter
+
+
+class UntilWrong(Echo):
+    def step(self, reply):
+        text, reward, _, _, info = super().step(reply)
+        return text or self.letter, reward, not reward, self.turn == 5, info
 
 
 class Fatal(Echo):
@@ -246,9 +253,7 @@ def caller():
 @functools.cache
 def guesser():
     """A model that says A or B at random. Its prompt ends in the env's letter."""
-    own = byte_tokenizer(
-        "{% for m in messages %}{{ m.content }}{{ '<end>' * (m.role != 'user') }}{% endfor %}"
-    )
+    own = byte_tokenizer(BARE_CHAT)
 
     def only_letters(model):
         model.model.embed_tokens.weight[:, 0] = 1

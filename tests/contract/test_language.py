@@ -15,6 +15,7 @@ from rollyard.config.search import with_search
 from rollyard.core.errors import ProcessLostError
 from rollyard.storage.run_folder import RunFolder
 from rollyard.training.trial import Trial
+from tests import agents
 from tests.language import (
     experiment_of,
     flat,
@@ -96,3 +97,17 @@ def test_a_sweep_confirms_its_winner_and_only_that_is_kept_whole(tmp_path):
     )
     scored = rollyard.evaluate(result)  # with the sweep's seed, and yet on the winner's own split
     assert scored.return_mean == pytest.approx(RunFolder(trial).score().return_mean, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_env_runners_and_sharded_learners_play_the_episodes_of_one_process():
+    def metrics(params, **resources):
+        params |= {"lr": 1e-4, "batch_size": 6, "group_size": 3, "max_new_tokens": 2}
+        trainer = agents.trainer_of("grpo", params, agents.UntilWrong, resources=resources)
+        with contextlib.closing(trainer):
+            return trainer.train_until(18).metrics
+
+    alone = metrics({})
+    assert 1 < alone["train/turns"] < 3  # so the shards make different numbers of passes
+    assert metrics({}, env_runners=2) == pytest.approx(alone, rel=2e-3, abs=1e-5)
+    assert metrics({"shard": True}, learners=2) == pytest.approx(alone, rel=2e-3, abs=1e-5)

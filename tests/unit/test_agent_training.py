@@ -8,11 +8,16 @@ import pytest
 import rollyard
 from rollyard import InputError
 from rollyard.cli.check_report import as_text
+from rollyard.config.layers import keyword_layer
+from rollyard.config.loading import resolve
+from rollyard.config.search import with_search
 from rollyard.storage.journal import series
+from rollyard.storage.run_folder import RunFolder
 from rollyard.tasks.language.survey import survey
 from tests import agents, trials
 from tests.agents import as_user, multiply, named, train, trainer_of
 from tests.language import flat, of_bytes, written
+from tests.sweeps import tune_here
 
 QUESTIONS = [{"prompt": f"What is {number} times 3?"} for number in range(40)]
 
@@ -156,3 +161,13 @@ def test_a_mistake_is_refused_before_the_run_starts(env, settings, text):
         settings = {"dataset": written(QUESTIONS)}
     with pytest.raises(InputError, match=text):
         trials.checked(trials.experiment_of(env, **agents.settings_of(**settings)))
+
+
+def test_a_sweep_finds_the_rate_that_learns_the_game(tmp_path):
+    search = {"method": "grid", "space": {"params.lr": {"choice": [1e-6, 0.01]}}}
+    search |= {"finalist_seeds": 0, "confirm_seeds": 0}
+    settings = agents.settings_of(params={"lr": 1e-6}, steps=192, search=search)
+    resolved = resolve(named(agents.Echo), keyword_layer(settings | {"storage": str(tmp_path)}))
+    result = tune_here(RunFolder.create(with_search(resolved).experiment, "", kind="tune"))
+    assert result.best_settings == {"params.lr": 0.01}
+    assert rollyard.evaluate(result).lead_over_baseline_ci95[0] > 0

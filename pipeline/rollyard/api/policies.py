@@ -348,6 +348,11 @@ def _for_a_rule(task: Task) -> Any:
 def _in_an_env(task: Task) -> "EnvTask[Any]":
     from rollyard.tasks.env.task import EnvTask  # a policy loads without what scoring needs
 
+    if task.experiment.model is not None:
+        raise InputError(
+            "This is for the policies and rules of other envs. `rollyard record` writes a language "
+            "model's episodes."
+        )
     if not isinstance(task, EnvTask):
         raise InputError(f"This run of {task.experiment.algorithm} has no env to play in.")
     return task

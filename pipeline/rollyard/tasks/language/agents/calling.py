@@ -67,7 +67,8 @@ class Caller:
     def _work(self, jobs: "queue.SimpleQueue[Any]") -> None:
         _GENERATORS.set(self._generators)
         with contextlib.suppress(_GivenUp):
-            for function, future in iter(jobs.get, None):
+            while job := jobs.get():
+                function, future = job
                 try:
                     future.set_result(self._result_of(function))
                 except BaseException as error:
