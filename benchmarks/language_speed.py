@@ -94,6 +94,7 @@ def our_speed(name: str, model: str) -> float:
     if workload.algorithm == "grpo":
         settings["reward"] = f"{__spec__.name}:share_of_vowels"
         params |= {"group_size": _GROUP, "max_new_tokens": _NEW_TOKENS, "kl_coef": _KL}
+        params["loss"] = "grpo"
     else:
         params |= {"max_new_tokens": 1} | ({"beta": _BETA} if workload.algorithm == "dpo" else {})
     with tempfile.TemporaryDirectory() as scratch:

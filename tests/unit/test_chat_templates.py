@@ -72,9 +72,8 @@ LEARNED = {
     ],
 }
 REFUSED = {
-    "smollm2": "drops the tool tide",
-    "phi4": "drops the tool tide",
-    "deepseek_r1_distill": "drops the tool tide",
+    "smollm2": "drops the call of tide",
+    "phi4": "drops the call of tide",
     "lfm2": "drops the call of tide",
     "mistral_7b_v0_3": "drops text of the system message 'Be a pilot.'",
     "gemma": "refuses this: System role not supported",
@@ -125,8 +124,9 @@ def test_only_the_assistants_tokens_carry_loss_each_in_the_context_of_deployment
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_template_that_would_lose_something_is_refused_for_that(name):
+    """A conversation that lists its tools would get Rollyard's own format for the call."""
     with pytest.raises(InputError, match=f"chat template {REFUSED[name]}"):
-        rows_of(with_template(name), CHAT, TOOLS)
+        rows_of(with_template(name), CHAT)
 
 
 def test_mistrals_system_message_stays_and_its_question_carries_no_loss():

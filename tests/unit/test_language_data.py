@@ -297,7 +297,7 @@ def test_check_describes_the_data_and_the_starting_model():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("A model=m", "env and model: an experiment has one of these"),
+        ("A model=m algorithm=dpo", "dpo plays no episodes"),
         ("m algorithm=dqn reward=json", "dqn does not train a language model. These do: ppo, sft"),
         ("A evaluation.dataset=d", "evaluation.dataset: this is for logs .* or for a lang"),
         ("m algorithm=grpo dataset=d", "reward: grpo needs one"),
@@ -337,7 +337,7 @@ def test_settings_that_cannot_work_are_refused(line, message):
 
 
 def test_the_examples_resolve_and_their_data_is_what_its_script_makes():
-    assert len([resolve(file) for file in EXAMPLES.glob("*.yaml")]) == 9
+    assert len([resolve(file) for file in EXAMPLES.glob("*.yaml")]) == 12
     for name, rows in runpy.run_path(EXAMPLES / "make_data.py")["files"]().items():
         stored = (EXAMPLES / f"data/{name}.jsonl").read_text().splitlines()
         assert list(map(json.loads, stored)) == rows

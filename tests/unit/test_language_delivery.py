@@ -51,7 +51,9 @@ def chain():
     first, _ = train("sft", {"lora_modules": ["q_proj", "down_proj"]}, base, rows=mixed)
     second, _ = train("dpo", {"lora_rank": 2, "lora_alpha": 7}, str(first.run_dir))
     against_base = {"baseline": base}
-    third, _ = train("grpo", {"top_layers": 1}, str(second.run_dir), evaluation=against_base)
+    third, _ = train(
+        "grpo", {"top_layers": 1}, str(second.run_dir), steps=128, evaluation=against_base
+    )
     return base, first, third
 
 

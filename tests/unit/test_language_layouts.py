@@ -223,8 +223,8 @@ def test_ties_and_unused_columns_are_left_out_and_named():
 def test_a_run_of_release_0_2_0_keeps_its_columns_and_its_loss():
     rows = [{"messages": [said("user", each), REPLY], "tools": [LOOK]} for each in "abcdefg"]
     stored = experiment_of("sft", model=of_bytes(), rows=rows).model_dump()
-    with pytest.raises(InputError, match="drops the tool look"):
-        checked(from_yaml(json.dumps(stored), "today's"))
+    today = survey(from_yaml(json.dumps(stored), "today's")).details["language"]
+    assert today["example"]["with_loss"].startswith("<|user|>You can call these tools:")
     for key in ("layouts", "loss_on", "lora_modules"):
         del stored["params"][key]
     details = survey(from_yaml(json.dumps(stored), "0.2.0")).details["language"]
@@ -242,7 +242,7 @@ def tides(place: str) -> str:
 
 def test_the_template_its_variables_and_the_tools_reach_the_model(tmp_path):
     file = tmp_path / "own.jinja"
-    file.write_text("{{ tone }}/{{ tongue }}/{{ tools | tojson }}" + BYTE_CHAT)
+    file.write_text("{{ tone }}/{{ tongue }}/" + BYTE_CHAT)
     rows = [
         {"prompt": f"Q{n}", "completion": "A", "chat_template_kwargs": {"tongue": "fr", "odd": 1}}
         for n in range(9)
@@ -252,7 +252,7 @@ def test_the_template_its_variables_and_the_tools_reach_the_model(tmp_path):
         "sft", model=of_bytes(), rows=rows, tools=f"{__name__}:tides", **settings
     )
     example = survey(experiment).details["language"]["example"]["with_loss"]
-    assert example.startswith('dry/fr/[{"type": "function", "function": {"name": "tides"')
+    assert example.startswith('dry/fr/<|user|>You can call these tools:\n{"name": "tides"')
     assert example.endswith("<end><|assistant|>«A<end>»")
     assert checked(experiment).notices["dataset: keys"].endswith("chat_template_kwargs: odd.")
     with pytest.raises(InputError, match="the chat template does not read tone"):

@@ -42,7 +42,7 @@ def test_what_a_token_counts_for(form, weights):
 
 
 def test_the_reward_of_ppo_is_on_the_last_real_token_and_reaches_the_earlier_ones():
-    rewards = losses.token_rewards(2.0, np.array([1.0, -1, 3]), kl_coef=0.1)
+    rewards = losses.token_rewards(2.0, np.zeros(3), np.array([1.0, -1, 3]), kl_coef=0.1)
     np.testing.assert_allclose(rewards, [-0.1, 0.1, 1.7])
     # The errors are -0.1 + 0.9 - 0.5, 0.1 + 1.8 - 1 and 1.7 - 2.
     advantages = losses.generalized_advantages(rewards, np.array([0.5, 1, 2]), 0.9, 0.5)

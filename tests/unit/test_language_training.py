@@ -260,7 +260,7 @@ def test_the_reference_of_a_pair_is_computed_once():
 def test_it_learns_from_the_sampled_ids_though_their_text_would_be_encoded_otherwise():
     seen = []
     rollout, _ = trainer_of("grpo", {"batch_size": 64, "max_new_tokens": 16})._sample()
-    for row, reward in zip(rollout.rows, rollout.rewards, strict=True):
+    for (row,), reward in zip(rollout.rows, rollout.rewards, strict=True):
         assert sum(row.completion) / 100 == reward
         seen.append(
             tuple(tokenizer()(tokenizer().decode(row.completion)).input_ids) == row.completion
@@ -271,7 +271,8 @@ def test_it_learns_from_the_sampled_ids_though_their_text_would_be_encoded_other
 def test_a_masked_completion_leaves_the_denominator_too():
     rows = [Tokens((9,), completion) for completion in ((10, END), (11, 12, 13, 14))]
     trainer = trainer_of("grpo", {"loss": "dapo", "group_size": 2, "mask_unfinished": True})
-    rollout = SampledBatch(rows, [], np.array([1.0, 0.0]), kept=np.array([0]))
+    zeros = [np.zeros(len(row.targets)) for row in rows]
+    rollout = SampledBatch([(row,) for row in rows], zeros, np.array([1.0, 0.0]), [0], zeros)
     assert trainer.learn_from(rollout, UpdateStep())["update/loss"] == pytest.approx(
         -(0.5**0.5), rel=1e-3
     )

@@ -34,7 +34,7 @@ def _log_trace(
     client: MlflowClient, experiment_id: str, run_id: str, sample: dict[str, Any]
 ) -> None:
     """The spans have the order of the episode, and not its times."""
-    messages, calls = json.loads(sample["messages"]), {}
+    messages, calls = json.loads(sample["messages"]), dict[str, Any]()
     first = next((at for at, each in enumerate(messages) if each["role"] == "assistant"), None)
     root = client.start_trace(
         "episode",

@@ -49,6 +49,15 @@ def token_weights(lengths: np.ndarray, form: str, max_new_tokens: int) -> np.nda
     return np.full(len(lengths), 1 / total)
 
 
+def token_rewards(
+    total: float, of_steps: np.ndarray, log_ratios: np.ndarray, kl_coef: float
+) -> np.ndarray:
+    """For PPO: a KL penalty and any step's reward on each token, and the rest on the last one."""
+    rewards = of_steps - kl_coef * log_ratios.astype(np.float64)
+    rewards[-1] += total - of_steps.sum()
+    return rewards
+
+
 def generalized_advantages(
     rewards: np.ndarray, values: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:

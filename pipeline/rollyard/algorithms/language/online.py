@@ -1,7 +1,6 @@
 """The trainers that learn from the model's own completions or episodes: PPO, GRPO and RLOO."""
 
 import abc
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +14,8 @@ from rollyard.config.schema import Experiment
 from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.sampling import Completion
 from rollyard.seeds import Draws, Episodes, generator
-from rollyard.tasks.language.agents.batches import notices_about
 from rollyard.tasks.language.completions import episodes_in, figures_of, samples_of
+from rollyard.tasks.language.episode_batches import notices_about
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewarded
 from rollyard.tasks.language.scoring import total_log_probs
@@ -37,7 +36,7 @@ class SampledBatch(NamedTuple):
     log_probs: list[np.ndarray]
     rewards: np.ndarray  # in all, and NaN where no reward applies
     kept: np.ndarray  # the indices of those that are learned from
-    step_rewards: Sequence[np.ndarray] = ()  # the env's part, at the last token of each turn
+    step_rewards: list[np.ndarray]  # the env's part, at the last token of each turn
 
     def samples(self, at: int, weight: float, advantage: float = 0.0) -> list[Sample]:
         return [Sample(row, weight, advantage) for row in self.rows[at]]
@@ -208,11 +207,8 @@ class PPOTrainer(OnlineTrainer):
         passed = self.learners.share("measure", [[sample] for sample in samples], measuring)
         advantages, measured = list[np.ndarray](), iter(passed)
         for own, at in zip(episodes, rollout.kept, strict=True):
-            rewards = np.zeros(len(rollout.log_probs[at]))
-            rewards += rollout.step_rewards[at] if rollout.step_rewards else 0
-            rewards[-1] += rollout.rewards[at] - rewards.sum()
-            results = [next(measured) for _ in own]
-            advantages += self._advantages(own, results, rewards, step.kl_coef)
+            results, rewards = [next(measured) for _ in own], rollout.rewards[at]
+            advantages += self._advantages(own, results, rewards, rollout.step_rewards[at], step)
         for sample, whitened in zip(samples, losses.whitened(advantages), strict=True):
             sample.advantages = whitened
         rng, updates = generator(self.experiment.seed, Draws.MINIBATCHES, 1, self.steps), []
@@ -227,7 +223,12 @@ class PPOTrainer(OnlineTrainer):
         return mean_of(updates) | _kl_of(passed, len(episodes))
 
     def _advantages(
-        self, samples: list[Sample], passed: list[UnitResult], rewards: np.ndarray, kl_coef: float
+        self,
+        samples: list[Sample],
+        passed: list[UnitResult],
+        total: float,
+        of_steps: np.ndarray,
+        step: UpdateStep,
     ) -> list[np.ndarray]:
         """For each row of one episode. It also gives each its returns and its probabilities."""
         columns = [
@@ -235,7 +236,7 @@ class PPOTrainer(OnlineTrainer):
             for each in passed
         ]
         log_probs, reference, values = map(np.concatenate, zip(*columns, strict=True))
-        rewards = rewards - kl_coef * (log_probs - reference)
+        rewards = losses.token_rewards(total, of_steps, log_probs - reference, step.kl_coef)
         gamma, gae_lambda = self.params.gamma, self.params.gae_lambda
         advantages = losses.generalized_advantages(rewards, values, gamma, gae_lambda)
         by_row = np.split(advantages, np.cumsum([len(own) for own, *_ in columns])[:-1])

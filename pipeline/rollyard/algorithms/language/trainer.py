@@ -19,12 +19,12 @@ from rollyard.core.policy import Policy
 from rollyard.core.records import Progress
 from rollyard.policy.language import LanguagePolicy
 from rollyard.policy.language_origin import Origin, Seen
-from rollyard.tasks.language.agents.seeded import cases_of
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import CompletionSampler
 from rollyard.tasks.language.dataset import LanguageDataset
 from rollyard.tasks.language.models import starting_model, tools_of, tuning_of
-from rollyard.tasks.language.spec import REWARD, spec_of
+from rollyard.tasks.language.seeded import cases_of
+from rollyard.tasks.language.spec import REWARD, params_of, spec_of
 from rollyard.tasks.language.split import Split, keys_to_remember
 
 _STATE_FILE, _TENSORS_FILE = "trainer.json", "learner.safetensors"
@@ -44,7 +44,7 @@ class LanguageTrainer(Trainer):
         self.params: Any = experiment.params
         self._use(cases_of(experiment), rows_taken=0)
         self.steps, self.notices = 0, dict[str, str]()
-        self.batch_steps: int = self.params.batch_size  # those that the latest batch took
+        self.batch_steps = params_of(experiment).batch_size  # those that the latest batch took
         self.samples: list[dict[str, Any]] = []  # of the latest batch
         self._seen, self._new_keys = self.dataset.seen_at_start, set[int]()
         self.tools = tools_of(experiment)  # an env's own are added once it has been played

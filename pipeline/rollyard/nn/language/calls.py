@@ -64,7 +64,7 @@ class CallReader:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise BadCallError("The tool call cannot be read. Write it as described.") from None
         content = self._tokenizer.without_frame(parsed.get("content", "")).strip()
-        message = {"role": "assistant", "content": content}
+        message: Message = {"role": "assistant", "content": content}
         if reasoning := parsed.get("reasoning_content") or parsed.get("thinking"):
             message["reasoning_content"] = reasoning
         if calls := parsed.get("tool_calls"):

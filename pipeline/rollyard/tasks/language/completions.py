@@ -16,7 +16,7 @@ from rollyard.nn.language.packing import Tokens
 from rollyard.nn.language.sampling import Completion, Request, Sampling, sample, text_of
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.seeds import Draws, Episodes, generator
-from rollyard.tasks.language.agents import batches
+from rollyard.tasks.language import episode_batches
 from rollyard.tasks.language.agents.episode import Episode
 from rollyard.tasks.language.agents.play import play
 from rollyard.tasks.language.cases import Case
@@ -56,9 +56,13 @@ class CompletionSampler:
         """
         if has_episodes(self._experiment):
             examples = [case.example for case in cases]
-            starts = batches.starts_of(self._experiment, examples, purpose, steps, group_size)
-            episodes = run(play, starts, batches.rules_of(self._experiment, purpose, is_greedy))
-            answers = list(map(batches.answer_of, examples, episodes))
+            starts = episode_batches.starts_of(
+                self._experiment, examples, purpose, steps, group_size
+            )
+            episodes = run(
+                play, starts, episode_batches.rules_of(self._experiment, purpose, is_greedy)
+            )
+            answers = list(map(episode_batches.answer_of, examples, episodes))
             return [episode.completion for episode in episodes], answers
         tokenizer, params = tokenizer or self._dataset.tokenizer, self._params
         rng = generator(self._experiment.seed, Draws.TOKENS, purpose, steps)
@@ -123,7 +127,7 @@ def figures_of(completions: Sequence[Answer]) -> dict[str, float]:
         "unfinished": float(np.mean([not completion.is_finished for completion in completions])),
         "diversity": len(distinct) / count if count else 0.0,
         "repetition": float(np.mean([1 - len(set(own)) / len(own) if own else 0 for own in pairs])),
-    } | (batches.figures_of_episodes(episodes) if episodes else {})
+    } | (episode_batches.figures_of_episodes(episodes) if episodes else {})
 
 
 def episodes_in(answers: Sequence[Answer]) -> list[Episode]:
@@ -135,7 +139,9 @@ def texts_of(answer: Answer) -> tuple[str, str]:
     if (episode := answer.episode) is None:
         return as_plain_text(answer.example.prompt), answer.text
     conversation, opening = episode.conversation, episode.opening
-    return batches.as_text(conversation[:opening]), batches.as_text(conversation[opening:])
+    return episode_batches.as_text(conversation[:opening]), episode_batches.as_text(
+        conversation[opening:]
+    )
 
 
 def samples_of(answers: Sequence[Answer], rewarded: Rewarded, count: int) -> list[dict[str, Any]]:

@@ -14,15 +14,15 @@ from rollyard.nn.language.packing import Tokens
 from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
 from rollyard.storage import migrations
-from rollyard.tasks.language.agents.batches import notices_about
-from rollyard.tasks.language.agents.trying import tried_episodes
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import episodes_in
 from rollyard.tasks.language.dataset import LanguageDataset
+from rollyard.tasks.language.episode_batches import notices_about
 from rollyard.tasks.language.files import parts_by_setting
 from rollyard.tasks.language.reward_function import Answer
 from rollyard.tasks.language.rewards import Rewards
 from rollyard.tasks.language.spec import REWARD, budget_in_epochs, has_episodes, params_of
+from rollyard.tasks.language.trying import tried_episodes
 
 # So many rows are tokenized even if the budget reaches fewer: by `train`, and by `check`.
 _AT_LEAST, _AT_LEAST_IF_THOROUGH = 2000, 5000

@@ -11,9 +11,9 @@ from rollyard.core.records import Checked, Plan
 from rollyard.environment.loading.references import make_callback
 from rollyard.nn.language.loading import CPU, current_revision, load_module, model_class
 from rollyard.tasks.language import models
-from rollyard.tasks.language.agents.seeded import cases_of
 from rollyard.tasks.language.inspection import Inspection, notices_about_data
 from rollyard.tasks.language.memory import ACTIVATIONS, memory_needs
+from rollyard.tasks.language.seeded import cases_of
 from rollyard.tasks.language.spec import REWARD, budget_in_epochs, params_of, spec_of
 from rollyard.tasks.preflight import checking, require_room_for, with_searched_algorithms
 

@@ -18,7 +18,7 @@ from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.reports.statistics import mean_interval, share_interval
 from rollyard.reports.wording import count_of
 from rollyard.seeds import Episodes
-from rollyard.tasks.language.agents import batches
+from rollyard.tasks.language import episode_batches
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import (
     CompletionSampler,
@@ -172,8 +172,8 @@ class LanguageScorer:
         warnings += self.dataset.warnings
         episodes = episodes_in(after.answers)
         if episodes:
-            rules = batches.rules_of(self.experiment, Episodes.REPORT)
-            warnings += batches.warnings_about(episodes, rules)
+            rules = episode_batches.rules_of(self.experiment, Episodes.REPORT)
+            warnings += episode_batches.warnings_about(episodes, rules)
         has_baseline = policy is not start
         language = LanguageScore(
             self._spec.measure,
@@ -253,7 +253,7 @@ class LanguageScorer:
         outcome.columns["length"] = [len(answer.ids) for answer in answers]
         if episodes := episodes_in(answers):
             outcome.columns |= {"seed": [each.seed for each in episodes]}
-            outcome.columns |= batches.columns_of(episodes)
+            outcome.columns |= episode_batches.columns_of(episodes)
         # The mean log-ratio is the KL only for completions that were sampled.
         if policy is not start and not (is_greedy or self._other_tokenizer):
             groups = [answer.rows for answer in answers]

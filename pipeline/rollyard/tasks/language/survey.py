@@ -16,8 +16,7 @@ from rollyard.nn.language.model import open_model
 from rollyard.nn.language.packing import Ids, Tokens
 from rollyard.reports.wording import count_of, interval_text, number
 from rollyard.seeds import Episodes
-from rollyard.tasks.language import models
-from rollyard.tasks.language.agents import batches
+from rollyard.tasks.language import episode_batches, models
 from rollyard.tasks.language.cases import Case
 from rollyard.tasks.language.completions import episodes_in
 from rollyard.tasks.language.dataset import LanguageDataset
@@ -70,10 +69,12 @@ def _details(experiment: Experiment, inspection: Inspection) -> dict[str, Any]:
     if outcome and (episodes := episodes_in(outcome.answers)):
         example = {"with_loss": "\n\n".join(_marked(dataset, row) for row in episodes[0].rows)}
         start["episode"], start["completion"] = episodes[0].conversation.messages, None
-        warnings = batches.warnings_about(
-            episodes, batches.rules_of(experiment, Episodes.SELECTION)
+        warnings = episode_batches.warnings_about(
+            episodes, episode_batches.rules_of(experiment, Episodes.SELECTION)
         )
-        inspection.notices |= {text: text for text in warnings} | batches.notices_about(episodes)
+        inspection.notices |= {text: text for text in warnings} | episode_batches.notices_about(
+            episodes
+        )
     else:
         example = _formatted(dataset, inspection.first)
     return {

@@ -220,7 +220,7 @@ class LanguageTask(Task):
 def _dataset_for(
     experiment: Experiment, policy: "LanguagePolicy", seen_by_another: "Seen | None" = None
 ) -> "LanguageDataset":
-    from rollyard.tasks.language.agents.seeded import cases_of
+    from rollyard.tasks.language.seeded import cases_of
     from rollyard.tasks.language.split import Split
 
     split = Split.from_json(policy.origin.split) if policy.origin.split else None

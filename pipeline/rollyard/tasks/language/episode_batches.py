@@ -108,7 +108,7 @@ def warnings_about(episodes: Sequence[Episode], rules: Rules) -> list[str]:
 
 def notices_about(episodes: Sequence[Episode]) -> dict[str, str]:
     """For the user to hear of once in training."""
-    notices, openings = {}, dict[int, list[Message]]()
+    notices, openings = dict[str, str](), dict[int, list[Message]]()
     for each in episodes:
         if each.first_error is not None:
             notices.setdefault("tool", each.first_error)

@@ -10,7 +10,7 @@ from rollyard.data.language.layouts import Example
 from rollyard.nn.language.sampling import Completion, Request
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.seeds import Episodes
-from rollyard.tasks.language.agents import batches
+from rollyard.tasks.language import episode_batches
 from rollyard.tasks.language.agents.play import play_with
 from rollyard.tasks.language.reward_function import Answer
 
@@ -30,12 +30,12 @@ def tried_episodes(
         return [Completion(ids, np.zeros(len(ids), np.float32), True) for _ in requests]
 
     twice = [example for example in examples for _ in range(2)]
-    starts = batches.starts_of(experiment, twice, Episodes.TRAINING, group_size=2)
-    rules = batches.rules_of(experiment, Episodes.TRAINING)._replace(max_turns=1)
+    starts = episode_batches.starts_of(experiment, twice, Episodes.TRAINING, group_size=2)
+    rules = episode_batches.rules_of(experiment, Episodes.TRAINING)._replace(max_turns=1)
     episodes = play_with(generate, tokenizer, starts, rules)
     if not any(episode.turns for episode in episodes):
         raise InputError(
             f"env: its first message leaves no room for a reply within "
             f"{rules.max_length or tokenizer.limit:,} tokens. Shorten it, or allow more."
         )
-    return list(map(batches.answer_of, twice, episodes))
+    return list(map(episode_batches.answer_of, twice, episodes))
