@@ -16,6 +16,7 @@ from typing import Any
 from benchmarks.commands import rollyard, rollyard_json, started
 from benchmarks.goals import checked_goals
 from benchmarks.gpu_check_language import model_folder
+from tests.agents import guesser
 
 _AT_ONCE = 3
 _SHORT = {"steps": 20_000, "evaluation.episodes": 20}
@@ -30,7 +31,8 @@ def cases(scratch: Path) -> dict[str, tuple[str, str, dict[str, Any]]]:
     rollyard_json("record", teacher["run_dir"], "--output", logs, "--episodes", 50)
     prompts.write_text("".join(f'{{"prompt": "{word}"}}\n' for word in range(3, 300)))
     language = {"algorithm": "grpo", "dataset": prompts, "reward": "{regex: '7'}", "steps": 128}
-    language["params.max_new_tokens"] = 8
+    episodes = {"algorithm": "grpo", "env": "tests.agents:Echo", "steps": 128}
+    language["params.max_new_tokens"] = episodes["params.max_new_tokens"] = 8
     return {
         "ppo": ("train", "CartPole-v1", _SHORT),
         "ppo, env runners": ("train", "CartPole-v1", _SHORT | {"resources.env_runners": 2}),
@@ -41,6 +43,7 @@ def cases(scratch: Path) -> dict[str, tuple[str, str, dict[str, Any]]]:
         "rllib_ppo": ("train", "CartPole-v1", _SHORT | {"algorithm": "rllib_ppo", "steps": 8000}),
         "impala": ("train", "CartPole-v1", _SHORT | {"algorithm": "impala"}),
         "appo": ("train", "CartPole-v1", _SHORT | {"algorithm": "appo"}),
+        "grpo, a text env": ("train", guesser(), episodes),
         "grpo": ("train", model_folder().name, language),
     }
 

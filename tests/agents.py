@@ -129,11 +129,11 @@ gymnasium.register("TextEcho-v0", GymEcho)
 
 class AsyncEcho(Echo):
     async def reset(self, seed):
-        await asyncio.sleep(0)
+        self.loop = asyncio.get_running_loop()
         return super().reset(seed)
 
     async def step(self, reply):
-        await asyncio.sleep(0)
+        assert self.loop is asyncio.get_running_loop()
         return super().step(reply)
 
 
@@ -169,12 +169,27 @@ class Faulty(Echo):
         return results[self.how]()
 
 
+class Toll:
+    """Each step costs 1, unless it hangs."""
+
+    def reset(self, seed):
+        self.hangs = seed % 2
+        return "A", {}
+
+    def step(self, reply):
+        time.sleep(3 * self.hangs)
+        return "A", -1, False, False, {}
+
+    def get_reward(self):
+        raise AssertionError("This is no env of TRL's.")
+
+
 class Levels:
     def reset(self, seed=None, options=None):
         return [{"role": "system", "content": "Play."}, *as_user(f"Level {options['level']}")], {}
 
     def step(self, reply):
-        return "", 1, True, False, {}
+        return "Well done.", 1, True, False, {}
 
 
 class Counter:
@@ -205,6 +220,10 @@ def as_user(text):
 def turns_and_count(completions, environments):
     both = zip(completions, environments, strict=True)
     return [100 * len(messages) + env.count for messages, env in both]
+
+
+def ends_in_a_reply(completions):
+    return [float(messages[-1]["role"] == "assistant") for messages in completions]
 
 
 def used_the_tool(completions):

@@ -1,5 +1,7 @@
 """Episodes with text envs and tools, in which the model's replies are given."""
 
+import asyncio
+import functools
 import importlib.util
 import random
 import threading
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 from rollyard import InputError, RunError
-from rollyard.tasks.language.agents import play
+from rollyard.tasks.language.agents import calling, play
 from rollyard.tasks.language.agents.episode import Limit, Start
 from tests import agents
 from tests.agents import behave, call, contents, doze, multiply, named, played, rules
@@ -25,6 +27,14 @@ def test_each_form_of_gymnasiums_gives_the_same_episode(env):
     assert contents(episode) == ["B", "B is it", "B", "A"]
     assert [turn.reward for turn in episode.turns] == [1, 0]
     assert (episode.env_return, episode.is_success, episode.limit) == (1, False, None)
+
+
+def test_async_envs_that_start_together_stay_on_one_event_loop(monkeypatch):
+    new_loop = asyncio.new_event_loop
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: time.sleep(0.05) or new_loop())
+    monkeypatch.setattr(calling, "_event_loop", functools.cache(calling._event_loop.__wrapped__))
+    episodes = played(["B", "B"], rules(named(agents.AsyncEcho)), [Start(0, 0)] * 8)
+    assert [each.env_return for each in episodes] == [2] * 8
 
 
 def test_an_env_in_trls_form_adds_to_the_prompt_and_has_its_methods_as_tools():

@@ -88,7 +88,7 @@ def test_calls_and_limits_are_metrics_and_the_report_has_transcripts(with_a_tool
     assert list(table["return"]) == list(table["calls"] > 0)
     assert score.episodes_cut == (table["calls"] == 3).sum() == 32 * figures["turn_limit"] > 0
     assert any(
-        f"{score.episodes_cut} of 32 episodes reached the limit of 3" in each
+        f"{score.episodes_cut} of 32 episodes reached the limit on turns, which is 3" in each
         for each in with_a_tool.warnings
     )
     assert 0 < series(events, "train/calls")[0][1] < series(events, "train/turns")[0][1]
@@ -171,3 +171,35 @@ def test_a_sweep_finds_the_rate_that_learns_the_game(tmp_path):
     result = tune_here(RunFolder.create(with_search(resolved).experiment, "", kind="tune"))
     assert result.best_settings == {"params.lr": 0.01}
     assert rollyard.evaluate(result).lead_over_baseline_ci95[0] > 0
+
+
+def test_hanging_an_env_whose_steps_cost_something_does_not_pay():
+    settings = {"resources": {"step_timeout": 1}, "max_episode_steps": 2}
+    trainer = trainer_of(params={"resamples": 0}, env=agents.Toll, **settings)
+    rollout, metrics = trainer._sample()
+    assert 0 < metrics["train/env_timeouts"] < 1
+    assert rollout.rewards.tolist() == [-2] * 16
+
+
+def test_a_function_gets_the_reply_last_and_a_table_needs_no_known_column(tmp_path):
+    (file := tmp_path / "rows.csv").write_text(
+        "level;size\n" + "".join(f"{n};1\n" for n in range(9))
+    )
+    settings = {"dataset": str(file), "model": of_bytes(), "reward": named(agents.ends_in_a_reply)}
+    metrics = trainer_of(env=agents.Levels, **settings).train_until(1).metrics
+    assert (metrics["train/reward/ends_in_a_reply"], metrics["train/return_mean"]) == (1, 2)
+
+
+def test_a_run_is_scored_in_another_env_and_a_limit_gets_one_warning():
+    result, _ = train(steps=16, env_config={"turns": 1})
+    score = rollyard.evaluate(result.run_dir, env=agents.GlobalDice, max_episode_steps=3)
+    assert (score.episode_length_mean, score.episodes_cut) == (3, 32)
+    assert sum("episodes" in text for text in score.warnings) == 1
+    longer = rollyard.evaluate(result.run_dir, env=named(agents.Echo), env_config={"turns": 4})
+    assert longer.episode_length_mean == 4
+
+
+def test_a_model_may_come_first_on_the_command_line_where_an_env_follows():
+    for model in (agents.guesser(), "owner/Small-135M"):
+        experiment = resolve(model, keyword_layer({"env": named(agents.Echo)})).experiment
+        assert (experiment.model, experiment.env) == (model, named(agents.Echo))

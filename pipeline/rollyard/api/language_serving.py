@@ -93,6 +93,10 @@ class _WithDefaults:
             if isinstance(message, dict) and message.get("role") == "developer":
                 message["role"] = "system"  # as in training. Most templates would drop it.
         body = self._defaults | body | {"model": self._model}
+        if (choice := body.pop("tool_choice", None)) == "none":
+            body.pop("tools", None)
+        elif choice not in (None, "auto"):
+            raise HTTPException(400, "This server cannot force a call. Use tool_choice auto.")
         return await self._handler.handle_request(body, request_id)
 
 

@@ -56,7 +56,7 @@ _SCORED_PARAMS = (
     *("layouts", "micro_batch_tokens", "mixed_precision"),
 )
 # These say how a language model that no run has trained is scored.
-_FOR_A_PLAIN_MODEL = "algorithm", "dataset", "chat_template", "chat_template_kwargs", "tools"
+_FOR_A_PLAIN_MODEL = "algorithm", "dataset", "chat_template", "chat_template_kwargs"
 
 
 def load_policy(run: Location, *, trust_remote_code: bool = False) -> Any:
@@ -218,6 +218,9 @@ def opened(
     if env is None and (on_logs := _on_logs(run, overrides, trust_remote_code)) is not None:
         yield on_logs
         return
+    text_env = _text_env_for(run, env, trust_remote_code)
+    if text_env is not None:
+        env = None
     if env is not None:
         resolved = resolve("python:env" if callable(env) else env, overrides)
         trust_remote_code = trust_remote_code or is_trusting(resolved)
@@ -228,6 +231,7 @@ def opened(
         *_SCORED_SETTINGS,
         "params",
         "columns",
+        "tools",
         *(_FOR_A_PLAIN_MODEL if is_plain_model else ()),
     )
     if others := [key for key in overrides.values if key not in allowed]:
@@ -255,7 +259,10 @@ def opened(
                 own = {
                     k: v for k, v in overrides.values.items() if k != "env_config" or not is_drawn
                 }
+                own |= {"env": text_env} if text_env else {}
                 experiment, project = stored.settings(replace(overrides, values=own))
+                if text_env:  # the run's own settings were for another env
+                    experiment = _without_env_config(experiment)
                 _say_what_has_changed(stored.run, project)
             elif experiment.model is not None:
                 experiment = any_model.against_its_model(experiment)
@@ -281,6 +288,26 @@ def opened(
         if not trust_remote_code:
             require_own_inputs(experiment)
         yield player, experiment.task(env if callable(env) else None)
+
+
+def _text_env_for(run: Any, env: Env, trust_remote_code: bool) -> str | None:
+    """The reference to `env`, if that is no experiment and is for a run of a language model."""
+    if env is None or callable(run) or _names_a_rule(os.fspath(run)):
+        return None
+    is_file = not callable(env) and os.path.isfile(env)  # noqa: PTH113
+    if is_file or any_model.is_plain_model(run, True):
+        return None
+    with stored_policy(run, trust_remote_code) as stored:
+        if stored.kind != "language":
+            return None
+    from rollyard.environment.loading.passed_objects import as_named
+
+    return as_named(env, "env")[0] if callable(env) else os.fspath(env)
+
+
+def _without_env_config(experiment: Experiment) -> Experiment:
+    evaluation = experiment.evaluation.model_copy(update={"env_config": None})
+    return experiment.model_copy(update={"env_config": {}, "evaluation": evaluation})
 
 
 def _on_logs(

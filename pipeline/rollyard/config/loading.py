@@ -121,6 +121,7 @@ def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
             layer = replace(layer, values=moves.settings(layer.values))
         return _anchored(layer, path.parent, bool(overrides.get("model")))
     key = "model" if "reward" in overrides else ALGORITHMS[algorithm_in(overrides)].task.subject
+    key = "model" if "env" in overrides and _looks_like_a_model(argument, path) else key
     key = "env" if "model" in overrides else key
     if key == "env" and "/" in argument and [*path.glob("run.json"), *path.glob("*/run.json")]:
         raise InputError(
@@ -128,6 +129,13 @@ def _first_layer(argument: str, overrides: dict[str, Any]) -> Layer:
             "the experiment.yaml in a run's folder."
         )
     return _anchored(Layer("command line", {key: argument}), Path.cwd())
+
+
+def _looks_like_a_model(argument: str, path: Path) -> bool:
+    """An env's id may have a slash too, but it ends in a version."""
+    is_on_the_hub = re.fullmatch(r"[\w.-]+/[\w.-]+(?<!\.py)", argument)
+    is_named = is_on_the_hub and not re.search(r"-v\d+$", argument)
+    return bool(is_named) or os.path.isfile(path / "config.json")  # noqa: PTH113
 
 
 def _is_table(argument: str, path: Path) -> bool:

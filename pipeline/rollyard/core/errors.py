@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 
-_LIBRARIES = ("rollyard", "gymnasium", "torch", "importlib")
+_LIBRARIES = ("rollyard", "gymnasium", "torch", "importlib", "concurrent")
 
 
 class RollyardError(Exception):

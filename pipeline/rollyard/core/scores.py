@@ -58,6 +58,7 @@ class ScorePart:
 
     # Whether every seed is scored on the same episodes, whose luck no number of seeds averages out.
     has_fixed_episodes: ClassVar[bool] = False
+    explains_cuts: ClassVar[bool] = False  # whether its own warnings say why episodes were cut
 
     def metrics(self) -> dict[str, float | None]:
         return {}
@@ -152,7 +153,7 @@ class Score:
         if broken := "; ".join(judged_by(self).broken):
             warnings.append(f"{subject} breaks a constraint: {broken}.")
         warnings += self.part.warnings(self)
-        if self.episodes_cut:
+        if self.episodes_cut and not self.part.explains_cuts:
             warnings.append(
                 f"{self.episodes_cut} episodes had not ended and were cut short. "
                 "Set max_episode_steps to give the env a time limit, or raise evaluation.max_steps."

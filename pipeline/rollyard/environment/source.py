@@ -223,7 +223,8 @@ class EnvSource(EnvRecipe):
         if not (isinstance(env, gymnasium.Env) or looks_like_an_env(env)):
             raise InputError(
                 f"env: {self.env} gave a {type(env).__name__}. It must give a gymnasium.Env or a "
-                "gymnasium.vector.VectorEnv, a PettingZoo env or an RLlib MultiAgentEnv."
+                "gymnasium.vector.VectorEnv, a PettingZoo env or an RLlib MultiAgentEnv. If it is "
+                "a text env, name a language model as `model`."
             )
         for space in ("observation_space", "action_space"):
             if getattr(env, space, None) is None:

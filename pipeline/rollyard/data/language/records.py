@@ -28,13 +28,18 @@ _GAP = re.compile(r"[\s,]*")
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean|count)\W*", re.IGNORECASE)
 
 
-def read_records(part: Part, names: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's place and columns. A CSV file's header is the line with the most of `names`."""
+def read_records(
+    part: Part, names: Collection[str], needs_one: bool = True
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place and columns. A CSV file's header is the line with the most of `names`.
+
+    Unless it `needs_one` of those, it may be the first line with the most cells.
+    """
     with _explained(part):
         if part.kind == "arrow":
             rows = _arrow_rows(part)
         else:
-            rows = _csv_rows(part, names) if part.kind == "csv" else _json_rows(part)
+            rows = _csv_rows(part, names, needs_one) if part.kind == "csv" else _json_rows(part)
         for place, row in rows:
             if not isinstance(row, dict):
                 raise InputError(
@@ -127,10 +132,11 @@ def _json_rows(part: Part) -> Iterator[tuple[str, Any]]:
             yield f"line {line}", row
 
 
-def _csv_rows(part: Part, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _csv_rows(part: Part, names: Collection[str], needs_one: bool) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with _opened(Path(part.name)) as stream:
-        rows = CsvRows(str(part), stream, names, str.lower, "prompt,answer", is_prose=True)
+        example = "prompt,answer" if needs_one else None
+        rows = CsvRows(str(part), stream, names, str.lower, example, is_prose=True)
         header, line, cells = rows.header, 0, list[str]()
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{part} has two columns named {repeated[0]}. Keep one.")

@@ -47,7 +47,7 @@ class Table:
         self._ends, grouping = array.array("q", [0]), Grouping()
         records.require_few_enough_rows(parts)
         for part in parts:
-            for place, columns in records.read_records(part, COLUMNS):
+            for place, columns in records.read_records(part, COLUMNS, not options.is_for_an_env):
                 row = Row(place, columns, options)
                 if can_label and self.form == "pairs" and not (self.columns or row.has_pair):
                     self.form = "prompts"
@@ -94,7 +94,9 @@ class Table:
             )
         for text in (example.prompt, *example.completions):
             if isinstance(text, Conversation):
-                self.template_keys.update(*(message.keys() - OWN_KEYS for message in text.messages))
+                for message in text.messages:  # a tool's name only repeats that of its call
+                    own = OWN_KEYS | {"name"} if message["role"] == "tool" else OWN_KEYS
+                    self.template_keys.update(message.keys() - own)
                 self.template_keys.update(text.template_kwargs)
                 self.roles.update(text.roles)
                 self.has_tools |= bool(text.tools)

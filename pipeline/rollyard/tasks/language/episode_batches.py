@@ -21,11 +21,11 @@ MAX_TURNS, TIMEOUT = 20, 60.0  # by default
 
 _COUNTS = "calls", "bad_calls", "tool_errors", "tool_timeouts"
 _LIMITS = {
-    Limit.TURNS: "reached the limit of {max_turns} turns. If they need more, raise "
+    Limit.TURNS: "reached the limit on turns, which is {max_turns}. If they need more, raise "
     "max_episode_steps",
     Limit.LENGTH: "filled the model's context or params.max_length, and ended there",
     Limit.TIME: "ended because the env gave no answer within resources.step_timeout, which is "
-    "{timeout:g} seconds",
+    "{timeout:g} s",
     Limit.TEMPLATE: "ended because the chat template refused a message",
 }
 
@@ -101,7 +101,13 @@ def warnings_about(episodes: Sequence[Episode], rules: Rules) -> list[str]:
     if timeouts := sum(each.tool_timeouts for each in episodes):
         warnings.append(
             f"{timeouts:,} of the tool calls gave no answer within resources.step_timeout, which "
-            f"is {rules.timeout:g} seconds. The model was told so, and went on."
+            f"is {rules.timeout:g} s. The model was told so, and went on."
+        )
+    errors, calls = sum(e.tool_errors for e in episodes), sum(e.calls for e in episodes)
+    if errors > calls / 2:
+        warnings.append(
+            f"In {errors:,} of {calls:,} calls the tool raised an error. Read it in the "
+            "transcripts, since the tool itself may be at fault."
         )
     return warnings
 

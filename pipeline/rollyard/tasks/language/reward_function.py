@@ -21,6 +21,7 @@ _GIVEN = (
     *("prompts", "completions", "completion_ids", "environments"),
     *("trainer_state", "log_metric", "log_extra"),
 )
+_OWN_ROLES = "assistant", "tool"
 # What verl gives a function for one completion, and the column that each comes from.
 _OF_VERL = {
     "data_source": "data_source",
@@ -45,7 +46,10 @@ class Answer(NamedTuple):
             prompt = self.example.prompt
             return as_given(prompt), as_given(as_one_kind(prompt, self.text)[1])
         messages, opening = self.episode.conversation.messages, self.episode.opening
-        return messages[:opening], messages[opening:]
+        roles = self.episode.conversation.roles
+        # Functions take the last message for the reply, so the env's closing words are left out.
+        end = max((at + 1 for at, role in enumerate(roles) if role in _OWN_ROLES), default=0)
+        return messages[:opening], messages[opening:end]
 
     def __str__(self) -> str:
         return f"the completion {self.text!r:.300} of the prompt in {self.example.place}"

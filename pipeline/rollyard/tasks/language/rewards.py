@@ -28,6 +28,7 @@ _MODELS: dict[str, type[ModelReward]] = {
 # Where the right answer is if a row has no `answer`: verl's column, a usual one, and OpenRLHF's.
 _OTHER_ANSWERS = "reward_model", "ground_truth", "label"
 _OF_THE_ENV = "env"
+_ENV_REWARD = Reward(function=_OF_THE_ENV)
 _MARGIN = 0.1  # of the range of the rewards, by which a cut completion lies below the worst
 
 
@@ -37,12 +38,14 @@ class Rewarded:
 
     Attributes:
         given: what each reward gave, by name, whether a completion was cut or not.
-        others: the same for another model's completions, to which these are compared.
+        is_broken_off: where an episode ended for a reason that is no part of the env's task.
+        others: the same as `given` for another model's completions, to which these are compared.
     """
 
     settings: dict[str, Reward]
     given: dict[str, np.ndarray]
     is_cut: np.ndarray
+    is_broken_off: np.ndarray
     remarks: Remarks
     others: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -76,7 +79,8 @@ class Rewarded:
     def together(parts: Sequence["Rewarded"]) -> "Rewarded":
         """Several batches as one. The remarks are the first one's."""
         given = {name: np.concatenate([p.given[name] for p in parts]) for name in parts[0].given}
-        return replace(parts[0], given=given, is_cut=np.concatenate([p.is_cut for p in parts]))
+        is_cut, is_broken_off = np.concatenate([(p.is_cut, p.is_broken_off) for p in parts], 1)
+        return replace(parts[0], given=given, is_cut=is_cut, is_broken_off=is_broken_off)
 
     def beside(self, other: "Rewarded") -> "Rewarded":
         """So that a cut completion counts the same for both models."""
@@ -85,6 +89,10 @@ class Rewarded:
     def _part(self, name: str, reward: Reward) -> np.ndarray:
         """A cut completion gets 0, or where that would be a gain, less than any has got."""
         values = self.given[name]
+        if reward is _ENV_REWARD:
+            # Where steps cost something, hanging the env or filling the context must not pay.
+            worst = np.nanmin([*values, *self.others.get(name, ())])
+            return np.where(self.is_broken_off & (worst < 0), worst, values)
         if not reward.fails_if_cut:
             return values
         sign = -1 if reward.weight < 0 else 1
@@ -154,14 +162,16 @@ class Rewards:
                 raise RunError(f"reward: {name} gave no number for {answers[is_finite.argmin()]}.")
         is_cut = np.array([not answer.is_finished for answer in answers])
         returns = [answer.episode and answer.episode.env_return for answer in answers]
-        if all(each is None for each in returns):
-            if not given:
-                raise InputError(
-                    "reward: the env gives none. Add a method get_reward() to it, or a `reward`."
-                )
-            return Rewarded(self._settings, given, is_cut, remarks)
-        settings = {_OF_THE_ENV: Reward(function=_OF_THE_ENV)} | self._settings
-        return Rewarded(settings, {_OF_THE_ENV: np.array(returns, float)} | given, is_cut, remarks)
+        settings = self._settings
+        if any(each is not None for each in returns):
+            settings = {_OF_THE_ENV: _ENV_REWARD} | settings
+            given = {_OF_THE_ENV: np.array(returns, float)} | given
+        elif not given:
+            raise InputError(
+                "reward: the env gives none. Add a method get_reward() to it, or a `reward`."
+            )
+        is_broken_off = np.array([bool(a.episode and a.episode.is_broken_off) for a in answers])
+        return Rewarded(settings, given, is_cut, is_broken_off, remarks)
 
 
 class _Check:

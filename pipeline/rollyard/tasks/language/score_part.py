@@ -54,6 +54,8 @@ class LanguageScore:
 class LanguagePart(ScorePart):
     language: LanguageScore
 
+    explains_cuts = True
+
     def metrics(self) -> dict[str, float | None]:
         start = {f"start/{name}": value for name, value in self.language.start.items()}
         return {**self.language.policy, **start}
@@ -82,6 +84,8 @@ class LanguagePart(ScorePart):
         start, lines = self.language.start, []
         for name, value in self.language.policy.items():
             label, meaning = _FIGURES.get(name, ("Reward", f"from {name.removeprefix('reward/')}"))
+            if name == "unfinished" and "turns" in self.language.policy:
+                meaning = "share that met a limit, or whose last turn reached params.max_new_tokens"
             if label in _SHOWN_IF_ANY and not (value or start.get(name)):
                 continue
             before = f"; it was {number(start[name])}" if name in start else ""

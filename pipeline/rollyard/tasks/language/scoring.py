@@ -164,13 +164,14 @@ class LanguageScorer:
                 "its own run or an earlier one, had to be left out."
             )
         fails_if_cut = any(reward.fails_if_cut for reward in self.experiment.reward)
+        episodes = episodes_in(after.answers)
         if is_by_reward and fails_if_cut and figures["unfinished"] > _MOSTLY_CUT:
+            limits = " or another limit" if any(each.limit for each in episodes) else ""
             warnings.append(
-                f"{figures['unfinished']:.0%} of the completions reached params.max_new_tokens, "
-                "and lost their reward for that. Raise it."
+                f"{figures['unfinished']:.0%} of the completions reached params.max_new_tokens"
+                f"{limits}, and lost their reward for that. Raise it."
             )
         warnings += self.dataset.warnings
-        episodes = episodes_in(after.answers)
         if episodes:
             rules = episode_batches.rules_of(self.experiment, Episodes.REPORT)
             warnings += episode_batches.warnings_about(episodes, rules)

@@ -64,17 +64,15 @@ def _details(experiment: Experiment, inspection: Inspection) -> dict[str, Any]:
     dataset, (needs, sizes) = inspection.dataset, memory_needs(inspection)
     fits_here = 4 * sizes["weights"] < memory_limit()
     held_out = {part: len(getattr(dataset, part)) for part in ("selection", "report")}
+    shared = dataset.table.groups.keys[dataset.overlap] if dataset.has_rows else []
     outcome = _outcome_of_start(experiment, dataset) if fits_here else None
     start: Any = outcome and _score_of_start(experiment, outcome)
     if outcome and (episodes := episodes_in(outcome.answers)):
         example = {"with_loss": "\n\n".join(_marked(dataset, row) for row in episodes[0].rows)}
         start["episode"], start["completion"] = episodes[0].conversation.messages, None
-        warnings = episode_batches.warnings_about(
-            episodes, episode_batches.rules_of(experiment, Episodes.SELECTION)
-        )
-        inspection.notices |= {text: text for text in warnings} | episode_batches.notices_about(
-            episodes
-        )
+        rules = episode_batches.rules_of(experiment, Episodes.SELECTION)
+        inspection.notices |= episode_batches.notices_about(episodes)
+        inspection.notices |= {t: t for t in episode_batches.warnings_about(episodes, rules)}
     else:
         example = _formatted(dataset, inspection.first)
     return {
@@ -88,9 +86,7 @@ def _details(experiment: Experiment, inspection: Inspection) -> dict[str, Any]:
         "too_long": dict(itertools.islice(dataset.encoder.too_long.items(), _MOST_LISTED)),
         "rows_too_long": len(dataset.encoder.too_long),
         "unused_columns": inspection.unused_columns,
-        "overlap": len(np.unique(dataset.table.groups.keys[dataset.overlap]))
-        if dataset.has_rows
-        else 0,
+        "overlap": len(np.unique(shared)),
         "memory_bytes": sum(needs.values()),
         "start": start,
     }
@@ -187,7 +183,7 @@ def _facts(details: dict[str, Any]) -> list[tuple[str, str]]:
         ),
     ]
     if is_episode:
-        counts = (f"{number(start[name])} {name}" for name in _COUNTED if name in start)
+        counts = (f"{name} {number(start[name])}" for name in _COUNTED if name in start)
         facts.append(("  in each", ", ".join(counts).replace("_", " ")))
     if start["completion"] is not None:
         facts.append(("  it wrote", f"{start['completion']!r:.500}"))

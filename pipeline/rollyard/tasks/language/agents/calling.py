@@ -19,6 +19,7 @@ import numpy as np
 
 _GENERATORS = contextvars.ContextVar[dict[Any, Any]]("the generators of an episode")
 _GLOBAL_KINDS = {random: random.Random, np.random: np.random.RandomState}
+_STARTING = threading.Lock()
 
 
 class PendingCall(NamedTuple):
@@ -89,7 +90,8 @@ def on_event_loop(pending: Awaitable[Any]) -> Future[Any]:
         except SystemExit as error:  # which would end the loop
             raise RuntimeError(f"It called exit({error.code!r}).") from error
 
-    return asyncio.run_coroutine_threadsafe(awaited(), _event_loop())
+    with _STARTING:  # episodes arrive together, and the cache would let each make a loop
+        return asyncio.run_coroutine_threadsafe(awaited(), _event_loop())
 
 
 @contextlib.contextmanager

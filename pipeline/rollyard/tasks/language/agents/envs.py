@@ -42,10 +42,7 @@ class TextEnv:
 
     def __init__(self, factory: Factory, config: dict[str, Any]) -> None:
         self.inner = inner = construct(factory, EnvConfig(copy.deepcopy(config)))
-        step = getattr(inner, "step", None)
-        # In TRL's form, a tool may be named `step` too.
-        is_tool = step is None or inspect.signature(step).return_annotation in (str, "str")
-        self.has_steps = not (is_tool or hasattr(inner, "get_reward"))
+        self.has_steps = _has_gymnasiums_form(inner)
         if not (callable(getattr(inner, "reset", None)) and (self.has_steps or self.tools)):
             raise InputError(f"env: {type(inner).__name__} is no text env. {_FORMS}")
         space = getattr(inner, "action_space", None)
@@ -139,6 +136,15 @@ def read_reward(value: Any, method: str) -> float:
 
 def as_conversation(text: Text) -> Conversation:
     return Conversation.of_turn("user", text) if isinstance(text, str) else text.as_context()
+
+
+def _has_gymnasiums_form(env: Any) -> bool:
+    """In TRL's form, a tool may be named `step` too."""
+    if not (hasattr(env, "step") and hasattr(env, "reset")):
+        return False
+    if inspect.signature(env.step).return_annotation in (str, "str"):
+        return False
+    return not hasattr(env, "get_reward") or "seed" in inspect.signature(env.reset).parameters
 
 
 def _registered(name: Any, /, **settings: Any) -> Any:

@@ -83,6 +83,11 @@ class Episode:
     env: Any = None  # a snapshot
 
     @property
+    def is_broken_off(self) -> bool:
+        """The limit on turns is the same for every episode, and so is part of the task."""
+        return self.limit not in (None, Limit.TURNS)
+
+    @property
     def completion(self) -> Completion:
         """All of the model's own tokens."""
         parts = [turn.completion for turn in self.turns]
@@ -131,7 +136,7 @@ class Player:
             while not (episode.limit or (yield from self._take_turn())):
                 if len(episode.turns) == self._rules.max_turns:
                     episode.limit = Limit.TURNS
-            if self._env is not None and hasattr(self._env.inner, "get_reward"):
+            if self._env is not None and self._env.gives_rewards and not self._env.has_steps:
                 reward = yield from self._ask("get_reward", self._env.inner.get_reward)
                 self._reward(0.0 if reward is None else read_reward(reward, "get_reward"))
         except CallTimeoutError:
@@ -184,10 +189,8 @@ class Player:
         message = {"role": "assistant"}
         message["content"] = text_of(tokenizer, context, completion, rules.sampling)
         try:
-            if (schemas := self._toolbox.schemas) is not None:
-                message = self._stage.reader.message(
-                    context, completion.ids, schemas, episode.calls
-                )
+            if tools := self._toolbox.schemas:
+                message = self._stage.reader.message(context, completion.ids, tools, episode.calls)
         except BadCallError as error:
             episode.calls, episode.bad_calls = episode.calls + 1, episode.bad_calls + 1
             episode.conversation += Conversation([message], [True])

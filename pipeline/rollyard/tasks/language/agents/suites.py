@@ -1,5 +1,6 @@
 """The envs of gem-llm and the tasks of reasoning-gym, by their names."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
@@ -31,6 +32,11 @@ class ReasoningGym:
 
     def __init__(self, name: str, /, **settings: Any) -> None:
         self._library = importlib.import_module("reasoning_gym")
+        _, config = self._library.factory.DATASETS[name]
+        known = {each.name for each in dataclasses.fields(config)} - {"seed", "size"}
+        if unknown := settings.keys() - known:
+            takes = ", ".join(sorted(known))
+            raise InputError(f"env_config.{min(unknown)}: {name} has no such key. It has {takes}.")
         self._create = functools.partial(self._library.create_dataset, name, size=1, **settings)
 
     def reset(self, seed: int) -> tuple[str, dict[str, Any]]:

@@ -68,9 +68,11 @@ def _schema_of(function: Function) -> dict[str, Any]:
     try:
         schema: dict[str, Any] = transformers.utils.get_json_schema(function)
     except Exception as error:  # its own errors have no common base
+        of_an_env = " Each public method of an env in TRL's form is a tool, so begin others with _."
         raise InputError(
             f"tools: {getattr(function, '__qualname__', function)} needs type hints, and a "
-            f"docstring that describes each argument under `Args:`. {error}"
+            "docstring that describes each argument under `Args:`."
+            f"{of_an_env if inspect.ismethod(function) else ''} {error}"
         ) from None
     return schema
 
