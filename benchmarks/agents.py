@@ -149,7 +149,8 @@ def trl_speed_here(group_size: int) -> float:
 
     folder, clock = model_that_calls(), trl_clock()
     config = trl.GRPOConfig(
-        per_device_train_batch_size=_BATCH,
+        per_device_train_batch_size=_BATCH // 4,  # a whole batch does not fit in 24 GiB
+        gradient_accumulation_steps=4,
         num_generations=group_size,
         max_steps=_UPDATES,
         learning_rate=_LOW_LR,

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gymnasium import Space
-
 from rollyard.config.goals import Bound
 from rollyard.config.schema import Experiment, PolicySettings
 from rollyard.core.policy import Policy
 from rollyard.core.variables import SPARE_CORE_VARIABLE
+from rollyard.environment.spaces.structure import Spaces
 from rollyard.nn.devices import facts_of
 from rollyard.nn.network import Network, Snapshot
 from rollyard.policy.exporting import export_actor
@@ -20,7 +19,6 @@ from rollyard.sampling.collector import Actor
 from rollyard.sampling.sampler import Experience
 
 AnyParams = TypeVar("AnyParams", covariant=True)
-Spaces = tuple[Space[Any], Space[Any]]  # of the observations and of the actions
 
 
 class BatchLostError(Exception):

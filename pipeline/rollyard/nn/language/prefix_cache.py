@@ -6,6 +6,9 @@ their conversations apart, so the attention function here takes the place of the
 """
 
 import contextlib
+import functools
+import itertools
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +22,7 @@ from rollyard.nn.language.model import LanguageModel
 from rollyard.nn.language.packing import Ids, Tokens
 
 _ATTENTION = "rollyard_prefix_cache"
-_SMALLEST_TILE = 8  # queries
+_COST_OF_A_COPY = 4  # of a key into a tile, beside that of one query's attention to it
 _PROBE = (5, 6, 7, 8), (5, 6, 9), (7, 5)
 _AGREES = weakref.WeakKeyDictionary[Any, bool]()  # by module
 
@@ -153,9 +156,9 @@ def _in_parts(runs: Sequence[_Run], size: int) -> Iterator[list[_Run]]:
 def _tiled(runs: list[_Run]) -> tuple[np.ndarray, ...]:
     """The last three fields of a `_Pass`. Neighbours mostly share a beginning, and so its keys."""
     total = sum(run.size for run in runs)
-    size = min(max(total // len(runs), _SMALLEST_TILE), total)
+    size = max(total // len(runs), _runs_in_a_tile(runs))
     tiles = list(_in_parts(runs, size))
-    nodes = [np.unique(np.concatenate([run.path for run in tile])) for tile in tiles]
+    nodes = [functools.reduce(np.union1d, (run.path for run in tile)) for tile in tiles]
     keys = np.zeros((len(tiles), max(map(len, nodes))), np.int64)
     attends = np.zeros((len(tiles), size, keys.shape[1]), bool)
     for index, (tile, own) in enumerate(zip(tiles, nodes, strict=True)):
@@ -166,6 +169,16 @@ def _tiled(runs: list[_Run]) -> tuple[np.ndarray, ...]:
         attends[index, row:, 0] = True  # a softmax over nothing is no number
     queries = np.arange(len(tiles) * size).clip(max=total - 1).reshape(-1, size)
     return queries, keys, attends
+
+
+def _runs_in_a_tile(runs: list[_Run]) -> int:
+    """More of them copy their shared keys less often, but each meets the others' own keys too."""
+    shared = sum(
+        np.count_nonzero(one.path[: len(other.path)] == other.path[: len(one.path)])
+        for one, other in itertools.pairwise(runs)
+    )
+    own = sum(len(run.path) for run in runs[1:]) - shared
+    return max(min(math.isqrt(_COST_OF_A_COPY * shared // max(own, 1)), len(runs)), 1)
 
 
 def _attention(
@@ -190,9 +203,12 @@ def _attention(
         store[prefix_pass.new_nodes] = own
     keys, values = (_of_tiles(store, prefix_pass.keys) for store in stored)
     queries = _of_tiles(query[0].transpose(0, 1), prefix_pass.queries)
+    # The heads that share a head of keys become further queries of it, which is faster.
+    grouped = queries.reshape(len(queries), keys.shape[1], -1, queries.shape[3])
+    attends = prefix_pass.attends.repeat(1, queries.shape[1] // keys.shape[1], 1)[:, None]
     output = torch.nn.functional.scaled_dot_product_attention(
-        queries, keys, values, prefix_pass.attends[:, None], scale=scaling, enable_gqa=True
-    )
+        grouped, keys, values, attends, scale=scaling
+    ).reshape(*queries.shape[:3], -1)
     return output.transpose(1, 2).flatten(0, 1)[None, : query.shape[2]], None
 
 
