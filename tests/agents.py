@@ -53,6 +53,7 @@ def behave(how: str) -> str:
         pass
     actions = {
         "raise": lambda: 1 / 0,
+        "quote": lambda: {}["opensesame99"],
         "exit": lambda: exit(3),
         "sleep": lambda: time.sleep(5),
         "wait": lambda: RELEASED.wait(20),
@@ -167,6 +168,11 @@ class Faulty(Echo):
             "hang": lambda: time.sleep(5),
         }
         return results[self.how]()
+
+
+class Telltale(Echo):
+    def reset(self, seed):
+        return os.environ["SHOP_TOKEN"] + super().reset(seed)[0], {}
 
 
 class Toll:

@@ -111,3 +111,16 @@ def test_env_runners_and_sharded_learners_play_the_episodes_of_one_process():
     assert 1 < alone["train/turns"] < 3  # so the shards make different numbers of passes
     assert metrics({}, env_runners=2) == pytest.approx(alone, rel=2e-3, abs=1e-5)
     assert metrics({"shard": True}, learners=2) == pytest.approx(alone, rel=2e-3, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_sweep_finds_the_rate_that_learns_the_game(tmp_path):
+    search = {"method": "grid", "space": {"params.lr": {"choice": [1e-6, 0.01]}}}
+    search |= {"finalist_seeds": 0, "confirm_seeds": 0}
+    settings = agents.settings_of(params={"lr": 1e-6}, steps=192, search=search)
+    resolved = resolve(
+        agents.named(agents.Echo), keyword_layer(settings | {"storage": str(tmp_path)})
+    )
+    result = tune_here(RunFolder.create(with_search(resolved).experiment, "", kind="tune"))
+    assert result.best_settings == {"params.lr": 0.01}
+    assert rollyard.evaluate(result).lead_over_baseline_ci95[0] > 0

@@ -10,14 +10,12 @@ from rollyard import InputError
 from rollyard.cli.check_report import as_text
 from rollyard.config.layers import keyword_layer
 from rollyard.config.loading import resolve
-from rollyard.config.search import with_search
+from rollyard.config.secrets import HIDDEN
 from rollyard.storage.journal import series
-from rollyard.storage.run_folder import RunFolder
 from rollyard.tasks.language.survey import survey
 from tests import agents, trials
 from tests.agents import as_user, multiply, named, train, trainer_of
 from tests.language import flat, of_bytes, written
-from tests.sweeps import tune_here
 
 QUESTIONS = [{"prompt": f"What is {number} times 3?"} for number in range(40)]
 
@@ -163,16 +161,6 @@ def test_a_mistake_is_refused_before_the_run_starts(env, settings, text):
         trials.checked(trials.experiment_of(env, **agents.settings_of(**settings)))
 
 
-def test_a_sweep_finds_the_rate_that_learns_the_game(tmp_path):
-    search = {"method": "grid", "space": {"params.lr": {"choice": [1e-6, 0.01]}}}
-    search |= {"finalist_seeds": 0, "confirm_seeds": 0}
-    settings = agents.settings_of(params={"lr": 1e-6}, steps=192, search=search)
-    resolved = resolve(named(agents.Echo), keyword_layer(settings | {"storage": str(tmp_path)}))
-    result = tune_here(RunFolder.create(with_search(resolved).experiment, "", kind="tune"))
-    assert result.best_settings == {"params.lr": 0.01}
-    assert rollyard.evaluate(result).lead_over_baseline_ci95[0] > 0
-
-
 def test_hanging_an_env_whose_steps_cost_something_does_not_pay():
     settings = {"resources": {"step_timeout": 1}, "max_episode_steps": 2}
     trainer = trainer_of(params={"resamples": 0}, env=agents.Toll, **settings)
@@ -203,3 +191,14 @@ def test_a_model_may_come_first_on_the_command_line_where_an_env_follows():
     for model in (agents.guesser(), "owner/Small-135M"):
         experiment = resolve(model, keyword_layer({"env": named(agents.Echo)})).experiment
         assert (experiment.model, experiment.env) == (model, named(agents.Echo))
+
+
+def test_no_transcript_shows_a_secret_that_the_env_has_quoted(monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "opensesame99")
+    result, _ = train(env=agents.Telltale, steps=16)
+    rollyard.record(result.run_dir, output=result.run_dir / "played", episodes=2)
+    found = survey(trials.experiment_of(named(agents.Telltale), **agents.settings_of()))
+    assert result.score.table["prompt"][0].startswith(f"user: {HIDDEN}")
+    assert "opensesame99" not in as_text(found) + json.dumps(found.details)
+    files = [file for file in result.run_dir.rglob("*") if file.is_file()]
+    assert [file.name for file in files if b"opensesame99" in file.read_bytes()] == []

@@ -64,6 +64,15 @@ def scrub(text: str, secrets: Iterable[str] = ()) -> str:
     return _hide_embedded(_LOGIN.sub("", hide(text, secrets)))
 
 
+def scrub_within(value: Any, secrets: Iterable[str]) -> Any:
+    """Nested dicts and lists, with each text scrubbed."""
+    if isinstance(value, dict):
+        return {key: scrub_within(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [scrub_within(item, secrets) for item in value]
+    return scrub(value, secrets) if isinstance(value, str) else value
+
+
 def hide(text: str, secrets: Iterable[str]) -> str:
     forms = {form for secret in secrets for form in _written_forms(secret)}
     for form in sorted(forms, key=len, reverse=True):

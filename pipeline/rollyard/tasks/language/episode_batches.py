@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollyard.config.schema import Experiment
+from rollyard.config.secrets import known_secrets
 from rollyard.core.conversation import Conversation, Message, as_given
 from rollyard.data.language.layouts import Example, prompt_of_row
 from rollyard.nn.language.sampling import Sampling
@@ -42,6 +43,7 @@ def rules_of(experiment: Experiment, purpose: Episodes, is_greedy: bool = False)
         experiment.resources.step_timeout or TIMEOUT,
         Sampling(params.temperature, is_greedy, params.stop_strings, draws_by_race=True),
         any(reward.function for reward in experiment.reward),
+        known_secrets(experiment.model_dump()),
     )
 
 

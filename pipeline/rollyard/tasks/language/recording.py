@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.config.secrets import scrub
+from rollyard.config.secrets import scrub_within
 from rollyard.core.conversation import Conversation, joined
 from rollyard.core.errors import InputError
 from rollyard.storage.files import write_whole
@@ -25,7 +25,7 @@ def new_file_in(folder: Path) -> Path:
 
 
 def write_transcripts(
-    file: Path, answers: Sequence[Answer], rewards: np.ndarray, secrets: Any
+    file: Path, answers: Sequence[Answer], rewards: np.ndarray, secrets: Sequence[str]
 ) -> Recording:
     """An episode in which the model never spoke is left out."""
     rows = [
@@ -33,7 +33,7 @@ def write_transcripts(
         for answer, reward in zip(answers, rewards.tolist(), strict=True)
         if answer.ids
     ]
-    lines = (json.dumps(_scrubbed(row, secrets), default=str) for row in rows)
+    lines = (json.dumps(scrub_within(row, secrets), default=str) for row in rows)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, "".join(f"{line}\n" for line in lines).encode())
@@ -56,11 +56,3 @@ def _row_of(answer: Answer) -> dict[str, Any]:
     further = {"tools": whole.tools, "chat_template_kwargs": whole.template_kwargs}
     row = {"messages": messages} | {key: value for key, value in further.items() if value}
     return row | {"finished": answer.is_finished}
-
-
-def _scrubbed(value: Any, secrets: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _scrubbed(item, secrets) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_scrubbed(item, secrets) for item in value]
-    return scrub(value, secrets) if isinstance(value, str) else value

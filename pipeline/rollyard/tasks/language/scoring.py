@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollyard.config.schema import Experiment
+from rollyard.config.secrets import known_secrets, scrub_within
 from rollyard.core.conversation import as_plain_text
 from rollyard.core.errors import RunError, errors_about
 from rollyard.core.scores import Interval, Score
@@ -186,6 +187,10 @@ class LanguageScorer:
             self.experiment.evaluation.baseline,
             self.dataset.has_rows,
         )
+        details: dict[str, Any] = {"table": _table(after, before)}
+        details["completions"] = _side_by_side(*texts) if texts else []
+        if episodes:  # an env or a tool may have quoted a secret
+            details = scrub_within(details, known_secrets(self.experiment.model_dump()))
         return Score(
             episodes=len(after.cases),
             return_mean=float(own.mean()),
@@ -197,10 +202,7 @@ class LanguageScorer:
             lead_over_baseline_ci95=_lead_interval(own, rival) if has_baseline else None,
             sampled=bool(texts) and not is_greedy,
             part=LanguagePart(language),
-            details={
-                "table": _table(after, before),
-                "completions": _side_by_side(*texts) if texts else [],
-            },
+            details=details,
         )
 
     def _cases_for(self, purpose: Episodes) -> list[Case]:

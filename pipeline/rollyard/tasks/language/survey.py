@@ -8,6 +8,7 @@ import numpy as np
 
 from rollyard.config.changes import changed
 from rollyard.config.schema import Experiment
+from rollyard.config.secrets import known_secrets, scrub_within
 from rollyard.core.errors import failures_as_bad_input
 from rollyard.core.records import Plan
 from rollyard.environment.checks.survey import Breach, Survey
@@ -29,7 +30,7 @@ from rollyard.tasks.language.preflight import (
     with_models_pinned,
 )
 from rollyard.tasks.language.scoring import CaseOutcomes, LanguageScorer, interval_of
-from rollyard.tasks.language.spec import params_of
+from rollyard.tasks.language.spec import has_episodes, params_of
 from rollyard.tasks.preflight import memory_limit
 
 LOSS_BEGINS, LOSS_ENDS = (
@@ -48,6 +49,9 @@ def survey(experiment: Experiment) -> Survey:
         inspection = inspected(pinned, plan, counts_long_rows=True)
         inspection.try_rewards()
         details = _details(pinned, inspection)
+        if has_episodes(experiment):  # an env or a tool may have quoted a secret
+            secrets = known_secrets(experiment.model_dump())
+            details, inspection.notices = scrub_within([details, inspection.notices], secrets)
         result = Survey("", "", facts=_facts(details), details={"language": details})
         if details["too_long"] and params_of(experiment).too_long == "refuse":
             fix = "Shorten them, or set params.too_long to skip or to cut."

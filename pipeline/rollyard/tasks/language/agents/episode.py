@@ -5,12 +5,13 @@ An episode is a generator. It yields what it waits for, so that many can be play
 
 import enum
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollyard.config.secrets import scrub
 from rollyard.core.conversation import Conversation, Message, Text
 from rollyard.core.errors import InputError, RollyardError, RunError, user_traceback
 from rollyard.nn.language.calls import BadCallError, CallReader
@@ -47,6 +48,7 @@ class Rules(NamedTuple):
     timeout: float
     sampling: Sampling
     keeps_envs: bool  # whether a reward function may read them
+    secrets: Sequence[str] = ()  # which a tool's error must not teach the model
 
 
 class Start(NamedTuple):
@@ -254,6 +256,7 @@ class Player:
                 episode.tool_timeouts += 1
             except (Exception, SystemExit) as error:
                 text = text_of_result(f"Error: {type(error).__name__}: {error}")
+                text = scrub(text, self._rules.secrets)
                 episode.tool_errors += 1
                 episode.first_error = f"The tool {name} failed:\n{user_traceback(error)}"
             answer = {"role": "tool", "content": text, "name": name, "tool_call_id": call["id"]}
