@@ -91,7 +91,7 @@ def compare(
     overrides = settings_layer(settings)
 
     def rescore(run: RunFolder) -> tuple[Score, Experiment]:
-        from rollyard.api.policies import opened
+        from rollyard.api.opening import opened
 
         with opened(run.path, None, overrides, trust_remote_code) as (policy, task):
             assert isinstance(policy, Policy)
@@ -128,7 +128,8 @@ def _tournament(
     if len(runs) > _MOST_RATED:
         warnings.append(f"Nobody is rated, since a tournament takes at most {_MOST_RATED} runs.")
         return None
-    from rollyard.api.policies import load_policy, opened
+    from rollyard.api.opening import opened
+    from rollyard.api.policies import load_policy
     from rollyard.tasks.env.multi.task import MultiAgentTask
 
     try:

@@ -1,7 +1,7 @@
 """Laying sequences out for one forward pass, so that little is computed twice or for padding."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,21 @@ class Tokens(NamedTuple):
     def inputs(self) -> Ids:
         """What a causal model reads. The last token predicts nothing that is needed."""
         return self.prompt + self.completion[:-1]
+
+
+def rows_of_turns(turns: Iterable[tuple[Ids, int]]) -> list[Tokens]:
+    """A turn is its context and its reply as one sequence, and the index at which the reply starts.
+
+    One whose sequence begins with that of the turn before it shares that turn's row.
+    """
+    rows: list[tuple[Ids, list[bool]]] = []
+    for ids, start in turns:
+        flags = [False] * start + [True] * (len(ids) - start)
+        if rows and ids[: len(rows[-1][0])] == rows[-1][0]:
+            earlier = rows.pop()[1]
+            flags[: len(earlier)] = earlier
+        rows.append((ids, flags))
+    return [Tokens.masked(*row) for row in rows]
 
 
 class Layout(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rollyard.core.conversation import Conversation, Text, joined, shared_length
 from rollyard.core.errors import InputError
 from rollyard.nn.language.loading import Source, load_config, load_tokenizer, stop_tokens
-from rollyard.nn.language.packing import Ids, Tokens
+from rollyard.nn.language.packing import Ids, Tokens, rows_of_turns
 from rollyard.nn.language.template import ChatTemplate
 
 _UNLIMITED = 10**9
@@ -155,7 +155,7 @@ class Tokenizer:
         return (special | set(inner.all_special_ids)) & {*named, *around_turns} | self.ends
 
     def _rows_for_turns(self, conversation: Conversation) -> list[Tokens]:
-        rows: list[tuple[Ids, list[bool]]] = []
+        turns = []
         for at, is_learned in enumerate(conversation.learned):
             if not (is_learned and at):  # a greeting that opens a chat answers nothing
                 continue
@@ -163,13 +163,8 @@ class Tokenizer:
             ids = self.encode_rendered(context + reply)
             if ids[-1] not in self.ends:
                 ids += self._end
-            start = _start_after(self.encode_rendered(context), ids)
-            mask = [False] * start + [True] * (len(ids) - start)
-            if rows and ids[: len(rows[-1][0])] == rows[-1][0]:
-                earlier = rows.pop()[1]
-                mask[: len(earlier)] = earlier
-            rows.append((ids, mask))
-        return [Tokens.masked(*row) for row in rows]
+            turns.append((ids, _start_after(self.encode_rendered(context), ids)))
+        return rows_of_turns(turns)
 
     def _encode_plain(self, text: str) -> Ids:
         """A text that a chat template has made may already begin with the start token."""

@@ -118,13 +118,13 @@ class CompletionSampler:
         return run_here(open_model(self._dataset.tokenizer, "generator", *place))
 
 
-def figures_of(completions: Sequence[Answer]) -> dict[str, float]:
-    pairs = [list(itertools.pairwise(completion.ids)) for completion in completions]
+def figures_of(answers: Sequence[Answer]) -> dict[str, float]:
+    pairs = [list(itertools.pairwise(answer.ids)) for answer in answers]
     distinct, count = {pair for own in pairs for pair in own}, sum(map(len, pairs))
-    episodes = episodes_in(completions)
+    episodes = episodes_in(answers)
     return {
-        "length": float(np.mean([len(completion.ids) for completion in completions])),
-        "unfinished": float(np.mean([not completion.is_finished for completion in completions])),
+        "length": float(np.mean([len(answer.ids) for answer in answers])),
+        "unfinished": float(np.mean([not answer.is_finished for answer in answers])),
         "diversity": len(distinct) / count if count else 0.0,
         "repetition": float(np.mean([1 - len(set(own)) / len(own) if own else 0 for own in pairs])),
     } | (episode_batches.figures_of_episodes(episodes) if episodes else {})

@@ -118,8 +118,8 @@ def notices_about(episodes: Sequence[Episode]) -> dict[str, str]:
     """For the user to hear of once in training."""
     notices, openings = dict[str, str](), dict[int, list[Message]]()
     for each in episodes:
-        if each.first_error is not None:
-            notices.setdefault("tool", each.first_error)
+        if each.latest_error is not None:
+            notices.setdefault("tool", each.latest_error)
         opening = each.conversation.messages[: each.opening]
         if openings.setdefault(each.seed, opening) != opening:
             notices["seed"] = (

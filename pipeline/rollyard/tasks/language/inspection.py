@@ -64,7 +64,7 @@ class Inspection:
             self.experiment = experiment.model_copy(update={"steps": steps})
 
     def try_rewards(self) -> None:
-        """And any env, on the same."""
+        """Any env is tried too, with the same fixed reply."""
         if not (self.experiment.reward or self.experiment.env):
             return
         dataset, text = self.dataset, " A completion to try the reward on."

@@ -42,8 +42,10 @@ class TextEnv:
 
     def __init__(self, factory: Factory, config: dict[str, Any]) -> None:
         self.inner = inner = construct(factory, EnvConfig(copy.deepcopy(config)))
-        self.has_steps = _has_gymnasiums_form(inner)
-        if not (callable(getattr(inner, "reset", None)) and (self.has_steps or self.tools)):
+        self.has_gymnasiums_form = _has_gymnasiums_form(inner)
+        if not (
+            callable(getattr(inner, "reset", None)) and (self.has_gymnasiums_form or self.tools)
+        ):
             raise InputError(f"env: {type(inner).__name__} is no text env. {_FORMS}")
         space = getattr(inner, "action_space", None)
         if isinstance(space, gymnasium.Space) and not isinstance(space, gymnasium.spaces.Text):
@@ -54,18 +56,22 @@ class TextEnv:
 
     @property
     def tools(self) -> list[Function]:
-        methods = [] if self.has_steps else inspect.getmembers(type(self.inner), inspect.isfunction)
+        methods = (
+            []
+            if self.has_gymnasiums_form
+            else inspect.getmembers(type(self.inner), inspect.isfunction)
+        )
         names = (name for name, _ in methods if not name.startswith("_") and name not in _NO_TOOLS)
         return [getattr(self.inner, name) for name in names]
 
     @property
     def gives_rewards(self) -> bool:
-        return self.has_steps or hasattr(self.inner, "get_reward")
+        return self.has_gymnasiums_form or hasattr(self.inner, "get_reward")
 
     def reset(self, seed: int, row: dict[str, Any] | None) -> Any:
         parameters, row = inspect.signature(self.inner.reset).parameters, copy.deepcopy(row)
         takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        if not self.has_steps:
+        if not self.has_gymnasiums_form:
             given = ({"seed": seed} if "seed" in parameters else {}) | (row or {})
         elif row is None:
             given = {"seed": seed}
@@ -87,7 +93,7 @@ class TextEnv:
                 "env: reset gave no text, and there is no row with a prompt. Return the first "
                 "message, or add a dataset."
             )
-        if self.has_steps or not (said and prompt):
+        if self.has_gymnasiums_form or not (said and prompt):
             return opening
         if said.roles != ["user"] or prompt.roles[-1] != "user":
             return prompt + said

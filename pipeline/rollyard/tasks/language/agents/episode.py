@@ -15,7 +15,7 @@ from rollyard.config.secrets import scrub
 from rollyard.core.conversation import Conversation, Message, Text
 from rollyard.core.errors import InputError, RollyardError, RunError, user_traceback
 from rollyard.nn.language.calls import BadCallError, CallReader
-from rollyard.nn.language.packing import Ids, Tokens
+from rollyard.nn.language.packing import Ids, Tokens, rows_of_turns
 from rollyard.nn.language.sampling import Completion, Request, Sampling, text_of
 from rollyard.nn.language.tokenizer import Tokenizer
 from rollyard.tasks.language.agents.calling import Caller, CallTimeoutError, PendingCall
@@ -81,7 +81,7 @@ class Episode:
     bad_calls: int = 0
     tool_errors: int = 0
     tool_timeouts: int = 0
-    first_error: str | None = None  # of a tool or of the template, for a notice
+    latest_error: str | None = None  # of a tool or of the template, for a notice
     env: Any = None  # a snapshot
 
     @property
@@ -100,17 +100,11 @@ class Episode:
     @property
     def rows(self) -> tuple[Tokens, ...]:
         """Each turn in the very context that it was sampled in. Turns that only add share a row."""
-        rows: list[tuple[Ids, list[bool]]] = []
-        for context, completion, _ in self.turns:
-            flags = [False] * len(context) + [True] * len(completion.ids)
-            if rows and context[: len(rows[-1][0])] == rows[-1][0]:
-                earlier = rows.pop()[1]
-                flags[: len(earlier)] = earlier
-            rows.append((context + completion.ids, flags))
-        return tuple(Tokens.masked(*row) for row in rows)
+        turns = ((context + completion.ids, len(context)) for context, completion, _ in self.turns)
+        return tuple(rows_of_turns(turns))
 
 
-class Stage:
+class BatchSetup:
     """What the episodes of a batch share."""
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
@@ -123,13 +117,15 @@ class Stage:
         return CallReader(self.tokenizer)
 
 
-class Player:
-    def __init__(self, stage: Stage, start: Start) -> None:
-        self._stage, self._start, self._rules = stage, start, stage.rules
-        self._tokenizer = stage.tokenizer
+class EpisodePlayer:
+    """Plays one episode, which it fills in as it goes."""
+
+    def __init__(self, setup: BatchSetup, start: Start) -> None:
+        self._setup, self._start, self._rules = setup, start, setup.rules
+        self._tokenizer = setup.tokenizer
         self._env: TextEnv | None = None
         self._rng, self._text = np.random.default_rng(start.token_seed), ""
-        self.caller, self.episode = Caller(start.seed, stage.rules.timeout), Episode(start.seed)
+        self.caller, self.episode = Caller(start.seed, setup.rules.timeout), Episode(start.seed)
 
     def play(self) -> Waiting:
         episode = self.episode
@@ -138,8 +134,8 @@ class Player:
             while not (episode.limit or (yield from self._take_turn())):
                 if len(episode.turns) == self._rules.max_turns:
                     episode.limit = Limit.TURNS
-            if self._env is not None and self._env.gives_rewards and not self._env.has_steps:
-                reward = yield from self._ask("get_reward", self._env.inner.get_reward)
+            if (env := self._env) is not None and env.gives_rewards and not env.has_gymnasiums_form:
+                reward = yield from self._ask("get_reward", env.inner.get_reward)
                 self._reward(0.0 if reward is None else read_reward(reward, "get_reward"))
         except CallTimeoutError:
             episode.limit = Limit.TIME
@@ -154,7 +150,7 @@ class Player:
         return closing
 
     def _open(self) -> Waiting:
-        start, factory, episode = self._start, self._stage.factory, self.episode
+        start, factory, episode = self._start, self._setup.factory, self.episode
         opening = as_conversation(start.prompt) if start.prompt else None
         if factory is not None:
             try:
@@ -169,7 +165,7 @@ class Player:
                 ) from None
             episode.env_return = 0.0 if env.gives_rewards else None
         assert opening is not None
-        self._toolbox = Toolbox([*self._stage.functions, *(self._env.tools if self._env else ())])
+        self._toolbox = Toolbox([*self._setup.functions, *(self._env.tools if self._env else ())])
         episode.conversation = replace(opening[:0], tools=self._toolbox.schemas or opening.tools)
         self._add(opening)
         episode.opening = len(opening)
@@ -192,7 +188,7 @@ class Player:
         message["content"] = text_of(tokenizer, context, completion, rules.sampling)
         try:
             if tools := self._toolbox.schemas:
-                message = self._stage.reader.message(context, completion.ids, tools, episode.calls)
+                message = self._setup.reader.message(context, completion.ids, tools, episode.calls)
         except BadCallError as error:
             episode.calls, episode.bad_calls = episode.calls + 1, episode.bad_calls + 1
             episode.conversation += Conversation([message], [True])
@@ -203,7 +199,7 @@ class Player:
         if calls := message.get("tool_calls"):
             yield from self._carry_out(calls)
             return False
-        if self._env is None or not self._env.has_steps:
+        if self._env is None or not self._env.has_gymnasiums_form:
             return True
         step = functools.partial(self._env.inner.step, message["content"])
         outcome = self._env.read_step((yield from self._ask("step", step)))
@@ -230,7 +226,7 @@ class Player:
         try:
             self._text = template.context_of_turn(episode.conversation)
         except InputError as error:
-            episode.limit, episode.first_error = Limit.TEMPLATE, f"In one episode, {error}"
+            episode.limit, episode.latest_error = Limit.TEMPLATE, f"In one episode, {error}"
             return None
         ids = tokenizer.encode_rendered(self._text)
         if self._text.startswith(so_far):
@@ -258,7 +254,7 @@ class Player:
                 text = text_of_result(f"Error: {type(error).__name__}: {error}")
                 text = scrub(text, self._rules.secrets)
                 episode.tool_errors += 1
-                episode.first_error = f"The tool {name} failed:\n{user_traceback(error)}"
+                episode.latest_error = f"The tool {name} failed:\n{user_traceback(error)}"
             answer = {"role": "tool", "content": text, "name": name, "tool_call_id": call["id"]}
             self._add(Conversation([answer], [False]))
 

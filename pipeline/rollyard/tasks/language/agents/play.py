@@ -22,7 +22,14 @@ from rollyard.tasks.language.agents.calling import (
     PendingCall,
     generators_by_episode,
 )
-from rollyard.tasks.language.agents.episode import Episode, Player, Rules, Stage, Start, Waiting
+from rollyard.tasks.language.agents.episode import (
+    BatchSetup,
+    Episode,
+    EpisodePlayer,
+    Rules,
+    Start,
+    Waiting,
+)
 
 MOST_AT_ONCE = 64  # episodes, and so open envs
 PATIENCE = 0.5  # idle seconds, after which the model goes on without those that still wait
@@ -41,8 +48,8 @@ def play(model: LanguageModel, starts: Sequence[Start], rules: Rules) -> list[Ep
 def play_with(
     generate: Generate, tokenizer: Tokenizer, starts: Sequence[Start], rules: Rules
 ) -> list[Episode]:
-    stage = Stage(tokenizer, rules)
-    with generators_by_episode(_modules_of(stage)), contextlib.closing(_Batch(stage)) as batch:
+    setup = BatchSetup(tokenizer, rules)
+    with generators_by_episode(_modules_of(setup)), contextlib.closing(_Batch(setup)) as batch:
         while len(batch.players) < len(starts) or batch.running:
             for start in starts[len(batch.players) :][: MOST_AT_ONCE - len(batch.running)]:
                 batch.begin(start)
@@ -57,9 +64,9 @@ def play_with(
 class _Batch:
     """By an episode's index, it has the request or the call that the episode waits for."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self.players: list[Player] = []
+    def __init__(self, setup: BatchSetup) -> None:
+        self._setup = setup
+        self.players: list[EpisodePlayer] = []
         self.running: dict[int, Waiting] = {}
         self.requests: dict[int, Request] = {}
         self._calls: dict[int, PendingCall] = {}
@@ -67,7 +74,7 @@ class _Batch:
         self._closing: list[PendingCall] = []
 
     def begin(self, start: Start) -> None:
-        self.players.append(player := Player(self._stage, start))
+        self.players.append(player := EpisodePlayer(self._setup, start))
         self.running[index := len(self.players) - 1] = player.play()
         self.advance(index)
 
@@ -101,7 +108,7 @@ class _Batch:
         for index in self._calls:
             self.players[index].caller.give_up()
         self._closing += (self.players[index].close() for index in self.running)
-        futures.wait([call.future for call in self._closing], self._stage.rules.timeout)
+        futures.wait([call.future for call in self._closing], self._setup.rules.timeout)
 
     def _take_results(self) -> bool:
         """Returns whether any call is still out."""
@@ -117,8 +124,8 @@ class _Batch:
         return bool(self._calls)
 
 
-def _modules_of(stage: Stage) -> list[str]:
+def _modules_of(setup: BatchSetup) -> list[str]:
     """Those of the packages that the env and the tools are in."""
-    homes = (getattr(each, "__module__", "") for each in (stage.factory, *stage.functions))
+    homes = (getattr(each, "__module__", "") for each in (setup.factory, *setup.functions))
     packages = {home.partition(".")[0] for home in homes}
     return [name for name in list(sys.modules) if name.partition(".")[0] in packages]
